@@ -1,0 +1,1 @@
+"""Search and learning, as compiled state machines."""

@@ -1,0 +1,64 @@
+"""How arrays, rationals, expressions and formulations are written in a certificate's JSON."""
+
+import base64
+import math
+import zlib
+from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import PlainSerializer, PlainValidator
+
+from safeagent.model import graph as g
+from safeagent.model.formulation import Formulation
+
+MAX_ARRAY_BYTES = 400_000_000
+
+
+class InvalidCertificate(ValueError):
+    """The certificate is damaged, is about something else, or does not prove what it says."""
+
+
+def _pack(dtype: str, array: np.ndarray) -> dict[str, Any]:
+    # The first bytes of all entries, then the second bytes, and so on: short mantissas then compress to nothing.
+    planes = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).reshape(-1, np.dtype(dtype).itemsize).T
+    return {"shape": list(array.shape), "data": base64.b64encode(zlib.compress(planes.tobytes())).decode()}
+
+
+def _unpack(dtype: str, packed: dict[str, Any]) -> np.ndarray:
+    shape, width = [int(size) for size in packed["shape"][:8]], np.dtype(dtype).itemsize
+    size = math.prod(shape) * width
+    if not 0 <= size <= MAX_ARRAY_BYTES:
+        raise ValueError(f"an array is beyond the limit of {MAX_ARRAY_BYTES // 10**6} MB")
+    raw = zlib.decompressobj().decompress(base64.b64decode(packed["data"], validate=True), size + 1)
+    planes = np.frombuffer(raw, np.uint8).reshape(width, size // width).T.copy()
+    array = (planes != 0 if dtype == "?" else planes.view(dtype)).reshape(shape)
+    array.flags.writeable = False
+    return array
+
+
+def _rational(text: Any) -> Fraction:
+    top, _, bottom = str(text).partition("/")
+    return Fraction(int(top), int(bottom or 1))
+
+
+def _reader(read: Callable[[Any], Any]) -> PlainValidator:
+    def checked(value: Any) -> Any:
+        try:
+            return read(value)
+        except (TypeError, LookupError, ArithmeticError, AttributeError, zlib.error) as error:
+            raise ValueError(f"malformed entry ({error})") from None
+
+    return PlainValidator(checked)
+
+
+Doubles = Annotated[np.ndarray, _reader(partial(_unpack, "<f8")), PlainSerializer(partial(_pack, "<f8"))]
+Singles = Annotated[np.ndarray, _reader(partial(_unpack, "<f4")), PlainSerializer(partial(_pack, "<f4"))]
+Integers = Annotated[np.ndarray, _reader(partial(_unpack, "<i4")), PlainSerializer(partial(_pack, "<i4"))]
+Bytes = Annotated[np.ndarray, _reader(partial(_unpack, "i1")), PlainSerializer(partial(_pack, "i1"))]
+Flags = Annotated[np.ndarray, _reader(partial(_unpack, "?")), PlainSerializer(partial(_pack, "?"))]
+Exact = Annotated[Fraction, _reader(_rational), PlainSerializer(str)]
+Graph = Annotated[tuple[g.Expr, ...], _reader(lambda rows: tuple(g.decode(rows))), PlainSerializer(g.encode)]
+Embedded = Annotated[Formulation, _reader(lambda tables: Formulation(**tables)), PlainSerializer(Formulation.tables)]

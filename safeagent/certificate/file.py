@@ -1,0 +1,78 @@
+"""The certificate file: JSON with a format number and a checksum. The same proof gives the same bytes."""
+
+import hashlib
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from safeagent.certificate.evidence import Certificate
+from safeagent.certificate.fields import InvalidCertificate
+from safeagent.model.document import explain
+from safeagent.model.errors import located
+from safeagent.model.storage import read_text, write_atomically
+
+FORMAT = 1
+KIND = "safeagent certificate"
+MAX_BYTES = 200_000_000
+
+
+@cache
+def _adapter() -> TypeAdapter[Certificate]:
+    return TypeAdapter(Certificate)
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _checksum(body: Any) -> str:
+    return hashlib.sha256(_compact(body).encode()).hexdigest()
+
+
+def dumps(certificate: Certificate) -> bytes:
+    body = _adapter().dump_python(certificate, mode="json")
+    entries = {"kind": KIND, "format": FORMAT, "sha256": _checksum(body)} | body
+    lines = [
+        f'"{key}": {json.dumps(v, indent=1) if key == "formulation" else _compact(v)}' for key, v in entries.items()
+    ]
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def loads(text: str | bytes) -> Certificate:
+    try:
+        body = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidCertificate(f"this is not a certificate, or it is damaged or cut short ({error}).") from None
+    if not isinstance(body, dict) or body.pop("kind", None) != KIND:
+        raise InvalidCertificate("this is not a certificate. Write one with `safeagent verify FILE --out CERT`.")
+    if "verdict" in body:
+        raise InvalidCertificate(f"this file holds no proof: the verdict was {body['verdict']}.")
+    if (version := body.pop("format", None)) != FORMAT:
+        raise InvalidCertificate(f"it has format {version}, and this release reads {FORMAT}. Upgrade safeagent.")
+    if body.pop("sha256", None) != _checksum(body):
+        raise InvalidCertificate("the certificate is damaged: its checksum does not match. Prove it again.")
+    try:
+        return _adapter().validate_python(body)
+    except ValidationError as error:
+        raise InvalidCertificate(f"the certificate is malformed: {explain(error)}") from None
+
+
+def save(certificate: Certificate, path: str | Path) -> None:
+    write_atomically(path, dumps(certificate))
+
+
+def save_failure(verdict: str, path: str | Path) -> None:
+    """Put a record of a failed proof where a certificate was asked for, so that an older one cannot pass for it."""
+    write_atomically(path, json.dumps({"kind": KIND, "format": FORMAT, "verdict": verdict}).encode())
+
+
+def load(path: str | Path) -> Certificate:
+    with located(str(path)):
+        text = read_text(path, MAX_BYTES)
+    try:
+        return loads(text)
+    except InvalidCertificate as error:
+        raise InvalidCertificate(f"{path}: {error}") from None

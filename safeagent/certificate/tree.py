@@ -1,0 +1,64 @@
+"""A box cut in two, again and again. Its leaves cover the box by construction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from safeagent.certificate.fields import Bytes, Doubles, InvalidCertificate
+
+MAX_DEPTH = 5_000
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Nodes are listed level by level, so the k-th node that is cut has the children 2k + 1 and 2k + 2.
+
+    The first child holds x <= cut and the second x >= cut; on an integer axis the second holds x > cut.
+    Leaves are numbered in the order of the nodes.
+    """
+
+    low: Doubles
+    high: Doubles
+    axes: Bytes  # For each node the axis that is cut, or -1 for a leaf.
+    cuts: Doubles  # For each node that is cut, where.
+
+    @staticmethod
+    def whole(low: np.ndarray, high: np.ndarray) -> Tree:
+        return Tree(low, high, np.array([-1], np.int8), np.empty(0))
+
+    def __len__(self) -> int:
+        return len(self.cuts) + 1
+
+    @cached_property
+    def ranks(self) -> np.ndarray:
+        """For each node, its number among the nodes that are cut, or among the leaves."""
+        inner = self.axes >= 0
+        return np.where(inner, np.cumsum(inner), np.cumsum(~inner)) - 1
+
+    def leaves(self, integer: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The corners of every leaf, as two (leaves, dimensions) arrays. Raises if the arrays form no tree."""
+        size = self.low.size
+        integer = np.zeros(size, bool) if integer is None else integer
+        shapes = (self.low.shape, self.high.shape, self.axes.shape, self.cuts.shape)
+        count = int((self.axes >= 0).sum())
+        if shapes != (integer.shape, integer.shape, (2 * count + 1,), (count,)) or self.axes.max() >= size:
+            raise InvalidCertificate("the tree of boxes is malformed, so it does not cover the region.")
+        low, high, node, cut, found = self.low[None], self.high[None], 0, 0, []
+        while len(low) and len(found) < MAX_DEPTH:
+            axes = self.axes[node : node + len(low)]
+            inner = axes >= 0
+            found.append((low[~inner], high[~inner]))
+            node, axes = node + len(low), axes[inner]
+            cuts, rows, cut = self.cuts[cut : cut + len(axes)], 2 * np.arange(len(axes)), cut + len(axes)
+            low, high = low[inner].repeat(2, axis=0), high[inner].repeat(2, axis=0)
+            whole = integer[axes]
+            if not np.all((low[rows, axes] <= cuts) & (cuts <= high[rows, axes]) & (~whole | (abs(cuts) < 2**52))):
+                raise InvalidCertificate("a cut lies outside its box, so the tree does not cover the region.")
+            high[rows, axes] = np.where(whole, np.floor(cuts), cuts)
+            low[rows + 1, axes] = np.where(whole, np.floor(cuts) + 1, cuts)
+        if len(low) or node != len(self.axes):
+            raise InvalidCertificate("the tree of boxes is malformed, so it does not cover the region.")
+        return np.concatenate([pair[0] for pair in found]), np.concatenate([pair[1] for pair in found])

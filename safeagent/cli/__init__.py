@@ -1,0 +1,40 @@
+"""The `safeagent` command. Each subcommand is the function of its name in the module of its name."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError
+
+from safeagent.cli.common import BAD_INPUT, fail
+
+# A module is imported only when its command runs, so that no command pays for another's libraries.
+COMMANDS = {
+    "demo": "Verify, shield and learn, on the pendulum.",
+    "init": "Write a commented starter file.",
+    "verify": "Prove a formulation, or refute it.",
+    "check": "Confirm a certificate with the independent checker.",
+    "synthesize": "Find a Lyapunov function, and prove it.",
+    "simulate": "Run one action, or replay a counterexample.",
+    "search": "Find the cheapest plan.",
+    "train": "Learn behind the shield.",
+    "export": "Write a certificate's shield as C, or its obligations as SMT-LIB.",
+}
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit code."""
+    from safeagent.certificate.fields import InvalidCertificate
+    from safeagent.model.errors import ModelError
+
+    app = App(name="safeagent", help="Prove that an agent stays safe and reaches its goal, then shield it.")
+    for name, summary in COMMANDS.items():
+        app.command(f"safeagent.cli.{name}:{name}", name=name, help=summary)
+    try:
+        return int(app(list(arguments), exit_on_error=False, print_error=False, result_action="return_value") or 0)
+    except (ModelError, InvalidCertificate, CycloptsError) as error:
+        fail(str(error), "--json" in arguments)
+        return BAD_INPUT
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,75 @@
+"""What the commands share: their common options, their output and their progress bars."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+if TYPE_CHECKING:
+    from safeagent.model.formulation import Formulation
+
+PROVED, REFUTED, BAD_INPUT, UNKNOWN = range(4)
+
+File = Annotated[str, Parameter(help="A .toml file, a .py file that defines `formulation`, or a built-in name.")]
+Set = Annotated[
+    list[str] | None, Parameter(name="--set", negative=(), help="Override a constant, as name=value. May be repeated.")
+]
+Define = Annotated[Path | None, Parameter(name="--define", help="A TOML file of constants to override.")]
+Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object.")]
+
+
+def assignments(option: str, items: list[str] | None) -> dict[str, str]:
+    """The pairs in repeated `name=value` options."""
+    from safeagent.model.errors import ModelError
+
+    if bad := [item for item in items or () if "=" not in item]:
+        raise ModelError(f"{option} {bad[0]}: write it as name=value.")
+    return {name.strip(): value for name, _, value in (item.partition("=") for item in items or ())}
+
+
+def open_formulation(file: str, set_: list[str] | None, define: Path | None) -> Formulation:
+    from safeagent.loading import load, read_constants
+
+    return load(file, (read_constants(define) if define else {}) | assignments("--set", set_))
+
+
+def emit(result: dict[str, Any]) -> None:
+    """Print `result` as strict JSON, in which a number that is not finite is null."""
+
+    def strict(value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, dict):
+            return {key: strict(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [strict(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(strict(result)))
+
+
+def fail(message: str, as_json: bool) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    if as_json:
+        emit({"error": message})
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
+    """A function that takes the share done, and draws it on standard error if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda share: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+        bar = bars.add_task(escape(label), total=1.0)
+        yield lambda share: bars.update(bar, completed=share)

@@ -1,0 +1,1 @@
+"""Formulations, the expression graph, the parser and the file format."""

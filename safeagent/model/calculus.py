@@ -1,0 +1,103 @@
+"""Derivatives of expressions. The checker has its own."""
+
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+
+from safeagent.model import graph as g
+from safeagent.model.graph import ZERO, Expr
+
+Derivative = Callable[[Expr, Mapping[Expr, Expr]], Expr]
+
+_SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "inv": lambda x, y: -(y**2),
+    "sqrt": lambda x, y: Fraction(1, 2) * g.call("inv", y),
+    "exp": lambda x, y: y,
+    "log": lambda x, y: g.call("inv", x),
+    "sin": lambda x, y: g.call("cos", x),
+    "cos": lambda x, y: -g.call("sin", x),
+    "tanh": lambda x, y: 1 - y**2,
+    "atan": lambda x, y: g.call("inv", 1 + x**2),
+    "asin": lambda x, y: g.call("inv", g.call("sqrt", 1 - x**2)),
+    "floor": lambda x, y: ZERO,
+}
+
+
+def derivative(function: Expr, direction: Mapping[Expr, Expr]) -> Expr:
+    """The rate of `function` when each variable in `direction` changes at the rate given there.
+
+    At a kink of abs, min or max it is the one-sided rate, forward in time. It holds where `differentiable` does.
+    """
+
+    def visit(node: Expr, rates: list[Expr]) -> Expr:
+        if node.op == "var":
+            return direction.get(node, ZERO)
+        if node.op in g.PREDICATES or all(rate is ZERO for rate in rates):
+            return ZERO
+        x = node.args[0]
+        match node.op:
+            case "sum":
+                return g.total(zip(node.data[1], rates, strict=True))
+            case "mul":
+                return rates[0] * node.args[1] + x * rates[1]
+            case "pow":
+                return node.data * (x ** (node.data - 1) * rates[0])
+            case "ite":
+                return g.ite(x, rates[1], rates[2])
+            case "abs":
+                return g.ite(g.lt(x), -rates[0], g.ite(g.lt(-x), rates[0], g.call("abs", rates[0])))
+            case "min" | "max":
+                gap = x - node.args[1] if node.op == "min" else node.args[1] - x
+                return g.ite(g.lt(gap), rates[0], g.ite(g.lt(-gap), rates[1], g.extreme(node.op, *rates)))
+        return _SLOPES[node.op](x, node) * rates[0]
+
+    return g.fold([function], visit)[0]
+
+
+def differentiable(function: Expr) -> Expr:
+    """Where a function that is defined also has one-sided derivatives: off its jumps and vertical tangents."""
+
+    def visit(node: Expr, inner: list[Expr]) -> Expr:
+        if node.constant or node.op == "var":
+            return g.TRUE
+        x = node.args[0]
+        if node.op == "ite":
+            return g.all_of(inner[0], g.ite(x, inner[1], inner[2]))
+        if node.op == "sqrt":
+            inner.append(positive(x))
+        elif node.op == "asin":
+            inner.append(g.lt(x**2, 1))
+        elif node.op == "floor":
+            inner.append(g.lt(node, x))
+        elif g.is_atom(node):
+            inner.append(nonzero(x))
+        return g.all_of(*inner)
+
+    return g.fold([function], visit)[0]
+
+
+def _sign(node: Expr) -> int:
+    """1 if the form of `node` shows that it is positive, 0 if that it is not negative, else -1."""
+
+    def visit(part: Expr, signs: list[int]) -> int:
+        if part.op == "sum":
+            offset, weights = part.data
+            return -1 if min(signs) < 0 or min(offset, *weights) < 0 else max(int(offset > 0), *signs)
+        if part.op == "const":
+            return int(part.data > 0) - int(part.data < 0)
+        if part.op in ("abs", "sqrt", "max") or (part.op == "pow" and part.data % 2 == 0):
+            return max(signs) if part.op == "max" else max(0, *signs)
+        return min(signs) if part.op in ("mul", "min", "pow") else 1 if part.op in ("pi", "exp") else -1
+
+    return g.fold([node], visit, lambda part: part.op in ("var", "exp", "inv", "sin", "cos", "tanh", "ite"))[0]
+
+
+def positive(node: Expr) -> Expr:
+    return g.TRUE if _sign(node) > 0 else g.lt(-node)
+
+
+def nonnegative(node: Expr) -> Expr:
+    return g.TRUE if _sign(node) >= 0 else g.le(-node)
+
+
+def nonzero(node: Expr) -> Expr:
+    return positive(node) if _sign(node) >= 0 else g.any_of(g.lt(node), g.lt(-node))

@@ -1,0 +1,221 @@
+"""The one model that every formulation is lowered to. Provers, shields and simulators read only this.
+
+One *sample* of an action, from state x:
+
+    "step"        u = law(x);  y = dynamics(x, u, w)
+    "sampled"     u = law(x), held;  y = the solution of dx/dt = dynamics(x, u, w) after `period`
+    "continuous"  as "sampled", but the law is applied at every instant; `period` is only the simulator's step
+
+then x = settle(reset(y, u, noise)), and the goal is tested. An action lasts `samples` samples, or until the goal.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Literal
+
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.functions import decide, wrap
+from safeagent.model.graph import TRUE, Expr
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A name with a closed range. A bound of None is infinite."""
+
+    name: str
+    low: Expr | None
+    high: Expr | None
+    integer: bool = False
+    periodic: bool = False
+    saturate: bool = False
+    stops: str | None = None  # The state that is zeroed when this one saturates.
+    constant: bool = False  # An uncertain value that does not vary in time.
+    sensor: Fraction = Fraction(0)  # How far a measurement of this state may be from the truth.
+    deviation: Fraction | None = None  # Gaussian noise has this, and no bounds. Other noise is uniform.
+
+    @cached_property
+    def symbol(self) -> Expr:
+        return g.var(self.name, self.integer)
+
+    @cached_property
+    def box(self) -> tuple[float, float]:
+        """Doubles that enclose the range."""
+        low = -math.inf if self.low is None else exact.bounds(self.low)[0]
+        high = math.inf if self.high is None else exact.bounds(self.high)[1]
+        if self.integer:
+            return (low if math.isinf(low) else math.ceil(low)) + 0.0, (high if math.isinf(high) else high // 1)
+        return low, high
+
+    def contains(self, value: Expr | None = None) -> Expr:
+        """The predicate that `value`, by default the variable itself, lies in the range."""
+        value = self.symbol if value is None else value
+        below = TRUE if self.high is None else _bounded(value, self.high, 1)
+        return g.all_of(TRUE if self.low is None else _bounded(value, self.low, -1), below)
+
+
+def _bounded(value: Expr, bound: Expr, sign: int) -> Expr:
+    """sign * value <= sign * bound, taken inside min, max and ite, so that a clipped value is in range exactly."""
+
+    def visit(node: Expr, inner: list[Expr]) -> Expr:
+        if node.op == "ite":
+            return g.ite(node.args[0], inner[1], inner[2])
+        if node.op in ("min", "max"):
+            return g.any_of(*inner) if (node.op == "min") == (sign > 0) else g.all_of(*inner)
+        return TRUE if node.op in g.PREDICATES else decide(g.le(sign * (node - bound)))
+
+    return g.fold([value], visit, lambda node: node.op not in ("min", "max", "ite"))[0]
+
+
+@dataclass(frozen=True)
+class Action:
+    """A feedback law. With sensor error it reads state + error, and the errors are among the disturbances."""
+
+    name: str
+    law: tuple[Expr, ...]  # One for each input.
+    when: Expr = TRUE
+    defined: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class Start:
+    """The states within `ranges`, one for each state, that satisfy `condition`."""
+
+    ranges: tuple[Variable, ...]
+    condition: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class Task:
+    """Descent to a goal or, with no goal, invariance. The five properties are made of one or two of these."""
+
+    safe: Expr
+    goal: Expr | None
+    lyapunov: Expr | None
+    defined: Expr  # Where the Lyapunov function has a value.
+    level: Expr | None
+    starts: tuple[Start, ...] | None  # None: every safe state.
+    require: Literal["some", "all"]
+    min_drop: Fraction
+    where: Expr = TRUE  # Only certified states that satisfy this need an action.
+    decay: Fraction | None = None  # dL/dt <= -decay * L, or next(L) <= (1 - decay) * L.
+    distance: Expr | None = None  # With `decay`: what must lie between 0 and L.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`show` holds, and all of it is defined, wherever every `given` does."""
+
+    name: str
+    given: tuple[Expr, ...]
+    show: Expr
+    action: str | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An action costs the integral of `rate`, `sample` after each sample, and `terminal` on entering the goal."""
+
+    rate: Expr
+    sample: Expr
+    terminal: Expr
+    discount: Fraction
+
+
+@dataclass(frozen=True)
+class Core:
+    name: str
+    time: Literal["step", "sampled", "continuous"]
+    states: tuple[Variable, ...]  # Delayed inputs come last.
+    inputs: tuple[Variable, ...]
+    disturbances: tuple[Variable, ...]
+    noises: tuple[Variable, ...]  # Drawn afresh for each sample.
+    dynamics: tuple[Expr, ...]  # Empty in a file that has only claims about functions.
+    defined: Expr  # Where the dynamics have a value.
+    reset: tuple[Expr, ...]
+    reset_defined: Expr
+    actions: tuple[Action, ...]
+    period: Fraction
+    samples: int
+    property: str | None
+    tasks: tuple[Task, ...]  # The second, if any, applies once the first one's goal is entered.
+    candidates: dict[str, Expr]
+    claims: tuple[Claim, ...]
+    cost: Cost
+    heuristic: Expr | None
+    step: Fraction | None  # The simulator's integration step, tolerance and time-out, if stated.
+    tolerance: Fraction | None
+    horizon: Fraction | None
+    definitions: dict[str, Expr]
+
+    @cached_property
+    def duration(self) -> Fraction:
+        return self.period * self.samples
+
+    @cached_property
+    def symbols(self) -> tuple[Expr, ...]:
+        return tuple(state.symbol for state in self.states)
+
+    @cached_property
+    def in_range(self) -> Expr:
+        return in_range(self.states)
+
+    @cached_property
+    def settle(self) -> tuple[Expr, ...]:
+        """The state after angles are wrapped, limits applied and stopped velocities zeroed."""
+        result = {}
+        for state in self.states:
+            x = result[state.name] = state.symbol
+            if state.saturate:
+                result[state.name] = g.clip(x, state.low, state.high)
+            elif state.periodic and state.low is not None and state.high is not None:
+                period = state.high - state.low
+                down, up = (
+                    period * g.extreme("max", g.ONE, -g.call("floor", gap / period))
+                    for gap in (state.high - x, x - state.low)
+                )
+                wrapped = g.ite(g.lt(state.high, x), x - down, g.ite(g.lt(x, state.low), x + up, x))
+                result[state.name] = wrapped
+        for state in self.states:
+            if state.stops is not None:
+                result[state.stops] = g.ite(state.contains(), result[state.stops], g.ZERO)
+        return tuple(result.values())
+
+    def closed(self, action: Action, expressions: Sequence[Expr]) -> list[Expr]:
+        """`expressions` with the action's law in place of the inputs."""
+        return g.substitute(expressions, {u.symbol: law for u, law in zip(self.inputs, action.law, strict=True)})
+
+    def at(self, state: Sequence[Expr], expressions: Sequence[Expr]) -> list[Expr]:
+        """`expressions` at another state."""
+        return g.substitute(expressions, {x: y for x, y in zip(self.symbols, state, strict=True) if x is not y})
+
+    def seen(self, expressions: Sequence[Expr]) -> list[Expr]:
+        """`expressions` as they read between samples, while a state may be past its seam or its limit."""
+        return seen(self.states, expressions)
+
+
+def in_range(states: Sequence[Variable]) -> Expr:
+    """The ranges that can be left. Periodic and saturating states are always in theirs."""
+    return g.all_of(*(state.contains() for state in states if not state.periodic and not state.saturate))
+
+
+def seen(states: Sequence[Variable], expressions: Sequence[Expr]) -> list[Expr]:
+    replacement = {}
+    for state in states:
+        if state.saturate:
+            replacement[state.symbol] = g.clip(state.symbol, state.low, state.high)
+        elif state.periodic and state.low is not None and state.high is not None:
+            replacement[state.symbol] = wrap(state.symbol, state.low, state.high)
+    circles = {s.symbol for s in states if s.periodic and s.high is not None and s.high - (s.low or 0) is 2 * g.PI}
+    for node in g.order(expressions) if circles else ():
+        if node.op in ("sin", "cos"):  # These do not notice whole turns.
+            weights = g.terms(node.args[0])[1]
+            rest = [term for term, weight in weights.items() if term not in circles or weight.denominator != 1]
+            if not any(x in replacement for x in g.variables(*rest)):
+                replacement[node] = node
+    return g.substitute(expressions, replacement)

@@ -1,0 +1,402 @@
+"""The exact expression graph that every room shares.
+
+Equal expressions are one object, so `is` compares them. Each arithmetic is a table over these operations:
+
+    const (data: a Fraction)    pi    var (data: name, integer?)
+    sum (data: offset, weights; one row of an affine layer)    mul    pow (data: a whole number >= 2)
+    inv sqrt exp log sin cos tanh atan asin abs floor    min max    ite (condition, then, otherwise)
+    le lt (the argument is <= 0, < 0)    and or (with no arguments: true, false)
+
+Predicates hold no negation. A node's value means nothing where it is undefined; the parser records those
+places separately, which leaves the constructors free to cancel terms.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from safeagent.model.errors import ModelError
+
+Rational = int | Fraction
+T = TypeVar("T")
+
+FUNCTIONS = ("inv", "sqrt", "exp", "log", "sin", "cos", "tanh", "atan", "asin", "abs", "floor")
+PREDICATES = ("le", "lt", "and", "or")
+OPERATIONS = ("const", "pi", "var", "sum", "mul", "pow", *FUNCTIONS, "min", "max", "ite", *PREDICATES)
+MAX_BITS = 20_000
+MAX_POWER = 1_000
+
+_CODE = {op: code for code, op in enumerate(OPERATIONS)}
+_NOTHING, _UNIT = Fraction(0), Fraction(1)
+_nodes: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+
+
+class Expr:
+    """A node. Build one with the functions below or with + - * / and **."""
+
+    __slots__ = ("__weakref__", "args", "constant", "data", "integer", "key", "op")
+    op: str
+    args: tuple[Expr, ...]
+    data: Any
+    key: int  # Orders terms. It depends on structure alone, so every process builds the same graph.
+    constant: bool  # Reads no variable.
+    integer: bool  # Takes only whole values.
+
+    def __add__(self, other: Expr | Rational) -> Expr:
+        return total([(1, self), (1, lift(other))])
+
+    def __sub__(self, other: Expr | Rational) -> Expr:
+        return total([(1, self), (-1, lift(other))])
+
+    def __rsub__(self, other: Rational) -> Expr:
+        return total([(-1, self)], other)
+
+    def __neg__(self) -> Expr:
+        return total([(-1, self)])
+
+    def __mul__(self, other: Expr | Rational) -> Expr:
+        return multiply(self, lift(other))
+
+    def __truediv__(self, other: Expr | Rational) -> Expr:
+        return multiply(self, call("inv", lift(other)))
+
+    def __pow__(self, exponent: int) -> Expr:
+        return power(self, exponent)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (encode([self]),)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.data[0] if self.op == 'var' else self.data if self.op == 'const' else self.key}>"
+
+
+def _node(op: str, args: tuple[Expr, ...], data: Any = None, tag: tuple[int, ...] = (), integer: bool = False) -> Expr:
+    """The one node with this content. `tag` spells `data` in whole numbers, which hash fast and alike everywhere."""
+    identity = (op, args, data if op == "var" else tag)
+    if (node := _nodes.get(identity)) is None:
+        node = Expr()
+        node.op, node.args, node.data, node.integer = op, args, data, integer
+        node.key = hash((_CODE[op], tag, *[arg.key for arg in args]))
+        node.constant = op != "var" and all([arg.constant for arg in args])
+        _nodes[identity] = node
+    return node
+
+
+def _spell(numbers: Iterable[Fraction]) -> tuple[int, ...]:
+    tag: list[int] = []
+    for number in numbers:
+        top, bottom = number.as_integer_ratio()
+        if top.bit_length() + bottom.bit_length() > MAX_BITS:
+            raise ModelError(f"a constant needs more than {MAX_BITS} bits. Rescale the model.")
+        tag += (2 * top, bottom)  # Doubled because Python hashes -1 like -2.
+    return tuple(tag)
+
+
+def _by_key(node: Expr) -> int:
+    return node.key
+
+
+def const(value: Rational | float) -> Expr:
+    """An exact number. A float stands for its binary value."""
+    value = Fraction(value)
+    return _node("const", (), value, _spell([value]), value.denominator == 1)
+
+
+def lift(value: Expr | Rational) -> Expr:
+    return value if isinstance(value, Expr) else const(value)
+
+
+def var(name: str, integer: bool = False) -> Expr:
+    return _node("var", (), (name, integer), (zlib.crc32(name.encode()),), integer)
+
+
+ZERO, ONE, PI = const(0), const(1), _node("pi", ())
+TRUE, FALSE = _node("and", ()), _node("or", ())
+
+
+def terms(node: Expr) -> tuple[Fraction, dict[Expr, Fraction]]:
+    """Any number as offset + sum of weight * term, where no term is a sum or a rational."""
+    if node.op == "sum":
+        return node.data[0], dict(zip(node.args, node.data[1], strict=True))
+    return (node.data, {}) if node.op == "const" else (_NOTHING, {node: _UNIT})
+
+
+def total(parts: Iterable[tuple[Rational, Expr]], offset: Rational = _NOTHING) -> Expr:
+    """offset + the sum of weight * part, with like terms gathered."""
+    weights: dict[Expr, Any] = {}
+    for scale, part in parts:
+        shift, inner = terms(part)
+        if shift:
+            offset = offset + scale * shift
+        plain = scale == 1
+        for term, weight in inner.items():
+            if not plain:
+                weight = Fraction(scale) if weight is _UNIT else weight * scale
+            weights[term] = weights[term] + weight if term in weights else weight
+    args = tuple(sorted([term for term, weight in weights.items() if weight], key=_by_key))
+    if not args:
+        return const(offset)
+    if len(args) == 1 and not offset and weights[args[0]] == 1:
+        return args[0]
+    data = (Fraction(offset), tuple([weights[term] for term in args]))
+    tag = _spell((data[0], *data[1]))
+    return _node("sum", args, data, tag, all([term.integer for term in args]) and set(tag[1::2]) == {1})
+
+
+def _unscaled(node: Expr) -> tuple[Fraction, Expr]:
+    if node.op == "sum" and len(node.args) == 1 and not node.data[0]:
+        return node.data[1][0], node.args[0]
+    return (node.data, ONE) if node.op == "const" else (_UNIT, node)
+
+
+def multiply(left: Expr, right: Expr) -> Expr:
+    (p, a), (q, b) = _unscaled(left), _unscaled(right)
+    (base, m), (other, n) = [(x.args[0], x.data) if x.op == "pow" else (x, 1) for x in (a, b)]
+    if a is ONE or b is ONE:
+        product = b if a is ONE else a
+    elif base is other:
+        product = power(base, m + n)
+    else:
+        product = _node("mul", (a, b) if a.key <= b.key else (b, a), integer=a.integer and b.integer)
+    scale = q if p is _UNIT else p if q is _UNIT else p * q
+    return product if scale is _UNIT else total([(scale, product)])
+
+
+def power(base: Expr, exponent: int) -> Expr:
+    if abs(exponent) > MAX_POWER:
+        raise ModelError(f"an exponent is beyond the limit of {MAX_POWER}.")
+    if exponent < 0:
+        return call("inv", power(base, -exponent))
+    if exponent < 2:
+        return base if exponent else ONE
+    scale, base = _unscaled(base)
+    if base.op == "pow":
+        raised = power(base.args[0], base.data * exponent)
+    elif base.op == "sqrt" and exponent % 2 == 0:
+        raised = power(base.args[0], exponent // 2)
+    else:
+        raised = ONE if base is ONE else _node("pow", (base,), exponent, (exponent,), base.integer)
+    if scale is _UNIT:
+        return raised
+    if exponent * max(abs(scale.numerator), scale.denominator).bit_length() > 2 * MAX_BITS:
+        raise ModelError(f"a constant needs more than {MAX_BITS} bits. Rescale the model.")
+    return total([(scale**exponent, raised)])
+
+
+def rational_value(op: str, x: Fraction) -> Rational | None:
+    """One of FUNCTIONS at `x`, if that is a rational."""
+    if op == "sqrt" and x >= 0:
+        root = Fraction(math.isqrt(x.numerator), math.isqrt(x.denominator))
+        return root if root * root == x else None
+    if op in ("abs", "floor"):
+        return abs(x) if op == "abs" else math.floor(x)
+    if op in ("inv", "log"):
+        return 1 / x if op == "inv" and x else 0 if x == 1 else None
+    return int(op in ("exp", "cos")) if x == 0 else None
+
+
+def call(op: str, x: Expr) -> Expr:
+    """One of FUNCTIONS, applied to `x`."""
+    if x.op == "const" and (value := rational_value(op, x.data)) is not None:
+        return const(value)
+    scale, inner = _unscaled(x)
+    if op in ("sin", "cos") and inner is PI and (2 * scale).denominator == 1:
+        return const((0, 1, 0, -1)[(int(2 * scale) + (op == "cos")) % 4])
+    if op == "floor":
+        offset, weights = terms(x)
+        if x.integer:
+            return x
+        if all(term.integer for term in weights):
+            # x is a multiple of 1/n. Half a step more has the same floor, and rounding cannot blur it.
+            n = math.lcm(*(weight.denominator for weight in weights.values()))
+            x = total([(w, term) for term, w in weights.items()], Fraction(2 * math.floor(offset * n) + 1, 2 * n))
+    return _node(op, (x,), integer=op == "floor" or (op == "abs" and x.integer))
+
+
+def extreme(op: str, a: Expr, b: Expr) -> Expr:
+    """The "min" or the "max" of two numbers."""
+    if a.op == b.op == "const" or a is b:
+        return a if a is b or (a.data < b.data) == (op == "min") else b
+    return _node(op, tuple(sorted((a, b), key=_by_key)), integer=a.integer and b.integer)
+
+
+def clip(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
+    x = x if low is None else extreme("max", x, low)
+    return x if high is None else extreme("min", x, high)
+
+
+def ite(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    if condition is TRUE or condition is FALSE or then is otherwise:
+        return otherwise if condition is FALSE else then
+    if then.op in PREDICATES:
+        return any_of(all_of(condition, then), all_of(negate(condition), otherwise))
+    return _node("ite", (condition, then, otherwise), integer=then.integer and otherwise.integer)
+
+
+def atom(op: str, gap: Expr) -> Expr:
+    """gap <= 0 ("le") or gap < 0 ("lt")."""
+    if gap.op == "const":
+        return TRUE if gap.data < 0 or (gap.data == 0 and op == "le") else FALSE
+    return _node(op, (gap,))
+
+
+def le(a: Expr, b: Expr | Rational = ZERO) -> Expr:
+    return atom("le", a if b is ZERO else a - b)
+
+
+def lt(a: Expr, b: Expr | Rational = ZERO) -> Expr:
+    return atom("lt", a if b is ZERO else a - b)
+
+
+def equal(a: Expr, b: Expr) -> Expr:
+    return all_of(le(a, b), le(b, a))
+
+
+def _connect(op: str, parts: Iterable[Expr], decisive: Expr) -> Expr:
+    args = dict.fromkeys(arg for part in parts for arg in (part.args if part.op == op else (part,)))
+    if decisive in args:
+        return decisive
+    return next(iter(args)) if len(args) == 1 else _node(op, tuple(args))
+
+
+def all_of(*parts: Expr) -> Expr:
+    return _connect("and", parts, FALSE)
+
+
+def any_of(*parts: Expr) -> Expr:
+    return _connect("or", parts, TRUE)
+
+
+def negate(predicate: Expr) -> Expr:
+    def flipped(node: Expr, args: list[Expr]) -> Expr:
+        if node.op in ("le", "lt"):
+            return atom("lt" if node.op == "le" else "le", -node.args[0])
+        return any_of(*args) if node.op == "and" else all_of(*args)
+
+    return fold([predicate], flipped, is_atom)[0]
+
+
+def implies(condition: Expr, consequence: Expr) -> Expr:
+    return TRUE if consequence is TRUE else any_of(negate(condition), consequence)
+
+
+def is_atom(node: Expr) -> bool:
+    return node.op in ("le", "lt")
+
+
+def conjuncts(predicate: Expr) -> tuple[Expr, ...]:
+    return predicate.args if predicate.op == "and" else (predicate,)
+
+
+def atoms(*predicates: Expr) -> list[Expr]:
+    """The comparisons that `predicates` join by and/or."""
+    return [node for node in order(predicates, is_atom) if is_atom(node)]
+
+
+def order(roots: Iterable[Expr], leaf: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Every node under `roots`, arguments first, without looking inside a `leaf`."""
+    done: dict[Expr, None] = {}
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        node, ready = stack.pop()
+        if node in done:
+            continue
+        if ready or not node.args or (leaf is not None and leaf(node)):
+            done[node] = None
+        else:
+            stack.append((node, True))
+            stack += [(arg, False) for arg in reversed(node.args) if arg not in done]
+    return list(done)
+
+
+def fold(
+    roots: Sequence[Expr], visit: Callable[[Expr, list[T]], T], leaf: Callable[[Expr], bool] | None = None
+) -> list[T]:
+    """Evaluate `roots` from the bottom up, each shared node once. A `leaf` is visited with no arguments."""
+    value: dict[Expr, T] = {}
+    for node in order(roots, leaf):
+        value[node] = visit(node, [] if leaf is not None and leaf(node) else [value[arg] for arg in node.args])
+    return [value[root] for root in roots]
+
+
+def build(op: str, data: Any, args: Sequence[Expr]) -> Expr:
+    """The node with this operation, data and arguments, simplified."""
+    match op:
+        case "const":
+            return const(data)
+        case "pi":
+            return PI
+        case "var":
+            return var(*data)
+        case "sum":
+            return total(zip(data[1], args, strict=True), data[0])
+        case "mul":
+            return multiply(*args)
+        case "pow":
+            return power(args[0], data)
+        case "min" | "max":
+            return extreme(op, *args)
+        case "ite":
+            return ite(*args)
+        case "le" | "lt":
+            return atom(op, *args)
+        case "and" | "or":
+            return all_of(*args) if op == "and" else any_of(*args)
+    return call(op, *args)
+
+
+def substitute(roots: Sequence[Expr], replacement: Mapping[Expr, Expr]) -> list[Expr]:
+    """Replace nodes, all at once."""
+
+    def visit(node: Expr, args: list[Expr]) -> Expr:
+        if node in replacement:
+            return replacement[node]
+        return node if tuple(args) == node.args else build(node.op, node.data, args)
+
+    return fold(roots, visit, replacement.__contains__) if replacement else list(roots)
+
+
+def variables(*roots: Expr) -> list[Expr]:
+    return [node for node in order(roots) if node.op == "var"]
+
+
+def encode(roots: Sequence[Expr]) -> list[Any]:
+    """`roots` as plain JSON: rows of [operation, data, arguments], and the rows that are the roots."""
+    index = {node: row for row, node in enumerate(order(roots))}
+
+    def data(node: Expr) -> Any:
+        if node.op in ("sum", "const"):
+            numbers = [node.data] if node.op == "const" else [node.data[0], *node.data[1]]
+            return [f"{number.numerator:x}/{number.denominator:x}" for number in numbers]
+        return list(node.data) if node.op == "var" else node.data
+
+    return [[[node.op, data(node), [index[arg] for arg in node.args]] for node in index], [index[r] for r in roots]]
+
+
+def decode(encoded: Sequence[Any]) -> list[Expr]:
+    """The inverse of `encode`. Malformed rows raise ValueError, TypeError, LookupError or ArithmeticError."""
+    nodes: list[Expr] = []
+    for op, data, rows in encoded[0]:
+        args = [nodes[row] for row in rows]
+        wanted = [op in ("and", "or") or (op == "ite" and i == 0) for i in range(len(args))]
+        if op not in _CODE or wanted != [arg.op in PREDICATES for arg in args]:
+            raise ValueError(f"malformed operation {op!r}")
+        if op in ("sum", "const"):
+            first, *rest = [Fraction(*(int(part, 16) for part in str(text).split("/"))) for text in data]
+            data = first if op == "const" else (first, rest)
+        elif op in ("pow", "var"):
+            data = int(data) if op == "pow" else (str(data[0]), bool(data[1]))
+        nodes.append(build(op, data, args))
+    return [nodes[row] for row in encoded[1]]
+
+
+def _unpickle(encoded: Sequence[Any]) -> Expr:
+    return decode(encoded)[0]

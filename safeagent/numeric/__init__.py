@@ -1,0 +1,1 @@
+"""Compiled arithmetic: the simulator, enclosures and the validated flow."""

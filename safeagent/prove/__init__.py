@@ -1,0 +1,1 @@
+"""Obligations, the tactics that discharge them, and synthesis."""

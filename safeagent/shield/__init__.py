@@ -1,0 +1,1 @@
+"""What is allowed, the monitor, LL and the C export."""
