@@ -46,7 +46,8 @@ class Tree:
         count = int((self.axes >= 0).sum())
         if shapes != (integer.shape, integer.shape, (2 * count + 1,), (count,)) or self.axes.max() >= size:
             raise InvalidCertificate("the tree of boxes is malformed, so it does not cover the region.")
-        low, high, node, cut, found = self.low[None], self.high[None], 0, 0, []
+        found: list[tuple[np.ndarray, np.ndarray]] = []
+        low, high, node, cut = self.low[None], self.high[None], 0, 0
         while len(low) and len(found) < MAX_DEPTH:
             axes = self.axes[node : node + len(low)]
             inner = axes >= 0

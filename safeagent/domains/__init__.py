@@ -5,7 +5,25 @@ from importlib import import_module
 from safeagent.model.formulation import Formulation
 
 # Each built-in name, and the module whose function of that name (with underscores) builds it.
-NAMES: dict[str, str] = {}
+NAMES = {
+    "pendulum-descending": "pendulum",
+    "pendulum-mixed": "pendulum",
+    "pendulum-torques": "pendulum",
+    "pendulum-lqr": "pendulum",
+    "pendulum-noisy-descending": "pendulum",
+    "pendulum-noisy-mixed": "pendulum",
+    "pendulum-noisy-torques": "pendulum",
+    "pendulum-unknown-length": "pendulum",
+    "arm-free": "arm",
+    "arm-descending": "arm",
+    "arm-noisy-free": "arm",
+    "arm-noisy-descending": "arm",
+    "cart-pole": "cart_pole",
+    "gym-cartpole": "classic_control",
+    "gym-mountain-car": "classic_control",
+    "gym-mountain-car-continuous": "classic_control",
+    "gym-pendulum": "classic_control",
+}
 
 
 def build(name: str) -> Formulation:

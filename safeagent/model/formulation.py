@@ -185,7 +185,7 @@ def _plain(tables: Mapping[str, Any], taken: set[str] | None = None) -> dict[str
             raise ModelError("tables or lists are nested more deeply than any key allows.")
         if isinstance(value, Mapping):
             return {str(convert(k, depth, False)): convert(v, depth + 1, setting) for k, v in value.items()}
-        if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+        if isinstance(value, list | tuple) or getattr(value, "ndim", False):
             return [convert(item, depth + 1, setting) for item in value]
         if setting and (isinstance(value, Decimal) or hasattr(value, "item")):
             return float(value) if isinstance(value, Decimal) else value.item()

@@ -85,7 +85,7 @@ def _node(op: str, args: tuple[Expr, ...], data: Any = None, tag: tuple[int, ...
         node = Expr()
         node.op, node.args, node.data, node.integer = op, args, data, integer
         node.key = hash((_CODE[op], tag, *[arg.key for arg in args]))
-        node.constant = op != "var" and all([arg.constant for arg in args])
+        node.constant = op != "var" and all(arg.constant for arg in args)
         _nodes[identity] = node
     return node
 
@@ -148,7 +148,7 @@ def total(parts: Iterable[tuple[Rational, Expr]], offset: Rational = _NOTHING) -
         return args[0]
     data = (Fraction(offset), tuple([weights[term] for term in args]))
     tag = _spell((data[0], *data[1]))
-    return _node("sum", args, data, tag, all([term.integer for term in args]) and set(tag[1::2]) == {1})
+    return _node("sum", args, data, tag, all(term.integer for term in args) and set(tag[1::2]) == {1})
 
 
 def _unscaled(node: Expr) -> tuple[Fraction, Expr]:
