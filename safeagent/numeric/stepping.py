@@ -1,0 +1,189 @@
+"""The machine code that runs one action in each lane, as the docstring of `model.core` defines it."""
+
+import math
+from collections.abc import Sequence
+
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Core, Variable
+from safeagent.model.graph import FALSE, TRUE, Expr
+from safeagent.numeric import vectormath
+from safeagent.numeric.assembly import REAL, TRUTH, WHOLE, Code, MachineCode, Rows, Value, register_lanes
+from safeagent.numeric.compile import evaluate
+from safeagent.numeric.vectormath import fused
+
+GOAL, UNSAFE, INPUT_LIMIT, UNDEFINED, OUT_OF_RANGE, NOT_OFFERED = (1 << bit for bit in range(6))
+INADMISSIBLE = UNSAFE | INPUT_LIMIT | UNDEFINED | OUT_OF_RANGE | NOT_OFFERED
+HOLDING = 1 << 8
+
+_PARAMETERS = (
+    "ptr %states, ptr %actions, ptr %uncertain, ptr %seeds, ptr %ends, ptr %costs, ptr %counts, ptr %flags, "
+    "i64 %n, i64 %samples, i64 %substeps"
+)
+_ACTION, _HOLDING = g.var("the action", True), g.var("the task", True)  # No user's name has a space.
+_SMALL = 200  # Below this many nodes a sample waits on latency, which a second register of lanes hides.
+
+
+def write_simulator(core: Core) -> tuple[MachineCode, int]:
+    """The code, and how many lanes it runs at once."""
+    size = len(g.order([*core.dynamics, *(u for action in core.actions for u in action.law)], lambda n: n.constant))
+    code = Code(_PARAMETERS, register_lanes() * (2 if size < _SMALL else 1))
+    with code.rows("%n") as rows:
+        _Lanes(core, code, rows).run()
+    return code.finish(), code.width
+
+
+def _by_action(choices: Sequence[Expr]) -> Expr:
+    result = choices[-1]
+    for index in range(len(choices) - 2, -1, -1):
+        result = g.ite(g.le(_ACTION, index), choices[index], result)
+    return result
+
+
+def nominal(variable: Variable) -> float:
+    """The middle of a range, or else its point nearest to zero."""
+    low, high = _ends(variable)
+    middle = low / 2 + high / 2 if math.isfinite(high - low) else min(max(0.0, low), high)
+    return float(math.floor(middle)) if variable.integer else middle
+
+
+def _ends(variable: Variable) -> tuple[float, float]:
+    if variable.integer or variable.low is None or variable.high is None:
+        return variable.box
+    return exact.nearest(variable.low), exact.nearest(variable.high)
+
+
+def _draw(variable: Variable, seed: Value) -> tuple[Value, Value]:
+    if variable.deviation is not None:
+        draw, seed = vectormath.normal(seed)
+        return draw * float(variable.deviation), seed
+    low, high = _ends(variable)
+    if not math.isfinite(high - low):
+        return seed.code.constant(nominal(variable)), seed
+    draw, seed = vectormath.uniform(seed)
+    value = fused(draw, high - low + variable.integer, low)
+    return (value.call("floor") if variable.integer else value).at_most(high), seed
+
+
+class _Lanes:
+    """Writes the body for one block of rows. A lane that has finished keeps its values while the others go on."""
+
+    def __init__(self, core: Core, code: Code, rows: Rows) -> None:
+        self.core, self.code, self.rows = core, code, rows
+        action = rows.load("%actions", WHOLE)
+        self.holding = (action & HOLDING) > 0
+        self.known = {
+            _ACTION: (action & (HOLDING - 1)).cast("sitofp", REAL),
+            _HOLDING: self.holding.cast("uitofp", REAL),
+        }
+        self.flags = code.slot(code.constant(0, WHOLE))
+        self.running = code.slot(code.spread("%samples") > 0)
+        self.laws = [_by_action(laws) for laws in zip(*(action.law for action in core.actions), strict=True)]
+        first, last = (core.tasks[0].safe, core.tasks[-1].safe) if core.tasks else (TRUE, TRUE)
+        self.safe = g.ite(g.le(_HOLDING), first, last)
+        self.goal = (core.tasks[0].goal if core.tasks else None) or FALSE
+
+    def at(self, state: Sequence[Value], roots: Sequence[Expr]) -> list[Value]:
+        return evaluate(self.code, roots, self.known | dict(zip(self.core.symbols, state, strict=True)))
+
+    def require(self, truth: Value, flag: int) -> None:
+        flags = self.flags.get()
+        self.flags.set((self.running.get() & ~truth).select(flags | flag, flags))
+
+    def run(self) -> None:
+        core, code, rows = self.core, self.code, self.rows
+        d, uncertain = len(core.states), (*core.disturbances, *core.noises)
+        state = [code.slot(rows.load("%states", REAL, j, d)) for j in range(d)]
+        given = [rows.load("%uncertain", REAL, j, len(uncertain)) for j in range(len(uncertain))]
+        seed = code.slot(rows.load("%seeds", WHOLE) if uncertain else code.constant(0, WHOLE))
+        cost, count = code.slot(code.constant(0)), code.slot(code.constant(0, WHOLE))
+        arrived = code.slot(code.constant(False, TRUTH))
+        self.require(self.at([x.get() for x in state], [self.safe])[0], UNSAFE)
+        with code.repeat(self.running):
+            running, x = self.running.get(), [slot.get() for slot in state]
+            for variable, value in zip(uncertain, given, strict=True):
+                draw, following = _draw(variable, seed.get())
+                seed.set(running.select(following, seed.get()))
+                self.known[variable.symbol] = value.equals(value).select(value, draw)
+            offered = self.at(x, [_by_action([action.when for action in core.actions])])[0]
+            self.require(offered | (count.get() > 0), NOT_OFFERED)
+            y, spent = self.sample(x)
+            for slot, old, new in zip(state, x, y, strict=True):
+                slot.set(running.select(new, old))
+            cost.set(running.select(cost.get() + spent, cost.get()))
+            count.set(count.get() + running.cast("zext", WHOLE))
+            arrived.set(running.select(self.at(y, [self.goal])[0], arrived.get()))
+            self.running.set(running & (self.holding | ~arrived.get()) & (count.get() < code.spread("%samples")))
+
+        end, stopped = [slot.get() for slot in state], arrived.get() & ~self.holding
+        self.running.set(code.constant(True, TRUTH))
+        terminal, inside = self.at(end, [core.cost.terminal, core.in_range])
+        total = cost.get() + stopped.select(terminal, 0)
+        if core.cost.rate.constant:  # One product, so that equal times cost exactly the same.
+            total = total + count.get().cast("sitofp", REAL) * exact.nearest(core.cost.rate * core.period)
+        self.require(inside | stopped, OUT_OF_RANGE)
+        for j, value in enumerate(end):
+            self.require(value.call("fabs") < math.inf, UNDEFINED)
+            rows.store("%ends", value, j, d)
+        rows.store("%costs", total)
+        rows.store("%counts", count.get())
+        rows.store("%flags", self.flags.get() | arrived.get().cast("zext", WHOLE))
+        if uncertain:
+            rows.store("%seeds", seed.get())
+
+    def sample(self, x: list[Value]) -> tuple[list[Value], Value]:
+        """The state after one sample, and its cost apart from a constant rate."""
+        core = self.core
+        rate = g.ZERO if core.cost.rate.constant else core.cost.rate
+        if core.time != "continuous":
+            self.apply_law(x, check=True)
+        if core.time == "step":
+            *y, spent, defined = self.at(x, [*core.dynamics, rate, core.defined])
+            self.require(defined, UNDEFINED)
+        else:
+            y, spent = self.integrate(x, rate)
+        if core.time == "continuous":
+            self.apply_law(y, check=True)
+        *y, defined = self.at(y, [*core.reset, core.reset_defined])
+        self.require(defined, UNDEFINED)
+        y = self.at(y, core.settle)
+        safe, extra = self.at(y, [self.safe, core.cost.sample])
+        self.require(safe, UNSAFE)
+        return y, spent + extra
+
+    def apply_law(self, x: Sequence[Value], check: bool) -> None:
+        core = self.core
+        limits = [g.all_of(*map(Variable.contains, core.inputs, action.law)) for action in core.actions]
+        roots = [*self.laws, _by_action(limits), _by_action([action.defined for action in core.actions])]
+        *inputs, within, defined = self.at(x, core.seen(roots) if core.time == "continuous" else roots)
+        self.known |= {u.symbol: value for u, value in zip(core.inputs, inputs, strict=True)}
+        if check:
+            self.require(within, INPUT_LIMIT)
+            self.require(defined, UNDEFINED)
+
+    def integrate(self, start: list[Value], rate: Expr) -> tuple[list[Value], Value]:
+        """Classical Runge-Kutta over one period, with the cost as one more state."""
+        core, code = self.core, self.code
+        rate, safe = core.seen([rate, self.safe])
+        h = code.constant(float(core.period)) / code.spread("%substeps").cast("sitofp", REAL)
+        half, sixth = h * 0.5, h / 6
+        slots = [code.slot(value) for value in (*start, code.constant(0))]
+
+        def slope(x: Sequence[Value], first: bool = False) -> list[Value]:
+            if core.time == "continuous":
+                self.apply_law(x[:-1], check=first)
+            if first:
+                self.require(self.at(x[:-1], [core.defined])[0], UNDEFINED)
+            return self.at(x[:-1], [*core.dynamics, rate])
+
+        with code.count("%substeps"):
+            x = [slot.get() for slot in slots]
+            slopes = [slope(x, first=True)]
+            for step in (half, half, h):
+                slopes.append(slope([fused(k, step, old) for k, old in zip(slopes[-1], x, strict=True)]))
+            y = [fused(fused(b + c, 2, a) + d, sixth, old) for old, a, b, c, d in zip(x, *slopes, strict=True)]
+            for slot, value in zip(slots, y, strict=True):
+                slot.set(value)
+            self.require(self.at(y[:-1], [safe])[0], UNSAFE)
+        *end, spent = [slot.get() for slot in slots]
+        return end, code.constant(0) if rate is g.ZERO else spent
