@@ -43,7 +43,8 @@ from safeagent.numeric.stepping import NOT_OFFERED as NOT_OFFERED
 from safeagent.numeric.stepping import OUT_OF_RANGE as OUT_OF_RANGE
 from safeagent.numeric.stepping import UNDEFINED as UNDEFINED
 from safeagent.numeric.stepping import UNSAFE as UNSAFE
-from safeagent.numeric.stepping import nominal, write_simulator
+from safeagent.numeric.stepping import ends_of, write_simulator
+from safeagent.numeric.stepping import nominal as nominal
 
 MAX_SUBSTEPS = 1 << 15
 _ACCURACY = 1e-6  # Sought over one action, relative to 1 + |x|.
@@ -89,14 +90,15 @@ class Outcome(NamedTuple):
 
 
 def scatter(variables: tuple[Variable, ...], rng: np.random.Generator, n: int) -> Array:
-    """n rows drawn uniformly from the ranges. An unbounded range is cut off 10 from its nominal value."""
+    """n rows of draws: Gaussian for such noise, else uniform, with an infinite end 10 from the nominal value."""
     rows = np.empty((n, len(variables)))
     for j, variable in enumerate(variables):
-        (low, high), middle = variable.box, nominal(variable)
+        (low, high), middle = ends_of(variable), nominal(variable)
         low, high = (middle - 10 if math.isinf(low) else low), (middle + 10 if math.isinf(high) else high)
         share = rng.random(n)
         values = np.floor(low + share * (high - low + 1)) if variable.integer else low * (1 - share) + high * share
-        rows[:, j] = np.clip(values, low, high) if variable.deviation is None else np.nan
+        deviation = variable.deviation
+        rows[:, j] = np.clip(values, low, high) if deviation is None else rng.normal(0, float(deviation), n)
     return rows
 
 

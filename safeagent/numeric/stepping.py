@@ -42,12 +42,13 @@ def _by_action(choices: Sequence[Expr]) -> Expr:
 
 def nominal(variable: Variable) -> float:
     """The middle of a range, or else its point nearest to zero."""
-    low, high = _ends(variable)
+    low, high = ends_of(variable)
     middle = low / 2 + high / 2 if math.isfinite(high - low) else min(max(0.0, low), high)
     return float(math.floor(middle)) if variable.integer else middle
 
 
-def _ends(variable: Variable) -> tuple[float, float]:
+def ends_of(variable: Variable) -> tuple[float, float]:
+    """The doubles nearest to the ends of a range."""
     if variable.integer or variable.low is None or variable.high is None:
         return variable.box
     return exact.nearest(variable.low), exact.nearest(variable.high)
@@ -57,7 +58,7 @@ def _draw(variable: Variable, seed: Value) -> tuple[Value, Value]:
     if variable.deviation is not None:
         draw, seed = vectormath.normal(seed)
         return draw * float(variable.deviation), seed
-    low, high = _ends(variable)
+    low, high = ends_of(variable)
     if not math.isfinite(high - low):
         return seed.code.constant(nominal(variable)), seed
     draw, seed = vectormath.uniform(seed)
