@@ -1,0 +1,237 @@
+"""One run behind a shield: its clock, its budget and its monitor."""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from safeagent.model.errors import ModelError
+from safeagent.numeric.jit import inline, kernel
+from safeagent.shield import memory as m
+from safeagent.shield.freedom import highest
+from safeagent.shield.kernels import WHOLE_ACTION, act, drive, look
+from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, Breach, Status
+from safeagent.shield.record import Event, OutsideRegion, Record, Violation
+
+if TYPE_CHECKING:
+    from safeagent.shield.shield import Shield
+
+Array = np.ndarray
+
+BREACH_UNIT = 8  # `see` returns a Status plus this times a Breach.
+_RUNNING, _GOAL = int(Status.RUNNING), int(Status.GOAL)
+NOT_ALLOWED = "the action is not proved to keep the guarantee here"
+UNDER_WAY = "an action that has started runs to its end"
+NO_PROMISE = "the guarantee does not apply"
+
+
+@inline
+def see(tables: Array, memory: Array, samples: float) -> int:
+    status = look(tables, memory, samples)
+    return status + BREACH_UNIT * int(memory[BREACH])
+
+
+@inline
+def begin(tables: Array, memory: Array, proposal: int) -> int:
+    action = act(tables, memory, proposal)
+    drive(tables, memory)
+    return action
+
+
+@kernel
+def _see(tables: Array, memory: Array, samples: float) -> int:
+    return see(tables, memory, samples)
+
+
+@kernel
+def _begin(tables: Array, memory: Array, proposal: int) -> int:
+    return begin(tables, memory, proposal)
+
+
+def report(shield: Shield, record: Record, event: Event) -> None:
+    """Log a violation. Raise it, unless the user declared how to go on; then say that nothing is promised."""
+    record.add(event)
+    record.first_violation = record.first_violation or event
+    action = shield.actions[event.executed] if isinstance(event.executed, int) else f"the inputs {event.executed}"
+    claim = f"The plant is not the model of {shield.formulation.name!r}, so neither safety nor the goal is promised."
+    if shield.fallback is None and shield.on_violation == "stop":
+        raise Violation(
+            f"{event.reason}: {action} led from {shield.describe(event.state)} to {shield.describe(event.next_state)}. "
+            f"{claim} Correct the model, or declare the difference under [uncertain] or [sensor], and prove it again.",
+            event,
+        )
+    warnings.warn(f"{claim} See the shield's `record`.", RuntimeWarning, stacklevel=4)
+
+
+class Episode:
+    """Made by `Shield.start`. Call `filter` and `observe` in turn.
+
+        episode = shield.start(state)
+        while not episode.done:
+            action = episode.filter(proposal)
+            episode.observe(plant.run(action))
+
+    A loop that runs sample by sample applies `episode.inputs`, and passes `samples=1` to `observe`.
+    """
+
+    def __init__(self, shield: Shield, state: Any, rng: Any, record: Record, single: bool) -> None:
+        self.shield, self.record = shield, record
+        self._memory = shield.memory()
+        self._memory[m.ROUNDING] = m.SINGLE * single
+        self._rng = np.random.default_rng(rng) if shield.freedom.probability is not None else None
+        self._attach()
+        self.intervened = False  # Whether `filter` changed the last proposal.
+        self._executed: Any = None
+        self._waiting = self._refused = False
+        self._status = self._decisions = 0
+        record.episodes += 1
+        self.observe(state)
+        self._highest = self._memory[m.HIGHEST] if self._status < OUTSIDE else math.inf
+        shield.require_in_time(self._memory)
+
+    def _attach(self) -> None:
+        layout, self._tables = self.shield.rule.layout, self.shield.tables
+        self._allowed, self._state, self._inputs = (
+            self._memory[entries.start : entries.stop] for entries in (layout.allowed, layout.state, layout.inputs)
+        )
+        self._shape, self._actions = self._state.shape, len(self._allowed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tables": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()
+
+    @property
+    def state(self) -> Array:
+        """The last state observed, with angles wrapped."""
+        return self._state.copy()
+
+    @property
+    def status(self) -> Status:
+        return Status(self._status)
+
+    @property
+    def done(self) -> bool:
+        """The goal has been entered, and the task asks nothing more."""
+        return self._status == _GOAL
+
+    @property
+    def violated(self) -> bool:
+        """The monitor has seen a violation in this episode."""
+        return bool(self._memory[m.BROKEN])
+
+    @property
+    def step(self) -> int:
+        """The actions started so far. Held inputs count by their share of an action, rounded up."""
+        return int(self._memory[m.STEP] - self._memory[m.SAMPLES_HELD] // -self.shield.formulation.core.samples)
+
+    @property
+    def spent(self) -> float:
+        """How much of the budget has been charged."""
+        return float(self._memory[m.SPENT])
+
+    @property
+    def step_bound(self) -> int | None:
+        """How many actions, in all, reach the goal from this episode's first state. None if no bound is sure."""
+        shield = self.shield
+        proof = shield.rule.descent
+        if proof is None or not shield.sure or self.violated or not math.isfinite(self._highest):
+            return None
+        value, level = Fraction(self._highest), highest(proof)
+        return shield.freedom.bound(proof, value if level is None else min(value, level))
+
+    @property
+    def inputs(self) -> Array:
+        """After `filter`: the inputs to apply for the next sample. They are within their limits."""
+        if not self._waiting:
+            raise ModelError("no action is under way. Call `filter` first, before each sample.")
+        if not np.isfinite(self._inputs).all():
+            raise OutsideRegion(f"the action's law has no value at {self.shield.describe(self._state)}.")
+        return self._inputs.copy()
+
+    def allowed(self) -> Array:
+        """Booleans by action. Within an action, only that one."""
+        if self._refused:
+            self._require_fallback()
+        return self._allowed > 0
+
+    def _require_fallback(self) -> None:
+        if self.shield.fallback is not None:
+            return
+        if self._status >= OUTSIDE:
+            raise self.shield.outside(self._state, self._status)
+        raise OutsideRegion("the monitor saw a violation in this episode, so the guarantee no longer applies.")
+
+    def filter(self, proposal: Any) -> Any:
+        """The action to execute, which starts now: the proposal if it is allowed, else the one that descends most.
+
+        An index or a name gives an index. A sequence of inputs, to be held for one sample, gives an array of inputs:
+        a copy of the proposal, bit for bit, if that provably keeps the guarantee, and else nearby ones that do.
+        """
+        if self._waiting:
+            raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
+        if self._refused:
+            self._require_fallback()
+        try:
+            index = operator.index(proposal)
+        except TypeError:
+            if not isinstance(proposal, str):
+                return self._filter_inputs(proposal)
+            index = self.shield.index(proposal)
+        if not 0 <= index < self._actions:
+            self.shield.index(index)
+        action = self._executed = _begin(self._tables, self._memory, index)
+        self._started(action != index, index)
+        return action
+
+    def _filter_inputs(self, proposal: Any) -> Array:
+        inputs, changed = self.shield.holder.filter(self._memory, proposal)
+        self._executed = inputs.tolist()
+        self._started(changed, np.asarray(proposal).tolist() if changed or self._refused else None)
+        return inputs
+
+    def _started(self, intervened: bool, proposal: Any) -> None:
+        self._waiting, self.intervened = True, intervened
+        self._before = self._state.tolist()
+        self.record.steps += 1
+        if self._refused:
+            self.record.add(("fallback", NO_PROMISE, self._decisions, self._before, proposal, self._executed))
+        elif intervened:
+            reason = UNDER_WAY if self._status == _RUNNING else NOT_ALLOWED
+            self.record.add(("intervention", reason, self._decisions, self._before, proposal, self._executed))
+        self._decisions += 1
+
+    def observe(self, state: Any, samples: int | None = None) -> None:
+        """Take the state at the end of the action, or after this many of its samples, and run the monitor.
+
+        Raises Violation if the transition contradicts the certificate, and OutsideRegion if nothing is allowed.
+        """
+        if getattr(state, "shape", None) != self._shape:
+            state = self.shield.read(state, rows=False)
+        self._state[:] = state
+        if self._rng is not None:
+            self._memory[m.COIN] = self._rng.random()
+        if samples is not None and not samples >= 1:
+            raise ModelError(f"samples={samples}: give the number of samples since the last state, at least 1.")
+        code = _see(self._tables, self._memory, WHOLE_ACTION if samples is None else float(samples))
+        self._waiting, self._status = False, code
+        if code >= OUTSIDE or self._refused:
+            self._trouble(*divmod(code, BREACH_UNIT))
+
+    def _trouble(self, breach: int, status: int) -> None:
+        shield, self._status = self.shield, status
+        self._refused = status >= OUTSIDE or (self.violated and shield.on_violation == "stop")
+        if breach:
+            reason = REASONS[Status(status).name if breach == Breach.LEFT else Breach(breach).name]
+            after = self._state.tolist()
+            event = Event("violation", reason, self._decisions - 1, self._before, None, self._executed, after)
+            report(shield, self.record, event)
+        if self._refused:
+            self._require_fallback()

@@ -1,0 +1,103 @@
+"""The shield for compiled callers: pure functions of `shield.tables` and a memory that the caller owns.
+
+    memory = shield.memory()                    # Zeros. shield.memory(n) has a row for each of n episodes.
+
+    @kernel
+    def run(tables, memory, ...):               # Pass shield.tables, and keep the shield alive meanwhile.
+        memory[:] = 0                           # A new episode.
+        status = observe(tables, memory, state)
+        while status < GOAL:                    # Status.GOAL, and the codes from OUTSIDE on, promise nothing more.
+            ...                                 # memory[ALLOWED + a] is 1 for each action a that is allowed.
+            action = act(tables, memory, proposal)
+            ...                                 # Run it.
+            status = observe(tables, memory, state)
+            ...                                 # memory[BREACH] is not 0 if that contradicts the proof.
+
+Nothing here raises, or checks a length. Where no action is allowed, all of memory[ALLOWED:][:actions] is 0.
+A search keeps memory[:CARRIED] in each node. To expand one, put that into a zeroed memory and `observe`; then for each
+child `act` on a copy, and keep its first CARRIED entries. `tables` holds addresses: pickle the Shield, never it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from safeagent.numeric.compile import call
+from safeagent.numeric.jit import inline
+from safeagent.shield.memory import ACTION, ALLOWED, ELAPSED, PROPOSAL, STATUS, Layout
+from safeagent.shield.table import Table
+
+Array = np.ndarray
+
+# The header of `tables`. Each table then has three words: where its point, its row and its root are.
+PLACE, JUDGE, ACT, DRIVE, SIZE, STATES, ACTIONS, COUNT, FIRST_TABLE = range(9)
+AXIS_BITS = 7
+AXIS_MASK = (1 << AXIS_BITS) - 1
+WHOLE_ACTION = 1e18
+
+
+def pack(addresses: Sequence[int], layout: Layout, tables: Sequence[Table]) -> Array:
+    """Everything a kernel needs as one array of words, which is the cheapest thing to pass to it.
+
+    A node is a cut and a link. The link is the place of its children above its axis, or the complement of a row's.
+    """
+    header = [*addresses, layout.size, len(layout.state), len(layout.allowed), len(tables)]
+    parts, start = [], len(header) + 3 * len(tables)
+    for table, point, row in zip(tables, layout.points, layout.rows, strict=True):
+        header += [point.start, row.start, start]
+        rows = start + 2 * len(table.axes)
+        links = np.where(
+            table.axes < 0, ~(rows + table.links * len(row)), (start + 2 * table.links) << AXIS_BITS | table.axes
+        )
+        parts += [np.column_stack([table.cuts.view(np.int64), links]), table.rows.astype(float).view(np.int64)]
+        start = rows + table.rows.size
+    return np.concatenate([np.array(header, np.int64), *(part.ravel() for part in parts)])
+
+
+@inline
+def real(tables: Array, index: int) -> float:
+    return np.int64(tables[index]).view(np.float64)
+
+
+@inline
+def look(tables: Array, memory: Array, samples: float) -> int:
+    """Judge the state that is in the memory, `samples` samples after the last one. Returns a Status."""
+    memory[ELAPSED] = samples
+    call(tables[PLACE], memory, memory)
+    for entry in range(FIRST_TABLE, FIRST_TABLE + 3 * tables[COUNT], 3):
+        point, row, node = tables[entry], tables[entry + 1], tables[entry + 2]
+        link = tables[node + 1]
+        while link >= 0:
+            node = (link >> AXIS_BITS) + 2 * (memory[point + (link & AXIS_MASK)] > real(tables, node))
+            link = tables[node + 1]
+        for k in range(1 + 2 * tables[ACTIONS]):
+            memory[row + k] = real(tables, ~link + k)
+    call(tables[JUDGE], memory, memory)
+    return int(memory[STATUS])
+
+
+@inline
+def put(tables: Array, memory: Array, state: Array) -> None:
+    for k in range(tables[STATES]):
+        memory[ALLOWED + tables[ACTIONS] + k] = state[k]
+
+
+@inline
+def observe(tables: Array, memory: Array, state: Array) -> int:
+    """Judge the first state of an episode, or the one at the end of an action. Returns a Status."""
+    put(tables, memory, state)
+    return look(tables, memory, WHOLE_ACTION)
+
+
+@inline
+def act(tables: Array, memory: Array, proposal: int) -> int:
+    """Start `proposal` if it is allowed, or else the allowed action that descends most. Returns the action."""
+    memory[PROPOSAL] = proposal
+    call(tables[ACT], memory, memory)
+    return int(memory[ACTION])
+
+
+@inline
+def drive(tables: Array, memory: Array) -> None:
+    """After `act`: work out the inputs for one sample, and have the monitor hold that sample to the model."""
+    call(tables[DRIVE], memory, memory)

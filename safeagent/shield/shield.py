@@ -1,0 +1,268 @@
+"""The shield: what a certificate allows in each state."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+
+from safeagent.certificate import Certificate, InvalidCertificate
+from safeagent.model.errors import ModelError, suggest
+from safeagent.model.formulation import Formulation
+from safeagent.numeric.compile import Compiled
+from safeagent.numeric.jit import kernel
+from safeagent.numeric.simulator import Simulator
+from safeagent.shield import kernels
+from safeagent.shield import memory as m
+from safeagent.shield.episode import Episode
+from safeagent.shield.forecast import drive
+from safeagent.shield.freedom import Freedom, highest
+from safeagent.shield.kernels import ACTIONS, SIZE, observe
+from safeagent.shield.memory import ALLOWED, OUTSIDE, REASONS, ROUNDING, SINGLE, SPENT, STEP, Status
+from safeagent.shield.record import OutsideRegion, Record
+from safeagent.shield.rule import Rule, Update
+from safeagent.shield.table import Table, tabulate
+
+Array = np.ndarray
+FLOAT32 = np.dtype(np.float32)
+
+
+@kernel
+def _survey(tables: Array, states: Array, step: float, spent: float, rounding: float, masks: Array) -> int:
+    """Fill the masks of states laid end to end. Returns the first that is outside, above its status, or -1."""
+    memory, outside = np.empty(tables[SIZE]), -1
+    size, actions = tables[kernels.STATES], tables[ACTIONS]
+    states, masks = states.reshape(-1), masks.reshape(-1)
+    for row in range(len(states) // size):
+        for entry in range(ALLOWED):
+            memory[entry] = 0.0
+        memory[STEP], memory[SPENT], memory[ROUNDING] = step, spent, rounding
+        status = observe(tables, memory, states[row * size :])
+        for action in range(actions):
+            masks[row * actions + action] = memory[ALLOWED + action] > 0
+        if status >= OUTSIDE and outside < 0:
+            outside = row * 8 + status
+    return outside
+
+
+class Shield:
+    """Allows only actions that the certificate proves to keep the guarantee. It never changes, and it pickles.
+
+    By default an action must descend. These grant freedom, alone or together, and `step_bound` tells what is left:
+
+        free_steps   any action that keeps, for this many actions
+        budget       an action whose worst charge, max(0, δ - drop), fits what is left of this
+        probability  descent is forced with this chance, and otherwise any action that keeps: see `chance_late`
+        deadline     an action after which the goal can still be reached by this action. It caps the other three
+
+    Outside the certified region the shield raises OutsideRegion, unless `fallback` names an action to use there.
+    When the monitor sees a transition that contradicts the certificate, the episode raises Violation, or turns to the
+    fallback for good. With on_violation="continue" it warns, and goes on by the tables, which then promise nothing.
+    With `candidates` for a Lyapunov function it goes on under LL: see `LearningShield`.
+
+    `tolerance` is how far the monitor lets the plant be from the proved system, relative to 1 + |x|; by default the
+    simulator's. Given `formulation`, a certificate about another one raises InvalidCertificate. The shield takes the
+    certificate's word: confirm one from elsewhere with `safeagent check`.
+    """
+
+    certificate: Certificate | None
+    formulation: Formulation
+
+    def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
+        if candidates is None:
+            return super().__new__(cls)
+        from safeagent.shield.ll_shield import LearningShield
+
+        return LearningShield(cls(*arguments, **settings), candidates)
+
+    def __init__(
+        self,
+        certificate: Certificate,
+        *,
+        free_steps: int = 0,
+        budget: float | None = None,
+        deadline: int | None = None,
+        probability: float | None = None,
+        fallback: int | str | None = None,
+        on_violation: Literal["stop", "continue"] = "stop",
+        tolerance: float | None = None,
+        formulation: Formulation | None = None,
+        candidates: Any = None,
+    ) -> None:
+        if not isinstance(certificate, Certificate):
+            raise ModelError(
+                f"a shield needs a Certificate, and got {type(certificate).__name__}. Pass `verdict.certificate` of "
+                f"a proved verdict, or `Certificate.load(path)`."
+            )
+        if formulation is not None:
+            certificate.require_about(formulation)
+        if not certificate.tasks:
+            raise ModelError("this certificate proves only claims. A shield needs a formulation with a [task].")
+        if on_violation not in ("stop", "continue"):
+            raise ModelError(f'on_violation={on_violation!r}: give "stop" or "continue".')
+        if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
+            raise ModelError(f"tolerance={tolerance!r}: give a finite number that is not negative.")
+        self.certificate, self.formulation = certificate, certificate.formulation
+        self._prepare(Freedom(free_steps, budget, deadline, probability), fallback, on_violation, tolerance)
+        proof, tasks = certificate.tasks[0], self.formulation.core.tasks
+        by_table = len(certificate.tasks) == 1 and proof.cells.rank is not None
+        if not tasks or (len(certificate.tasks) != len(tasks) and not by_table):
+            raise InvalidCertificate("the certificate does not prove each task of its formulation. Prove it again.")
+        if tasks[0].goal is not None and (proof.delta is None or proof.floor is None):
+            raise InvalidCertificate("the certificate has a goal, but no δ or no floor. Prove it again.")
+        if deadline is not None and tasks[0].goal is None:
+            raise ModelError(f"deadline={deadline}: this task has no goal. Leave the deadline out.")
+        if deadline is not None and (least := proof.steps_from(self._top)) is not None and deadline < least:
+            raise ModelError(
+                f"deadline={deadline}: this certificate promises the goal only within {least} actions. Give at least "
+                f"that, or get a tighter bound from `safeagent synthesize`."
+            )
+
+    @classmethod
+    def unrestricted(cls, formulation: Formulation) -> Shield:
+        """No shield, behind the same interface: every offered action is allowed, and nothing is promised."""
+        shield: Shield = cls.__new__(cls)
+        shield.certificate, shield.formulation = None, formulation
+        shield._prepare(Freedom(), None, "continue", 0.0)
+        return shield
+
+    def _prepare(
+        self, freedom: Freedom, fallback: int | str | None, on_violation: str, tolerance: float | None
+    ) -> None:
+        self.freedom, self.on_violation, self._tolerance = freedom, on_violation, tolerance
+        self.actions, self.states = self.formulation.actions, self.formulation.states
+        self.fallback = None if fallback is None else self.index(fallback)
+        self.record = Record()  # What its episodes in this process did, unless they were given their own.
+
+    def __getstate__(self) -> dict[str, Any]:
+        cached = [name for name, value in vars(Shield).items() if isinstance(value, cached_property)]
+        return {name: value for name, value in vars(self).items() if name not in cached} | {"record": Record()}
+
+    def index(self, action: Any) -> int:
+        """The index of an action given by name or by index."""
+        if isinstance(action, str) and action in self.actions:
+            return self.actions.index(action)
+        if isinstance(action, Integral) and 0 <= int(action) < len(self.actions):
+            return int(action)
+        raise ModelError(f"there is no action {action!r}. {suggest(str(action), self.actions)}")
+
+    @property
+    def sure(self) -> bool:
+        """False if nothing is proved, or if the proof holds only for noise within some deviations."""
+        return self.certificate is not None and self.certificate.deviations is None
+
+    @property
+    def _top(self) -> Fraction | None:
+        """The highest L that a run to the goal begins with."""
+        assert self.certificate is not None
+        proof = self.certificate.tasks[0]
+        return highest(proof) if self.formulation.core.property == "returns" else proof.top
+
+    @property
+    def step_bound(self) -> int | None:
+        """How many actions reach the goal from any start, whatever the agent does. None if no bound is sure.
+
+        Under "returns" it also bounds each later stay outside the goal.
+        """
+        if self.certificate is None or not self.sure:
+            return None
+        return self.freedom.bound(self.certificate.tasks[0], self._top)
+
+    def chance_late(self, steps: int) -> float:
+        """A bound on the chance that the goal is not reached from a start within `steps` actions."""
+        return self.freedom.tail(self.certificate.tasks[0], steps) if self.certificate and self.sure else 1.0
+
+    @cached_property
+    def rule(self) -> Rule:
+        core, proofs = self.formulation.core, self.certificate.tasks if self.certificate else ()
+        tolerance = Simulator(core).tolerance if self._tolerance is None else self._tolerance
+        persist = self.on_violation == "continue"
+        return Rule(core, proofs, self.freedom, self.fallback, persist, self.sure, Fraction(float(tolerance)))
+
+    @cached_property
+    def functions(self) -> dict[str, Update]:
+        rule = self.rule
+        return {"place": rule.place(), "judge": rule.judge(), "act": rule.act(), "drive": drive(rule)}
+
+    @cached_property
+    def cells(self) -> list[Table]:
+        core = self.formulation.core
+        return [tabulate(proof, len(core.states), len(core.actions), core.property) for proof in self.rule.proofs]
+
+    @cached_property
+    def _code(self) -> list[Compiled]:
+        memory = self.rule.layout.variables
+        return [
+            Compiled([update.get(entry, memory[entry]) for entry in range(max(update, default=0) + 1)], memory)
+            for update in self.functions.values()
+        ]
+
+    @cached_property
+    def tables(self) -> Array:
+        """For the functions of `safeagent.shield.kernels`. It is valid in this process, while the shield lives."""
+        return kernels.pack([code.address for code in self._code], self.rule.layout, self.cells)
+
+    def memory(self, episodes: int | None = None) -> Array:
+        """A fresh memory for the kernels, or a row for each of several episodes."""
+        return np.zeros(self.rule.layout.size if episodes is None else (episodes, self.rule.layout.size))
+
+    def read(self, state: Any, rows: bool = True) -> Array:
+        """A state, or rows of them, as doubles. A mapping gives a state by name."""
+        try:
+            array = np.array(
+                [state[name] for name in self.states] if isinstance(state, dict) else state, float, order="C"
+            )
+        except (TypeError, ValueError, KeyError, OverflowError):
+            array = np.empty(0)
+        if array.shape[-1:] != (len(self.states),) or array.ndim > 1 + rows:
+            raise ModelError(f"a state is a number for each of {', '.join(self.states)}, and this is {state!r:.200}.")
+        return array
+
+    def allowed(self, state: Any, step: int = 0, spent: float = 0.0) -> Array:
+        """Booleans by action, after `step` actions that used `spent` of the budget. (n, d) states give (n, actions).
+
+        Under `probability` these are the actions of a forced descent. Raises OutsideRegion, unless there is a fallback.
+        """
+        states = self.read(state)
+        if not (step >= 0 and spent >= 0):
+            raise ModelError(f"step={step} and spent={spent} cannot be negative.")
+        masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
+        rounding = SINGLE if getattr(state, "dtype", None) is FLOAT32 else 0.0
+        outside = _survey(self.tables, states, float(step), float(spent), rounding, masks)
+        if outside >= 0 and self.fallback is None:
+            raise self.outside(np.atleast_2d(states)[outside // 8], outside % 8)
+        return masks
+
+    def describe(self, state: Any) -> str:
+        return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=True))
+
+    def outside(self, state: Any, status: int) -> OutsideRegion:
+        return OutsideRegion(
+            f"at {self.describe(state)} {REASONS[Status(status).name]}, so the guarantee does not apply. "
+            f"Start from a certified state, or declare an action for this case with Shield(..., fallback=...)."
+        )
+
+    def require_in_time(self, memory: Array) -> None:
+        """Raise OutsideRegion if the first state of an episode is too far from the goal for the deadline."""
+        proof, deadline = self.rule.descent, self.freedom.deadline
+        if proof is None or deadline is None or memory[m.STATUS] != Status.CERTIFIED:
+            return
+        if (needed := proof.steps_from(Fraction(memory[m.LOWEST])) or 0) > deadline:
+            raise OutsideRegion(
+                f"from {self.describe(memory[self.rule.layout.state])} the goal is promised only within {needed} "
+                f"actions, and the deadline is {deadline}. Begin at one of the task's starts, or raise the deadline."
+            )
+
+    def start(self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False) -> Episode:
+        """An episode from `state`. `rng`, a seed or a Generator, is read only under `probability`.
+
+        `single` says that the states will have passed through float32, as does a first state of that type.
+        """
+        return Episode(self, state, rng, record or self.record, single or getattr(state, "dtype", None) is FLOAT32)
+
+    def __repr__(self) -> str:
+        return f"<Shield for {self.formulation.name!r}: {self.freedom}, step_bound={self.step_bound}>"

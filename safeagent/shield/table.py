@@ -1,0 +1,81 @@
+"""A task's cells, in the one form that the rule reads, with equal rows and equal neighbours merged."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.certificate import InvalidCertificate, TaskProof
+
+UNBOUNDED = -(2.0**127)  # The drop of an action that keeps, when no bound on it was proved.
+
+
+class Table(NamedTuple):
+    """A tree whose leaves name rows. Node 0 is the root.
+
+    A row is a rank, then each action's least drop, then each action's greatest. The least is -inf for an action that
+    does not keep, and +inf where keeping is all that is asked. With a table for L a drop is counted in ranks.
+    """
+
+    axes: np.ndarray  # By node: the axis that is cut, or -1 for a leaf.
+    cuts: np.ndarray  # By node: its first child holds the points up to this, and the next node the others.
+    links: np.ndarray  # By node: its first child, or the row of a leaf.
+    rows: np.ndarray
+
+
+def tabulate(proof: TaskProof, states: int, actions: int, property: str | None) -> Table:
+    """Raises InvalidCertificate if the arrays do not fit together, since kernels check no index."""
+    cells = proof.cells
+    axes, count = cells.tree.axes, len(cells.tree)
+    inner = np.flatnonzero(axes >= 0)
+    wanted: list[tuple[np.ndarray | None, tuple[int, ...]]]
+    wanted = [(array, (count, actions)) for array in (cells.keeps, cells.least, cells.most, cells.after)]
+    wanted += [(cells.rank, (count,)), (axes, (2 * count - 1,)), (inner, (count - 1,)), (cells.axes, (states, states))]
+    misfit = any(array is not None and array.shape != shape for array, shape in wanted)
+    if misfit or axes.max() >= states or np.any(inner > 2 * np.arange(len(inner))):
+        raise InvalidCertificate("the certificate's cells do not fit its formulation. Prove it again.")
+    rows, row_of_leaf = _distinct(_rows(proof, property))
+    cuts, links = np.zeros(len(axes)), np.empty(len(axes), np.int64)
+    cuts[inner], links[inner], links[axes < 0] = cells.tree.cuts, 2 * np.arange(len(inner)) + 1, row_of_leaf
+    return _merged(Table(axes.astype(np.int64), cuts, links, rows))
+
+
+def _rows(proof: TaskProof, property: str | None) -> np.ndarray:
+    cells = proof.cells
+    rank, least, most = np.zeros(len(cells.keeps)), np.full(cells.keeps.shape, np.inf), np.inf
+    if cells.rank is not None:
+        rank = cells.rank
+    if cells.rank is not None and cells.after is not None and proof.delta is not None:
+        least = (np.maximum(rank, 1)[:, None] - cells.after).astype(float)
+        if property != "reaches":  # Rank 0 is the goal, where the task goes on.
+            least[rank == 0] = np.where((cells.after[rank == 0] == 0) | (property == "returns"), np.inf, -np.inf)
+    elif proof.delta is not None:
+        if cells.least is None:
+            raise InvalidCertificate("the certificate's cells have no bounds on the drop. Prove it again.")
+        least = np.fmax(cells.least, UNBOUNDED)
+        most = np.inf if cells.most is None else np.fmin(cells.most, np.inf)
+    keeps = cells.keeps & (rank >= 0)[:, None]
+    return np.column_stack([rank, np.where(keeps, least, -np.inf), np.where(keeps, most, np.inf)]).astype(np.float32)
+
+
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    whole = np.ascontiguousarray(rows).view(np.dtype((np.void, rows.itemsize * rows.shape[1])))[:, 0]
+    _, first, inverse = np.unique(whole, return_index=True, return_inverse=True)
+    return rows[first], inverse
+
+
+def _merged(table: Table) -> Table:
+    """Turn each node whose leaves all share a row into a leaf, and drop what was under it."""
+    axes, cuts, links, rows = table
+    levels = [np.zeros(1, np.int64)]
+    while len(first := links[levels[-1][axes[levels[-1]] >= 0]]):
+        levels.append(np.column_stack([first, first + 1]).ravel())
+    kept = np.ones(len(axes), bool)
+    for level in reversed(levels):
+        parents = level[axes[level] >= 0]
+        first = links[parents]
+        alike = (axes[first] < 0) & (axes[first + 1] < 0) & (links[first] == links[first + 1])
+        parents, first = parents[alike], first[alike]
+        axes[parents], links[parents] = -1, links[first]
+        kept[first] = kept[first + 1] = False
+    links[axes >= 0] = (np.cumsum(kept) - 1)[links[axes >= 0]]
+    return Table(axes[kept], cuts[kept], links[kept], rows)
