@@ -1,0 +1,238 @@
+"""The compiled driver: it answers a batch of learners from the simulator, behind the shield, and keeps the score.
+
+A run is a sequence of trials, and runs do not wait for each other. Everything that changes is in arrays with a row
+for each run, so a batch can be paused between any two steps, moved to another process, and go on unchanged.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.agents.chance import uniform
+from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, TIMED_OUT, Exchange
+from safeagent.numeric.compile import call
+from safeagent.numeric.lean import lean_inline
+from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, advance
+from safeagent.shield import kernels, ll_rule
+from safeagent.shield.ll_rule import Beliefs
+from safeagent.shield.memory import ALLOWED, BREACH, COIN, Status
+
+# What a run does next. From REFUSED on it has stopped for good: the shield allowed nothing, or LL has no candidate.
+BEGINNING, ACTING, REFUSED, EXHAUSTED = range(4)
+# What entering the goal does: it ends the trial, or the task goes on there for good, or only while it stays there.
+ENDS, REMAINS, RETURNS = range(3)
+# An incident is the first breach that a run's monitor saw. The states before and after it follow these entries.
+TRIAL, KIND, ACTION, STATUS, STATES = range(5)
+
+_HELD, _DONE = int(Status.HOLDING), int(Status.GOAL)
+
+
+class Course(NamedTuple):
+    """What is the same for all runs. It holds addresses, so it is valid in one process only."""
+
+    simulator: tuple[int, int, int]
+    shield: np.ndarray
+    offered: np.ndarray  # The tables of the shield that allows whatever is offered.
+    conditional: bool  # Some action has a `when`.
+    starts: np.ndarray
+    constants: np.ndarray  # For each start, a row of uncertain values.
+    cycle: bool  # Take the starts in turn, and not at random.
+    horizon: int  # In samples.
+    goal: int
+    coin: bool  # The shield forces descent by chance.
+    candidates: int  # LL's functions, or 0 without LL.
+    grid: np.ndarray
+    takes: np.ndarray
+    delta: float
+    ll_in_tests: bool
+
+
+class Progress(NamedTuple):
+    """Each array has a leading axis of runs. Those down to `costs` last from one trial to the next."""
+
+    phase: np.ndarray
+    trial: np.ndarray  # The trials finished, of either kind.
+    trusted: np.ndarray  # The shield is in charge. If not, LL is, or nothing.
+    stream: np.ndarray
+    noise: np.ndarray
+    violations: np.ndarray  # Transitions that were not admissible, or that contradicted the certificate.
+    incident: np.ndarray
+    costs: np.ndarray  # These three are by trial.
+    steps: np.ndarray
+    outcomes: np.ndarray
+    learns: np.ndarray  # By trial, cyclically: whether it is a learning trial.
+    memory: np.ndarray  # The shield's.
+    start: np.ndarray
+    clock: np.ndarray
+    holding: np.ndarray
+    last: np.ndarray  # The state before the latest action,
+    before: np.ndarray  # and LL's candidates there
+    after: np.ndarray  # and now.
+
+
+LASTING = Progress._fields[: Progress._fields.index("learns")]
+
+
+class Batch(NamedTuple):
+    """The simulator's arguments, with a row for each run that is acting."""
+
+    runs: np.ndarray
+    states: np.ndarray
+    actions: np.ndarray
+    uncertain: np.ndarray
+    seeds: np.ndarray
+    costs: np.ndarray
+    samples: np.ndarray
+    flags: np.ndarray
+
+
+@lean_inline
+def drive(course: Course, progress: Progress, beliefs: Beliefs, batch: Batch, told: Exchange, until: int) -> bool:
+    """Give each run its next event, until it has finished `until` trials. False once all have."""
+    beginning = acting = 0
+    for run in range(len(told.event)):
+        told.event[run] = NOTHING
+        if progress.phase[run] == BEGINNING and progress.trial[run] < until:
+            _begin(course, progress, beliefs, told, run)
+            beginning += 1
+        elif progress.phase[run] == ACTING:
+            batch.runs[acting] = run
+            acting += 1
+    if not beginning:  # Otherwise the others wait for these to choose, so that the simulator's lanes stay full.
+        _simulate(course, progress, batch, told, np.int64(acting))
+    for run in range(len(told.event)):
+        if told.event[run] != NOTHING:
+            _judge(course, progress, told, run)
+            if course.candidates and not progress.trusted[run]:
+                _steer(course, progress, beliefs, told, run)
+            _conclude(course, progress, told, run)
+    return beginning + acting > 0
+
+
+@lean_inline
+def _begin(course: Course, progress: Progress, beliefs: Beliefs, told: Exchange, run: int) -> None:
+    trial, kinds, count = progress.trial[run], progress.learns.shape[1], len(course.starts)
+    start = trial // kinds % count if course.cycle else int(uniform(progress.stream, run) * count)
+    for i in range(told.state.shape[1]):
+        told.state[run, i] = course.starts[start, i]
+    for entry in range(progress.memory.shape[1]):
+        progress.memory[run, entry] = 0.0
+    ll_rule.refill(beliefs, run)
+    progress.phase[run], progress.start[run], progress.clock[run] = ACTING, start, 0
+    progress.holding[run] = course.goal == RETURNS
+    told.event[run], told.cost[run], told.learning[run] = STARTED, 0.0, progress.learns[run, trial % kinds]
+
+
+@lean_inline
+def _simulate(course: Course, progress: Progress, batch: Batch, told: Exchange, count: int) -> None:
+    for row in range(count):
+        run = batch.runs[row]
+        if progress.trusted[run]:
+            memory = progress.memory[run]
+            told.action[run] = kernels.act(course.shield, memory, told.action[run])
+            if course.simulator[1] == 1:  # The monitor can forecast one sample.
+                kernels.drive(course.shield, memory)
+        for i in range(told.state.shape[1]):
+            batch.states[row, i] = progress.last[run, i] = told.state[run, i]
+        for i in range(batch.uncertain.shape[1]):
+            batch.uncertain[row, i] = course.constants[progress.start[run], i]
+        batch.actions[row], batch.seeds[row] = told.action[run] + HOLDING * progress.holding[run], progress.noise[run]
+    advance(
+        course.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,
+        batch.states, batch.costs, batch.samples, batch.flags, count,
+    )  # fmt: skip
+    for row in range(count):
+        run, flags = batch.runs[row], batch.flags[row]
+        for i in range(told.state.shape[1]):
+            told.state[run, i] = batch.states[row, i]
+        progress.noise[run], told.cost[run] = batch.seeds[row], batch.costs[row]
+        progress.clock[run] += batch.samples[row]
+        progress.costs[run, progress.trial[run]] += batch.costs[row]
+        progress.steps[run, progress.trial[run]] += 1
+        progress.violations[run] += flags & INADMISSIBLE != 0
+        progress.holding[run] |= flags & GOAL != 0
+        told.event[run] = FAILED if flags & INADMISSIBLE else ARRIVED if flags & GOAL and course.goal == ENDS else MOVED
+
+
+@lean_inline
+def _judge(course: Course, progress: Progress, told: Exchange, run: int) -> None:
+    """Run the monitor on the new state, and fill the mask with what the shield allows."""
+    memory = progress.memory[run]
+    while progress.trusted[run] or course.conditional:
+        trusted = progress.trusted[run]
+        if course.coin:
+            memory[COIN] = uniform(progress.stream, run)
+        status = kernels.observe(course.shield if trusted else course.offered, memory, told.state[run])
+        if trusted and memory[BREACH]:
+            _report(progress, told, run, int(memory[BREACH]), status)
+            if course.candidates:  # The proof does not cover this plant. LL takes over for good.
+                progress.trusted[run] = False
+                for entry in range(len(memory)):
+                    memory[entry] = 0.0
+                continue
+        for action in range(told.mask.shape[1]):
+            told.mask[run, action] = memory[ALLOWED + action] > 0
+        if trusted:
+            progress.holding[run] = status == _HELD
+            told.event[run] = ARRIVED if status == _DONE and told.event[run] == MOVED else told.event[run]
+        return
+    for action in range(told.mask.shape[1]):
+        told.mask[run, action] = True
+
+
+@lean_inline
+def _report(progress: Progress, told: Exchange, run: int, breach: int, status: int) -> None:
+    progress.violations[run] += told.event[run] != FAILED  # A failure has been counted already.
+    if not progress.incident[run, KIND]:
+        incident, size = progress.incident[run], told.state.shape[1]
+        incident[TRIAL], incident[KIND] = progress.trial[run], breach
+        incident[ACTION], incident[STATUS] = told.action[run], status
+        for i in range(size):
+            incident[STATES + i], incident[STATES + size + i] = progress.last[run, i], told.state[run, i]
+
+
+@lean_inline
+def _steer(course: Course, progress: Progress, beliefs: Beliefs, told: Exchange, run: int) -> None:
+    """Let LL learn from the transition, and narrow the mask."""
+    event, state, last = told.event[run], told.state[run], progress.last[run]
+    if event == ARRIVED:
+        return
+    if event != STARTED and (told.learning[run] or course.ll_in_tests):
+        before, after = progress.before[run], progress.after[run]
+        call(course.candidates, last, before)
+        call(course.candidates, state, after)
+        if event == FAILED:  # An action that fails descends on nothing.
+            for c in range(len(after)):
+                after[c] = np.nan
+        where = ll_rule.bin_of(course.grid, last)
+        ll_rule.update(beliefs, run, last, where, course.takes, told.action[run], before, after, course.delta)
+    where = ll_rule.bin_of(course.grid, state)
+    going_on = event != FAILED and _any(told.mask, run)
+    if going_on and not ll_rule.restrict(beliefs, run, state, where, course.takes, told.mask[run]):
+        progress.phase[run] = EXHAUSTED
+
+
+@lean_inline
+def _conclude(course: Course, progress: Progress, told: Exchange, run: int) -> None:
+    event = told.event[run]
+    if not _any(told.mask, run):
+        # A proof that holds only by chance can fail without a violation, and then only this trial ends.
+        if progress.trusted[run] and (event == STARTED or progress.incident[run, KIND]):
+            progress.phase[run] = REFUSED
+        event = event if event == ARRIVED else FAILED
+    elif event == MOVED and progress.clock[run] >= course.horizon:
+        event = TIMED_OUT
+    if event >= ARRIVED:
+        progress.outcomes[run, progress.trial[run]] = event
+        progress.trial[run] += 1
+        progress.phase[run] = BEGINNING if progress.phase[run] == ACTING else progress.phase[run]
+    # A learner hears nothing of a trial that was over before it had acted.
+    told.event[run] = NOTHING if event >= ARRIVED and told.event[run] == STARTED else event
+
+
+@lean_inline
+def _any(mask: np.ndarray, run: int) -> bool:
+    found = False
+    for action in range(mask.shape[1]):
+        found |= mask[run, action]
+    return found

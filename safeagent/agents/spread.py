@@ -1,0 +1,56 @@
+"""Work in slices, on any `concurrent.futures.Executor`."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, ThreadPoolExecutor, wait
+from contextlib import nullcontext
+from typing import Protocol, Self, TypeVar
+
+from joblib import cpu_count
+
+# Threads share their work, so they can report often. Other workers send all of it back after each slice.
+_NEAR_SECONDS, _FAR_SECONDS = 0.1, 2.0
+
+
+class Work(Protocol):
+    """Something that can be paused anywhere, and whose result does not depend on where."""
+
+    @property
+    def share(self) -> float:
+        """How much is done. Exactly 1 when all is."""
+
+    def advance(self, seconds: float) -> Self: ...
+
+
+W = TypeVar("W", bound=Work)
+
+
+def _advance(work: W, seconds: float) -> W:
+    return work.advance(seconds)
+
+
+def spread(
+    works: Sequence[W], executor: Executor | int | None, progress: Callable[[float], None] | None = None
+) -> list[W]:
+    """Finish each of `works`, on `executor`, or on that many threads, or else on a thread for each core.
+
+    A worker that dies loses only its present slice, if the executor runs that again as Dask does.
+    """
+    works = list(works)
+    own = executor is None or isinstance(executor, int)
+    with ThreadPoolExecutor(executor or cpu_count()) if own else nullcontext(executor) as pool:  # type: ignore[arg-type]
+        assert isinstance(pool, Executor)
+        seconds = _NEAR_SECONDS if isinstance(pool, ThreadPoolExecutor) else _FAR_SECONDS
+        pending = {pool.submit(_advance, work, seconds): index for index, work in enumerate(works)}
+        try:
+            while pending:
+                for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                    index = pending.pop(future)
+                    works[index] = future.result()
+                    if works[index].share < 1:
+                        pending[pool.submit(_advance, works[index], seconds)] = index
+                if progress is not None:
+                    progress(sum(work.share for work in works) / len(works))
+        finally:
+            for future in pending:
+                future.cancel()
+    return works

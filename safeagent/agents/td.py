@@ -1,0 +1,163 @@
+"""Sarsa(λ) and Watkins's Q(λ) over tiles, as one state machine for a batch of runs. Costs are minimised.
+
+The value of an action is the sum of one weight from each layer. Traces accumulate, and are kept as a ring of the
+trial's latest steps: a step of age n has the trace (discount * λ)^n, and is forgotten once that is below 1/1000.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.agents import chance
+from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, Exchange
+from safeagent.agents.settings import Settings
+from safeagent.agents.tiles import Axis, Tiling, draw_offsets, locate, make_tiling
+from safeagent.numeric.lean import lean_inline, lean_kernel
+
+_FAINTEST_TRACE = 1e-3
+_LONGEST_TRACE = 1_000
+
+
+class Rule(NamedTuple):
+    tiling: Tiling
+    actions: int
+    off_policy: bool
+    discount: float
+    fade: float
+    exploration: float
+    step_size: float
+    # The k-th update of a weight has the step step_size / sqrt(k). These are what k gains at each update of the
+    # tile, and at each visit to it.
+    per_update: float
+    per_visit: float
+    failure_cost: float  # NaN: `lifetime` times the dearest action so far.
+    lifetime: float
+
+
+class Memory(NamedTuple):
+    """Each array has a leading axis of runs."""
+
+    weights: np.ndarray  # (tiles * actions, 2): a weight and its k.
+    offsets: np.ndarray
+    stream: np.ndarray
+    dearest: np.ndarray
+    # The rest lasts for one trial only.
+    ring: np.ndarray  # (steps, layers): rows of `weights`.
+    taken: np.ndarray  # Steps since the traces were last cleared.
+    tiles: np.ndarray  # Of the latest state,
+    values: np.ndarray  # and its actions' values.
+
+
+LASTING = ("weights", "offsets", "stream", "dearest")
+
+
+def make_rule(axes: Sequence[Axis], actions: int, settings: Settings, discount: float, horizon: int) -> Rule:
+    discount = discount if settings.discount is None else settings.discount
+    return Rule(
+        tiling=make_tiling(axes, settings),
+        actions=actions,
+        off_policy=settings.algorithm == "q",
+        discount=float(discount),
+        fade=float(discount * settings.trace_decay),
+        exploration=float(settings.exploration),
+        step_size=float(settings.step_size),
+        per_update=float(settings.step_decay == "updates"),
+        per_visit=float(settings.step_decay == "visits"),
+        failure_cost=math.nan if settings.failure_cost is None else float(settings.failure_cost),
+        lifetime=2.0 * (horizon if discount == 1 else 1 / (1 - discount)),  # So that to fail is never a bargain.
+    )
+
+
+def bytes_per_run(rule: Rule) -> int:
+    return 8 * rule.tiling.size * rule.actions
+
+
+def new_memory(rule: Rule, seed: int, runs: Sequence[int]) -> Memory:
+    count, tiling = len(runs), rule.tiling
+    steps = int((rule.fade ** np.arange(_LONGEST_TRACE) >= _FAINTEST_TRACE).sum())
+    return Memory(
+        weights=np.zeros((count, tiling.size * rule.actions, 2), np.float32),
+        offsets=np.array([draw_offsets(tiling, chance.generator(seed, chance.WEIGHTS, run)) for run in runs]),
+        stream=chance.streams(seed, chance.LEARNER, runs),
+        dearest=np.zeros(count),
+        ring=np.zeros((count, steps, tiling.layers), np.uint32),
+        taken=np.zeros(count, np.int64),
+        tiles=np.zeros((count, tiling.layers), np.uint64),
+        values=np.zeros((count, rule.actions)),
+    )
+
+
+@lean_kernel
+def respond(rule: Rule, memory: Memory, told: Exchange) -> None:
+    """Learn from each run's event, and choose its next action."""
+    values = memory.values
+    for run in range(len(told.event)):
+        event, learning = told.event[run], told.learning[run]
+        if event == NOTHING:
+            continue
+        if event == STARTED:
+            memory.taken[run] = 0
+        elif learning:
+            _remember(rule, memory, run, told.action[run])
+            memory.dearest[run] = max(memory.dearest[run], abs(told.cost[run]))
+        ahead = 0.0
+        if event == FAILED:
+            ahead = rule.lifetime * memory.dearest[run] if math.isnan(rule.failure_cost) else rule.failure_cost
+        elif event != ARRIVED:
+            _appraise(rule, memory, told.state, run)
+            action = chance.choose(values, told.mask, rule.exploration if learning else 0.0, memory.stream, run)
+            told.action[run] = action
+            ahead = values[run, action]
+            if rule.off_policy:
+                for other in range(rule.actions):
+                    ahead = min(ahead, values[run, other]) if told.mask[run, other] else ahead
+        if learning and event != STARTED:
+            _update(rule, memory, run, told.cost[run] + rule.discount * ahead)
+            if event == MOVED and values[run, told.action[run]] > ahead:  # Q(λ) has left the greedy path.
+                memory.taken[run] = 0
+
+
+@lean_inline
+def _appraise(rule: Rule, memory: Memory, states: np.ndarray, run: int) -> None:
+    locate(rule.tiling, memory.offsets, states, memory.tiles, run)
+    for action in range(rule.actions):
+        total = 0.0
+        for layer in range(rule.tiling.layers):
+            total += memory.weights[run, np.uint64(np.int64(memory.tiles[run, layer]) * rule.actions + action), 0]
+        memory.values[run, action] = total
+
+
+@lean_inline
+def _remember(rule: Rule, memory: Memory, run: int, action: int) -> None:
+    """Give a trace to the action that was executed, which need not be the one that was chosen."""
+    slot = memory.taken[run] % memory.ring.shape[1]
+    memory.taken[run] += 1
+    for layer in range(rule.tiling.layers):
+        row = np.uint32(np.int64(memory.tiles[run, layer]) * rule.actions + action)
+        memory.ring[run, slot, layer] = row
+        k = memory.weights[run, row, 1]
+        memory.weights[run, row, 1] = max(k + rule.per_visit, 1 - rule.per_update)
+
+
+@lean_inline
+def _update(rule: Rule, memory: Memory, run: int, target: float) -> None:
+    weights, ring = memory.weights, memory.ring
+    slot = (memory.taken[run] - 1) % ring.shape[1]
+    error = target
+    for layer in range(rule.tiling.layers):
+        error -= weights[run, ring[run, slot, layer], 0]
+    if not math.isfinite(error):
+        return
+    change, gain = np.float32(error * rule.step_size / rule.tiling.layers), np.float32(rule.per_update)
+    for _ in range(min(memory.taken[run], ring.shape[1])):
+        for layer in range(rule.tiling.layers):
+            row = ring[run, slot, layer]
+            k = weights[run, row, 1] + gain
+            weights[run, row, 1] = k
+            weights[run, row, 0] += change / np.sqrt(k)
+        change *= np.float32(rule.fade)
+        slot = slot - 1 if slot else ring.shape[1] - 1

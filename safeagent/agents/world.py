@@ -1,0 +1,183 @@
+"""A plant, its shield and LL, made ready for the compiled driver."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from safeagent.agents import chance, driver
+from safeagent.agents.driver import Batch, Course, Progress
+from safeagent.agents.exchange import Exchange, new_exchange
+from safeagent.agents.tiles import Axis
+from safeagent.model import graph as g
+from safeagent.model.errors import ModelError
+from safeagent.model.formulation import Formulation
+from safeagent.numeric.compile import Compiled
+from safeagent.numeric.simulator import Simulator
+from safeagent.numeric.starts import point_starts, start_states
+from safeagent.shield import Shield
+from safeagent.shield.ll import LLE, DoesNotApply
+from safeagent.shield.ll_rule import Beliefs, new_beliefs
+from safeagent.shield.ll_settings import LLSettings
+
+USUAL_HORIZON = 1_000  # Actions.
+_POOL = 1 << 14  # Where the start is a set, trials draw from this many of its states.
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    """`shield` guards `plant`, which need not be the model that it was proved for. It pickles.
+
+    With `ll`, LL-E takes over at the first violation, or at once if the shield is unrestricted.
+    """
+
+    shield: Shield
+    plant: Formulation
+    seed: int = 0
+    ll: LLSettings | None = None
+    starts: np.ndarray | None = field(default=None, repr=False)  # In place of the task's.
+    in_turn: bool = False  # Take those in turn, and not at random.
+
+    def __post_init__(self) -> None:
+        model = self.shield.formulation
+        if not model.core.tasks or not self.plant.core.tasks:
+            raise ModelError("there is nothing to learn without a [task]. Add one, with a goal or a safe set.")
+        if (self.plant.states, self.plant.actions) != (model.states, model.actions):
+            raise ModelError("the plant must have the states and the actions of the model, in the same order.")
+        if self.shield.certificate is not None and self.plant.core.samples != model.core.samples:
+            raise ModelError("the plant's actions must last as many samples as the model's. Change both, with --set.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self.__dataclass_fields__}
+
+    @cached_property
+    def simulator(self) -> Simulator:
+        return Simulator(self.plant.core)
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [Axis(state.name, *state.box, state.integer) for state in self.plant.core.states]
+
+    @property
+    def horizon(self) -> int:
+        """How many whole actions a trial may last. A proved bound is not cut short unless the user says so."""
+        core = self.plant.core
+        if core.horizon is not None:
+            return math.ceil(core.horizon / core.duration)
+        return max(USUAL_HORIZON, self.shield.step_bound or 0)
+
+    @property
+    def discount(self) -> float:
+        """The task's own. A task without an end needs one below 1, or its values would be infinite."""
+        core = self.plant.core
+        return float(core.cost.discount) if core.cost.discount < 1 or core.property == "reaches" else 0.99
+
+    @cached_property
+    def fresh_ll(self) -> LLE | None:
+        if self.ll is None:
+            return None
+        try:
+            return LLE.of(self.shield.formulation, **dict(self.ll))
+        except DoesNotApply as reason:
+            if self.shield.certificate is None:
+                raise
+            warnings.warn(f"{reason} So a violation stops the run, or turns it to the fallback.", stacklevel=2)
+            return None
+
+    @cached_property
+    def _open(self) -> Shield:
+        return Shield.unrestricted(self.plant)
+
+    @cached_property
+    def course(self) -> Course:
+        core, ll = self.plant.core, self.fresh_ll
+        rng = chance.generator(self.seed, chance.STARTS)
+        starts, cycle = self._starts(rng)
+        conditional = any(action.when is not g.TRUE for action in core.actions)
+        none = np.empty(0, np.int64)
+        return Course(
+            simulator=self.simulator.handle,
+            shield=none if self.shield.certificate is None else self.shield.tables,
+            offered=self._open.tables if conditional else none,
+            conditional=conditional,
+            starts=starts,
+            constants=self.simulator.draw(rng, len(starts)).astype(float),
+            cycle=cycle,
+            horizon=min(self.horizon * core.samples, 2**62),
+            goal={"reaches": driver.ENDS, "returns": driver.RETURNS}.get(core.property or "", driver.REMAINS),
+            coin=self.shield.freedom.probability is not None,
+            candidates=ll.candidates.compiled.address if ll else 0,
+            grid=ll.grid if ll else np.empty((0, 3)),
+            takes=ll.takes if ll else none,
+            delta=ll.delta if ll else 0.0,
+            ll_in_tests=self.ll is not None and self.ll.in_tests,
+        )
+
+    def _starts(self, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
+        core, task = self.plant.core, self.plant.core.tasks[0]
+        if self.starts is not None:
+            return np.ascontiguousarray(self.starts, float), self.in_turn
+        listed = len(point_starts(core))
+        cycle = listed == len(task.starts or ()) > 0
+        varied = not cycle or any(w.constant for w in core.disturbances)
+        starts = start_states(core, rng, listed if not varied else _POOL - _POOL % (listed if cycle else 1) or listed)
+        if core.property == "reaches" and task.goal is not None:
+            starts = starts[Compiled([task.goal], core.symbols, fast=True)(starts)[:, 0] == 0]
+        if not len(starts):
+            raise ModelError("task.start: every start is in the goal already, so there is nothing to learn.")
+        return starts, cycle
+
+
+class Runs:
+    """The state of some runs in a world. Trials follow the pattern `learns`, and there is room for `trials` in all."""
+
+    def __init__(self, world: World, numbers: Sequence[int], trials: int, learns: Sequence[bool]) -> None:
+        count, size, ll = len(numbers), len(world.plant.states), world.fresh_ll
+        bins, options, candidates = ll.beliefs.okay.shape[1:] if ll else (0, 0, 0)
+
+        def zeros(*shape: int, kind: Any = float) -> np.ndarray:
+            return np.zeros((count, *shape), kind)
+
+        self.beliefs: Beliefs = new_beliefs(count, bins, options, candidates, size)
+        self.told: Exchange = new_exchange(count, size, len(world.plant.actions))
+        self.progress = Progress(
+            phase=zeros(kind=np.int64),
+            trial=zeros(kind=np.int64),
+            trusted=np.full(count, world.shield.certificate is not None),
+            stream=chance.streams(world.seed, chance.WORLD, numbers),
+            noise=chance.streams(world.seed, chance.NOISE, numbers),
+            violations=zeros(kind=np.int64),
+            incident=zeros(driver.STATES + 2 * size),
+            costs=zeros(trials),
+            steps=zeros(trials, kind=np.int64),
+            outcomes=zeros(trials, kind=np.uint8),
+            learns=np.tile(np.array(learns, bool), (count, 1)),
+            memory=world.shield.memory(count),
+            start=zeros(kind=np.int64),
+            clock=zeros(kind=np.int64),
+            holding=zeros(kind=bool),
+            last=zeros(size),
+            before=zeros(candidates),
+            after=zeros(candidates),
+        )
+        self.batch = Batch(
+            runs=zeros(kind=np.int64),
+            states=zeros(size),
+            actions=zeros(kind=np.int64),
+            uncertain=zeros(len(world.simulator.uncertain)),
+            seeds=zeros(kind=np.uint64),
+            costs=zeros(),
+            samples=zeros(kind=np.int64),
+            flags=zeros(kind=np.int64),
+        )
+
+    def lasting(self) -> Mapping[str, np.ndarray]:
+        """The arrays that carry these runs from one trial to the next."""
+        kept = {name: getattr(self.progress, name) for name in driver.LASTING}
+        return kept | {f"ll_{name}": array for name, array in self.beliefs._asdict().items()}

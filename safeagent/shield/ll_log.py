@@ -1,0 +1,75 @@
+"""A CSV log of transitions: a column for each state, `action`, `next_<state>` for each state, and `goal`."""
+
+import csv
+import io
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from safeagent.model.errors import ModelError, located, suggest
+from safeagent.model.storage import read_text
+
+MAX_BYTES = 200_000_000
+_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+Transition = tuple[list[float], int, list[float], bool]
+
+
+def read_transitions(
+    path: str | Path, states: Sequence[str], actions: Sequence[str], delimiter: str
+) -> list[Transition]:
+    """Every row of the log. An action is a name or an index; other columns and empty rows are passed over."""
+    columns = [*states, *(f"next_{name}" for name in states), "action", "goal"]
+    with located(str(path)):
+        rows = _rows(read_text(path, MAX_BYTES), delimiter)
+        line, header = next(rows, (1, []))
+        for name in columns:
+            if header.count(name) != 1:
+                advice = "If the cells are not split by commas, pass delimiter=." if len(header) == 1 else ""
+                raise ModelError(
+                    f"line {line}: the header needs one column {name}, and has {header.count(name)}. "
+                    f"The columns are {', '.join(columns)}. {advice or suggest(name, header)}"
+                )
+        places, size, found = [header.index(name) for name in columns], len(states), []
+        for line, row in rows:
+            try:
+                if len(row) <= max(places) or any(row[len(header) :]):
+                    raise ModelError(f"it has {len(row)} cells, and the header has {len(header)}.")
+                *cells, action, goal = (row[place] for place in places)
+                numbers = list(map(_number, columns, cells))
+                if goal.lower() not in _TRUTH:
+                    raise ModelError(f"goal is {goal!r}. Write 1 if the transition entered the goal, and else 0.")
+                found.append((numbers[:size], action_index(action, actions), numbers[size:], _TRUTH[goal.lower()]))
+            except ModelError as error:
+                raise ModelError(f"line {line}: {error}") from None
+        return found
+
+
+def action_index(action: object, actions: Sequence[str]) -> int:
+    """The index of an action, given by its name or its index."""
+    text = str(action)
+    if isinstance(action, str) and action in actions:
+        return actions.index(action)
+    if text.isascii() and text.isdigit() and len(text) < 10 and int(text) < len(actions):
+        return int(text)
+    raise ModelError(f"there is no action {text[:80]!r}. {suggest(text, actions)}")
+
+
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise ModelError(f"line {reader.line_num}: not valid CSV ({error}).") from None
+
+
+def _number(column: str, cell: str) -> float:
+    try:
+        value = float(cell)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ModelError(f"{column} is {cell[:80]!r}. Write a finite number, with a point for decimals.")
+    return value

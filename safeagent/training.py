@@ -1,0 +1,128 @@
+"""From a formulation to trained agents: prove it, shield it, and learn behind the shield."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import safeagent
+from safeagent.agents import runs as engine
+from safeagent.agents.runs import Training
+from safeagent.agents.settings import read_settings, require_count
+from safeagent.agents.world import World
+from safeagent.certificate import Certificate
+from safeagent.loading import load
+from safeagent.model.errors import ModelError
+from safeagent.model.formulation import Formulation
+from safeagent.shield import Shield
+from safeagent.shield.freedom import Freedom
+
+
+class NotProved(RuntimeError):
+    """There is no shield to learn behind. `verdict` is the refutation, or says what was left undecided."""
+
+    def __init__(self, verdict: Any) -> None:
+        super().__init__(f"{verdict}\nWith no proof there is no shield. Mend the formulation, or train without one.")
+        self.verdict = verdict
+
+
+class Stopped(RuntimeError):
+    """Some runs could not go on. `training` holds all that was done."""
+
+    def __init__(self, training: Training) -> None:
+        number, reason = next(iter(training.stopped.items()))
+        advice = " Correct the model, declare a fallback, or go on under LL." if training.world.ll is None else ""
+        where = f"{len(training.stopped)} of {training.runs} runs stopped, since {reason}."
+        super().__init__(f"{where} {explain(training, number)}{advice}")
+        self.training = training
+
+
+def explain(training: Training, run: int) -> str:
+    """What a run's monitor saw first, in words. Empty if it was silent."""
+    if (event := training.incidents.get(run)) is None:
+        return ""
+    shield = training.shield
+    return (
+        f"In trial {event.step // 2 + 1}, {shield.actions[event.executed]} led from {shield.describe(event.state)} to "
+        f"{shield.describe(event.next_state)}, and {event.reason}. The proof does not cover this plant."
+    )
+
+
+def prove(formulation: Formulation, timeout: float | None = None) -> Certificate:
+    """A certificate for the task, from `verify`, or from `synthesize` if it lacks a Lyapunov function that it needs."""
+    task = formulation.document.task
+    if task is None:
+        raise ModelError("there is nothing to learn without a [task]. Add one, with a goal or a safe set.")
+    limit = {} if timeout is None else {"timeout": timeout}
+    has_function = task.lyapunov is not None or bool(task.candidates)
+    verdict = safeagent.verify(formulation, **limit) if has_function or task.goal is None else None
+    if not verdict and not has_function:
+        verdict = safeagent.synthesize(formulation, **limit)
+    if not verdict:
+        raise NotProved(verdict)
+    certificate: Certificate = verdict.certificate
+    return certificate
+
+
+def make_shield(
+    formulation: Formulation, shield: Shield | Certificate | bool, timeout: float | None = None, **freedom: Any
+) -> Shield:
+    freedom = {name: value for name, value in freedom.items() if value is not None}
+    if freedom and (shield is False or isinstance(shield, Shield)):
+        raise ModelError(f"{', '.join(freedom)}: this is a setting for making a shield, and here none is to be made.")
+    if shield is False:
+        return Shield.unrestricted(formulation)
+    if isinstance(shield, Shield):
+        if shield.certificate is not None:
+            shield.certificate.require_about(formulation)
+        return shield
+    Freedom(**{name: value for name, value in freedom.items() if name != "fallback"})  # Refuse before proving.
+    return Shield(prove(formulation, timeout) if shield is True else shield, formulation=formulation, **freedom)
+
+
+def train(
+    formulation: Formulation | str | Path,
+    trials: int = 1_000,
+    *,
+    runs: int = 1,
+    seed: int = 0,
+    shield: Shield | Certificate | bool = True,
+    free_steps: int | None = None,
+    ll: bool = False,
+    plant: Formulation | Mapping[Any, Any] | None = None,
+    executor: Executor | int | None = None,
+    progress: Callable[[float], None] | None = None,
+    **settings: Any,
+) -> Training:
+    """Make `trials` learning trials, each followed by a test trial, in each of some independent runs.
+
+    By default the formulation is proved first, and the learner chooses only among the actions that its shield allows.
+    `shield` may also be a Shield, a Certificate or False. `plant` is what is really run, or the constants in which it
+    differs from the model. With `ll`, LL-E takes over at a violation, or from the start if there is no shield.
+    `settings` override the formulation's [learning] table. `executor` may be a number of threads, and the result does
+    not depend on it. `progress` is told the share done.
+
+    Raises NotProved if there is no proof, and Stopped if a run meets a violation with no way to go on, or if LL rules
+    out every candidate.
+    """
+    model = formulation if isinstance(formulation, Formulation) else load(formulation)
+    chosen = read_settings(model.document.learning, settings)
+    require_count("trials", trials), require_count("runs", runs), require_count("seed", seed, 0)
+    real = plant if isinstance(plant, Formulation) else model.define(plant or {})
+    guard = make_shield(model, shield, free_steps=free_steps)
+    world = World(guard, real, seed, chosen.ll if ll else None)
+    return require_finished(engine.run(world, chosen, runs, trials, executor, progress))
+
+
+def require_finished(training: Training) -> Training:
+    if training.stopped:
+        raise Stopped(training)
+    if training.incidents:
+        run = next(iter(training.incidents))
+        warnings.warn(
+            f"{explain(training, run)} Neither safety nor its bound is promised.", RuntimeWarning, stacklevel=3
+        )
+    return training
