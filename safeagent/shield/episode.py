@@ -25,9 +25,6 @@ Array = np.ndarray
 
 BREACH_UNIT = 8  # `see` returns a Status plus this times a Breach.
 _RUNNING, _GOAL = int(Status.RUNNING), int(Status.GOAL)
-NOT_ALLOWED = "the action is not proved to keep the guarantee here"
-UNDER_WAY = "an action that has started runs to its end"
-NO_PROMISE = "the guarantee does not apply"
 
 
 @inline
@@ -53,8 +50,25 @@ def _begin(tables: Array, memory: Array, proposal: int) -> int:
     return begin(tables, memory, proposal)
 
 
-def report(shield: Shield, record: Record, event: Event) -> None:
+def explain(fell_back: bool, status: int) -> tuple[str, str]:
+    """The kind and the reason of the event in which a proposal was not simply passed on."""
+    if fell_back:
+        return "fallback", REASONS[Status(status).name] if status >= OUTSIDE else "the monitor saw a violation"
+    if status == _RUNNING:
+        return "intervention", "an action that has started runs to its end"
+    return "intervention", "the proposal is not proved to keep the guarantee"
+
+
+def require_finite(shield: Shield, inputs: Array, state: Array) -> None:
+    if not np.isfinite(inputs).all():
+        raise OutsideRegion(f"the action's law has no value at {shield.describe(state)}.")
+
+
+def report(shield: Shield, record: Record, code: int, step: int, before: Any, executed: Any, after: Any) -> None:
     """Log a violation. Raise it, unless the user declared how to go on; then say that nothing is promised."""
+    breach, status = divmod(code, BREACH_UNIT)
+    reason = REASONS[Status(status).name if breach == Breach.LEFT else Breach(breach).name]
+    event = Event("violation", reason, step, before, None, executed, after)
     record.add(event)
     record.first_violation = record.first_violation or event
     action = shield.actions[event.executed] if isinstance(event.executed, int) else f"the inputs {event.executed}"
@@ -86,6 +100,7 @@ class Episode:
         self._rng = np.random.default_rng(rng) if shield.freedom.probability is not None else None
         self._attach()
         self.intervened = False  # Whether `filter` changed the last proposal.
+        self.violated = False  # Whether the monitor has seen a violation in this episode.
         self._executed: Any = None
         self._waiting = self._refused = False
         self._status = self._decisions = 0
@@ -123,9 +138,9 @@ class Episode:
         return self._status == _GOAL
 
     @property
-    def violated(self) -> bool:
-        """The monitor has seen a violation in this episode."""
-        return bool(self._memory[m.BROKEN])
+    def action(self) -> int | None:
+        """After `filter`: the action of the menu that is under way, or None if inputs are held."""
+        return None if self._memory[m.ACTION] == m.HELD else int(self._memory[m.ACTION])
 
     @property
     def step(self) -> int:
@@ -152,22 +167,14 @@ class Episode:
         """After `filter`: the inputs to apply for the next sample. They are within their limits."""
         if not self._waiting:
             raise ModelError("no action is under way. Call `filter` first, before each sample.")
-        if not np.isfinite(self._inputs).all():
-            raise OutsideRegion(f"the action's law has no value at {self.shield.describe(self._state)}.")
+        require_finite(self.shield, self._inputs, self._state)
         return self._inputs.copy()
 
     def allowed(self) -> Array:
         """Booleans by action. Within an action, only that one."""
         if self._refused:
-            self._require_fallback()
+            self.shield.require_fallback(self._state, self._status)
         return self._allowed > 0
-
-    def _require_fallback(self) -> None:
-        if self.shield.fallback is not None:
-            return
-        if self._status >= OUTSIDE:
-            raise self.shield.outside(self._state, self._status)
-        raise OutsideRegion("the monitor saw a violation in this episode, so the guarantee no longer applies.")
 
     def filter(self, proposal: Any) -> Any:
         """The action to execute, which starts now: the proposal if it is allowed, else the one that descends most.
@@ -178,7 +185,7 @@ class Episode:
         if self._waiting:
             raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
         if self._refused:
-            self._require_fallback()
+            self.shield.require_fallback(self._state, self._status)
         try:
             index = operator.index(proposal)
         except TypeError:
@@ -195,17 +202,16 @@ class Episode:
         inputs, changed = self.shield.holder.filter(self._memory, proposal)
         self._executed = inputs.tolist()
         self._started(changed, np.asarray(proposal).tolist() if changed or self._refused else None)
+        if self._status >= _RUNNING:  # Elsewhere the proof shows that the law has a value.
+            require_finite(self.shield, inputs, self._state)
         return inputs
 
     def _started(self, intervened: bool, proposal: Any) -> None:
-        self._waiting, self.intervened = True, intervened
-        self._before = self._state.tolist()
+        self._waiting, self.intervened, self._before = True, intervened, self._state.tolist()
         self.record.steps += 1
-        if self._refused:
-            self.record.add(("fallback", NO_PROMISE, self._decisions, self._before, proposal, self._executed))
-        elif intervened:
-            reason = UNDER_WAY if self._status == _RUNNING else NOT_ALLOWED
-            self.record.add(("intervention", reason, self._decisions, self._before, proposal, self._executed))
+        if intervened or self._refused:
+            kind, reason = explain(self._refused, self._status)
+            self.record.add((kind, reason, self._decisions, self._before, proposal, self._executed))
         self._decisions += 1
 
     def observe(self, state: Any, samples: int | None = None) -> None:
@@ -223,15 +229,12 @@ class Episode:
         code = _see(self._tables, self._memory, WHOLE_ACTION if samples is None else float(samples))
         self._waiting, self._status = False, code
         if code >= OUTSIDE or self._refused:
-            self._trouble(*divmod(code, BREACH_UNIT))
+            self._trouble(code)
 
-    def _trouble(self, breach: int, status: int) -> None:
-        shield, self._status = self.shield, status
-        self._refused = status >= OUTSIDE or (self.violated and shield.on_violation == "stop")
-        if breach:
-            reason = REASONS[Status(status).name if breach == Breach.LEFT else Breach(breach).name]
-            after = self._state.tolist()
-            event = Event("violation", reason, self._decisions - 1, self._before, None, self._executed, after)
-            report(shield, self.record, event)
+    def _trouble(self, code: int) -> None:
+        shield, self._status, self.violated = self.shield, code % BREACH_UNIT, bool(self._memory[m.BROKEN])
+        self._refused = self._status >= OUTSIDE or (self.violated and shield.on_violation == "stop")
+        if code >= BREACH_UNIT:
+            report(shield, self.record, code, self._decisions - 1, self._before, self._executed, self._state.tolist())
         if self._refused:
-            self._require_fallback()
+            shield.require_fallback(self._state, self._status)

@@ -23,7 +23,7 @@ def drive(rule: Rule) -> Update:
     known = dict(zip(core.symbols, rule.state, strict=True))
     known |= {u.symbol: value for u, value in zip(core.inputs, inputs, strict=True)}
     radii = {x: rule.here(rule.lenient.radius(x)) for x in core.symbols}
-    radii |= {u.symbol: rule[m.ROUNDING] * size(known[u.symbol]) for u in core.inputs}
+    radii |= {u.symbol: g.const(m.SINGLE) * size(known[u.symbol]) for u in core.inputs}
     for w in (*core.disturbances, *core.noises):
         known[w.symbol], radii[w.symbol] = _ball(w)
 

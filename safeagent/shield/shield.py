@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -27,13 +27,16 @@ from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.rule import Rule, Update
 from safeagent.shield.table import Table, tabulate
 
+if TYPE_CHECKING:
+    from safeagent.shield.continuous import Holder
+
 Array = np.ndarray
 FLOAT32 = np.dtype(np.float32)
 
 
 @kernel
 def _survey(tables: Array, states: Array, step: float, spent: float, rounding: float, masks: Array) -> int:
-    """Fill the masks of states laid end to end. Returns the first that is outside, above its status, or -1."""
+    """Fill the mask of each state, which is empty outside the region. Returns 8 * row + status of one such, or -1."""
     memory, outside = np.empty(tables[SIZE]), -1
     size, actions = tables[kernels.STATES], tables[ACTIONS]
     states, masks = states.reshape(-1), masks.reshape(-1)
@@ -43,7 +46,7 @@ def _survey(tables: Array, states: Array, step: float, spent: float, rounding: f
         memory[STEP], memory[SPENT], memory[ROUNDING] = step, spent, rounding
         status = observe(tables, memory, states[row * size :])
         for action in range(actions):
-            masks[row * actions + action] = memory[ALLOWED + action] > 0
+            masks[row * actions + action] = status < OUTSIDE and memory[ALLOWED + action] > 0
         if status >= OUTSIDE and outside < 0:
             outside = row * 8 + status
     return outside
@@ -142,6 +145,9 @@ class Shield:
         cached = [name for name, value in vars(Shield).items() if isinstance(value, cached_property)]
         return {name: value for name, value in vars(self).items() if name not in cached} | {"record": Record()}
 
+    def __deepcopy__(self, memo: Any) -> Shield:
+        return self
+
     def index(self, action: Any) -> int:
         """The index of an action given by name or by index."""
         if isinstance(action, str) and action in self.actions:
@@ -206,6 +212,12 @@ class Shield:
         """For the functions of `safeagent.shield.kernels`. It is valid in this process, while the shield lives."""
         return kernels.pack([code.address for code in self._code], self.rule.layout, self.cells)
 
+    @cached_property
+    def holder(self) -> Holder:
+        from safeagent.shield.continuous import Holder
+
+        return Holder(self)
+
     def memory(self, episodes: int | None = None) -> Array:
         """A fresh memory for the kernels, or a row for each of several episodes."""
         return np.zeros(self.rule.layout.size if episodes is None else (episodes, self.rule.layout.size))
@@ -233,15 +245,28 @@ class Shield:
         masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
         rounding = SINGLE if getattr(state, "dtype", None) is FLOAT32 else 0.0
         outside = _survey(self.tables, states, float(step), float(spent), rounding, masks)
-        if outside >= 0 and self.fallback is None:
-            raise self.outside(np.atleast_2d(states)[outside // 8], outside % 8)
+        if outside >= 0:
+            self.require_fallback(np.atleast_2d(states)[outside // 8], outside % 8)
+            masks[..., self.fallback] |= ~masks.any(axis=-1)
         return masks
+
+    def certified(self, state: Any) -> Any:
+        """Whether the shield allows some action in a state, or in each of (n, d) states, with no fallback."""
+        states = self.read(state)
+        masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
+        _survey(self.tables, states, 0.0, 0.0, SINGLE * (getattr(state, "dtype", None) is FLOAT32), masks)
+        return masks.any(axis=-1)
 
     def describe(self, state: Any) -> str:
         return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=True))
 
-    def outside(self, state: Any, status: int) -> OutsideRegion:
-        return OutsideRegion(
+    def require_fallback(self, state: Any, status: int) -> None:
+        """Where the guarantee does not apply, raise OutsideRegion, unless the user declared what to do."""
+        if self.fallback is not None:
+            return
+        if status < OUTSIDE:
+            raise OutsideRegion("the monitor saw a violation in this episode, so the guarantee no longer applies.")
+        raise OutsideRegion(
             f"at {self.describe(state)} {REASONS[Status(status).name]}, so the guarantee does not apply. "
             f"Start from a certified state, or declare an action for this case with Shield(..., fallback=...)."
         )

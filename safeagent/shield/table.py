@@ -63,14 +63,19 @@ def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows[first], inverse
 
 
+def levels(table: Table) -> list[np.ndarray]:
+    """The nodes at each depth."""
+    found = [np.zeros(1, np.int64)]
+    while len(first := table.links[found[-1][table.axes[found[-1]] >= 0]]):
+        found.append(np.column_stack([first, first + 1]).ravel())
+    return found
+
+
 def _merged(table: Table) -> Table:
     """Turn each node whose leaves all share a row into a leaf, and drop what was under it."""
     axes, cuts, links, rows = table
-    levels = [np.zeros(1, np.int64)]
-    while len(first := links[levels[-1][axes[levels[-1]] >= 0]]):
-        levels.append(np.column_stack([first, first + 1]).ravel())
     kept = np.ones(len(axes), bool)
-    for level in reversed(levels):
+    for level in reversed(levels(table)):
         parents = level[axes[level] >= 0]
         first = links[parents]
         alike = (axes[first] < 0) & (axes[first + 1] < 0) & (links[first] == links[first + 1])

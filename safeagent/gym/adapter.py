@@ -1,0 +1,114 @@
+"""How an environment's observations and actions correspond to a formulation's states, actions and inputs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from safeagent.model.errors import ModelError
+from safeagent.shield import Shield
+from safeagent.shield.continuous import limits
+
+Reader = Callable[[Any], Any]
+
+
+class Adapter:
+    """Checks that the two fit. The arguments are those of `ShieldWrapper`."""
+
+    samples: int
+    command: Reader | None
+    single: bool  # The observations are float32.
+    takes_inputs: bool  # The environment takes the inputs. Otherwise it takes an action, and runs its law itself.
+    continuous: bool  # The agent proposes inputs.
+    first: int  # The environment's number for the first action.
+    action_space: spaces.Space[Any]  # The agent's.
+    _dtype: Any
+
+    def __init__(
+        self,
+        shield: Shield,
+        observations: spaces.Space[Any],
+        actions: spaces.Space[Any],
+        state: Reader | None,
+        command: Reader | None,
+        menu: bool,
+        samples: int,
+    ) -> None:
+        if not hasattr(shield, "formulation") or not hasattr(shield, "start"):
+            raise ModelError(f"expected a Shield, and got {type(shield).__name__}. Pass Shield(verdict.certificate).")
+        core, names = shield.formulation.core, shield.formulation.states
+        if state is None and observations.shape != (len(names),):
+            raise ModelError(
+                f"the observations are {observations}, and a state is a number for each of {', '.join(names)}. "
+                f"Pass state=, a function from an observation to those numbers."
+            )
+        if not isinstance(samples, Integral) or samples < 1 or core.samples % samples:
+            raise ModelError(f"samples={samples!r}: a step must be a whole part of an action's {core.samples} samples.")
+        self.samples, self.command = samples, command
+        self.single = observations.dtype in (np.float32, None)  # A Dict has no type; the shorter is the safe guess.
+        self.takes_inputs = command is not None or not isinstance(actions, spaces.Discrete)
+        self.continuous = isinstance(actions, spaces.Box) and command is None and not menu
+        self.first = int(actions.start) if isinstance(actions, spaces.Discrete) and command is None else 0
+        self.action_space = actions if self.continuous or not self.takes_inputs else spaces.Discrete(len(core.actions))
+        self._dtype = actions.dtype
+        if not self.takes_inputs and getattr(actions, "n", None) != len(core.actions):
+            raise ModelError(
+                f"the environment's actions are {actions}, and the menu is {', '.join(shield.actions)}. List the same "
+                f"actions in the same order, or pass command=, a function from the inputs to the environment's action."
+            )
+        if self.takes_inputs and command is None:
+            _require_inputs(shield, actions)
+        if self.takes_inputs and samples > 1:
+            raise ModelError(f"samples={samples}: inputs are held for one sample, so each step must be one.")
+        if self.takes_inputs and core.time == "continuous" and not self.continuous:
+            raise ModelError(
+                "the certificate is about continuous feedback, and this environment holds each input for a step. "
+                "Add that step as [timing] period, and prove it again."
+            )
+        if observations.dtype == np.float32 and not _covers_singles(shield):
+            warnings.warn(
+                "The observations are float32, and the proof does not cover their rounding. Declare it under [sensor], "
+                "as 6e-8 times the largest size of each state, and prove it again.",
+                stacklevel=3,
+            )
+
+    def order(self, inputs: np.ndarray) -> Any:
+        """The environment's action for these inputs."""
+        return inputs.astype(self._dtype) if self.command is None else self.command(inputs)
+
+
+def _require_inputs(shield: Shield, actions: spaces.Space[Any]) -> None:
+    inputs = shield.formulation.core.inputs
+    if not isinstance(actions, spaces.Box) or actions.shape != (len(inputs),) or actions.dtype.kind != "f":
+        raise ModelError(
+            f"the environment's actions are {actions}, and the inputs are {', '.join(u.name for u in inputs)}. "
+            f"Pass command=, a function from the inputs to the environment's action."
+        )
+    for u, low, high, least, most in zip(inputs, *limits(inputs)[2:], actions.low, actions.high, strict=True):
+        if low < least or high > most:
+            raise ModelError(
+                f"input.{u.name} is proved on [{low:g}, {high:g}], and the environment takes [{least:g}, {most:g}]. "
+                f"Narrow the input's range, or put the shield inside any wrapper that rescales actions."
+            )
+
+
+def _covers_singles(shield: Shield) -> bool:
+    """Whether each cell's margin covers rounding a state to float32."""
+    states = shield.formulation.core.states
+    for proof in shield.certificate.tasks if shield.certificate else ():
+        cells = proof.cells
+        sizes = np.array([0 if x.integer else np.abs(x.box).max() for x in states])
+        if cells.axes is None:
+            sizes = np.minimum(sizes, np.maximum(-cells.tree.low, cells.tree.high))
+        with np.errstate(over="ignore", invalid="ignore"):
+            error = np.spacing((sizes * (1 - 2.0**-23)).astype(np.float32)) / 2 * (sizes > 0)
+            needed = error if cells.axes is None else np.abs(cells.axes) @ error
+        declared = all(x.sensor > 0 or x.integer for x in states)  # The user knows best how states are computed.
+        if len(cells.tree) > 1 and not declared and not np.all(needed <= cells.slack):
+            return False
+    return True

@@ -1,0 +1,98 @@
+"""A formulation as a Gymnasium environment."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from safeagent.model.errors import ModelError
+from safeagent.model.formulation import Formulation
+from safeagent.numeric import simulator as sim
+from safeagent.numeric.compile import Compiled
+from safeagent.numeric.starts import read_state, start_states
+from safeagent.shield.continuous import limits, with_held_inputs
+from safeagent.shield.shield import Shield
+
+_HORIZON = 1000  # Actions, where the formulation states no horizon.
+
+
+class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
+    """The simulator, with minus the cost as reward and the state, as its sensors measure it, as observation.
+
+    A step is one whole action of the menu or, with `continuous`, inputs held for one sample. An episode terminates in
+    the goal of a "reaches" task, or with info["failed"] on an action that is not admissible. It is truncated at
+    `[simulation] horizon`, or after 1000 actions. `reset(options={"state": ...})` chooses the start.
+
+    Failing is not punished beyond the formulation's own cost, so an unshielded learner may need a penalty for it.
+    """
+
+    metadata = {"render_modes": []}
+
+    def __init__(self, formulation: Formulation, continuous: bool = False, render_mode: None = None) -> None:
+        core = formulation.core
+        if continuous and not core.inputs:
+            raise ModelError(f"{formulation.name!r} has no inputs, so it has no continuous actions.")
+        self.formulation, self._continuous = formulation, continuous
+        self.samples_per_step = 1 if continuous else core.samples
+        self._simulator = sim.Simulator(with_held_inputs(core) if continuous else core)
+        self._limit = int(-(-core.horizon // core.period)) if core.horizon else _HORIZON * core.samples
+        self._sensor = np.array([float(x.sensor) for x in core.states])
+        names = [w.name for w in self._simulator.uncertain]
+        self._errors = [(k, names.index(f"{x.name} error")) for k, x in enumerate(core.states) if x.sensor]
+        goal = core.tasks[0].goal if len(core.tasks) > 1 else None
+        self._in_goal = None if goal is None else Compiled([goal], core.symbols)
+        # The state that ends an episode may be beyond any range that can be left.
+        ends = np.array([x.box if x.periodic or x.saturate else (-np.inf, np.inf) for x in core.states])
+        self.observation_space = spaces.Box(ends[:, 0] - self._sensor, ends[:, 1] + self._sensor, dtype=np.float64)
+        self._low, self._high = limits(core.inputs)[:2]
+        menu = spaces.Discrete(len(core.actions))
+        self.action_space = spaces.Box(self._low, self._high, dtype=np.float64) if continuous else menu
+        self._offers = Shield.unrestricted(formulation)
+        self.state = np.empty(0)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        core, rng = self.formulation.core, self.np_random
+        if options and "state" in options:
+            self.state = read_state(self.formulation, options["state"])
+        else:
+            count = len(core.tasks[0].starts or ()) if core.tasks else 0
+            self.state = start_states(core, rng, max(count, 1))[rng.integers(max(count, 1))]
+        self._uncertain, self._seeds = self._simulator.draw(rng, 1), rng.integers(2**63, size=1).astype(np.uint64)
+        self._samples, self._holding = 0, False
+        return self._measure(), {}
+
+    def _measure(self) -> np.ndarray:
+        if self._in_goal is not None:
+            stays = self._holding and self.formulation.core.property == "reaches_and_remains"
+            self._holding = stays or bool(self._in_goal(self.state)[0])
+        self._measured = self.state.copy()
+        for state, column in self._errors:  # The laws read what the agent sees.
+            error = self._uncertain[0, column] = self.np_random.uniform(-1, 1) * self._sensor[state]
+            self._measured[state] += error
+        return self._measured.copy()
+
+    def action_masks(self) -> np.ndarray:
+        """Which actions of the menu are offered."""
+        return self._offers.allowed(self._measured)
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if not len(self.state):
+            raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
+        start, index = self.state, 0
+        if self._continuous:
+            start = np.concatenate([start, np.clip(np.reshape(action, self._low.shape), self._low, self._high)])
+        else:
+            index = self._offers.index(action[()] if isinstance(action, np.ndarray) else action)
+        outcome = self._simulator.run(start, index + sim.HOLDING * self._holding, self._uncertain, self._seeds)
+        self.state, flags = outcome.states[0, : len(self.state)], int(outcome.flags[0])
+        self._samples += int(outcome.samples[0])
+        failed, goal = bool(flags & sim.INADMISSIBLE), bool(flags & sim.GOAL)
+        terminated = failed or (goal and self._in_goal is None)
+        info = {"failed": failed, "is_success": goal and not failed}
+        return self._measure(), -float(outcome.costs[0]), terminated, self._samples >= self._limit, info

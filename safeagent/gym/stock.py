@@ -1,0 +1,99 @@
+"""Gymnasium's own environments behind shields that are ready to use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+import safeagent
+from safeagent.certificate import Certificate, InvalidCertificate
+from safeagent.gym.adapter import Reader
+from safeagent.gym.vector import VectorShieldWrapper
+from safeagent.gym.wrapper import ShieldWrapper
+from safeagent.model.errors import ModelError, suggest
+from safeagent.model.formulation import Formulation
+from safeagent.shield import Shield
+
+CERTIFICATES = Path(__file__).with_name("certificates")
+
+
+def pendulum_state(observation: np.ndarray) -> np.ndarray:
+    """The angle and the speed, from Pendulum-v1's observation or a batch of them."""
+    state = observation.astype(float).T
+    state[1] = np.arctan2(state[1], state[0])
+    return state[1:].T
+
+
+class Stock(NamedTuple):
+    formulation: str
+    deadline: int | None = None
+    state: Reader | None = None
+
+
+# The cars reach the flag before their last step, so that no episode is also truncated.
+STOCK = {
+    "CartPole-v1": Stock("gym-cartpole"),
+    "MountainCar-v0": Stock("gym-mountain-car", 199),
+    "MountainCarContinuous-v0": Stock("gym-mountain-car-continuous", 998),
+    "Pendulum-v1": Stock("gym-pendulum", 100, pendulum_state),
+}
+_CONSTANTS = ("g", "goal_velocity")  # The constructors' arguments that change the model.
+
+
+@cache
+def certificate_for(formulation: Formulation) -> Certificate:
+    """The certificate that comes with the package, or else one proved now and kept in the user's cache folder."""
+    kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "safeagent" / formulation.fingerprint
+    for path in (CERTIFICATES / f"{formulation.name}.cert", kept):
+        with contextlib.suppress(ModelError, InvalidCertificate):
+            certificate = Certificate.load(path)
+            certificate.require_about(formulation)
+            return certificate
+    prove = safeagent.synthesize if formulation.core.tasks[0].lyapunov is None else safeagent.verify
+    verdict: Any = prove(formulation)
+    if not verdict:
+        raise ModelError(f"with these arguments there is no shield for {formulation.name}. {verdict}")
+    with contextlib.suppress(ModelError):  # A folder that cannot be written only costs time.
+        verdict.certificate.save(kept)
+    certificate = verdict.certificate
+    return certificate
+
+
+def _shield(name: str, settings: dict[str, Any] | None, arguments: dict[str, Any]) -> Shield:
+    if name not in STOCK:
+        raise ModelError(f"no shield is ready for {name!r}. {suggest(name, STOCK)} For another, see ShieldWrapper.")
+    stock = STOCK[name]
+    formulation = safeagent.load(stock.formulation, {key: arguments[key] for key in _CONSTANTS if key in arguments})
+    deadline = stock.deadline
+    if formulation.core.property == "reaches" and (limit := arguments.get("max_episode_steps") or 0) > 0:
+        deadline = limit - 1
+    defaults: dict[str, Any] = {"deadline": deadline}
+    return Shield(certificate_for(formulation), **defaults | (settings or {}))
+
+
+def make(name: str, shield: dict[str, Any] | None = None, **arguments: Any) -> ShieldWrapper:
+    """`gymnasium.make(name, **arguments)` with its own action space, behind a shield. Whatever the agent does:
+
+        CartPole-v1                 the pole stays up and the cart on the track, for ever
+        MountainCar-v0              the flag is reached before the time limit
+        MountainCarContinuous-v0    the same
+        Pendulum-v1                 from step 100 on, the pendulum is within 0.3 rad of upright
+
+    `shield` has settings for `Shield`, such as {"deadline": 150}. Other physics, such as g=9.81, is proved anew.
+    """
+    guard = _shield(name, shield, arguments)
+    return ShieldWrapper(gymnasium.make(name, **arguments), guard, STOCK[name].state)
+
+
+def make_vec(
+    name: str, num_envs: int = 1, shield: dict[str, Any] | None = None, **arguments: Any
+) -> VectorShieldWrapper:
+    """As `make`, for `gymnasium.make_vec`."""
+    guard = _shield(name, shield, arguments)
+    return VectorShieldWrapper(gymnasium.make_vec(name, num_envs, **arguments), guard, STOCK[name].state)

@@ -1,0 +1,123 @@
+"""A vector environment behind one shield."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
+
+from safeagent.gym.adapter import Adapter, Reader
+from safeagent.gym.conformance import check_conformance
+from safeagent.gym.wrapper import coins
+from safeagent.model.errors import ModelError
+from safeagent.shield import Record, Shield
+from safeagent.shield.batch import Episodes
+
+Array = np.ndarray
+
+
+class VectorShieldWrapper(VectorWrapper):
+    """`ShieldWrapper` for a vector environment, in any autoreset mode. The shield is asked once for each batch.
+
+    `state` and `command` take and give whole batches, and the entries of info are arrays.
+    """
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        shield: Shield,
+        state: Reader | None = None,
+        *,
+        menu: bool = False,
+        command: Reader | None = None,
+        samples: int = 1,
+        check: bool = True,
+    ) -> None:
+        if not isinstance(env, VectorEnv):
+            raise ModelError("this is not a Gymnasium vector environment. Wrap each single one in ShieldWrapper.")
+        if not isinstance(shield, Shield):
+            raise ModelError("this needs a plain Shield. With candidates, wrap each environment in ShieldWrapper.")
+        super().__init__(env)
+        spaces = env.single_observation_space, env.single_action_space
+        self._adapter = adapter = Adapter(shield, *spaces, state, command, menu, samples)
+        if adapter.action_space is not env.single_action_space:
+            self.single_action_space = adapter.action_space
+            self.action_space = batch_space(adapter.action_space, env.num_envs)
+        self.shield, self.record, self._read = shield, Record(), state
+        self._episodes = Episodes(shield, env.num_envs, self.record, adapter.single)
+        # Vector environments of one class share their metadata, so an attribute is the better witness.
+        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = AutoresetMode(mode)
+        self._all = np.arange(env.num_envs)
+        self._live: Array | None = None  # The environments that are within an episode.
+        self._ended = np.zeros(env.num_envs, bool)
+        if check:
+            settings: dict[str, Any] = {"menu": menu, "command": command, "samples": samples, "check": False}
+            check_conformance(env, lambda twin: VectorShieldWrapper(twin, shield, state, **settings))
+
+    def _states(self, observations: Any) -> Any:
+        return observations if self._read is None else self._read(observations)
+
+    def _end(self, ended: Array) -> None:
+        self._ended, self._live = ended, self._all[~ended]
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        self._live = None
+        observations, infos = self.env.reset(seed=seed, options=options)
+        if seed is not None:
+            self._episodes.rng = coins(seed)
+        self._episodes.start(self._states(observations), self._all[chosen])
+        self._end(self._ended & ~chosen)
+        return observations, infos
+
+    def action_masks(self) -> Array:
+        """Booleans by environment and action, for the observations last returned."""
+        if self._live is None:
+            raise gymnasium.error.ResetNeeded("Call `reset` before `action_masks`.")
+        return self._episodes.allowed()
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        adapter, episodes, live = self._adapter, self._episodes, self._live
+        if live is None or (self._mode is AutoresetMode.DISABLED and len(live) < self.num_envs):
+            raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
+        proposed = np.array(actions)
+        if proposed.shape != self.action_space.shape:
+            raise ModelError(f"expected actions of shape {self.action_space.shape}, and got {proposed.shape}.")
+        # An environment that has ended takes this step to reset, and drops its action.
+        executed, intervened = episodes.filter(proposed - adapter.first if adapter.first else proposed, live)
+        executed = executed + adapter.first if adapter.first else executed
+        order = adapter.order(episodes.inputs) if adapter.takes_inputs and not adapter.continuous else executed.copy()
+        self._live = None  # If anything below raises, the episodes are out of step until a reset.
+        observations, rewards, terminated, truncated, infos = self.env.step(order)
+        states, ended = self._states(observations), np.logical_or(terminated, truncated)
+        fresh = self._ended
+        if self._mode is AutoresetMode.SAME_STEP:
+            fresh, ended = ended, np.zeros_like(ended)
+            episodes.observe(self._final_states(states, fresh, infos), live, adapter.samples)
+        else:
+            episodes.observe(states, live, adapter.samples)
+        extra = {
+            "proposed_action": proposed,
+            "executed_action": executed,
+            "intervened": intervened,
+            "violated": episodes.violated,
+        }
+        if fresh.any():
+            episodes.start(states, self._all[fresh])
+        present = {f"_{key}": ~self._ended for key in extra}
+        self._end(ended)
+        return observations, rewards, terminated, truncated, {**infos, **extra, **present}
+
+    def _final_states(self, states: Any, ended: Array, infos: dict[str, Any]) -> Any:
+        """`states`, with the last of each ended episode in place of the first of the next."""
+        if not ended.any():
+            return states
+        space, last = self.single_observation_space, infos["final_obs"][ended]
+        batch: Any = create_empty_array(space, len(last))
+        states = np.array(states, float)
+        states[ended] = self._states(concatenate(space, list(last), batch))
+        return states

@@ -1,0 +1,115 @@
+"""Many episodes side by side, with one call of the shield for all of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from safeagent.model.errors import ModelError
+from safeagent.numeric.jit import kernel
+from safeagent.shield import memory as m
+from safeagent.shield.episode import BREACH_UNIT, begin, explain, report, require_finite, see
+from safeagent.shield.kernels import WHOLE_ACTION, put
+from safeagent.shield.memory import OUTSIDE
+from safeagent.shield.record import Record
+
+if TYPE_CHECKING:
+    from safeagent.shield.shield import Shield
+
+Array = np.ndarray
+
+
+@kernel
+def _see_all(tables: Array, memories: Array, rows: Array, states: Array, samples: float, codes: Array) -> bool:
+    trouble = False
+    for row in rows:
+        put(tables, memories[row], states[row])
+        codes[row] = see(tables, memories[row], samples)
+        trouble |= codes[row] >= OUTSIDE
+    return trouble
+
+
+@kernel
+def _begin_all(tables: Array, memories: Array, rows: Array, actions: Array) -> None:
+    for row in rows:
+        actions[row] = begin(tables, memories[row], actions[row])
+
+
+class Episodes:
+    """As `Episode`, with a leading axis. Each call takes arrays for all rows, and acts on the indices in `rows`."""
+
+    def __init__(self, shield: Shield, count: int, record: Record, single: bool) -> None:
+        self.shield, self.record, self._single = shield, record, single
+        self.rng = np.random.default_rng()
+        self._memories, self._codes = shield.memory(count), np.zeros(count, np.int64)
+        self._decisions = np.zeros(count, np.int64)
+        self._before, self._executed = np.empty(0), np.empty(0)
+
+    def _read(self, entries: range) -> Array:
+        return self._memories[:, entries.start : entries.stop]
+
+    @property
+    def violated(self) -> Array:
+        return self._memories[:, m.BROKEN] > 0
+
+    @property
+    def inputs(self) -> Array:
+        return self._read(self.shield.rule.layout.inputs).copy()
+
+    def allowed(self) -> Array:
+        return self._read(self.shield.rule.layout.allowed) > 0
+
+    def start(self, states: Array, rows: Array) -> None:
+        self._memories[rows], self._decisions[rows] = 0, 0
+        self._memories[rows, m.ROUNDING] = m.SINGLE * self._single
+        self.record.episodes += len(rows)
+        self.observe(states, rows, None)
+        for row in rows if self.shield.freedom.deadline is not None else ():
+            self.shield.require_in_time(self._memories[row])
+
+    def observe(self, states: Any, rows: Array, samples: int | None) -> None:
+        shield, states = self.shield, self.shield.read(states)
+        if states.shape[:-1] != self._codes.shape:
+            raise ModelError(f"expected {len(self._codes)} states, and got an array of shape {states.shape}.")
+        if shield.freedom.probability is not None:
+            self._memories[rows, m.COIN] = self.rng.random(len(rows))
+        if not _see_all(shield.tables, self._memories, rows, states, float(samples or WHOLE_ACTION), self._codes):
+            return
+        for row in rows[self._codes[rows] >= OUTSIDE]:
+            code = int(self._codes[row])
+            if code >= BREACH_UNIT:
+                moved = self._before[row].tolist(), self._executed[row].tolist(), states[row].tolist()
+                report(shield, self.record, code, int(self._decisions[row]) - 1, *moved)
+            if code % BREACH_UNIT >= OUTSIDE:
+                shield.require_fallback(states[row], code % BREACH_UNIT)
+
+    def filter(self, proposals: Array, rows: Array) -> tuple[Array, Array]:
+        """What to execute for a vector of indices or a matrix of inputs, and where that differs from the proposal."""
+        shield, statuses = self.shield, self._codes % BREACH_UNIT
+        self._before = self._read(shield.rule.layout.state).copy()
+        refused = (statuses >= OUTSIDE) | (self.violated & (shield.on_violation == "stop"))
+        for row in rows[refused[rows]][:1]:
+            shield.require_fallback(self._before[row], statuses[row])
+        if proposals.ndim == 2:
+            executed = proposals.astype(np.float32 if proposals.dtype == np.float32 else float)
+            for row in rows:
+                executed[row] = shield.holder.filter(self._memories[row], proposals[row])[0]
+            for row in rows[refused[rows]]:
+                require_finite(shield, executed[row], self._before[row])
+            changed = np.zeros(len(executed), bool)
+            changed[rows] = (executed != proposals).any(axis=1)[rows]
+        else:
+            executed = proposals.astype(np.int64)
+            if proposals.dtype.kind not in "iu" or executed.view(np.uint64).max() >= len(shield.actions):
+                raise ModelError(f"an action is an index from 0 to {len(shield.actions) - 1}, and got {proposals}.")
+            _begin_all(shield.tables, self._memories, rows, executed)
+            changed = executed != proposals
+        self._executed = executed.copy()
+        noted = rows[(changed | refused)[rows]]
+        columns = (refused, statuses, self._decisions, self._before, proposals, executed)
+        for fell_back, status, *fields in zip(*(column[noted].tolist() for column in columns), strict=True):
+            self.record.add((*explain(fell_back, status), *fields))
+        self._decisions[rows] += 1
+        self.record.steps += len(rows)
+        return executed, changed

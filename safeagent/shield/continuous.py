@@ -1,0 +1,166 @@
+"""Continuous actions: whether inputs held for one sample keep the guarantee, shown afresh from the present state."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from safeagent.check import obligations
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Action, Core, Task, Variable
+from safeagent.model.errors import ModelError
+from safeagent.model.program import bounded_noise, program
+from safeagent.numeric.compile import Compiled
+from safeagent.numeric.lanes import LANES
+from safeagent.numeric.tape import Tape, record
+from safeagent.shield import segment
+from safeagent.shield.memory import PHASE
+from safeagent.shield.rule import MAX_TURNS
+
+if TYPE_CHECKING:
+    from safeagent.numeric.flow import Flow
+    from safeagent.shield.shield import Shield
+
+Array = np.ndarray
+_FLOAT32 = np.dtype(np.float32)
+
+
+def with_held_inputs(core: Core) -> Core:
+    """The model with its inputs as further states that never change, and one action: a single sample."""
+    held = tuple(u.symbol for u in core.inputs)
+    return replace(
+        core,
+        time="step" if core.time == "step" else "sampled",
+        states=(*core.states, *core.inputs),
+        inputs=(),
+        dynamics=core.dynamics + (held if core.time == "step" else (g.ZERO,) * len(held)),
+        reset=core.reset + held,
+        actions=(Action("held", ()),),
+        samples=1,
+    )
+
+
+def limits(inputs: tuple[Variable, ...]) -> Array:
+    """The lowest and the highest doubles within each input's limits, and then the same for singles."""
+    low = np.array([-math.inf if u.low is None else exact.bounds(u.low)[1] for u in inputs])
+    high = np.array([math.inf if u.high is None else exact.bounds(u.high)[0] for u in inputs])
+    with np.errstate(over="ignore"):
+        a, b = low.astype(np.float32), high.astype(np.float32)
+    a = np.where(a < low, np.nextafter(a, np.float32(np.inf)), a)
+    return np.array([low, high, a, np.where(b > high, np.nextafter(b, np.float32(-np.inf)), b)])
+
+
+class Holder:
+    """Filters inputs for one shield. It keeps nothing between calls."""
+
+    def __init__(self, shield: Shield) -> None:
+        rule, core = shield.rule, shield.formulation.core
+        if not core.inputs:
+            raise ModelError(f"{core.name!r} has no inputs. Propose one of its actions, by index or by name.")
+        self._tables, self._proofs, self._shape = shield.tables, rule.proofs, (len(core.inputs),)
+        # The search keeps every candidate within the limits, so the enclosures need not.
+        self._core = replace(core, inputs=tuple(replace(u, low=None, high=None) for u in core.inputs))
+        self._loose = bounded_noise(core, shield.certificate.deviations if shield.certificate else None)
+        self._ranked = bool(rule.proofs) and rule.proofs[0].cells.rank is not None
+        self._laws = Compiled([rule.here(u) for action in core.actions for u in action.law], rule.layout.variables)
+        axes = rule.proofs[0].cells.axes if self._ranked else None
+        geometry = np.hstack([[_geometry(x) for x in core.states], np.eye(len(core.states)) if axes is None else axes])
+        self._setup = segment.Setup(
+            self._laws.address,
+            limits(core.inputs),
+            geometry,
+            np.array([w.box for w in self._loose], float).reshape(-1, 2),
+            int(core.property == "reaches") if self._ranked else -1,
+            2**31 if core.property == "returns" else 0,
+            rule.persist,
+        )
+
+    def _task(self, phase: int) -> tuple[Task, Fraction | None]:
+        """What must be kept in a phase, and the level. A table's ranks are read apart from that."""
+        tasks = self._core.tasks
+        task = tasks[min(phase, len(tasks) - 1)]
+        if not self._ranked:
+            return task, self._proofs[min(phase, len(tasks) - 1)].level
+        return replace(task, lyapunov=None, decay=None, goal=task.goal if len(tasks) == 1 else None), None
+
+    @cached_property
+    def _tape(self) -> Tape:
+        core = self._core
+        held = Action("held", tuple(u.symbol for u in core.inputs))
+        roots = [g.TRUE, g.TRUE, g.FALSE, g.ZERO]
+        for phase in (1, 0) if self._proofs else ():
+            task, level = self._task(phase)
+            change = roots[segment.CHANGE] = obligations.change_of(core, task, held)
+            step = obligations.step_conditions(core, task, held, level, None, task.lyapunov or g.ZERO, change)
+            roots[segment.KEEPS + phase], roots[segment.ENTERS] = step.keeps, step.enters
+        roots += obligations.successor(core, held) if self._ranked else []
+        inputs = [x.symbol for x in (*core.states, *core.inputs, *self._loose)]
+        # Affine forms pay only where some box is wider than rounding.
+        wide = any(high - low > 1e-5 for low, high in self._setup.loose)
+        return record(roots, inputs, len(inputs) if wide else 0)
+
+    @cached_property
+    def _flows(self) -> list[Flow]:
+        from safeagent.numeric.flow import Flow
+
+        core, steps = with_held_inputs(self._core), max(proof.substeps for proof in self._proofs)
+        tasks = [self._task(phase)[0] for phase in range(len(core.tasks))]
+        return [Flow(program(core, task, core.actions[0], self._loose), steps) for task in tasks]
+
+    def _push(self, phase: int, box: Array) -> Array:
+        """The rows that `segment.choose` reads, from the validated flow."""
+        (task, level), states = self._task(phase), len(self._core.states)
+        found = self._flows[phase].push(box[0::2].T, box[1::2].T)
+        enters, keeps = found.change_low > found.change_high, found.admissible
+        if task.decay is not None:  # L is at most its value afterwards, less its change.
+            share = -math.expm1(-float(task.decay * self._core.period)) * (1 + 2.0**-40)
+            keeps = keeps & (found.change_high <= -share * (found.after_high - found.change_low))
+        elif (c := obligations.level_of(task, level)) is not None:
+            keeps = keeps & (enters | (found.change_high <= 0) | (found.after_high <= exact.bounds(c)[0]))
+        ends = np.stack([found.end_low.T, found.end_high.T], axis=1)[:states].reshape(-1, LANES)
+        return np.vstack([keeps, keeps, enters, found.change_high, ends])
+
+    def _filter_on_flow(self, memory: Array, inputs: Array, single: bool) -> bool:
+        common, proposal = (self._tables, self._setup, memory), inputs.copy()
+        line = np.empty((segment.CANDIDATES + LANES, len(inputs)))
+        box = np.empty((2 * (len(self._core.states) + len(inputs)), LANES))
+        action = segment.aim(*common, proposal, single, line)
+        for _ in range(segment.ROUNDS if segment.searches.py_func(self._setup, memory) else 0):
+            segment.lay(*common, single, line, box.reshape(-1))
+            if not segment.choose(*common, np.ascontiguousarray(self._push(int(memory[PHASE]), box)), line):
+                break
+        return bool(segment.finish(*common, action, proposal, single, line, inputs))
+
+    def filter(self, memory: Array, proposal: Any) -> tuple[Array, bool]:
+        """Start a sample. Returns its inputs, float32 if the proposal is, and whether they differ from the proposal."""
+        try:
+            inputs = np.array(proposal, float)
+        except (TypeError, ValueError, OverflowError):
+            inputs = np.empty(0)
+        if inputs.shape != self._shape:
+            names = ", ".join(u.name for u in self._core.inputs)
+            raise ModelError(
+                f"a proposal is an action's index or name, or a sequence with a number for each input ({names}). "
+                f"This is {proposal!r:.200}."
+            )
+        single = getattr(proposal, "dtype", None) is _FLOAT32
+        if self._core.time == "step":
+            changed = segment.filter_on_map(self._tables, self._setup, self._tape, memory, inputs, single)
+        else:
+            changed = self._filter_on_flow(memory, inputs, single)
+        return inputs.astype(_FLOAT32) if single else inputs, changed
+
+
+def _geometry(state: Variable) -> list[float]:
+    """The error of a measurement, which is -1 if it is exact, and the seams."""
+    error = -1.0 if state.integer else -exact.float_below(-state.sensor)
+    if not state.periodic:
+        return [error, -math.inf, math.inf]
+    low, high = state.box
+    return [error + MAX_TURNS * (high - low) * 2.0**-51, low, high]  # Wrapping an angle rounds it.

@@ -1,0 +1,219 @@
+"""The kernels that filter continuous inputs, by a search along a segment that always has an answer.
+
+The segment runs from the proposal to what the nearest allowed action would apply. LANES points on it are checked at
+once, rigorously, from the present state, and then LANES more just before the first that passed. If none passes, that
+action is run, and the certificate covers it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.numeric import affine
+from safeagent.numeric.compile import call
+from safeagent.numeric.jit import inline, kernel
+from safeagent.numeric.lanes import LANES
+from safeagent.numeric.tape import Tape
+from safeagent.shield.kernels import ACTIONS, AXIS_BITS, AXIS_MASK, COUNT, FIRST_TABLE, STATES, act, drive, real
+from safeagent.shield.memory import ALLOWED, BROKEN, DROP, HELD, PHASE, REQUIRED, ROUNDING, STATUS, VALUE, Status
+from safeagent.shield.table import UNBOUNDED
+
+Array = np.ndarray
+
+ROUNDS = 2
+# The rows of `lanes`, each LANES long: for each phase whether the input keeps, whether it surely enters the goal, the
+# most that L changes by, and then a low and a high row for each state at the end. They are the tape's roots too.
+KEEPS, ENTERS, CHANGE, END = 0, 2, 3, 4
+# The rows of `line`, each with an entry for each input. The candidates follow.
+NEAR, FAR, BEST, CANDIDATES = range(4)
+# The columns of `Setup.geometry`. The axes of the table follow.
+SENSOR, SEAM_LOW, SEAM_HIGH, AXES = range(4)
+_HOLDING, _GOAL = int(Status.HOLDING), int(Status.GOAL)
+_STACK = 64
+
+
+class Setup(NamedTuple):
+    laws: int  # The address of a function from a memory to every action's inputs.
+    limits: Array  # (4, inputs): the lowest and highest doubles within the limits, then the same for singles.
+    geometry: Array  # (states, AXES + states). Only an angle has finite seams.
+    loose: Array  # (disturbances, 2)
+    least_rank: int  # What any state outside the goal counts as, or -1 if L is a formula.
+    held_rank: int  # The highest rank that may follow a state in the goal.
+    persist: bool
+
+
+@inline
+def _radius(setup: Setup, memory: Array, k: int, size: float) -> float:
+    """Bounds the difference between a state and its measurement, with room for the rounding of adding it."""
+    return (setup.geometry[k, SENSOR] + (memory[ROUNDING] + 2.0**-48) * size) * (1 + 2.0**-20)
+
+
+@inline
+def _fit(setup: Setup, single: bool, k: int, value: float) -> float:
+    value = min(max(value, setup.limits[2 * single, k]), setup.limits[2 * single + 1, k])
+    return float(np.float32(value)) if single else value
+
+
+@kernel
+def aim(tables: Array, setup: Setup, memory: Array, proposal: Array, single: bool, line: Array) -> int:
+    """Set the ends of the segment, and return the action at its far end. A NaN proposes nothing."""
+    count = len(proposal)
+    laws, nearest, least = np.empty(tables[ACTIONS] * count), -1, math.inf
+    call(setup.laws, memory, laws)
+    for action in range(tables[ACTIONS]):
+        if memory[ALLOWED + action] > 0:
+            distance = 0.0
+            for k in range(count):
+                if not math.isnan(proposal[k]):
+                    distance += (_fit(setup, single, k, proposal[k]) - laws[action * count + k]) ** 2
+            if nearest < 0 or distance < least:
+                nearest, least = action, distance
+    for k in range(count):
+        law = laws[max(nearest, 0) * count + k]
+        line[FAR, k] = _fit(setup, single, k, law) if math.isfinite(law) else law
+        line[NEAR, k] = line[FAR, k] if math.isnan(proposal[k]) else _fit(setup, single, k, proposal[k])
+        line[BEST, k] = line[NEAR, k]
+    memory[DROP] = math.inf if memory[STATUS] == _GOAL or tables[COUNT] == 0 else -math.inf
+    return nearest
+
+
+@inline
+def searches(setup: Setup, memory: Array) -> bool:
+    """Whether there is a guarantee to keep, and one task that says what keeps it."""
+    undecided = memory[DROP] < 0 and memory[STATUS] <= _HOLDING and memory[PHASE] != 0.5
+    return undecided and (setup.persist or memory[BROKEN] == 0)
+
+
+@kernel
+def lay(tables: Array, setup: Setup, memory: Array, single: bool, line: Array, box: Array) -> None:
+    """Spread the candidates over the segment, and write each one's box: the states, then the inputs."""
+    states, count = tables[STATES], line.shape[1]
+    for k in range(states):
+        x = memory[ALLOWED + tables[ACTIONS] + k]
+        radius = _radius(setup, memory, k, abs(x)) if setup.geometry[k, SENSOR] >= 0 else 0.0
+        for lane in range(LANES):
+            box[2 * k * LANES + lane], box[(2 * k + 1) * LANES + lane] = x - radius, x + radius
+    for k in range(count):
+        near, far, low = line[NEAR, k], line[FAR, k], 2 * (states + k) * LANES
+        for lane in range(LANES):
+            share = lane / (LANES - 1)
+            u = near if lane == 0 or near == far else _fit(setup, single, k, near * (1 - share) + far * share)
+            line[CANDIDATES + lane, k] = box[low + lane] = box[low + LANES + lane] = u
+
+
+@inline
+def _highest_rank(tables: Array, low: Array, high: Array, stack: Array) -> float:
+    """Over the cells that meet a box. It is -1 if one of them is not certified, or if they are too many to tell."""
+    stack[0], depth, highest = tables[FIRST_TABLE + 2], 1, 0.0
+    while depth:
+        depth -= 1
+        node = stack[depth]
+        link = tables[node + 1]
+        while link >= 0:
+            axis, cut, node = link & AXIS_MASK, real(tables, node), link >> AXIS_BITS
+            beyond = low[axis] > cut
+            if not (beyond | (high[axis] <= cut)):
+                if depth == _STACK:
+                    return -1.0
+                stack[depth] = node + 2
+                depth += 1
+            node += 2 * beyond
+            link = tables[node + 1]
+        if real(tables, ~link) < 0:
+            return -1.0
+        highest = max(highest, real(tables, ~link))
+    return highest
+
+
+@inline
+def _measured(setup: Setup, memory: Array, lanes: Array, lane: int, low: Array, high: Array) -> None:
+    """A box that holds whatever point the next observation can look up."""
+    geometry = setup.geometry
+    for j in range(len(low)):
+        low[j] = high[j] = 0.0
+    for k in range(len(low)):
+        a, b = lanes[END + 2 * k, lane], lanes[END + 2 * k + 1, lane]
+        radius = _radius(setup, memory, k, max(-a, b)) if geometry[k, SENSOR] >= 0 else 0.0
+        a, b = a - radius, b + radius
+        if not (a >= geometry[k, SEAM_LOW] and b <= geometry[k, SEAM_HIGH]):
+            a, b = geometry[k, SEAM_LOW], geometry[k, SEAM_HIGH]
+        for j in range(len(low)):
+            weight = geometry[j, AXES + k]
+            if weight != 0:
+                pad = 0.0 if weight == 1 and j == k else 2.0**-44 * abs(weight) * max(-a, b)
+                low[j] += min(weight * a, weight * b) - pad
+                high[j] += max(weight * a, weight * b) + pad
+
+
+@kernel
+def choose(tables: Array, setup: Setup, memory: Array, lanes: Array, line: Array) -> bool:
+    """Take the first candidate that keeps the guarantee, and narrow the segment. True if a nearer one may too."""
+    phase, corners, stack = int(memory[PHASE]), np.empty((2, tables[STATES])), np.empty(_STACK, np.int64)
+    low, high = corners[0], corners[1]
+    for lane in range(LANES):
+        finite = True
+        for k in range(line.shape[1]):
+            finite &= math.isfinite(line[CANDIDATES + lane, k])
+        if not (finite and lanes[KEEPS + phase, lane] > 0):
+            continue
+        if phase == 0 and lanes[ENTERS, lane] > 0:
+            drop = math.inf
+        elif setup.least_rank < 0:
+            drop = math.inf if phase else max(-lanes[CHANGE, lane], UNBOUNDED)
+        else:
+            _measured(setup, memory, lanes, lane, low, high)
+            after = _highest_rank(tables, low, high, stack)
+            if after < 0 or (phase and after > setup.held_rank):
+                continue
+            drop = math.inf if phase else memory[VALUE] - max(after, setup.least_rank)
+        if drop >= memory[REQUIRED]:
+            memory[DROP] = drop
+            for k in range(line.shape[1]):
+                line[BEST, k] = line[FAR, k] = line[CANDIDATES + lane, k]
+                line[NEAR, k] = line[CANDIDATES + max(lane - 1, 0), k]
+            return lane > 0
+    return False
+
+
+@kernel
+def finish(
+    tables: Array, setup: Setup, memory: Array, action: int, proposal: Array, single: bool, line: Array, out: Array
+) -> bool:
+    """Start the best candidate, or else the action. Returns whether the inputs differ from the proposal."""
+    first, changed = ALLOWED + tables[ACTIONS] + tables[STATES], False
+    held = memory[DROP] > -math.inf
+    for k in range(len(proposal)):
+        memory[first + k] = line[BEST, k]
+        held &= math.isfinite(line[BEST, k])
+    act(tables, memory, HELD if held else action)
+    drive(tables, memory)
+    for k in range(len(proposal)):
+        out[k] = _fit(setup, single, k, memory[first + k]) if math.isfinite(memory[first + k]) else math.nan
+        changed |= out[k] != proposal[k]
+    return changed
+
+
+@kernel
+def filter_on_map(tables: Array, setup: Setup, tape: Tape, memory: Array, inputs: Array, single: bool) -> bool:
+    """The whole search, for a map. `inputs` is the proposal, and becomes the result."""
+    line, proposal = np.empty((CANDIDATES + LANES, len(inputs))), inputs.copy()
+    action = aim(tables, setup, memory, proposal, single, line)
+    if searches(setup, memory):
+        given = tables[STATES] + len(inputs)
+        work, box = affine.workspace(tape), np.empty(2 * (given + len(setup.loose)) * LANES)
+        lanes = np.empty((END + 2 * (len(tape.roots) - END), LANES))
+        for index in range(2 * len(setup.loose) * LANES):
+            box[2 * given * LANES + index] = setup.loose[index // (2 * LANES), index // LANES % 2]
+        for _ in range(ROUNDS):
+            lay(tables, setup, memory, single, line, box)
+            affine.run(tape, box, work)
+            for target in range(len(lanes)):
+                root = target if target < END else END + (target - END) // 2
+                upper = target == CHANGE or (target >= END and (target - END) % 2 == 1)
+                source = (affine.row(tape, root) + (affine.HIGH if upper else affine.LOW)) * LANES
+                for lane in range(LANES):
+                    lanes[target, lane] = work[source + lane]
+            if not choose(tables, setup, memory, lanes, line):
+                break
+    return finish(tables, setup, memory, action, proposal, single, line, inputs)
