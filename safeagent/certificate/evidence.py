@@ -16,6 +16,13 @@ from safeagent.certificate.tree import Tree
 from safeagent.model.formulation import Formulation
 
 
+def single_above(number: Fraction) -> float:
+    single = np.float32(min(number, 10**38))
+    return float(
+        single if float(single) >= number else np.nextafter(single, np.float32(np.inf)) if number < 10**38 else np.inf
+    )
+
+
 @dataclass(frozen=True)
 class Equilibrium:
     """A point at which a gap and its gradient vanish, and a box around it on which its Hessian is definite."""
@@ -39,6 +46,7 @@ class Proof:
     rewrites: Graph = ()  # In pairs: an expression, and an identical one to enclose in its place.
     multipliers: tuple[tuple[int, Exact], ...] = ()  # Which given comparison, and its weight.
     equilibrium: Equilibrium | None = None
+    parameters: tuple[str, ...] = ()  # Variables that count as coefficients of the quadratic form.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +56,8 @@ class Cells:
     Look up z = axes @ measured state (the state itself if `axes` is None), with angles wrapped and z clipped to
     the root box. The row found holds for every certified state within sensor error of the measurement: each leaf
     was proved with a margin of `slack`, which also covers the rounding of that product. A row says nothing about
-    states outside the certified region, inside the goal, or outside the task's `where`.
+    states outside the certified region, inside the goal or outside the task's `where`, nor about an action where
+    its `when` is false.
     """
 
     tree: Tree
@@ -69,14 +78,14 @@ class Cells:
 class TaskProof:
     """Evidence for one task of the core model. The certified region is: safe, in range, and L <= level."""
 
-    method: Literal["map", "flow", "rate", "table"]
+    method: Literal["map", "flow", "table"]
     cells: Cells
     level: Exact | None = None  # None: no limit.
     delta: Exact | None = None  # The fields from here to `top` belong to tasks with a goal.
     floor: Exact | None = None  # L > floor on certified states outside the goal.
     top: Exact | None = None  # L <= top on every start outside the goal. None if L is unbounded there.
     lemmas: dict[str, Proof] = field(default_factory=dict)
-    rewrites: Graph = ()
+    ruled: tuple[int, ...] = ()  # Actions that lemmas prove on the whole region. The cells prove the others.
     substeps: int = 1  # Validated steps for each sample of a flow.
     parts: tuple[int, ...] = ()  # Into how many pieces the range of each disturbance is cut.
 
@@ -88,10 +97,12 @@ class TaskProof:
             return cells.keeps & (cells.after < np.maximum(cells.rank, 1)[:, None])
         if cells.least is None or self.delta is None:
             return cells.keeps
-        nearest = float(self.delta)
-        return cells.keeps & (
-            cells.least >= np.float64(nearest if nearest >= self.delta else np.nextafter(nearest, np.inf))
-        )
+        return cells.keeps & (cells.least >= self.least_delta)
+
+    @property
+    def least_delta(self) -> float:
+        """What stands for delta in `Cells.least`: the first single-precision number that is no less."""
+        return single_above(self.delta or Fraction(0))
 
     def steps_from(self, value: Fraction | None) -> int | None:
         """How many descending actions reach the goal from a certified state with L <= value."""

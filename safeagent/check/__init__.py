@@ -1,1 +1,1 @@
-"""The small independent checker."""
+"""The small independent checker. It imports nothing from the prover, and searches for nothing."""

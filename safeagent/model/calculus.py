@@ -53,6 +53,30 @@ def derivative(function: Expr, direction: Mapping[Expr, Expr]) -> Expr:
     return g.fold([function], visit)[0]
 
 
+def difference(function: Expr, step: Mapping[Expr, Expr]) -> Expr:
+    """f(x + step) - f(x), in a form whose terms are all small when the step is."""
+    nodes = g.order([function])
+    moved = dict(zip(nodes, g.substitute(nodes, {x: x + dx for x, dx in step.items()}), strict=True))
+
+    def visit(f: Expr, d: list[Expr]) -> Expr:
+        if f.op in g.PREDICATES or moved[f] is f:
+            return ZERO
+        if f.op == "sum":
+            return g.total(zip(f.data[1], d, strict=True))
+        if f.op == "mul":
+            return d[0] * f.args[1] + moved[f.args[0]] * d[1]
+        if f.op == "pow" and f.data == 2:
+            return d[0] * (2 * f.args[0] + d[0])
+        if f.op in ("sin", "cos"):
+            between = f.args[0] + d[0] / 2
+            return 2 * g.call("sin", d[0] / 2) * (g.call("cos", between) if f.op == "sin" else -g.call("sin", between))
+        if f.op == "abs":
+            return g.clip(moved[f] - f, -g.call("abs", d[0]), g.call("abs", d[0]))
+        return moved[f] - f
+
+    return g.fold([function], visit)[0]
+
+
 def differentiable(function: Expr) -> Expr:
     """Where a function that is defined also has one-sided derivatives: off its jumps and vertical tangents."""
 

@@ -36,6 +36,7 @@ class Variable:
     saturate: bool = False
     stops: str | None = None  # The state that is zeroed when this one saturates.
     constant: bool = False  # An uncertain value that does not vary in time.
+    delayed: bool = False  # A state that holds an earlier input.
     sensor: Fraction = Fraction(0)  # How far a measurement of this state may be from the truth.
     deviation: Fraction | None = None  # Gaussian noise has this, and no bounds. Other noise is uniform.
 
@@ -114,6 +115,7 @@ class Claim:
     name: str
     given: tuple[Expr, ...]
     show: Expr
+    defined: Expr  # The part of `show` that says so.
     action: str | None = None
 
 
@@ -134,7 +136,7 @@ class Core:
     states: tuple[Variable, ...]  # Delayed inputs come last.
     inputs: tuple[Variable, ...]
     disturbances: tuple[Variable, ...]
-    noises: tuple[Variable, ...]  # Drawn afresh for each sample.
+    noises: tuple[Variable, ...]  # Drawn afresh for each sample, and held for it.
     dynamics: tuple[Expr, ...]  # Empty in a file that has only claims about functions.
     defined: Expr  # Where the dynamics have a value.
     reset: tuple[Expr, ...]
@@ -204,13 +206,19 @@ def in_range(states: Sequence[Variable]) -> Expr:
     return g.all_of(*(state.contains() for state in states if not state.periodic and not state.saturate))
 
 
-def seen(states: Sequence[Variable], expressions: Sequence[Expr]) -> list[Expr]:
+def apparent(states: Sequence[Variable]) -> dict[Expr, Expr]:
+    """The value that each saturating or periodic state appears to have while it is out of range."""
     replacement = {}
     for state in states:
         if state.saturate:
             replacement[state.symbol] = g.clip(state.symbol, state.low, state.high)
         elif state.periodic and state.low is not None and state.high is not None:
             replacement[state.symbol] = wrap(state.symbol, state.low, state.high)
+    return replacement
+
+
+def seen(states: Sequence[Variable], expressions: Sequence[Expr]) -> list[Expr]:
+    replacement = apparent(states)
     circles = {s.symbol for s in states if s.periodic and s.high is not None and s.high - (s.low or 0) is 2 * g.PI}
     for node in g.order(expressions) if circles else ():
         if node.op in ("sin", "cos"):  # These do not notice whole turns.

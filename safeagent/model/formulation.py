@@ -77,7 +77,12 @@ class Formulation:
         return self.replace(task={"lyapunov": candidates[name], "candidates": None})
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.tables())
+        tables = self.tables()
+        for section in ("state", "uncertain"):  # The writer puts tables after lists, which would reorder these.
+            entries = tables.get(section, {})
+            if any(isinstance(entry, dict) for entry in entries.values()):
+                tables[section] = {name: e if isinstance(e, dict) else {"range": e} for name, e in entries.items()}
+        return tomli_w.dumps(tables)
 
     def save(self, path: str | Path) -> None:
         write_atomically(path, self.to_toml().encode())

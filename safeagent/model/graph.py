@@ -292,6 +292,10 @@ def is_atom(node: Expr) -> bool:
     return node.op in ("le", "lt")
 
 
+def is_affine(node: Expr) -> bool:
+    return all(term.op == "var" or term.constant for term in terms(node)[1])
+
+
 def conjuncts(predicate: Expr) -> tuple[Expr, ...]:
     return predicate.args if predicate.op == "and" else (predicate,)
 

@@ -19,6 +19,7 @@ MAX_STATES = 100
 MAX_ACTIONS = 64
 MAX_SAMPLES = 100_000
 MAX_DELAY = 16
+ANYTHING = ("state", "input", "uncertain", "noise")
 
 
 def lower(doc: document.Document, derivative: calculus.Derivative = calculus.derivative) -> Core:
@@ -35,7 +36,7 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
     read = Reader(doc, [f"{name}_{age}" for age in range(1, delay + 1) for name in doc.input])
     inputs = tuple(read.variable(f"input.{name}", name, entry.range) for name, entry in doc.input.items())
     own = [_state(read, doc, name) for name in doc.state]
-    queue = [replace(u, name=f"{u.name}_{age}") for age in range(1, delay + 1) for u in inputs]
+    queue = [replace(u, name=f"{u.name}_{age}", delayed=True) for age in range(1, delay + 1) for u in inputs]
     states = (*own, *queue)
     uncertain = tuple(
         replace(read.variable(f"uncertain.{name}", name, w.range, w.integer), constant=w.constant)
@@ -54,14 +55,13 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
     dynamics: list[Expr] = []
     defined = TRUE
     if given is not None:
-        kinds = ("state", "input", "uncertain", "noise") if time == "step" else ("state", "input", "uncertain")
-        parts = _per_state(read, section, given, own, kinds)
+        parts = _per_state(read, section, given, own)
         if missing := [state.name for state, part in zip(own, parts, strict=True) if part is None]:
             raise ModelError(f"{section}: the state {missing[0]} has no dynamics. Add a line `{missing[0]} = ...`.")
         found = [part for part in parts if part is not None]
         *dynamics, defined = g.substitute([*(t.value for t in found), g.all_of(*(t.defined for t in found))], applied)
         dynamics += [state.symbol if time == "step" else ZERO for state in queue]
-    jumps = _per_state(read, "reset", doc.reset, own, ("state", "input", "uncertain", "noise"))
+    jumps = _per_state(read, "reset", doc.reset, own)
     reset = g.substitute([s.symbol if t is None else t.value for s, t in zip(own, jumps, strict=True)], applied)
     reset += [v.symbol for v in (*inputs, *queue)][: len(queue)]
 
@@ -164,11 +164,9 @@ def _require_states(section: str, names: Iterable[str], states: list[Variable]) 
             raise ModelError(f"{section}.{name}: there is no such state. {suggest(name, known)}")
 
 
-def _per_state(
-    read: Reader, section: str, lines: dict[str, str], states: list[Variable], kinds: tuple[str, ...]
-) -> list[Term | None]:
+def _per_state(read: Reader, section: str, lines: dict[str, str], states: list[Variable]) -> list[Term | None]:
     _require_states(section, lines, states)
-    found = {identifier(name): read.number(f"{section}.{name}", text, kinds) for name, text in lines.items()}
+    found = {identifier(name): read.number(f"{section}.{name}", text, ANYTHING) for name, text in lines.items()}
     return [found.get(state.name) for state in states]
 
 
@@ -251,21 +249,21 @@ def _require_whole(core: Core) -> None:
 
 
 def _claim(read: Reader, core: Core, number: int, claim: document.Claim) -> Claim:
-    key, kinds = f"claims.{claim.name or number}", ("state", "input", "uncertain", "noise")
+    key, kinds = f"claims.{claim.name or number}", ANYTHING
     terms = [read.predicate(f"{key}.given", text, kinds) for text in claim.given]
     show = read.predicate(f"{key}.show", claim.show, kinds)
     # A condition that is undefined excuses nothing: there the claim must be shown, and cannot be.
     parts = [g.implies(term.defined, term.value) for term in terms]
-    parts.append(g.all_of(*(term.defined for term in (*terms, show)), show.value))
+    parts += [g.all_of(*(term.defined for term in (*terms, show))), show.value]
     menu = {action.name: action for action in core.actions}
     if claim.action is not None:
         if claim.action not in menu:
             raise ModelError(f"{key}.action: there is no action {claim.action}. {suggest(claim.action, menu)}")
         parts = core.closed(menu[claim.action], parts)
-        parts[-1] = g.all_of(menu[claim.action].defined, parts[-1])
+        parts[-2] = g.all_of(menu[claim.action].defined, parts[-2])
     elif core.inputs and {u.symbol for u in core.inputs} & set(g.variables(*parts)):
         raise ModelError(f'{key}: this depends on an input. Say which law sets it, with action = "...".')
-    return Claim(claim.name or f"claim {number}", tuple(parts[:-1]), parts[-1], claim.action)
+    return Claim(claim.name or f"claim {number}", tuple(parts[:-2]), g.all_of(*parts[-2:]), parts[-2], claim.action)
 
 
 def _cost(read: Reader, cost: document.Cost) -> Cost:

@@ -1,0 +1,58 @@
+"""What a proof for small noise says about all noise (Perkins 2002, Definition 5.6 and Theorems 5.4 and 8.2)."""
+
+import math
+from dataclasses import dataclass
+
+from flint import arb
+
+from safeagent.certificate.evidence import Certificate
+from safeagent.model import exact
+from safeagent.model import graph as g
+
+
+@dataclass(frozen=True)
+class Chance:
+    """Each certified action does as proved with probability p, at least, whatever came before."""
+
+    log10_p: float  # Rounded down.
+    steps: int | None  # This many such actions in a row reach the goal from a start.
+    retries: int | None  # The same from anywhere, if no noise can take the state out of the certified region.
+
+    def log10_miss(self, actions: int) -> float:
+        """log10 of a bound on the probability that the goal is not reached within this many actions."""
+        run = self.retries or self.steps
+        if not run:
+            return 0.0
+        tries = actions // run if self.retries else min(1, actions // run)
+        miss = (-(arb(self.log10_p) * run * arb(10).log()).exp()).log1p() / arb(10).log() * tries
+        return min(0.0, math.nextafter(float(miss.upper()), 0.0)) if miss.is_finite() else 0.0
+
+    def tail(self) -> list[str]:
+        if self.retries:
+            return [
+                f"No noise leaves the region, so the goal is reached with probability one: the chance of missing it "
+                f"for {self.retries} k actions is at most (1 - q)**k, where log10 q >= {self.retries * self.log10_p:.6g}."
+            ]
+        if self.steps is None:
+            return []
+        return [
+            f"The goal is reached within {self.steps} actions with probability q, where log10 q >= "
+            f"{self.steps * self.log10_p:.6g}. Larger noise may leave the region or the safe set."
+        ]
+
+
+def chance_of(certificate: Certificate) -> Chance | None:
+    """None if the certificate's promise is sure."""
+    core, k = certificate.formulation.core, certificate.deviations
+    if k is None or not certificate.tasks:
+        return None
+    draws = [
+        (exact.ball(k) / arb(2).sqrt()).erf() if noise.deviation else exact.ball(min(k, 1)) for noise in core.noises
+    ]
+    log10_p = sum((draw.log() for draw in draws), arb(0)) * core.samples / arb(10).log()
+    task, proof = core.tasks[0], certificate.tasks[0]
+    steps = proof.steps_from(proof.top)
+    # Every state is then a start, and wrapping and saturation keep it one.
+    closed = task.starts is None and task.safe is g.TRUE and core.in_range is g.TRUE and core.reset_defined is g.TRUE
+    closed = closed and core.defined is g.TRUE and proof.method != "table"
+    return Chance(math.nextafter(float(log10_p.lower()), -math.inf), steps, steps if closed else None)

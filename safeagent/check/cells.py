@@ -1,0 +1,221 @@
+"""Cells, and what each action does from them. These are the rows that a shield will act on."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.certificate import TaskProof
+from safeagent.check import obligations as o
+from safeagent.check.arithmetic import down, enclose, up
+from safeagent.check.derivative import derivative
+from safeagent.check.flow import Run
+from safeagent.check.jobs import Job, batches, require
+from safeagent.check.matrices import rotated
+from safeagent.check.pointwise import leaves
+from safeagent.model import algebra, exact
+from safeagent.model import graph as g
+from safeagent.model.branches import is_tautology
+from safeagent.model.calculus import difference
+from safeagent.model.core import Core, Task, Variable
+from safeagent.model.graph import ZERO, Expr
+from safeagent.model.program import can_integrate, near_seams, program
+
+MAX_PARTS = 4096
+
+
+class Frame(NamedTuple):
+    """A task in the coordinates of its cells."""
+
+    variables: tuple[Variable, ...]
+    slack: np.ndarray  # The margin a cell needs, for sensor error and for the rounding of axes @ state.
+    need: Expr  # The states that need an action.
+    back: dict[Expr, Expr]  # Each state in these coordinates.
+    lyapunov: Expr
+
+    @property
+    def constraints(self) -> list[Expr]:
+        return [part for part in g.conjuncts(self.need) if g.is_atom(part) and not g.is_affine(part.args[0])]
+
+
+def frame(core: Core, task: Task, level: Fraction | None, axes: np.ndarray | None) -> Frame:
+    slack = np.array([-exact.float_below(-state.sensor) for state in core.states])
+    need, L = near_seams(core, [o.in_need(core, task, level), task.lyapunov or ZERO])
+    if axes is None:
+        return Frame(core.states, slack, need, {}, L)
+    require(not any(s.periodic or s.saturate for s in core.states), "these states allow no change of axes")
+    variables, back = rotated(core.states, axes)
+    size = np.abs([state.box for state in core.states]).max(1) + slack
+    raw = g.substitute([L], back)[0]
+    tidy = raw if (terms := algebra.polynomial(raw)) is None else algebra.expression(terms)
+    c, others = o.level_of(task, level), g.substitute([o.in_need(core, replace(task, lyapunov=None), None)], back)[0]
+    need = g.all_of(g.TRUE if c is None else g.le(tidy, c), others)
+    return Frame(variables, up(abs(axes) @ (slack + 2.0**-44 * size)) * (1 + 2.0**-40), need, back, tidy)
+
+
+def step_roots(
+    core: Core, task: Task, view: Frame, axes: np.ndarray | None, level: Fraction | None, delta: Fraction | None
+) -> list[Expr]:
+    """For each action of a one-step map, four roots: keeps, descends, enters the goal, and the change in L."""
+    roots, (L, change) = [], (g.var("value of L"), g.var("change in L"))
+    for action in core.actions:
+        steps = [y - x for x, y in zip(core.symbols, near_seams(core, o.successor(core, action)), strict=True)]
+        if axes is not None:
+            steps = g.substitute(
+                [g.total(zip(map(Fraction, row), steps, strict=True)) for row in axes.tolist()], view.back
+            )
+        moved = difference(view.lyapunov, {z.symbol: dz for z, dz in zip(view.variables, steps, strict=True)})
+        conditions = near_seams(core, [*o.step_conditions(core, task, action, level, delta, L, change)])
+        roots += g.substitute([*conditions, change], view.back | {L: view.lyapunov, change: moved})
+    return roots
+
+
+def with_margin(
+    variables: Sequence[Variable], slack: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cells widened by `slack`, but not past the end of a range unless it is the seam of an angle."""
+    if not slack.any():
+        return low, high
+    least, most = np.array([(-np.inf, np.inf) if v.periodic else v.box for v in variables]).T
+    low, high = np.where(slack > 0, down(low - slack), low), np.where(slack > 0, up(high + slack), high)
+    return np.clip(low, least, most), np.clip(high, least, most)
+
+
+def pieces_of(disturbances: Sequence[Variable], parts: Sequence[int]) -> list[np.ndarray]:
+    """Boxes, each (disturbances, 2), that cover the ranges of the disturbances."""
+    parts = parts or [1] * len(disturbances)
+    require(len(parts) == len(disturbances) and min(parts, default=1) > 0, "the disturbances are cut wrongly")
+    require(math.prod(parts) <= MAX_PARTS, "the disturbances are cut into too many parts")
+    choices = []
+    for w, count in zip(disturbances, parts, strict=True):
+        low, high = w.box
+        require(count == 1 or abs(low) + abs(high) < 2**50, "an unbounded disturbance cannot be cut")
+        cuts = np.clip(np.linspace(low, high + w.integer, count + 1)[1:-1], low, high) if count > 1 else np.empty(0)
+        ends, starts = (np.floor(cuts) - 1, np.floor(cuts)) if w.integer else (cuts, cuts)
+        choices.append([pair for pair in zip([low, *starts], [*ends, high], strict=True) if pair[0] <= pair[1]])
+    return [np.reshape(box, (-1, 2)) for box in itertools.product(*choices)]
+
+
+def joined(low: np.ndarray, high: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each box of states, times the one box `rest`."""
+    more = np.broadcast_to(rest, (len(low), *rest.shape))
+    return np.hstack([low, more[..., 0]]), np.hstack([high, more[..., 1]])
+
+
+def flow_pieces(disturbances: Sequence[Variable], parts: Sequence[int]) -> list[np.ndarray]:
+    """As `pieces_of`, in a program's order. Only constants are cut: anything else may pass from part to part."""
+    require(
+        all(n == 1 or w.constant for w, n in zip(disturbances, parts, strict=False)), "a varying disturbance is cut"
+    )
+    order = sorted(range(len(disturbances)), key=lambda k: not disturbances[k].constant)
+    return [box[order] for box in pieces_of(disturbances, parts)]
+
+
+def offered(core: Core, masks: np.ndarray) -> tuple[list[Expr], np.ndarray]:
+    """For each distinct row of `masks`, the predicate that one of its actions is offered; and which row each has."""
+    rows, index = np.unique(masks, axis=0, return_inverse=True)
+    anys = [g.any_of(*(action.when for action, used in zip(core.actions, row, strict=True) if used)) for row in rows]
+    return [g.TRUE if is_tautology(test) else test for test in anys], index.reshape(-1)
+
+
+def _check_rows(
+    core: Core, task: Task, proof: TaskProof, disturbances: tuple[Variable, ...], low: np.ndarray, high: np.ndarray
+) -> None:
+    """`proof.cells` holds just the rows of these boxes."""
+    cells, view = proof.cells, frame(core, task, proof.level, proof.cells.axes)
+    inputs, whole = [v.symbol for v in (*view.variables, *disturbances)], pieces_of(disturbances, ())[0]
+    tests, index = offered(core, proof.descends)
+    tests = g.substitute(near_seams(core, [*tests, *(action.when for action in core.actions)]), view.back)
+    need, L, *truths = enclose(
+        [view.need, view.lyapunov, *tests], inputs, *(e.T for e in joined(low, high, whole)), len(inputs)
+    )
+    needed = need.possible
+    if "offered" not in proof.lemmas:
+        covered = np.array([truth.sure for truth in truths])[index, np.arange(len(index))]
+        require((covered | ~needed).all(), "some certified states are left without an action")
+    else:
+        require(proof.descends[:, list(proof.ruled)].all(), "some certified states are left without an action")
+    for a, truth in enumerate(truths[-len(core.actions) :] if task.require == "all" else ()):
+        require(
+            (proof.descends[:, a] | ~truth.possible | ~needed).all(),
+            f"{core.actions[a].name} does not descend everywhere",
+        )
+
+    keeps, least, most = (
+        np.ones(cells.keeps.shape, bool),
+        np.full(cells.keeps.shape, np.inf),
+        np.full(cells.keeps.shape, -np.inf),
+    )
+    delta = proof.least_delta
+    open_actions = [a for a in range(len(core.actions)) if a not in proof.ruled and cells.keeps[needed, a].any()]
+    if proof.method == "map" and open_actions:
+        roots = step_roots(core, task, view, cells.axes, proof.level, proof.delta)
+        for rest in pieces_of(disturbances, proof.parts):
+            chosen = [root for a in open_actions for root in roots[4 * a : 4 * a + 4]]
+            found = enclose(
+                chosen, inputs, *(ends.T for ends in joined(low, high, rest)), len(inputs), view.constraints
+            )
+            for a, kept, descends, enters, change in zip(open_actions, *(found[k::4] for k in range(4)), strict=True):
+                keeps[:, a] &= kept.sure | descends.sure
+                drop = np.where(
+                    enters.sure, np.inf, np.where(descends.sure, np.maximum(-change.high, delta), -change.high)
+                )
+                least[:, a], most[:, a] = np.minimum(least[:, a], drop), np.maximum(most[:, a], -change.low)
+    for a in open_actions if proof.method == "flow" else ():
+        plan, rows = program(core, task, core.actions[a], disturbances, derivative), cells.keeps[:, a] & needed
+        c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
+        for rest in flow_pieces(disturbances, proof.parts):
+            rest = np.vstack([np.zeros((len(plan.law.targets), 2)), rest])
+            run = Run(plan, proof.substeps, *joined(low[rows], high[rows], rest))
+            change, after = run.by_cell(*run.change)[1], run.by_cell(*run.after)[1]
+            keeps[rows, a] &= ~run.broken & ((change <= 0) | (after <= c) | (up(L.high[rows] + change) <= c))
+            least[rows, a], most[rows, a] = np.minimum(least[rows, a], -change), np.maximum(most[rows, a], -run.deepest)
+    least[:, list(proof.ruled)], most[:, list(proof.ruled)] = delta, np.inf
+    sound = (
+        keeps if cells.least is None or cells.most is None else keeps & (cells.least <= least) & (cells.most >= most)
+    )
+    for a, action in enumerate(core.actions):
+        wrong = np.flatnonzero(cells.keeps[:, a] & needed & ~sound[:, a])
+        require(
+            not len(wrong),
+            f"{action.name} does not do as stated on the cell from {low[wrong[:1]].tolist()} to {high[wrong[:1]].tolist()}",
+        )
+
+
+def jobs_for(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Variable, ...]) -> Iterator[Job]:
+    cells, view = proof.cells, frame(core, task, proof.level, proof.cells.axes)
+    low, high = leaves(cells.tree, view.variables)
+    bounds = [cells.keeps] if task.goal is None else [cells.keeps, cells.least, cells.most]
+    require(all(np.shape(b) == (len(low), len(core.actions)) for b in bounds), "the rows do not match the cells")
+    require(
+        cells.rank is None and cells.after is None and (task.goal or cells.least is None),
+        "the rows do not suit the task",
+    )
+    require(
+        cells.slack.shape == view.slack.shape and (cells.slack >= view.slack).all(),
+        "the margin of the cells is too small",
+    )
+    if cells.keeps[:, [a for a in range(len(core.actions)) if a not in proof.ruled]].any():
+        integrable = can_integrate(core) and task.decay is None and cells.axes is None and 0 < proof.substeps <= 4096
+        require(
+            core.time == "step" and core.samples == 1 if proof.method == "map" else integrable,
+            "the method does not suit the model",
+        )
+    low, high = with_margin(view.variables, cells.slack, low, high)
+    size = 2000 * len(core.actions) if proof.method == "map" else 10_000
+    for part in batches(len(low), size):
+        rows = {
+            name: None if (column := getattr(cells, name)) is None else column[part]
+            for name in ("keeps", "least", "most")
+        }
+        piece = replace(
+            proof,
+            cells=replace(cells, tree=cells.tree.whole(low[0], high[0]), **rows),
+            lemmas=dict.fromkeys(proof.lemmas),
+        )
+        yield partial(_check_rows, core, task, piece, disturbances, low[part], high[part])

@@ -1,0 +1,247 @@
+"""The validated flow, in numpy. docs/checker.md derives the step.
+
+A piece is a set of points (coordinates, loose disturbances, tally): those of a box that also lie in a zonotope,
+middle + generators @ t + slack with every |t_j| <= 1. Arrays hold one piece in each column.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeagent.check.arithmetic import EPS, TINY, Form, down, enclose, middle_of, up
+from safeagent.model import graph as g
+from safeagent.model.graph import Expr
+from safeagent.model.program import Program, Stage
+
+AGES = 4  # For how many steps an error stays a generator.
+MIDDLE, SLACK, GENERATORS = range(3)
+
+
+class Pieces(NamedTuple):
+    tags: np.ndarray  # (5, pieces): the cell, then the last branch and the number of switches of the law and the jump.
+    low: np.ndarray
+    high: np.ndarray
+    zonotope: np.ndarray  # (coordinates, 2 + generators, pieces)
+    ranged: np.ndarray  # The path has stayed within the ranges.
+
+    def take(self, chosen: Any) -> "Pieces":
+        return Pieces(*(array[..., chosen].copy() for array in self))
+
+
+def _hull(row: np.ndarray, low: Any, high: Any) -> tuple[Any, Any]:
+    radius = abs(row[SLACK:]).sum(0) * (1 + EPS * len(row))
+    return np.fmax(low, down(row[MIDDLE] - radius)), np.fmin(high, up(row[MIDDLE] + radius))
+
+
+def _boxed(low: np.ndarray, high: np.ndarray, columns: int) -> np.ndarray:
+    zonotope = np.zeros((len(low), columns, low.shape[1]))
+    zonotope[:, MIDDLE], zonotope[:, SLACK] = middle_of(low, high)
+    return zonotope
+
+
+class Run:
+    """One action from boxes of coordinates. With `refute`, it looks for paths that surely fail, not surely succeed.
+
+    Afterwards `broken` marks the cells that are not shown to be admissible (with `refute`: not shown to fail), and
+    `pieces`, `change` and `after` describe what is left outside the goal.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self, program: Program, substeps: int, low: np.ndarray, high: np.ndarray, refute: bool = False
+    ) -> None:
+        self.program, self.refute, self.broken = program, refute, np.zeros(len(low), bool)
+        self.inputs = [v.symbol for v in (*program.coordinates, *program.loose)]
+        self.symbols, self.deepest = len(program.coordinates), np.full(len(low), np.inf)
+        low, high = (np.vstack([ends.T, np.zeros(len(ends))]) for ends in (low, high))
+        zonotope = _boxed(low, high, GENERATORS + self.symbols + AGES * program.states)
+        for k in range(self.symbols):
+            zonotope[k, GENERATORS + k], zonotope[k, SLACK] = zonotope[k, SLACK], 0
+        tags = np.zeros((5, low.shape[1]), int)
+        tags[0] = np.arange(low.shape[1])
+        p = self.pieces = Pieces(tags, low, high, zonotope, np.full(low.shape[1], bool(program.field)))
+        (start,), scale = self._enclose([-program.remainder], p.low, p.high)
+        self._assign(p, -1, self._image(start, scale, 1, p.zonotope, 0 * p.zonotope[-1]), start.low, start.high)
+        steps = substeps if program.field else 1
+        for sample in range(program.samples):
+            self._branch(program.law, 1)
+            for substep in range(steps):
+                self._age(sample * steps + substep)
+                if program.field:
+                    self._advance(float(program.period / substeps))
+            self._branch(program.jump, 3)
+            self._test(sample == program.samples - 1)
+            if not self.pieces.tags.size:
+                break
+
+    def _enclose(self, roots: Sequence[Expr], low: np.ndarray, high: np.ndarray) -> tuple[list[Any], list[Form]]:
+        """The roots on a box, and the forms of its inputs, which give the scale of the slopes."""
+        values = enclose([*roots, *self.inputs[: self.symbols]], self.inputs, low, high, self.symbols)
+        return values[: len(roots)], values[len(roots) :]
+
+    def _image(self, f: Form, scale: list[Form], step: float, source: np.ndarray, base: np.ndarray) -> np.ndarray:
+        """base + step * (the affine form f, taken at the zonotope `source`)."""
+        row, size = np.zeros_like(base), f.size
+        row[MIDDLE], row[SLACK] = f.centre, f.error
+        for k, x in enumerate(scale):
+            if f.slopes[k].any():
+                gain, moved = np.where(f.slopes[k] != 0, f.slopes[k] / x.slopes[k], 0), source[k].copy()
+                moved[MIDDLE] -= x.centre
+                term = gain * moved
+                term[SLACK] = abs(term[SLACK]) + TINY * x.slopes[k]
+                row, size = row + term, size + (abs(gain) + TINY) * abs(moved).sum(0)
+        row = base + step * row
+        row[SLACK] += EPS * (1 + len(scale) / 4) * (abs(base).sum(0) + step * size) + TINY
+        return row
+
+    def _assign(self, p: Pieces, k: int, row: np.ndarray, low: Any, high: Any) -> None:
+        p.zonotope[k], (p.low[k], p.high[k]) = row, _hull(row, low, high)
+
+    def _add(self, p: Pieces, k: int, f: Form, scale: list[Form], step: float, source: np.ndarray) -> None:
+        ends = down(p.low[k] + down(step * f.low)), up(p.high[k] + up(step * f.high))
+        self._assign(p, k, self._image(f, scale, step, source, p.zonotope[k]), *ends)
+
+    def _settle(self, p: Pieces, sure: Any, possible: Any) -> np.ndarray:
+        """Judge a condition of admissibility, and say which pieces go on."""
+        if not self.refute:
+            self.broken[p.tags[0, ~sure]] = True
+            return ~self.broken[p.tags[0]] & (p.low <= p.high).all(0)
+        return possible & (p.low <= p.high).all(0)
+
+    def _guard(self, p: Pieces, gap: Form, scale: list[Form]) -> None:
+        """Shrink each box to where gap <= 0 is possible."""
+        reach = abs(gap.slopes).sum(0)
+        spare = gap.error + reach - gap.centre + EPS * (len(scale) + 2) * gap.size
+        for k, (slope, x) in enumerate(zip(gap.slopes, scale, strict=True)):
+            extent = (up(spare / abs(slope)) - (1 - EPS)) * x.slopes[k] + EPS * abs(x.centre) + TINY
+            p.low[k] = np.where(slope < 0, np.fmax(p.low[k], down(x.centre - extent)), p.low[k])
+            p.high[k] = np.where(slope > 0, np.fmin(p.high[k], up(x.centre + extent)), p.high[k])
+
+    def _within(
+        self, p: Pieces, guards: Sequence[Expr], values: dict[Expr, Any], scale: list[Form], keep: Any
+    ) -> Pieces:
+        keep = np.all([keep, *(values[guard].possible for guard in guards)], axis=0)
+        part, scale = p.take(keep), [Form(*(a[..., keep] for a in x)) for x in scale]
+        for guard in guards if keep.any() else ():
+            self._guard(part, Form(*(a[..., keep] for a in values[guard.args[0]])), scale)
+        return part.take((part.low <= part.high).all(0))
+
+    def _branch(self, stage: Stage, tag: int) -> None:
+        if not stage.branches:
+            return
+        p, guards = self.pieces, [guard for branch in stage.branches for guard in branch.guards]
+        roots = list(dict.fromkeys([stage.require, stage.gain, *guards, *(guard.args[0] for guard in guards)]))
+        found, scale = self._enclose(roots, p.low, p.high)
+        if stage.gain is not g.ZERO:
+            self._add(p, -1, found[1], scale, 1, p.zonotope)
+        keep, parts = self._settle(p, *found[0]), []
+        labels = list(dict.fromkeys(branch.values for branch in stage.branches))
+        for branch in stage.branches:
+            parts.append(part := self._within(p, branch.guards, dict(zip(roots, found, strict=True)), scale, keep))
+            if part.tags.size:
+                forms, narrowed = self._enclose(branch.values, part.low, part.high)
+                rows = [self._image(f, narrowed, 1, part.zonotope, np.zeros_like(part.zonotope[0])) for f in forms]
+                for k, row, f in zip(stage.targets, rows, forms, strict=True):
+                    self._assign(part, k, row, f.low, f.high)
+                part.tags[tag + 1] += part.tags[tag] != labels.index(branch.values)
+                part.tags[tag] = labels.index(branch.values)
+        p = Pieces(*(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)))
+        p = p.take(np.lexsort(p.tags))
+        p = p.take((p.low <= p.high).all(0))
+        # Pieces with equal tags become the box around them.
+        first = np.flatnonzero(np.diff(p.tags, prepend=-1).any(0))
+        merged, several = p.take(first), np.diff(first, append=p.tags.shape[1]) > 1
+        if several.any():
+            merged.low[:], merged.high[:] = np.minimum.reduceat(p.low, first, 1), np.maximum.reduceat(p.high, first, 1)
+            merged.ranged[:] = np.logical_and.reduceat(p.ranged, first)
+            merged.zonotope[..., several] = _boxed(merged.low[:, several], merged.high[:, several], p.zonotope.shape[1])
+        self.pieces = merged
+
+    def _age(self, turn: int) -> None:
+        """Box the oldest generators, and put each state's error in their place."""
+        zonotope, n = self.pieces.zonotope, self.program.states
+        oldest = GENERATORS + self.symbols + turn % AGES * n
+        zonotope[:, SLACK] = (zonotope[:, SLACK] + abs(zonotope[:, oldest : oldest + n]).sum(1)) * (1 + EPS * n)
+        zonotope[:, oldest : oldest + n] = 0
+        for k in range(n):
+            zonotope[k, oldest + k], zonotope[k, SLACK] = zonotope[k, SLACK], 0
+
+    def _advance(self, h: float) -> None:
+        program, p, n = self.program, self.pieces, self.program.states
+        moving = [k for k in range(n) if program.field[k] is not g.ZERO]
+        goal = program.interrupts if self.refute else g.FALSE
+        low, high = p.low.copy(), p.high.copy()
+        for attempt in range(6):  # No solution leaves a box B if x + [0, h] f(B) is strictly inside it.
+            (*f, along, stays, entered), scale = self._enclose(
+                [*program.field, program.along, program.stays, goal], low, high
+            )
+            slow, fast = (np.reshape([f[k][side] for k in moving], (len(moving), low.shape[1])) for side in (0, 1))
+            least, most = (
+                down(p.low[moving] + down(h * np.minimum(slow, 0))),
+                up(p.high[moving] + up(h * np.maximum(fast, 0))),
+            )
+            enclosed = ((least > low[moving]) & (most < high[moving])).all(0)
+            if enclosed.all():
+                break
+            pad = 0.25 * h * np.maximum(-slow, fast) * (1 + attempt) + 16 * EPS * (abs(least) + abs(most)) + 16 * TINY
+            low[moving], high[moving] = (
+                np.where(enclosed, low[moving], least - pad),
+                np.where(enclosed, high[moving], most + pad),
+            )
+        first, second = p.zonotope.copy(), p.zonotope.copy()
+        for k in moving:
+            middle, radius = middle_of(f[k].low, f[k].high)
+            first[k, SLACK] = up(first[k, SLACK] + h / 3 * radius + EPS * (abs(first[k, MIDDLE]) + h * abs(middle)))
+            first[k, MIDDLE] += h / 3 * middle
+        for k in moving:
+            second[k] = self._image(f[k], scale, h / 2, first, second[k])
+        for k in [*moving, -1] if program.field[-1] is not g.ZERO else moving:
+            self._add(p, k, f[k], scale, h, second)
+        p.ranged[:] &= stays.sure
+        if self.refute:  # A path that is undefined somewhere fails anyway, so the enclosure may assume it is not.
+            self.broken[p.tags[0, ~enclosed | entered.possible]] = True
+            along = self._enclose([program.allowed], p.low, p.high)[0][0]
+        self.pieces = p.take(self._settle(p, enclosed & along.sure, along.possible))
+
+    def _test(self, last: bool) -> None:
+        program, p = self.program, self.pieces
+        outside = [part for part in g.conjuncts(g.negate(program.goal)) if g.is_atom(part)]
+        roots = [
+            program.after,
+            program.goal,
+            program.in_range,
+            program.remainder,
+            *outside,
+            *(a.args[0] for a in outside),
+        ]
+        found, scale = self._enclose(roots, p.low, p.high)
+        after, goal, in_range, remainder = found[:4]
+        keep = self._settle(p, *after)
+        if self.refute:
+            self.broken[p.tags[0, keep & goal.possible]] = True
+        ends = down(remainder.low + p.low[-1]), up(remainder.high + p.high[-1])
+        change = _hull(self._image(remainder, scale, 1, p.zonotope, p.zonotope[-1]), *ends)
+        np.minimum.at(self.deepest, p.tags[0], change[0])
+        if last:  # Carry what was measured on each piece through the cut that follows.
+            (L,), _ = self._enclose([program.lyapunov], p.low, p.high)
+            level = _hull(self._image(L, scale, 1, p.zonotope, np.zeros_like(p.zonotope[0])), L.low, L.high)
+            p = p._replace(tags=np.vstack([p.tags, np.arange(len(keep))]))
+        p = self.pieces = self._within(p, outside, dict(zip(roots, found, strict=True)), scale, keep & ~goal.sure)
+        if last:
+            left = p.tags[-1]
+            keep = self._settle(p, in_range.sure[left] | p.ranged, in_range.possible[left])
+            self.pieces, self.change, self.after = (
+                p.take(keep),
+                np.array(change)[:, left[keep]],
+                np.array(level)[:, left[keep]],
+            )
+        else:
+            self.change = self.after = np.empty((2, 0))
+
+    def by_cell(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The hull, for each cell, of intervals on its pieces. It is [inf, -inf] where none is left."""
+        least, most = np.full(len(self.broken), np.inf), np.full(len(self.broken), -np.inf)
+        np.minimum.at(least, self.pieces.tags[0], low)
+        np.maximum.at(most, self.pieces.tags[0], high)
+        return least, most

@@ -1,0 +1,57 @@
+"""Exact linear algebra: changes of axes, and definiteness by LDL^T."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+from flint import fmpq, fmpq_mat
+
+from safeagent.certificate import InvalidCertificate
+from safeagent.model import graph as g
+from safeagent.model.core import Variable
+from safeagent.model.graph import Expr
+
+
+def rotated(variables: Sequence[Variable], axes: np.ndarray) -> tuple[tuple[Variable, ...], dict[Expr, Expr]]:
+    """Variables z = axes @ x whose ranges cover those of x, and each x in terms of them."""
+    n = len(variables)
+    if (
+        axes.shape != (n, n)
+        or not np.isfinite(axes).all()
+        or any(x.integer or math.isinf(x.box[1] - x.box[0]) for x in variables)
+    ):
+        raise InvalidCertificate("a change of axes needs a square matrix, and real variables with finite ranges.")
+    matrix = fmpq_mat(n, n, [fmpq(*entry.as_integer_ratio()) for entry in axes.ravel().tolist()])
+    if matrix.det() == 0:
+        raise InvalidCertificate("a change of axes is singular.")
+    new = []
+    for k, row in enumerate(axes.tolist()):
+        ends = [
+            sorted(Fraction(entry) * Fraction(end) for end in x.box) for entry, x in zip(row, variables, strict=True)
+        ]
+        new.append(Variable(f"axis {k}", *(g.const(sum(side)) for side in zip(*ends, strict=True))))
+    back = [
+        g.total((Fraction(int(w.p), int(w.q)), z.symbol) for w, z in zip(row, new, strict=True))
+        for row in matrix.inv().tolist()
+    ]
+    return tuple(new), {x.symbol: value for x, value in zip(variables, back, strict=True)}
+
+
+def pivots(low: Sequence[Sequence[Fraction]], high: Sequence[Sequence[Fraction]]) -> list[Fraction] | None:
+    """The pivots of a matrix below every symmetric M with low <= M <= high, or None if it is not semidefinite.
+
+    The middle matrix less the row sums of the radii on its diagonal is such a matrix, by Gershgorin's theorem.
+    """
+    n = len(low)
+    a = [[(low[i][j] + high[i][j]) / 2 for j in range(n)] for i in range(n)]
+    for i in range(n):
+        a[i][i] -= sum(high[i][j] - low[i][j] for j in range(n)) / 2
+    for k in range(n):
+        if a[k][k] < 0 or (a[k][k] == 0 and any(a[k][k:])):
+            return None
+        for i in range(k + 1, n):
+            if a[i][k]:
+                factor = a[i][k] / a[k][k]
+                a[i] = [x - factor * y for x, y in zip(a[i], a[k], strict=True)]
+    return [a[k][k] for k in range(n)]

@@ -1,0 +1,77 @@
+"""Confirm a counterexample, in the same arithmetic that confirms a proof."""
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from safeagent.check import obligations as o
+from safeagent.check.derivative import derivative
+from safeagent.check.flow import Run
+from safeagent.check.obligations import Obligation
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Action, Core, Task, Variable
+from safeagent.model.graph import Expr
+from safeagent.model.program import can_integrate, program, within_limits
+
+Point = Mapping[Expr, Fraction]
+
+
+def _satisfies(variables: Sequence[Variable], point: Point, predicate: Expr) -> bool:
+    whole = all(point[v.symbol].denominator == 1 for v in variables if v.integer)
+    return whole and exact.holds(g.all_of(predicate, *(v.contains() for v in variables)), point) is True
+
+
+def refutes(ob: Obligation, point: Point) -> bool:
+    return _satisfies(ob.variables, point, g.negate(ob.statement))
+
+
+def needs_action(core: Core, task: Task, level: Fraction | None, point: Point) -> bool:
+    return _satisfies(core.states, point, g.all_of(task.defined, o.in_need(core, task, level)))
+
+
+def defeats(
+    core: Core, task: Task, action: Action, level: Fraction | None, disturbances: tuple[Variable, ...], point: Point, substeps: int
+) -> str | None:  # fmt: skip
+    """Why `action` surely fails from `point`, which also holds a value for each disturbance. None if it may not.
+
+    `level` may be any number at or above the true one.
+    """
+    if not _satisfies(disturbances, point, g.TRUE):
+        return None
+    if exact.holds(action.when, point) is False:
+        return "is not offered"
+    if exact.holds(g.all_of(within_limits(core, action), *core.closed(action, [core.defined])), point) is False:
+        return "is undefined, or asks for an input beyond its limits"
+    delta = None if task.goal is None else task.min_drop
+    too_little = "leaves the certified region" if delta is None else f"lowers L by less than {float(delta):g}"
+    if task.decay is not None and core.time == "continuous":
+        L = task.lyapunov or g.ZERO
+        rate = derivative(L, dict(zip(core.symbols, core.closed(action, core.dynamics), strict=True)))
+        if exact.holds(g.lt(-rate, task.decay * L), point) and not any(n.op == "ite" for n in g.order([rate])):
+            return "lets L decay too slowly"
+    if core.time == "step" and core.samples == 1:
+        step = o.step_conditions(
+            core, task, action, level, delta, task.lyapunov or g.ZERO, o.change_of(core, task, action)
+        )
+        if exact.holds(step.descends, point) is not False:
+            return None
+        after = core.at(o.successor(core, action), [g.all_of(task.safe, g.any_of(task.goal or g.FALSE, core.in_range))])
+        return "leaves the safe set or the ranges" if exact.holds(after[0], point) is False else too_little
+    if not can_integrate(core):
+        return None
+    plan = program(core, task, action, disturbances, derivative)
+    ends = np.array([exact.bounds(g.const(point.get(v.symbol, 0))) for v in (*plan.coordinates, *plan.loose)])
+    run = Run(plan, substeps, ends[None, :, 0], ends[None, :, 1], refute=True)
+    if run.broken[0]:
+        return None
+    if not run.pieces.tags.size:
+        return "leaves the safe set or the ranges, or the limits of an input"
+    c = o.level_of(task, level)
+    fails = (
+        run.change[0] > -exact.float_below(delta)
+        if delta
+        else run.after[0] > (np.inf if c is None else exact.bounds(c)[1])
+    )
+    return too_little if fails.all() else None

@@ -1,0 +1,126 @@
+"""Pointwise conditions under which an action does its job on the whole certified region."""
+
+from fractions import Fraction
+
+from safeagent.check import obligations as o
+from safeagent.check.obligations import Obligation, obligation
+from safeagent.model import algebra
+from safeagent.model import graph as g
+from safeagent.model.branches import branches, unkinked, uses
+from safeagent.model.calculus import Derivative, differentiable
+from safeagent.model.core import Action, Core, Task, Variable, apparent, seen
+from safeagent.model.graph import TRUE, ZERO, Expr
+from safeagent.model.program import within_limits
+
+GROWTH = 10**6
+
+
+def rule(
+    core: Core, task: Task, action: Action, level: Fraction | None, delta: Fraction | None,
+    disturbances: tuple[Variable, ...], derivative: Derivative,
+) -> dict[str, Obligation] | None:  # fmt: skip
+    """Obligations that make `action` descend, or keep if `delta` is None. None if no such rule applies."""
+    if core.time == "step" and core.samples == 1:
+        step = o.step_conditions(
+            core, task, action, level, delta, task.lyapunov or ZERO, o.change_of(core, task, action)
+        )
+        given = [o.in_need(core, task, level), action.when]
+        return {
+            f"part {k}": obligation((*core.states, *disturbances), given, part)
+            for k, part in enumerate(g.conjuncts(step.descends))
+        }
+    if core.time == "continuous" and core.reset == core.symbols:
+        return _continuous(core, task, action, level, delta, (*core.states, *disturbances), derivative)
+    return None
+
+
+def _relaxed(predicate: Expr, op: str) -> Expr:
+    """With "le", a closed set that contains the predicate's; with "lt", an open set inside it."""
+    return g.substitute([predicate], {atom: g.atom(op, atom.args[0]) for atom in g.atoms(predicate)})[0]
+
+
+def _continuous(
+    core: Core, task: Task, action: Action, level: Fraction | None, delta: Fraction | None,
+    variables: tuple[Variable, ...], derivative: Derivative,
+) -> dict[str, Obligation] | None:  # fmt: skip
+    """L falls, and each wall of the region is either out of reach or crossed inward only (Nagumo's argument).
+
+    A Filippov velocity is a mixture of the branches whose closures meet at the state. So a bound on a rate is asked
+    of every branch of the field, against every branch of the function, wherever both closures meet.
+    """
+    L, c, walls = task.lyapunov or ZERO, o.level_of(task, level), g.all_of(core.in_range, task.safe)
+    *f, defined = g.substitute([*core.dynamics, core.defined], {v: x for x, v in apparent(core.states).items()})
+    loop = core.closed(action, f)
+    # Filippov's solutions ignore the field on a hyperplane, unless the system is confined to it.
+    moving = [
+        s.symbol for s, v in zip(core.states, loop, strict=True) if v is not ZERO and not s.saturate and not s.integer
+    ]
+    fields = branches(loop, moving)
+    if uses([L, walls], "ite", "floor") or uses(loop, "floor") or any(uses(b.values, "ite") for b in fields):
+        return None
+    outside = g.negate(task.goal or g.FALSE)
+    near = [_relaxed(o.region(core, task, level), "le"), outside]
+    lawful = g.all_of(within_limits(core, action), *core.closed(action, [defined]), task.defined)
+    found = {"limits": obligation(variables, near, lawful)}
+    if unbounded := [(s.symbol, v) for s, v in zip(core.states, loop, strict=True) if s.low is None or s.high is None]:
+        growth = g.total((1, x * v - GROWTH * x**2) for x, v in unbounded)  # No escape in finite time.
+        for k, branch in enumerate(branches([growth], moving)):
+            found[f"growth {k}"] = obligation(
+                variables, [*near, *(_relaxed(t, "le") for t in branch.guards)], g.le(branch.values[0], GROWTH)
+            )
+
+    def falls(name: str, function: Expr, given: list[Expr], op: str, margin: Expr) -> bool:
+        pieces = branches([unkinked(function)], core.symbols)
+        for i, piece in enumerate(pieces):
+            (smooth,), on_piece = piece.values, [*given, *(_relaxed(guard, "le") for guard in piece.guards)]
+            found[f"{name} smooth {i}"] = obligation(variables, on_piece, differentiable(smooth))
+            for j, field in enumerate(fields):
+                rate = derivative(smooth, dict(zip(core.symbols, field.values, strict=True)))
+                guards = [_relaxed(guard, "le") for guard in field.guards]
+                found[f"{name} {i} {j}"] = obligation(
+                    variables, on_piece + guards, TRUE if rate is ZERO is margin else g.atom(op, rate + margin)
+                )
+            # A limit holds a state still, or its velocity at zero. That must not raise the rate.
+            for state, sign, limit in limits_of(core):
+                held = core.symbols[[s.name for s in core.states].index(state.stops or state.name)]
+                slope = sign * derivative(smooth, {held: g.ONE})
+                *there, slope = g.substitute([*on_piece, slope], {held: ZERO} | {state.symbol: limit})
+                found[f"{name} held {i} {state.name} {sign}"] = obligation(variables, there, g.le(-slope))
+        return not any(uses(piece.values, "ite") for piece in pieces)
+
+    possible = True
+    if delta is not None or task.decay is not None:
+        margin = g.const(delta / core.duration) if delta is not None else (task.decay or 0) * L
+        possible = falls("rate", L, near, "le", margin)
+    if delta is None and c is not None:  # L does not rise in a band just outside the region.
+        band = [_relaxed(walls, "le"), g.le(c, L), g.le(L, c + g.call("abs", c) / 2**20 + Fraction(1, 2**40))]
+        possible &= falls("level", L, band, "le", ZERO)
+        found["limits in the band"] = obligation(variables, band, lawful)
+    for k, wall in enumerate(g.conjuncts(walls)):
+        if g.is_atom(wall):
+            possible &= falls(f"wall {k}", wall.args[0], [*near, g.le(-wall.args[0])], "lt", ZERO)
+        else:
+            found[f"wall {k}"] = obligation(variables, near, _relaxed(wall, "lt"))
+    for state in core.states:  # What jumps at the seam of an angle must stay away from it.
+        if state.periodic and seen([state], [L, walls]) != [L, walls]:
+            found[f"seam {state.name}"] = obligation(variables, near, _relaxed(state.contains(), "lt"))
+    for state, sign, limit in limits_of(core):
+        if state.stops is not None:  # An impact leaves the state within the walls, and L no higher.
+            velocity = core.symbols[[s.name for s in core.states].index(state.stops)]
+            speed = loop[core.states.index(state)]  # The joint moves as its velocity says: at some multiple of it.
+            pace = derivative(speed, {velocity: g.ONE})
+            possible &= algebra.identical(speed, pace * velocity)
+            found[f"pace {state.name}"] = obligation(variables, [], g.lt(-pace))
+            stopped, inside = g.substitute([L, walls], {velocity: ZERO})
+            *there, calm, inside = g.substitute(
+                [*near, g.le(-sign * velocity), g.le(stopped, L), inside], {state.symbol: limit}
+            )
+            found[f"impact {state.name} {sign}"] = obligation(variables, there, calm)
+            found[f"impact walls {state.name} {sign}"] = obligation(variables, there, inside)
+    return found if possible else None
+
+
+def limits_of(core: Core) -> list[tuple[Variable, int, Expr]]:
+    """Each limit at which a state saturates, with the direction in which it is met."""
+    ends = [(s, sign, end) for s in core.states if s.saturate for sign, end in ((-1, s.low), (1, s.high))]
+    return [(state, sign, end) for state, sign, end in ends if end is not None]

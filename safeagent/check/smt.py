@@ -1,0 +1,109 @@
+"""Obligations as z3 formulas. Each transcendental value is an unknown with a few true facts about it.
+
+So "unsat" proves an obligation, while "sat" is only a hint at a counterexample.
+"""
+
+from fractions import Fraction
+from functools import reduce
+from typing import Any, NamedTuple
+
+import z3
+
+from safeagent.check.obligations import Obligation
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.graph import Expr
+
+PROVING_EFFORT = 20_000_000  # In z3's own units of work.
+CHECKING_EFFORT = 20 * PROVING_EFFORT
+
+
+class Answer(NamedTuple):
+    holds: bool
+    hint: tuple[Fraction, ...] | None  # Values of the variables, if z3 found some.
+
+
+def _exactly(op: str, t: Any, x: Any, context: Any) -> Any:
+    """That t = op(x), wherever that is defined."""
+    real, pi = z3.RealSort(context), z3.Real("real.pi", context)
+    sin, cos, exp = (z3.Function(name, real, real) for name in ("sin", "cos", "exp"))
+    if op in ("asin", "atan"):
+        inverse = z3.And(-pi <= 2 * t, 2 * t <= pi, sin(t) == (x if op == "asin" else x * cos(t)))
+        return z3.Or(x * x > 1, inverse) if op == "asin" else inverse
+    if op in ("log", "tanh"):
+        return z3.Or(x <= 0, exp(t) == x) if op == "log" else t * (exp(2 * x) + 1) == exp(2 * x) - 1
+    return t == (pi if op == "pi" else {"sin": sin, "cos": cos, "exp": exp}[op](x))
+
+
+def translate(ob: Obligation, relax: bool = True) -> tuple[Any, list[Any]]:
+    """A solver that holds the negated obligation, and its variables v0, v1, ...
+
+    Without `relax`, transcendental values are written exactly, through functions named sin, cos, exp and real.pi.
+    """
+    context = z3.Context()
+    solver, fresh = z3.Solver(ctx=context), {}
+    names = {v.symbol: (z3.Int if v.integer else z3.Real)(f"v{k}", context) for k, v in enumerate(ob.variables)}
+
+    def number(value: Any) -> Any:
+        return z3.RealVal(str(Fraction(value)), context)
+
+    def unknown(node: Expr) -> Any:
+        return fresh.setdefault(node, z3.Real(f"t{len(fresh)}", context))
+
+    def visit(node: Expr, args: list[Any]) -> Any:
+        x, y = (args[0], args[-1]) if args else (None, None)
+        match node.op:
+            case "var":
+                return z3.ToReal(names[node]) if node.integer else names[node]
+            case "const":
+                return number(node.data)
+            case "sum":
+                return sum((number(w) * a for w, a in zip(node.data[1], args, strict=True)), number(node.data[0]))
+            case "mul" | "pow":
+                return reduce(lambda a, b: a * b, args * (node.data or 1))
+            case "abs" | "min" | "max":
+                return z3.If(x < 0, -x, x) if node.op == "abs" else z3.If(x < y if node.op == "min" else x > y, x, y)
+            case "floor":
+                return z3.ToReal(z3.ToInt(x))
+            case "ite":
+                return z3.If(*args)
+            case "le" | "lt":
+                return x <= 0 if node.op == "le" else x < 0
+            case "and" | "or":
+                return (z3.And if node.op == "and" else z3.Or)(args) if args else z3.BoolVal(node.op == "and", context)
+        t = unknown(node)
+        if node.op in ("inv", "sqrt"):  # Where they are undefined, these are free.
+            solver.add(z3.Or(x == 0, t * x == 1) if node.op == "inv" else z3.Or(x < 0, z3.And(t >= 0, t * t == x)))
+        elif not relax:
+            solver.add(_exactly(node.op, t, x, context))
+        elif node.constant and abs((ends := exact.bounds(node))[1] - ends[0]) < 1e300:
+            solver.add(number(ends[0]) <= t, t <= number(ends[1]))
+        elif node.op in ("sin", "cos"):
+            s, c = (unknown(g.call(op, node.args[0])) for op in ("sin", "cos"))
+            solver.add(s * s + c * c == 1, s * s <= x * x, z3.Or(x * x >= 9, x == 0, s * x > 0))
+        elif node.op in ("tanh", "atan"):
+            solver.add(t * t < (1 if node.op == "tanh" else 3), t * t <= x * x, z3.Or(x == 0, t * x > 0))
+        elif node.op in ("exp", "log"):
+            solver.add(
+                z3.And(t > 0, t >= 1 + x, t * (1 - x) <= 1)
+                if node.op == "exp"
+                else z3.Or(x <= 0, z3.And(t <= x - 1, t * x >= x - 1))
+            )
+        return t
+
+    solver.add(*g.fold([*(v.contains() for v in ob.variables), *ob.given, g.negate(ob.show)], visit))
+    return solver, list(names.values())
+
+
+def decide(ob: Obligation, effort: int, seconds: float | None = None) -> Answer:
+    solver, names = translate(ob)
+    solver.set(rlimit=effort)
+    if seconds is not None:
+        solver.set(timeout=max(1, int(min(seconds, 1e6) * 1000)))
+    if (result := solver.check()) != z3.sat:
+        if result == z3.unknown and "keyboard" in solver.reason_unknown():
+            raise KeyboardInterrupt
+        return Answer(result == z3.unsat, None)
+    values = [solver.model().eval(name, model_completion=True) for name in names]
+    values = [value.approx(40) if z3.is_algebraic_value(value) else value for value in values]
+    return Answer(False, tuple(Fraction(v.as_long()) if z3.is_int_value(v) else v.as_fraction() for v in values))

@@ -1,0 +1,30 @@
+"""A certificate's pointwise obligations as SMT-LIB files, for other solvers."""
+
+import json
+import re
+from pathlib import Path
+
+from safeagent.certificate import Certificate
+from safeagent.check import smt
+from safeagent.check.derivative import derivative
+from safeagent.check.statements import statements
+from safeagent.model import graph as g
+from safeagent.model.lowering import lower
+from safeagent.model.storage import write_atomically
+
+# Solvers with transcendental functions, such as cvc5, know these names. z3 had to declare them.
+_BUILT_IN = re.compile(r"\(declare-fun (sin|cos|exp|real\.pi) .*\n")
+
+
+def export(certificate: Certificate, folder: str | Path) -> list[Path]:
+    """Write one file for each obligation that is not true on its face. Each is unsatisfiable if that holds."""
+    core, paths = lower(certificate.formulation.document, derivative), []
+    for label, ob, _ in statements(core, certificate):
+        if ob.show is not g.TRUE:
+            # json.dumps keeps a user's names on one line, inside the comment.
+            names = {f"v{k}": variable.name for k, variable in enumerate(ob.variables)}
+            head = f"; {json.dumps(label)}\n; variables: {json.dumps(names)}\n(set-logic ALL)\n"
+            text = _BUILT_IN.sub("", smt.translate(ob, relax=False)[0].sexpr())
+            paths.append(Path(folder) / f"obligation-{len(paths) + 1:03}.smt2")
+            write_atomically(paths[-1], f"{head}{text}(check-sat)\n".encode())
+    return paths

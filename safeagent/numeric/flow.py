@@ -1,0 +1,367 @@
+"""The validated flow: where an action can take every state of a box, and how L changes on the way.
+
+One step of length h first finds a box B that the solution cannot leave, and an affine form g of the field f on B.
+Averaging x' = f twice, with F the range of f on B, gives
+
+    x(h)  in  x + h g(x + h/2 g(x + h/3 F)).
+
+This needs no derivative of f, so it holds for kinks, for disturbances that vary in time, and for Filippov's
+solutions. Where a held law switches, the set is cut into pieces, one for each branch; pieces are merged again
+only if they are on the same branch after the same number of switches.
+"""
+
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeagent.model import graph as g
+from safeagent.model.program import Program, Stage
+from safeagent.numeric import zonotope as z
+from safeagent.numeric.affine import EPS, HIGH, INF, LOW, SLOPE, down, middle_of, row, run, up, workspace
+from safeagent.numeric.enclose import fill
+from safeagent.numeric.jit import inline, kernel
+from safeagent.numeric.lanes import LANES, larger, load, smaller, some, spread, store, where
+from safeagent.numeric.tape import CONST, FIRST, OP, TINY, Tape, cost, record
+from safeagent.numeric.zonotope import Layout
+
+MAX_PIECES = 96  # For all lanes together.
+MAX_PIECES_EACH = 16
+
+# The rows of a result, before the box that the action ends in.
+FAILED, DOOMED, TOUCHED, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST, STEPS, END = range(10)
+# The roots of the tapes for the field (after the rates) and for the tests (before the comparisons of "not goal").
+ALONG, STAYS, ALLOWED = -3, -2, -1
+AFTER, GOAL, IN_RANGE, REMAINDER, LYAPUNOV, OUTSIDE = range(6)
+
+
+class _Stage(NamedTuple):
+    tape: Tape  # Root 0 is what the stage requires, and root 1 what the tally gains.
+    targets: np.ndarray
+    guards: np.ndarray  # (branches, most guards) roots, padded with 0.
+    values: np.ndarray  # (branches, targets) roots.
+    labels: np.ndarray  # Equal for branches with equal values.
+
+
+class Outcome(NamedTuple):
+    """For each box, over all of its states that start safe and in range. Bounds hold where `admissible` does."""
+
+    admissible: np.ndarray
+    doomed: np.ndarray  # A hint only: some path was seen to be inadmissible.
+    touched: np.ndarray  # Some path may have entered the goal.
+    # Over the paths that end outside the goal; low > high if there is none.
+    change_low: np.ndarray
+    change_high: np.ndarray
+    after_low: np.ndarray
+    after_high: np.ndarray
+    end_low: np.ndarray  # (boxes, states)
+    end_high: np.ndarray
+    deepest: np.ndarray  # The least change in L at any sample.
+    work: int
+
+
+class Flow:
+    """One action of one task, ready to be run on boxes of states."""
+
+    def __init__(self, program: Program, substeps: int = 1) -> None:
+        self.program, self.substeps = program, substeps
+        self._inputs = [v.symbol for v in (*program.coordinates, *program.loose)]
+        self._shape = z.layout(program.states, len(program.coordinates), len(program.loose))
+        self._rest = np.array([v.box for v in (*program.coordinates, *program.loose)[program.states :]]).reshape(-1, 2)
+        self._rest[: len(program.law.targets)] = 0  # The law sets these before anything reads them.
+        outside = [part for part in g.conjuncts(g.negate(program.goal)) if g.is_atom(part)]
+        tests = [program.after, program.goal, program.in_range, program.remainder, program.lyapunov, *outside]
+        self._field = self._record([*program.field, program.along, program.stays, program.allowed])
+        self._tests = self._record(tests)
+        self._law, self._jump = self._stage(program.law), self._stage(program.jump)
+        others = cost(self._law.tape) + cost(self._jump.tape) + cost(self._tests)
+        self.cost = program.samples * (others + substeps * (2 * cost(self._field) + self._shape.rows))  # For a box.
+
+    def _record(self, roots: list[g.Expr]) -> Tape:
+        return record(roots, self._inputs, self._shape.symbols)
+
+    def _stage(self, stage: Stage) -> _Stage:
+        parts = dict.fromkeys(part for branch in stage.branches for part in (*branch.guards, *branch.values))
+        root = {part: index for index, part in enumerate(parts, 2)}
+        count, distinct = len(stage.branches), list(dict.fromkeys(branch.values for branch in stage.branches))
+        guards = np.zeros((count, max((len(branch.guards) for branch in stage.branches), default=0)), np.int64)
+        values = np.zeros((count, len(stage.targets)), np.int64)
+        for index, branch in enumerate(stage.branches):
+            guards[index, : len(branch.guards)] = [root[guard] for guard in branch.guards]
+            values[index] = [root[value] for value in branch.values]
+        labels = np.array([distinct.index(branch.values) for branch in stage.branches], np.int64)
+        return _Stage(
+            self._record([stage.require, stage.gain, *parts]), np.array(stage.targets, np.int64), guards, values, labels
+        )
+
+    def push(self, low: np.ndarray, high: np.ndarray, disturbances: np.ndarray | None = None) -> Outcome:
+        """Run the action from each box, given as (boxes, states).
+
+        `disturbances` is (constants then loose ones, 2), and narrows their ranges for this call.
+        """
+        program, rest = self.program, self._rest.copy()
+        if disturbances is not None:
+            rest[len(rest) - len(disturbances) :] = disturbances
+        low, high = (
+            np.ascontiguousarray(np.hstack([ends, np.broadcast_to(rest[:, side], (len(ends), len(rest)))]), float)
+            for side, ends in enumerate((low, high))
+        )
+        if low.shape != high.shape or low.shape[1] != len(self._inputs):
+            raise ValueError(f"each box needs {program.states} coordinates")
+        step, substeps = float(program.period / Fraction(self.substeps)), self.substeps if program.field else 0
+        found = _push(
+            self._shape, self._law, self._field, self._jump, self._tests, step, substeps, program.samples, low, high
+        )
+        work, found = int(found[STEPS, ::LANES].sum()) * LANES * self.cost // program.samples, found[:, : len(low)]
+        return Outcome(
+            found[FAILED] == 0, found[DOOMED] > 0, found[TOUCHED] > 0, found[CHANGE_LOW], found[CHANGE_HIGH],
+            found[AFTER_LOW], found[AFTER_HIGH], found[END::2].T, found[END + 1 :: 2].T, found[DEEPEST], work,
+        )  # fmt: skip
+
+
+@inline
+def _mark(result: np.ndarray, flag: int, lanes: Any) -> None:
+    store(result, flag, where(lanes, 1.0, load(result, flag)))
+
+
+@inline
+def _widen(result: np.ndarray, first: int, lanes: Any, low: Any, high: Any) -> None:
+    store(result, first, smaller(where(lanes, low, INF), load(result, first)))
+    store(result, first + 1, larger(where(lanes, high, -INF), load(result, first + 1)))
+
+
+@inline
+def _require(shape: Layout, work: np.ndarray, node: int, piece: np.ndarray, result: np.ndarray) -> None:
+    alive = load(piece, shape.alive) > 0.0
+    _mark(result, FAILED, alive & (load(work, node + LOW) < 1.0))
+    _mark(result, DOOMED, alive & (load(work, node + HIGH) < 1.0))
+
+
+@inline
+def _fetch(shape: Layout, bank: np.ndarray, slot: int, piece: np.ndarray, result: np.ndarray) -> bool:
+    """Copy a piece out of the bank, less the cells that have already failed. False if nothing is left."""
+    z.copy(bank, slot * shape.rows, piece, 0, shape.rows)
+    store(piece, shape.alive, where(load(result, FAILED) > 0.0, 0.0, load(piece, shape.alive)))
+    return some(load(piece, shape.alive) > 0.0)
+
+
+@inline
+def _is_zero(tape: Tape, root: int) -> bool:
+    index = tape.roots[root]
+    return tape.code[index, OP] == CONST and tape.numbers[index, 0] == 0 and tape.numbers[index, 1] == 0
+
+
+@kernel
+def _accumulate(
+    shape: Layout, tape: Tape, work: np.ndarray, root: int, step: float, source: np.ndarray, piece: np.ndarray, k: int
+) -> None:
+    """Add `step` times a root, taken at the zonotope of `source`, to coordinate k."""
+    if not _is_zero(tape, root):
+        node = row(tape, root)
+        low = down(load(piece, 2 * k) + down(step * load(work, node + LOW)))
+        high = up(load(piece, 2 * k + 1) + up(step * load(work, node + HIGH)))
+        z.add_image(shape, work, node, step, source, piece, k)
+        z.narrow(shape, piece, k, low, high)
+
+
+@kernel
+def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.ndarray) -> bool:
+    """Keep the part of the piece where a comparison may hold. False if that is nothing."""
+    store(piece, shape.alive, smaller(load(work, row(tape, root) + HIGH), load(piece, shape.alive)))
+    if some(load(piece, shape.alive) > 0.0):
+        z.contract(shape, work, tape.args[tape.code[tape.roots[root], FIRST]] * (SLOPE + shape.symbols), piece)
+    return some(load(piece, shape.alive) > 0.0)
+
+
+@kernel
+def _deposit(
+    shape: Layout, piece: np.ndarray, key: int, bank: np.ndarray, keys: np.ndarray, result: np.ndarray
+) -> None:
+    """Put a piece in the bank. keys[0] counts the slots in use, and keys[1 + slot] tells which branch each is on."""
+    for slot in range(keys[0]):
+        if keys[1 + slot] == key:
+            z.merge(shape, piece, bank, slot * shape.rows)
+            return
+    if keys[0] == MAX_PIECES:
+        _mark(result, FAILED, load(piece, shape.alive) > 0.0)
+        return
+    z.copy(piece, 0, bank, keys[0] * shape.rows, shape.rows)
+    keys[0] += 1
+    keys[keys[0]] = key
+
+
+@kernel
+def _branch(
+    shape: Layout, stage: _Stage, both: np.ndarray, piece: np.ndarray, part: np.ndarray, key: int, shift: int,
+    bank: np.ndarray, keys: np.ndarray, result: np.ndarray,
+) -> None:  # fmt: skip
+    """Apply a stage. Its 30 bits of the key, from `shift` on, hold the last label and the number of switches."""
+    tape, zero = stage.tape, spread(0.0)
+    if not len(stage.labels):
+        _deposit(shape, piece, key, bank, keys, result)
+        return
+    work, narrowed = both[: len(both) // 2], both[len(both) // 2 :]
+    run(tape, piece, work)
+    _require(shape, work, row(tape, 0), piece, result)
+    _accumulate(shape, tape, work, np.int64(1), 1.0, piece, piece, shape.tally)
+    for branch in range(len(stage.labels)):
+        alive = load(piece, shape.alive) > 0.0
+        for root in stage.guards[branch]:
+            if root:
+                alive = alive & (load(work, row(tape, root) + HIGH) > 0.0)
+        if not some(alive):
+            continue
+        z.copy(piece, 0, part, 0, shape.rows)
+        values = work
+        for root in stage.guards[branch]:
+            if root:
+                _guard(shape, tape, work, root, part)
+                if some(alive & (load(work, row(tape, root) + LOW) < 1.0)):
+                    values = narrowed
+        if values is narrowed:
+            run(tape, part, narrowed)
+        for index, k in enumerate(stage.targets):
+            node = row(tape, stage.values[branch, index])
+            z.set_interval(shape, part, k, zero, zero)
+            z.add_image(shape, values, node, 1.0, piece, part, k)
+            z.narrow(shape, part, k, load(values, node + LOW), load(values, node + HIGH))
+        last, label = (key >> shift) & 127, stage.labels[branch]
+        if some(load(part, shape.alive) > 0.0):
+            _deposit(shape, part, key if label == last else key + ((128 + label - last) << shift), bank, keys, result)
+
+
+@kernel
+def _advance(
+    shape: Layout, tape: Tape, work: np.ndarray, h: float, piece: np.ndarray, first: np.ndarray, second: np.ndarray,
+    result: np.ndarray,
+) -> None:  # fmt: skip
+    """One step of the flow."""
+    n, alive = shape.states, load(piece, shape.alive) > 0.0
+    z.copy(piece, 0, first, 0, shape.rows)
+    enclosed = ~alive
+    for attempt in range(6):  # Picard and Lindelof: no solution leaves B if x + [0, h] f(B) is strictly inside it.
+        run(tape, first, work)
+        enclosed = alive | ~alive
+        for i in range(n):
+            slow, fast = load(work, row(tape, i) + LOW), load(work, row(tape, i) + HIGH)
+            low, high = (
+                down(load(piece, 2 * i) + down(h * smaller(slow, 0.0))),
+                up(load(piece, 2 * i + 1) + up(h * larger(fast, 0.0))),
+            )
+            still = _is_zero(tape, i)
+            pad = 0.25 * h * larger(-slow, fast) * (1 + attempt) + 16 * EPS * (abs(low) + abs(high)) + 16 * TINY
+            store(second, 2 * i, load(piece, 2 * i) if still else low - pad)
+            store(second, 2 * i + 1, load(piece, 2 * i + 1) if still else high + pad)
+            if not still:
+                enclosed = enclosed & (low > load(first, 2 * i)) & (high < load(first, 2 * i + 1))
+        if not some(alive & ~enclosed):
+            break
+        for k in range(2 * n):
+            store(first, k, where(enclosed, load(first, k), load(second, k)))
+    _mark(result, FAILED, alive & ~(enclosed & (load(work, row(tape, ALONG) + LOW) > 0.0)))
+    _mark(result, DOOMED, alive & enclosed & (load(work, row(tape, ALLOWED) + HIGH) < 1.0))
+    store(piece, shape.alive + 1, smaller(load(work, row(tape, STAYS) + LOW), load(piece, shape.alive + 1)))
+
+    z.copy(piece, 0, second, 0, shape.rows)
+    for i in range(n):
+        middle, radius = middle_of(load(work, row(tape, i) + LOW), load(work, row(tape, i) + HIGH))
+        at = z.form(shape, i)
+        size = abs(load(piece, at + z.MIDDLE)) + h * abs(middle)
+        store(first, at + z.MIDDLE, load(piece, at + z.MIDDLE) + h / 3 * middle)
+        store(first, at + z.SLACK, up(load(piece, at + z.SLACK) + h / 3 * radius + EPS * size))
+    for i in range(n):
+        z.add_image(shape, work, row(tape, i), h / 2, first, second, i)
+    for i in range(n + 1):
+        _accumulate(shape, tape, work, i, h, second, piece, i if i < n else shape.tally)
+
+
+@kernel
+def _test(
+    shape: Layout, tape: Tape, work: np.ndarray, last: bool, piece: np.ndarray, scratch: np.ndarray, result: np.ndarray
+) -> None:
+    """The end of a sample: what has entered the goal stops here."""
+    run(tape, piece, work)
+    _require(shape, work, row(tape, AFTER), piece, result)
+    alive = load(piece, shape.alive) > 0.0
+    low, high = z.measure(shape, work, row(tape, REMAINDER), piece, scratch, True)
+    store(result, DEEPEST, smaller(where(alive, low, INF), load(result, DEEPEST)))
+    _mark(result, TOUCHED, alive & (load(work, row(tape, GOAL) + HIGH) > 0.0))
+    store(piece, shape.alive, where(load(work, row(tape, GOAL) + LOW) > 0.0, 0.0, load(piece, shape.alive)))
+    for root in range(OUTSIDE, len(tape.roots)):
+        _guard(shape, tape, work, root, piece)
+    if last:
+        alive, node = load(piece, shape.alive) > 0.0, row(tape, IN_RANGE)
+        _mark(result, FAILED, alive & (load(work, node + LOW) + load(piece, shape.alive + 1) < 1.0))
+        _mark(result, DOOMED, alive & (load(work, node + HIGH) < 1.0))
+        _widen(result, CHANGE_LOW, alive, low, high)
+        low, high = z.measure(shape, work, row(tape, LYAPUNOV), piece, scratch, False)
+        _widen(result, AFTER_LOW, alive, low, high)
+        for k in range(shape.states):
+            _widen(result, END + 2 * k, alive, load(piece, 2 * k), load(piece, 2 * k + 1))
+
+
+@kernel
+def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, result: np.ndarray) -> None:
+    zero = spread(0.0)
+    for k in range(shape.tally):
+        z.set_interval(shape, piece, k, load(piece, 2 * k), load(piece, 2 * k + 1))
+        if k < shape.symbols:
+            store(piece, z.form(shape, k) + z.GENERATORS + k, load(piece, z.form(shape, k) + z.SLACK))
+            store(piece, z.form(shape, k) + z.SLACK, 0.0)
+    store(piece, shape.alive, 1.0)
+    store(piece, shape.alive + 1, 1.0)
+    run(tape, piece, work)
+    node = row(tape, REMAINDER)
+    z.set_interval(shape, piece, shape.tally, zero, zero)
+    z.add_image(shape, work, node, -1.0, piece, piece, shape.tally)
+    z.narrow(shape, piece, shape.tally, -load(work, node + HIGH), -load(work, node + LOW))
+    for k in range(END + 2 * shape.states):
+        lower = (k - END) % 2 == 0 if k >= END else k in (CHANGE_LOW, AFTER_LOW, DEEPEST)
+        store(result, k, 0.0 if k < CHANGE_LOW or k == STEPS else INF if lower else -INF)
+
+
+@kernel
+def _push(
+    shape: Layout, law: _Stage, field: Tape, jump: _Stage, tests: Tape, h: float, substeps: int, samples: int,
+    low: np.ndarray, high: np.ndarray,
+) -> np.ndarray:  # fmt: skip
+    blocks, fields, size = -(-len(low) // LANES), END + 2 * shape.states, shape.rows * LANES
+    found, result = np.empty((fields, blocks * LANES)), np.empty(fields * LANES)
+    piece, first, second = np.zeros(size), np.zeros(size), np.zeros(size)
+    bank, held = np.empty(MAX_PIECES * size), np.empty(MAX_PIECES * size)
+    keys, held_keys = np.zeros(MAX_PIECES + 1, np.int64), np.zeros(MAX_PIECES + 1, np.int64)
+    for_law, for_jump = np.zeros(2 * len(workspace(law.tape))), np.zeros(2 * len(workspace(jump.tape)))
+    for_field, for_tests = workspace(field), workspace(tests)
+    for block in range(blocks):
+        fill(piece, low, high, block * LANES)
+        _begin(shape, tests, for_tests, piece, result)
+        store(piece, shape.alive + 1, 1.0 if substeps else 0.0)
+        z.copy(piece, 0, bank, 0, shape.rows)
+        keys[0], keys[1] = 1, 0
+        for sample in range(samples):
+            held_keys[0] = 0
+            for slot in range(keys[0]):
+                if _fetch(shape, bank, slot, piece, result):
+                    _branch(shape, law, for_law, piece, first, keys[1 + slot], np.int64(0), held, held_keys, result)
+            keys[0] = 0
+            for slot in range(held_keys[0]):
+                if _fetch(shape, held, slot, piece, result):
+                    for substep in range(max(substeps, 1)):
+                        z.age(shape, piece, sample * max(substeps, 1) + substep)
+                        if substeps:
+                            _advance(shape, field, for_field, h, piece, first, second, result)
+                    _branch(shape, jump, for_jump, piece, first, held_keys[1 + slot], np.int64(30), bank, keys, result)
+            store(result, STEPS, load(result, STEPS) + held_keys[0])
+            count = spread(0.0)
+            for slot in range(keys[0]):
+                count += load(bank, slot * shape.rows + shape.alive)
+            _mark(result, FAILED, count > MAX_PIECES_EACH)
+            for slot in range(keys[0]):
+                if _fetch(shape, bank, slot, piece, result):
+                    _test(shape, tests, for_tests, sample == samples - 1, piece, first, result)
+                z.copy(piece, 0, bank, slot * shape.rows, shape.rows)
+            if not keys[0]:
+                break
+        for k in range(fields):
+            store(found, k * blocks + block, load(result, k))
+    return found

@@ -1,0 +1,170 @@
+"""Cut the region into cells until each has the action it needs, and on for a while, so that more are allowed."""
+
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+
+from safeagent.certificate import Cells
+from safeagent.certificate.evidence import single_above
+from safeagent.check.cells import offered, with_margin
+from safeagent.model import graph as g
+from safeagent.numeric.bisect import simplest_points
+from safeagent.prove import survey
+from safeagent.prove.effort import MILLISECOND, Effort
+from safeagent.prove.frontier import Frontier
+from safeagent.prove.judges import Judge, Rows, Setting
+from safeagent.prove.outcomes import TIGHT, Undecided
+from safeagent.prove.verdict import Boxes
+
+_PROBES = 48
+_GENEROSITY = 600 * MILLISECOND  # Work spent on actions that the proof does not need.
+_MOST_OPTIONAL = 2**16
+
+
+class Blurred(Exception):
+    """Single states are neither proved nor refuted, so smaller cells cannot help."""
+
+
+def _coarse(values: np.ndarray) -> np.ndarray:
+    """Rounded down to single precision with eight bits, which compress well."""
+    mantissa, exponent = np.frexp(np.clip(values, -1e38, 1e38))
+    rounded = np.where(
+        abs(values) < 1e-37, np.where(values < 0, -(2.0**-120), 0), np.ldexp(np.floor(mantissa * 256), exponent - 8)
+    )
+    return np.where(values < -1e38, -np.inf, np.where(values == np.inf, np.inf, rounded)).astype(np.float32)
+
+
+def _judge(judge: Judge, low: np.ndarray, high: np.ndarray) -> Rows:
+    """Columns past the coordinates say which actions are wanted, so that they are shared out with their boxes."""
+    view, n = judge.setting.frame, len(judge.setting.frame.variables)
+    return judge(*with_margin(view.variables, view.slack, low[:, :n], high), wanted=low[:, n:] > 0)
+
+
+class CellSearch:
+    """`certain` is a level that is surely no higher than the task's. With `shrink`, a failure lowers the level."""
+
+    def __init__(self, setting: Setting, certain: Fraction | None, effort: Effort, shrink: bool = False) -> None:
+        self.setting, self.certain, self.effort, self.shrink = setting, certain, effort, shrink
+        self.judge, self.frontier = Judge(setting), Frontier(setting.frame.variables)
+        self.spent, self._optional, self._strikes, self._relaxed = 0.0, 0.0, 0, 1500 * MILLISECOND
+        self._leaves: list[tuple[np.ndarray, ...]] = []
+        self._wanted = np.ones((1, len(setting.core.actions)), bool)
+        self._open = np.ones(1, bool)
+        self.seen = np.inf  # The least drop seen from a single state.
+
+    def undecided(self) -> Boxes:
+        frontier, axes = self.frontier, self.setting.axes
+        chosen = slice(None) if frontier.jammed or len(self._open) != len(frontier) else self._open
+        low, high = frontier.low[chosen], frontier.high[chosen]
+        if axes is not None:
+            back = np.linalg.inv(axes)
+            middle, radius = (low + high) @ back.T / 2, (high - low) @ abs(back).T / 2
+            low, high = middle - radius, middle + radius
+        return Boxes(tuple(state.name for state in self.setting.core.states), low, high)
+
+    def advance(self, work: float) -> bool:
+        """Go on until done, or until `work` is spent in all. Raises Refutation, Undecided or Blurred."""
+        self.effort.stuck.append(self)
+        while len(self.frontier) and self.spent < work:
+            self._level()
+        self.effort.stuck.pop()
+        return not len(self.frontier)
+
+    def _descends(self, rows: Rows) -> np.ndarray:
+        delta = self.setting.delta
+        return rows.keeps if delta is None else rows.keeps & (rows.enough | (rows.least >= single_above(delta)))
+
+    def _covered(self, rows: Rows) -> np.ndarray:
+        setting, descends = self.setting, self._descends(rows)
+        covered = (descends & rows.offered).any(1) | bool(setting.ruled)
+        if (doubtful := ~covered & ((descends & ~rows.withheld).sum(1) > 1)).any():
+            tests, index = offered(setting.core, descends[doubtful])
+            covered[doubtful] = np.array([test is g.TRUE for test in tests])[index]
+        return ~rows.needed | (
+            covered & (descends | rows.withheld).all(1) if setting.task.require == "all" else covered
+        )
+
+    def _level(self) -> None:
+        frontier = self.frontier
+        boxes = np.hstack([frontier.low, self._wanted])
+        rows = Rows.joined(self.effort.map_boxes(partial(_judge, self.judge), boxes, frontier.high, self.judge.cost))
+        self.spent += rows.work.sum() + MILLISECOND
+        if (open_ := ~self._covered(rows)).any():
+            self._probe(rows, open_)
+            open_ = ~self._covered(rows) if not self.shrink else open_
+        # An action is in doubt if a smaller cell might allow it, to keep or to descend.
+        threshold = -np.inf if self.setting.delta is None else float(self.setting.delta)
+        doubt = ~rows.doomed & ~rows.withheld & (~rows.keeps | (~self._descends(rows) & (rows.best > threshold)))
+        optional = (
+            rows.needed & ~open_ & (doubt & self._wanted).any(1) & np.isfinite(frontier.high - frontier.low).all(1)
+        )
+        price = 2 * rows.work[optional].sum() + MILLISECOND
+        generous = self._optional + price < _GENEROSITY and frontier.nodes + 2 * optional.sum() < _MOST_OPTIONAL
+        self._optional = (
+            self._optional + price if generous and frontier.depth < 12 * len(frontier.variables) else np.inf
+        )
+        leaf = frontier.split(open_ | (optional & (self._optional < np.inf)), rows.blame.T, open_)
+        if frontier.jammed:
+            raise Undecided("Cells shrank to the size of rounding errors without a decision.", TIGHT, self.undecided())
+        self._leaves.append(tuple(column[leaf] for column in (rows.keeps, rows.enough, rows.least, rows.most)))
+        self._wanted, self._open = (
+            (self._wanted & (~rows.doomed | open_[:, None]))[~leaf].repeat(2, 0),
+            open_[~leaf].repeat(2),
+        )
+        if frontier.bytes_needed(60 * self._wanted.shape[1]) > self.effort.memory:
+            raise Undecided("The cells no longer fit in the memory allowed.", TIGHT, self.undecided())
+        self.effort.progress(1 - frontier.share_left())
+
+    def _probe(self, rows: Rows, open_: np.ndarray) -> None:
+        """Look at single states of the open cells, to learn whether delta is too high or the task is false."""
+        setting, frontier, chosen = self.setting, self.frontier, np.flatnonzero(open_)
+        best = np.where(rows.doomed | rows.withheld, -np.inf, rows.best + np.where(rows.keeps, rows.least, rows.best))
+        promise = (best.min(1) if setting.task.require == "all" else best.max(1))[chosen]
+        worst = chosen[np.argsort(rows.value[chosen] if self.shrink else promise, kind="stable")[:16]]
+        picked = np.concatenate([worst, chosen[:: max(1, len(chosen) // (_PROBES - 16)) | 1]])[:_PROBES]
+        points = frontier.middles(picked)
+        if frontier.depth % 4 == 0:
+            points = np.vstack([points, simplest_points(frontier.low[picked], frontier.high[picked])])
+        found = self.judge(points, points)
+        self.spent += found.work.sum()
+        drop = np.where(found.needed, survey.needed_drop(setting, found), np.inf)
+        failing = drop < (float(setting.task.min_drop) if setting.delta else 1)
+        if setting.delta is not None:
+            self.seen = min(self.seen, drop[~failing].min(initial=np.inf))
+            target = min(0.6 * self.seen, float(setting.delta))
+            if self.spent > self._relaxed and (survey.needed_drop(setting, rows)[open_] > 0).mean() > 0.05:
+                target, self._relaxed = target / 2, 2 * self.spent  # A smaller delta is better than none.
+            if target < setting.delta and setting.delta > setting.task.min_drop:
+                self._change(delta=survey.short_delta(target, setting))
+        if not failing.any():
+            self._strikes = 0
+        elif self.shrink:
+            lowest = found.value[failing].min()
+            self._change(level=Fraction(f"{lowest - 4e-4 * abs(lowest):.7g}"))
+        else:
+            self._strikes += 1
+            if not setting.core.noises and (setting.one_step or self._strikes.bit_count() == 1):
+                survey.refute(self.judge, points[failing], self.certain, 4 if setting.one_step else 1)
+            if self._strikes >= 8 and failing.mean() > 0.5:
+                raise Blurred
+
+    def _change(self, **changes: Fraction) -> None:
+        self.setting = replace(self.setting, **changes)  # type: ignore[arg-type]
+        if self.setting.one_step or "level" in changes:
+            self.judge = Judge(self.setting)
+
+    def finish(self) -> tuple[Cells, Fraction | None]:
+        """The cells, and the delta that they prove."""
+        keeps, enough, least, most = (np.concatenate(column) for column in zip(*self._leaves, strict=True))
+        setting, delta = self.setting, self.setting.delta
+        cells = Cells(self.frontier.tree(), setting.frame.slack, keeps, axes=setting.axes)
+        if delta is None:
+            return cells, None
+        allowed = keeps & (enough | (least >= single_above(delta)))
+        if 0 < (attained := _coarse(least[allowed]).min(initial=np.inf)) < np.inf:  # Every allowed action does better.
+            delta = max(delta, survey.short_delta(float(attained), setting))
+        lower = np.where(allowed, np.maximum(_coarse(least), np.float32(single_above(delta))), _coarse(least))
+        blank = np.float32(np.inf)
+        return replace(cells, least=np.where(keeps, lower, -blank), most=np.where(keeps, -_coarse(-most), blank)), delta

@@ -1,0 +1,111 @@
+"""Hints for the two steps that rest on a definite matrix: the S-procedure, and the equilibrium rule."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from safeagent.certificate import Equilibrium, InvalidCertificate, Proof
+from safeagent.check import pointwise
+from safeagent.check.obligations import Obligation
+from safeagent.model import algebra, exact
+from safeagent.model import graph as g
+from safeagent.model.calculus import derivative
+from safeagent.model.core import Variable
+from safeagent.numeric.enclose import enclose, record
+
+
+def _matrix(node: g.Expr, symbols: list[g.Expr], middles: dict[g.Expr, g.Expr]) -> np.ndarray | None:
+    """The matrix of `node` if it is a quadratic in disguise. A numerical test spares most of the algebra."""
+    n, (node,) = len(symbols), g.substitute([node], middles)
+    line = 0.3 + np.arange(4)[:, None] * (0.05 + 0.01 * np.arange(n)) + 0.07 * np.arange(n)
+    values = enclose(record([node], symbols, 0), line, line).high[0]
+    if np.isfinite(values).all() and abs(np.diff(values, 3)[0]) > 1e-7 * abs(values).max() + 1e-9:
+        return None
+    entries = pointwise.quadratic(algebra.polynomial(node), symbols)
+    entries = entries or pointwise.quadratic(algebra.polynomial(node, divide=True), symbols)
+    matrix = None if entries is None else np.array([[exact.nearest(entry) for entry in row] for row in entries])
+    return matrix if matrix is not None and np.isfinite(matrix).all() else None
+
+
+def by_quadratic_form(ob: Obligation) -> Proof | None:
+    """A proof by the S-procedure with at most one multiplier, if there is one to be found."""
+    return next((proof for proof in _proposals(ob) if pointwise.is_definite(ob, proof)), None)
+
+
+def _proposals(ob: Obligation) -> Iterator[Proof]:
+    if not g.is_atom(ob.show):
+        return
+    gap = ob.show.args[0]
+    weights = g.terms(gap)[1]
+    for k, given in enumerate(ob.constraints):  # A guard that says what is to be shown.
+        others = g.terms(given.args[0])[1]
+        shared = next((term for term in weights if term in others), None)
+        ratio = 0 if shared is None else weights[shared] / others[shared]
+        if ratio > 0 and (gap - ratio * given.args[0]).constant:
+            yield Proof("definite", multipliers=((k, ratio),))
+    constrained = g.variables(*ob.constraints)
+    free = [v for v in ob.variables if constrained and v.symbol not in constrained and np.isfinite(v.box).all()]
+    for parameters in ([], free) if free else ([],):
+        symbols, names = [v.symbol for v in ob.variables if v not in parameters], tuple(v.name for v in parameters)
+        middles = {v.symbol: g.const(sum(v.box) / 2) for v in parameters}
+        if (form := _matrix(gap, symbols, middles)) is None:
+            continue
+        yield Proof("definite", parameters=names)
+        for k, given in enumerate(ob.constraints):
+            if (other := _matrix(given.args[0], symbols, middles)) is not None and other.any():
+                yield from (
+                    Proof("definite", multipliers=((k, m),), parameters=names) for m in _multipliers(form, other)
+                )
+
+
+def _multipliers(form: np.ndarray, other: np.ndarray) -> list[Fraction]:
+    """Values of m > 0 that may make form - m * other negative semidefinite: where it is singular, and between."""
+    with np.errstate(all="ignore"):
+        roots = np.linalg.eigvals(np.linalg.pinv(other) @ form).real
+    roots = np.unique([0.0, *roots[roots > 0]])
+    options = [*((roots[1:] + roots[:-1]) / 2), 2 * roots[-1] + 1, *roots[1:]]
+    good = [m for m in options if np.linalg.eigvalsh(form - m * other)[-1] <= 1e-12 * abs(form).max()]
+    return [m for m in (Fraction(f"{m:.9g}") for m in good[:3]) if m > 0]
+
+
+def equilibrium_at(ob: Obligation, near: np.ndarray) -> Equilibrium | None:
+    """The equilibrium rule around the simple point `near`, on as large a box as it holds."""
+    gap = g.atoms(ob.show)[-1].args[0]
+    if pointwise.smooth(gap) is g.FALSE:
+        return None
+    point = {v: Fraction(x).limit_denominator(1000) for v, x in zip(ob.variables, near.tolist(), strict=True)}
+    slope = {v: derivative(gap, {v.symbol: g.ONE}) for v in point}
+
+    def vanishes(fixed: dict[Variable, Fraction]) -> bool:
+        values = g.substitute([gap, *(slope[v] for v in fixed)], {v.symbol: g.const(x) for v, x in fixed.items()})
+        return all(algebra.identical(value, g.ZERO) for value in values)
+
+    if not vanishes(point):
+        return None
+    for v in ob.variables:  # What the double zero does not depend on, such as a parameter, keeps its whole range.
+        if len(point) > 1 and vanishes(rest := {u: x for u, x in point.items() if u is not v}):
+            point = rest
+    # The Hessian at the point gives each axis its scale.
+    symbols, names = [v.symbol for v in ob.variables], [v.name for v in point]
+    hessian = [-derivative(slope[u], {v.symbol: g.ONE}) for u in point for v in point]
+    tape, n = record(hessian, symbols), len(point)
+    centre = np.array([[float(point.get(v, x)) for v, x in zip(ob.variables, near, strict=True)]])
+    curvature = enclose(tape, centre, centre).low.reshape(n, n).diagonal()
+    if not (np.isfinite(curvature).all() and (curvature > 0).all()):
+        return None
+    scale = 2.0 ** np.round(np.log2(curvature.min() / curvature) / 2)
+    for exponent in range(4, -40, -1):
+        radii = [Fraction(r) for r in scale * 2.0**exponent]
+        found = Equilibrium(dict(zip(names, point.values(), strict=True)), dict(zip(names, radii, strict=True)))
+        low, high = np.array([v.box for v in pointwise.neighbourhood(ob, found)]).T[:, None]
+        least, most = (ends.reshape(n, n) for ends in enclose(tape, low, high)[:2])
+        with np.errstate(all="ignore"):
+            lowest = (least + most) / 2 - np.diag((most - least).sum(1) / 2)
+        if np.isfinite(lowest).all() and np.linalg.eigvalsh(lowest)[0] > 0:
+            try:
+                pointwise.check_equilibrium(ob, found)
+            except InvalidCertificate:
+                continue
+            return found
+    return None

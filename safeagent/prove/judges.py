@@ -1,0 +1,170 @@
+"""What each action does on boxes of states: by one enclosure for a one-step map, by the validated flow otherwise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.check import cells
+from safeagent.check import obligations as o
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Core, Task, Variable
+from safeagent.model.program import near_seams, program
+from safeagent.numeric.enclose import enclose, record
+from safeagent.numeric.flow import Flow
+from safeagent.numeric.tape import cost
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """A task, and every choice that its rows depend on."""
+
+    core: Core
+    task: Task
+    disturbances: tuple[Variable, ...]
+    level: Fraction | None
+    delta: Fraction | None = None
+    axes: np.ndarray | None = None
+    substeps: int = 1
+    parts: tuple[int, ...] = ()
+    ruled: tuple[int, ...] = ()
+
+    @property
+    def one_step(self) -> bool:
+        return self.core.time == "step" and self.core.samples == 1
+
+    @cached_property
+    def frame(self) -> cells.Frame:
+        return cells.frame(self.core, self.task, self.level, self.axes)
+
+
+class Rows(NamedTuple):
+    """By box, or by (box, action). The fields from `doomed` on are hints."""
+
+    needed: np.ndarray
+    offered: np.ndarray  # Surely.
+    withheld: np.ndarray  # Surely not offered.
+    keeps: np.ndarray
+    enough: np.ndarray  # It descends by the setting's delta, even if `least` does not show it.
+    least: np.ndarray
+    most: np.ndarray
+    doomed: np.ndarray  # It does not keep.
+    best: np.ndarray  # It lowers L by no more than this.
+    value: np.ndarray  # The least L.
+    blame: np.ndarray  # (box, axis)
+    work: np.ndarray
+
+    @staticmethod
+    def joined(parts: Sequence["Rows"]) -> "Rows":
+        return parts[0] if len(parts) == 1 else Rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class Judge:
+    def __init__(self, setting: Setting) -> None:
+        core, task, view = setting.core, setting.task, setting.frame
+        self.setting, self.actions = setting, [a for a in range(len(core.actions)) if a not in setting.ruled]
+        inputs = [v.symbol for v in (*view.variables, *setting.disturbances)]
+        whens = g.substitute(near_seams(core, [action.when for action in core.actions]), view.back)
+        self._region = record([view.need, view.lyapunov, *whens], inputs)
+        self._whole = cells.pieces_of(setting.disturbances, ())[0]
+        self.cost = float(cost(self._region))
+        if setting.one_step:
+            roots = cells.step_roots(core, task, view, setting.axes, setting.level, setting.delta)
+            fine = [g.all_of(whens[a], roots[4 * a + 1]) for a in range(len(whens))]
+            focus = g.any_of(g.negate(view.need), (g.all_of if task.require == "all" else g.any_of)(*fine))
+            chosen = [root for a in self.actions for root in roots[4 * a : 4 * a + 4]]
+            self._step = record([*chosen, focus], inputs, given=view.constraints)
+            self._pieces = cells.pieces_of(setting.disturbances, setting.parts)
+            self.cost += cost(self._step) * len(self._pieces)
+        else:
+            plans = [program(core, task, core.actions[a], setting.disturbances) for a in self.actions]
+            self._flows = [Flow(plan, setting.substeps) for plan in plans]
+            self._pieces = cells.flow_pieces(setting.disturbances, setting.parts)
+            self.cost += sum(flow.cost for flow in self._flows) * len(self._pieces)
+
+    @np.errstate(all="ignore")
+    def __call__(
+        self, low: np.ndarray, high: np.ndarray, values: np.ndarray | None = None, wanted: np.ndarray | None = None
+    ) -> Rows:
+        """The rows of these boxes, under all disturbances or under the given `values` of them.
+
+        A flow is run only for the (box, action) pairs that are `wanted`.
+        """
+        setting, count = self.setting, len(low)
+        region = enclose(self._region, *cells.joined(low, high, self._whole))
+        shape, needed = (count, len(setting.core.actions)), region.high[0] > 0
+        rows = Rows(
+            needed, region.low[2:].T > 0, region.high[2:].T == 0, np.ones(shape, bool), np.ones(shape, bool),
+            np.full(shape, np.inf), np.full(shape, -np.inf), np.zeros(shape, bool), np.full(shape, np.inf),
+            region.low[1], np.zeros(low.shape), np.zeros(count),
+        )  # fmt: skip
+        pieces = self._pieces
+        if values is not None:
+            order = sorted(
+                range(len(values)), key=lambda k: not setting.one_step and not setting.disturbances[k].constant
+            )
+            pieces = [np.column_stack([values[order], values[order]])]
+        for rest in pieces if self.actions else ():
+            if setting.one_step:
+                self._by_enclosure(rows, np.flatnonzero(needed), low, high, rest)
+            else:
+                self._by_flow(
+                    rows,
+                    needed[:, None] & ~rows.withheld & (True if wanted is None else wanted),
+                    low,
+                    high,
+                    rest,
+                    region.high[1],
+                )
+        ruled = list(setting.ruled)
+        rows.least[:, ruled], rows.most[:, ruled] = -np.inf, np.inf
+        rows.keeps[~needed] = False
+        return rows
+
+    def _by_enclosure(
+        self, rows: Rows, chosen: np.ndarray, low: np.ndarray, high: np.ndarray, rest: np.ndarray
+    ) -> None:
+        found = enclose(self._step, *cells.joined(low[chosen], high[chosen], rest), blame=True)
+        for k, a in enumerate(self.actions):
+            (keeps, descends, enters, change_low), highs = found.low[4 * k : 4 * k + 4], found.high[4 * k : 4 * k + 4]
+            rows.keeps[chosen, a] &= keeps > 0
+            rows.doomed[chosen, a] |= highs[0] == 0
+            rows.enough[chosen, a] &= descends > 0
+            if self.setting.task.goal is not None:
+                rows.least[chosen, a] = np.minimum(rows.least[chosen, a], np.where(enters > 0, np.inf, -highs[3]))
+                rows.most[chosen, a] = np.maximum(rows.most[chosen, a], -change_low)
+                rows.best[chosen, a] = np.minimum(rows.best[chosen, a], np.where(highs[2] > 0, np.inf, -change_low))
+        rows.blame[chosen] += found.blame[: low.shape[1]].T
+        rows.work[chosen] += cost(self._step)
+
+    def _by_flow(
+        self, rows: Rows, wanted: np.ndarray, low: np.ndarray, high: np.ndarray, rest: np.ndarray, highest: np.ndarray
+    ) -> None:
+        level = o.level_of(self.setting.task, self.setting.level)
+        c = np.inf if level is None else exact.bounds(level)[0]
+        for a, flow in zip(self.actions, self._flows, strict=True):
+            chosen = np.flatnonzero(wanted[:, a])
+            rows.keeps[~wanted[:, a], a] = rows.enough[:, a] = False
+            if not len(chosen):
+                continue
+            found = flow.push(low[chosen], high[chosen], rest)
+            # The checker cuts and merges its pieces a little differently, so leave it some room.
+            room = np.nan_to_num((found.change_high - found.change_low) / 64, nan=0, neginf=0, posinf=0)
+            change = found.change_high + room
+            below = (change <= 0) | (
+                np.minimum(found.after_high + room, np.nextafter(highest[chosen] + change, np.inf))
+                <= c - 1e-14 * min(abs(c), 1e300)
+            )
+            rows.keeps[chosen, a] &= found.admissible & below
+            rows.least[chosen, a] = np.minimum(rows.least[chosen, a], -change)
+            rows.most[chosen, a] = np.maximum(
+                rows.most[chosen, a], np.fmin(-found.deepest + room + abs(found.deepest) / 16, np.inf)
+            )
+            ended = found.admissible & ~found.touched
+            rows.doomed[chosen, a] |= (found.doomed & ~found.touched) | (ended & (found.after_low > c))
+            rows.best[chosen, a] = np.minimum(rows.best[chosen, a], np.where(ended, -found.change_low, np.inf))
+            rows.work[chosen] += found.work / len(chosen)

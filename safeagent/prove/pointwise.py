@@ -1,0 +1,218 @@
+"""Decide one pointwise obligation. Tactics take turns, each for a fixed amount of work that grows by rounds."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from safeagent.certificate import Proof
+from safeagent.check import pointwise as steps
+from safeagent.check.obligations import Obligation
+from safeagent.check.refutation import refutes
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Variable
+from safeagent.prove import definite, rewrite
+from safeagent.prove.boxes import Boxes
+from safeagent.prove.effort import MILLISECOND, Effort
+from safeagent.prove.hunt import Climber, hunt, margin
+from safeagent.prove.verdict import Boxes as Region
+
+TRIVIAL = Proof("definite")
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    point: dict[g.Expr, Fraction]
+
+
+def exact_point(variables: Iterable[Variable], values: Iterable[float | Fraction]) -> dict[g.Expr, Fraction]:
+    """A point with short decimals where that costs nothing, moved onto a rational bound that it only just passes."""
+    point = {}
+    for v, value in zip(variables, values, strict=True):
+        x = value if isinstance(value, Fraction) else Fraction(repr(float(value)))
+        for bound, inward in ((v.low, 1), (v.high, -1)):
+            if bound is not None and exact.holds(g.le(inward * (bound - x))) is not True:
+                x = bound.data if bound.op == "const" else Fraction(exact.bounds(bound)[inward > 0])
+        point[v.symbol] = Fraction(round(x)) if v.integer else x
+    return point
+
+
+class Attempt:
+    """The state of the search, so that it can be given more work later."""
+
+    def __init__(self, ob: Obligation, effort: Effort) -> None:
+        self.ob, self.effort = ob, effort
+        self.result: Proof | Counterexample | None = TRIVIAL if ob.show is g.TRUE else None
+        self.forms: list[Boxes] = []
+        self.spent = 0.0
+        self._turns = self._take_turns()
+
+    def decide(self, work: float | None = None) -> Proof | Counterexample | None:
+        """Go on until about `work` is spent in all. None if it is still open then, or every tactic has given up."""
+        self.effort.stuck.append(self)
+        while self.result is None and self.spent < (self.effort.patience if work is None else work):
+            self.effort.check_time()
+            try:
+                self.result = next(self._turns)
+            except StopIteration:
+                break
+        self.effort.stuck.pop()
+        return self.result
+
+    @property
+    def inhabited(self) -> bool:
+        return any(form.inhabited for form in self.forms)
+
+    def undecided(self) -> Region:
+        names = tuple(v.name for v in self.ob.variables)
+        plain = [form.frontier for form in self.forms if form.hints.axes is None]
+        if not plain:
+            return Region(names, *np.array([v.box for v in self.ob.variables]).reshape(-1, 2).T[:, None])
+        best = min(plain, key=lambda frontier: frontier.share_left())
+        return Region(names, best.low, best.high)
+
+    def _confirmed(self, points: Iterable[Iterable[float | Fraction]]) -> Counterexample | None:
+        for values in points:
+            if all(isinstance(x, Fraction) or np.isfinite(x) for x in values):
+                point = exact_point(self.ob.variables, values)
+                if refutes(self.ob, point):
+                    return Counterexample(point)
+        return None
+
+    def _take_turns(self) -> Iterator[Proof | Counterexample | None]:
+        method, ob = self.effort.method, self.ob
+        if not ob.variables:
+            yield Counterexample({}) if refutes(ob, {}) else None
+        if method in ("algebra", "z3"):
+            yield definite.by_quadratic_form(ob) if method == "algebra" else self._z3(1.0)
+            return
+        automatic = method != "boxes"
+        self.forms.append(Boxes(ob, Proof("boxes")))
+        work, z3_share = MILLISECOND * (4.0 if len(ob.variables) <= 2 else 0.25), 1e-4
+        yield self._advance(self.forms[0], work)
+        yield self._confirmed(self.forms[0].suspects())
+        if automatic:
+            yield definite.by_quadratic_form(ob)
+        if method in ("auto", "flow", "equilibrium"):
+            yield self._around_equilibrium(self.forms[0], work)
+        if len(ob.variables) <= 2:  # In the plane the plain form is seldom beaten, and rewriting takes a while.
+            yield self._advance(self.forms[0], 8 * work)
+        self.forms += self._other_forms()
+        for round_ in range(100):
+            work *= 4
+            for form in self._ranked():
+                best = form is self._ranked()[0]
+                yield self._advance(form, work if best or round_ < 1 else work / 16)
+            yield self._hunt(2 + 2 * round_)
+            leader = self._ranked()[0] if self._ranked() else self.forms[0]
+            yield self._confirmed(leader.suspects())
+            if automatic and round_ < 3:
+                yield self._around_equilibrium(leader, work)
+            stalled = not self._ranked() or not np.isfinite(leader.frontier.high - leader.frontier.low).all()
+            if method in ("auto", "flow") and z3_share <= 1 and (stalled or work >= self._z3_price * z3_share * 1e4):
+                yield self._z3(z3_share := 1.0 if not self._ranked() else z3_share * 10)
+                z3_share *= 1 + (z3_share >= 1)
+            if not self._ranked():
+                return
+
+    def _ranked(self) -> list[Boxes]:
+        """The forms still in the race, the one with least left to do first."""
+
+        def left(form: Boxes) -> float:
+            volume = 1.0 if form.hints.axes is None else 1 / abs(np.linalg.det(form.hints.axes))
+            return form.frontier.share_left() * volume * float(np.prod(form.frontier.scale))
+
+        racing = [form for form in self.forms if not form.exhausted]
+        return (
+            sorted(racing, key=lambda form: (form.hints.equilibrium is None, left(form))) if len(racing) > 1 else racing
+        )
+
+    def _advance(self, form: Boxes, work: float) -> Proof | Counterexample | None:
+        before = form.spent
+        found = self._confirmed(form.advance(work, self.effort))
+        self.spent += form.spent - before + MILLISECOND / 10
+        return found or form.proof
+
+    def _other_forms(self) -> list[Boxes]:
+        ob, forms = self.ob, []
+        if not ob.show.args:
+            return []
+        axes = rewrite.own_axes([given.args[0] for given in ob.constraints], ob.variables)
+        turned = steps.with_axes(ob, axes)
+        gaps = [atom.args[0] for atom in (*turned.constraints, *g.atoms(turned.show)) if not g.is_affine(atom.args[0])]
+        for method in (rewrite.collected, rewrite.nested):
+            self.effort.check_time()
+            pairs = {gap: method(gap) for gap in gaps}
+            rewrites = tuple(part for pair in pairs.items() if pair[0] is not pair[1] for part in pair)
+            if (rewrites or (axes is not None and not forms)) and not any(
+                form.hints.rewrites == rewrites for form in forms
+            ):
+                changed = steps.with_rewrites(turned, rewrites)
+                multipliers = _cancelling(changed)
+                hints = Proof("boxes", axes=axes, rewrites=rewrites, multipliers=multipliers)
+                forms.append(Boxes(steps.with_multipliers(changed, multipliers), hints, lean=0.09375))
+        if not forms and (multipliers := _cancelling(ob)):
+            forms.append(Boxes(steps.with_multipliers(ob, multipliers), Proof("boxes", multipliers=multipliers)))
+        return forms
+
+    def _around_equilibrium(self, form: Boxes, work: float) -> Proof | Counterexample | None:
+        """If the open boxes close in on a double zero of the gap, start a form that cuts it out."""
+        if any(other.hints.equilibrium and other.hints.rewrites == form.hints.rewrites for other in self.forms):
+            return None
+        ob = (
+            steps.with_rewrites(steps.with_axes(self.ob, form.hints.axes), form.hints.rewrites)
+            if form.hints.rewrites or form.hints.axes is not None
+            else self.ob
+        )
+        for near in form.tight_points()[:2] if ob.show.args else ():
+            if (equilibrium := definite.equilibrium_at(ob, near)) is not None:
+                hints = replace(form.hints, multipliers=(), equilibrium=equilibrium)
+                self.forms.append(Boxes(steps.with_equilibrium(ob, equilibrium), hints, lean=0.09375))
+                return self._advance(self.forms[-1], 8 * work)
+        return None
+
+    @cached_property
+    def _climber(self) -> Climber:
+        return Climber(self.ob, margin(self.ob.show))
+
+    def _hunt(self, tries: int) -> Counterexample | None:
+        climber, before = self._climber, self._climber.work
+        points = np.vstack([form.original(form.sample(256)) for form in self.forms])
+        found = None
+        for point in hunt(climber, np.clip(points, climber.low, climber.high), tries) if points.size else ():
+            self.effort.check_time()
+            if found := self._confirmed([point]):
+                break
+        self.spent += climber.work - before
+        return found
+
+    @cached_property
+    def _z3_price(self) -> float:
+        """The work that boxes get before z3's first turn. z3 overruns its limit on large formulas, so those wait."""
+        return 0.02 * MILLISECOND * len(g.order([self.ob.statement])) ** 2
+
+    def _z3(self, share: float) -> Proof | Counterexample | None:
+        from safeagent.check import smt
+
+        answer = smt.decide(self.ob, int(smt.PROVING_EFFORT * min(share, 1.0)), self.effort.seconds_left())
+        self.spent += 1000 * MILLISECOND * share
+        return Proof("z3") if answer.holds else self._confirmed([answer.hint] if answer.hint else [])
+
+
+def _cancelling(ob: Obligation) -> tuple[tuple[int, Fraction], ...]:
+    """Multipliers under which a given cancels most of the terms that it shares with the gap, and so their errors."""
+    found: list[tuple[int, Fraction]] = []
+    weights = g.terms(g.atoms(ob.show)[-1].args[0])[1] if ob.show.args else {}
+    for k, given in enumerate(ob.constraints):
+        others = {term: w for term, w in g.terms(given.args[0])[1].items() if term.op != "var"}
+        shared = [term for term in others if term in weights]
+        if 2 * len(shared) > len(others):
+            heavy = max(abs(others[term]) for term in shared) / 1000
+            ratio = min(weights[term] / others[term] for term in shared if abs(others[term]) >= heavy)
+            if ratio > 0:
+                short = Fraction(f"{float(ratio):.4g}") if 1e-100 < ratio < 1e100 else ratio
+                found += [(k, short * share) for share in (Fraction(1, 2), Fraction(7, 8))]
+    return tuple(found)

@@ -1,0 +1,117 @@
+"""Prove actions on the whole region at once, by the pointwise rules of check/rules.py."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from safeagent.certificate import Proof
+from safeagent.check import obligations as o
+from safeagent.check.obligations import Obligation
+from safeagent.check.rules import rule
+from safeagent.check.statements import offered_by
+from safeagent.model import graph as g
+from safeagent.model.calculus import derivative
+from safeagent.numeric.enclose import enclose, record
+from safeagent.prove import sampling
+from safeagent.prove.effort import Effort
+from safeagent.prove.extremes import Summit
+from safeagent.prove.judges import Setting
+from safeagent.prove.pointwise import Attempt, Counterexample
+from safeagent.prove.survey import short_delta
+
+
+def change_under(setting: Setting, a: int) -> g.Expr:
+    """The change in L over one step, or over one action if its present rate were kept up."""
+    core, task = setting.core, setting.task
+    if core.time == "step":
+        return o.change_of(core, task, core.actions[a])
+    loop = core.closed(core.actions[a], core.dynamics)
+    return core.duration * derivative(task.lyapunov or g.ZERO, dict(zip(core.symbols, loop, strict=True)))
+
+
+def present_drops(setting: Setting, points: np.ndarray) -> np.ndarray:
+    """(points, actions): minus `change_under`, with undisturbed dynamics. With no goal, 1 where L does not rise."""
+    still = sampling.corners(setting.disturbances, 1)[-1]
+    inputs = [v.symbol for v in (*setting.core.states, *setting.disturbances)]
+    tape = record([change_under(setting, a) for a in range(len(setting.core.actions))], inputs, 0)
+    full = np.hstack([points, np.broadcast_to(still, (len(points), len(still)))])
+    falls = -enclose(tape, full, full).low.T
+    return falls if setting.task.goal is not None else np.where(falls >= 0, 1.0, falls)
+
+
+class Rules:
+    """The actions proved so far, their lemmas, and the states at which a rule failed."""
+
+    def __init__(self, setting: Setting, effort: Effort, points: np.ndarray) -> None:
+        self.setting, self.effort, self._points = setting, effort, points
+        self.lemmas: dict[str, Proof] = {}
+        self.suspects: list[dict[g.Expr, Fraction]] = []
+        self._attempts: dict[Obligation, Attempt] = {}
+
+    def _decide(self, ob: Obligation, work: float) -> Proof | Counterexample | None:
+        if ob not in self._attempts:
+            self._attempts[ob] = Attempt(ob, self.effort)
+        return self._attempts[ob].decide(work)
+
+    def _least_drop(self, a: int) -> float:
+        setting = self.setting
+        core, task = setting.core, setting.task
+        given = [o.in_need(core, task, setting.level)]
+        if setting.one_step:
+            given += [
+                core.actions[a].when,
+                g.negate(core.at(o.successor(core, core.actions[a]), [task.goal or g.FALSE])[0]),
+            ]
+        summit = Summit((*core.states, *setting.disturbances), given, change_under(setting, a))
+        if len(self._points):
+            lowest = self._points[np.argmin(present_drops(setting, self._points)[:, a])]
+            summit.offer(np.concatenate([lowest, sampling.corners(setting.disturbances, 1)[-1]]), climb=True)
+        return 1.0 if summit.value is None else -float(summit.value)
+
+    def _prove(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | str:
+        """The action's lemmas, or the name of one that was not proved."""
+        setting, found = self.setting, {}
+        parts = rule(
+            setting.core, setting.task, setting.core.actions[a], setting.level, delta, setting.disturbances, derivative
+        )
+        for name, ob in (parts or {}).items():
+            result = self._decide(ob, work)
+            if not isinstance(result, Proof):
+                self.suspects += [result.point] if result else []
+                return name
+            if ob.show is not g.TRUE:
+                found[f"action {a}: {name}"] = result
+        return "" if parts is None else found
+
+    def attempt(self, actions: Sequence[int], work: float) -> bool:
+        """Try these actions, with `work` for each lemma. True if those proved are enough for the task."""
+        setting, task = self.setting, self.setting.task
+        deltas: list[Fraction | None] = [None]
+        if task.goal is not None:
+            least = {a: self._least_drop(a) for a in actions}
+            actions = [a for a in actions if least[a] >= float(task.min_drop) * (1 - 1e-9)]
+            first = min((least[a] for a in actions), default=0.0)
+            # A map often drops by exactly its least; a rate is bounded more cheaply with room to spare.
+            shares = (1.0, 0.6, 0.1, 1e-2, 1e-4, 0) if setting.one_step else (0.6, 0.1, 1e-2, 1e-4, 0)
+            deltas = list(dict.fromkeys(short_delta(share * first, setting) for share in shares))
+        for delta in deltas if actions else ():
+            share = 0.02 if setting.one_step and delta is deltas[0] and len(deltas) > 1 else 1
+            results = {a: self._prove(a, delta, work * share) for a in actions}
+            ruled = tuple(a for a, result in results.items() if not isinstance(result, str))
+            offered = offered_by(setting.core, task, setting.level, ruled)
+            cover = self._decide(offered, work) if ruled else None
+            if isinstance(cover, Proof) and (task.require == "some" or len(ruled) == len(setting.core.actions)):
+                self.lemmas = {
+                    name: proof
+                    for result in results.values()
+                    if isinstance(result, dict)
+                    for name, proof in result.items()
+                }
+                self.lemmas["offered"] = cover
+                self.setting = replace(setting, ruled=ruled, delta=delta)
+                return True
+            if not any(isinstance(result, str) and result.startswith(("rate", "part")) for result in results.values()):
+                break
+        return False

@@ -1,0 +1,69 @@
+"""Points of a set. They guide a search and feed estimates; they prove nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from safeagent.model import graph as g
+from safeagent.model.core import Variable
+from safeagent.numeric.enclose import enclose, record
+from safeagent.prove.frontier import Frontier
+
+_MOST_BOXES = 2048
+
+
+def in_boxes(low: np.ndarray, high: np.ndarray, whole: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """One point in each box. An infinite side is sampled at all scales up to a thousand."""
+    reach = 10 ** rng.uniform(-1, 3, (len(low), 1))
+    low, high = (
+        np.where(np.isinf(low), np.minimum(high, 0) - reach, low),
+        np.where(np.isinf(high), np.maximum(low, 0) + reach, high),
+    )
+    points = low + rng.random(low.shape) * (high - low + whole)
+    return np.where(whole, np.floor(points), points)
+
+
+def sample(variables: Sequence[Variable], predicate: g.Expr, count: int) -> np.ndarray:
+    """Up to `count` points that satisfy `predicate`, uniform if the ranges are finite, and the same every time."""
+    rng, frontier = np.random.default_rng(0), Frontier(variables)
+    tape, found, kept = record([predicate], [v.symbol for v in variables]), [], []
+    low, high = frontier.low, frontier.high
+    for attempt in range(4):
+        volumes = (
+            np.minimum((high - low + frontier.whole) / frontier.scale, 1e3)[
+                :, frontier.root[1] > frontier.root[0]
+            ].prod(1)
+            + 1e-300
+        )
+        rows = rng.choice(len(low), 4 ** (attempt + 1) * count // 2, p=volumes / volumes.sum())
+        points = in_boxes(low[rows], high[rows], frontier.whole, rng)
+        found.append(points[enclose(tape, points, points).low[0] > 0])
+        if sum(map(len, found)) >= count:
+            break
+        while 0 < len(frontier) < _MOST_BOXES and frontier.depth < 200 and not frontier.jammed:  # Close in on the set.
+            bounds = enclose(tape, frontier.low, frontier.high, blame=True)
+            kept.append((frontier.low[bounds.low[0] > 0], frontier.high[bounds.low[0] > 0]))
+            frontier.split(bounds.low[0] < bounds.high[0], bounds.blame)
+        low, high = (np.vstack(side) for side in zip(*kept, (frontier.low, frontier.high), strict=True))
+        if not len(low):
+            break
+    return np.vstack(found)[:count]
+
+
+def toward(points: np.ndarray, centre: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """`points` drawn toward `centre` by factors from 1 to a thousand, where uniform samples never fall."""
+    drawn = centre + (points - centre) * 10 ** np.random.default_rng(1).uniform(-3, 0, (len(points), 1))
+    return np.where(whole, np.round(drawn), drawn)
+
+
+def corners(variables: Sequence[Variable], most: int) -> np.ndarray:
+    """The corners of the ranges, or `most` of them, and their middle."""
+    box = np.nan_to_num(np.array([v.box for v in variables]).reshape(-1, 2), posinf=1e3, neginf=-1e3)
+    n = len(box)
+    picks = (
+        (np.arange(2**n)[:, None] >> np.arange(n)) & 1
+        if 2**n <= most
+        else np.random.default_rng(2).integers(0, 2, (most, n))
+    )
+    middle = np.where([v.integer for v in variables], np.floor(box.mean(1)), box.mean(1))
+    return np.vstack([box[np.arange(n), picks], middle]) if n else np.empty((1, 0))

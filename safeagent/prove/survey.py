@@ -1,0 +1,158 @@
+"""What the actions do from single states: a first guess at delta, estimates to report, and counterexamples."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from safeagent.check import obligations as o
+from safeagent.check.refutation import defeats, needs_action
+from safeagent.model import graph as g
+from safeagent.numeric.enclose import enclose, record
+from safeagent.prove import sampling
+from safeagent.prove.extremes import decimal_above
+from safeagent.prove.judges import Judge, Rows, Setting
+from safeagent.prove.outcomes import Refutation
+from safeagent.prove.pointwise import exact_point
+
+_MOST_SUBSTEPS = 4096
+
+
+def drops(setting: Setting, rows: Rows) -> np.ndarray:
+    """(boxes, actions): the drop that each action is sure of, where it is offered. With no goal, 1 if it keeps."""
+    sure = np.where(rows.enough, np.maximum(rows.least, float(setting.delta or 0)), rows.least)
+    return np.where(rows.keeps & ~rows.withheld, 1.0 if setting.task.goal is None else sure, -np.inf)
+
+
+def needed_drop(setting: Setting, rows: Rows) -> np.ndarray:
+    """For each box, the drop that the task can count on."""
+    each = drops(setting, rows)
+    if setting.task.require == "all":
+        return np.minimum(each.max(1), np.where(rows.withheld, np.inf, each).min(1))
+    return each.max(1)
+
+
+def short_delta(value: float, setting: Setting) -> Fraction:
+    """A number of three digits, at most `value`, unless that is below min_drop."""
+    return max(-decimal_above(-min(value, 1e30), 3), setting.task.min_drop) if value > 0 else setting.task.min_drop
+
+
+class Survey:
+    """Samples of the states that need an action. The first `uniform` are uniform; the rest lie near the lowest L."""
+
+    def __init__(self, setting: Setting, count: int) -> None:
+        core, task = setting.core, setting.task
+        need = g.all_of(task.defined, o.in_need(core, task, setting.level))
+        points = sampling.sample(core.states, need, count)
+        self.uniform = len(points)
+        tape = record([need, task.lyapunov or g.ZERO], core.symbols)
+        extra = sampling.corners(core.states, 64)
+        if len(points):
+            centres = np.vstack([extra, points])
+            centre = centres[np.argmin(enclose(tape, centres, centres).high[1])]
+            extra = np.vstack([extra, sampling.toward(points, centre, np.array([s.integer for s in core.states]))])
+        self.points = np.vstack([points, extra[enclose(tape, extra, extra).low[0] > 0]])
+
+    def estimates(self, setting: Setting, works: np.ndarray) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+        """From (points, actions) drops: each action's share of the region, and the state where it does worst."""
+        shares, failures, core = {}, {}, setting.core
+        for a, action in enumerate(core.actions if self.uniform else ()):
+            good = (works[:, a] >= float(setting.delta or 1)) | (a in setting.ruled)
+            shares[action.name] = float(good[: self.uniform].mean())
+            if not good.all():
+                worst = self.points[np.argmin(works[:, a])].tolist()
+                failures[action.name] = {state.name: x for state, x in zip(core.states, worst, strict=True)}
+        return shares, failures
+
+
+def first_delta(setting: Setting, rows: Rows) -> Fraction:
+    """A little over half of what the samples allow, and low enough for every action that seems to descend everywhere."""
+    needed = needed_drop(setting, rows)
+    lowest = needed[needed > 0].min(initial=np.inf)
+    if lowest == np.inf:  # Every action seen enters the goal.
+        return short_delta(np.abs(rows.value).max(initial=0) or 1.0, setting)
+    everywhere = drops(setting, rows).min(0)
+    return short_delta(0.6 * everywhere[everywhere > lowest / 8].min(initial=lowest), setting)
+
+
+def with_fine_steps(setting: Setting, points: np.ndarray) -> Setting:
+    """The setting with enough validated steps that, from single states, the error is small beside the change in L."""
+    if setting.core.time == "step" or not len(points):
+        return setting
+    points, still = points[:: max(1, len(points) // 32)], sampling.corners(setting.disturbances, 1)[-1]
+    previous = np.inf
+    while setting.substeps < 256:
+        rows = Judge(setting)(points, points, still)
+        with np.errstate(invalid="ignore"):
+            blur = np.where(
+                rows.keeps, np.nan_to_num((rows.best - rows.least) / (abs(rows.least) + 1e-300), posinf=0), 1.0
+            )
+        blurred = float((blur > 0.02)[~rows.doomed & ~rows.withheld].sum()) / rows.keeps.size
+        if blurred <= 0.1 or (blurred > 0.9 * previous and blurred < 0.5):
+            break
+        setting, previous = replace(setting, substeps=setting.substeps * 2), blurred
+    return setting
+
+
+def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: int) -> None:
+    """Raise a Refutation if the checker confirms that the task fails at one of `points`, given in the judge's frame.
+
+    States with L <= `certain` are surely certified.
+    """
+    setting = judge.setting
+    core, task, options = setting.core, setting.task, sampling.corners(setting.disturbances, 16)
+    found = [judge(points, points, values) for values in options]
+    weak = np.array([rows.best < (-np.inf if task.goal is None else float(task.min_drop)) for rows in found])
+    hopeless = weak | np.array([rows.doomed | rows.withheld for rows in found])
+    unsure = np.array([drops(setting, rows) < float(task.min_drop) for rows in found])
+    offered = ~found[0].withheld if task.require == "all" else np.zeros_like(found[0].withheld)
+
+    def sunk(fails: np.ndarray) -> np.ndarray:
+        return fails.any(0).all(1) | (fails.any(0) & offered).any(1)
+
+    likely = np.flatnonzero(sunk(hopeless))
+    order = [
+        *likely[np.argsort(found[0].value[likely], kind="stable")],
+        *np.flatnonzero(sunk(unsure) & ~sunk(hopeless))[: 8 * setting.one_step],
+    ]
+    for index in order[:tries]:
+        state = points[index] if setting.axes is None else np.linalg.solve(setting.axes, points[index])
+        point = exact_point(core.states, state)
+        if not needs_action(core, task, certain, point):
+            continue
+        reasons, disturbances = {}, {}
+        for a in np.argsort(~(hopeless[:, index].any(0) & offered[index]), kind="stable"):
+            action = core.actions[a]
+            values = exact_point(
+                setting.disturbances, options[np.argmax(2 * hopeless[:, index, a] + unsure[:, index, a])]
+            )
+            reason = defeats(core, task, action, setting.level, setting.disturbances, point | values, setting.substeps)
+            if reason is None:
+                break
+            reasons[action.name], disturbances[action.name] = reason, {x.data[0]: v for x, v in values.items()}
+            if len(reasons) == len(core.actions) or (task.require == "all" and reason != "is not offered"):
+                told = "; ".join(f"{name} {why}" for name, why in reasons.items())
+                moral = (
+                    "So this Lyapunov function and level fail. The system itself may still be safe."
+                    if task.lyapunov
+                    else "So this set cannot be kept. A smaller one may be."
+                )
+                raise Refutation(
+                    point | values, f"From this certified state, {told}. {moral}", action.name, disturbances
+                )
+
+
+def finer(setting: Setting) -> Setting | None:
+    """A setting that blurs single states less. None if there is none."""
+    cut = [
+        w.box[0] < w.box[1] and np.isfinite(w.box).all() and (setting.one_step or w.constant)
+        for w in setting.disturbances
+    ]
+    parts = tuple(2 * n if can else n for n, can in zip(setting.parts or [1] * len(cut), cut, strict=True))
+    if np.prod(parts) > 256:
+        parts = setting.parts
+    substeps = setting.substeps if setting.core.time == "step" else min(4 * setting.substeps, _MOST_SUBSTEPS)
+    if substeps * setting.core.samples > 20_000:
+        substeps = setting.substeps
+    changed = substeps > setting.substeps or np.prod(parts) > np.prod(setting.parts)
+    return replace(setting, parts=parts, substeps=substeps) if changed else None

@@ -1,0 +1,246 @@
+"""Prove one task: its level and side conditions first, then its actions, by rules or by cells."""
+
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+import numpy as np
+
+from safeagent.certificate import Cells, Proof, TaskProof, Tree
+from safeagent.certificate.evidence import single_above
+from safeagent.check import obligations as o
+from safeagent.check.obligations import Obligation
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Core, Task, Variable
+from safeagent.model.errors import ModelError
+from safeagent.model.program import can_integrate
+from safeagent.prove import rewrite, sampling, survey
+from safeagent.prove.cells import Blurred, CellSearch
+from safeagent.prove.effort import MILLISECOND, Effort
+from safeagent.prove.extremes import decimal_above, upper_bound
+from safeagent.prove.judges import Judge, Setting
+from safeagent.prove.outcomes import TIGHT, Refutation, Undecided
+from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
+from safeagent.prove.rules import Rules, present_drops
+
+_SIDE_FAULTS = {
+    "start": "This start is unsafe, out of range, or above the level.",
+    "defined": "The Lyapunov function is undefined at this safe state.",
+    "distance": "The distance is greater than L at this certified state.",
+    "sign": "L, or the distance, is negative at this certified state.",
+}
+
+
+@dataclass
+class Findings:
+    """Estimates that are reported whatever the verdict."""
+
+    shares: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, dict[str, float]] = field(default_factory=dict)
+    largest_level: float | None = None
+
+
+def completed(variables: tuple[Variable, ...], point: dict[g.Expr, Fraction]) -> dict[g.Expr, Fraction]:
+    """`point`, with some value in range for each variable that it does not depend on."""
+    return exact_point(variables, sampling.corners(variables, 1)[-1]) | point
+
+
+def is_empty(ob: Obligation, effort: Effort) -> bool:
+    """Whether it can soon be shown that nothing satisfies the givens."""
+    nothing = o.obligation(ob.variables, ob.given, g.FALSE)
+    return bool(nothing.given) and isinstance(
+        Attempt(nothing, replace(effort, method="auto")).decide(300 * MILLISECOND), Proof
+    )
+
+
+class TaskProver:
+    def __init__(self, core: Core, task: Task, effort: Effort, findings: Findings) -> None:
+        self.core, self.task, self.effort, self.findings = core, task, effort, findings
+        self.starts = o.starts_of(core, task)
+        self._aside = replace(effort, method="auto")
+        self._sides: dict[Obligation, Proof] = {}
+        if self.starts and all(is_empty(Obligation(s.ranges, (s.condition,), g.FALSE), effort) for s in self.starts):
+            what = "no state is safe" if task.starts is None else "no state in range satisfies it"
+            raise ModelError(f"task.start: there is no start, since {what}. Check the conditions and the ranges.")
+        self.level, self.certain = self._level()
+
+    def _level(self) -> tuple[Fraction | None, Fraction | None]:
+        """The level to prove, and one that is surely no higher than the task's own."""
+        task = self.task
+        if task.level is not None:
+            return (task.level.data if task.level.op == "const" else Fraction(exact.bounds(task.level)[1])), None
+        if task.lyapunov is None or not task.starts:
+            return None, None
+        bound = upper_bound([(s.ranges, [s.condition, task.defined]) for s in self.starts], task.lyapunov, self._aside)
+        return bound.value, bound.seen
+
+    def _floor_and_top(self) -> tuple[Fraction | None, Fraction | None]:
+        core, task, L = self.core, self.task, self.task.lyapunov
+        if task.goal is None or L is None:
+            return None, None
+        need = [o.in_need(core, task, self.level)]
+        floor: Fraction | None = Fraction(0)
+        if not isinstance(
+            Attempt(o.obligation(core.states, need, g.lt(-L)), self._aside).decide(1000 * MILLISECOND), Proof
+        ):
+            depth = upper_bound([(core.states, need)], -L, self._aside, 4, g.lt).value
+            floor = None if depth is None else -depth
+        if task.level is None and task.starts:
+            return floor, self.level
+        sets = [(s.ranges, [s.condition, g.negate(task.goal)]) for s in self.starts]
+        top, seen = upper_bound(sets, L, self._aside, 4)
+        if top is not None and seen is not None:  # A round number is often the exact one.
+            obligations = [o.obligation(*pair, g.le(L, round_ := decimal_above(seen, 4))) for pair in sets]
+            if all(isinstance(Attempt(ob, self._aside).decide(20 * MILLISECOND), Proof) for ob in obligations):
+                top = round_
+        return floor, top
+
+    def _side_lemmas(self, floor: Fraction | None, top: Fraction | None) -> dict[str, Proof]:
+        lemmas = {}
+        for name, ob in o.side_conditions(self.core, self.task, self.level, floor, top).items():
+            attempt = Attempt(ob, self._aside)
+            result = self._sides.get(ob) or attempt.decide()
+            kind, _, number = name.partition(" ")
+            if isinstance(result, Counterexample) and kind in _SIDE_FAULTS:
+                hint = ' With no `start`, every safe state is one: try start = "L <= level".' * (
+                    kind == "start" and self.task.starts is None
+                )
+                ranges = self.starts[int(number) - 1].ranges if number else self.core.states
+                raise Refutation(completed(ranges, result.point), _SIDE_FAULTS[kind] + hint)
+            if not isinstance(result, Proof):
+                raise Undecided(f"The condition {name!r} was not decided.", TIGHT, attempt.undecided())
+            if ob.show is not g.TRUE:
+                lemmas[name] = self._sides[ob] = result
+        return lemmas
+
+    def prove(self, disturbances: tuple[Variable, ...], patience: float) -> TaskProof:
+        """Raises Refutation or Undecided."""
+        self._side_lemmas(None, None)
+        try:
+            proof = self._actions(Setting(self.core, self.task, disturbances, self.level), patience)
+        except Undecided:
+            # The level has a little room above the highest start, which a region that just fits has no space for.
+            if (
+                self.certain is None
+                or self.certain == self.level
+                or self.certain.denominator > 10**15
+                or self.core.noises
+            ):
+                raise
+            self.level = self.certain
+            proof = self._actions(Setting(self.core, self.task, disturbances, self.level), patience)
+        floor, top = self._floor_and_top()
+        if self.task.goal is not None and floor is None:
+            raise Undecided(
+                "No floor under L was found, so it might fall for ever without reaching the goal.",
+                "Bound the ranges, or use a function that is positive outside the goal.",
+            )
+        return replace(proof, floor=floor, top=top, lemmas=self._side_lemmas(floor, top) | proof.lemmas)
+
+    def _actions(self, setting: Setting, patience: float) -> TaskProof:
+        core, task, method = self.core, self.task, self.effort.method
+        points = survey.Survey(setting, 512 if setting.one_step else 96)
+        everything, bounded = range(len(core.actions)), all(np.isfinite(s.box).all() for s in core.states)
+        rules = Rules(setting, self.effort, points.points)
+        by_cells = can_integrate(core) and method not in ("algebra", "z3") and (setting.one_step or task.decay is None)
+        by_rules = (setting.one_step or core.time == "continuous") and method != "flow"
+        rules_first = core.time == "continuous" or len(core.states) > 4 or not bounded or task.decay is not None
+        if by_rules and (rules_first or not by_cells):
+            if rules.attempt(everything, (500 if by_cells else 20_000) * MILLISECOND):
+                return self._with_rules(rules, points, by_cells)
+            self._estimate(points, replace(setting, delta=task.min_drop), present_drops(setting, points.points))
+        if not can_integrate(core) or not (by_cells or task.decay):
+            raise Undecided(
+                "No pointwise rule proves it, and cells are not available for this model or this method.",
+                "Under continuous feedback, leave out [reset]. Otherwise let the method be chosen for you.",
+            )
+        setting = survey.with_fine_steps(replace(setting, delta=task.goal and task.min_drop), points.points)
+        judge = Judge(setting)
+        suspects = [
+            [float(x) for x in completed(core.states, point).values()][: len(core.states)] for point in rules.suspects
+        ]
+        tried = np.vstack([points.points, np.reshape(suspects, (-1, len(core.states)))])
+        rows = judge(tried, tried)
+        works = survey.drops(setting, rows)[: len(points.points)]
+        if task.goal is not None:
+            setting = replace(setting, delta=survey.first_delta(setting, rows))
+        self._estimate(points, setting, works)
+        self._estimate_level(setting)
+        failing = survey.needed_drop(setting, rows) < float(task.min_drop)
+        if task.decay is not None and not setting.one_step:
+            failing[len(points.points) :] = True
+        if failing.any() and not core.noises:
+            survey.refute(judge, tried[failing][::-1], self.certain, 3)
+        if not by_cells:
+            raise Undecided(
+                "The rate of decay was not shown.", "It is proved only for one-step maps and continuous feedback."
+            )
+        if setting.one_step and task.lyapunov is not None:
+            setting = replace(setting, axes=rewrite.own_axes([task.lyapunov], core.states))
+        promising = [a for a in everything if (rows.withheld[:, a] | (survey.drops(setting, rows)[:, a] > 0)).all()]
+        search, trouble = CellSearch(setting, self.certain, self.effort), None
+        for work in (min(1000 * MILLISECOND, patience), patience):
+            try:
+                search = self._advanced(search, work) if trouble is None else search
+                if not len(search.frontier):
+                    cells, delta = search.finish()
+                    self._estimate(points, replace(setting, delta=delta), works)
+                    return self._proof(replace(search.setting, delta=delta), cells, {})
+            except Undecided as error:
+                trouble = error
+            if (
+                by_rules
+                and (trouble or work < patience)
+                and rules.attempt(promising, (20_000 if trouble else 1000) * MILLISECOND)
+            ):
+                return self._with_rules(rules, points, by_cells)
+            if trouble:
+                raise trouble
+        raise Undecided("The cells did not settle it within the work allowed.", TIGHT, search.undecided())
+
+    def _advanced(self, search: CellSearch, work: float) -> CellSearch:
+        while True:
+            try:
+                search.advance(work)
+                return search
+            except Blurred:
+                if (setting := survey.finer(search.setting)) is None:
+                    reason = "From some single states no action could be shown to work, nor to fail."
+                    raise Undecided(reason, TIGHT, search.undecided()) from None
+                search = CellSearch(setting, self.certain, self.effort)
+
+    def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> TaskProof:
+        """The rules suffice. Cells can still allow the other actions, where there are few enough dimensions."""
+        setting, core = rules.setting, self.core
+        if by_cells and len(setting.ruled) < len(core.actions) and len(core.states) <= 4:
+            setting = survey.with_fine_steps(setting, points.points)
+            search = CellSearch(setting, self.certain, self.effort)
+            search.advance(np.inf)
+            self._estimate(points, setting, survey.drops(setting, search.judge(points.points, points.points)))
+            return self._proof(setting, search.finish()[0], rules.lemmas)
+        self._estimate(points, setting, present_drops(setting, points.points))
+        keeps = np.isin(np.arange(len(core.actions)), setting.ruled)[None]
+        cells = Cells(Tree.whole(*np.array([s.box for s in core.states]).T), setting.frame.slack, keeps)
+        if setting.delta is not None:
+            least = np.where(keeps, single_above(setting.delta), -np.inf).astype(np.float32)
+            cells = replace(cells, least=least, most=np.full_like(least, np.inf))
+        return self._proof(setting, cells, rules.lemmas)
+
+    def _proof(self, setting: Setting, cells: Cells, lemmas: dict[str, Proof]) -> TaskProof:
+        return TaskProof(
+            "map" if setting.one_step else "flow", cells, self.level, setting.delta, lemmas=lemmas, ruled=setting.ruled,
+            substeps=setting.substeps, parts=setting.parts,
+        )  # fmt: skip
+
+    def _estimate(self, points: survey.Survey, setting: Setting, works: np.ndarray) -> None:
+        if self.task is self.core.tasks[0]:
+            self.findings.shares, self.findings.failures = points.estimates(setting, works)
+
+    def _estimate_level(self, setting: Setting) -> None:
+        """The lowest L at which a sampled safe state has no descending action."""
+        if self.task.goal is not None and self.level is not None:
+            unlimited = replace(setting, task=replace(self.task, level=None), level=None)
+            points = survey.Survey(unlimited, 512 if setting.one_step else 64).points
+            rows = Judge(unlimited)(points, points)
+            failing = survey.needed_drop(unlimited, rows) < float(self.task.min_drop)
+            self.findings.largest_level = float(rows.value[failing].min()) if failing.any() else None

@@ -1,0 +1,129 @@
+"""The three answers, each with its own evidence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import ClassVar
+
+import numpy as np
+
+from safeagent.certificate import Certificate
+from safeagent.model.formulation import Formulation
+from safeagent.prove import wording
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """Boxes in the named variables, as (boxes, variables) corners."""
+
+    names: tuple[str, ...]
+    low: np.ndarray
+    high: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    def hull(self) -> dict[str, tuple[float, float]]:
+        ends = zip(self.names, self.low.min(0, initial=np.inf), self.high.max(0, initial=-np.inf), strict=True)
+        return {name: (float(low), float(high)) for name, low, high in ends}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Verdict:
+    """Only a proof is true, so `assert verify(f)` fails on Unknown too."""
+
+    status: ClassVar[str]
+    formulation: Formulation
+    seconds: float = 0.0
+    # From sampled states, so estimates: on what share of the region each action descends, or keeps, and a state
+    # from which it does not.
+    shares: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, dict[str, float]] = field(default_factory=dict)
+    largest_level: float | None = None  # An estimate from above. `largest_level()` proves one.
+    candidates: dict[str, Verdict] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return isinstance(self, Proved)
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.status}: {self.formulation.name}", *(f"  {line}" for line in self.explanation())])
+
+    __repr__ = __str__
+
+    def explanation(self) -> list[str]:
+        """The verdict in plain sentences."""
+        lines = [f"candidate {name}: {verdict.status}" for name, verdict in self.candidates.items()]
+        return lines + wording.survey(self.formulation.core, self.shares, self.failures, self.largest_level)
+
+    def _repr_html_(self) -> str:
+        from importlib import import_module
+
+        return str(import_module("safeagent.report").summary_html(self))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Proved(Verdict):
+    status: ClassVar[str] = "proved"
+    certificate: Certificate
+
+    @property
+    def delta(self) -> float | None:
+        return None if self.certificate.delta is None else float(self.certificate.delta)
+
+    @property
+    def step_bound(self) -> int | None:
+        return self.certificate.step_bound
+
+    @property
+    def assumptions(self) -> list[str]:
+        return wording.assumptions(self.certificate.formulation.core)
+
+    def explanation(self) -> list[str]:
+        assumed = [f"Assumes: {line}" for line in self.assumptions]
+        return [*wording.promises(self.certificate), *super().explanation(), *assumed]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Refuted(Verdict):
+    """The violation at `counterexample` was confirmed by the checker's arithmetic."""
+
+    status: ClassVar[str] = "refuted"
+    counterexample: dict[str, Fraction]  # Every state, and the uncertain values that matter.
+    reason: str
+    action: str | None = None  # One that fails there.
+    disturbances: dict[str, dict[str, Fraction]] = field(default_factory=dict)  # What defeats each action.
+
+    @property
+    def state(self) -> tuple[Fraction, ...]:
+        return tuple(self.counterexample[name] for name in self.formulation.states)
+
+    @property
+    def trajectory(self) -> object:
+        """A simulation of the failing action from the counterexample. None if there is no such action."""
+        from safeagent.numeric.trajectory import simulate
+
+        if self.action is None or not self.formulation.core.dynamics:
+            return None
+        stated, values = (
+            self.formulation.document.uncertain,
+            self.counterexample | self.disturbances.get(self.action, {}),
+        )
+        start = {name: float(values[name]) for name in self.formulation.states}
+        uncertain = {name: float(value) for name, value in values.items() if name in stated}
+        return simulate(self.formulation, self.action, start, repeat=1, uncertain=uncertain)
+
+    def explanation(self) -> list[str]:
+        return [f"At {wording.point(self.counterexample)}", self.reason, *super().explanation()]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Unknown(Verdict):
+    status: ClassVar[str] = "unknown"
+    reason: str
+    advice: str
+    undecided: Boxes | None = None
+
+    def explanation(self) -> list[str]:
+        where = [f"Undecided within {wording.box(self.undecided.hull())}."] if self.undecided else []
+        return [self.reason, *where, self.advice, *super().explanation()]

@@ -1,0 +1,88 @@
+"""What a verdict promises and assumes, in plain sentences."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+
+from safeagent.certificate import Certificate
+from safeagent.certificate.chance import chance_of
+from safeagent.model.core import Core
+
+_SYSTEMS = {
+    "step": "the system is the map under [step].",
+    "sampled": "the system is the exact solution of [flow], with inputs held for {period:g} at a time.",
+    "continuous": "feedback is continuous (Filippov's solutions). A sampled controller needs timing.period.",
+}
+_AFTERWARDS = {
+    "reaches": "The promise ends on entering the goal.",
+    "reaches_and_remains": "From then on, some action always keeps the state in the goal.",
+    "returns": "From the goal some action keeps the state certified, so it returns to the goal for ever.",
+}
+
+
+def point(values: Mapping[str, Fraction] | Mapping[str, float]) -> str:
+    def spell(value: Fraction | float) -> str:
+        short = isinstance(value, Fraction) and (value.denominator == 1 or not 1e-300 < abs(value) < 1e300)
+        return str(value) if short else f"{float(value):.10g}"
+
+    return ", ".join(f"{name} = {spell(value)}" for name, value in values.items())
+
+
+def box(ranges: Mapping[str, tuple[float, float]]) -> str:
+    return ", ".join(f"{name} in [{low:.6g}, {high:.6g}]" for name, (low, high) in ranges.items())
+
+
+def assumptions(core: Core) -> list[str]:
+    lines = [_SYSTEMS[core.time].format(period=float(core.period))] if core.dynamics else []
+    if core.disturbances:
+        lines.append(f"what is uncertain stays in range: {box({w.name: w.box for w in core.disturbances})}.")
+    if core.noises:
+        lines.append("each draw of noise is independent, and has its stated distribution.")
+    return lines
+
+
+def promises(certificate: Certificate) -> list[str]:
+    core = certificate.formulation.core
+    lines = [f"The claim {claim.name!r} holds." for claim in core.claims]
+    if not certificate.tasks:
+        return lines
+    task, proof = core.tasks[0], certificate.tasks[0]
+    region = "the safe states in range" + ("" if proof.level is None else f" with L <= {float(proof.level):.7g}")
+    region = "the cells of a table" if proof.method == "table" else region
+    who = "every action" if task.require == "all" else "some action"
+    chance = chance_of(certificate)
+    if chance is not None:
+        lines.append(
+            f"This is no sure guarantee: what follows holds for each action with probability p, and log10 p >= {chance.log10_p:.6g}."
+        )
+    lines.append(f"The certified region is {region}. It holds every start.")
+    if task.goal is None:
+        lines.append(f"From each certified state, {who} stays safe and in the region.")
+        if task.decay is not None:
+            factor = f"(1 - {float(task.decay):g})**steps" if core.time == "step" else f"exp(-{float(task.decay):g} t)"
+            lines.append(f"L approaches zero: it is at most its first value times {factor}.")
+        return lines
+    lines.append(
+        f"From each certified state, {who} stays safe and enters the goal or lowers L by {float(proof.delta or 0):.4g}."
+    )
+    if chance is not None:
+        return [*lines, *chance.tail()]
+    steps = certificate.step_bound
+    bound = (
+        "L is unbounded on the starts, so each has its own step bound"
+        if steps is None
+        else f"it takes at most {steps} actions"
+    )
+    return [*lines, f"The goal is reached: {bound}. {_AFTERWARDS[core.property or 'reaches']}"]
+
+
+def survey(
+    core: Core, shares: Mapping[str, float], failures: Mapping[str, Mapping[str, float]], level: float | None
+) -> list[str]:
+    verb = "keeps" if core.tasks and core.tasks[0].goal is None else "descends"
+    lines = []
+    for name, share in shares.items():
+        example = f"; not from {point(failures[name])}" if name in failures else ""
+        lines.append(f"Estimate: {name} {verb} on {share:.1%} of the region{example}.")
+    if level is not None:
+        lines.append(f"Estimate: no level above {level:.6g} can be certified.")
+    return lines
