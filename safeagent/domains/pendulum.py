@@ -90,7 +90,8 @@ def pendulum_lqr() -> Formulation:
         {},
         task={"goal": "theta**2 + omega**2 <= 0.01**2", "start": _HANGING},
         actions=_PLUS | _MINUS | {"balance": {"u": "clip(-2.4142 * theta - 2.1974 * omega, -u_max, u_max)"}},
-        search={"heuristic": f"abs({_PUMPING_TIME})"},
+        # The time to gain or lose the energy. The cap is for high speeds, where the limit on omega also brakes.
+        search={"heuristic": f"abs(max({_PUMPING_TIME}, -1 / u_max))"},
     )
 
 

@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +87,7 @@ class Trajectory:
         }
 
     def to_csv(self) -> str:
-        # A spreadsheet would run a name that begins like a formula.
-        names = [f"'{name}" if name.lstrip()[:1] in tuple("=+-@") else name for name in self.actions] or [""]
+        names = [as_cell(name) for name in self.actions] or [""]
         samples, columns = self.formulation.core.samples, self.columns()
         numbers = np.column_stack([self.costs, *columns.values()]).tolist()
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
@@ -119,6 +119,12 @@ class Trajectory:
         else:
             text = self.to_csv() if suffix == ".csv" else json.dumps(self.to_dict() | dict(extra or {})) + "\n"
             write_atomically(path, text.encode())
+
+
+def as_cell(value: Any) -> Any:
+    """A number, or text that a spreadsheet will not take for a formula."""
+    runs = not isinstance(value, Real) and str(value).lstrip().startswith(tuple("=+-@"))
+    return f"'{value}" if runs else value
 
 
 def require_suffix(path: str | Path) -> str:

@@ -1,0 +1,80 @@
+"""Best-first search: A*, uniform cost, and their weighted and anytime forms.
+
+Several of the best nodes are expanded at once. That is still optimal, because the search ends only when no
+waiting node could beat the best plan, and a node that is reached more cheaply is opened again.
+"""
+
+import numpy as np
+
+from safeagent.agents.search.ledger import Ledger, Stopped
+from safeagent.agents.search.scouts import weighted
+from safeagent.agents.search.space import Array, Estimate
+from safeagent.agents.search.store import Queue, Seen
+
+_MAX_NODES = 2**31 - 1
+_WEIGHTS = (2, 1, 0.8, 0.6, 0.4)
+_PER_WEIGHT = 10_000  # Expansions. A weight that leads into a dead end is given up.
+
+
+def bytes_per_node(width: int) -> int:
+    return Seen.bytes_per_node(width) + Queue.BYTES_PER_NODE + 8
+
+
+class BestFirst:
+    """Expands nodes in the order of cost + `order`, which is the admissible `heuristic` by default."""
+
+    def __init__(self, ledger: Ledger, heuristic: Estimate, order: Estimate | None = None) -> None:
+        self.ledger, self.heuristic, self.order = ledger, heuristic, order
+        self._node_bytes = bytes_per_node(width := ledger.root.shape[1])
+        capacity = int(min(max(ledger.memory // self._node_bytes, 1), _MAX_NODES))
+        self.seen, self.queue = Seen(width, capacity), Queue(capacity)
+        self._parents, self._actions = np.empty(capacity, np.int32), np.empty(capacity, np.int32)
+        self._expanded = 0
+        self._add(ledger.root, np.zeros(1), np.full(1, -1), np.full(1, -1))
+
+    def _path(self, node: int) -> list[int]:
+        actions = []
+        while self._parents[node] >= 0:
+            actions.append(int(self._actions[node]))
+            node = self._parents[node]
+        return actions[::-1]
+
+    def _add(self, rows: Array, costs: Array, parents: Array, actions: Array, wanted: Array | bool = True) -> None:
+        bounds = costs + self.heuristic(rows)
+        kept = np.flatnonzero(wanted & (bounds < self.ledger.cutoff))
+        if max(self.seen.count, self.queue.size) + len(kept) > self.seen.capacity:
+            raise Stopped("memory")
+        nodes = self.seen.admit(rows.take(kept, axis=0), costs[kept])
+        kept, nodes = kept[nodes >= 0], nodes[nodes >= 0]
+        self._parents[nodes], self._actions[nodes] = parents[kept], actions[kept]
+        # An order that has no value at some state, or an infinite one, must not lose that state.
+        ranks = None if self.order is None else np.nan_to_num(self.order(rows[kept]), posinf=1e300)
+        self.queue.push(bounds[kept] if ranks is None else costs[kept] + ranks, nodes)
+
+    def run(self) -> None:
+        """Search until no waiting node comes before the best plan."""
+        ledger, queue = self.ledger, self.queue
+        while True:
+            if self.order is None or not queue.size:
+                ledger.bound(queue.least)
+            if queue.least >= ledger.cutoff:
+                return
+            ledger.check(self.seen.count * self._node_bytes)
+            # A batch grows with the work done and the queue, so that few of its nodes are expanded in vain.
+            self._expand(queue.pop(min(ledger.space.batch, 4 + min(self._expanded, queue.size) // 8), ledger.cutoff))
+
+    def _expand(self, nodes: Array) -> None:
+        ledger, rows, costs = self.ledger, self.seen.rows.take(nodes, axis=0), self.seen.costs[nodes]
+        self._expanded += len(nodes)
+        children = ledger.space.expand(rows)
+        totals = costs[children.parent] + children.cost
+        ledger.offer_goals(children, totals, lambda i: self._path(nodes[i]))
+        self._add(children.rows, totals, nodes[children.parent], children.action, ~children.goal)
+
+
+def lean_on_guide(ledger: Ledger, heuristic: Estimate, guide: Estimate) -> None:
+    """Searches that give the guide less and less weight, for better and better plans (Perkins 2002, section 7.5)."""
+    for weight in _WEIGHTS:
+        if ledger.settled:
+            return
+        ledger.within(_PER_WEIGHT, BestFirst(ledger, heuristic, weighted(ledger, heuristic, guide, weight)).run)

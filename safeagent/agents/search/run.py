@@ -1,0 +1,206 @@
+"""One search from start to finish: its settings, its heuristics, its algorithm and its result."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from safeagent.agents.search.best_first import BestFirst, lean_on_guide
+from safeagent.agents.search.depth_first import branch_and_bound, iterative_deepening
+from safeagent.agents.search.descent import quickest_descent
+from safeagent.agents.search.guarantee import ALGORITHMS, Guarantee, guarantee
+from safeagent.agents.search.ladder import HEURISTICS, Ladder
+from safeagent.agents.search.ledger import TIE, Ledger, Stopped
+from safeagent.agents.search.lookahead import Lookahead, step_limit
+from safeagent.agents.search.plan import Plan
+from safeagent.agents.search.scouts import Beams, coarse_search
+from safeagent.agents.search.space import Estimate, ModelSpace, Space
+from safeagent.model.errors import ModelError, suggest
+
+_SECOND_OPINION = 1_000_000  # Expansions spent on confirming a plan that a heuristic without proof has found.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `safeagent.search`."""
+
+    algorithm: str = "astar"
+    heuristic: str = "auto"
+    depth: int = 2
+    guide: Any = None
+    rollout: Any = None
+    timeout: float = 60
+    memory: float = 1000
+    gap: float = 0
+
+    def __post_init__(self) -> None:
+        for key, known in (("algorithm", ALGORITHMS), ("heuristic", HEURISTICS)):
+            if not isinstance(name := getattr(self, key), str) or name not in known:
+                raise ModelError(f"there is no {key} {name}. {suggest(str(name), known)}")
+        ranges = {"timeout": (0, math.inf, "seconds"), "memory": (1, 100_000, "megabytes"), "gap": (0, 1, "a share")}
+        for key, (low, high, unit) in ranges.items():
+            if not (isinstance(value := getattr(self, key), Real) and low <= float(value) <= high):
+                raise ModelError(f"{key}={value!r}: give {unit}, from {low} to {high}.")
+        if self.rollout is not None and self.algorithm != "rfds-rollout":
+            raise ModelError(f"rollout belongs to the algorithm rfds-rollout, and this is {self.algorithm}.")
+
+
+class Search:
+    """A search that is ready to run. `guarantee` is what can be said of it beforehand."""
+
+    def __init__(self, space: Space, start: Any, settings: Settings) -> None:
+        self.space, self.settings, self.root = space, settings, space.root(start)
+        name = settings.algorithm
+        own = None if settings.guide is None else space.estimate(settings.guide)
+        self._guide = own or space.lyapunov or space.stated
+        self._order = own or space.stated or space.lyapunov
+        if self._guide is None and name in ("best-first", "quickest-descent"):
+            raise ModelError(f"{name} needs a Lyapunov function or a heuristic. State one, or give a guide.")
+        self._lookahead = None
+        if name.startswith("rfds-"):
+            self._lookahead = Lookahead(space, settings.depth, name[5:], settings.guide, settings.rollout)
+        plain = name == "uniform-cost" or (not ALGORITHMS[name][1] and settings.heuristic == "auto")
+        self._ladder = Ladder(space, "zero" if plain else settings.heuristic)
+        self._used, self._assumed = "zero", ""
+        self.guarantee = self._guarantee()
+
+    def _guarantee(self) -> Guarantee:
+        space, settings = self.space, self.settings
+        if not isinstance(space, ModelSpace):
+            return Guarantee(False, (), "No theorem promises that it ends: nothing is proved about Python functions.")
+        shield = space.shield if space.shield and space.certified_value(self.root)[0] < np.inf else None
+        descends = settings.guide is None
+        if settings.rollout is not None and shield and shield.certificate:
+            table, menu = shield.certificate.tasks[0].descends, space.formulation.actions
+            descends = settings.rollout in menu and bool(table[table.any(axis=1), menu.index(settings.rollout)].all())
+        found = guarantee(settings.algorithm, shield, space.prunes, self._ladder.least_cost, descends)
+        if space.core.cost.discount != 1:
+            return found._replace(text=f"{found.text} Costs are added up without cost.discount.")
+        return found
+
+    def run(self, progress: Callable[[float, float], None] | None = None, started: float | None = None) -> Plan:
+        """`progress` is told the lower bound and the best cost now and then. The time limit counts from `started`."""
+        space, settings = self.space, self.settings
+        ledger = Ledger(
+            space, self.root, settings.timeout, settings.memory * 1e6, settings.gap, step_limit(space), progress
+        )
+        ledger.started, stopped = started or ledger.started, "finished"
+        try:
+            if space.in_goal(self.root)[0]:
+                ledger.cost, ledger.path, ledger.lower = 0.0, [], 0.0
+            else:
+                ledger.bound(self._ladder.floor)
+                self._search(ledger)
+        except Stopped as limit:
+            stopped = str(limit)
+        except KeyboardInterrupt:
+            stopped = "interrupt"
+        return self._plan(ledger, stopped)
+
+    def _search(self, ledger: Ledger) -> None:
+        name = self.settings.algorithm
+        if ALGORITHMS[name][1]:
+            self._optimise(ledger)
+            return
+        *_, last = self._ladder.rungs(ledger)
+        self._used = last.name
+        ledger.bound(last.estimate(self.root)[0])
+        if self._lookahead is not None:
+            self._lookahead.run(ledger)
+        elif name == "best-first":
+            BestFirst(ledger, last.estimate, self._order).run()
+            followed = "the guide" if self.settings.guide is not None else "the stated heuristic"
+            self._assumed = f"{'L' if self._order is self.space.lyapunov else followed} never overestimating"
+        else:
+            quickest_descent(ledger, self._guide)
+            if ledger.path is None:
+                raise Stopped("steps" if self.space.expansions >= ledger.steps else "dead end")
+
+    def _trust(self, ledger: Ledger, proved: Estimate) -> None:
+        """Run the optimal algorithm with the stated heuristic as it stands. Its plan is kept, but not its bound."""
+        stated, lower = self.space.stated or proved, ledger.lower
+        try:
+            self._attempt(ledger, lambda rows: np.fmax(proved(rows), np.nan_to_num(stated(rows), posinf=1e300)))
+        finally:
+            ledger.lower = min(lower, ledger.cost)
+        self._assumed = "the stated heuristic never overestimating"
+
+    def _optimise(self, ledger: Ledger) -> None:
+        """Run an optimal algorithm, and start it again with a dearer heuristic each time it has run for long."""
+        name, allowance, beams = self.settings.algorithm, math.inf, Beams(ledger, self._guide)
+        # These first plans are also the leftmost branch that Theorem 7.7 asks for.
+        if name in ("dfbnb", "anytime") or self.space.lyapunov is not None:
+            ledger.within(math.inf if name == "dfbnb" else 2000, partial(quickest_descent, ledger, self._guide))
+        for rung in self._ladder.rungs(ledger):
+            self._used, ledger.aside = rung.name, partial(beams, rung.estimate)
+            ledger.bound(rung.estimate(self.root)[0])
+            if rung.unproved and not self._assumed and not ledger.settled:
+                self._trust(ledger, rung.estimate)
+                if ledger.path is not None:
+                    allowance = _SECOND_OPINION if isinstance(self.space, ModelSpace) else 0
+            if ledger.settled or not allowance:
+                return
+            try:
+                if rung.grid is not None:
+                    ledger.within(2 * rung.grid.size, partial(coarse_search, ledger, rung.estimate, rung.grid))
+                if ledger.within(min(rung.expansions, allowance), partial(self._attempt, ledger, rung.estimate)):
+                    return
+            except Stopped as limit:
+                if str(limit) != "memory" or rung.expansions == math.inf:
+                    raise
+
+    def _attempt(self, ledger: Ledger, heuristic: Estimate) -> None:
+        name = self.settings.algorithm
+        if name == "anytime" and self._guide is not None:
+            lean_on_guide(ledger, heuristic, self._guide)
+        if name == "dfbnb":
+            branch_and_bound(ledger, heuristic)
+        elif name == "idastar":
+            iterative_deepening(ledger, heuristic)
+        else:
+            BestFirst(ledger, heuristic).run()
+
+    def _plan(self, ledger: Ledger, stopped: str) -> Plan:
+        space, row = self.space, self.root
+        expansions, effort = space.expansions, space.effort
+        if self._lookahead is not None and (rollouts := self._lookahead.rollouts) is not space:
+            expansions, effort = expansions + rollouts.expansions, effort + rollouts.effort
+        actions, states, steps = [], [space.state(row[0])], [0.0]
+        for action in ledger.path or ():
+            children = space.expand(row)
+            child = children.only(np.flatnonzero(children.action == action))
+            if not len(child.rows):
+                raise ModelError("successors gave different answers for one state. Search needs them to repeat.")
+            actions.append(space.label(row[0], action))
+            states.append(space.state((row := child.rows)[0]))
+            steps.append(float(child.cost[0]))
+        cost = math.inf if ledger.path is None else math.fsum(steps)
+        closed = cost < math.inf and ledger.lower >= cost - 4 * TIE * abs(cost)
+        assumption = self._ladder.assumption if ledger.path != [] else ""
+        trusted = self._assumed if cost < math.inf and not closed and not self.settings.gap else ""
+        return Plan(
+            actions=tuple(actions),
+            cost=cost,
+            lower_bound=-math.inf if assumption else cost if closed else min(ledger.lower, cost),
+            optimal=closed and not assumption,
+            rests_on=" and ".join(filter(None, (trusted, assumption))) or None if closed or trusted else None,
+            stopped=stopped,
+            algorithm=self.settings.algorithm,
+            heuristic="the stated one, without proof"
+            if trusted and ALGORITHMS[self.settings.algorithm][1]
+            else self._used,
+            guarantee=self.guarantee,
+            expansions=expansions,
+            effort=effort,
+            seconds=time.monotonic() - ledger.started,
+            states=tuple(states),
+            costs=tuple(np.cumsum(steps).tolist()),
+            formulation=space.formulation if isinstance(space, ModelSpace) else None,
+        )
