@@ -32,6 +32,10 @@ def load(source: str | Path, define: Mapping[Any, Any] | str | Path | None = Non
         if constants and isinstance(own := tables.get("define", {}), dict):
             require_defined(constants, own)
             tables["define"] = own | constants
+        if isinstance(files := tables.get("networks"), dict):
+            from safeagent.model.networks import Network
+
+            tables["networks"] = {name: Network.from_onnx(path.parent / str(file)) for name, file in files.items()}
         return Formulation(**tables)
 
 

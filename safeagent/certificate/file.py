@@ -64,9 +64,10 @@ def save(certificate: Certificate, path: str | Path) -> None:
     write_atomically(path, dumps(certificate))
 
 
-def save_failure(verdict: str, path: str | Path) -> None:
+def save_failure(verdict: str, path: str | Path, details: dict[str, Any]) -> None:
     """Put a record of a failed proof where a certificate was asked for, so that an older one cannot pass for it."""
-    write_atomically(path, json.dumps({"kind": KIND, "format": FORMAT, "verdict": verdict}).encode())
+    kept = {key: details.get(key) for key in ("reason", "counterexample", "action")}
+    write_atomically(path, json.dumps({"kind": KIND, "format": FORMAT, "verdict": verdict} | kept, indent=1).encode())
 
 
 def load(path: str | Path) -> Certificate:

@@ -5,6 +5,7 @@ On a box x = middle + radius * t, |t_k| <= 1, a Form promises low <= f <= high a
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,11 +41,11 @@ def down(x: Any) -> Any:
 
 
 def up(x: Any) -> Any:
-    return -down(-x)
+    return np.fmin(x + EPS * abs(x), np.inf)
 
 
 def middle_of(low: Any, high: Any) -> tuple[Any, Any]:
-    middle = np.nan_to_num(low / 2 + high / 2, nan=0, posinf=0, neginf=0)
+    middle = np.where(np.isfinite(high - low), low / 2 + high / 2, 0.0)
     return middle, up(np.maximum(high - middle, middle - low))
 
 
@@ -73,8 +74,7 @@ def _combine(low: Any, high: Any, centre: Any, error: Any, slopes: Any, whole: b
 
 def _sum(node: Expr, args: list[Form]) -> tuple[Any, ...]:
     offset, ratios = node.data
-    start = interval(*(np.full(1, end) for end in exact.bounds(g.const(offset))), 1)
-    low, high, centre, error, slopes = start
+    low, high, centre, error, slopes = _number(g.const(offset))
     below, above, size = abs(low), abs(high), abs(centre)
     for ratio, x in zip(ratios, args, strict=True):
         if 2.0**-500 < abs(ratio) < 2.0**500:
@@ -187,8 +187,13 @@ def _function(op: str, n: int, x: Form) -> tuple[Any, ...]:
     return low, high, a_low + p * (x.centre - a) + rise - sag, error, p * x.slopes
 
 
+@lru_cache(4096)
+def _number(node: Expr) -> Form:
+    return interval(*(np.full(1, end) for end in exact.bounds(node)), 1)
+
+
 def _constant(node: Expr, like: Form) -> Form:
-    return interval(*(np.full(len(like.low), end) for end in exact.bounds(node)), len(like.slopes))
+    return Form(*(part.repeat(len(like.low)) for part in _number(node)[:4]), np.zeros_like(like.slopes))
 
 
 def _upper(x: Form, known: Sequence[Form]) -> np.ndarray:

@@ -15,6 +15,7 @@ from safeagent.model.graph import Expr
 from safeagent.model.program import Program, Stage
 
 AGES = 4  # For how many steps an error stays a generator.
+STALE = 1.3  # A zonotope that is this much wider than the box is replaced by it.
 MIDDLE, SLACK, GENERATORS = range(3)
 
 
@@ -59,7 +60,7 @@ class Run:
         for k in range(self.symbols):
             zonotope[k, GENERATORS + k], zonotope[k, SLACK] = zonotope[k, SLACK], 0
         tags = np.zeros((5, low.shape[1]), int)
-        tags[0] = np.arange(low.shape[1])
+        tags[0], tags[1::2] = np.arange(low.shape[1]), -1
         p = self.pieces = Pieces(tags, low, high, zonotope, np.full(low.shape[1], bool(program.field)))
         (start,), scale = self._enclose([-program.remainder], p.low, p.high)
         self._assign(p, -1, self._image(start, scale, 1, p.zonotope, 0 * p.zonotope[-1]), start.low, start.high)
@@ -144,13 +145,13 @@ class Run:
                 rows = [self._image(f, narrowed, 1, part.zonotope, np.zeros_like(part.zonotope[0])) for f in forms]
                 for k, row, f in zip(stage.targets, rows, forms, strict=True):
                     self._assign(part, k, row, f.low, f.high)
-                part.tags[tag + 1] += part.tags[tag] != labels.index(branch.values)
+                part.tags[tag + 1] = (part.tags[tag + 1] + (part.tags[tag] != labels.index(branch.values))) % 4
                 part.tags[tag] = labels.index(branch.values)
         p = Pieces(*(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)))
         p = p.take(np.lexsort(p.tags))
         p = p.take((p.low <= p.high).all(0))
         # Pieces with equal tags become the box around them.
-        first = np.flatnonzero(np.diff(p.tags, prepend=-1).any(0))
+        first = np.flatnonzero(np.diff(p.tags, prepend=-2).any(0))
         merged, several = p.take(first), np.diff(first, append=p.tags.shape[1]) > 1
         if several.any():
             merged.low[:], merged.high[:] = np.minimum.reduceat(p.low, first, 1), np.maximum.reduceat(p.high, first, 1)
@@ -161,6 +162,9 @@ class Run:
     def _age(self, turn: int) -> None:
         """Box the oldest generators, and put each state's error in their place."""
         zonotope, n = self.pieces.zonotope, self.program.states
+        fresh = _boxed(self.pieces.low[:n], self.pieces.high[:n], zonotope.shape[1])
+        current = abs(zonotope[:n, SLACK:]).sum(1) <= STALE * fresh[:, SLACK]
+        zonotope[:n] = np.where(current[:, None], zonotope[:n], fresh)
         oldest = GENERATORS + self.symbols + turn % AGES * n
         zonotope[:, SLACK] = (zonotope[:, SLACK] + abs(zonotope[:, oldest : oldest + n]).sum(1)) * (1 + EPS * n)
         zonotope[:, oldest : oldest + n] = 0

@@ -33,7 +33,7 @@ class Formulation:
     """
 
     def __init__(self, **tables: Any) -> None:
-        self.document = document.validate(_plain(tables))
+        self.document = document.validate(_plain(_with_networks(tables)))
         self.core = lower(self.document)
 
     @property
@@ -57,7 +57,7 @@ class Formulation:
     def replace(self, **tables: Any) -> Formulation:
         """A copy with some keys changed. Tables are merged key by key, and None removes a key or a table."""
         merged = self.tables()
-        changes = _plain(tables, set(self.document.define))
+        changes = _plain(_with_networks(tables), set(self.document.define))
         for name, table in changes.items():
             if isinstance(table, dict):
                 table = {k: v for k, v in (merged.get(name, {}) | table).items() if v is not None}
@@ -158,6 +158,25 @@ class Formulation:
 
     def __repr__(self) -> str:
         return f"<Formulation {self.name!r}: states {', '.join(self.states)}; actions {', '.join(self.actions)}>"
+
+
+def _with_networks(tables: dict[str, Any]) -> dict[str, Any]:
+    """`tables`, with each entry of `networks` written out under `define`."""
+    if "networks" not in tables:
+        return tables
+    from safeagent.model.networks import Network
+
+    networks, define = tables["networks"], tables.get("define") or {}
+    if not (
+        isinstance(networks, Mapping)
+        and isinstance(define, Mapping)
+        and all(isinstance(n, Network) for n in networks.values())
+    ):
+        raise ModelError('networks: give name = "file.onnx" in a file, or a safeagent.Network in Python.')
+    written = {key: text for name, network in networks.items() for key, text in network.definitions(str(name)).items()}
+    if clash := [key for key in written if key in define]:
+        raise ModelError(f"networks: {clash[0]} is declared twice. Rename one of them.")
+    return {key: table for key, table in tables.items() if key != "networks"} | {"define": dict(define) | written}
 
 
 def _from_tables(tables: dict[str, Any]) -> Formulation:

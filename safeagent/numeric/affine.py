@@ -15,8 +15,9 @@ import numpy as np
 
 from safeagent.numeric import elementary
 from safeagent.numeric import tape as t
-from safeagent.numeric.jit import inline, kernel
+from safeagent.numeric.jit import inline
 from safeagent.numeric.lanes import LANES, ceil, floor, larger, load, smaller, some, spread, sqrt, store, where
+from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import EXTRA, FIRST, LAST, OP, TINY, WHOLE, Tape
 
 # The rows of a node. REACH is the sum of its slopes' sizes; GAIN bounds a function's derivative, to choose splits.
@@ -25,18 +26,18 @@ EPS = 2.0**-48  # 32 roundings.
 INF = math.inf
 
 
-@inline
+@lean_inline
 def down(x: Any) -> Any:
     """At most any number that a few roundings without underflow turned into `x`. NaN and +inf give -inf."""
     return larger(x - EPS * abs(x), -INF)
 
 
-@inline
+@lean_inline
 def up(x: Any) -> Any:
     return smaller(x + EPS * abs(x), INF)
 
 
-@inline
+@lean_inline
 def middle_of(low: Any, high: Any) -> Any:
     """The middle of an interval and a radius that covers it: 0 and inf if it is unbounded."""
     middle = 0.5 * low + 0.5 * high
@@ -44,25 +45,25 @@ def middle_of(low: Any, high: Any) -> Any:
     return middle, up(larger(high - middle, middle - low))
 
 
-@inline
+@lean_inline
 def _flushed(low: Any, high: Any) -> Any:
     low, high = where(low < INF, low, -INF), where(high > -INF, high, INF)
     low = where(abs(low) < TINY, where(low < 0.0, -TINY, 0.0), low)
     return low, where(abs(high) < TINY, where(high > 0.0, TINY, 0.0), high)
 
 
-@inline
+@lean_inline
 def _size(work: Any, node: int) -> Any:
     return abs(load(work, node + CENTRE)) + load(work, node + REACH) + load(work, node + ERROR)
 
 
-@inline
+@lean_inline
 def _product(a: Any, b: Any) -> Any:
     product = a * b
     return where(product == product, product, 0.0)  # 0 * inf: the factors stand for real numbers.
 
 
-@inline
+@lean_inline
 def _power(x: Any, n: int) -> Any:
     """x**n, to a relative error of n roundings, or an absolute one of TINY / 2 if it underflows."""
     result = spread(1.0)
@@ -73,7 +74,7 @@ def _power(x: Any, n: int) -> Any:
     return result
 
 
-@inline
+@lean_inline
 def _sine(a: Any, b: Any) -> Any:
     at_a, at_b = elementary.sin(a), elementary.sin(b)
     slack = elementary.ERROR * (1.0 + larger(abs(a), abs(b)))
@@ -83,7 +84,7 @@ def _sine(a: Any, b: Any) -> Any:
     return at_a, at_b, slack, low, high
 
 
-@inline
+@lean_inline
 def _function(op: int, n: int, a: Any, b: Any) -> Any:
     """f at a and b to within `slack`, its range on [a, b], and bounds on f''. NaN or inf anywhere spoils the form."""
     zero = spread(0.0)
@@ -150,7 +151,7 @@ def _function(op: int, n: int, a: Any, b: Any) -> Any:
     return at_a, at_b, slack, low, high, least, most
 
 
-@inline
+@lean_inline
 def _helped(work: Any, gap: int, constraint: int, symbols: int) -> Any:
     """An upper bound on `gap` where `constraint` <= 0: the best gap - m * constraint over multipliers m >= 0."""
     best = spread(INF)
@@ -170,13 +171,13 @@ def workspace(tape: Tape) -> np.ndarray:
     return np.zeros(len(tape.code) * (SLOPE + tape.symbols) * LANES)
 
 
-@inline
+@lean_inline
 def row(tape: Tape, root: int) -> int:
     """Where a root's rows begin in the workspace."""
     return tape.roots[root] * (SLOPE + tape.symbols)
 
 
-@kernel
+@lean_kernel
 def run(tape: Tape, box: np.ndarray, work: np.ndarray) -> None:
     """Enclose every node. Rows 2k and 2k + 1 of `box` bound input k.
 

@@ -8,8 +8,8 @@ the rounding of the coefficients, and far less when the terms shrink quickly, as
 import math
 from typing import Any
 
-from safeagent.numeric.jit import inline
 from safeagent.numeric.lanes import exponent, floor, larger, power_of_two, smaller, spread, sqrt
+from safeagent.numeric.lean import lean_inline
 
 ERROR = 2.0**-46
 
@@ -19,7 +19,7 @@ _ATANH = tuple(1 / (2 * k + 1) for k in range(11, -1, -1))
 _LOG2_HEAD, _LOG2_TAIL = float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
 
 
-@inline
+@lean_inline
 def _horner(coefficients: Any, x: Any) -> Any:
     total = spread(0.0)
     for coefficient in coefficients:
@@ -27,7 +27,7 @@ def _horner(coefficients: Any, x: Any) -> Any:
     return total
 
 
-@inline
+@lean_inline
 def exp(x: Any) -> Any:
     """exp(clip(x, -700, 700)), to a relative error of ERROR."""
     x = smaller(larger(x, -700.0), 700.0)
@@ -36,13 +36,13 @@ def exp(x: Any) -> Any:
     return _horner(_EXP, (x - k * _LOG2_HEAD) - k * _LOG2_TAIL) * power_of_two(k)
 
 
-@inline
+@lean_inline
 def tanh(x: Any) -> Any:
     """To an absolute error of ERROR: a relative error in exp moves the result by at most half as much."""
     return 1.0 - 2.0 / (exp(2.0 * x) + 1.0)
 
 
-@inline
+@lean_inline
 def sin(x: Any) -> Any:
     """To an absolute error of ERROR * (1 + |x|), which also covers a few roundings of x itself."""
     k = floor(x * (1 / math.pi) + 0.5)
@@ -51,7 +51,7 @@ def sin(x: Any) -> Any:
     return (1.0 - 2.0 * (k - 2.0 * floor(0.5 * k))) * r * _horner(_SIN, r * r)
 
 
-@inline
+@lean_inline
 def log(x: Any) -> Any:
     """For x in [2**-1000, 2**1000], to an absolute error of ERROR * (1 + |log x|)."""
     k = exponent(x * math.sqrt(2))
@@ -60,7 +60,7 @@ def log(x: Any) -> Any:
     return k * math.log(2) + 2.0 * s * _horner(_ATANH, s * s)
 
 
-@inline
+@lean_inline
 def atan(x: Any) -> Any:
     """To an absolute error of ERROR."""
     t = smaller(larger(x, -1e100), 1e100)
@@ -69,7 +69,7 @@ def atan(x: Any) -> Any:
     return 8.0 * t * _horner(_ATANH, -(t * t))
 
 
-@inline
+@lean_inline
 def asin(x: Any) -> Any:
     """For |x| <= 1, to an absolute error of ERROR."""
     return 2.0 * atan(x / (1.0 + sqrt((1.0 - x) * (1.0 + x))))

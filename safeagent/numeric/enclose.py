@@ -6,8 +6,9 @@ import numpy as np
 
 from safeagent.numeric import tape as t
 from safeagent.numeric.affine import CENTRE, ERROR, GAIN, HIGH, LOW, SLOPE, row, run, workspace
-from safeagent.numeric.jit import inline, kernel
+from safeagent.numeric.jit import kernel
 from safeagent.numeric.lanes import LANES, larger, load, smaller, some, store, where
+from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import FIRST, LAST, OP, Tape, record
 
 __all__ = ["Bounds", "Tape", "enclose", "record"]
@@ -32,7 +33,7 @@ def enclose(tape: Tape, low: np.ndarray, high: np.ndarray, forms: bool = False, 
     return Bounds(bounds[0, :, :count], bounds[1, :, :count], form[..., :count], blamed[:, :count])
 
 
-@inline
+@lean_inline
 def fill(box: np.ndarray, low: np.ndarray, high: np.ndarray, start: int) -> None:
     """Put boxes `start` onward into lanes. Spare lanes repeat the last box."""
     for lane in range(LANES):
@@ -65,7 +66,7 @@ def _enclose(tape: Tape, low: np.ndarray, high: np.ndarray, forms: bool, blame: 
     return bounds, form, blamed
 
 
-@kernel
+@lean_kernel
 def _spread_blame(tape: Tape, work: np.ndarray, weight: np.ndarray) -> None:
     """Reverse-mode differentiation in absolute values, from the comparisons that are undecided. Only a heuristic."""
     code, _, args, weights, roots, _, symbols = tape

@@ -7,7 +7,7 @@ Averaging x' = f twice, with F the range of f on B, gives
 
 This needs no derivative of f, so it holds for kinks, for disturbances that vary in time, and for Filippov's
 solutions. Where a held law switches, the set is cut into pieces, one for each branch; pieces are merged again
-only if they are on the same branch after the same number of switches.
+only if they are on the same branch after the same number of switches, counted modulo 4 so that the pieces stay few.
 """
 
 from fractions import Fraction
@@ -20,13 +20,14 @@ from safeagent.model.program import Program, Stage
 from safeagent.numeric import zonotope as z
 from safeagent.numeric.affine import EPS, HIGH, INF, LOW, SLOPE, down, middle_of, row, run, up, workspace
 from safeagent.numeric.enclose import fill
-from safeagent.numeric.jit import inline, kernel
-from safeagent.numeric.lanes import LANES, larger, load, smaller, some, spread, store, where
+from safeagent.numeric.jit import kernel
+from safeagent.numeric.lanes import LANES, floor, larger, load, smaller, some, spread, store, where
+from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import CONST, FIRST, OP, TINY, Tape, cost, record
 from safeagent.numeric.zonotope import Layout
 
-MAX_PIECES = 96  # For all lanes together.
-MAX_PIECES_EACH = 16
+MAX_PIECES = 16  # For one cell.
+_FRESH = 127.0 + 127 * 512  # The key of a piece that is on no branch yet.
 
 # The rows of a result, before the box that the action ends in.
 FAILED, DOOMED, TOUCHED, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST, STEPS, END = range(10)
@@ -119,25 +120,25 @@ class Flow:
         )  # fmt: skip
 
 
-@inline
+@lean_inline
 def _mark(result: np.ndarray, flag: int, lanes: Any) -> None:
     store(result, flag, where(lanes, 1.0, load(result, flag)))
 
 
-@inline
+@lean_inline
 def _widen(result: np.ndarray, first: int, lanes: Any, low: Any, high: Any) -> None:
     store(result, first, smaller(where(lanes, low, INF), load(result, first)))
     store(result, first + 1, larger(where(lanes, high, -INF), load(result, first + 1)))
 
 
-@inline
+@lean_inline
 def _require(shape: Layout, work: np.ndarray, node: int, piece: np.ndarray, result: np.ndarray) -> None:
     alive = load(piece, shape.alive) > 0.0
     _mark(result, FAILED, alive & (load(work, node + LOW) < 1.0))
     _mark(result, DOOMED, alive & (load(work, node + HIGH) < 1.0))
 
 
-@inline
+@lean_inline
 def _fetch(shape: Layout, bank: np.ndarray, slot: int, piece: np.ndarray, result: np.ndarray) -> bool:
     """Copy a piece out of the bank, less the cells that have already failed. False if nothing is left."""
     z.copy(bank, slot * shape.rows, piece, 0, shape.rows)
@@ -145,13 +146,13 @@ def _fetch(shape: Layout, bank: np.ndarray, slot: int, piece: np.ndarray, result
     return some(load(piece, shape.alive) > 0.0)
 
 
-@inline
+@lean_inline
 def _is_zero(tape: Tape, root: int) -> bool:
     index = tape.roots[root]
     return tape.code[index, OP] == CONST and tape.numbers[index, 0] == 0 and tape.numbers[index, 1] == 0
 
 
-@kernel
+@lean_kernel
 def _accumulate(
     shape: Layout, tape: Tape, work: np.ndarray, root: int, step: float, source: np.ndarray, piece: np.ndarray, k: int
 ) -> None:
@@ -164,7 +165,7 @@ def _accumulate(
         z.narrow(shape, piece, k, low, high)
 
 
-@kernel
+@lean_kernel
 def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.ndarray) -> bool:
     """Keep the part of the piece where a comparison may hold. False if that is nothing."""
     store(piece, shape.alive, smaller(load(work, row(tape, root) + HIGH), load(piece, shape.alive)))
@@ -173,64 +174,75 @@ def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.nda
     return some(load(piece, shape.alive) > 0.0)
 
 
-@kernel
+@lean_kernel
 def _deposit(
-    shape: Layout, piece: np.ndarray, key: int, bank: np.ndarray, keys: np.ndarray, result: np.ndarray
-) -> None:
-    """Put a piece in the bank. keys[0] counts the slots in use, and keys[1 + slot] tells which branch each is on."""
-    for slot in range(keys[0]):
-        if keys[1 + slot] == key:
-            z.merge(shape, piece, bank, slot * shape.rows)
-            return
-    if keys[0] == MAX_PIECES:
-        _mark(result, FAILED, load(piece, shape.alive) > 0.0)
-        return
-    z.copy(piece, 0, bank, keys[0] * shape.rows, shape.rows)
-    keys[0] += 1
-    keys[keys[0]] = key
+    shape: Layout, piece: np.ndarray, bank: np.ndarray, used: int, lanes: np.ndarray, result: np.ndarray
+) -> int:
+    """Put each lane with its like among the `used` slots of the bank, or else in a free one. Returns the slots used."""
+    left = load(piece, shape.alive) > 0.0
+    for turn in range(2 * used):
+        start = turn % used * shape.rows
+        taken = load(bank, start + shape.alive) > 0.0
+        fits = left & (taken & (load(bank, start + shape.key) == load(piece, shape.key)) if turn < used else ~taken)
+        if some(fits):
+            store(lanes, 0, where(fits, 1.0, 0.0))
+            z.merge(shape, piece, lanes, bank, start)
+            left = left & ~fits
+    if used == MAX_PIECES:
+        _mark(result, FAILED, left)
+    elif some(left):
+        z.copy(piece, 0, bank, used * shape.rows, shape.rows)
+        store(bank, used * shape.rows + shape.alive, where(left, 1.0, 0.0))
+        return used + 1
+    return used
 
 
-@kernel
+@lean_kernel
 def _branch(
-    shape: Layout, stage: _Stage, both: np.ndarray, piece: np.ndarray, part: np.ndarray, key: int, shift: int,
-    bank: np.ndarray, keys: np.ndarray, result: np.ndarray,
-) -> None:  # fmt: skip
-    """Apply a stage. Its 30 bits of the key, from `shift` on, hold the last label and the number of switches."""
+    shape: Layout, stage: _Stage, both: np.ndarray, piece: np.ndarray, part: np.ndarray, unit: float,
+    bank: np.ndarray, used: int, lanes: np.ndarray, result: np.ndarray,
+) -> int:  # fmt: skip
+    """Apply a stage. Counting from `unit`, the key has 7 bits for its last label, and 2 that count its switches."""
     tape, zero = stage.tape, spread(0.0)
     if not len(stage.labels):
-        _deposit(shape, piece, key, bank, keys, result)
-        return
+        return _deposit(shape, piece, bank, used, lanes, result)
     work, narrowed = both[: len(both) // 2], both[len(both) // 2 :]
     run(tape, piece, work)
     _require(shape, work, row(tape, 0), piece, result)
     _accumulate(shape, tape, work, np.int64(1), 1.0, piece, piece, shape.tally)
+    key = load(piece, shape.key)
+    last = floor(key / unit) - 512.0 * floor(key / (512.0 * unit))
+    switches = floor(last / 128.0)
     for branch in range(len(stage.labels)):
-        alive = load(piece, shape.alive) > 0.0
-        for root in stage.guards[branch]:
-            if root:
-                alive = alive & (load(work, row(tape, root) + HIGH) > 0.0)
+        alive, cut, varies = load(piece, shape.alive) > 0.0, False, False
+        for j in range(stage.guards.shape[1]):
+            if stage.guards[branch, j]:
+                alive = alive & (load(work, row(tape, stage.guards[branch, j]) + HIGH) > 0.0)
         if not some(alive):
             continue
         z.copy(piece, 0, part, 0, shape.rows)
-        values = work
-        for root in stage.guards[branch]:
-            if root:
-                _guard(shape, tape, work, root, part)
-                if some(alive & (load(work, row(tape, root) + LOW) < 1.0)):
-                    values = narrowed
-        if values is narrowed:
+        store(part, shape.alive, where(alive, 1.0, 0.0))
+        for j in range(stage.guards.shape[1]):
+            if stage.guards[branch, j] and some(alive & (load(work, row(tape, stage.guards[branch, j]) + LOW) < 1.0)):
+                cut = _guard(shape, tape, work, stage.guards[branch, j], part)
+        for index in range(len(stage.targets)):
+            varies |= tape.code[tape.roots[stage.values[branch, index]], OP] != CONST
+        values = narrowed if cut and varies else work
+        if cut and varies:
             run(tape, part, narrowed)
-        for index, k in enumerate(stage.targets):
-            node = row(tape, stage.values[branch, index])
+        for index in range(len(stage.targets)):
+            k, node = stage.targets[index], row(tape, stage.values[branch, index])
             z.set_interval(shape, part, k, zero, zero)
             z.add_image(shape, values, node, 1.0, piece, part, k)
             z.narrow(shape, part, k, load(values, node + LOW), load(values, node + HIGH))
-        last, label = (key >> shift) & 127, stage.labels[branch]
-        if some(load(part, shape.alive) > 0.0):
-            _deposit(shape, part, key if label == last else key + ((128 + label - last) << shift), bank, keys, result)
+        label = stage.labels[branch]
+        new = where(last - 128.0 * switches == label, last, where(switches < 3.0, switches + 1.0, 0.0) * 128.0 + label)
+        store(part, shape.key, key + (new - last) * unit)
+        used = _deposit(shape, part, bank, used, lanes, result)
+    return used
 
 
-@kernel
+@lean_kernel
 def _advance(
     shape: Layout, tape: Tape, work: np.ndarray, h: float, piece: np.ndarray, first: np.ndarray, second: np.ndarray,
     result: np.ndarray,
@@ -260,7 +272,7 @@ def _advance(
             store(first, k, where(enclosed, load(first, k), load(second, k)))
     _mark(result, FAILED, alive & ~(enclosed & (load(work, row(tape, ALONG) + LOW) > 0.0)))
     _mark(result, DOOMED, alive & enclosed & (load(work, row(tape, ALLOWED) + HIGH) < 1.0))
-    store(piece, shape.alive + 1, smaller(load(work, row(tape, STAYS) + LOW), load(piece, shape.alive + 1)))
+    store(piece, shape.ranged, smaller(load(work, row(tape, STAYS) + LOW), load(piece, shape.ranged)))
 
     z.copy(piece, 0, second, 0, shape.rows)
     for i in range(n):
@@ -275,7 +287,7 @@ def _advance(
         _accumulate(shape, tape, work, i, h, second, piece, i if i < n else shape.tally)
 
 
-@kernel
+@lean_kernel
 def _test(
     shape: Layout, tape: Tape, work: np.ndarray, last: bool, piece: np.ndarray, scratch: np.ndarray, result: np.ndarray
 ) -> None:
@@ -291,7 +303,7 @@ def _test(
         _guard(shape, tape, work, root, piece)
     if last:
         alive, node = load(piece, shape.alive) > 0.0, row(tape, IN_RANGE)
-        _mark(result, FAILED, alive & (load(work, node + LOW) + load(piece, shape.alive + 1) < 1.0))
+        _mark(result, FAILED, alive & (load(work, node + LOW) + load(piece, shape.ranged) < 1.0))
         _mark(result, DOOMED, alive & (load(work, node + HIGH) < 1.0))
         _widen(result, CHANGE_LOW, alive, low, high)
         low, high = z.measure(shape, work, row(tape, LYAPUNOV), piece, scratch, False)
@@ -300,7 +312,7 @@ def _test(
             _widen(result, END + 2 * k, alive, load(piece, 2 * k), load(piece, 2 * k + 1))
 
 
-@kernel
+@lean_kernel
 def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, result: np.ndarray) -> None:
     zero = spread(0.0)
     for k in range(shape.tally):
@@ -309,7 +321,7 @@ def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, resul
             store(piece, z.form(shape, k) + z.GENERATORS + k, load(piece, z.form(shape, k) + z.SLACK))
             store(piece, z.form(shape, k) + z.SLACK, 0.0)
     store(piece, shape.alive, 1.0)
-    store(piece, shape.alive + 1, 1.0)
+    store(piece, shape.ranged, 1.0)
     run(tape, piece, work)
     node = row(tape, REMAINDER)
     z.set_interval(shape, piece, shape.tally, zero, zero)
@@ -329,38 +341,34 @@ def _push(
     found, result = np.empty((fields, blocks * LANES)), np.empty(fields * LANES)
     piece, first, second = np.zeros(size), np.zeros(size), np.zeros(size)
     bank, held = np.empty(MAX_PIECES * size), np.empty(MAX_PIECES * size)
-    keys, held_keys = np.zeros(MAX_PIECES + 1, np.int64), np.zeros(MAX_PIECES + 1, np.int64)
+    lanes = np.empty(LANES)
     for_law, for_jump = np.zeros(2 * len(workspace(law.tape))), np.zeros(2 * len(workspace(jump.tape)))
     for_field, for_tests = workspace(field), workspace(tests)
     for block in range(blocks):
         fill(piece, low, high, block * LANES)
         _begin(shape, tests, for_tests, piece, result)
-        store(piece, shape.alive + 1, 1.0 if substeps else 0.0)
+        store(piece, shape.ranged, 1.0 if substeps else 0.0)
+        store(piece, shape.key, _FRESH)
         z.copy(piece, 0, bank, 0, shape.rows)
-        keys[0], keys[1] = 1, 0
+        used = np.int64(1)
         for sample in range(samples):
-            held_keys[0] = 0
-            for slot in range(keys[0]):
+            pieces, holding, used = used, np.int64(0), np.int64(0)
+            for slot in range(pieces):
                 if _fetch(shape, bank, slot, piece, result):
-                    _branch(shape, law, for_law, piece, first, keys[1 + slot], np.int64(0), held, held_keys, result)
-            keys[0] = 0
-            for slot in range(held_keys[0]):
+                    holding = _branch(shape, law, for_law, piece, first, 1.0, held, holding, lanes, result)
+            for slot in range(holding):
                 if _fetch(shape, held, slot, piece, result):
                     for substep in range(max(substeps, 1)):
                         z.age(shape, piece, sample * max(substeps, 1) + substep)
                         if substeps:
                             _advance(shape, field, for_field, h, piece, first, second, result)
-                    _branch(shape, jump, for_jump, piece, first, held_keys[1 + slot], np.int64(30), bank, keys, result)
-            store(result, STEPS, load(result, STEPS) + held_keys[0])
-            count = spread(0.0)
-            for slot in range(keys[0]):
-                count += load(bank, slot * shape.rows + shape.alive)
-            _mark(result, FAILED, count > MAX_PIECES_EACH)
-            for slot in range(keys[0]):
+                    used = _branch(shape, jump, for_jump, piece, first, 512.0, bank, used, lanes, result)
+            store(result, STEPS, load(result, STEPS) + holding)
+            for slot in range(used):
                 if _fetch(shape, bank, slot, piece, result):
                     _test(shape, tests, for_tests, sample == samples - 1, piece, first, result)
                 z.copy(piece, 0, bank, slot * shape.rows, shape.rows)
-            if not keys[0]:
+            if not used:
                 break
         for k in range(fields):
             store(found, k * blocks + block, load(result, k))

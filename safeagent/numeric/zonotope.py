@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.numeric.affine import CENTRE, EPS, ERROR, HIGH, INF, LOW, REACH, SLOPE, down, middle_of, up
-from safeagent.numeric.jit import inline, kernel
+from safeagent.numeric.affine import CENTRE, EPS, ERROR, HIGH, LOW, REACH, SLOPE, down, middle_of, up
 from safeagent.numeric.lanes import larger, load, smaller, some, spread, store, where
+from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import TINY
 
 AGES = 4
+STALE = 1.3
 MIDDLE, SLACK, GENERATORS = range(3)
 
 
@@ -26,29 +27,31 @@ class Layout(NamedTuple):
     symbols: int  # States, held inputs and constants. Loose disturbances follow, and then the tally.
     tally: int
     generators: int  # One for each symbol, then AGES for each state.
-    alive: int  # The row that is 1 in lanes where the piece is not empty. The next is 1 if it has stayed in range.
+    alive: int  # The row that is 1 in lanes where the piece is not empty.
+    ranged: int  # 1 if it has stayed in range.
+    key: int  # Pieces of one cell are merged if this is equal.
     rows: int
 
 
 def layout(states: int, symbols: int, loose: int) -> Layout:
     count, generators = symbols + loose + 1, symbols + AGES * states
     alive = count * (2 + GENERATORS + generators)
-    return Layout(states, symbols, count - 1, generators, alive, alive + 2)
+    return Layout(states, symbols, count - 1, generators, alive, alive + 1, alive + 2, alive + 3)
 
 
-@inline
+@lean_inline
 def form(shape: Layout, k: int) -> int:
     """The first row of coordinate k in the zonotope."""
     return 2 * (shape.tally + 1) + k * (GENERATORS + shape.generators)
 
 
-@inline
+@lean_inline
 def copy(source: np.ndarray, start: int, target: np.ndarray, to: int, rows: int) -> None:
     for k in range(rows):
         store(target, to + k, load(source, start + k))
 
 
-@inline
+@lean_inline
 def _radius(shape: Layout, piece: np.ndarray, k: int) -> Any:
     radius = load(piece, form(shape, k) + SLACK)
     for j in range(shape.generators):
@@ -56,7 +59,7 @@ def _radius(shape: Layout, piece: np.ndarray, k: int) -> Any:
     return radius * (1 + EPS * shape.generators)
 
 
-@kernel
+@lean_kernel
 def add_image(
     shape: Layout, work: np.ndarray, node: int, step: float, source: np.ndarray, target: np.ndarray, k: int
 ) -> None:
@@ -84,7 +87,7 @@ def add_image(
     store(target, row + SLACK, load(target, row + SLACK) + abs(step) * error + rounding)
 
 
-@inline
+@lean_inline
 def set_interval(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) -> None:
     """Make coordinate k any number in [low, high], unrelated to the others."""
     middle, radius = middle_of(low, high)
@@ -96,7 +99,7 @@ def set_interval(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) 
     store(piece, 2 * k + 1, high)
 
 
-@kernel
+@lean_kernel
 def narrow(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) -> None:
     """Set the box of coordinate k to the part of [low, high] that the zonotope allows."""
     middle, radius = load(piece, form(shape, k) + MIDDLE), _radius(shape, piece, k)
@@ -106,7 +109,7 @@ def narrow(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) -> Non
     store(piece, shape.alive, where(low > high, 0.0, load(piece, shape.alive)))
 
 
-@kernel
+@lean_kernel
 def contract(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray) -> None:
     """Shrink the box to the points where the node `gap` may be <= 0."""
     if not some(load(work, gap + HIGH) > 0.0):
@@ -130,9 +133,19 @@ def contract(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray) -> No
         store(piece, shape.alive, where(low > high, 0.0, load(piece, shape.alive)))
 
 
-@kernel
+@lean_kernel
 def age(shape: Layout, piece: np.ndarray, turn: int) -> None:
-    """Box the oldest generators, and put each state's error in their place."""
+    """Box the oldest generators, and put each state's error in their place.
+
+    A state whose box has been cut to much less than the zonotope starts afresh from that box.
+    """
+    for k in range(shape.states):
+        middle, radius = middle_of(load(piece, 2 * k), load(piece, 2 * k + 1))
+        stale = ~(_radius(shape, piece, k) <= STALE * radius)
+        if some(stale):
+            for j in range(GENERATORS + shape.generators):
+                fresh = middle if j == MIDDLE else radius if j == SLACK else spread(0.0)
+                store(piece, form(shape, k) + j, where(stale, fresh, load(piece, form(shape, k) + j)))
     oldest = GENERATORS + shape.symbols + (turn % AGES) * shape.states
     for k in range(shape.tally + 1):
         row = form(shape, k)
@@ -144,29 +157,38 @@ def age(shape: Layout, piece: np.ndarray, turn: int) -> None:
         store(piece, row + (oldest + k if k < shape.states else SLACK), slack * (1 + EPS * shape.states))
 
 
-@kernel
-def merge(shape: Layout, piece: np.ndarray, bank: np.ndarray, start: int) -> None:
-    """Add `piece` to the one at row `start` of `bank`. Where both are alive, only the box around them is kept."""
-    new, old = load(piece, shape.alive) > 0.0, load(bank, start + shape.alive) > 0.0
-    both = new & old
+@lean_kernel
+def merge(shape: Layout, piece: np.ndarray, lanes: np.ndarray, bank: np.ndarray, start: int) -> None:
+    """Add some lanes of `piece` to the piece at row `start` of `bank`. Of two that meet, only their box is kept."""
+    new = load(lanes, 0) > 0.0
+    both = new & (load(bank, start + shape.alive) > 0.0)
+    fresh = new & ~both
+    if some(fresh):
+        for row in range(shape.rows):
+            store(bank, start + row, where(fresh, load(piece, row), load(bank, start + row)))
+    if not some(both):
+        return
     for k in range(shape.tally + 1):
-        low = smaller(where(new, load(piece, 2 * k), INF), where(old, load(bank, start + 2 * k), INF))
-        high = larger(where(new, load(piece, 2 * k + 1), -INF), where(old, load(bank, start + 2 * k + 1), -INF))
-        store(bank, start + 2 * k, where(new | old, low, 0.0))
-        store(bank, start + 2 * k + 1, where(new | old, high, 0.0))
+        low, high = load(bank, start + 2 * k), load(bank, start + 2 * k + 1)
+        low, high = (
+            where(both, smaller(load(piece, 2 * k), low), low),
+            where(both, larger(load(piece, 2 * k + 1), high), high),
+        )
+        store(bank, start + 2 * k, low)
+        store(bank, start + 2 * k + 1, high)
         middle, radius = middle_of(low, high)
         for j in range(GENERATORS + shape.generators):
-            row = form(shape, k) + j
-            boxed = middle if j == MIDDLE else radius if j == SLACK else spread(0.0)
-            store(bank, start + row, where(both, boxed, where(new, load(piece, row), load(bank, start + row))))
-    ranged = smaller(
-        where(new, load(piece, shape.alive + 1), 1.0), where(old, load(bank, start + shape.alive + 1), 1.0)
-    )
-    store(bank, start + shape.alive + 1, ranged)
-    store(bank, start + shape.alive, where(new | old, 1.0, 0.0))
+            row = start + form(shape, k) + j
+            store(
+                bank,
+                row,
+                where(both, middle if j == MIDDLE else radius if j == SLACK else spread(0.0), load(bank, row)),
+            )
+    ranged = load(bank, start + shape.ranged)
+    store(bank, start + shape.ranged, where(both, smaller(load(piece, shape.ranged), ranged), ranged))
 
 
-@kernel
+@lean_kernel
 def measure(shape: Layout, work: np.ndarray, node: int, piece: np.ndarray, scratch: np.ndarray, tally: bool) -> Any:
     """Bounds on `node` over the piece, with the tally added if asked."""
     k, zero = shape.tally, spread(0.0)

@@ -11,6 +11,7 @@ from safeagent.certificate.evidence import single_above
 from safeagent.check.cells import offered, with_margin
 from safeagent.model import graph as g
 from safeagent.numeric.bisect import simplest_points
+from safeagent.numeric.lanes import LANES
 from safeagent.prove import survey
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.frontier import Frontier
@@ -18,7 +19,7 @@ from safeagent.prove.judges import Judge, Rows, Setting
 from safeagent.prove.outcomes import TIGHT, Undecided
 from safeagent.prove.verdict import Boxes
 
-_PROBES = 48
+_PROBES = 32
 _GENEROSITY = 600 * MILLISECOND  # Work spent on actions that the proof does not need.
 _MOST_OPTIONAL = 2**16
 
@@ -36,10 +37,10 @@ def _coarse(values: np.ndarray) -> np.ndarray:
     return np.where(values < -1e38, -np.inf, np.where(values == np.inf, np.inf, rounded)).astype(np.float32)
 
 
-def _judge(judge: Judge, low: np.ndarray, high: np.ndarray) -> Rows:
+def _judge(judge: Judge, enough: float | None, low: np.ndarray, high: np.ndarray) -> Rows:
     """Columns past the coordinates say which actions are wanted, so that they are shared out with their boxes."""
     view, n = judge.setting.frame, len(judge.setting.frame.variables)
-    return judge(*with_margin(view.variables, view.slack, low[:, :n], high), wanted=low[:, n:] > 0)
+    return judge(*with_margin(view.variables, view.slack, low[:, :n], high), wanted=low[:, n:] > 0, enough=enough)
 
 
 class CellSearch:
@@ -51,8 +52,8 @@ class CellSearch:
         self.spent, self._optional, self._strikes, self._relaxed = 0.0, 0.0, 0, 1500 * MILLISECOND
         self._leaves: list[tuple[np.ndarray, ...]] = []
         self._wanted = np.ones((1, len(setting.core.actions)), bool)
-        self._open = np.ones(1, bool)
-        self.seen = np.inf  # The least drop seen from a single state.
+        self._open, self._cost = np.ones(1, bool), 0.0
+        self.seen = self._zoomed = np.inf  # The least drop seen from a single state.
 
     def undecided(self) -> Boxes:
         frontier, axes = self.frontier, self.setting.axes
@@ -89,9 +90,17 @@ class CellSearch:
     def _level(self) -> None:
         frontier = self.frontier
         boxes = np.hstack([frontier.low, self._wanted])
-        rows = Rows.joined(self.effort.map_boxes(partial(_judge, self.judge), boxes, frontier.high, self.judge.cost))
+        enough = float(self.setting.delta or -np.inf) if self.setting.task.require == "all" else None
+        judge, cost = partial(_judge, self.judge, enough), self._cost or self.judge.cost
+        rows = Rows.joined(self.effort.map_boxes(judge, boxes, frontier.high, cost))
+        self._cost = float(rows.work.mean())
+        if enough is not None and not self.setting.one_step:  # The action that fails most goes first.
+            tried = (rows.least < np.inf).sum(0)
+            self.judge.actions.sort(key=lambda a: self._descends(rows)[:, a].sum() / max(1, tried[a]))
         self.spent += rows.work.sum() + MILLISECOND
-        if (open_ := ~self._covered(rows)).any():
+        if (open_ := ~self._covered(rows)).any() and (
+            self.setting.one_step or self._strikes or frontier.depth % 2 == 0
+        ):
             self._probe(rows, open_)
             open_ = ~self._covered(rows) if not self.shrink else open_
         # An action is in doubt if a smaller cell might allow it, to keep or to descend.
@@ -127,9 +136,11 @@ class CellSearch:
         points = frontier.middles(picked)
         if frontier.depth % 4 == 0:
             points = np.vstack([points, simplest_points(frontier.low[picked], frontier.high[picked])])
-        found = self.judge(points, points)
-        self.spent += found.work.sum()
-        drop = np.where(found.needed, survey.needed_drop(setting, found), np.inf)
+        found, drop = self._measure(points)
+        if self.setting.delta is not None and not self.shrink and 0 < drop.min() < self._zoomed / 3:
+            width = (frontier.high - frontier.low)[np.resize(picked, len(points))[drop.argmin()]]
+            points = np.vstack([points, self._zoom(points[drop.argmin()], drop.min(), width)])
+            found, drop = self._measure(points)
         failing = drop < (float(setting.task.min_drop) if setting.delta else 1)
         if setting.delta is not None:
             self.seen = min(self.seen, drop[~failing].min(initial=np.inf))
@@ -149,6 +160,24 @@ class CellSearch:
                 survey.refute(self.judge, points[failing], self.certain, 4 if setting.one_step else 1)
             if self._strikes >= 8 and failing.mean() > 0.5:
                 raise Blurred
+
+    def _measure(self, points: np.ndarray) -> tuple[Rows, np.ndarray]:
+        found = self.judge(points, points)
+        self.spent += found.work.sum()
+        return found, np.where(found.needed, survey.needed_drop(self.setting, found), np.inf)
+
+    def _zoom(self, point: np.ndarray, drop: float, width: np.ndarray) -> np.ndarray:
+        """A nearby state with a smaller drop, by random search in a shrinking box."""
+        rng, root, idle, width = np.random.default_rng(0), self.frontier.root, 0, np.minimum(width, self.frontier.scale)
+        while idle < 5 and drop >= float(self.setting.task.min_drop) / 4:
+            self.effort.check_time()
+            near = np.clip(point + width * rng.uniform(-1, 1, (LANES, len(point))), *root)
+            near = np.where(self.frontier.whole, np.round(near), near)
+            drops = self._measure(near)[1]
+            idle, width = 0 if drops.min() < 0.9 * drop else idle + 1, width * (0.8 if drops.min() < drop else 0.5)
+            point, drop = (near[drops.argmin()], drops.min()) if drops.min() < drop else (point, drop)
+        self._zoomed = drop
+        return point
 
     def _change(self, **changes: Fraction) -> None:
         self.setting = replace(self.setting, **changes)  # type: ignore[arg-type]

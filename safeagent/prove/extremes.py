@@ -37,7 +37,9 @@ def value_at(function: g.Expr, point: dict[g.Expr, Fraction]) -> Fraction | None
 class Summit:
     """The highest value of `function` yet seen at a point that surely lies in the set."""
 
-    def __init__(self, variables: Sequence[Variable], given: Sequence[g.Expr], function: g.Expr) -> None:
+    def __init__(
+        self, variables: Sequence[Variable], given: Sequence[g.Expr], function: g.Expr, tries: int = 2
+    ) -> None:
         fixed = {v.symbol: v.low for v in variables if v.low is not None and v.low is v.high}
         condition, self.function = g.substitute([g.all_of(*given), function], fixed)
         self.set = Obligation(tuple(v for v in variables if v.symbol not in fixed), g.conjuncts(condition), g.FALSE)
@@ -54,7 +56,7 @@ class Summit:
         feasible = (values[1:] <= 0).all(0)
         if feasible.any():
             self.spread = float(np.ptp(values[0, feasible]))
-            for point in points[feasible][np.argsort(-values[0, feasible], kind="stable")[:2]]:
+            for point in points[feasible][np.argsort(-values[0, feasible], kind="stable")[:tries]]:
                 self.offer(point, climb=not g.is_affine(self.function) or condition is not g.TRUE)
 
     def offer(self, values: Sequence[float | Fraction] | np.ndarray, climb: bool = False) -> None:

@@ -82,17 +82,23 @@ class Judge:
             self.cost += cost(self._step) * len(self._pieces)
         else:
             plans = [program(core, task, core.actions[a], setting.disturbances) for a in self.actions]
-            self._flows = [Flow(plan, setting.substeps) for plan in plans]
+            self._flows = {a: Flow(plan, setting.substeps) for a, plan in zip(self.actions, plans, strict=True)}
             self._pieces = cells.flow_pieces(setting.disturbances, setting.parts)
-            self.cost += sum(flow.cost for flow in self._flows) * len(self._pieces)
+            self.cost += sum(flow.cost for flow in self._flows.values()) * len(self._pieces)
 
     @np.errstate(all="ignore")
     def __call__(
-        self, low: np.ndarray, high: np.ndarray, values: np.ndarray | None = None, wanted: np.ndarray | None = None
+        self,
+        low: np.ndarray,
+        high: np.ndarray,
+        values: np.ndarray | None = None,
+        wanted: np.ndarray | None = None,
+        enough: float | None = None,
     ) -> Rows:
         """The rows of these boxes, under all disturbances or under the given `values` of them.
 
-        A flow is run only for the (box, action) pairs that are `wanted`.
+        A flow is run only for the (box, action) pairs that are `wanted`, in the order of `self.actions`, and with
+        `enough` only until one of them fails to lower L by that much.
         """
         setting, count = self.setting, len(low)
         region = enclose(self._region, *cells.joined(low, high, self._whole))
@@ -112,14 +118,8 @@ class Judge:
             if setting.one_step:
                 self._by_enclosure(rows, np.flatnonzero(needed), low, high, rest)
             else:
-                self._by_flow(
-                    rows,
-                    needed[:, None] & ~rows.withheld & (True if wanted is None else wanted),
-                    low,
-                    high,
-                    rest,
-                    region.high[1],
-                )
+                run = needed[:, None] & ~rows.withheld & (True if wanted is None else wanted)
+                self._by_flow(rows, run, low, high, rest, region.high[1], enough)
         ruled = list(setting.ruled)
         rows.least[:, ruled], rows.most[:, ruled] = -np.inf, np.inf
         rows.keeps[~needed] = False
@@ -142,11 +142,19 @@ class Judge:
         rows.work[chosen] += cost(self._step)
 
     def _by_flow(
-        self, rows: Rows, wanted: np.ndarray, low: np.ndarray, high: np.ndarray, rest: np.ndarray, highest: np.ndarray
+        self,
+        rows: Rows,
+        wanted: np.ndarray,
+        low: np.ndarray,
+        high: np.ndarray,
+        rest: np.ndarray,
+        highest: np.ndarray,
+        enough: float | None,
     ) -> None:
         level = o.level_of(self.setting.task, self.setting.level)
         c = np.inf if level is None else exact.bounds(level)[0]
-        for a, flow in zip(self.actions, self._flows, strict=True):
+        for a in self.actions:
+            flow = self._flows[a]
             chosen = np.flatnonzero(wanted[:, a])
             rows.keeps[~wanted[:, a], a] = rows.enough[:, a] = False
             if not len(chosen):
@@ -168,3 +176,5 @@ class Judge:
             rows.doomed[chosen, a] |= (found.doomed & ~found.touched) | (ended & (found.after_low > c))
             rows.best[chosen, a] = np.minimum(rows.best[chosen, a], np.where(ended, -found.change_low, np.inf))
             rows.work[chosen] += found.work / len(chosen)
+            if enough is not None:  # This box will be cut whatever the other actions do.
+                wanted[chosen[~(rows.keeps[chosen, a] & (-change >= enough))]] = False

@@ -154,7 +154,8 @@ class TaskProver:
                 "No pointwise rule proves it, and cells are not available for this model or this method.",
                 "Under continuous feedback, leave out [reset]. Otherwise let the method be chosen for you.",
             )
-        setting = survey.with_fine_steps(replace(setting, delta=task.goal and task.min_drop), points.points)
+        setting = replace(setting, delta=task.goal and task.min_drop)
+        setting = survey.with_fine_steps(setting, points.points)
         judge = Judge(setting)
         suspects = [
             [float(x) for x in completed(core.states, point).values()][: len(core.states)] for point in rules.suspects

@@ -1,0 +1,53 @@
+"""`safeagent check`."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from safeagent.certificate import Certificate, InvalidCertificate
+from safeagent.certificate.chance import chance_of
+from safeagent.check.checker import check_certificate
+from safeagent.cli import common
+from safeagent.model.errors import ModelError
+
+
+def check(
+    certificate: Path,
+    *,
+    against: str | None = None,
+    jobs: int | None = None,
+    set_: common.Set = None,
+    define: common.Define = None,
+    json: common.Json = False,
+) -> int:
+    """Confirm a certificate. Exits 0 for a valid proof, 1 for an invalid one, 2 if the file cannot be read.
+
+    Parameters
+    ----------
+    certificate
+        A file written by `verify --out` or `synthesize --out`.
+    against
+        Also require that it is about this formulation, with --set and --define applied.
+    jobs
+        The number of processes. By default, one for each core.
+    """
+    if (against is None and (set_ or define)) or (jobs is not None and jobs < 1):
+        raise ModelError("--set and --define need --against, and --jobs must be at least 1.")
+    began, code = time.perf_counter(), common.BAD_INPUT
+    formulation = None if against is None else common.open_formulation(against, set_, define)
+    result: dict[str, Any] = {"valid": False, "trusted": []}
+    try:
+        loaded, code = Certificate.load(certificate), common.REFUTED
+        with common.progress_bar("checked") as progress:
+            trusted = check_certificate(loaded, formulation, workers=jobs, progress=progress).trusted
+        result, code = {"valid": True, "trusted": trusted, "sure": chance_of(loaded) is None}, common.PROVED
+    except (InvalidCertificate, ModelError) as error:
+        result["error"] = str(error)
+        common.fail(str(error), False)
+    if json:
+        common.emit(result | {"seconds": time.perf_counter() - began})
+    elif result["valid"]:
+        by_chance = "" if result["sure"] else " Its task holds with a probability, not surely."
+        print(f"valid: {loaded.formulation.name}, checked in {time.perf_counter() - began:.3g} s.{by_chance}")
+        print("".join(f"  Rests on {step}\n" for step in result["trusted"]), end="")
+    return code
