@@ -33,7 +33,7 @@ class Frame(NamedTuple):
     """A task in the coordinates of its cells."""
 
     variables: tuple[Variable, ...]
-    slack: np.ndarray  # The margin a cell needs, for sensor error and for the rounding of axes @ state.
+    slack: np.ndarray  # The margin a cell needs, for sensor error and, with axes, for a state in single precision.
     need: Expr  # The states that need an action.
     back: dict[Expr, Expr]  # Each state in these coordinates.
     lyapunov: Expr
@@ -55,7 +55,7 @@ def frame(core: Core, task: Task, level: Fraction | None, axes: np.ndarray | Non
     tidy = raw if (terms := algebra.polynomial(raw)) is None else algebra.expression(terms)
     c, others = o.level_of(task, level), g.substitute([o.in_need(core, replace(task, lyapunov=None), None)], back)[0]
     need = g.all_of(g.TRUE if c is None else g.le(tidy, c), others)
-    return Frame(variables, up(abs(axes) @ (slack + 2.0**-44 * size)) * (1 + 2.0**-40), need, back, tidy)
+    return Frame(variables, up(abs(axes) @ (slack + 2.0**-23 * size)) * (1 + 2.0**-40), need, back, tidy)
 
 
 def step_roots(
@@ -207,7 +207,7 @@ def jobs_for(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Varia
             "the method does not suit the model",
         )
     low, high = with_margin(view.variables, cells.slack, low, high)
-    size = 2000 * len(core.actions) if proof.method == "map" else 10_000
+    size = 2000 * len(core.actions) if proof.method == "map" else 8_000
     for part in batches(len(low), size):
         rows = {
             name: None if (column := getattr(cells, name)) is None else column[part]

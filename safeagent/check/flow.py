@@ -111,21 +111,31 @@ class Run:
         return possible & (p.low <= p.high).all(0)
 
     def _guard(self, p: Pieces, gap: Form, scale: list[Form]) -> None:
-        """Shrink each box to where gap <= 0 is possible."""
+        """Shrink each box, and the range of each t_j, to where gap <= 0 is possible."""
         reach = abs(gap.slopes).sum(0)
         spare = gap.error + reach - gap.centre + EPS * (len(scale) + 2) * gap.size
         for k, (slope, x) in enumerate(zip(gap.slopes, scale, strict=True)):
             extent = (up(spare / abs(slope)) - (1 - EPS)) * x.slopes[k] + EPS * abs(x.centre) + TINY
             p.low[k] = np.where(slope < 0, np.fmax(p.low[k], down(x.centre - extent)), p.low[k])
             p.high[k] = np.where(slope > 0, np.fmin(p.high[k], up(x.centre + extent)), p.high[k])
+        row = self._image(gap, scale, 1, p.zonotope, np.zeros_like(p.zonotope[0]))
+        spare = up(abs(row[SLACK:]).sum(0) * (1 + EPS * len(row)) - row[MIDDLE])
+        length = up(spare / (2 * abs(row[GENERATORS:])))  # t_j keeps this share of its range, at one end.
+        length = np.where((length < 0.9) & (spare >= 0) & (gap.high > 0), length, 1)
+        size, generators = abs(p.zonotope).sum(1), p.zonotope[:, GENERATORS:]
+        p.zonotope[:, MIDDLE] += (generators * np.where(row[GENERATORS:] > 0, length - 1, 1 - length)).sum(1)
+        p.zonotope[:, SLACK] += (EPS * size + TINY) * (length < 1).sum(0)
+        generators *= length
+        p.low[:], p.high[:] = _hull(p.zonotope.swapaxes(0, 1), np.where(spare < 0, np.inf, p.low), p.high)
 
     def _within(
         self, p: Pieces, guards: Sequence[Expr], values: dict[Expr, Any], scale: list[Form], keep: Any
     ) -> Pieces:
         keep = np.all([keep, *(values[guard].possible for guard in guards)], axis=0)
         part, scale = p.take(keep), [Form(*(a[..., keep] for a in x)) for x in scale]
-        for guard in guards if keep.any() else ():
-            self._guard(part, Form(*(a[..., keep] for a in values[guard.args[0]])), scale)
+        for guard in guards:
+            if (values[guard.args[0]].high[keep] > 0).any():
+                self._guard(part, Form(*(a[..., keep] for a in values[guard.args[0]])), scale)
         return part.take((part.low <= part.high).all(0))
 
     def _branch(self, stage: Stage, tag: int) -> None:

@@ -1,6 +1,8 @@
 """Independent parts of a check, run on all cores."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from safeagent.certificate import InvalidCertificate
 Job = Callable[[], None]  # Raises InvalidCertificate, or returns.
 
 _NUMBERS_PER_JOB = 10_000_000
-_SERIAL_JOBS = 8  # Fewer are done before other processes could start.
+_WORTH_SHARING = 3.0  # Seconds.
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -23,7 +25,7 @@ def batches(count: int, numbers_each: int) -> list[slice]:
 
 
 @np.errstate(all="ignore")
-def _labelled(label: str, job: Job) -> None:
+def _labelled(label: str, job: Job) -> Any:
     try:
         job()
     except InvalidCertificate as error:
@@ -31,11 +33,19 @@ def _labelled(label: str, job: Job) -> None:
 
 
 def run(jobs: Sequence[tuple[str, Job]], workers: int | None, progress: Callable[[float], None] | None) -> None:
-    results = (_labelled(*job) for job in jobs)
-    if workers != 1 and len(jobs) - len({label for label, _ in jobs}) > _SERIAL_JOBS:
-        from joblib import Parallel, delayed
-
-        results = Parallel(workers or -1, return_as="generator")(delayed(_labelled)(*job) for job in jobs)
-    for done, _ in enumerate(results, 1):
+    for done, _ in enumerate(_results(jobs, workers), 1):
         if progress is not None:
             progress(done / len(jobs))
+
+
+def _results(jobs: Sequence[tuple[str, Job]], workers: int | None) -> Iterator[None]:
+    """Other processes are started only once the jobs left seem to be worth it."""
+    began = time.perf_counter()
+    for done, job in enumerate(jobs):
+        left = (time.perf_counter() - began) / max(done, 1) * (len(jobs) - done)
+        if workers != 1 and left > _WORTH_SHARING and done + 1 < len(jobs):
+            from joblib import Parallel, delayed
+
+            yield from Parallel(workers or -1, return_as="generator")(delayed(_labelled)(*job) for job in jobs[done:])
+            return
+        yield _labelled(*job)

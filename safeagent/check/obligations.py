@@ -1,6 +1,7 @@
 """What has to be shown, derived from the formulation alone. The prover reads its work from here too."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -44,7 +45,19 @@ def obligation(variables: Sequence[Variable], given: Sequence[Expr], show: Expr)
     condition, show = assume(ranges, g.substitute([g.all_of(*given), show], fixed))
     show = TRUE if condition is g.FALSE else assume(g.conjuncts(condition), [show])[0]
     used = set(g.variables(condition, show))
-    return Obligation(tuple(v for v in variables if v.symbol in used), g.conjuncts(condition), show)
+    given = g.conjuncts(condition)
+    return Obligation(tuple(_narrowed(v, given) for v in variables if v.symbol in used), given, show)
+
+
+def _narrowed(v: Variable, given: Sequence[Expr]) -> Variable:
+    """The range of `v`, cut by the givens that compare it with a number inside it."""
+    for part in filter(g.is_atom, given):
+        offset, weights = g.terms(part.args[0])
+        if list(weights) == [v.symbol] and not v.integer:
+            bound = g.const(-offset / weights[v.symbol])
+            if bound not in (v.low, v.high) and decide(v.contains(bound)) is TRUE:
+                v = replace(v, high=bound) if weights[v.symbol] > 0 else replace(v, low=bound)
+    return v
 
 
 def for_claim(core: Core, claim: Claim) -> Obligation:

@@ -166,11 +166,13 @@ def _accumulate(
 
 
 @lean_kernel
-def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.ndarray) -> bool:
+def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.ndarray, scratch: np.ndarray) -> bool:
     """Keep the part of the piece where a comparison may hold. False if that is nothing."""
     store(piece, shape.alive, smaller(load(work, row(tape, root) + HIGH), load(piece, shape.alive)))
-    if some(load(piece, shape.alive) > 0.0):
-        z.contract(shape, work, tape.args[tape.code[tape.roots[root], FIRST]] * (SLOPE + shape.symbols), piece)
+    gap = tape.args[tape.code[tape.roots[root], FIRST]] * (SLOPE + shape.symbols)
+    if some((load(piece, shape.alive) > 0.0) & (load(work, gap + HIGH) > 0.0)):
+        z.contract(shape, work, gap, piece)
+        z.restrict(shape, work, gap, piece, scratch)
     return some(load(piece, shape.alive) > 0.0)
 
 
@@ -224,16 +226,17 @@ def _branch(
         store(part, shape.alive, where(alive, 1.0, 0.0))
         for j in range(stage.guards.shape[1]):
             if stage.guards[branch, j] and some(alive & (load(work, row(tape, stage.guards[branch, j]) + LOW) < 1.0)):
-                cut = _guard(shape, tape, work, stage.guards[branch, j], part)
+                cut = _guard(shape, tape, work, stage.guards[branch, j], part, lanes)
         for index in range(len(stage.targets)):
             varies |= tape.code[tape.roots[stage.values[branch, index]], OP] != CONST
         values = narrowed if cut and varies else work
         if cut and varies:
             run(tape, part, narrowed)
+        z.copy(part, 0, lanes, 0, shape.rows)
         for index in range(len(stage.targets)):
             k, node = stage.targets[index], row(tape, stage.values[branch, index])
             z.set_interval(shape, part, k, zero, zero)
-            z.add_image(shape, values, node, 1.0, piece, part, k)
+            z.add_image(shape, values, node, 1.0, lanes, part, k)
             z.narrow(shape, part, k, load(values, node + LOW), load(values, node + HIGH))
         label = stage.labels[branch]
         new = where(last - 128.0 * switches == label, last, where(switches < 3.0, switches + 1.0, 0.0) * 128.0 + label)
@@ -300,7 +303,7 @@ def _test(
     _mark(result, TOUCHED, alive & (load(work, row(tape, GOAL) + HIGH) > 0.0))
     store(piece, shape.alive, where(load(work, row(tape, GOAL) + LOW) > 0.0, 0.0, load(piece, shape.alive)))
     for root in range(OUTSIDE, len(tape.roots)):
-        _guard(shape, tape, work, root, piece)
+        _guard(shape, tape, work, root, piece, scratch)
     if last:
         alive, node = load(piece, shape.alive) > 0.0, row(tape, IN_RANGE)
         _mark(result, FAILED, alive & (load(work, node + LOW) + load(piece, shape.ranged) < 1.0))
@@ -341,7 +344,7 @@ def _push(
     found, result = np.empty((fields, blocks * LANES)), np.empty(fields * LANES)
     piece, first, second = np.zeros(size), np.zeros(size), np.zeros(size)
     bank, held = np.empty(MAX_PIECES * size), np.empty(MAX_PIECES * size)
-    lanes = np.empty(LANES)
+    lanes = np.zeros(size)
     for_law, for_jump = np.zeros(2 * len(workspace(law.tape))), np.zeros(2 * len(workspace(jump.tape)))
     for_field, for_tests = workspace(field), workspace(tests)
     for block in range(blocks):

@@ -112,8 +112,6 @@ def narrow(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) -> Non
 @lean_kernel
 def contract(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray) -> None:
     """Shrink the box to the points where the node `gap` may be <= 0."""
-    if not some(load(work, gap + HIGH) > 0.0):
-        return
     stride, reach, error = SLOPE + shape.symbols, load(work, gap + REACH), load(work, gap + ERROR)
     spare = error + reach - load(work, gap + CENTRE)
     spare += EPS * (shape.symbols + 2) * (error + reach + abs(load(work, gap + CENTRE)))
@@ -131,6 +129,32 @@ def contract(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray) -> No
         store(piece, 2 * i, low)
         store(piece, 2 * i + 1, high)
         store(piece, shape.alive, where(low > high, 0.0, load(piece, shape.alive)))
+
+
+@lean_kernel
+def restrict(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray, scratch: np.ndarray) -> None:
+    """Shrink the zonotope, and with it the box, to the values of t for which the node `gap` may be <= 0."""
+    zero, at = spread(0.0), form(shape, shape.tally)
+    set_interval(shape, scratch, shape.tally, zero, zero)
+    add_image(shape, work, gap, 1.0, piece, scratch, shape.tally)
+    spare = up(_radius(shape, scratch, shape.tally) - load(scratch, at + MIDDLE))
+    store(piece, shape.alive, where(spare < 0.0, 0.0, load(piece, shape.alive)))
+    for j in range(GENERATORS, GENERATORS + shape.generators):
+        slope = load(scratch, at + j)
+        length = smaller(up(spare / (2.0 * abs(slope))), 1.0)  # t_j keeps this share of its range, at one end.
+        cut = (length < 0.9) & (load(piece, shape.alive) > 0.0)
+        if not some(cut):
+            continue
+        shift, length = where(cut, where(slope > 0.0, length - 1.0, 1.0 - length), 0.0), where(cut, length, 1.0)
+        for k in range(shape.tally + 1):
+            row = form(shape, k)
+            middle, generator = load(piece, row + MIDDLE), load(piece, row + j)
+            store(piece, row + MIDDLE, where(cut, middle + shift * generator, middle))
+            store(piece, row + j, length * generator)
+            rounding = where(cut, EPS * (abs(middle) + abs(generator) + load(piece, row + SLACK)) + TINY, 0.0)
+            store(piece, row + SLACK, load(piece, row + SLACK) + rounding)
+    for k in range(shape.tally + 1):
+        narrow(shape, piece, k, load(piece, 2 * k), load(piece, 2 * k + 1))
 
 
 @lean_kernel

@@ -34,11 +34,12 @@ class Effort:
     progress: Callable[[float], None] = lambda share: None
     executor: Executor | None = None
     workers: int = 1
+    limit: float | None = None  # On the work for each obligation, if less than usual.
     stuck: list[Any] = field(default_factory=list)  # What is being worked on, to say where it stopped.
 
     @property
     def patience(self) -> float:
-        return PATIENCE if self.deadline is None else float("inf")
+        return self.limit or (PATIENCE if self.deadline is None else float("inf"))
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.monotonic()

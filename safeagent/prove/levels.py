@@ -15,7 +15,7 @@ from safeagent.model.formulation import Formulation
 from safeagent.model.program import bounded_noise
 from safeagent.prove import rewrite, sampling, survey
 from safeagent.prove.cells import CellSearch
-from safeagent.prove.effort import Effort, Method, Stopped
+from safeagent.prove.effort import MILLISECOND, Effort, Method, Stopped
 from safeagent.prove.extremes import Summit, decimal_above, value_at
 from safeagent.prove.judges import Judge, Setting
 from safeagent.prove.outcomes import Undecided
@@ -26,6 +26,7 @@ from safeagent.prove.verification import attempting, decide
 
 _MARGIN = Fraction(3, 10_000)
 _TRIES = 24
+_WORK_EACH = 1500 * MILLISECOND  # A level that takes more is given a wider margin.
 
 
 def largest_level(
@@ -40,7 +41,7 @@ def largest_level(
     """`verify`, with the level raised or lowered as far as a proof allows. The verdict's `largest_level` gives it.
 
     The level is the task's, or else the bound c in the first claim's `given` of the form "V <= c". It is found in one
-    search for the lowest failure, and set 0.03 % below that. A failure that the search missed lowers it again.
+    search for the lowest failure, and set 0.03 % below that. A missed failure or a slow proof lowers it again.
     A proof is about the formulation with that level, and starts that are then left out refute it.
     """
     began = time.perf_counter()
@@ -53,7 +54,7 @@ def largest_level(
         margin = _MARGIN
         for _ in range(_TRIES):
             level = -decimal_above(abs(failure) * margin - failure, 7)
-            verdict = decide(search.at(level), effort)
+            verdict = decide(search.at(level), replace(effort, limit=_WORK_EACH))
             left = effort.seconds_left()
             if isinstance(verdict, Proved) or (left is not None and left <= 0) or margin > 1:
                 break
@@ -62,7 +63,7 @@ def largest_level(
                 break  # A start lies above every level that works.
             failure, margin = (
                 min(failure, failure if lower is None else lower),
-                margin * (4 if lower is None else Fraction(3, 2)),
+                margin * (6 if lower is None else Fraction(3, 2)),
             )
     return replace(verdict, largest_level=float(level) if verdict else None, seconds=time.perf_counter() - began)
 

@@ -88,11 +88,8 @@ def with_fine_steps(setting: Setting, points: np.ndarray) -> Setting:
                 rows.keeps, np.nan_to_num((rows.best - rows.least) / (abs(rows.least) + 1e-300), posinf=0), 1.0
             )
         blurred = float((blur > 0.02)[~rows.doomed & ~rows.withheld].sum()) / rows.keeps.size
-        if (
-            blurred <= 0.1
-            or rows.doomed.all(1).mean() > 0.1
-            or (blurred > 0.9 * previous and (blurred < 0.5 or rows.keeps.any()))
-        ):
+        stalled = blurred > 0.9 * previous and (blurred < 0.5 or setting.substeps >= 16)
+        if blurred <= 0.1 or stalled or rows.doomed.all(1).mean() > 0.1:
             break
         setting, previous = replace(setting, substeps=setting.substeps * 2), blurred
     return setting
