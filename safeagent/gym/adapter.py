@@ -70,7 +70,7 @@ class Adapter:
                 "the certificate is about continuous feedback, and this environment holds each input for a step. "
                 "Add that step as [timing] period, and prove it again."
             )
-        if observations.dtype == np.float32 and not _covers_singles(shield):
+        if observations.dtype == np.float32 and isinstance(shield, Shield) and not _covers_singles(shield):
             warnings.warn(
                 "The observations are float32, and the proof does not cover their rounding. Declare it under [sensor], "
                 "as 6e-8 times the largest size of each state, and prove it again.",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +22,8 @@ from safeagent.numeric.compile import Compiled
 from safeagent.numeric.lanes import LANES
 from safeagent.numeric.tape import Tape, record
 from safeagent.shield import segment
-from safeagent.shield.memory import PHASE
+from safeagent.shield.machine import entry_point
+from safeagent.shield.memory import DROP, PHASE
 from safeagent.shield.rule import MAX_TURNS
 
 if TYPE_CHECKING:
@@ -84,9 +87,11 @@ class Holder:
     def _task(self, phase: int) -> tuple[Task, Fraction | None]:
         """What must be kept in a phase, and the level. A table's ranks are read apart from that."""
         tasks = self._core.tasks
-        task = tasks[min(phase, len(tasks) - 1)]
+        phase = min(phase, len(tasks) - 1)
         if not self._ranked:
-            return task, self._proofs[min(phase, len(tasks) - 1)].level
+            return tasks[phase], self._proofs[phase].level
+        # A cell of rank 0 lies in the goal, so only a flow can leave the goal unnoticed.
+        task = tasks[0 if self._core.time == "step" else phase]
         return replace(task, lyapunov=None, decay=None, goal=task.goal if len(tasks) == 1 else None), None
 
     @cached_property
@@ -99,11 +104,18 @@ class Holder:
             change = roots[segment.CHANGE] = obligations.change_of(core, task, held)
             step = obligations.step_conditions(core, task, held, level, None, task.lyapunov or g.ZERO, change)
             roots[segment.KEEPS + phase], roots[segment.ENTERS] = step.keeps, step.enters
-        roots += obligations.successor(core, held) if self._ranked else []
+        if self._ranked:  # The kernel wraps angles far more cheaply than an enclosure does.
+            unwrapped = replace(core, states=tuple(replace(x, periodic=False) for x in core.states))
+            roots += obligations.successor(unwrapped, held)
         inputs = [x.symbol for x in (*core.states, *core.inputs, *self._loose)]
         # Affine forms pay only where some box is wider than rounding.
         wide = any(high - low > 1e-5 for low, high in self._setup.loose)
         return record(roots, inputs, len(inputs) if wide else 0)
+
+    @cached_property
+    def _filter_on_map(self) -> Callable[..., bool]:
+        fixed = (self._tables, self._setup, self._tape)
+        return partial(entry_point(segment.filter_on_map, *fixed, np.empty(0), np.empty(0), False), *fixed)
 
     @cached_property
     def _flows(self) -> list[Flow]:
@@ -130,12 +142,25 @@ class Holder:
         common, proposal = (self._tables, self._setup, memory), inputs.copy()
         line = np.empty((segment.CANDIDATES + LANES, len(inputs)))
         box = np.empty((2 * (len(self._core.states) + len(inputs)), LANES))
-        action = segment.aim(*common, proposal, single, line)
-        for _ in range(segment.ROUNDS if segment.searches.py_func(self._setup, memory) else 0):
-            segment.lay(*common, single, line, box.reshape(-1))
-            if not segment.choose(*common, np.ascontiguousarray(self._push(int(memory[PHASE]), box)), line):
-                break
-        return bool(segment.finish(*common, action, proposal, single, line, inputs))
+        tried = np.int64(0)
+        nearest = action = segment.aim(*common, proposal, single, tried, line)
+        # A law that descends over its whole duration need not when held for one sample, so each is tried.
+        while action >= 0 and segment.searches.py_func(self._setup, memory):
+            for _ in range(segment.ROUNDS):
+                segment.lay(*common, single, line, box.reshape(-1))
+                if not segment.choose(*common, np.ascontiguousarray(self._push(int(memory[PHASE]), box)), line):
+                    break
+            if memory[DROP] == -math.inf:
+                tried |= np.int64(1) << action
+                action = segment.aim(*common, proposal, single, tried, line)
+        if action < 0 and self._core.time == "continuous":
+            warnings.warn(
+                "No held input could be proved to keep the guarantee, so an action of the menu has started. The "
+                "proof covers it only as continuous feedback, not with its inputs held between samples.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return bool(segment.finish(*common, nearest, proposal, single, line, inputs))
 
     def filter(self, memory: Array, proposal: Any) -> tuple[Array, bool]:
         """Start a sample. Returns its inputs, float32 if the proposal is, and whether they differ from the proposal."""
@@ -151,7 +176,7 @@ class Holder:
             )
         single = getattr(proposal, "dtype", None) is _FLOAT32
         if self._core.time == "step":
-            changed = segment.filter_on_map(self._tables, self._setup, self._tape, memory, inputs, single)
+            changed = self._filter_on_map(memory, inputs, single)
         else:
             changed = self._filter_on_flow(memory, inputs, single)
         return inputs.astype(_FLOAT32) if single else inputs, changed

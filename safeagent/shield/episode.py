@@ -13,7 +13,6 @@ import numpy as np
 from safeagent.model.errors import ModelError
 from safeagent.numeric.jit import inline, kernel
 from safeagent.shield import memory as m
-from safeagent.shield.freedom import highest
 from safeagent.shield.kernels import WHOLE_ACTION, act, drive, look
 from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, Breach, Status
 from safeagent.shield.record import Event, OutsideRegion, Record, Violation
@@ -155,12 +154,9 @@ class Episode:
     @property
     def step_bound(self) -> int | None:
         """How many actions, in all, reach the goal from this episode's first state. None if no bound is sure."""
-        shield = self.shield
-        proof = shield.rule.descent
-        if proof is None or not shield.sure or self.violated or not math.isfinite(self._highest):
+        if self.violated or not math.isfinite(self._highest):
             return None
-        value, level = Fraction(self._highest), highest(proof)
-        return shield.freedom.bound(proof, value if level is None else min(value, level))
+        return self.shield.bound_from(Fraction(self._highest))
 
     @property
     def inputs(self) -> Array:
@@ -186,6 +182,8 @@ class Episode:
             raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
         if self._refused:
             self.shield.require_fallback(self._state, self._status)
+        if type(proposal) is Array and proposal.ndim:  # Spares the exception below, which takes 0.4 µs.
+            return self._filter_inputs(proposal)
         try:
             index = operator.index(proposal)
         except TypeError:

@@ -68,7 +68,7 @@ def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Expo
         raise ModelError(f"the prefix {prefix!r} is not a name in C. Use letters, digits and underscores.")
     if not isinstance(shield, Shield) or shield.certificate is None:
         raise ModelError("only a plain Shield of a certificate can be written as C.")
-    layout, proof, deadline = shield.rule.layout, shield.rule.descent, shield.freedom.deadline
+    layout, descent, deadline = shield.rule.layout, shield.rule.descent, shield.freedom.deadline
     functions = {name: statements(update, layout.variables) for name, update in shield.functions.items()}
     tables = [_arrays(table) for table in shield.cells]
     report = Export(
@@ -81,8 +81,8 @@ def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Expo
         episode_bytes=8 * layout.size,
     )
     in_time = None
-    if deadline is not None and proof is not None and proof.floor is not None and proof.delta is not None:
-        in_time = literal(exact.float_below(proof.floor + int(deadline) * proof.delta))
+    if deadline is not None and descent is not None:
+        in_time = literal(exact.float_below(descent.floor + int(deadline) * descent.delta))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("safeagent.shield"),
         undefined=jinja2.StrictUndefined,

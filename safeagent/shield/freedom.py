@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral, Real
+from typing import Any, NamedTuple
 
-from safeagent.certificate import TaskProof
+from safeagent.certificate import InvalidCertificate, TaskProof
 from safeagent.model import exact
 from safeagent.model import graph as g
+from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
 from safeagent.model.graph import FALSE, Expr
 from safeagent.shield.doubt import larger, smaller
@@ -17,6 +20,29 @@ from safeagent.shield.table import UNBOUNDED
 
 MAX_SETTING = 10**15  # Counts up to this are exact as doubles.
 ANY = g.const(2 * UNBOUNDED)  # A required drop that every action that keeps has.
+
+
+class Descent(NamedTuple):
+    """What a proof says of the way to the goal. A bound of None is infinite."""
+
+    delta: Fraction
+    floor: Fraction
+    top: Fraction | None  # The highest L with which a run to the goal begins,
+    highest: Fraction | None  # and the highest that it can meet.
+    steps_from: Callable[[Fraction | None], int | None]
+
+
+def descent_of(core: Core, proof: TaskProof) -> Descent | None:
+    """None if the first task, of which this is the proof, has no goal."""
+    if core.tasks[0].goal is None:
+        return None
+    if proof.delta is None or proof.floor is None:
+        raise InvalidCertificate("the certificate has a goal, but no δ or no floor. Prove it again.")
+    highest = proof.top if core.tasks[0].starts is None else proof.level
+    if proof.cells.rank is not None:
+        highest = Fraction(int(proof.cells.rank.max()))
+    top = highest if core.property == "returns" else proof.top
+    return Descent(proof.delta, proof.floor, top, highest, proof.steps_from)
 
 
 @dataclass(frozen=True)
@@ -34,11 +60,12 @@ class Freedom:
 
     def __post_init__(self) -> None:
         for name, kind in {"free_steps": Integral, "budget": Real, "deadline": Integral, "probability": Real}.items():
-            value = getattr(self, name)
-            fits = isinstance(value, kind) and not isinstance(value, bool) and 0 <= float(value) <= MAX_SETTING
+            value: Any = getattr(self, name)
+            is_number = isinstance(value, kind) and not isinstance(value, bool)
+            fits = is_number and 0 <= value <= MAX_SETTING
             if not fits and (value is not None or name == "free_steps"):
                 what = "a whole number" if kind is Integral else "a number"
-                raise ModelError(f"{name}={value!r}: give {what} from 0 to {MAX_SETTING:.0e}.")
+                raise ModelError(f"{name}={value!r:.30}: give {what} from 0 to {MAX_SETTING:.0e}.")
         if self.probability is not None and not 0 < self.probability <= 1:
             raise ModelError(f"probability={self.probability}: the chance of a forced descent is above 0, up to 1.")
 
@@ -53,47 +80,42 @@ class Freedom:
         lucky = g.le(g.const(float(self.probability or 1)), coin) if self._by_chance else FALSE
         return g.any_of(g.le(end, int(self.free_steps)) if self.free_steps else FALSE, lucky)
 
-    def required(self, proof: TaskProof, due: Fraction, end: Expr, spent: Expr, coin: Expr, value: Expr) -> Expr:
+    def required(self, descent: Descent, due: Fraction, end: Expr, spent: Expr, coin: Expr, value: Expr) -> Expr:
         """The least drop allowed to an action that owes the drop `due`, from a state where L <= `value`."""
-        assert proof.delta is not None and proof.floor is not None
         least = owed = above(due)
         if self.budget:
             least = owed - larger(g.const(float(self.budget)) - spent, g.ZERO)
         least = g.ite(self.is_free(end, coin), ANY, least)
         if self.deadline is None:
             return least
-        affordable = proof.floor + (int(self.deadline) - end) * proof.delta  # From here descent is still in time.
+        affordable = descent.floor + (int(self.deadline) - end) * descent.delta  # From here descent is still in time.
         needed = value - affordable
-        if (level := highest(proof)) is not None:
-            needed = g.ite(g.le(g.const(level), affordable), ANY, needed)
+        if descent.highest is not None:
+            needed = g.ite(g.le(g.const(descent.highest), affordable), ANY, needed)
         # A whole action that descends is as much in time as the state it starts from.
-        return larger(least, smaller(needed, owed) if due == proof.delta else needed)
+        return larger(least, smaller(needed, owed) if due == descent.delta else needed)
 
-    def bound(self, proof: TaskProof, value: Fraction | None) -> int | None:
+    def _with_budget(self, descent: Descent, value: Fraction | None) -> int | None:
+        return descent.steps_from(None if value is None else value + Fraction(float(self.budget or 0)))
+
+    def bound(self, descent: Descent, value: Fraction | None) -> int | None:
         """How many actions reach the goal from a state with L <= `value`, whatever the agent does."""
-        strict = proof.steps_from(value)
-        start = highest(proof) if self.free_steps else value
-        steps = proof.steps_from(None if start is None else start + Fraction(float(self.budget or 0)))
+        steps = self._with_budget(descent, descent.highest if self.free_steps else value)
         granted = None if steps is None or self._by_chance else int(self.free_steps) + steps
-        if self.deadline is None or strict is None:
+        if self.deadline is None or (strict := descent.steps_from(value)) is None:
             return granted
         deadline = max(int(self.deadline), strict)
         return deadline if granted is None or self == Freedom(deadline=self.deadline) else min(deadline, granted)
 
-    def tail(self, proof: TaskProof, steps: int) -> float:
+    def tail(self, descent: Descent, steps: int) -> float:
         """A bound on the chance of not being in the goal after `steps` actions (Perkins 2002, Theorem 8.2)."""
-        if (bound := self.bound(proof, proof.top)) is not None and steps >= bound:
+        if (bound := self.bound(descent, descent.top)) is not None and steps >= bound:
             return 0.0
-        run = proof.steps_from(None if (level := highest(proof)) is None else level + Fraction(self.budget or 0))
+        run = self._with_budget(descent, descent.highest)
         if self.probability is None or not self._by_chance or not run:
             return 1.0
         # Any `run` forced descents in a row reach the goal.
         return math.exp(max(0, steps - self.free_steps) // run * math.log1p(-(float(self.probability) ** run)))
-
-
-def highest(proof: TaskProof) -> Fraction | None:
-    """A bound on L over the certified region."""
-    return proof.level if proof.cells.rank is None else Fraction(int(proof.cells.rank.max()))
 
 
 def above(number: Fraction) -> Expr:

@@ -30,7 +30,7 @@ from safeagent.shield.table import Table
 Array = np.ndarray
 
 # The header of `tables`. Each table then has three words: where its point, its row and its root are.
-PLACE, JUDGE, ACT, DRIVE, SIZE, STATES, ACTIONS, COUNT, FIRST_TABLE = range(9)
+PLACE, JUDGE, ACT, DRIVE, GLANCE, SIZE, STATES, ACTIONS, COUNT, FIRST_TABLE = range(10)
 AXIS_BITS = 7
 AXIS_MASK = (1 << AXIS_BITS) - 1
 WHOLE_ACTION = 1e18
@@ -56,23 +56,42 @@ def pack(addresses: Sequence[int], layout: Layout, tables: Sequence[Table]) -> A
 
 @inline
 def real(tables: Array, index: int) -> float:
-    return np.int64(tables[index]).view(np.float64)
+    return np.int64(tables[np.uint64(index)]).view(np.float64)
+
+
+@inline
+def child(tables: Array, node: int, memory: Array, point: int) -> int:
+    """The child that holds the point at memory[point:], or the node itself if it is a leaf. It takes no branch."""
+    link = tables[np.uint64(node + 1)]  # An unsigned index spares the test for a negative one.
+    inner = ~(link >> 63)
+    beyond = memory[np.uint64(point + (link & AXIS_MASK & inner))] > real(tables, node)
+    return ((link >> AXIS_BITS) + 2 * beyond) & inner | node & ~inner
+
+
+@inline
+def fetch(tables: Array, leaf: int, memory: Array, row: int) -> None:
+    start = ~tables[leaf + 1]
+    for k in range(1 + 2 * tables[ACTIONS]):
+        memory[np.uint64(row + k)] = real(tables, start + k)
+
+
+@inline
+def find(tables: Array, memory: Array) -> None:
+    """Look up the rows for the state that is in the memory."""
+    call(tables[PLACE], memory)
+    for entry in range(FIRST_TABLE, FIRST_TABLE + 3 * tables[COUNT], 3):
+        node = tables[entry + 2]
+        while tables[node + 1] >= 0:
+            node = child(tables, node, memory, tables[entry])
+        fetch(tables, node, memory, tables[entry + 1])
 
 
 @inline
 def look(tables: Array, memory: Array, samples: float) -> int:
     """Judge the state that is in the memory, `samples` samples after the last one. Returns a Status."""
     memory[ELAPSED] = samples
-    call(tables[PLACE], memory, memory)
-    for entry in range(FIRST_TABLE, FIRST_TABLE + 3 * tables[COUNT], 3):
-        point, row, node = tables[entry], tables[entry + 1], tables[entry + 2]
-        link = tables[node + 1]
-        while link >= 0:
-            node = (link >> AXIS_BITS) + 2 * (memory[point + (link & AXIS_MASK)] > real(tables, node))
-            link = tables[node + 1]
-        for k in range(1 + 2 * tables[ACTIONS]):
-            memory[row + k] = real(tables, ~link + k)
-    call(tables[JUDGE], memory, memory)
+    find(tables, memory)
+    call(tables[JUDGE], memory)
     return int(memory[STATUS])
 
 
@@ -93,11 +112,11 @@ def observe(tables: Array, memory: Array, state: Array) -> int:
 def act(tables: Array, memory: Array, proposal: int) -> int:
     """Start `proposal` if it is allowed, or else the allowed action that descends most. Returns the action."""
     memory[PROPOSAL] = proposal
-    call(tables[ACT], memory, memory)
+    call(tables[ACT], memory)
     return int(memory[ACTION])
 
 
 @inline
 def drive(tables: Array, memory: Array) -> None:
     """After `act`: work out the inputs for one sample, and have the monitor hold that sample to the model."""
-    call(tables[DRIVE], memory, memory)
+    call(tables[DRIVE], memory)

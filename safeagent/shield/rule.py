@@ -16,12 +16,13 @@ from fractions import Fraction
 from functools import cached_property
 
 from safeagent.certificate import TaskProof
+from safeagent.check.obligations import level_of
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.graph import FALSE, ONE, TRUE, ZERO, Expr
 from safeagent.shield import memory as m
 from safeagent.shield.doubt import ROUNDOFF, Doubt, larger, size, smaller
-from safeagent.shield.freedom import ANY, Freedom, above
+from safeagent.shield.freedom import ANY, Descent, Freedom, above, descent_of
 from safeagent.shield.memory import Breach, Layout, Status
 
 Update = dict[int, Expr]
@@ -107,9 +108,8 @@ class Rule:
         return Doubt(self.radii(8, self.tolerance), jumps=True)
 
     @cached_property
-    def descent(self) -> TaskProof | None:
-        """The proof of the task with a goal, if there is one."""
-        return self.proofs[0] if self.proofs and self.core.tasks[0].goal is not None else None
+    def descent(self) -> Descent | None:
+        return descent_of(self.core, self.proofs[0]) if self.proofs else None
 
     @cached_property
     def _rank(self) -> Expr | None:
@@ -142,7 +142,8 @@ class Rule:
             return safe, g.le(-self[self.layout.rows[index][0]])
         if task.lyapunov is None:
             return safe, TRUE
-        below = TRUE if proof.level is None else g.le(task.lyapunov, proof.level)
+        level = level_of(task, proof.level)
+        below = TRUE if level is None else g.le(task.lyapunov, level)
         return safe, self.here(self._near.possibly(g.all_of(task.defined, below)))
 
     @cached_property
@@ -171,14 +172,14 @@ class Rule:
 
     def _required(self, step: Expr, held: Expr, spent: Expr) -> tuple[Expr, Expr]:
         """The least drop allowed to an action, and to an input held for one sample."""
-        proof = self.descent
-        if proof is None or proof.delta is None:
+        descent = self.descent
+        if descent is None:
             return ANY, ANY
         value = self.here(self._value + Doubt(self.radii(1), jumps=True).radius(self._value))
         common = (spent, self[m.COIN], value)
         return (
-            self.freedom.required(proof, proof.delta, self._end(step + 1, held), *common),
-            self.freedom.required(proof, proof.delta / self.core.samples, self._end(step, held + 1), *common),
+            self.freedom.required(descent, descent.delta, self._end(step + 1, held), *common),
+            self.freedom.required(descent, descent.delta / self.core.samples, self._end(step, held + 1), *common),
         )
 
     def _in_range(self) -> Expr:
@@ -248,7 +249,7 @@ class Rule:
         if ends:
             # Where the sensor leaves it open whether the goal was entered, trouble is the evidence that it was.
             trouble = g.any_of(unless(inside), on(breach))
-            now = g.all_of(safe, g.any_of(entered, g.all_of(perhaps, trouble)))
+            now = g.all_of(safe, g.any_of(entered, g.all_of(perhaps, in_range, trouble)))
             done = g.all_of(finite, g.any_of(arrived, now, g.all_of(on(self[m.ARRIVED]), trouble)))
         breach = first(
             [(g.all_of(self._strayed(), unless(arrived if ends else FALSE)), Breach.STRAYED), (done, 0)], breach
@@ -280,7 +281,7 @@ class Rule:
             m.FORECAST: ZERO,
         }
         if ends:
-            update[m.ARRIVED] = first([(done, ONE), (g.all_of(finite, perhaps), _HALF)], self[m.ARRIVED])
+            update[m.ARRIVED] = first([(done, ONE), (g.all_of(finite, in_range, perhaps), _HALF)], self[m.ARRIVED])
         elif core.property == "reaches_and_remains":
             update[m.ARRIVED] = g.ite(g.all_of(holding, inside), ONE, self[m.ARRIVED])
         for index, entry in enumerate(self.layout.allowed):
@@ -288,6 +289,12 @@ class Rule:
             cases = [(refused, g.const(index == self.fallback)), (done, bit(offered[index])), (running, bit(same))]
             update[entry] = first(cases, bit(allowed[index]))
         return update
+
+    def glance(self, judge: Update) -> Update:
+        """The status and the mask of `judge`, in a memory that has only a clock, a budget and a state."""
+        fresh = {self[entry]: ZERO for entry in range(m.ALLOWED) if entry not in (m.STEP, m.SPENT, m.ROUNDING)}
+        entries = [m.STATUS, *self.layout.allowed]
+        return dict(zip(entries, g.substitute([judge[entry] for entry in entries], fresh), strict=True))
 
     def act(self) -> Update:
         """Take the proposal if it is allowed, or else the allowed action with the greatest drop. One must exist."""
@@ -313,7 +320,7 @@ class Rule:
             m.CEILING: HUGE,
             m.FLOOR: -HUGE,
         }
-        if self.descent is not None and self.descent.delta is not None:
+        if self.descent is not None:
             seeking = g.le(self[m.PHASE])
             update[m.CEILING] = g.ite(seeking, self[m.HIGHEST] - drop, HUGE)
             update[m.FLOOR] = g.ite(g.all_of(seeking, unless(holds)), self[m.LOWEST] - pick(action, most), -HUGE)

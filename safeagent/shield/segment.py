@@ -1,7 +1,7 @@
 """The kernels that filter continuous inputs, by a search along a segment that always has an answer.
 
 The segment runs from the proposal to what the nearest allowed action would apply. LANES points on it are checked at
-once, rigorously, from the present state, and then LANES more just before the first that passed. If none passes, that
+once, rigorously, from the present state, and then LANES more where failing turns to passing. If none passes, that
 action is run, and the certificate covers it.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from safeagent.numeric import affine
 from safeagent.numeric.compile import call
 from safeagent.numeric.jit import inline, kernel
-from safeagent.numeric.lanes import LANES
+from safeagent.numeric.lanes import LANES, load, store
 from safeagent.numeric.tape import Tape
 from safeagent.shield.kernels import ACTIONS, AXIS_BITS, AXIS_MASK, COUNT, FIRST_TABLE, STATES, act, drive, real
 from safeagent.shield.memory import ALLOWED, BROKEN, DROP, HELD, PHASE, REQUIRED, ROUNDING, STATUS, VALUE, Status
@@ -56,13 +56,16 @@ def _fit(setup: Setup, single: bool, k: int, value: float) -> float:
 
 
 @kernel
-def aim(tables: Array, setup: Setup, memory: Array, proposal: Array, single: bool, line: Array) -> int:
-    """Set the ends of the segment, and return the action at its far end. A NaN proposes nothing."""
+def aim(tables: Array, setup: Setup, memory: Array, proposal: Array, single: bool, tried: int, line: Array) -> int:
+    """Set the ends of the segment, and return the action at its far end, or -1 if all are among the bits of `tried`.
+
+    A NaN proposes nothing.
+    """
     count = len(proposal)
     laws, nearest, least = np.empty(tables[ACTIONS] * count), -1, math.inf
     call(setup.laws, memory, laws)
     for action in range(tables[ACTIONS]):
-        if memory[ALLOWED + action] > 0:
+        if memory[ALLOWED + action] > 0 and not tried >> action & 1:
             distance = 0.0
             for k in range(count):
                 if not math.isnan(proposal[k]):
@@ -92,8 +95,8 @@ def lay(tables: Array, setup: Setup, memory: Array, single: bool, line: Array, b
     for k in range(states):
         x = memory[ALLOWED + tables[ACTIONS] + k]
         radius = _radius(setup, memory, k, abs(x)) if setup.geometry[k, SENSOR] >= 0 else 0.0
-        for lane in range(LANES):
-            box[2 * k * LANES + lane], box[(2 * k + 1) * LANES + lane] = x - radius, x + radius
+        store(box, 2 * k, x - radius)
+        store(box, 2 * k + 1, x + radius)
     for k in range(count):
         near, far, low = line[NEAR, k], line[FAR, k], 2 * (states + k) * LANES
         for lane in range(LANES):
@@ -136,8 +139,10 @@ def _measured(setup: Setup, memory: Array, lanes: Array, lane: int, low: Array, 
         a, b = lanes[END + 2 * k, lane], lanes[END + 2 * k + 1, lane]
         radius = _radius(setup, memory, k, max(-a, b)) if geometry[k, SENSOR] >= 0 else 0.0
         a, b = a - radius, b + radius
-        if not (a >= geometry[k, SEAM_LOW] and b <= geometry[k, SEAM_HIGH]):
-            a, b = geometry[k, SEAM_LOW], geometry[k, SEAM_HIGH]
+        first, last = geometry[k, SEAM_LOW], geometry[k, SEAM_HIGH]
+        if not (a >= first and b <= last):  # An angle past its seam. The radius covers the rounding of one turn.
+            turn = last - first if a < first else first - last
+            a, b = (a + turn, b + turn) if a + turn >= first and b + turn <= last else (first, last)
         for j in range(len(low)):
             weight = geometry[j, AXES + k]
             if weight != 0:
@@ -146,34 +151,42 @@ def _measured(setup: Setup, memory: Array, lanes: Array, lane: int, low: Array, 
                 high[j] += max(weight * a, weight * b) + pad
 
 
+@inline
+def _drop(tables: Array, setup: Setup, memory: Array, lanes: Array, lane: int, corners: Array, stack: Array) -> float:
+    """The least drop of a candidate, as in a Table."""
+    phase = int(memory[PHASE])
+    if not lanes[KEEPS + phase, lane] > 0:
+        return -math.inf
+    if phase == 0 and lanes[ENTERS, lane] > 0:
+        return math.inf
+    if setup.least_rank < 0:
+        return math.inf if phase else max(-lanes[CHANGE, lane], UNBOUNDED)
+    _measured(setup, memory, lanes, lane, corners[0], corners[1])
+    after = _highest_rank(tables, corners[0], corners[1], stack)
+    if after < 0 or (phase and after > setup.held_rank):
+        return -math.inf
+    return math.inf if phase else memory[VALUE] - max(after, setup.least_rank)
+
+
 @kernel
 def choose(tables: Array, setup: Setup, memory: Array, lanes: Array, line: Array) -> bool:
-    """Take the first candidate that keeps the guarantee, and narrow the segment. True if a nearer one may too."""
-    phase, corners, stack = int(memory[PHASE]), np.empty((2, tables[STATES])), np.empty(_STACK, np.int64)
-    low, high = corners[0], corners[1]
-    for lane in range(LANES):
-        finite = True
+    """Bisect for a candidate that keeps the guarantee, and narrow the segment. True if a nearer one may too."""
+    corners, stack = np.empty((2, tables[STATES])), np.empty(_STACK, np.int64)
+    bad, good, lane = -1, LANES, 0
+    while bad + 1 < good:
+        drop = _drop(tables, setup, memory, lanes, np.int64(lane), corners, stack)
+        passes = drop >= memory[REQUIRED]
         for k in range(line.shape[1]):
-            finite &= math.isfinite(line[CANDIDATES + lane, k])
-        if not (finite and lanes[KEEPS + phase, lane] > 0):
-            continue
-        if phase == 0 and lanes[ENTERS, lane] > 0:
-            drop = math.inf
-        elif setup.least_rank < 0:
-            drop = math.inf if phase else max(-lanes[CHANGE, lane], UNBOUNDED)
+            passes &= math.isfinite(line[CANDIDATES + lane, k])
+        if passes:
+            good, memory[DROP] = lane, drop
         else:
-            _measured(setup, memory, lanes, lane, low, high)
-            after = _highest_rank(tables, low, high, stack)
-            if after < 0 or (phase and after > setup.held_rank):
-                continue
-            drop = math.inf if phase else memory[VALUE] - max(after, setup.least_rank)
-        if drop >= memory[REQUIRED]:
-            memory[DROP] = drop
-            for k in range(line.shape[1]):
-                line[BEST, k] = line[FAR, k] = line[CANDIDATES + lane, k]
-                line[NEAR, k] = line[CANDIDATES + max(lane - 1, 0), k]
-            return lane > 0
-    return False
+            bad = lane
+        lane = (bad + good + 1) // 2
+    for k in range(line.shape[1] if good < LANES else 0):
+        line[BEST, k] = line[FAR, k] = line[CANDIDATES + good, k]
+        line[NEAR, k] = line[CANDIDATES + max(bad, 0), k]
+    return 0 < good < LANES
 
 
 @kernel
@@ -198,22 +211,20 @@ def finish(
 def filter_on_map(tables: Array, setup: Setup, tape: Tape, memory: Array, inputs: Array, single: bool) -> bool:
     """The whole search, for a map. `inputs` is the proposal, and becomes the result."""
     line, proposal = np.empty((CANDIDATES + LANES, len(inputs))), inputs.copy()
-    action = aim(tables, setup, memory, proposal, single, line)
+    action = aim(tables, setup, memory, proposal, single, np.int64(0), line)
     if searches(setup, memory):
         given = tables[STATES] + len(inputs)
         work, box = affine.workspace(tape), np.empty(2 * (given + len(setup.loose)) * LANES)
         lanes = np.empty((END + 2 * (len(tape.roots) - END), LANES))
-        for index in range(2 * len(setup.loose) * LANES):
-            box[2 * given * LANES + index] = setup.loose[index // (2 * LANES), index // LANES % 2]
+        for side in range(2 * len(setup.loose)):
+            store(box, 2 * given + side, setup.loose[side // 2, side % 2])
         for _ in range(ROUNDS):
             lay(tables, setup, memory, single, line, box)
             affine.run(tape, box, work)
             for target in range(len(lanes)):
                 root = target if target < END else END + (target - END) // 2
                 upper = target == CHANGE or (target >= END and (target - END) % 2 == 1)
-                source = (affine.row(tape, root) + (affine.HIGH if upper else affine.LOW)) * LANES
-                for lane in range(LANES):
-                    lanes[target, lane] = work[source + lane]
+                store(lanes, target, load(work, affine.row(tape, root) + (affine.HIGH if upper else affine.LOW)))
             if not choose(tables, setup, memory, lanes, line):
                 break
     return finish(tables, setup, memory, action, proposal, single, line, inputs)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,43 +14,25 @@ import numpy as np
 from safeagent.certificate import Certificate, InvalidCertificate
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.numeric.compile import Compiled
-from safeagent.numeric.jit import kernel
+from safeagent.numeric.assembly import MachineCode
 from safeagent.numeric.simulator import Simulator
 from safeagent.shield import kernels
 from safeagent.shield import memory as m
 from safeagent.shield.episode import Episode
 from safeagent.shield.forecast import drive
-from safeagent.shield.freedom import Freedom, highest
-from safeagent.shield.kernels import ACTIONS, SIZE, observe
-from safeagent.shield.memory import ALLOWED, OUTSIDE, REASONS, ROUNDING, SINGLE, SPENT, STEP, Status
+from safeagent.shield.freedom import Descent, Freedom, descent_of
+from safeagent.shield.machine import assemble, entry_point
+from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, Status
 from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.rule import Rule, Update
+from safeagent.shield.survey import glance, survey
 from safeagent.shield.table import Table, tabulate
 
 if TYPE_CHECKING:
     from safeagent.shield.continuous import Holder
 
 Array = np.ndarray
-FLOAT32 = np.dtype(np.float32)
-
-
-@kernel
-def _survey(tables: Array, states: Array, step: float, spent: float, rounding: float, masks: Array) -> int:
-    """Fill the mask of each state, which is empty outside the region. Returns 8 * row + status of one such, or -1."""
-    memory, outside = np.empty(tables[SIZE]), -1
-    size, actions = tables[kernels.STATES], tables[ACTIONS]
-    states, masks = states.reshape(-1), masks.reshape(-1)
-    for row in range(len(states) // size):
-        for entry in range(ALLOWED):
-            memory[entry] = 0.0
-        memory[STEP], memory[SPENT], memory[ROUNDING] = step, spent, rounding
-        status = observe(tables, memory, states[row * size :])
-        for action in range(actions):
-            masks[row * actions + action] = status < OUTSIDE and memory[ALLOWED + action] > 0
-        if status >= OUTSIDE and outside < 0:
-            outside = row * 8 + status
-    return outside
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Shield:
@@ -74,6 +57,7 @@ class Shield:
 
     certificate: Certificate | None
     formulation: Formulation
+    _descent: Descent | None = None
 
     def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
         if candidates is None:
@@ -115,11 +99,12 @@ class Shield:
         by_table = len(certificate.tasks) == 1 and proof.cells.rank is not None
         if not tasks or (len(certificate.tasks) != len(tasks) and not by_table):
             raise InvalidCertificate("the certificate does not prove each task of its formulation. Prove it again.")
-        if tasks[0].goal is not None and (proof.delta is None or proof.floor is None):
-            raise InvalidCertificate("the certificate has a goal, but no δ or no floor. Prove it again.")
-        if deadline is not None and tasks[0].goal is None:
+        descent = self._descent = descent_of(self.formulation.core, proof)
+        if deadline is None:
+            return
+        if descent is None:
             raise ModelError(f"deadline={deadline}: this task has no goal. Leave the deadline out.")
-        if deadline is not None and (least := proof.steps_from(self._top)) is not None and deadline < least:
+        if (least := descent.steps_from(descent.top)) is not None and deadline < least:
             raise ModelError(
                 f"deadline={deadline}: this certificate promises the goal only within {least} actions. Give at least "
                 f"that, or get a tighter bound from `safeagent synthesize`."
@@ -138,6 +123,7 @@ class Shield:
     ) -> None:
         self.freedom, self.on_violation, self._tolerance = freedom, on_violation, tolerance
         self.actions, self.states = self.formulation.actions, self.formulation.states
+        self._shape = (len(self.states),)
         self.fallback = None if fallback is None else self.index(fallback)
         self.record = Record()  # What its episodes in this process did, unless they were given their own.
 
@@ -162,25 +148,23 @@ class Shield:
         return self.certificate is not None and self.certificate.deviations is None
 
     @property
-    def _top(self) -> Fraction | None:
-        """The highest L that a run to the goal begins with."""
-        assert self.certificate is not None
-        proof = self.certificate.tasks[0]
-        return highest(proof) if self.formulation.core.property == "returns" else proof.top
-
-    @property
     def step_bound(self) -> int | None:
         """How many actions reach the goal from any start, whatever the agent does. None if no bound is sure.
 
         Under "returns" it also bounds each later stay outside the goal.
         """
-        if self.certificate is None or not self.sure:
+        return self.bound_from(self._descent.top) if self._descent else None
+
+    def bound_from(self, value: Fraction | None) -> int | None:
+        """As `step_bound`, from the certified states with L <= `value`."""
+        if self._descent is None or not self.sure:
             return None
-        return self.freedom.bound(self.certificate.tasks[0], self._top)
+        known = [limit for limit in (value, self._descent.highest) if limit is not None]
+        return self.freedom.bound(self._descent, min(known, default=None))
 
     def chance_late(self, steps: int) -> float:
         """A bound on the chance that the goal is not reached from a start within `steps` actions."""
-        return self.freedom.tail(self.certificate.tasks[0], steps) if self.certificate and self.sure else 1.0
+        return self.freedom.tail(self._descent, steps) if self._descent and self.sure else 1.0
 
     @cached_property
     def rule(self) -> Rule:
@@ -200,12 +184,15 @@ class Shield:
         return [tabulate(proof, len(core.states), len(core.actions), core.property) for proof in self.rule.proofs]
 
     @cached_property
-    def _code(self) -> list[Compiled]:
-        memory = self.rule.layout.variables
-        return [
-            Compiled([update.get(entry, memory[entry]) for entry in range(max(update, default=0) + 1)], memory)
-            for update in self.functions.values()
-        ]
+    def _code(self) -> list[MachineCode]:
+        updates = [*self.functions.values(), self.rule.glance(self.functions["judge"])]
+        return [assemble(update, self.rule.layout.variables) for update in updates]
+
+    @cached_property
+    def _glance(self) -> tuple[Callable[..., int], Array, Callable[[int], Array]]:
+        count, strided = len(self.actions), np.empty(4)[::2]  # A state of any layout can then be passed as it is.
+        unpack = lru_cache(1024)(lambda bits: bits >> np.arange(count) & 1 > 0)
+        return entry_point(glance, self.tables, strided, 0.0, 0.0), self.tables, unpack
 
     @cached_property
     def tables(self) -> Array:
@@ -225,12 +212,11 @@ class Shield:
     def read(self, state: Any, rows: bool = True) -> Array:
         """A state, or rows of them, as doubles. A mapping gives a state by name."""
         try:
-            array = np.array(
-                [state[name] for name in self.states] if isinstance(state, dict) else state, float, order="C"
-            )
+            listed = [state[name] for name in self.states] if isinstance(state, dict) else state
+            array = np.array(listed, float, order="C")
         except (TypeError, ValueError, KeyError, OverflowError):
             array = np.empty(0)
-        if array.shape[-1:] != (len(self.states),) or array.ndim > 1 + rows:
+        if not 0 < array.ndim <= 1 + rows or array.shape[-1] != len(self.states):
             raise ModelError(f"a state is a number for each of {', '.join(self.states)}, and this is {state!r:.200}.")
         return array
 
@@ -239,23 +225,26 @@ class Shield:
 
         Under `probability` these are the actions of a forced descent. Raises OutsideRegion, unless there is a fallback.
         """
-        states = self.read(state)
+        if type(state) is Array and state.dtype is FLOAT64 and state.shape == self._shape:  # This takes half the time.
+            look, tables, unpack = self._glance
+            if bits := look(tables, state, step, spent):
+                return unpack(bits).copy()
         if not (step >= 0 and spent >= 0):
             raise ModelError(f"step={step} and spent={spent} cannot be negative.")
-        masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
-        rounding = SINGLE if getattr(state, "dtype", None) is FLOAT32 else 0.0
-        outside = _survey(self.tables, states, float(step), float(spent), rounding, masks)
+        masks, outside = self._masks(state, step, spent)
         if outside >= 0:
-            self.require_fallback(np.atleast_2d(states)[outside // 8], outside % 8)
+            self.require_fallback(np.atleast_2d(self.read(state))[outside // 8], outside % 8)
             masks[..., self.fallback] |= ~masks.any(axis=-1)
         return masks
 
     def certified(self, state: Any) -> Any:
         """Whether the shield allows some action in a state, or in each of (n, d) states, with no fallback."""
-        states = self.read(state)
+        return self._masks(state, 0, 0)[0].any(axis=-1)
+
+    def _masks(self, state: Any, step: float, spent: float) -> tuple[Array, int]:
+        states, rounding = self.read(state), SINGLE if getattr(state, "dtype", None) is FLOAT32 else 0.0
         masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
-        _survey(self.tables, states, 0.0, 0.0, SINGLE * (getattr(state, "dtype", None) is FLOAT32), masks)
-        return masks.any(axis=-1)
+        return masks, survey(self.tables, states.ravel(), float(step), float(spent), rounding, masks.ravel())
 
     def describe(self, state: Any) -> str:
         return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=True))
@@ -273,10 +262,10 @@ class Shield:
 
     def require_in_time(self, memory: Array) -> None:
         """Raise OutsideRegion if the first state of an episode is too far from the goal for the deadline."""
-        proof, deadline = self.rule.descent, self.freedom.deadline
-        if proof is None or deadline is None or memory[m.STATUS] != Status.CERTIFIED:
+        descent, deadline = self._descent, self.freedom.deadline
+        if descent is None or deadline is None or memory[m.STATUS] != Status.CERTIFIED:
             return
-        if (needed := proof.steps_from(Fraction(memory[m.LOWEST])) or 0) > deadline:
+        if (needed := descent.steps_from(Fraction(memory[m.LOWEST])) or 0) > deadline:
             raise OutsideRegion(
                 f"from {self.describe(memory[self.rule.layout.state])} the goal is promised only within {needed} "
                 f"actions, and the deadline is {deadline}. Begin at one of the task's starts, or raise the deadline."
