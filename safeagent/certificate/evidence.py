@@ -71,6 +71,7 @@ class Cells:
     # and `after` (cells, actions) is the highest rank an action that keeps can end in, with 0 for the goal.
     rank: Integers | None = None
     after: Integers | None = None
+    longest: Integers | None = None  # With a table and require = "all": what every action lowers, if not the rank.
     axes: Doubles | None = None
 
 

@@ -75,6 +75,12 @@ def step_roots(
     return roots
 
 
+def never_above(core: Core, L: Expr, c: float) -> bool:
+    """Whether one enclosure shows that L <= c throughout the ranges."""
+    box = np.array([state.box for state in core.states]).T[:, :, None]
+    return bool(enclose([L], core.symbols, box[0], box[1], len(core.states))[0].high[0] <= c)
+
+
 def with_margin(
     variables: Sequence[Variable], slack: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -173,7 +179,8 @@ def _check_rows(
             rest = np.vstack([np.zeros((len(plan.law.targets), 2)), rest])
             run = Run(plan, proof.substeps, *joined(low[rows], high[rows], rest))
             change, after = run.by_cell(*run.change)[1], run.by_cell(*run.after)[1]
-            keeps[rows, a] &= ~run.broken & ((change <= 0) | (after <= c) | (up(L.high[rows] + change) <= c))
+            below = (change <= 0) | (after <= c) | (up(L.high[rows] + change) <= c)
+            keeps[rows, a] &= ~run.broken & (below | never_above(core, plan.lyapunov, c))
             least[rows, a], most[rows, a] = np.minimum(least[rows, a], -change), np.maximum(most[rows, a], -run.deepest)
     least[:, list(proof.ruled)], most[:, list(proof.ruled)] = delta, np.inf
     sound = (

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from safeagent.certificate import Certificate, InvalidCertificate
-from safeagent.check import cells, jobs, pointwise
+from safeagent.check import cells, jobs, pointwise, table
 from safeagent.check.derivative import derivative
 from safeagent.check.statements import statements
 from safeagent.model import graph as g
@@ -55,8 +55,6 @@ def check_certificate(
             trusted.append(f"z3: {label}")
     disturbances = bounded_noise(core, certificate.deviations)
     if core.tasks and [proof.method for proof in certificate.tasks] == ["table"]:
-        from safeagent.check import table
-
         add("task", table.jobs_for(core, certificate.tasks[0], disturbances))
     else:
         methods = [proof.method for proof in certificate.tasks]

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from safeagent.certificate import Certificate, InvalidCertificate, Proof, TaskProof
 from safeagent.check import obligations as o
+from safeagent.check import table
 from safeagent.check.derivative import derivative
 from safeagent.check.jobs import require
 from safeagent.check.obligations import Obligation
@@ -51,6 +52,6 @@ def statements(core: Core, certificate: Certificate) -> Iterator[tuple[str, Obli
     require(certificate.deviations is None or certificate.deviations > 0, "the bound on the noise is not positive")
     disturbances = bounded_noise(core, certificate.deviations)
     for number, (task, proof) in enumerate(zip(core.tasks, certificate.tasks, strict=False), 1):
-        if proof.method != "table":
-            for name, ob in _lemmas(core, task, proof, disturbances).items():
-                yield f"task {number}, {name}", ob, proof.lemmas.get(name)
+        lemmas = table.start_conditions(core) if proof.method == "table" else _lemmas(core, task, proof, disturbances)
+        for name, ob in lemmas.items():
+            yield f"task {number}, {name}", ob, proof.lemmas.get(name)

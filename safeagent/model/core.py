@@ -20,7 +20,7 @@ from typing import Literal
 
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.functions import decide, wrap
+from safeagent.model.functions import bounded, wrap
 from safeagent.model.graph import TRUE, Expr
 
 
@@ -56,21 +56,8 @@ class Variable:
     def contains(self, value: Expr | None = None) -> Expr:
         """The predicate that `value`, by default the variable itself, lies in the range."""
         value = self.symbol if value is None else value
-        below = TRUE if self.high is None else _bounded(value, self.high, 1)
-        return g.all_of(TRUE if self.low is None else _bounded(value, self.low, -1), below)
-
-
-def _bounded(value: Expr, bound: Expr, sign: int) -> Expr:
-    """sign * value <= sign * bound, taken inside min, max and ite, so that a clipped value is in range exactly."""
-
-    def visit(node: Expr, inner: list[Expr]) -> Expr:
-        if node.op == "ite":
-            return g.ite(node.args[0], inner[1], inner[2])
-        if node.op in ("min", "max"):
-            return g.any_of(*inner) if (node.op == "min") == (sign > 0) else g.all_of(*inner)
-        return TRUE if node.op in g.PREDICATES else decide(g.le(sign * (node - bound)))
-
-    return g.fold([value], visit, lambda node: node.op not in ("min", "max", "ite"))[0]
+        below = TRUE if self.high is None else bounded(value, self.high, 1)
+        return g.all_of(TRUE if self.low is None else bounded(value, self.low, -1), below)
 
 
 @dataclass(frozen=True)

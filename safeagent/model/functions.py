@@ -24,6 +24,27 @@ def decide(predicate: Expr) -> Expr:
     return predicate if truth is None else TRUE if truth else g.FALSE
 
 
+def bounded(value: Expr, bound: Expr, sign: int, op: str = "le") -> Expr:
+    """sign * value <= sign * bound (or <), taken inside min, max and ite, so a clipped value meets its limit exactly."""
+
+    def visit(node: Expr, inner: list[Expr]) -> Expr:
+        if node.op == "ite":
+            return g.ite(node.args[0], inner[1], inner[2])
+        if node.op in ("min", "max"):
+            return g.any_of(*inner) if (node.op == "min") == (sign > 0) else g.all_of(*inner)
+        return TRUE if node.op in g.PREDICATES else decide(g.atom(op, sign * (node - bound)))
+
+    return g.fold([value], visit, lambda node: node.op not in ("min", "max", "ite"))[0]
+
+
+def compare(op: str, a: Expr, b: Expr) -> Expr:
+    """a <= b ("le") or a < b ("lt")."""
+    for value, bound, sign in ((a, b, 1), (b, a, -1)):
+        if value.op in ("min", "max") and bound in g.order([value], lambda node: node.op not in ("min", "max")):
+            return bounded(value, bound, sign, op)
+    return g.atom(op, a - b)
+
+
 def divide(a: Expr, b: Expr) -> Term:
     return Term(a / b, decide(nonzero(b)))
 

@@ -223,6 +223,8 @@ def _descending(
         raise ModelError("this needs task.lyapunov.")
     onward, defined = core.closed(action, _onward(core, Term(L, core.tasks[0].defined), derivative))
     change = onward - L if core.time == "step" else onward
+    calm = {n.symbol: ZERO if n.low is None or n.high is None else (n.low + n.high) / 2 for n in core.noises}
+    change, defined = g.substitute([change, defined], calm)
     read.require_only(change, ("state",))
     use = g.lt(change, -read.constant("rate", rule.rate))
     if rule.above is not None:

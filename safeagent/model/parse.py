@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, located, suggest
-from safeagent.model.functions import BUILT_IN, Term, decide, divide, raise_to, remainder
+from safeagent.model.functions import BUILT_IN, Term, compare, decide, divide, raise_to, remainder
 from safeagent.model.graph import TRUE, Expr
 
 MAX_LENGTH = 200_000
@@ -26,12 +26,12 @@ _ESCAPE = "__keyword_"  # Lets users name things `lambda` or `in`.
 _TYPED = str.maketrans({"^": "**", "\N{MINUS SIGN}": "-", "≤": "<=", "≥": ">=", "≠": "!="})
 _CONSTANTS = {"pi": g.PI, "π": g.PI, "true": g.TRUE, "false": g.FALSE}
 _COMPARISONS: dict[type, Callable[[Expr, Expr], Expr]] = {
-    ast.LtE: g.le,
-    ast.Lt: g.lt,
-    ast.GtE: lambda a, b: g.le(b, a),
-    ast.Gt: lambda a, b: g.lt(b, a),
-    ast.Eq: g.equal,
-    ast.NotEq: lambda a, b: g.negate(g.equal(a, b)),
+    ast.LtE: lambda a, b: compare("le", a, b),
+    ast.Lt: lambda a, b: compare("lt", a, b),
+    ast.GtE: lambda a, b: compare("le", b, a),
+    ast.Gt: lambda a, b: compare("lt", b, a),
+    ast.Eq: lambda a, b: g.all_of(compare("le", a, b), compare("le", b, a)),
+    ast.NotEq: lambda a, b: g.any_of(compare("lt", b, a), compare("lt", a, b)),
 }
 
 

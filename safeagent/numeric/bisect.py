@@ -49,7 +49,7 @@ def bisect(
         best, widest, most, width_of_best, greatest = -2, -2, -1.0, 0.0, -1.0
         for k in range(size):
             a, b = low[box, k], high[box, k]
-            near = min(abs(a), abs(b))
+            near = max(a, -b, 0.0)
             if b - a > (0.0 if whole[k] else max(_FINEST * near, 1e-140)) and near < (2.0**48 if whole[k] else 1e30):
                 width = (b - a) / scale[k] if b - a < np.inf else 1 / (1 + near)
                 share = blame[k, box] if blame[k, box] < np.inf else 1e300 * width / (1 + width)

@@ -16,7 +16,7 @@ from safeagent.prove import survey
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.frontier import Frontier
 from safeagent.prove.judges import Judge, Rows, Setting
-from safeagent.prove.outcomes import TIGHT, Undecided
+from safeagent.prove.outcomes import TIGHT, TOO_NOISY, Undecided
 from safeagent.prove.verdict import Boxes
 
 _PROBES = 32
@@ -154,9 +154,11 @@ class CellSearch:
         elif self.shrink:
             lowest = found.value[failing].min()
             self._change(level=Fraction(f"{lowest - 4e-4 * abs(lowest):.7g}"))
+        elif setting.core.noises:
+            raise Undecided(*TOO_NOISY, self.undecided())
         else:
             self._strikes += 1
-            if not setting.core.noises and (setting.one_step or self._strikes.bit_count() == 1):
+            if setting.one_step or self._strikes.bit_count() == 1:
                 survey.refute(self.judge, points[failing], self.certain, 4 if setting.one_step else 1)
             if self._strikes >= 8 and failing.mean() > 0.5:
                 raise Blurred

@@ -1,5 +1,7 @@
 """Hints for the two steps that rest on a definite matrix: the S-procedure, and the equilibrium rule."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -29,7 +31,7 @@ def _matrix(node: g.Expr, symbols: list[g.Expr], middles: dict[g.Expr, g.Expr]) 
 
 
 def by_quadratic_form(ob: Obligation) -> Proof | None:
-    """A proof by the S-procedure with at most one multiplier, if there is one to be found."""
+    """A proof by the S-procedure with at most two multipliers, if there is one to be found."""
     return next((proof for proof in _proposals(ob) if pointwise.is_definite(ob, proof)), None)
 
 
@@ -38,25 +40,23 @@ def _proposals(ob: Obligation) -> Iterator[Proof]:
         return
     gap = ob.show.args[0]
     weights = g.terms(gap)[1]
-    for k, given in enumerate(ob.constraints):  # A guard that says what is to be shown.
+    bases: list[tuple[tuple[int, Fraction], ...]] = [()]
+    for k, given in enumerate(ob.constraints):  # A guard that says most of what is to be shown.
         others = g.terms(given.args[0])[1]
-        shared = next((term for term in weights if term in others), None)
-        ratio = 0 if shared is None else weights[shared] / others[shared]
-        if ratio > 0 and (gap - ratio * given.args[0]).constant:
-            yield Proof("definite", multipliers=((k, ratio),))
+        ratios = Counter(weights[term] / weight for term, weight in others.items() if term in weights)
+        bases[:0] = [((k, ratio),) for ratio, count in ratios.most_common(1) if ratio > 0 and 3 * count > len(others)]
     constrained = g.variables(*ob.constraints)
     free = [v for v in ob.variables if constrained and v.symbol not in constrained and np.isfinite(v.box).all()]
-    for parameters in ([], free) if free else ([],):
+    for base, parameters in itertools.product(bases, ([], free) if free else ([],)):
         symbols, names = [v.symbol for v in ob.variables if v not in parameters], tuple(v.name for v in parameters)
-        middles = {v.symbol: g.const(sum(v.box) / 2) for v in parameters}
-        if (form := _matrix(gap, symbols, middles)) is None:
+        middles = {v.symbol: g.const((v.box[0] + 3 * v.box[1]) / 4) for v in parameters}
+        if (form := _matrix(pointwise.weighted(ob, gap, base), symbols, middles)) is None:
             continue
-        yield Proof("definite", parameters=names)
+        yield Proof("definite", multipliers=base, parameters=names)
         for k, given in enumerate(ob.constraints):
             if (other := _matrix(given.args[0], symbols, middles)) is not None and other.any():
-                yield from (
-                    Proof("definite", multipliers=((k, m),), parameters=names) for m in _multipliers(form, other)
-                )
+                for m in _multipliers(form, other):
+                    yield Proof("definite", multipliers=(*base, (k, m)), parameters=names)
 
 
 def _multipliers(form: np.ndarray, other: np.ndarray) -> list[Fraction]:

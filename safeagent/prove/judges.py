@@ -83,6 +83,9 @@ class Judge:
         else:
             plans = [program(core, task, core.actions[a], setting.disturbances) for a in self.actions]
             self._flows = {a: Flow(plan, setting.substeps) for a, plan in zip(self.actions, plans, strict=True)}
+            level = o.level_of(task, setting.level)
+            self._level = np.inf if level is None else exact.bounds(level)[0]
+            self._level = np.inf if cells.never_above(core, view.lyapunov, self._level) else self._level
             self._pieces = cells.flow_pieces(setting.disturbances, setting.parts)
             self.cost += sum(flow.cost for flow in self._flows.values()) * len(self._pieces)
 
@@ -151,8 +154,7 @@ class Judge:
         highest: np.ndarray,
         enough: float | None,
     ) -> None:
-        level = o.level_of(self.setting.task, self.setting.level)
-        c = np.inf if level is None else exact.bounds(level)[0]
+        c = self._level
         for a in self.actions:
             flow = self._flows[a]
             chosen = np.flatnonzero(wanted[:, a])

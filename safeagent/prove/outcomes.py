@@ -26,3 +26,7 @@ TIGHT = (
     "It may hold with no margin there, or fail on a very thin set. Give it room: a wider goal, a lower level or "
     "smaller ranges. If the region is large, allow more time with --timeout."
 )
+TOO_NOISY = (
+    "From some state no action could be shown to work, however small the noise.",
+    "Verify it with the noise removed, to see the state that fails.",
+)

@@ -19,7 +19,7 @@ from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.extremes import decimal_above, upper_bound
 from safeagent.prove.judges import Judge, Setting
-from safeagent.prove.outcomes import TIGHT, Refutation, Undecided
+from safeagent.prove.outcomes import TIGHT, TOO_NOISY, Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 from safeagent.prove.rules import Rules, present_drops
 
@@ -95,7 +95,7 @@ class TaskProver:
                 top = round_
         return floor, top
 
-    def _side_lemmas(self, floor: Fraction | None, top: Fraction | None) -> dict[str, Proof]:
+    def side_lemmas(self, floor: Fraction | None, top: Fraction | None) -> dict[str, Proof]:
         lemmas = {}
         for name, ob in o.side_conditions(self.core, self.task, self.level, floor, top).items():
             attempt = Attempt(ob, self._aside)
@@ -115,7 +115,7 @@ class TaskProver:
 
     def prove(self, disturbances: tuple[Variable, ...], patience: float) -> TaskProof:
         """Raises Refutation or Undecided."""
-        self._side_lemmas(None, None)
+        self.side_lemmas(None, None)
         try:
             proof = self._actions(Setting(self.core, self.task, disturbances, self.level), patience)
         except Undecided:
@@ -135,7 +135,7 @@ class TaskProver:
                 "No floor under L was found, so it might fall for ever without reaching the goal.",
                 "Bound the ranges, or use a function that is positive outside the goal.",
             )
-        return replace(proof, floor=floor, top=top, lemmas=self._side_lemmas(floor, top) | proof.lemmas)
+        return replace(proof, floor=floor, top=top, lemmas=self.side_lemmas(floor, top) | proof.lemmas)
 
     def _actions(self, setting: Setting, patience: float) -> TaskProof:
         core, task, method = self.core, self.task, self.effort.method
@@ -170,7 +170,9 @@ class TaskProver:
         failing = survey.needed_drop(setting, rows) < float(task.min_drop)
         if task.decay is not None and not setting.one_step:
             failing[len(points.points) :] = True
-        if failing.any() and not core.noises:
+        if failing.any() and core.noises:
+            raise Undecided(*TOO_NOISY)
+        if failing.any():
             survey.refute(judge, tried[failing][::-1], self.certain, 3)
         if not by_cells:
             raise Undecided(

@@ -24,6 +24,8 @@ from safeagent.prove.pointwise import Attempt, Counterexample
 from safeagent.prove.tasks import Findings, TaskProver, completed, is_empty
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 
+TaskMethod = Callable[[Core, Effort, Findings], tuple[tuple[TaskProof, ...], Fraction | None]]
+
 # The bounds on noise that are tried in turn, in deviations. Each smaller one is easier to prove, and less likely.
 _DEVIATIONS = (Fraction(4), Fraction(1), *(Fraction(1, 8**k) for k in range(1, 8)))
 
@@ -66,19 +68,19 @@ def attempting(
         yield Effort(deadline, int(min(memory, 1e18)), method, progress or (lambda share: None), executor, workers)
 
 
-def decide(formulation: Formulation, effort: Effort) -> Verdict:
-    """`verify`, within limits that are already set."""
-    if formulation.core.candidates:
+def decide(formulation: Formulation, effort: Effort, tasks: TaskMethod | None = None) -> Verdict:
+    """`verify`, within limits that are already set, and if given with another way to prove the tasks."""
+    if formulation.core.candidates and tasks is None:
         return _best_candidate(formulation, effort)
     began, findings, core = time.perf_counter(), Findings(), formulation.core
-    if core.tasks and core.tasks[0].goal is not None and core.tasks[0].lyapunov is None:
+    if tasks is None and core.tasks and core.tasks[0].goal is not None and core.tasks[0].lyapunov is None:
         raise ModelError("task: there is a goal but no Lyapunov function. Give one, or run `safeagent synthesize`.")
 
     def common() -> dict[str, Any]:
         return {"formulation": formulation, "seconds": time.perf_counter() - began, **vars(findings)}
 
     try:
-        return Proved(certificate=_certificate(formulation, effort, findings), **common())
+        return Proved(certificate=_certificate(formulation, effort, findings, tasks or _tasks), **common())
     except Refutation as found:
         values = {x.data[0]: value for x, value in completed(core.states, found.point).items()}
         return Refuted(
@@ -98,14 +100,14 @@ def decide(formulation: Formulation, effort: Effort) -> Verdict:
         )
 
 
-def _certificate(formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
+def _certificate(formulation: Formulation, effort: Effort, findings: Findings, prove: TaskMethod) -> Certificate:
     """Each part gets a short turn first, so that a hard one cannot hide an easy refutation of another."""
     core = formulation.core
     attempts = [(claim, Attempt(o.for_claim(core, claim), effort)) for claim in core.claims]
     for claim, attempt in attempts:
         _claim(core, claim, attempt, 200 * MILLISECOND)
     try:
-        tasks, deviations = _tasks(core, effort, findings)
+        tasks, deviations = prove(core, effort, findings)
     finally:
         if not effort.stuck:
             proofs = [_claim(core, claim, attempt, None) for claim, attempt in attempts]
