@@ -1,0 +1,5 @@
+"""Find a Lyapunov function: a table that counts the actions left, or a formula fitted to a template."""
+
+from safeagent.prove.synthesis.choice import synthesize
+
+__all__ = ["synthesize"]

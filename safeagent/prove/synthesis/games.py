@@ -1,0 +1,113 @@
+"""The properties as games on the graph of cells, which the agent must win whichever cell of an image comes next."""
+
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+
+from safeagent.model import graph as g
+from safeagent.model.branches import is_tautology
+from safeagent.model.core import Core
+from safeagent.numeric.cellgraph import Graph, Menu, propagate, traffic
+from safeagent.prove.synthesis.images import Images
+
+
+def _bits(flags: np.ndarray) -> np.ndarray:
+    return np.asarray(flags @ (1 << np.arange(flags.shape[-1], dtype=np.int64)))
+
+
+def covers_of(core: Core) -> np.ndarray:
+    """Sets of actions of which one is always offered, although none alone is: pairs, and all of them together."""
+    guarded = [a for a, action in enumerate(core.actions) if action.when is not g.TRUE]
+    sets = dict.fromkeys([*combinations(guarded, 2), tuple(guarded)] if len(guarded) > 1 else [])
+    found = [s for s in sets if is_tautology(g.any_of(*(core.actions[a].when for a in s)))]
+    return _bits(np.array([np.isin(np.arange(len(core.actions)), s) for s in found]).reshape(-1, len(core.actions)) > 0)
+
+
+class Game:
+    """`every` says that the agent may take any action that is offered, and not only the best."""
+
+    def __init__(self, kind: str, images: Images, graph: Graph, covers: np.ndarray, every: bool) -> None:
+        self.kind, self.images, self.graph, self.degrees = kind, images, graph, graph.degrees.astype(np.int32)
+        sure, excused, everything = _bits(images.offered), _bits(images.withheld), np.array([-1])
+        spare = ~_bits(np.ones(images.offered.shape[1], bool))
+        self._some, self._all = Menu(sure, excused, covers), Menu(0 * sure, excused | spare, everything)
+        self.menu, self.playable = self._some, images.needed
+        if every:
+            self.menu, self.playable = self._all, images.needed & ((sure != 0) | bool(len(covers)))
+
+    def reach(self, target: np.ndarray, share: float = 1) -> tuple[np.ndarray, np.ndarray]:
+        """How many actions lead each cell to the target, and the highest such count after each action.
+
+        Only the best `share` of the cells of each image counts. Less than all gives an estimate for finer cells.
+        """
+        counted = self.degrees if share == 1 else np.ceil(np.float32(share) * self.degrees).astype(np.int32)
+        waits = np.where(self.images.keeps & ~self.images.withheld, counted, np.int32(-1))
+        return propagate(self.graph, self.menu, target, self.playable, waits, False)
+
+    def _erode(self, inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """After how many actions each cell may have to leave, and the same for each action. For never, -1."""
+        waits = (self.images.holds & ~self.images.withheld).astype(np.int32)
+        outside = self.images.needed & ~(inside & self.playable)
+        return propagate(self.graph, self.menu, outside, self.images.needed, waits, True)
+
+    @cached_property
+    def lifetime(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._erode(self.images.final)
+
+    @cached_property
+    def solution(self) -> tuple[np.ndarray, np.ndarray]:
+        """`rank` and `after`, which is -1 for an action that does not keep."""
+        idle, final = ~self.images.needed, self.images.final
+        if self.kind == "reaches":
+            return self.reach(idle)
+        if self.kind == "returns":  # Drop each cell of the goal from which the goal cannot be reached again.
+            while True:
+                rank, after = self.reach(final)
+                waits = np.where(after < 0, np.int32(-1), np.int32(0))
+                again = propagate(self.graph, self.menu, idle, self.playable, waits, False)[0] >= 0
+                if again[final].all():
+                    return rank, after
+                final = final & again
+        held, after_held = (np.where(life < 0, np.int32(0), np.int32(-1)) for life in self.lifetime)
+        if self.kind == "remains":
+            return held, after_held
+        rank, after = self.reach(held == 0)
+        return rank, np.where((held == 0)[:, None], after_held, after)
+
+    @cached_property
+    def _failing(self) -> tuple[np.ndarray, np.ndarray]:
+        """The actions that cannot be taken, and those that may win whatever their images meet."""
+        images = self.images
+        return images.doomed | images.withheld, images.touches | ~images.lands & ~images.keeps
+
+    @cached_property
+    def unholdable(self) -> np.ndarray:
+        """The cells that must leave the set to be held, even if the agent chooses the next cell too."""
+        images, (failing, unknown) = self.images, self._failing
+        waits = np.where(failing, np.int32(0), np.where(unknown, np.int32(-1), self.degrees))
+        return propagate(self.graph, self._all, ~images.borders | ~images.needed, images.needed, waits, False)[0] >= 0
+
+    @cached_property
+    def hopeless(self) -> np.ndarray:
+        """The cells that lose, even if the agent chooses the next cell too. This is sure if `doomed` is."""
+        if self.kind == "remains":
+            return self.unholdable
+        images, (failing, unknown) = self.images, self._failing
+        target = ~self.unholdable if self.kind == "reaches_and_remains" else images.borders & (self.kind == "returns")
+        waits = np.where(failing, np.int32(-1), (~unknown).astype(np.int32))
+        any_action = Menu(np.full_like(self._all.sure, -1), self._all.excused, self._all.covers[:0])
+        return propagate(self.graph, any_action, target & images.needed, images.needed, waits, False)[0] < 0
+
+    def traffic(self, solution: tuple[np.ndarray, np.ndarray], mass: np.ndarray, pull: np.ndarray) -> np.ndarray:
+        """How much of `mass` passes through each cell on its way to the target, under the best actions."""
+        rank, after = solution
+        best = np.arange(len(rank)) * after.shape[1] + after.view(np.uint32).argmin(1)
+        order = np.argsort(-np.minimum(rank, 2**15 - 1).astype(np.int16), kind="stable")[: np.count_nonzero(rank > 0)]
+        return traffic(self.graph, order, best, mass, pull)
+
+    def leading_to(self, cells: np.ndarray) -> np.ndarray:
+        """The cells from which some action may lead to one of `cells`."""
+        found = np.zeros(len(cells), bool)
+        found[self.graph.sources[np.repeat(cells, np.diff(self.graph.backward))] // self.degrees.shape[1]] = True
+        return found

@@ -1,0 +1,82 @@
+"""Which cells are worth cutting. Nothing here bears on soundness."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.prove.synthesis.games import Game
+from safeagent.prove.synthesis.partition import Partition
+
+_QUOTA = 0.1  # The share of all cells that each purpose may cut in a round.
+_CLOSE_ENOUGH = 1.15  # A step bound within this factor of its estimate is left alone,
+_WORTH_DOUBLING = 1.01  # and so is a set that grew by less than this while the cells doubled.
+_NEAR_THE_TOP = 8.0  # In steps. A start this far below the highest has 1/e of its weight.
+
+
+class Progress(NamedTuple):
+    cells: int
+    region: float  # The certified share of the ranges,
+    held: float  # and the share that has rank 0.
+
+
+@dataclass(eq=False)
+class Round:
+    """One partition, and the game on it."""
+
+    cells: Partition
+    game: Game
+
+    @property
+    def rank(self) -> np.ndarray:
+        return self.game.solution[0]
+
+    @cached_property
+    def top(self) -> int | None:
+        """The highest rank on a start, or None if one is not certified."""
+        ranks = self.rank[self.cells.images.start]
+        return int(ranks.max(initial=0)) if (ranks >= 0).all() else None
+
+    @cached_property
+    def progress(self) -> Progress:
+        volumes = self.cells.volumes * self.cells.images.needed
+        return Progress(len(self.cells), float(volumes[self.rank >= 0].sum()), float(volumes[self.rank == 0].sum()))
+
+    def worth_cutting(self, earlier: Progress) -> np.ndarray:
+        """The cells to cut next, in order. `earlier` is how things stood with half as many."""
+        chosen, quota = np.zeros(len(self.cells), bool), _QUOTA * len(self.cells) + 32
+        for among, priority, share in self._purposes(earlier):
+            found, count = np.flatnonzero(among & self.cells.divisible), int(share * quota)
+            chosen[found if len(found) <= count else found[np.argpartition(-priority[found], count)[:count]]] = True
+        return np.flatnonzero(chosen)
+
+    def _purposes(self, earlier: Progress) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+        """For each purpose that is still open: the cells that serve it, which go first, and how many quotas it gets."""
+        game, images, rank, size = self.game, self.cells.images, self.rank, self.cells.sizes
+        now, uncovered = self.progress, self.top is None
+        if game.kind in ("remains", "reaches_and_remains") and (uncovered or now.held > _WORTH_DOUBLING * earlier.held):
+            lifetime = game.lifetime[0]
+            doubtful = (lifetime >= 0) & ~game.unholdable
+            yield doubtful, size, 1
+            if not now.held:  # What lasts longest is nearest to what can be held.
+                yield doubtful, size * (1 + lifetime), 1
+        if game.kind == "remains":
+            return
+        if uncovered or now.region > _WORTH_DOUBLING * earlier.region:
+            doubtful = (rank < 0) & ~game.hopeless
+            yield doubtful, size, 1 + uncovered
+            near = game.leading_to((rank >= 0) & images.needed) | images.touches.any(1) | images.borders
+            yield doubtful & near, size, 1
+        # The paths that finer cells would take. The best half of each image tells them, long before they are sure.
+        estimate = game.reach(rank == 0, 0.5)
+        likely = estimate[0][images.start].max(initial=0)
+        if self.top is None or self.top > _CLOSE_ENOUGH * likely + 1:
+            below = np.where(rank < 0, 0, rank - (self.top or rank.max()))
+            mass = images.start * size * np.exp(np.minimum(below, 0) / _NEAR_THE_TOP)
+            passed = game.traffic(estimate, mass, np.ones(len(rank)))
+            yield (passed > 0) & (rank != 0), passed**0.2 * size, 1 if uncovered else 3
+            passed = game.traffic(game.solution, mass, np.exp(np.minimum(rank / 3, 600)))
+            yield (passed > 0) & (rank > 0), passed**0.2 * size, 0.5
+            yield rank > 0, size, 0.25

@@ -1,0 +1,128 @@
+"""A counting Lyapunov function, by backward reachability on cells that are cut where it pays (Theorem 5.9)."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from safeagent.certificate import Cells, TaskProof
+from safeagent.model.core import Core, Variable
+from safeagent.numeric.cellgraph import Graph
+from safeagent.prove.effort import MILLISECOND, Effort, Stopped
+from safeagent.prove.outcomes import Undecided
+from safeagent.prove.synthesis import unreachable
+from safeagent.prove.synthesis.games import Game, covers_of
+from safeagent.prove.synthesis.images import fine_enough
+from safeagent.prove.synthesis.partition import Partition
+from safeagent.prove.synthesis.refinement import Progress, Round
+from safeagent.prove.verdict import Boxes
+
+_FIRST_CELLS = 256
+
+
+class TableSearch:
+    """The state of the search, so that it can be given more work later."""
+
+    def __init__(self, core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> None:
+        self.core, self.effort, self.spent = core, effort, 0.0
+        self.mapper, self._covers = fine_enough(core, disturbances), covers_of(core)
+        self._every = core.tasks[0].require == "all"
+        self._history, self._next_refutation = [Progress(0, 0, 0)], 0
+        self.last: Round | None = None
+        self.best: Round | None = None
+        self.ended = ""  # Why no more cells can be cut.
+
+    def undecided(self) -> Boxes:
+        """The starts that are not certified."""
+        cells = self.last.cells if self.last else Partition.whole(self.mapper)
+        left = cells.images.start & (self.last.rank < 0 if self.last else True)
+        return Boxes(tuple(state.name for state in self.core.states), cells.low[left], cells.high[left])
+
+    def cover(self, work: float) -> bool:
+        """Go on until every start is certified, or `work` is spent in all. Raises Refutation."""
+        self.effort.stuck.append(self)
+        while self.best is None and not self.ended and self.spent < work:
+            self._step()
+            if self.last and self.last.top is None and (len(self.last.cells) >= self._next_refutation or self.ended):
+                self._next_refutation = 4 * len(self.last.cells)
+                self.spent += unreachable.refute(self.last, self.mapper, self.effort)
+        self.effort.stuck.pop()
+        return self.best is not None
+
+    def improve(self, work: float) -> None:
+        """Spend up to `work` more on a lower bound and a larger region. Running out of time loses nothing."""
+        first = self.spent
+        try:
+            while not self.ended and self.spent < first + work:
+                self._step()
+                self.effort.progress(min(1.0, (self.spent - first) / work))
+        except Stopped:
+            self.ended = "Time ran out."
+
+    def _first_cells(self) -> Partition:
+        cells = Partition.whole(self.mapper)
+        while len(cells) < _FIRST_CELLS and cells.divisible.any():
+            cells = cells.split(np.flatnonzero(cells.divisible), self.mapper, self.effort)
+        return cells
+
+    def _step(self) -> None:
+        self.effort.check_time()
+        if self.last is None:
+            cells = self._first_cells()
+        else:
+            earlier = [past for past in self._history if 2 * past.cells <= len(self.last.cells)][-1]
+            chosen = self.last.worth_cutting(earlier)
+            cells = self.last.cells.split(chosen, self.mapper, self.effort)
+            if cells is self.last.cells:
+                self.ended = "Smaller cells would not help."
+                return
+            self.spent += 2 * len(chosen) * self.mapper.cost
+        images = cells.images
+        room = (
+            self.effort.memory // 3 - sum(column.nbytes for column in images) - 100 * len(cells)
+        )  # Three rounds live.
+        if room < 0 or (graph := cells.graph(room // 8)) is None:
+            self.ended = "The cells no longer fit in the memory allowed."
+            return
+        self.spent += MILLISECOND + 25 * len(graph.targets) + 200 * images.lands.size
+        self.last = now = Round(cells, self._game(cells, graph))
+        self._history.append(now.progress)
+        if now.top is None:
+            self.effort.progress(float((now.rank[images.start] >= 0).mean()))
+        elif self.best is None or now.top <= (self.best.top or 0):
+            self.best = now
+
+    def _game(self, cells: Partition, graph: Graph) -> Game:
+        return Game(self.core.property or "", cells.images, graph, self._covers, self._every)
+
+    def failure(self) -> Undecided:
+        share = self.last.progress.region if self.last else 0
+        return Undecided(
+            f"{self.ended or 'The work allowed ran out.'} Cells certify about {share:.2%} of the ranges, but not every "
+            f"start, and no start was shown to be out of reach.",
+            "Allow more with --timeout or --memory, or ask for less: fewer starts, a wider goal, narrower ranges or "
+            "longer actions.",
+            self.undecided(),
+        )
+
+    def proof(self) -> TaskProof:
+        assert self.best is not None
+        images, game, (tree, order) = self.best.cells.images, self.best.game, self.best.cells.tree()
+        (rank, after), longest = game.solution, None
+        if (
+            self._every
+            and self.core.tasks[0].lyapunov is not None
+            and game.kind == "reaches"
+            and hasattr(Cells, "longest")
+        ):
+            # The user's own function already lets every action run. What is new is the bound under the best of them.
+            within = images._replace(keeps=images.keeps & (rank >= 0)[:, None])
+            longest, (rank, after) = rank[order], Game(game.kind, within, game.graph, self._covers, False).solution
+        keeps = (after >= 0) & (images.needed & (rank >= 0))[:, None]
+        cells = Cells(
+            tree, self.mapper.slack, keeps[order], rank=rank[order], after=np.where(keeps, after, -1)[order],
+            **({} if longest is None else {"longest": longest}),
+        )  # fmt: skip
+        proof = TaskProof("table", cells, substeps=self.mapper.substeps)
+        top = Fraction(int(rank[images.start].max(initial=0)))
+        return proof if game.kind == "remains" else replace(proof, delta=Fraction(1), floor=Fraction(0), top=top)
