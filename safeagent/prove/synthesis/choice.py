@@ -26,7 +26,7 @@ def synthesize(
     with attempting(formulation, timeout, jobs, "auto", memory, progress) as effort:
         core = formulation.core
         try:
-            lemmas = TaskProver(core, table.motion(core), replace(effort, method="boxes"), Findings())._side_lemmas(
+            lemmas = TaskProver(core, table.motion(core), replace(effort, method="boxes"), Findings()).side_lemmas(
                 None, None
             )
             search = TableSearch(core, bounded_noise(core, None), effort)
