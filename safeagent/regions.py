@@ -1,0 +1,123 @@
+"""The sets of a task, asked about one point at a time: for pictures and for tests, never for proofs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from safeagent.certificate import Certificate, TaskProof
+from safeagent.check import obligations as o
+from safeagent.loading import load
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Task
+from safeagent.model.errors import ModelError
+from safeagent.model.formulation import Formulation
+from safeagent.numeric.compile import Compiled
+from safeagent.numeric.simulator import Simulator
+from safeagent.prove import sampling
+from safeagent.prove.verdict import Proved, Verdict
+
+Array = np.ndarray
+Subject = Verdict | Certificate | Formulation | str | Path
+
+_NO_TASK = Task(g.TRUE, None, None, g.TRUE, None, None, "some", Fraction(1))
+
+
+class Regions:
+    """With a certificate, `certified` is the proved region. Without one it is the region that a proof would need."""
+
+    def __init__(self, subject: Subject) -> None:
+        subject = load(subject) if isinstance(subject, str | Path) else subject
+        if not isinstance(subject, Verdict | Certificate | Formulation):
+            raise ModelError(
+                f"expected a verdict, a certificate, a formulation or its path, and got {type(subject).__name__}."
+            )
+        subject = subject.certificate if isinstance(subject, Proved) else subject
+        self.certificate = subject if isinstance(subject, Certificate) else None
+        self.formulation: Formulation = subject if isinstance(subject, Formulation) else subject.formulation
+        self.core = self.formulation.core
+        self.task = self.core.tasks[0] if self.core.tasks else _NO_TASK
+        self.proof: TaskProof | None = next(iter(self.certificate.tasks), None) if self.certificate else None
+        self.by_table = self.proof is not None and self.proof.cells.rank is not None
+        self._compiled: dict[tuple[g.Expr, ...], Compiled] = {}
+
+    @cached_property
+    def simulator(self) -> Simulator:
+        return Simulator(self.core)
+
+    @cached_property
+    def level(self) -> Fraction | None:
+        """The proved level, or the stated one, or else an estimate of the highest L on the starts."""
+        task = self.task
+        if task.lyapunov is None or self.by_table:
+            return None
+        if self.proof is not None:
+            return self.proof.level
+        if task.level is not None:
+            return Fraction(exact.nearest(task.level))
+        found = [np.empty((0, len(self.core.states)))]
+        for start in task.starts or ():
+            points = np.vstack(
+                [sampling.sample(start.ranges, start.condition, 512), sampling.corners(start.ranges, 64)]
+            )
+            found.append(points[self.holds(g.all_of(start.condition, task.defined), points)])
+        values = self.values([task.lyapunov], np.vstack(found))
+        values = values[np.isfinite(values)]
+        return Fraction(values.max() + 1e-12 * abs(values.max())) if len(values) else None
+
+    @cached_property
+    def predicate(self) -> g.Expr:
+        """The certified region. A table certifies only some cells of this."""
+        task = replace(self.task, lyapunov=None, defined=g.TRUE) if self.by_table else self.task
+        return g.all_of(task.defined, o.region(self.core, task, self.level))
+
+    def values(self, expressions: list[g.Expr], points: Array) -> Array:
+        """(points, expressions), with a predicate as 1 or 0. What is uncertain takes its nominal value."""
+        key = tuple(expressions)
+        if key not in self._compiled:
+            uncertain = (*self.core.disturbances, *self.core.noises)
+            fixed = {w.symbol: g.const(x) for w, x in zip(uncertain, sampling.corners(uncertain, 1)[-1], strict=True)}
+            self._compiled[key] = Compiled(g.substitute(key, fixed), self.core.symbols)
+        return self._compiled[key](np.atleast_2d(points))
+
+    def holds(self, predicate: g.Expr, points: Array) -> Array:
+        return self.values([predicate], points)[:, 0] > 0
+
+    def in_goal(self, points: Array) -> Array:
+        return self.holds(self.task.goal or g.FALSE, points)
+
+    def certified(self, points: Array) -> Array:
+        inside = self.holds(self.predicate, points)
+        return inside & (self.height(points) >= 0) if self.by_table else inside
+
+    def height(self, points: Array) -> Array:
+        """L at each point, or a table's rank. NaN where there is none."""
+        if self.proof is not None and self.proof.cells.rank is not None:
+            rank = self.proof.cells.rank[self.cell_of(points)]
+            return np.where(rank >= 0, rank, np.nan)
+        if self.task.lyapunov is None:
+            return np.full(len(points), np.nan)
+        value, defined = self.values([self.task.lyapunov, self.task.defined], points).T
+        return np.where((defined > 0) & np.isfinite(value), value, np.nan)
+
+    def cell_of(self, points: Array) -> Array:
+        """For each point, its row of the certificate's cells."""
+        assert self.proof is not None
+        tree, axes = self.proof.cells.tree, self.proof.cells.axes
+        z = np.atleast_2d(points if axes is None else points @ axes.T)
+        node = np.zeros(len(z), np.int64)
+        while len(rows := np.flatnonzero(tree.axes[node] >= 0)):
+            cut = tree.ranks[node[rows]]
+            node[rows] = 2 * cut + 1 + (z[rows, tree.axes[node[rows]]] > tree.cuts[cut])
+        return tree.ranks[node]
+
+    def sample(self, count: int) -> Array:
+        """Up to `count` certified states outside the goal, spread evenly, and the same every time."""
+        need = g.all_of(self.predicate, g.negate(self.task.goal or g.FALSE))
+        points = sampling.sample(self.core.states, need, count * (16 if self.by_table else 1))
+        return points[self.certified(points)][:count]

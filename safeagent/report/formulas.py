@@ -1,0 +1,118 @@
+"""A formulation's formulas as the user wrote them, lightly typeset."""
+
+import re
+import unicodedata
+from typing import Any, NamedTuple
+
+from markupsafe import Markup, escape
+
+from safeagent.model.formulation import Formulation
+
+_LONGEST = 1500  # Characters of one formula.
+_MOST_ROWS = 60
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
+_SIGNS = {"<=": "≤", ">=": "≥", "==": "=", "!=": "≠", "*": "·", "-": "−", "**": "^", "inf": "∞"}
+_LETTERS = {
+    name: unicodedata.lookup(f"GREEK SMALL LETTER {name.replace('lambda', 'lamda')}") for name in _GREEK.split()
+}
+_WORDS = {"if", "else", "and", "or", "not"}
+# A power is raised only if its exponent is a plain number that is not itself raised.
+_TOKEN = re.compile(r"\s*(?:\*\*|\^)\s*(?P<power>\d+(?:\.\d+)?)(?![\w.]|\s*(?:\*\*|\^))|\w+|[<>=!]=|\*\*|\s+|.")
+_TIMING = {"period": "inputs are held for", "duration": "an action lasts", "delay": "delay, in samples"}
+_TASK = {
+    "property": "property",
+    "lyapunov": "Lyapunov function L",
+    "goal": "goal",
+    "safe": "safe",
+    "level": "level of L",
+    "hold": "level held in the goal",
+    "decay": "rate of decay",
+    "distance": "distance",
+    "min_drop": "least drop that counts",
+    "require": "actions that must work",
+}
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[tuple[str, str]]  # Each is Markup, or text that the template will escape.
+
+
+def sections(formulation: Formulation) -> list[Section]:
+    tables = formulation.tables()
+    declared = {
+        *formulation.states,
+        *(name for key in ("input", "uncertain", "define") for name in tables.get(key, ())),
+    }
+    signs = _SIGNS | {name: letter for name, letter in _LETTERS.items() if letter not in declared}
+
+    def token(match: re.Match[str]) -> str:
+        if match["power"]:
+            return f"<sup>{match['power']}</sup>"
+        return f"<b>{match[0]}</b>" if match[0] in _WORDS else escape(signs.get(match[0], match[0]))
+
+    def formula(text: str) -> Markup:
+        text = " ".join(text.split())
+        rest = f" … ({len(text) - _LONGEST:,} more characters)" if len(text) > _LONGEST else ""
+        return Markup(_TOKEN.sub(token, text[:_LONGEST]) + rest)
+
+    def equations(key: str, left: str = "{}") -> list[tuple[str, str]]:
+        return [(Markup(left).format(formula(name)), formula(text)) for name, text in tables.get(key, {}).items()]
+
+    def ranges(key: str) -> list[tuple[str, str]]:
+        return [(formula(name), formula(_range(entry))) for name, entry in tables.get(key, {}).items()]
+
+    task = tables.get("task", {})
+    timing = [(_TIMING[key], formula(text)) for key, text in tables.get("timing", {}).items()]
+    asked = [(label, formula(task[key])) for key, label in _TASK.items() if key in task]
+    asked += [(f"candidate {name}", formula(text)) for name, text in task.get("candidates", {}).items()]
+    asked += [("start", formula(_start(start))) for start in task.get("start", ["every safe state"] if task else [])]
+    claims = zip(formulation.core.claims, tables.get("claims", ()), strict=True)
+    found: dict[str, list[tuple[str, str]]] = {
+        "States": ranges("state"),
+        "Inputs": ranges("input"),
+        "Uncertain values": ranges("uncertain"),
+        "Noise": [(formula(name), formula(_noise(entry))) for name, entry in tables.get("noise", {}).items()],
+        "Sensor error, at most": equations("sensor"),
+        "Dynamics": equations("flow", "d{}/dt") + equations("step", "next {}") + equations("reset", "then {}") + timing,
+        "Task": asked,
+        "Actions": [(name, formula(_law(entry))) for name, entry in tables.get("actions", {}).items()],
+        "Claims": [(claim.name, formula(_claim(entry))) for claim, entry in claims],
+        "Definitions": equations("define"),
+    }
+    more = {
+        title: [("…", f"and {len(rows) - _MOST_ROWS:,} more")] * (len(rows) > _MOST_ROWS)
+        for title, rows in found.items()
+    }
+    return [Section(title, rows[:_MOST_ROWS] + more[title]) for title, rows in found.items() if rows]
+
+
+def _range(entry: Any) -> str:
+    entry = entry if isinstance(entry, dict) else {"range": entry}
+    notes = [key if value is True else f"{key} {value}" for key, value in entry.items() if key != "range"]
+    return ", ".join(["[{}, {}]".format(*entry["range"]), *notes])
+
+
+def _noise(entry: dict[str, Any]) -> str:
+    return (
+        f"normal, with deviation {entry['normal']}" if "normal" in entry else f"uniform on {_range(entry['uniform'])}"
+    )
+
+
+def _start(start: Any) -> str:
+    if not isinstance(start, dict):
+        return start if isinstance(start, str) else start[0]
+    return ", ".join(f"{name} = {v}" if isinstance(v, str) else f"{name} in {_range(v)}" for name, v in start.items())
+
+
+def _law(entry: dict[str, Any]) -> str:
+    parts = [f"{name} = {text}" for name, text in entry.items() if name not in ("when", "descend")]
+    if rule := entry.get("descend"):
+        above = f" and L > {rule['above']}" if "above" in rule else ""
+        parts.append(f"if that lowers L faster than {rule['rate']}{above}, else {rule['fallback']}")
+    return "; ".join([*parts, f"offered when {entry['when']}"] if "when" in entry else parts)
+
+
+def _claim(entry: dict[str, Any]) -> str:
+    parts = [f"under {entry['action']}"] if "action" in entry else []
+    return "; ".join([*parts, *(f"given {text}" for text in entry.get("given", ())), entry["show"]])

@@ -1,0 +1,164 @@
+"""The report: one HTML file that needs no network and runs no script."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from safeagent.certificate import Certificate
+from safeagent.certificate.chance import chance_of
+from safeagent.model.errors import ModelError
+from safeagent.model.storage import write_atomically
+from safeagent.numeric.trajectory import Trajectory
+from safeagent.prove import wording
+from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
+from safeagent.report import formulas, plots
+from safeagent.report.slices import as_verdict, failing_runs, planes, regions_of
+
+_MOST_PLANES = 3
+_MOST_MAPS = 18  # Of actions, and of claims.
+_MOST_RUNS = 4
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "safeagent", "font.size": 9}
+
+
+class Picture(NamedTuple):
+    description: str
+    source: str | None  # A data URL. None if it could not be drawn, and then the description says why.
+
+
+def save_report(verdict: Verdict | Certificate, path: str | Path) -> None:
+    """Write the report. A certificate is reported as it stands: confirm one from elsewhere with `safeagent check`."""
+    write_atomically(path, report_html(verdict).encode(errors="replace"))
+
+
+def report_html(verdict: Verdict | Certificate) -> str:
+    """The whole page: the verdict and its assumptions in words, the maps, and the formulas."""
+    verdict = as_verdict(verdict)
+    regions = regions_of(verdict)
+    core, shown = regions.core, planes(regions.core)[:_MOST_PLANES]
+    actions = [action.name for action in core.actions if core.tasks]
+    claims = [claim.name for claim in core.claims]
+    runs = list(failing_runs(verdict).items())[:_MOST_RUNS] if isinstance(verdict, Refuted) else []
+
+    def maps(draw: Callable[..., Any], names: list[str]) -> list[list[Picture]]:
+        rows = shown[: max(1, _MOST_MAPS // len(names))] if names else []
+        return [[_map(draw, verdict, plane, name) for name in names[:_MOST_MAPS]] for plane in rows]
+
+    return _template("page.html").render(
+        **_words(verdict),
+        regions=[_map(plots.plot_region, verdict, plane) for plane in shown if core.tasks],
+        actions=maps(plots.plot_action, actions),
+        claims=maps(plots.plot_claim, claims),
+        omitted=[*actions[_MOST_MAPS:], *claims[_MOST_MAPS:]],
+        runs=[_picture(f"The trajectory under {name}", _against_time(name, run)) for name, run in runs],
+        sliced=len(core.states) > 2,
+        sections=formulas.sections(regions.formulation),
+        fingerprint=regions.formulation.fingerprint[:16],
+        version=version("safeagent"),
+    )
+
+
+def summary_html(verdict: Verdict | Certificate) -> str:
+    """The verdict in words, with one map: a fragment for a notebook."""
+    verdict = as_verdict(verdict)
+    core = regions_of(verdict).core
+    draw, *name = (plots.plot_region,) if core.tasks else (plots.plot_claim, core.claims[0].name)
+    return _template("summary.html").render(**_words(verdict), picture=_map(draw, verdict, planes(core)[0], *name))
+
+
+@cache
+def _template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("safeagent.report")
+    settings: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+    return jinja2.Environment(loader=loader, autoescape=True, **settings).get_template(f"{name}.jinja")
+
+
+def _words(verdict: Verdict) -> dict[str, Any]:
+    core = regions_of(verdict).core
+    chance = chance_of(verdict.certificate) if isinstance(verdict, Proved) else None
+    return {
+        "verdict": verdict,
+        "name": core.name,
+        "status": "chance" if chance else verdict.status,
+        "facts": list(_facts(verdict)),
+        "sentences": _sentences(verdict),
+        "assumptions": [line[0].upper() + line[1:] for line in wording.assumptions(core)],
+        "verb": "descends" if core.tasks and core.tasks[0].goal is not None else "stays in the region",
+        "failures": dict.fromkeys(verdict.disturbances if isinstance(verdict, Refuted) else (), "the counterexample")
+        | {name: wording.point(state) for name, state in verdict.failures.items()},
+        "candidates": {name: (each.status, _sentences(each)[-1]) for name, each in verdict.candidates.items()},
+    }
+
+
+def _sentences(verdict: Verdict) -> list[str]:
+    if isinstance(verdict, Proved):
+        return wording.promises(verdict.certificate)
+    if isinstance(verdict, Refuted):
+        return [f"At {wording.point(verdict.counterexample)}:", verdict.reason]
+    assert isinstance(verdict, Unknown)
+    where = [f"What is undecided lies within {wording.box(verdict.undecided.hull())}."] if verdict.undecided else []
+    return [*where, verdict.reason]
+
+
+def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
+    if isinstance(verdict, Proved):
+        certificate = verdict.certificate
+        if (chance := chance_of(certificate)) is not None:
+            yield "log₁₀ p for each action, at least", f"{chance.log10_p:.6g}"
+        if verdict.step_bound is not None:
+            yield "actions to the goal, at most", f"{verdict.step_bound:,}"
+        if verdict.delta is not None and not regions_of(verdict).by_table:
+            yield "δ, the drop in L for each action", f"{verdict.delta:.4g}"
+        if certificate.level is not None:
+            yield "certified level of L", f"{float(certificate.level):.7g}"
+        if certificate.tasks:
+            yield "cells in the certificate", f"{sum(len(proof.cells.tree) for proof in certificate.tasks):,}"
+    if isinstance(verdict, Unknown) and verdict.undecided:
+        yield "undecided boxes", f"{len(verdict.undecided):,}"
+    if verdict.largest_level is not None:
+        yield "highest level that might hold (estimate)", f"{verdict.largest_level:.4g}"
+
+
+def _map(draw: Callable[..., Any], verdict: Verdict, plane: tuple[str, ...], *name: str) -> Picture:
+    def figure() -> Figure:
+        return draw(verdict, *name, plane=plane).figure
+
+    return _picture(f"Map of {name[0] if name else 'the region'} over {' and '.join(plane)}", figure)
+
+
+def _against_time(name: str, run: Trajectory) -> Callable[[], Figure]:
+    def figure() -> Figure:
+        drawn: Figure = run.plot()
+        drawn.set_size_inches(plots.PANEL[0] * 1.4, 0.6 + 0.95 * len(drawn.axes))
+        drawn.suptitle(f"{plots.shortened(name)}, from the counterexample", fontsize=10, parse_math=False)
+        for axes in drawn.axes:
+            low, high = axes.get_ylim()
+            room = max(0, 1e-3 * max(abs(low), abs(high), 1e-3) - (high - low))  # So that a stall looks like one.
+            axes.set_ylim(low - room, high + room)
+            axes.ticklabel_format(useOffset=False)
+            axes.lines[0].set(color=plots.RED, marker="o" if len(run.times) < 20 else "", markersize=3)
+        drawn.align_ylabels()
+        return drawn
+
+    return figure
+
+
+def _picture(description: str, figure: Callable[[], Figure]) -> Picture:
+    """An SVG inside an <img>, where a browser lets it run nothing."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser sets the text, in fonts of its own.
+        try:
+            figure().savefig(svg := io.BytesIO(), format="svg", dpi=200, metadata={"Date": None})
+        except ModelError as error:  # A verdict can be sure of a model that the simulator refuses.
+            return Picture(f"{description} is missing: {error}", None)
+    return Picture(description, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}")

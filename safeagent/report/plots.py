@@ -1,0 +1,268 @@
+"""Maps of a verdict, on matplotlib axes.
+
+Each function draws on `axes`, or on those of a new Figure, and returns them. `plane` names the one or two states to
+show. Any others are held at their values in `at`, or else where the trouble is, or in the middle of the region.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba_array
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation
+
+from safeagent.certificate import Certificate
+from safeagent.model import graph as g
+from safeagent.model.errors import ModelError, suggest
+from safeagent.numeric.trajectory import Trajectory
+from safeagent.prove.verdict import Boxes, Proved, Refuted, Unknown, Verdict
+from safeagent.report.slices import Paint, Slice, as_verdict, centre_of, failing_runs, planes, regions_of, slice_of
+
+Array = np.ndarray
+Plane = Sequence[Any] | None
+At = Mapping[Any, Any] | None
+
+PANEL = (4.2, 3.9)  # Inches.
+RED, PURPLE, INK = "#b3122b", "#6a2c91", "#1c2733"
+_COLOURS = {
+    Paint.OUTSIDE: "#f1f1ee",
+    Paint.UNSAFE: "#6f747b",
+    Paint.GOAL: "#a9dcae",
+    Paint.REGION: "#b7d3ee",
+    Paint.DESCENDS: "#5b9bd5",
+    Paint.KEEPS: "#d3e4f5",
+    Paint.FAILS: "#f5b971",
+    Paint.WITHHELD: "#d9d0c3",
+}
+_PALETTE = to_rgba_array([_COLOURS[paint] for paint in Paint])
+_RANKS = LinearSegmentedColormap.from_list("ranks", ["#e3eefa", "#5b9bd5", "#123a68"])
+_MOST_BOXES = 1500
+_MOST_STARTS = 50
+
+
+def plot_region(
+    verdict: Verdict | Certificate, axes: Axes | None = None, *, plane: Plane = None, at: At = None
+) -> Axes:
+    """The certified region with the contours of L, the goal, the unsafe states and the starts.
+
+    A counterexample and its trajectory, or the undecided boxes, are drawn on top.
+    """
+    view, axes = slice_of(as_verdict(verdict), plane, at), axes or _new_axes()
+    if not view.core.tasks:
+        raise ModelError("this formulation has only claims, so it has no region. Use plot_claim.")
+    proved, paint, height = view.regions.proof is not None, view.region(), view.height()
+    height[paint != Paint.REGION] = np.nan
+    colours, words = _PALETTE[paint], {Paint.REGION: "certified" if proved else "to be certified"}
+    if view.regions.by_table and view.regions.task.goal is not None and np.isfinite(height).any():
+        scale = ScalarMappable(Normalize(0, np.nanmax(height)), _RANKS)
+        colours[paint == Paint.REGION] = scale.to_rgba(height[paint == Paint.REGION])
+        bar = axes.figure.colorbar(scale, ax=axes, ticks=MaxNLocator(integer=True), pad=0.02, aspect=30)
+        bar.set_label("actions to the goal, at most")
+    elif not view.regions.by_table and np.isfinite(height).any():
+        _contours(axes, view, height)
+    _image(axes, view, colours)
+    _starts(axes, view)
+    title = "Certified region" if proved else "Region to be certified"
+    return _finish(axes, view, title, paint, words, None)
+
+
+def plot_action(
+    verdict: Verdict | Certificate, action: str, axes: Axes | None = None, *, plane: Plane = None, at: At = None
+) -> Axes:
+    """Where `action` descends, where it only stays in the region, and where it does neither.
+
+    With a proof this is what the certificate says, and so what a shield allows. Otherwise it is an estimate, from
+    one simulation for each pixel and each of a few extreme disturbances.
+    """
+    view, axes = slice_of(as_verdict(verdict), plane, at), axes or _new_axes()
+    if not view.core.tasks:
+        raise ModelError("this formulation has only claims, so no action has to descend. Use plot_claim.")
+    paint = view.action(_index("action", action, view.regions.formulation.actions))
+    aim = "stays in the region" if view.regions.task.goal is None else "descends"
+    aim = aim if view.regions.task.decay is None else "decays at the rate"
+    proved = view.regions.proof is not None
+    words = {Paint.DESCENDS: aim, Paint.KEEPS: "only stays in the region"}
+    words[Paint.FAILS] = "not allowed" if proved else "fails"
+    _image(axes, view, _PALETTE[paint])
+    return _finish(axes, view, f"{shortened(action)}: {'as proved' if proved else 'estimate'}", paint, words, action)
+
+
+def plot_claim(
+    verdict: Verdict | Certificate, claim: str, axes: Axes | None = None, *, plane: Plane = None, at: At = None
+) -> Axes:
+    """Where the claim of this name applies, and where it holds. Without a proof this is an estimate."""
+    view, axes = slice_of(as_verdict(verdict), plane, at), axes or _new_axes()
+    paint = view.claim(view.core.claims[_index("claim", claim, [each.name for each in view.core.claims])])
+    words = {Paint.DESCENDS: "holds", Paint.FAILS: "fails", Paint.OUTSIDE: "does not apply"}
+    _image(axes, view, _PALETTE[paint])
+    kind = "as proved" if isinstance(view.verdict, Proved) else "estimate"
+    return _finish(axes, view, f"{shortened(claim)}: {kind}", paint, words, None)
+
+
+def plot_path(trajectory: Trajectory, axes: Axes | None = None, *, plane: Plane = None, **style: Any) -> Axes:
+    """A trajectory in the plane of two states, broken where an angle wraps. `style` goes to `Axes.plot`."""
+    core, names = trajectory.formulation.core, trajectory.formulation.states
+    shown = [_index("state", str(name), names) for name in plane or planes(core)[0]]
+    if len(shown) != 2:
+        raise ModelError("a path needs a plane of two states. For states against time, use trajectory.plot().")
+    axes, path = axes or _new_axes(), trajectory.states[:, shown]
+    style = {"color": INK, "linewidth": 1.2, **style}
+    turns = np.array([np.ptp(core.states[j].box) if core.states[j].periodic else np.inf for j in shown])
+    with np.errstate(invalid="ignore"):
+        seams = np.flatnonzero((np.abs(np.diff(path, axis=0)) > turns / 2).any(1)) + 1
+    axes.plot(*np.insert(path, seams, np.nan, axis=0).T, **style)
+    axes.set(xlabel=names[shown[0]], ylabel=names[shown[1]])
+    return axes
+
+
+def plot_verdict(verdict: Verdict | Certificate, *, plane: Plane = None, at: At = None) -> Figure:
+    """One figure with the region, a map for each action, and a map for each claim."""
+    verdict = as_verdict(verdict)
+    core = regions_of(verdict).core
+    panels: list[tuple[Any, ...]] = [(plot_claim, claim.name) for claim in core.claims]
+    if core.tasks:
+        panels = [(plot_region,), *((plot_action, action.name) for action in core.actions), *panels]
+    columns = min(len(panels), 3)
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(PANEL[0] * columns, PANEL[1] * rows + 0.3), layout="constrained")
+    for number, (draw, *name) in enumerate(panels, 1):
+        draw(verdict, *name, figure.add_subplot(rows, columns, number), plane=plane, at=at)
+    figure.suptitle(f"{shortened(core.name)}: {verdict.status}", parse_math=False)
+    return figure
+
+
+def _index(kind: str, name: str, names: Sequence[str]) -> int:
+    if name not in names:
+        raise ModelError(f"there is no {kind} {name}. {suggest(str(name), names)}")
+    return names.index(name)
+
+
+def shortened(name: str) -> str:
+    line = "".join(letter if letter.isprintable() else " " for letter in name)
+    return line if len(line) <= 30 else f"{line[:29]}…"
+
+
+def _new_axes() -> Axes:
+    return Figure(figsize=PANEL, layout="constrained").add_subplot()
+
+
+def _image(axes: Axes, view: Slice, colours: Array) -> None:
+    """Paint the window. A single state gets bands of colour, behind the graph of L if that is drawn."""
+    (left, right), *rest = view.window
+    bottom, top = rest[0] if rest else axes.get_ylim()
+    axes.imshow(colours, extent=(left, right, bottom, top), origin="lower", aspect="auto", interpolation="none")
+    axes.set_xlabel(view.variables[0].name)
+    if rest:
+        axes.set_ylabel(view.variables[1].name)
+    elif not axes.lines:
+        axes.set_yticks([])
+    for x, axis in zip(view.variables, (axes.xaxis, axes.yaxis), strict=False):
+        axis.set_major_locator(MaxNLocator(6, integer=x.integer, steps=[1, 2, 5, 10]))
+    axes.ticklabel_format(scilimits=(-3, 4), axis="both" if rest else "x")
+    axes.set_autoscale_on(False)
+
+
+def _contours(axes: Axes, view: Slice, height: Array) -> None:
+    ticks = view.grid()[0]
+    if len(ticks) == 1:
+        axes.plot(ticks[0], height[0], color="#24598f", label="L")
+        axes.set_ylabel("L")
+    elif min(height.shape) > 1 and np.nanmin(height) < np.nanmax(height):
+        lines = axes.contour(*ticks, height, levels=4, colors="#3f77b0", linewidths=0.6)
+        axes.clabel(lines, fontsize=7, fmt="%.3g")
+        axes.plot([], [], color="#3f77b0", linewidth=0.6, label="contours of L")
+
+
+def _starts(axes: Axes, view: Slice) -> None:
+    """Boxes of starts are projected on the plane. Those given by a predicate are cut by it."""
+    starts = (view.regions.task.starts or ())[:_MOST_STARTS]
+    for start in starts:
+        box = np.array([start.ranges[j].box for j in view.shown]).clip(-1e300, 1e300)
+        if start.condition is not g.TRUE:
+            ticks, points = view.grid()
+            inside = view.regions.holds(start.condition, points).reshape(-1, len(ticks[0]))
+            if min(inside.shape) > 1 and inside.any() and not inside.all():
+                axes.contour(*ticks, inside, levels=[0.5], colors=INK, linewidths=1.2, linestyles="dashed")
+                axes.plot([], [], color=INK, linewidth=1.2, linestyle="dashed", label="start")
+        elif len(box) == 1:
+            floor = axes.get_xaxis_transform()
+            axes.plot(box[0], [0.04, 0.04], "|-", color=INK, transform=floor, label="start")
+        elif (np.ptp(box, axis=1) < np.ptp(view.window, axis=1) / 100).all():
+            axes.plot(*box[:, 0], "o", color=INK, markersize=5, clip_on=False, label="start")
+        else:
+            (left, right), (bottom, top) = box
+            x, y = [left, right, right, left, left], [bottom, bottom, top, top, bottom]
+            line = "solid" if left == right or bottom == top else "dashed"
+            axes.plot(x, y, color=INK, linewidth=1.2, linestyle=line, label="start")
+
+
+def _counterexample(axes: Axes, view: Slice, verdict: Refuted, action: str | None) -> None:
+    point = centre_of(verdict)[view.shown]
+    style: dict[str, Any] = {"color": RED, "markeredgecolor": "white", "markersize": 10, "clip_on": False, "zorder": 5}
+    if len(point) == 1:
+        axes.plot(point[0], 0.5, "X", transform=axes.get_xaxis_transform(), label="counterexample", **style)
+        return
+    plane = [x.name for x in view.variables]
+    for name, run in failing_runs(verdict).items():
+        if action in (None, name):
+            plot_path(run, axes, plane=plane, color=RED, linewidth=1.1, label="its trajectory")
+    axes.plot(*point, "X", label="counterexample", **style)
+
+
+def _undecided(axes: Axes, view: Slice, boxes: Boxes) -> None:
+    """The boxes projected on the plane, each with an edge so that the thinnest is seen."""
+    window = np.vstack([view.window, axes.get_ylim()])[:2]
+    low, high = np.tile(window[:, 0], (len(boxes), 1)), np.tile(window[:, 1], (len(boxes), 1))
+    for k, x in enumerate(view.variables):
+        if x.name in boxes.names:
+            column, half = boxes.names.index(x.name), x.integer / 2
+            low[:, k] = (boxes.low[:, column] - half).clip(*window[k])
+            high[:, k] = (boxes.high[:, column] + half).clip(*window[k])
+    pixel = np.ptp(window, axis=1) / 300
+    if len(low) > _MOST_BOXES:  # Round outward to whole pixels, and draw each distinct box once.
+        for scale in 2.0 ** np.arange(9):
+            cells = np.hstack([np.floor(low / (pixel * scale)), np.ceil(high / (pixel * scale))])
+            cells = np.unique(cells, axis=0)
+            low, high = cells[:, :2] * pixel * scale, cells[:, 2:] * pixel * scale
+            if len(low) <= _MOST_BOXES:
+                break
+    corners = [low, np.column_stack([high[:, 0], low[:, 1]]), high, np.column_stack([low[:, 0], high[:, 1]])]
+    shapes = PolyCollection(list(np.stack(corners, 1)), facecolor=(PURPLE, 0.25), edgecolor=PURPLE, linewidth=0.6)
+    axes.add_collection(shapes, autolim=False).set_rasterized(True)
+    axes.add_artist(Rectangle((np.nan, 0), 0, 0, facecolor=(PURPLE, 0.25), edgecolor=PURPLE, label="undecided"))
+    if (high.max(0) - low.min(0) < 12 * pixel).all():
+        axes.plot(*(low.min(0) / 2 + high.max(0) / 2), "o", color=PURPLE, fillstyle="none", markersize=16)
+
+
+def _finish(axes: Axes, view: Slice, title: str, paint: Array, words: dict[Paint, str], action: str | None) -> Axes:
+    verdict = view.verdict
+    if isinstance(verdict, Refuted):
+        _counterexample(axes, view, verdict, action)
+    elif isinstance(verdict, Unknown) and verdict.undecided and action is None:
+        _undecided(axes, view, verdict.undecided)
+    held = [f"{name}={value:.3g}" for name, value in view.held.items()]
+    where = textwrap.wrap(f"at {', '.join(held)}", 46, max_lines=2, placeholder=" …") if held else []
+    axes.set_title("\n".join([title, *where]), fontsize=10, parse_math=False)
+    usual = {Paint.GOAL: "goal", Paint.UNSAFE: "unsafe", Paint.OUTSIDE: "outside", Paint.WITHHELD: "not offered"}
+    entries: dict[str, Any] = {
+        word: Patch(facecolor=_COLOURS[key], edgecolor="#999", linewidth=0.5)
+        for key, word in (words | usual | words).items()
+        if (paint == key).any()
+    }
+    entries |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    below = axes.transAxes + ScaledTranslation(0, -0.42, axes.figure.dpi_scale_trans)
+    axes.legend(
+        entries.values(), entries.keys(), loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below,
+        ncols=3 if sum(sorted(map(len, entries))[-3:]) < 40 else 2, fontsize=8, frameon=False, columnspacing=1,
+        handlelength=1.4, handletextpad=0.5,
+    )  # fmt: skip
+    return axes
