@@ -36,6 +36,10 @@ def motion(core: Core, held: bool = False) -> Task:
     return replace(task, goal=task.goal if core.property == "reaches" else None, lyapunov=None, defined=g.TRUE)
 
 
+def start_conditions(core: Core) -> dict[str, o.Obligation]:
+    return o.side_conditions(core, motion(core), None, None, None)
+
+
 def cell_tests(core: Core) -> list[g.Expr]:
     """Whether a state needs an action, whether it may have rank 0, whether it is a start, and each `when`."""
     task, need = core.tasks[0], o.in_need(core, motion(core), None)
@@ -49,16 +53,7 @@ def step_tests(core: Core, action: Action) -> list[g.Expr]:
     """For a one-step map: whether the action is admissible, whether it ends the task, and the unwrapped successor."""
     step = o.step_conditions(core, motion(core), action, None, None, g.ZERO, g.ZERO)
     unrolled = replace(core, states=tuple(replace(state, periodic=False) for state in core.states))
-    return g.fold([step.keeps, step.enters, *o.successor(unrolled, action)], _unclipped)
-
-
-def _unclipped(node: g.Expr, args: list[g.Expr]) -> g.Expr:
-    """A comparison of a clipped value with its own limit is taken inside the clip, where rounding cannot blur it."""
-    if g.is_atom(node) and len((terms := g.terms(args[0]))[1]) == 1:
-        ((value, weight),), bound = terms[1].items(), g.const(-terms[0] / next(iter(terms[1].values())))
-        closed = Variable("", *((None, bound) if (weight > 0) == (node.op == "le") else (bound, None))).contains(value)
-        return closed if node.op == "le" else g.negate(closed)
-    return g.build(node.op, node.data, args)
+    return [step.keeps, step.enters, *o.successor(unrolled, action)]
 
 
 def around(states: tuple[Variable, ...], slack: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
@@ -120,7 +115,7 @@ def _check_rows(
     require(covered[index, np.arange(len(index))][needed].all(), "some certified states are left without an action")
     bounds = [after]
     if core.tasks[0].require == "all":
-        longest = np.asarray(cells.rank if getattr(cells, "longest", None) is None else cells.longest)[part][owner]
+        longest = np.asarray(cells.rank if cells.longest is None else cells.longest)[part][owner]
         require((keeps | withheld)[needed].all() and ((longest == 0) == (rank == 0)).all(), "not every action descends")
         bounds.append(np.where(free, 2**31, np.maximum(longest, 1).astype(int) - 1)[:, None].repeat(len(whens), 1))
     for (a, action), held in ((pair, held) for pair in enumerate(core.actions) for held in (False, True)):
@@ -147,7 +142,7 @@ def jobs_for(core: Core, proof: TaskProof, disturbances: tuple[Variable, ...]) -
     low, high = pointwise.leaves(cells.tree, core.states)
     ranks = [
         np.asarray(cells.rank),
-        np.asarray(cells.rank if getattr(cells, "longest", None) is None else cells.longest),
+        np.asarray(cells.rank if cells.longest is None else cells.longest),
     ]
     shapes = [np.shape(column) for column in (cells.keeps, cells.after, *ranks, cells.slack)]
     wanted = [(len(low), len(core.actions))] * 2 + [(len(low),)] * 2 + [(len(core.states),)]
@@ -158,9 +153,6 @@ def jobs_for(core: Core, proof: TaskProof, disturbances: tuple[Variable, ...]) -
     counts = (proof.delta, proof.floor) == (1, 0) and proof.top is not None
     holds = proof.delta is proof.floor is proof.top is None and ranks[0].max() <= 0
     require(holds if task.goal is None else counts, "delta, floor, top or the ranks do not suit the task")
-    for name, ob in o.side_conditions(core, motion(core), None, None, None).items():
-        require(name not in proof.lemmas or proof.lemmas[name].method != "z3", "a table takes no proof by z3")
-        yield from pointwise.jobs_for(ob, proof.lemmas.get(name))
     worst = [_worst(cells.tree, rank) for rank in ranks[: 1 + (task.require == "all")]]
     for part in batches(len(low), 1000):
         yield partial(_check_rows, core, proof, disturbances, worst, part, low[part], high[part])
