@@ -20,7 +20,7 @@ MIDDLE, SLACK, GENERATORS = range(3)
 
 
 class Pieces(NamedTuple):
-    tags: np.ndarray  # (5, pieces): the cell, then the last branch and the number of switches of the law and the jump.
+    tags: np.ndarray  # (5, pieces): the cell, then the last branch and a hash of the switches of the law and the jump.
     low: np.ndarray
     high: np.ndarray
     zonotope: np.ndarray  # (coordinates, 2 + generators, pieces)
@@ -55,6 +55,7 @@ class Run:
         self.program, self.refute, self.broken = program, refute, np.zeros(len(low), bool)
         self.inputs = [v.symbol for v in (*program.coordinates, *program.loose)]
         self.symbols, self.deepest = len(program.coordinates), np.full(len(low), np.inf)
+        self.small = ((high - low)[:, : program.states] <= program.fine).all(1)
         low, high = (np.vstack([ends.T, np.zeros(len(ends))]) for ends in (low, high))
         zonotope = _boxed(low, high, GENERATORS + self.symbols + AGES * program.states)
         for k in range(self.symbols):
@@ -66,12 +67,12 @@ class Run:
         self._assign(p, -1, self._image(start, scale, 1, p.zonotope, 0 * p.zonotope[-1]), start.low, start.high)
         steps = substeps if program.field else 1
         for sample in range(program.samples):
-            self._branch(program.law, 1)
+            self._branch(program.law, 1, sample)
             for substep in range(steps):
                 self._age(sample * steps + substep)
                 if program.field:
                     self._advance(float(program.period / substeps))
-            self._branch(program.jump, 3)
+            self._branch(program.jump, 3, sample)
             self._test(sample == program.samples - 1)
             if not self.pieces.tags.size:
                 break
@@ -138,7 +139,7 @@ class Run:
                 self._guard(part, Form(*(a[..., keep] for a in values[guard.args[0]])), scale)
         return part.take((part.low <= part.high).all(0))
 
-    def _branch(self, stage: Stage, tag: int) -> None:
+    def _branch(self, stage: Stage, tag: int, sample: int) -> None:
         if not stage.branches:
             return
         p, guards = self.pieces, [guard for branch in stage.branches for guard in branch.guards]
@@ -155,7 +156,9 @@ class Run:
                 rows = [self._image(f, narrowed, 1, part.zonotope, np.zeros_like(part.zonotope[0])) for f in forms]
                 for k, row, f in zip(stage.targets, rows, forms, strict=True):
                     self._assign(part, k, row, f.low, f.high)
-                part.tags[tag + 1] = (part.tags[tag + 1] + (part.tags[tag] != labels.index(branch.values))) % 4
+                old = part.tags[tag + 1]
+                new = np.where(self.small[part.tags[0]], (131 * old + sample + 1) % 2**18, (old + 1) % 4)
+                part.tags[tag + 1] = np.where(part.tags[tag] == labels.index(branch.values), old, new)
                 part.tags[tag] = labels.index(branch.values)
         p = Pieces(*(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)))
         p = p.take(np.lexsort(p.tags))

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from fractions import Fraction
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import nonnegative, nonzero, positive
 from safeagent.model.graph import ONE, PI, TRUE, ZERO, Expr
+
+_SATURATING = ("ite", "min", "max", "sin", "cos", "tanh")
+_DEEPEST = 32
 
 
 class Term(NamedTuple):
@@ -25,16 +28,23 @@ def decide(predicate: Expr) -> Expr:
 
 
 def bounded(value: Expr, bound: Expr, sign: int, op: str = "le") -> Expr:
-    """sign * value <= sign * bound (or <), taken inside min, max and ite, so a clipped value meets its limit exactly."""
+    """sign * value <= sign * bound (or <), taken inside whatever saturates, so that a limit is met exactly."""
 
-    def visit(node: Expr, inner: list[Expr]) -> Expr:
-        if node.op == "ite":
-            return g.ite(node.args[0], inner[1], inner[2])
-        if node.op in ("min", "max"):
-            return g.any_of(*inner) if (node.op == "min") == (sign > 0) else g.all_of(*inner)
-        return TRUE if node.op in g.PREDICATES else decide(g.atom(op, sign * (node - bound)))
+    @cache
+    def within(node: Expr, bound: Expr, sign: int, depth: int) -> Expr:
+        inner = partial(within, bound=bound, sign=sign, depth=depth + 1)
+        if depth < _DEEPEST and node.op == "ite":
+            return g.ite(node.args[0], inner(node.args[1]), inner(node.args[2]))
+        if depth < _DEEPEST and node.op in ("min", "max"):
+            return (g.any_of if (node.op == "min") == (sign > 0) else g.all_of)(*map(inner, node.args))
+        if node.op in ("sin", "cos", "tanh") and decide(g.atom(op, 1 - sign * bound)) is TRUE:
+            return TRUE
+        if node.op == "sum" and len(node.args) == 1 and node.args[0].op in _SATURATING:
+            offset, (weight,) = node.data
+            return within(node.args[0], (bound - offset) / weight, sign if weight > 0 else -sign, depth + 1)
+        return decide(g.atom(op, sign * (node - bound)))
 
-    return g.fold([value], visit, lambda node: node.op not in ("min", "max", "ite"))[0]
+    return within(value, bound, sign, 0)
 
 
 def compare(op: str, a: Expr, b: Expr) -> Expr:

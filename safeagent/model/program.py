@@ -9,6 +9,8 @@ from safeagent.model.branches import Branch, branches, uses
 from safeagent.model.core import Action, Core, Task, Variable, seen
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 
+_FINE = 4e-5
+
 
 class Stage(NamedTuple):
     """Coordinates `targets` take the values of whichever branch applies. `require` must hold beforehand."""
@@ -42,6 +44,7 @@ class Program(NamedTuple):
     lyapunov: Expr
     period: Fraction
     samples: int
+    fine: tuple[float, ...]  # The pieces of a box no wider than this are never merged.
     interrupts: Expr  # Where a path may end, or meet a limit, between samples.
 
 
@@ -146,6 +149,7 @@ def program(
         lyapunov=L,
         period=core.period,
         samples=core.samples,
+        fine=tuple(_FINE * (s.box[1] - s.box[0] if s.low and s.high else 1) for s in core.states),
         interrupts=g.any_of(
             g.negate(clear), *core.seen([task.goal] if task.goal and core.time == "continuous" else [])
         ),

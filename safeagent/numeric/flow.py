@@ -8,6 +8,7 @@ Averaging x' = f twice, with F the range of f on B, gives
 This needs no derivative of f, so it holds for kinks, for disturbances that vary in time, and for Filippov's
 solutions. Where a held law switches, the set is cut into pieces, one for each branch; pieces are merged again
 only if they are on the same branch after the same number of switches, counted modulo 4 so that the pieces stay few.
+The pieces of a very small box are kept apart by the times of their switches too, so that smaller is always tighter.
 """
 
 from fractions import Fraction
@@ -27,10 +28,11 @@ from safeagent.numeric.tape import CONST, FIRST, OP, TINY, Tape, cost, record
 from safeagent.numeric.zonotope import Layout
 
 MAX_PIECES = 16  # For one cell.
-_FRESH = 127.0 + 127 * 512  # The key of a piece that is on no branch yet.
+_HISTORIES = 2.0**18
+_FRESH = 127.0 * (1 + 128 * _HISTORIES)  # The key of a piece that is on no branch yet.
 
 # The rows of a result, before the box that the action ends in.
-FAILED, DOOMED, TOUCHED, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST, STEPS, END = range(10)
+FAILED, DOOMED, TOUCHED, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST, STEPS, STAMP, END = range(11)
 # The roots of the tapes for the field (after the rates) and for the tests (before the comparisons of "not goal").
 ALONG, STAYS, ALLOWED = -3, -2, -1
 AFTER, GOAL, IN_RANGE, REMAINDER, LYAPUNOV, OUTSIDE = range(6)
@@ -111,7 +113,17 @@ class Flow:
             raise ValueError(f"each box needs {program.states} coordinates")
         step, substeps = float(program.period / Fraction(self.substeps)), self.substeps if program.field else 0
         found = _push(
-            self._shape, self._law, self._field, self._jump, self._tests, step, substeps, program.samples, low, high
+            self._shape,
+            self._law,
+            self._field,
+            self._jump,
+            self._tests,
+            step,
+            substeps,
+            program.samples,
+            np.array(program.fine),
+            low,
+            high,
         )
         work, found = int(found[STEPS, ::LANES].sum()) * LANES * self.cost // program.samples, found[:, : len(low)]
         return Outcome(
@@ -204,7 +216,7 @@ def _branch(
     shape: Layout, stage: _Stage, both: np.ndarray, piece: np.ndarray, part: np.ndarray, unit: float,
     bank: np.ndarray, used: int, lanes: np.ndarray, result: np.ndarray,
 ) -> int:  # fmt: skip
-    """Apply a stage. Counting from `unit`, the key has 7 bits for its last label, and 2 that count its switches."""
+    """Apply a stage. Counting from `unit`, the key has 7 bits for its last label, and 18 for its switches."""
     tape, zero = stage.tape, spread(0.0)
     if not len(stage.labels):
         return _deposit(shape, piece, bank, used, lanes, result)
@@ -213,8 +225,12 @@ def _branch(
     _require(shape, work, row(tape, 0), piece, result)
     _accumulate(shape, tape, work, np.int64(1), 1.0, piece, piece, shape.tally)
     key = load(piece, shape.key)
-    last = floor(key / unit) - 512.0 * floor(key / (512.0 * unit))
-    switches = floor(last / 128.0)
+    last = floor(key / unit) - 128.0 * _HISTORIES * floor(key / (128.0 * _HISTORIES * unit))
+    switches, stamp = floor(last / 128.0), load(result, STAMP)
+    history = 131.0 * switches + stamp
+    history = where(
+        stamp > 0.0, history - _HISTORIES * floor(history / _HISTORIES), where(switches < 3.0, switches + 1.0, 0.0)
+    )
     for branch in range(len(stage.labels)):
         alive, cut, varies = load(piece, shape.alive) > 0.0, False, False
         for j in range(stage.guards.shape[1]):
@@ -239,7 +255,7 @@ def _branch(
             z.add_image(shape, values, node, 1.0, lanes, part, k)
             z.narrow(shape, part, k, load(values, node + LOW), load(values, node + HIGH))
         label = stage.labels[branch]
-        new = where(last - 128.0 * switches == label, last, where(switches < 3.0, switches + 1.0, 0.0) * 128.0 + label)
+        new = where(last - 128.0 * switches == label, last, history * 128.0 + label)
         store(part, shape.key, key + (new - last) * unit)
         used = _deposit(shape, part, bank, used, lanes, result)
     return used
@@ -332,13 +348,13 @@ def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, resul
     z.narrow(shape, piece, shape.tally, -load(work, node + HIGH), -load(work, node + LOW))
     for k in range(END + 2 * shape.states):
         lower = (k - END) % 2 == 0 if k >= END else k in (CHANGE_LOW, AFTER_LOW, DEEPEST)
-        store(result, k, 0.0 if k < CHANGE_LOW or k == STEPS else INF if lower else -INF)
+        store(result, k, 0.0 if k < CHANGE_LOW or k in (STEPS, STAMP) else INF if lower else -INF)
 
 
 @kernel
 def _push(
     shape: Layout, law: _Stage, field: Tape, jump: _Stage, tests: Tape, h: float, substeps: int, samples: int,
-    low: np.ndarray, high: np.ndarray,
+    fine: np.ndarray, low: np.ndarray, high: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
     blocks, fields, size = -(-len(low) // LANES), END + 2 * shape.states, shape.rows * LANES
     found, result = np.empty((fields, blocks * LANES)), np.empty(fields * LANES)
@@ -353,8 +369,11 @@ def _push(
         store(piece, shape.ranged, 1.0 if substeps else 0.0)
         store(piece, shape.key, _FRESH)
         z.copy(piece, 0, bank, 0, shape.rows)
-        used = np.int64(1)
+        used, small = np.int64(1), load(piece, shape.alive) > 0.0
+        for k in range(shape.states):
+            small = small & (load(piece, 2 * k + 1) - load(piece, 2 * k) <= fine[k])
         for sample in range(samples):
+            store(result, STAMP, where(small, sample + 1.0, 0.0))
             pieces, holding, used = used, np.int64(0), np.int64(0)
             for slot in range(pieces):
                 if _fetch(shape, bank, slot, piece, result):
@@ -365,7 +384,7 @@ def _push(
                         z.age(shape, piece, sample * max(substeps, 1) + substep)
                         if substeps:
                             _advance(shape, field, for_field, h, piece, first, second, result)
-                    used = _branch(shape, jump, for_jump, piece, first, 512.0, bank, used, lanes, result)
+                    used = _branch(shape, jump, for_jump, piece, first, 128.0 * _HISTORIES, bank, used, lanes, result)
             store(result, STEPS, load(result, STEPS) + holding)
             for slot in range(used):
                 if _fetch(shape, bank, slot, piece, result):
