@@ -10,9 +10,10 @@ from typing import Any
 
 import safeagent
 from safeagent.agents import runs as engine
+from safeagent.agents.neural import training as neural
 from safeagent.agents.runs import Training
 from safeagent.agents.settings import read_settings, require_count
-from safeagent.agents.world import World
+from safeagent.agents.world import World, in_words
 from safeagent.certificate import Certificate
 from safeagent.loading import load
 from safeagent.model.errors import ModelError
@@ -44,11 +45,7 @@ def explain(training: Training, run: int) -> str:
     """What a run's monitor saw first, in words. Empty if it was silent."""
     if (event := training.incidents.get(run)) is None:
         return ""
-    shield = training.shield
-    return (
-        f"In trial {event.step // 2 + 1}, {shield.actions[event.executed]} led from {shield.describe(event.state)} to "
-        f"{shield.describe(event.next_state)}, and {event.reason}. The proof does not cover this plant."
-    )
+    return f"In trial {event.step // 2 + 1}, {in_words(training.shield, event)}"
 
 
 def prove(formulation: Formulation, timeout: float | None = None) -> Certificate:
@@ -77,10 +74,24 @@ def make_shield(
         return Shield.unrestricted(formulation)
     if isinstance(shield, Shield):
         if shield.certificate is not None:
-            shield.certificate.require_about(formulation)
+            shield.certificate.require_about(_with_task_of(shield.formulation, formulation))
         return shield
+    if shield is not True and not isinstance(shield, Certificate):
+        raise ModelError(f"shield={shield!r:.100}: give True, False, a Certificate or a Shield. For LL, pass ll=True.")
     Freedom(**{name: value for name, value in freedom.items() if name != "fallback"})  # Refuse before proving.
     return Shield(prove(formulation, timeout) if shield is True else shield, formulation=formulation, **freedom)
+
+
+def _with_task_of(proved: Formulation, wanted: Formulation) -> Formulation:
+    """`wanted`, with the task that was proved. A shield that only keeps its safe set may guard any goal."""
+    if (
+        not wanted.core.tasks
+        or proved.core.property != "remains"
+        or proved.core.tasks[0].safe is not wanted.core.tasks[0].safe
+    ):
+        return wanted
+    theirs, ours = proved.tables(), wanted.tables()
+    return Formulation(**ours | {"task": theirs["task"], "define": theirs.get("define", {}) | ours.get("define", {})})
 
 
 def train(
@@ -115,6 +126,24 @@ def train(
     guard = make_shield(model, shield, free_steps=free_steps)
     world = World(guard, real, seed, chosen.ll if ll else None)
     return require_finished(engine.run(world, chosen, runs, trials, executor, progress))
+
+
+def train_neural(
+    formulation: Formulation | str | Path,
+    *,
+    seed: int = 0,
+    shield: Shield | Certificate | bool = True,
+    progress: Callable[[float], None] | None = None,
+    **settings: Any,
+) -> neural.NeuralTraining:
+    """Learn Riedmiller's controller: a neural model of the plant, a neural evaluator, and one step of look-ahead.
+
+    `shield` is as for `train`, and covers every trial, also those that gather the model's data and those that validate.
+    `settings` override the formulation's [learning.neural] table.
+    """
+    model = formulation if isinstance(formulation, Formulation) else load(formulation)
+    chosen = read_settings(model.document.learning, {"neural": settings}).neural
+    return neural.train(World(make_shield(model, shield), model, require_count("seed", seed, 0)), chosen, progress)
 
 
 def require_finished(training: Training) -> Training:

@@ -11,14 +11,13 @@ import numpy as np
 
 from safeagent.agents import td
 from safeagent.agents.curves import Curves
-from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, STARTED, TIMED_OUT, new_exchange
+from safeagent.agents.exchange import ENDINGS, MOVED, STARTED, new_exchange
 from safeagent.agents.settings import read_settings, require_count, require_memory
 from safeagent.agents.tiles import Axis
 from safeagent.model.archive import read_archive, restore, write_archive
 from safeagent.model.errors import ModelError, located
 
 KIND = "safeagent agent"
-_ENDINGS = {"goal": ARRIVED, "failure": FAILED, "time limit": TIMED_OUT}
 
 
 class Agent:
@@ -106,10 +105,10 @@ class Agent:
         mask: Any = True, executed: int | None = None,
     ) -> None:  # fmt: skip
         """Learn from the last action of a trial. After a time limit, what would have followed is estimated."""
-        if outcome not in _ENDINGS:
-            raise ModelError(f"outcome={outcome!r}: give one of {', '.join(map(repr, _ENDINGS))}.")
+        if outcome not in ENDINGS:
+            raise ModelError(f"outcome={outcome!r}: give one of {', '.join(map(repr, ENDINGS))}.")
         self._report(cost, executed)
-        self._tell(self.memory, self._told, _ENDINGS[outcome], state, mask)
+        self._tell(self.memory, self._told, ENDINGS[outcome], state, mask)
         self._acting, self.trials = False, self.trials + 1
 
     def values(self, state: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from safeagent.numeric.lean import lean_inline
 
 # Each use of chance has its own stream.
-LEARNER, WEIGHTS, WORLD, NOISE, STARTS = range(5)
+LEARNER, WEIGHTS, WORLD, NOISE, STARTS, TESTS = range(6)
 
 
 def generator(seed: int, use: int, run: int = 0) -> np.random.Generator:

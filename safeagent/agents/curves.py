@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.agents.exchange import ARRIVED, FAILED, TIMED_OUT
+from safeagent.agents.exchange import ARRIVED, ENDINGS, FAILED, TIMED_OUT
 from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
 
 FINAL = 100
 PICTURES = (".png", ".svg", ".pdf")
-_OUTCOMES = {ARRIVED: "goal", FAILED: "failure", TIMED_OUT: "time limit"}
+_OUTCOMES = {event: name for name, event in ENDINGS.items()}
 
 
 class Band(NamedTuple):

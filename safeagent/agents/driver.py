@@ -36,9 +36,10 @@ class Course(NamedTuple):
     conditional: bool  # Some action has a `when`.
     starts: np.ndarray
     constants: np.ndarray  # For each start, a row of uncertain values.
-    cycle: bool  # Take the starts in turn, and not at random.
+    stride: int  # Run r takes the starts in turn, from r * stride on. Below 0, runs take them at random.
     horizon: int  # In samples.
     goal: int
+    forecast: bool  # The monitor also holds each sample to the model's prediction.
     coin: bool  # The shield forces descent by chance.
     candidates: int  # LL's functions, or 0 without LL.
     grid: np.ndarray
@@ -112,7 +113,10 @@ def drive(course: Course, progress: Progress, beliefs: Beliefs, batch: Batch, to
 @lean_inline
 def _begin(course: Course, progress: Progress, beliefs: Beliefs, told: Exchange, run: int) -> None:
     trial, kinds, count = progress.trial[run], progress.learns.shape[1], len(course.starts)
-    start = trial // kinds % count if course.cycle else int(uniform(progress.stream, run) * count)
+    if course.stride >= 0:
+        start = (trial // kinds + run * course.stride) % count
+    else:
+        start = int(uniform(progress.stream, run) * count)
     for i in range(told.state.shape[1]):
         told.state[run, i] = course.starts[start, i]
     for entry in range(progress.memory.shape[1]):
@@ -130,7 +134,7 @@ def _simulate(course: Course, progress: Progress, batch: Batch, told: Exchange, 
         if progress.trusted[run]:
             memory = progress.memory[run]
             told.action[run] = kernels.act(course.shield, memory, told.action[run])
-            if course.simulator[1] == 1:  # The monitor can forecast one sample.
+            if course.forecast:
                 kernels.drive(course.shield, memory)
         for i in range(told.state.shape[1]):
             batch.states[row, i] = progress.last[run, i] = told.state[run, i]

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from safeagent.agents import chance
 from safeagent.agents.curves import Curves
-from safeagent.agents.exchange import ARRIVED, TIMED_OUT
+from safeagent.agents.exchange import ENDINGS
 from safeagent.agents.tiles import Axis
 from safeagent.agents.world import USUAL_HORIZON
 from safeagent.model.errors import ModelError
@@ -73,8 +73,9 @@ def learn(agent: Agent, env: Any, trials: int, progress: Callable[[float], None]
             if terminated or truncated or step == agent.horizon:
                 break
             action = agent.step(cost, read(seen), mask, executed)
-        agent.end(cost, read(seen), "goal" if terminated else "time limit", mask, executed)
-        costs[0, trial], steps[0, trial], outcomes[0, trial] = total, step, ARRIVED if terminated else TIMED_OUT
+        outcome: Any = "failure" if info.get("failed") else "goal" if terminated else "time limit"
+        agent.end(cost, read(seen), outcome, mask, executed)
+        costs[0, trial], steps[0, trial], outcomes[0, trial] = total, step, ENDINGS[outcome]
         if progress is not None:
             progress((trial + 1) / (2 * trials))
     return Curves(costs, steps, outcomes)

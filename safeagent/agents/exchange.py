@@ -10,6 +10,7 @@ import numpy as np
 
 # What has just happened to a run. After the last three its trial is over.
 NOTHING, STARTED, MOVED, ARRIVED, FAILED, TIMED_OUT = range(6)
+ENDINGS = {"goal": ARRIVED, "failure": FAILED, "time limit": TIMED_OUT}
 
 
 class Exchange(NamedTuple):

@@ -5,6 +5,9 @@ All three solve Bellman's equation V(s) = min over a of cost(s, a) + discount * 
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +16,15 @@ from scipy import sparse
 from scipy.optimize import linprog
 from scipy.sparse.linalg import spsolve
 
+from safeagent.model import graph as g
+from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
+from safeagent.model.formulation import Formulation
+from safeagent.numeric.compile import Compiled
+from safeagent.numeric.simulator import INADMISSIBLE, Simulator
+from safeagent.shield import Shield
+
+MAX_TRANSITIONS = 10**7
 
 
 class FiniteProblem:
@@ -42,6 +53,36 @@ class FiniteProblem:
             raise ModelError("transitions: probabilities cannot be negative, or add up to more than 1.")
         if not np.all(self.costs > -np.inf) or not 0 <= discount <= 1:
             raise ModelError(f"costs must be numbers or inf, and discount={discount} must lie in [0, 1].")
+
+    @staticmethod
+    def of(formulation: Formulation, shield: Shield | None = None) -> FiniteProblem:
+        """A formulation whose states and disturbances are all whole numbers, with disturbances uniformly random.
+
+        `states` lists every state in range, in the order of the values. An action is allowed if it is always admissible
+        and, given a `shield`, if that allows it at the start of a trial.
+        """
+        core, simulator = formulation.core, Simulator(formulation.core)
+        variables, actions = (*core.states, *simulator.uncertain), len(core.actions)
+        if core.property not in ("reaches", "remains") or not all(v.integer and not v.constant for v in variables):
+            raise ModelError("a finite problem has a plain task, and only integer states and integer disturbances.")
+        size = actions * math.prod(v.box[1] - v.box[0] + 1 for v in variables)
+        if not size <= MAX_TRANSITIONS or (simulator.uncertain and core.samples > 1):
+            raise ModelError(f"it may have {MAX_TRANSITIONS} transitions, each with one draw of the disturbances.")
+        states, draws = _every(core.states), _every(simulator.uncertain)
+        rows = np.arange(len(states) * actions).repeat(len(draws))
+        outcome = simulator.run(states[rows // actions], rows % actions, np.tile(draws, (len(rows) // len(draws), 1)))
+        costs = np.where(outcome.flags & INADMISSIBLE, np.inf, outcome.costs).reshape(len(states), actions, -1).mean(2)
+        if shield is not None:
+            inside = shield.certified(states)
+            costs[~inside], costs[inside] = np.inf, np.where(shield.allowed(states[inside]), costs[inside], np.inf)
+        arrived = Compiled([core.tasks[0].goal or g.FALSE], core.symbols)(states)[:, 0] > 0
+        costs[arrived] = 0
+        going = (outcome.flags == 0) & ~arrived[rows // actions]
+        ends = np.ravel_multi_index(
+            (outcome.states[going] - states[0]).astype(int).T, (states[-1] - states[0] + 1).astype(int)
+        )
+        chances = sparse.coo_array((np.full(len(ends), 1 / len(draws)), (rows[going], ends)), (costs.size, len(states)))
+        return FiniteProblem(chances, costs, float(core.cost.discount), states)
 
     def action_values(self, values: np.ndarray) -> np.ndarray:
         ahead = self.transitions @ values if self.discount else np.zeros(self.costs.size)
@@ -73,6 +114,10 @@ class FiniteProblem:
             if np.array_equal(reached, finite):
                 return finite, policy
             finite = reached
+
+
+def _every(variables: Sequence[Variable]) -> np.ndarray:
+    return np.array(list(itertools.product(*(np.arange(v.box[0], v.box[1] + 1) for v in variables))), float)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,16 +18,15 @@ from safeagent.agents.driver import Batch, Course, Progress
 from safeagent.agents.exchange import Exchange
 from safeagent.agents.settings import Settings, read_settings, require_count, require_memory
 from safeagent.agents.spread import spread
-from safeagent.agents.world import Runs, World
+from safeagent.agents.world import Runs, World, incident
 from safeagent.certificate.file import loads
 from safeagent.model.archive import read_archive, restore, write_archive
 from safeagent.model.errors import ModelError, located
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.lean import lean_kernel
-from safeagent.shield import Breach, Event, Shield, Status
+from safeagent.shield import Event, Shield
 from safeagent.shield.ll import LLE
 from safeagent.shield.ll_rule import Beliefs
-from safeagent.shield.memory import REASONS
 
 KIND = "safeagent training"
 GROUP = 16  # Runs that share the simulator's vector lanes.
@@ -124,15 +123,7 @@ class Training(Curves):
     @property
     def incidents(self) -> dict[int, Event]:
         """By run, the first violation that its monitor saw. Its `step` counts the earlier trials of both kinds."""
-        found = {}
-        for number, row in enumerate(self.arrays["incident"]):
-            if breach := Breach(int(row[driver.KIND])):
-                reason = REASONS[Status(int(row[driver.STATUS])).name if breach == Breach.LEFT else breach.name]
-                before, after = row[driver.STATES :].reshape(2, -1).tolist()
-                found[number] = Event(
-                    "violation", reason, int(row[driver.TRIAL]), before, None, int(row[driver.ACTION]), after
-                )
-        return found
+        return {number: event for number, row in enumerate(self.arrays["incident"]) if (event := incident(row))}
 
     @property
     def stopped(self) -> dict[int, str]:

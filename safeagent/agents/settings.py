@@ -18,25 +18,26 @@ Positive = Annotated[FiniteFloat, Field(gt=0)]
 class NeuralSettings(Table):
     """[learning.neural]: Riedmiller's controller."""
 
-    hidden: int = Field(default=8, ge=1, le=256)
+    hidden: int = Field(default=8, ge=1, le=64)
     rate: Positive = 0.1
-    exploration: Share = 0.1
+    exploration: Share = 0.2
     scales: dict[str, Positive] = {}  # The evaluator reads state / scale.
     trials: int = Field(default=30_000, ge=1, le=10**7)
+    steps: int = Field(default=1_500_000, ge=1, le=10**12)
     population: int = Field(default=8, ge=1, le=256)
-    checkpoints: int = Field(default=60, ge=1, le=10_000)
-    validation: int = Field(default=2_000, ge=1, le=10**6)
+    rounds: int = Field(default=20, ge=1, le=10_000)
+    validation: int = Field(default=4_096, ge=1, le=16_384)
     model_hidden: int = Field(default=10, ge=1, le=256)
     transitions: int = Field(default=2_000, ge=10, le=10**6)
     epochs: int = Field(default=1_000, ge=1, le=10**6)
 
 
 class Settings(Table):
-    algorithm: Literal["sarsa", "q"] = "sarsa"
+    algorithm: Literal["sarsa", "q"] = "q"
     trace_decay: Share = 0.9
     exploration: Share = 0.1
     step_size: Annotated[float, Field(gt=0, le=1)] = 1.0
-    step_decay: Literal["updates", "visits", "none"] = "updates"
+    step_decay: Literal["updates", "visits", "none"] = "visits"
     discount: Share | None = None
     failure_cost: FiniteFloat | None = None
     layers: int | None = Field(default=None, ge=1, le=256)

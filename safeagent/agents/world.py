@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,18 +16,29 @@ from safeagent.agents.driver import Batch, Course, Progress
 from safeagent.agents.exchange import Exchange, new_exchange
 from safeagent.agents.tiles import Axis
 from safeagent.model import graph as g
+from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.simulator import Simulator
 from safeagent.numeric.starts import point_starts, start_states
-from safeagent.shield import Shield
+from safeagent.shield import Breach, Event, Shield, Status
 from safeagent.shield.ll import LLE, DoesNotApply
 from safeagent.shield.ll_rule import Beliefs, new_beliefs
 from safeagent.shield.ll_settings import LLSettings
+from safeagent.shield.memory import REASONS
 
 USUAL_HORIZON = 1_000  # Actions.
 _POOL = 1 << 14  # Where the start is a set, trials draw from this many of its states.
+
+
+def _physics(core: Core) -> tuple[Any, ...]:
+    return core.dynamics, core.reset, core.actions, core.states, core.disturbances, core.noises, core.period
+
+
+@lru_cache(maxsize=8)
+def _simulator(plant: Formulation) -> Simulator:
+    return Simulator(plant.core)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +53,7 @@ class World:
     seed: int = 0
     ll: LLSettings | None = None
     starts: np.ndarray | None = field(default=None, repr=False)  # In place of the task's.
-    in_turn: bool = False  # Take those in turn, and not at random.
+    stride: int = -1  # How those are taken: see Course.
 
     def __post_init__(self) -> None:
         model = self.shield.formulation
@@ -58,7 +69,7 @@ class World:
 
     @cached_property
     def simulator(self) -> Simulator:
-        return Simulator(self.plant.core)
+        return _simulator(self.plant)
 
     @property
     def axes(self) -> list[Axis]:
@@ -98,7 +109,7 @@ class World:
     def course(self) -> Course:
         core, ll = self.plant.core, self.fresh_ll
         rng = chance.generator(self.seed, chance.STARTS)
-        starts, cycle = self._starts(rng)
+        starts, stride = self._starts(rng)
         conditional = any(action.when is not g.TRUE for action in core.actions)
         none = np.empty(0, np.int64)
         return Course(
@@ -108,9 +119,10 @@ class World:
             conditional=conditional,
             starts=starts,
             constants=self.simulator.draw(rng, len(starts)).astype(float),
-            cycle=cycle,
+            stride=stride,
             horizon=min(self.horizon * core.samples, 2**62),
             goal={"reaches": driver.ENDS, "returns": driver.RETURNS}.get(core.property or "", driver.REMAINS),
+            forecast=core.samples == 1 and _physics(core) != _physics(self.shield.formulation.core),
             coin=self.shield.freedom.probability is not None,
             candidates=ll.candidates.compiled.address if ll else 0,
             grid=ll.grid if ll else np.empty((0, 3)),
@@ -119,19 +131,44 @@ class World:
             ll_in_tests=self.ll is not None and self.ll.in_tests,
         )
 
-    def _starts(self, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
-        core, task = self.plant.core, self.plant.core.tasks[0]
+    def _starts(self, rng: np.random.Generator) -> tuple[np.ndarray, int]:
+        core = self.plant.core
         if self.starts is not None:
-            return np.ascontiguousarray(self.starts, float), self.in_turn
+            return np.ascontiguousarray(self.starts, float), self.stride
         listed = len(point_starts(core))
-        cycle = listed == len(task.starts or ()) > 0
-        varied = not cycle or any(w.constant for w in core.disturbances)
-        starts = start_states(core, rng, listed if not varied else _POOL - _POOL % (listed if cycle else 1) or listed)
-        if core.property == "reaches" and task.goal is not None:
-            starts = starts[Compiled([task.goal], core.symbols, fast=True)(starts)[:, 0] == 0]
+        if listed != len(core.tasks[0].starts or ()) or not listed:
+            return self._draw(rng, _POOL), -1
+        repeats = -(-_POOL // listed) if any(w.constant for w in core.disturbances) else 1
+        return self._draw(rng, listed * repeats), 0
+
+    def _draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """The task's starts, less those with nothing left to do."""
+        core, starts = self.plant.core, start_states(self.plant.core, rng, count)
+        if core.property == "reaches" and (goal := core.tasks[0].goal) is not None:
+            starts = starts[Compiled([goal], core.symbols, fast=True)(starts)[:, 0] == 0]
         if not len(starts):
             raise ModelError("task.start: every start is in the goal already, so there is nothing to learn.")
-        return starts, cycle
+        return starts
+
+    def test_starts(self, count: int) -> np.ndarray:
+        """Starts of the task, from a stream that no training reads."""
+        return np.resize(self._draw(chance.generator(self.seed, chance.TESTS), 2 * count + 64), (count, len(self.axes)))
+
+
+def incident(row: np.ndarray) -> Event | None:
+    """The first violation that a run's monitor saw. Its `step` counts the run's earlier trials."""
+    if not (breach := Breach(int(row[driver.KIND]))):
+        return None
+    reason = REASONS[Status(int(row[driver.STATUS])).name if breach == Breach.LEFT else breach.name]
+    before, after = row[driver.STATES :].reshape(2, -1).tolist()
+    return Event("violation", reason, int(row[driver.TRIAL]), before, None, int(row[driver.ACTION]), after)
+
+
+def in_words(shield: Shield, event: Event) -> str:
+    return (
+        f"{shield.actions[event.executed]} led from {shield.describe(event.state)} to "
+        f"{shield.describe(event.next_state)}, and {event.reason}. The proof does not cover this plant."
+    )
 
 
 class Runs:

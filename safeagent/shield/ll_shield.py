@@ -32,7 +32,7 @@ class LearningShield:
 
     def __init__(self, shield: Shield, candidates: Functions | LLE = (), **settings: Any) -> None:
         self.formulation, self.record = shield.formulation, shield.record
-        self.actions, self.states = shield.actions, shield.states
+        self.actions, self.states, self.certificate = shield.actions, shield.states, shield.certificate
         self.covered = shield.certificate is not None  # The plant has not contradicted the proof.
         self.shield = self._given = shield
         self.ll = None

@@ -1,0 +1,1 @@
+"""Riedmiller's controller: a neural model of the plant, a neural evaluator, and one step of look-ahead."""
