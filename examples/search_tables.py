@@ -68,14 +68,14 @@ def row(label, printed, searches, digits):
 
 def pendulum_table():
     print("Table 7.2, the pendulum: formulations 1 to 4")
-    for algorithm in ("astar", "dfbnb"):
+    for algorithm in ("astar", "dfbnb") if FULL else ("astar",):
         for duration, printed in list(PENDULUM_OPTIMA.items())[: None if FULL else 3]:
             if algorithm == "dfbnb":
                 printed = (*printed[:2], DNC, DNC)
             plans = [[sa.search(sa.load(name, {"duration": duration}), algorithm)] for name in PENDULUMS]
             row(f"{algorithm} {duration} s", printed, plans, 2)
 
-    formulations = [sa.load(name) for name in PENDULUMS]
+    formulations = [sa.load(name).replace(simulation={"horizon": 200}) for name in PENDULUMS]
     # The thesis rolls out with laws that formulations 3 and 4 do not offer, and scales a multiple of L.
     to_two = "mea(u_max) if energy < 2 else -sign(omega) * u_max if energy > 2 else 0"
     steering = sa.Formulation(**formulations[3].tables() | {"actions": {"to_two": {"u": to_two}}})
@@ -97,9 +97,13 @@ def arm_table():
     print("\nTable 7.4, the arm: formulations 1 and 2, as means over nine starts")
     for duration, printed in list(ARM_OPTIMA.items())[: None if FULL else 2]:
         arms = [sa.load(name, {"duration": duration}) for name in ARMS]
-        for algorithm in ("uniform-cost", "dfbnb") if FULL and duration >= 0.75 else ("uniform-cost",):
-            plans = [from_each_start(arm, algorithm, timeout=600, memory=2000) for arm in arms]
-            row(f"{algorithm} {duration} s", printed, plans, 1)
+        # The hardest cell has too many nodes to keep. Depth-first search brackets it, in several minutes.
+        hardest = {"algorithm": "dfbnb", "gap": 0.01, "timeout": 3600}
+        options = [hardest if duration == 0.375 else {"algorithm": "uniform-cost"}, {"algorithm": "uniform-cost"}]
+        plans = [from_each_start(arm, **chosen) for arm, chosen in zip(arms, options, strict=True)]
+        row(f"uniform-cost {duration} s", printed, plans, 1)
+        if FULL and duration >= 0.75:
+            row(f"dfbnb {duration} s", printed, [from_each_start(arm, "dfbnb") for arm in arms], 1)
 
     arms = [sa.load(name, {"duration": 0.5}).replace(simulation={"horizon": 50}) for name in ARMS]
     for algorithm, printed in ARM_LOOKAHEAD.items():

@@ -92,7 +92,7 @@ def simulate(
     chosen: Any = action[0] if action and len(action) == 1 else action
     if saved.get("counterexample"):
         values = {name: value for name, value in values.items() if name not in [u.name for u in core.inputs]}
-        chosen, repeat = chosen or saved.get("action"), 1 if repeat is None else repeat
+        chosen, repeat = chosen or saved.get("action") or None, 1 if repeat is None else repeat
     elif chosen is None and isinstance(saved.get("actions"), list):
         chosen = saved["actions"]
     with located(file):

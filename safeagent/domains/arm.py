@@ -78,7 +78,7 @@ def _arm(name: str, descending: bool, noisy: bool) -> Formulation:
     if noisy:
         tables["define"] |= {"shake": "0.2", "sample": "duration / ceil(duration / step)"}
         tables["noise"] = {f"kick{i}": {"normal": 1} for i in _JOINTS}
-        tables["reset"] = {f"q{i}": f"q{i} + shake * sqrt(sample) * w{i} * kick{i}" for i in _JOINTS}
+        tables["flow"] |= {f"q{i}": f"w{i} * (1 + shake * kick{i} / sqrt(sample))" for i in _JOINTS}
     return Formulation(
         name=name,
         **tables,

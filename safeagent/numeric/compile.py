@@ -12,8 +12,10 @@ An address is valid in one process only. Pickle the Compiled, which compiles its
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property, reduce
 from typing import Any
 
@@ -79,7 +81,7 @@ def _operation(node: Expr, values: Mapping[Expr, Value], fast: bool) -> Value:
 
 
 def _sum(node: Expr, args: Sequence[Value], fast: bool) -> Value:
-    offset, *weights = [exact.nearest(g.const(number)) for number in (node.data[0], *node.data[1])]
+    offset, *weights = [_nearest(number) for number in (node.data[0], *node.data[1])]
     total = args[0].like(offset) if offset else None
     for weight, x in zip(weights, args, strict=True):
         if total is None:
@@ -88,6 +90,13 @@ def _sum(node: Expr, args: Sequence[Value], fast: bool) -> Value:
             total = vectormath.fused(x, weight, total) if fast and abs(weight) != 1 else total + x * weight
     assert total is not None
     return total
+
+
+def _nearest(number: Fraction) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
 
 
 def _as_number(value: Value) -> Value:

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
 
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -26,6 +29,12 @@ _SMALL = 200  # Below this many nodes a sample waits on latency, which a second 
 
 def write_simulator(core: Core) -> tuple[MachineCode, int]:
     """The code, and how many lanes it runs at once."""
+    unread: Any = dict.fromkeys(("name", "samples", "candidates", "claims", "heuristic", "definitions"))
+    return _write(replace(core, **unread))
+
+
+@lru_cache(maxsize=16)
+def _write(core: Core) -> tuple[MachineCode, int]:
     size = len(g.order([*core.dynamics, *(u for action in core.actions for u in action.law)], lambda n: n.constant))
     code = Code(_PARAMETERS, register_lanes() * (2 if size < _SMALL else 1))
     with code.rows("%n") as rows:
@@ -79,7 +88,9 @@ class _Lanes:
         }
         self.flags = code.slot(code.constant(0, WHOLE))
         self.running = code.slot(code.spread("%samples") > 0)
-        self.laws = [_by_action(laws) for laws in zip(*(action.law for action in core.actions), strict=True)]
+        laws = [(*a.law, g.all_of(*map(Variable.contains, core.inputs, a.law)), a.defined) for a in core.actions]
+        self.law = [_by_action(choices) for choices in zip(*laws, strict=True)]
+        self.law = core.seen(self.law) if core.time == "continuous" else self.law
         first, last = (core.tasks[0].safe, core.tasks[-1].safe) if core.tasks else (TRUE, TRUE)
         self.safe = g.ite(g.le(_HOLDING), first, last)
         self.goal = (core.tasks[0].goal if core.tasks else None) or FALSE
@@ -154,9 +165,7 @@ class _Lanes:
 
     def apply_law(self, x: Sequence[Value], check: bool) -> None:
         core = self.core
-        limits = [g.all_of(*map(Variable.contains, core.inputs, action.law)) for action in core.actions]
-        roots = [*self.laws, _by_action(limits), _by_action([action.defined for action in core.actions])]
-        *inputs, within, defined = self.at(x, core.seen(roots) if core.time == "continuous" else roots)
+        *inputs, within, defined = self.at(x, self.law)
         self.known |= {u.symbol: value for u, value in zip(core.inputs, inputs, strict=True)}
         if check:
             self.require(within, INPUT_LIMIT)

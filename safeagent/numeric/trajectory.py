@@ -217,7 +217,7 @@ def _schedule(formulation: Formulation, action: str | Sequence[str] | None, repe
     core, menu = formulation.core, formulation.actions
     if action is None and len(menu) > 1:
         raise ModelError(f"say which action to run: {', '.join(menu)}.")
-    names = [menu[0]] if action is None else [action] if isinstance(action, str) else list(action)
+    names = [menu[0]] if action is None else list(action) if isinstance(action, list | tuple) else [action]
     if unknown := [name for name in names if name not in menu]:
         raise ModelError(f"there is no action {unknown[0]}. {suggest(str(unknown[0]), menu)}")
     if repeat is None:

@@ -6,12 +6,13 @@ waiting node could beat the best plan, and a node that is reached more cheaply i
 
 import numpy as np
 
-from safeagent.agents.search.ledger import Ledger, Stopped
+from safeagent.agents.search.ledger import TIE, Ledger, Stopped
 from safeagent.agents.search.scouts import weighted
 from safeagent.agents.search.space import Array, Estimate
 from safeagent.agents.search.store import Queue, Seen
 
 _MAX_NODES = 2**31 - 1
+_CHUNK = 1 << 16
 _WEIGHTS = (2, 1, 0.8, 0.6, 0.4)
 _PER_WEIGHT = 10_000  # Expansions. A weight that leads into a dead end is given up.
 
@@ -49,7 +50,16 @@ class BestFirst:
         self._parents[nodes], self._actions[nodes] = parents[kept], actions[kept]
         # An order that has no value at some state, or an infinite one, must not lose that state.
         ranks = None if self.order is None else np.nan_to_num(self.order(rows[kept]), posinf=1e300)
-        self.queue.push(bounds[kept] if ranks is None else costs[kept] + ranks, nodes)
+        self._push(bounds[kept] if ranks is None else costs[kept] + ranks, nodes)
+
+    def _push(self, keys: Array, nodes: Array) -> None:
+        self.queue.push(keys - TIE / 8 * self.seen.costs[nodes], nodes)  # Among equals, the furthest on goes first.
+
+    def improve(self, heuristic: Estimate) -> None:
+        """Go on with another admissible heuristic, and keep the work done so far."""
+        self.heuristic, waiting = heuristic, self.queue.drain(self.seen.count)
+        for nodes in np.array_split(waiting, 1 + len(waiting) // _CHUNK):
+            self._push(self.seen.costs[nodes] + heuristic(self.seen.rows[nodes]), nodes)
 
     def run(self) -> None:
         """Search until no waiting node comes before the best plan."""

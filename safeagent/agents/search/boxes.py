@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,12 +10,14 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, seen
 from safeagent.model.graph import FALSE, ZERO, Expr
+from safeagent.numeric.bisect import bisect
 from safeagent.numeric.enclose import Tape, enclose, record
 from safeagent.numeric.simulator import nominal
 from safeagent.numeric.tape import cost
 
 Array = np.ndarray
 Measure = Callable[[Array, Array], Array]  # From lower and upper bounds on some roots, an upper bound on a quantity.
+Target = Callable[[float], float]
 
 _SPLITS = 1024  # The worst boxes are split, this many in a round.
 _ROUNDS = 80
@@ -42,14 +44,15 @@ class Samples:
         self._after = core.at(core.reset, unwrapped.settle)
         self._after = self._after if self.flows else core.at(core.dynamics, self._after)
 
-        self._low, self._high = np.array([x.box for x in core.states]).T.copy()
+        low, high = np.array([x.box for x in core.states]).T.copy()
         self._integer = np.array([x.integer for x in core.states])
+        self._sizes = np.where(np.isfinite(high - low), np.maximum(high - low, _PAD), 1.0)
+        # A state that need only be safe may be out of range: within an action, and in the goal.
         loose = np.array([not (x.periodic or x.saturate) for x in core.states])
         confined = set(g.conjuncts(core.in_range)) <= set(g.conjuncts(self.task.safe))
-        self._sizes = np.where(np.isfinite(self._high - self._low), np.maximum(self._high - self._low, _PAD), 1.0)
-        self._walls = np.where(loose & confined, self._low, -np.inf), np.where(loose & confined, self._high, np.inf)
-        if core.samples > 1:  # Within an action the state need only be safe, and may be out of range.
-            self._low[loose], self._high[loose] = self._walls[0][loose], self._walls[1][loose]
+        self._walls = np.where(loose & confined, low, -np.inf), np.where(loose & confined, high, np.inf)
+        self._ends = np.where(loose, self._walls[0], low), np.where(loose, self._walls[1], high)
+        self._domain = self._ends if core.samples > 1 else (low, high)
 
     def now(self, expression: Expr) -> Expr:
         """An expression as it reads during the sample."""
@@ -144,9 +147,7 @@ class Samples:
         result[live] = np.fmin(measure(least, most), np.inf).reshape(-1, count).max(axis=1)
         return result
 
-    def greatest(
-        self, roots: Sequence[Expr], measure: Measure, good_enough: Callable[[float], float], work: float
-    ) -> float:
+    def greatest(self, roots: Sequence[Expr], measure: Measure, good_enough: Target, work: float) -> float:
         """An upper bound on `measure` over all samples, by branch and bound.
 
         It is refined until it is at most `good_enough` of the greatest value seen at a point, or for about `work`
@@ -154,33 +155,37 @@ class Samples:
         """
         tape = self._record(roots)
         each = len(self.core.actions) * (cost(tape) + cost(self._choices) + self.flows * 3 * cost(self._field) + 200)
-        low, high, seen_value = self._low[None], self._high[None], -np.inf
+        return self._refine(partial(self._upper, tape, measure), self._domain, good_enough, work / each)
+
+    def greatest_anywhere(self, roots: Sequence[Expr], measure: Measure, good_enough: Target, work: float) -> float:
+        """As `greatest`, over every state that a sample might end in, whether or not one does."""
+        tape = self._record(roots, inputs=False)
+        return self._refine(
+            lambda low, high: np.fmin(measure(*enclose(tape, low, high)[:2]), np.inf),
+            self._ends,
+            good_enough,
+            work / (cost(tape) + 200),
+        )
+
+    def _refine(self, upper: Measure, box: tuple[Array, Array], good_enough: Target, boxes: float) -> float:
+        low, high, seen_value = box[0][None], box[1][None], -np.inf
         with np.errstate(all="ignore"):
-            uppers = self._upper(tape, measure, low, high)
+            uppers = upper(low, high)
             for _ in range(_ROUNDS):
                 target = good_enough(seen_value) if seen_value > -np.inf else -np.inf
                 rough = np.flatnonzero((uppers > target) & (low < high).any(axis=1))
-                rough = rough[np.argsort(-uppers[rough], kind="stable")[:_SPLITS]]
-                if not len(rough) or work < 0 or seen_value == np.inf:
+                chosen = np.zeros(len(low), bool)
+                chosen[rough[np.argsort(-uppers[rough], kind="stable")[:_SPLITS]]] = True
+                axes, _, new_low, new_high = bisect(
+                    low, high, chosen, np.zeros(low.T.shape), self._sizes, self._integer, 0.0
+                )
+                if not len(new_low) or boxes < 0 or seen_value == np.inf:
                     break
-                work -= 3 * len(rough) * each
-                middle, new_low, new_high = self._split(low[rough], high[rough])
-                found = self._upper(tape, measure, np.vstack([middle, new_low]), np.vstack([middle, new_high]))
-                seen_value = max(seen_value, found[: len(rough)].max())
-                rest = np.setdiff1d(np.flatnonzero(uppers > -np.inf), rough, assume_unique=True)
-                uppers = np.concatenate([uppers[rest], np.minimum(found[len(rough) :], np.tile(uppers[rough], 2))])
+                cut, boxes = axes >= 0, boxes - 1.5 * len(new_low)
+                points = np.where(np.isfinite(high - low), low / 2 + high / 2, np.clip(0, low, high))[cut]
+                points = np.where(self._integer, np.floor(points), points)
+                found = upper(np.vstack([points, new_low]), np.vstack([points, new_high]))
+                seen_value, rest = max(seen_value, found[: len(points)].max()), ~cut & (uppers > -np.inf)
+                uppers = np.concatenate([uppers[rest], np.minimum(found[len(points) :], uppers[cut].repeat(2))])
                 low, high = np.vstack([low[rest], new_low]), np.vstack([high[rest], new_high])
         return float(uppers.max())
-
-    def _split(self, low: Array, high: Array) -> tuple[Array, Array, Array]:
-        """A point in each box, and the halves of each across its widest side. An unbounded side is cut ever further."""
-        outward = np.where(
-            np.isfinite(low), low + np.abs(low) + 1, np.where(np.isfinite(high), high - abs(high) - 1, 0)
-        )
-        middle = np.where(np.isfinite(high - low), low / 2 + high / 2, outward)
-        middle = np.where(self._integer, np.floor(middle), middle)
-        widths = np.where(np.isfinite(high - low), high - low, self._sizes / (1 + np.abs(middle))) / self._sizes
-        side = (np.arange(len(low)), widths.argmax(axis=1))
-        first_high, second_low = high.copy(), low.copy()
-        first_high[side], second_low[side] = middle[side], middle[side] + self._integer[side[1]]
-        return middle, np.vstack([low, second_low]), np.vstack([first_high, high])

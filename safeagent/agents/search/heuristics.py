@@ -103,9 +103,18 @@ class Derivation:
         core, excess = self.core, estimate - self.core.cost.terminal
         values = Compiled([excess], core.symbols, fast=True)(scatter(core.states, np.random.default_rng(0), 256))
         slack = np.ptp(values[np.isfinite(values)]) / 500 if np.isfinite(values).any() else 0.0
-        roots = [self.samples.after(part) for part in (core.tasks[0].goal or FALSE, excess)]
-        return self.samples.greatest(
-            roots, lambda _, high: np.where(high[0] > 0, high[1], -np.inf), lambda x: x + slack + _ROUNDING, _WORK / 2
+        roots = [g.all_of(core.tasks[0].goal or FALSE, core.tasks[0].safe), excess]
+
+        def measure(_: Array, high: Array) -> Array:
+            return np.where(high[0] > 0, high[1], -np.inf)
+
+        def good_enough(seen: float) -> float:
+            return float(seen + slack + _ROUNDING)
+
+        # The first is tighter at the goal's edge. The second leaves out the parts of it where no plan can enter.
+        return min(
+            self.samples.greatest_anywhere(roots, measure, good_enough, _WORK / 8),
+            self.samples.greatest([self.samples.after(root) for root in roots], measure, good_enough, _WORK / 4),
         )
 
 

@@ -14,6 +14,7 @@ from safeagent.agents.search.ledger import TIE, Ledger, Stopped
 from safeagent.agents.search.space import Array, Children, ModelSpace, Space
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
+from safeagent.shield.freedom import MAX_SETTING
 from safeagent.shield.shield import Shield
 
 LEAVES = ("zero", "scaled", "rollout")
@@ -35,11 +36,14 @@ def open_space(problem: Any) -> Space:
 
 
 def step_limit(space: Space) -> int:
-    """The most actions in a roll-out: the shield's bound, or `[simulation] horizon`, or else 1000."""
+    """The most actions in a roll-out: `[simulation] horizon`, or else 1000, but no fewer than were proved enough."""
     if not isinstance(space, ModelSpace):
         return 1000
     usual = 1000 if space.core.horizon is None else math.ceil(space.core.horizon / space.core.duration)
-    return max(usual, (space.shield and space.shield.step_bound) or 0)
+    if space.shield is None or space.shield.certificate is None:
+        return usual
+    bounded = space.shield.freedom.free_steps < MAX_SETTING
+    return max(usual, (space.shield if bounded else space.shield.certificate).step_bound or 0)
 
 
 class _Layer(NamedTuple):

@@ -69,6 +69,7 @@ class Search:
         plain = name == "uniform-cost" or (not ALGORITHMS[name][1] and settings.heuristic == "auto")
         self._ladder = Ladder(space, "zero" if plain else settings.heuristic)
         self._used, self._assumed = "zero", ""
+        self._tree: BestFirst | None = None
         self.guarantee = self._guarantee()
 
     def _guarantee(self) -> Guarantee:
@@ -125,15 +126,15 @@ class Search:
 
     def _trust(self, ledger: Ledger, proved: Estimate) -> None:
         """Run the optimal algorithm with the stated heuristic as it stands. Its plan is kept, but not its bound."""
-        stated, lower = self.space.stated or proved, ledger.lower
+        stated, lower, self._tree = self.space.stated or proved, ledger.lower, None
         try:
             self._attempt(ledger, lambda rows: np.fmax(proved(rows), np.nan_to_num(stated(rows), posinf=1e300)))
         finally:
-            ledger.lower = min(lower, ledger.cost)
+            ledger.lower, self._tree = min(lower, ledger.cost), None
         self._assumed = "the stated heuristic never overestimating"
 
     def _optimise(self, ledger: Ledger) -> None:
-        """Run an optimal algorithm, and start it again with a dearer heuristic each time it has run for long."""
+        """Run an optimal algorithm, and give it a dearer heuristic each time it has run for long."""
         name, allowance, beams = self.settings.algorithm, math.inf, Beams(ledger, self._guide)
         # These first plans are also the leftmost branch that Theorem 7.7 asks for.
         if name in ("dfbnb", "anytime") or self.space.lyapunov is not None:
@@ -155,6 +156,7 @@ class Search:
             except Stopped as limit:
                 if str(limit) != "memory" or rung.expansions == math.inf:
                     raise
+                self._tree = None
 
     def _attempt(self, ledger: Ledger, heuristic: Estimate) -> None:
         name = self.settings.algorithm
@@ -165,7 +167,11 @@ class Search:
         elif name == "idastar":
             iterative_deepening(ledger, heuristic)
         else:
-            BestFirst(ledger, heuristic).run()
+            if self._tree is None:
+                self._tree = BestFirst(ledger, heuristic)
+            else:
+                self._tree.improve(heuristic)
+            self._tree.run()
 
     def _plan(self, ledger: Ledger, stopped: str) -> Plan:
         space, row = self.space, self.root

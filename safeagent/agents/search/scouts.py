@@ -80,7 +80,7 @@ class Beams:
             return fresh[np.argsort(costs[fresh] + order(rows[fresh]), kind="stable")[:width]]
 
         self._due, self._count = math.inf, self._count + 1
-        depth = min(ledger.steps, 200) if ledger.path is None else 2 * len(ledger.path)
+        depth = max(200, before // (_SHARE * width)) if ledger.path is None else 2 * len(ledger.path)
         ledger.within(width * depth, partial(_by_layers, ledger, heuristic, choose))
         after = ledger.space.expansions
         self._due = after + max(_SHARE * (after - before), after // 4)

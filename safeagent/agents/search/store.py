@@ -135,11 +135,17 @@ class Queue:
 
     def __init__(self, capacity: int) -> None:
         self._keys, self._nodes = np.empty(capacity), np.empty(capacity, np.int32)
-        self._waiting, self.size = np.empty(capacity, bool), 0
+        self._waiting, self.size = np.zeros(capacity, bool), 0
 
     @property
     def least(self) -> float:
         return float(self._keys[0]) if self.size else np.inf
+
+    def drain(self, nodes: int) -> Array:
+        """Take out every node. None is numbered `nodes` or more."""
+        waiting, self.size = np.flatnonzero(self._waiting[:nodes]), 0
+        self._waiting[waiting] = False
+        return waiting
 
     def push(self, keys: Array, nodes: Array) -> None:
         _push(self._keys, self._nodes, self.size, self._waiting, keys, nodes)
