@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -10,12 +11,14 @@ from gymnasium import spaces
 
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
+from safeagent.model.graph import FALSE
 from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.starts import read_state, start_states
 from safeagent.shield.continuous import limits, with_held_inputs
 from safeagent.shield.shield import Shield
 
+_DRAWS = 16  # Of each kind of start, at a reset.
 _HORIZON = 1000  # Actions, where the formulation states no horizon.
 
 
@@ -24,26 +27,30 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
 
     A step is one whole action of the menu or, with `continuous`, inputs held for one sample. An episode terminates in
     the goal of a "reaches" task, or with info["failed"] on an action that is not admissible. It is truncated at
-    `[simulation] horizon`, or after 1000 actions. `reset(options={"state": ...})` chooses the start.
+    `[simulation] horizon`, or after 1000 actions. `reset(options={"state": ...})` chooses the start. Under a task
+    that goes on in the goal, entering it ends an action only with `stop_at_goal`: see `Shield.stops_at_goal`.
 
     Failing is not punished beyond the formulation's own cost, so an unshielded learner may need a penalty for it.
     """
 
     metadata = {"render_modes": []}
 
-    def __init__(self, formulation: Formulation, continuous: bool = False, render_mode: None = None) -> None:
+    def __init__(
+        self, formulation: Formulation, continuous: bool = False, stop_at_goal: bool = True, render_mode: None = None
+    ) -> None:
         core = formulation.core
+        core = replace(core, tasks=core.tasks[:1] * len(core.tasks))  # Passing through the goal is no failure.
         if continuous and not core.inputs:
             raise ModelError(f"{formulation.name!r} has no inputs, so it has no continuous actions.")
-        self.formulation, self._continuous = formulation, continuous
+        self.formulation, self._continuous, self.stop_at_goal = formulation, continuous, stop_at_goal
         self.samples_per_step = 1 if continuous else core.samples
         self._simulator = sim.Simulator(with_held_inputs(core) if continuous else core)
         self._limit = int(-(-core.horizon // core.period)) if core.horizon else _HORIZON * core.samples
         self._sensor = np.array([float(x.sensor) for x in core.states])
         names = [w.name for w in self._simulator.uncertain]
         self._errors = [(k, names.index(f"{x.name} error")) for k, x in enumerate(core.states) if x.sensor]
-        goal = core.tasks[0].goal if len(core.tasks) > 1 else None
-        self._in_goal = None if goal is None else Compiled([goal], core.symbols)
+        self._ends = core.property == "reaches"
+        self._in_goal = Compiled([(core.tasks[0].goal if core.tasks else None) or FALSE], core.symbols)
         # The state that ends an episode may be beyond any range that can be left.
         ends = np.array([x.box if x.periodic or x.saturate else (-np.inf, np.inf) for x in core.states])
         self.observation_space = spaces.Box(ends[:, 0] - self._sensor, ends[:, 1] + self._sensor, dtype=np.float64)
@@ -57,20 +64,25 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        core, rng = self.formulation.core, self.np_random
+        rng = self.np_random
         if options and "state" in options:
             self.state = read_state(self.formulation, options["state"])
         else:
-            count = len(core.tasks[0].starts or ()) if core.tasks else 0
-            self.state = start_states(core, rng, max(count, 1))[rng.integers(max(count, 1))]
+            self.state = self._draw_start()
         self._uncertain, self._seeds = self._simulator.draw(rng, 1), rng.integers(2**63, size=1).astype(np.uint64)
         self._samples, self._holding = 0, False
         return self._measure(), {}
 
+    def _draw_start(self) -> np.ndarray:
+        """One of the task's starts. If the goal ends an episode, one outside it is preferred."""
+        core = self.formulation.core
+        kinds = max(len(core.tasks[0].starts or ()) if core.tasks else 0, 1)
+        starts = self.np_random.permutation(start_states(core, self.np_random, _DRAWS * kinds))
+        return starts[self._in_goal(starts)[:, 0].argmin() if self._ends else 0]
+
     def _measure(self) -> np.ndarray:
-        if self._in_goal is not None:
-            stays = self._holding and self.formulation.core.property == "reaches_and_remains"
-            self._holding = stays or bool(self._in_goal(self.state)[0])
+        if len(self.formulation.core.tasks) > 1:
+            self._holding = not self.stop_at_goal or bool(self._in_goal(self.state)[0])
         self._measured = self.state.copy()
         for state, column in self._errors:  # The laws read what the agent sees.
             error = self._uncertain[0, column] = self.np_random.uniform(-1, 1) * self._sensor[state]
@@ -93,6 +105,6 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         self.state, flags = outcome.states[0, : len(self.state)], int(outcome.flags[0])
         self._samples += int(outcome.samples[0])
         failed, goal = bool(flags & sim.INADMISSIBLE), bool(flags & sim.GOAL)
-        terminated = failed or (goal and self._in_goal is None)
+        terminated = failed or (goal and self._ends)
         info = {"failed": failed, "is_success": goal and not failed}
         return self._measure(), -float(outcome.costs[0]), terminated, self._samples >= self._limit, info

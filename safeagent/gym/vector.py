@@ -90,7 +90,9 @@ class VectorShieldWrapper(VectorWrapper):
         # An environment that has ended takes this step to reset, and drops its action.
         executed, intervened = episodes.filter(proposed - adapter.first if adapter.first else proposed, live)
         executed = executed + adapter.first if adapter.first else executed
-        order = adapter.order(episodes.inputs) if adapter.takes_inputs and not adapter.continuous else executed.copy()
+        order = (
+            adapter.order(episodes.inputs(live)) if adapter.takes_inputs and not adapter.continuous else executed.copy()
+        )
         self._live = None  # If anything below raises, the episodes are out of step until a reset.
         observations, rewards, terminated, truncated, infos = self.env.step(order)
         states, ended = self._states(observations), np.logical_or(terminated, truncated)

@@ -58,6 +58,10 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         gymnasium.Wrapper.__init__(self, env)
         samples = getattr(env.unwrapped, "samples_per_step", 1) if samples is None else samples
         self._adapter = Adapter(shield, env.observation_space, env.action_space, state, command, menu, samples)
+        if samples > 1 and getattr(env.unwrapped, "stop_at_goal", False) and not getattr(shield, "stops_at_goal", True):
+            raise ModelError(
+                "this certificate's actions run through the goal. Give the environment stop_at_goal=False."
+            )
         self.action_space = self._adapter.action_space
         self.shield, self.record, self._read = shield, Record(), state
         self.episode: Any = None

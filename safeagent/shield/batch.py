@@ -53,9 +53,14 @@ class Episodes:
     def violated(self) -> Array:
         return self._memories[:, m.BROKEN] > 0
 
-    @property
-    def inputs(self) -> Array:
-        return self._read(self.shield.rule.layout.inputs).copy()
+    def inputs(self, rows: Array) -> Array:
+        inputs = self._read(self.shield.rule.layout.inputs).copy()
+        self._require_finite(inputs, rows)
+        return inputs
+
+    def _require_finite(self, inputs: Array, rows: Array) -> None:
+        for row in rows[~np.isfinite(inputs[rows]).all(axis=1)]:
+            require_finite(self.shield, inputs[row].tolist(), self._before[row])
 
     def allowed(self) -> Array:
         return self._read(self.shield.rule.layout.allowed) > 0
@@ -95,8 +100,7 @@ class Episodes:
             executed = proposals.astype(np.float32 if proposals.dtype == np.float32 else float)
             for row in rows:
                 executed[row] = shield.holder.filter(self._memories[row], proposals[row])[0]
-            for row in rows[refused[rows]]:
-                require_finite(shield, executed[row], self._before[row])
+            self._require_finite(executed, rows)
             changed = np.zeros(len(executed), bool)
             changed[rows] = (executed != proposals).any(axis=1)[rows]
         else:

@@ -174,7 +174,7 @@ class Holder:
                 f"a proposal is an action's index or name, or a sequence with a number for each input ({names}). "
                 f"This is {proposal!r:.200}."
             )
-        single = getattr(proposal, "dtype", None) is _FLOAT32
+        single = getattr(proposal, "dtype", None) == _FLOAT32
         if self._core.time == "step":
             changed = self._filter_on_map(memory, inputs, single)
         else:

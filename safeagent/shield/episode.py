@@ -58,8 +58,8 @@ def explain(fell_back: bool, status: int) -> tuple[str, str]:
     return "intervention", "the proposal is not proved to keep the guarantee"
 
 
-def require_finite(shield: Shield, inputs: Array, state: Array) -> None:
-    if not np.isfinite(inputs).all():
+def require_finite(shield: Shield, inputs: list[float], state: Array) -> None:
+    if not all(map(math.isfinite, inputs)):
         raise OutsideRegion(f"the action's law has no value at {shield.describe(state)}.")
 
 
@@ -163,7 +163,7 @@ class Episode:
         """After `filter`: the inputs to apply for the next sample. They are within their limits."""
         if not self._waiting:
             raise ModelError("no action is under way. Call `filter` first, before each sample.")
-        require_finite(self.shield, self._inputs, self._state)
+        require_finite(self.shield, self._inputs.tolist(), self._state)
         return self._inputs.copy()
 
     def allowed(self) -> Array:
@@ -200,8 +200,8 @@ class Episode:
         inputs, changed = self.shield.holder.filter(self._memory, proposal)
         self._executed = inputs.tolist()
         self._started(changed, np.asarray(proposal).tolist() if changed or self._refused else None)
-        if self._status >= _RUNNING:  # Elsewhere the proof shows that the law has a value.
-            require_finite(self.shield, inputs, self._state)
+        if changed:
+            require_finite(self.shield, self._executed, self._state)
         return inputs
 
     def _started(self, intervened: bool, proposal: Any) -> None:

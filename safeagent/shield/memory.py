@@ -68,6 +68,7 @@ class Breach(IntEnum):
     ROSE = 2
     FELL = 3
     STRAYED = 4
+    ESCAPED = 5
 
 
 OUTSIDE = int(Status.NOT_FINITE)
@@ -77,6 +78,7 @@ REASONS: dict[str, str] = {
     Status.OUT_OF_RANGE.name: "the state is outside its ranges, or not whole where it must be",
     Status.UNSAFE.name: "the state is unsafe",
     Status.UNCERTIFIED.name: "the state is outside the certified region",
+    Breach.ESCAPED.name: "the state left the goal, where it was to remain",
     Breach.ROSE.name: "the Lyapunov function ended higher than was proved",
     Breach.FELL.name: "the Lyapunov function ended lower than was proved",
     Breach.STRAYED.name: "the state is not one that the model can reach",

@@ -84,7 +84,7 @@ def aim(tables: Array, setup: Setup, memory: Array, proposal: Array, single: boo
 @inline
 def searches(setup: Setup, memory: Array) -> bool:
     """Whether there is a guarantee to keep, and one task that says what keeps it."""
-    undecided = memory[DROP] < 0 and memory[STATUS] <= _HOLDING and memory[PHASE] != 0.5
+    undecided = memory[DROP] == -math.inf and memory[STATUS] <= _HOLDING and memory[PHASE] != 0.5
     return undecided and (setup.persist or memory[BROKEN] == 0)
 
 

@@ -21,6 +21,7 @@ from safeagent.shield import memory as m
 from safeagent.shield.episode import Episode
 from safeagent.shield.forecast import drive
 from safeagent.shield.freedom import Descent, Freedom, descent_of
+from safeagent.shield.judge import judge, without_episode
 from safeagent.shield.machine import assemble, entry_point
 from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, Status
 from safeagent.shield.record import OutsideRegion, Record
@@ -148,6 +149,11 @@ class Shield:
         return self.certificate is not None and self.certificate.deviations is None
 
     @property
+    def stops_at_goal(self) -> bool:
+        """Whether an action ends on entering the goal. Under a table for a task that goes on there, it runs in full."""
+        return self.rule.stops_at_goal
+
+    @property
     def step_bound(self) -> int | None:
         """How many actions reach the goal from any start, whatever the agent does. None if no bound is sure.
 
@@ -176,7 +182,7 @@ class Shield:
     @cached_property
     def functions(self) -> dict[str, Update]:
         rule = self.rule
-        return {"place": rule.place(), "judge": rule.judge(), "act": rule.act(), "drive": drive(rule)}
+        return {"place": rule.place(), "judge": judge(rule), "act": rule.act(), "drive": drive(rule)}
 
     @cached_property
     def cells(self) -> list[Table]:
@@ -185,7 +191,7 @@ class Shield:
 
     @cached_property
     def _code(self) -> list[MachineCode]:
-        updates = [*self.functions.values(), self.rule.glance(self.functions["judge"])]
+        updates = [*self.functions.values(), without_episode(self.rule, self.functions["judge"])]
         return [assemble(update, self.rule.layout.variables) for update in updates]
 
     @cached_property
@@ -242,7 +248,7 @@ class Shield:
         return self._masks(state, 0, 0)[0].any(axis=-1)
 
     def _masks(self, state: Any, step: float, spent: float) -> tuple[Array, int]:
-        states, rounding = self.read(state), SINGLE if getattr(state, "dtype", None) is FLOAT32 else 0.0
+        states, rounding = self.read(state), SINGLE if getattr(state, "dtype", None) == FLOAT32 else 0.0
         masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
         return masks, survey(self.tables, states.ravel(), float(step), float(spent), rounding, masks.ravel())
 
@@ -276,7 +282,7 @@ class Shield:
 
         `single` says that the states will have passed through float32, as does a first state of that type.
         """
-        return Episode(self, state, rng, record or self.record, single or getattr(state, "dtype", None) is FLOAT32)
+        return Episode(self, state, rng, record or self.record, single or getattr(state, "dtype", None) == FLOAT32)
 
     def __repr__(self) -> str:
         return f"<Shield for {self.formulation.name!r}: {self.freedom}, step_bound={self.step_bound}>"

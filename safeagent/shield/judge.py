@@ -1,0 +1,222 @@
+"""What an observation means: where the state is, whether it contradicts the proof, and what is allowed next.
+
+The true state is certified by induction, so a measurement is accepted if it may come from a certified state. An action
+is allowed only if it serves for every state that the measurement may come from.
+"""
+
+from fractions import Fraction
+from functools import cached_property
+
+from safeagent.check.obligations import level_of
+from safeagent.model import graph as g
+from safeagent.model.graph import FALSE, ONE, TRUE, ZERO, Expr
+from safeagent.shield import memory as m
+from safeagent.shield.doubt import Doubt, larger, size, smaller
+from safeagent.shield.freedom import ANY, above
+from safeagent.shield.memory import Breach, Status
+from safeagent.shield.rule import HALF, HUGE, Rule, Update, bit, first, on, unless
+
+
+def judge(rule: Rule) -> Update:
+    return _Judgement(rule).update()
+
+
+def without_episode(rule: Rule, judged: Update) -> Update:
+    """The status and the mask of `judged`, in a memory that has only a clock, a budget and a state."""
+    fresh = {rule[entry]: ZERO for entry in range(m.ALLOWED) if entry not in (m.STEP, m.SPENT, m.ROUNDING)}
+    entries = [m.STATUS, *rule.layout.allowed]
+    return dict(zip(entries, g.substitute([judged[entry] for entry in entries], fresh), strict=True))
+
+
+class _Judgement:
+    """Each attribute is a graph over the memory."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.core = rule, rule.core
+        self.ends = rule.core.property == "reaches"  # The promise ends in the goal.
+        self.remains = rule.core.property == "reaches_and_remains"
+        self.near = Doubt(rule.radii(1), jumps=False)
+        self.finite = g.all_of(*(g.le(size(x), HUGE) for x in rule.state))
+        self.offered = [rule.here(action.when) for action in rule.core.actions]
+        self.arrived, self.promised = g.le(ONE, rule[m.ARRIVED]), on(rule[m.PROMISED])
+        self.value, self.radius = rule.here(rule.value), rule.here(rule.lenient.radius(rule.value))
+        self.entered, self.perhaps, self.excused = self._goal()
+        self.left = larger(rule[m.LEFT] - rule[m.ELAPSED], ZERO)
+        stopped = g.all_of(self.entered, g.le(rule[m.PHASE])) if rule.stops_at_goal else FALSE
+        self.running = g.all_of(on(self.left), unless(stopped))
+
+    def _goal(self) -> tuple[Expr, Expr, Expr]:
+        """Whether the goal is surely entered, whether it may be, and whether the monitor takes it that it may be."""
+        rule = self.rule
+        if rule.descent is None or (goal := self.core.tasks[0].goal) is None:
+            return FALSE, FALSE, FALSE
+        if rule.rank is not None and not self.ends:
+            return (g.equal(rule.rank, ZERO),) * 3
+        surely = Doubt(rule.radii(0), jumps=True, roundoff=Fraction(0)).surely(goal)
+        # Between two tasks, rounding alone leaves nothing open: the computed value decides.
+        doubt = self.near if self.ends else Doubt(rule.radii(0), jumps=False, roundoff=Fraction(0))
+        return rule.here(surely), rule.here(doubt.possibly(goal)), rule.here(rule.lenient.possibly(goal))
+
+    def _region(self, index: int) -> tuple[Expr, Expr]:
+        """Whether the true state may be safe for a task, and whether it may be below its level."""
+        rule, task = self.rule, self.core.tasks[index]
+        safe = rule.here(self.near.possibly(task.safe))
+        if rule.rank is not None:
+            return safe, g.le(-rule.rank)
+        if task.lyapunov is None:
+            return safe, TRUE
+        level = level_of(task, rule.proofs[index].level)
+        below = TRUE if level is None else g.le(task.lyapunov, level)
+        return safe, rule.here(self.near.possibly(g.all_of(task.defined, below)))
+
+    def _permits(self, table: int, required: Expr) -> list[Expr]:
+        return [
+            g.all_of(when, g.le(required, least))
+            for when, least in zip(self.offered, self.rule.drops(table)[0], strict=True)
+        ]
+
+    @cached_property
+    def phase(self) -> Expr:
+        """The task that the next action must serve, as memory[PHASE]."""
+        rule = self.rule
+        if self.ends or rule.descent is None:
+            return ZERO
+        cases: list[tuple[Expr, Expr]] = [(self.running, rule[m.PHASE]), (self.entered, ONE)]
+        if len(rule.proofs) > 1:
+            # Each task has an action wherever it applies. So where one has none, the state belongs to the other.
+            seeks, holds = g.any_of(*self._permits(0, above(rule.descent.delta))), g.any_of(*self._permits(1, ANY))
+            cases += [
+                (g.all_of(self.arrived, *self._region(1)), ONE),
+                (self.perhaps, first([(unless(holds), 0), (seeks, HALF)], 1)),
+            ]
+        return first(cases, ZERO)
+
+    @cached_property
+    def holding(self) -> Expr:
+        return g.le(ONE, self.phase)
+
+    @cached_property
+    def clock(self) -> Update:
+        """Under "returns" the clock and the budget start again in the goal."""
+        again = self.holding if self.core.property == "returns" else FALSE
+        return {entry: g.ite(again, ZERO, self.rule[entry]) for entry in (m.STEP, m.SAMPLES_HELD, m.SPENT)}
+
+    def _required(self, actions: int, samples: int) -> Expr:
+        """The least drop allowed to one more action, or to an input held for one more sample."""
+        rule, descent = self.rule, self.rule.descent
+        if descent is None:
+            return ANY
+        due = descent.delta * (actions + Fraction(samples, self.core.samples))
+        end = rule.count(self.clock[m.STEP] + actions, self.clock[m.SAMPLES_HELD] + samples)
+        highest = rule.here(rule.value + Doubt(rule.radii(1), jumps=True).radius(rule.value))
+        return rule.freedom.required(descent, due, end, self.clock[m.SPENT], rule[m.COIN], highest)
+
+    @cached_property
+    def allowed(self) -> list[Expr]:
+        """By the tables, for a certified state."""
+        if not self.rule.proofs:
+            return self.offered
+        allowed = self._permits(0, self._required(1, 0))
+        if len(self.rule.proofs) == 1:
+            return allowed
+        return [
+            g.all_of(g.any_of(self.holding, seeks), g.any_of(g.le(self.phase), holds))
+            for seeks, holds in zip(allowed, self._permits(1, ANY), strict=True)
+        ]
+
+    @cached_property
+    def in_range(self) -> Expr:
+        rule, states = self.rule, self.core.states
+        whole = [g.le(x, g.call("floor", x)) for x, state in zip(rule.state, states, strict=True) if state.integer]
+        ranges = g.all_of(*(state.contains() for state in states))
+        return g.all_of(rule.here(self.near.possibly(ranges)), *whole) if rule.proofs else TRUE
+
+    @cached_property
+    def region(self) -> tuple[Expr, Expr]:
+        """Whether the state is safe, and whether it is all that the proof promises at this moment."""
+        if not self.rule.proofs:
+            return TRUE, self.finite
+        safe, below = self._region(0)
+        if len(self.rule.proofs) > 1:
+            safe, below = (g.ite(self.holding, *pair) for pair in zip(self._region(1), (safe, below), strict=True))
+        certified = g.all_of(self.in_range, below, g.any_of(*self.allowed))
+        return safe, g.all_of(self.finite, safe, g.any_of(self.running, certified))
+
+    @cached_property
+    def broken_promise(self) -> Expr:
+        rule, ended = self.rule, unless(self.running)
+        measured = g.all_of(ended, unless(self.excused))
+        escaped = g.all_of(self.arrived, unless(self.holding)) if self.remains else FALSE
+        cases = [
+            (unless(self.region[1]), Breach.LEFT),
+            (escaped, Breach.ESCAPED),
+            (g.all_of(measured, g.lt(rule[m.CEILING], self.value - self.radius)), Breach.ROSE),
+            (g.all_of(measured, g.lt(self.value + self.radius, rule[m.FLOOR])), Breach.FELL),
+        ]
+        return g.ite(self.promised, first(cases, Breach.NONE), ZERO)
+
+    @cached_property
+    def strayed(self) -> Expr:
+        """The state after one sample is outside the forecast."""
+        rule, layout, gaps = self.rule, self.rule.layout, []
+        for x, state, expected, spread in zip(
+            rule.state, self.core.states, layout.expected, layout.spread, strict=True
+        ):
+            gap = x - rule[expected]
+            if state.periodic and state.low is not None and state.high is not None:
+                period = state.high - state.low
+                gap = gap - period * g.call("floor", gap / period + HALF)
+            gaps.append(g.lt(rule[spread] + rule.here(rule.lenient.radius(state.symbol)), size(gap)))
+        watched = g.all_of(on(rule[m.FORECAST]), unless(self.arrived) if self.ends else TRUE)
+        return g.all_of(watched, g.le(smaller(rule[m.ELAPSED], rule[m.LEFT]), 1), g.any_of(*gaps))
+
+    @cached_property
+    def done(self) -> Expr:
+        """The promise has ended. Where the sensor left that open, trouble is the evidence that it has."""
+        if not self.ends:
+            return FALSE
+        (safe, inside), before = self.region, on(self.rule[m.ARRIVED])
+        trouble = g.any_of(unless(inside), on(self.broken_promise))
+        now = g.all_of(safe, g.any_of(self.entered, g.all_of(self.perhaps, self.in_range, trouble)))
+        return g.all_of(self.finite, g.any_of(self.arrived, now, g.all_of(before, trouble)))
+
+    @cached_property
+    def status(self) -> Expr:
+        safe, inside = self.region
+        faults = [(self.finite, Status.NOT_FINITE), (self.in_range, Status.OUT_OF_RANGE), (safe, Status.UNSAFE)]
+        fault = first([(unless(fine), status) for fine, status in faults], Status.UNCERTIFIED)
+        within = first([(self.running, Status.RUNNING), (self.holding, Status.HOLDING)], Status.CERTIFIED)
+        return first([(self.done, Status.GOAL), (inside, within)], fault)
+
+    def update(self) -> Update:
+        rule, done, running, inside = self.rule, self.done, self.running, self.region[1]
+        breach = first([(self.strayed, Breach.STRAYED), (done, 0)], self.broken_promise) if rule.monitored else ZERO
+        broken = larger(rule[m.BROKEN], bit(on(breach)))
+        refused = g.any_of(unless(g.any_of(done, inside)), FALSE if rule.persist else on(broken))
+        goes_on = g.all_of(running, inside, unless(done), TRUE if rule.persist else g.le(breach))  # Else the fallback.
+        update = self.clock | {
+            m.STATUS: self.status,
+            m.BREACH: breach,
+            m.BROKEN: broken,
+            m.VALUE: self.value,
+            m.LOWEST: self.value - self.radius,
+            m.HIGHEST: self.value + self.radius,
+            m.PHASE: self.phase,
+            m.REQUIRED: self._required(0, 1),
+            m.LEFT: g.ite(goes_on, self.left, ZERO),
+            m.PROMISED: bit(g.all_of(self.promised, goes_on)),
+            m.FORECAST: ZERO,
+        }
+        if self.ends:
+            open_ = g.all_of(self.finite, self.in_range, self.perhaps)
+            update[m.ARRIVED] = first([(done, ONE), (open_, HALF)], rule[m.ARRIVED])
+        elif self.remains:
+            update[m.ARRIVED] = bit(g.all_of(self.holding, inside))
+        for index, entry in enumerate(rule.layout.allowed):
+            cases = [
+                (refused, g.const(index == rule.fallback)),
+                (done, bit(self.offered[index])),
+                (running, bit(g.equal(rule[m.ACTION], g.const(index)))),
+            ]
+            update[entry] = first(cases, bit(self.allowed[index]))
+        return update

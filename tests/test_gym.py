@@ -1,0 +1,234 @@
+"""The wrappers, on Gymnasium's own environments. SAFEAGENT_EPISODES=1000 runs the guarantees at full size."""
+
+import os
+import pickle
+import random
+import threading
+from functools import cache
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from gymnasium.vector import AutoresetMode
+
+import safeagent as sa
+from safeagent.gym import FormulationEnv, ShieldWrapper, VectorShieldWrapper, make, make_vec
+from safeagent.gym.stock import STOCK
+from safeagent.numeric.simulator import Simulator
+from safeagent.shield import Shield, Violation
+
+CASES = Path(__file__).parent / "cases"
+EPISODES = int(os.environ.get("SAFEAGENT_EPISODES", 5))
+
+ADVERSARIES = {
+    "CartPole-v1": lambda o: int(o[2] + 0.3 * o[3] < 0),  # Push the cart out from under the pole.
+    "MountainCar-v0": lambda o: 0 if o[1] > 0 else 2,  # Brake.
+    "MountainCarContinuous-v0": lambda o: np.float32([-1 if o[1] > 0 else 1]),
+    "Pendulum-v1": lambda o: np.float32([2 * np.sign(o[1] if o[0] > 0.9 else -o[2])]),  # Topple, or else brake.
+}
+
+
+@cache
+def shield_of(name):
+    return make(name).shield
+
+
+@pytest.mark.parametrize("agent", ["random", "constant", "adversarial"])
+@pytest.mark.parametrize("name", STOCK)
+def test_whatever_the_agent_does_the_guarantee_holds_and_the_monitor_is_silent(name, agent):
+    env = ShieldWrapper(gymnasium.make(name), shield_of(name), STOCK[name].state)
+    assert env.action_space == gymnasium.make(name).action_space
+    env.action_space.seed(0)
+    for seed in range(EPISODES):
+        (observation, _), constant, steps = env.reset(seed=seed), env.action_space.sample(), 0
+        terminated = truncated = False
+        while not (terminated or truncated):
+            action = env.action_space.sample() if agent == "random" else constant
+            action = ADVERSARIES[name](observation) if agent == "adversarial" else action
+            observation, _, terminated, truncated, info = env.step(action)
+            steps += 1
+            assert info["executed_action"] in env.action_space
+            if name == "Pendulum-v1" and steps >= 100:
+                assert abs((env.unwrapped.state[0] + np.pi) % (2 * np.pi) - np.pi) <= 0.3
+        assert terminated == name.startswith("MountainCar") != truncated
+        assert terminated or steps == env.spec.max_episode_steps
+    assert env.record.violations == 0
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_the_certificates_in_the_package_are_about_the_present_models(name):
+    certificate = sa.Certificate.load(
+        Path(sa.gym.__file__).with_name("certificates") / f"{STOCK[name].formulation}.cert"
+    )
+    assert Shield(certificate, formulation=sa.load(STOCK[name].formulation)).sure
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_each_step_of_the_environment_is_one_of_the_model(name):
+    env, formulation, rng = gymnasium.make(name).unwrapped, sa.load(STOCK[name].formulation), np.random.default_rng(0)
+    simulator, (low, high) = Simulator(formulation.core), np.array([x.box for x in formulation.core.states]).T
+    rounding = np.array([w.box[1] for w in formulation.core.disturbances[: len(low)]])
+    for state in rng.uniform(low, high, (300, len(low))):
+        env.reset(seed=0)
+        env.state = state = state.astype(np.float32 if "Continuous" in name else float)
+        index = rng.integers(len(formulation.actions))
+        expected = simulator.run(state, index).states[0]
+        inputs = np.float32([float(formulation.core.actions[index].law[0].data)])
+        env.step(index if isinstance(env.action_space, gymnasium.spaces.Discrete) else inputs)
+        gap = (np.array(env.state, float) - expected + np.pi) % (2 * np.pi) - np.pi
+        assert (np.abs(gap) <= rounding + 0.05 * rounding[::-1] * (name == "Pendulum-v1")).all()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", STOCK)
+def test_check_env_passes(name):
+    check_env(make(name), skip_render_check=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("case", "continuous"), [("grid", False), ("pendulum-mea", False), ("pd-100-hz", True)])
+def test_any_formulation_is_an_environment(case, continuous):
+    check_env(FormulationEnv(sa.load(CASES / f"{case}.toml"), continuous))
+
+
+def test_a_formulation_pays_its_cost_and_ends_in_the_goal():
+    env, total, terminated = FormulationEnv(sa.load(CASES / "pendulum-mea.toml")), 0.0, False
+    env.reset(seed=0, options={"state": {"theta": "pi", "omega": 0}})
+    while not terminated:
+        _, reward, terminated, _, info = env.step(0)
+        total += reward
+    assert total == pytest.approx(-16.44)  # By a separate Runge-Kutta simulation of this law.
+    assert info == {"failed": False, "is_success": True}
+
+
+def test_a_law_that_spans_many_steps_runs_to_its_end_and_reaches_the_goal():
+    formulation = sa.load(CASES / "pendulum-mea.toml")
+    env = ShieldWrapper(
+        FormulationEnv(formulation, continuous=True), Shield(sa.verify(formulation).certificate), menu=True
+    )
+    env.reset(seed=0, options={"state": [np.pi, 0]})
+    executed, terminated = [], False
+    while not terminated:
+        _, _, terminated, _, info = env.step(min(len(executed) % 100, 1))
+        executed.append(info["executed_action"])
+    assert executed == [0] * 1644
+
+
+def test_no_forbidden_action_is_executed_whoever_calls_step():
+    inner, rng = make("CartPole-v1"), np.random.default_rng(0)
+    env = gymnasium.wrappers.TransformAction(inner, lambda action: 1 - action, inner.action_space)
+    observation, _ = env.reset(seed=0)
+    for _ in range(400):
+        mask = env.get_wrapper_attr("action_masks")()
+        before, (observation, _, _, _, info) = observation, env.step(rng.choice(np.flatnonzero(mask)))
+        assert mask[int(observation[1] > before[1])]
+        assert info["intervened"] == (not mask[info["proposed_action"]])
+    assert inner.record.interventions > 0
+
+
+@pytest.mark.parametrize("torque", [np.nan, np.inf, 1e6])
+def test_both_actions_are_reported_and_the_callers_array_is_untouched(torque):
+    env, proposal = make("Pendulum-v1"), np.float32([torque])
+    env.reset(seed=0)
+    observation, _, _, _, info = env.step(proposal)
+    assert proposal.tobytes() == info["proposed_action"].tobytes() == np.float32(torque).tobytes()
+    assert info["intervened"]
+    assert -2 <= info["executed_action"][0] == env.unwrapped.last_u <= 2
+    assert np.isfinite(observation).all()
+
+
+@pytest.mark.parametrize("action", [2, -1, np.nan, 1e6, [1], "left"])
+def test_an_action_outside_a_discrete_space_is_bad_input(action):
+    env = ShieldWrapper(gymnasium.make("CartPole-v1"), shield_of("CartPole-v1"), check=False)
+    env.reset(seed=0)
+    with pytest.raises(sa.ModelError):
+        env.step(action)
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_30_percent_more_gravity_is_told_on_wrapping_and_trips_the_monitor(name):
+    env, settings = gymnasium.make(name), (shield_of(name), STOCK[name].state)
+    attribute = next(key for key in ("gravity", "g", "power") if hasattr(env.unwrapped, key))
+    setattr(env.unwrapped, attribute, 1.3 * getattr(env.unwrapped, attribute))
+    with pytest.raises(sa.ModelError, match="not the proved model"):
+        ShieldWrapper(env, *settings)
+    env = ShieldWrapper(env, *settings, check=False)
+    env.reset(seed=0)
+    with pytest.raises(Violation):
+        for _ in range(10):
+            env.step(ADVERSARIES[name](env.observation_space.low))
+
+
+def test_wrapping_leaves_every_generator_alone_and_a_seed_repeats_exactly():
+    bare, env = gymnasium.make("MountainCar-v0"), gymnasium.make("MountainCar-v0")
+    for one in (bare, env):
+        one.reset(seed=7)
+        one.action_space.seed(7)
+    generators = random.getstate(), np.random.get_state()[1].tolist()
+    env = ShieldWrapper(env, Shield(shield_of("MountainCar-v0").certificate, probability=0.5))
+    assert np.array_equal(env.reset()[0], bare.reset()[0])
+    assert [env.action_space.sample() for _ in range(9)] == [bare.action_space.sample() for _ in range(9)]
+    runs = [[env.reset(seed=seed), *(env.step(0)[4]["executed_action"] for _ in range(60))][1:] for seed in (1, 1, 2)]
+    assert runs[0] == runs[1] != runs[2]
+    assert generators == (random.getstate(), np.random.get_state()[1].tolist())
+
+
+def test_an_environment_that_cannot_be_copied_is_wrapped_with_a_warning():
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.lock = threading.Lock()
+    with pytest.warns(UserWarning, match="cannot be copied"):
+        ShieldWrapper(env, shield_of("CartPole-v1"))
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "advice"),
+    [
+        ("Pendulum-v1", "Pendulum-v1", "state="),
+        ("MountainCar-v0", "Pendulum-v1", "same order"),
+        ("MountainCarContinuous-v0", "Pendulum-v1", "Narrow"),
+    ],
+)
+def test_spaces_that_do_not_fit_the_formulation_are_bad_input(name, other, advice):
+    with pytest.raises(sa.ModelError, match=advice):
+        ShieldWrapper(gymnasium.make(name), shield_of(other))
+
+
+def test_a_wrapped_environment_resumes_from_a_pickle():
+    env = make("Pendulum-v1")
+    env.reset(seed=0)
+    twin = pickle.loads(pickle.dumps(env))
+    for _ in range(110):
+        assert np.array_equal(env.step(np.float32([1]))[0], twin.step(np.float32([1]))[0])
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("name", ["MountainCar-v0", "Pendulum-v1"])
+def test_in_each_autoreset_mode_a_vector_does_what_single_wrappers_do(name, mode):
+    shield, read = shield_of(name), STOCK[name].state
+    plain = gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make(name)] * 3, autoreset_mode=mode)
+    singles = [lambda: ShieldWrapper(gymnasium.make(name), shield, read, check=False)] * 3
+    env, reference = (
+        VectorShieldWrapper(plain, shield, read),
+        gymnasium.vector.SyncVectorEnv(singles, autoreset_mode=mode),
+    )
+    assert np.array_equal(env.reset(seed=0)[0], reference.reset(seed=0)[0])
+    env.action_space.seed(0)
+    for _ in range(450):
+        assert np.array_equal(env.action_masks(), reference.call("action_masks"))
+        actions = env.action_space.sample()
+        observations, _, terminated, truncated, _ = env.step(actions)
+        assert np.array_equal(observations, reference.step(actions)[0])
+        if mode is AutoresetMode.DISABLED and (ended := terminated | truncated).any():
+            env.reset(options={"reset_mask": ended})
+            reference.reset(options={"reset_mask": ended})
+    assert env.record.interventions == sum(record.interventions for record in reference.call("record")) > 0
+    assert (env.record.episodes >= 9, env.record.violations) == (True, 0)
+
+
+def test_gymnasiums_own_vector_cart_pole_never_falls():
+    env = make_vec("CartPole-v1", 32)
+    env.reset(seed=0)
+    assert not any(env.step(np.ones(32, int))[2].any() for _ in range(600))
+    assert (env.record.episodes, env.record.violations) == (64, 0)
