@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -15,16 +16,17 @@ from safeagent.loading import load
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Task
-from safeagent.model.errors import ModelError
+from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.simulator import Simulator
+from safeagent.numeric.simulator import Simulator, nominal, scatter
 from safeagent.prove import sampling
 from safeagent.prove.verdict import Proved, Verdict
 
 Array = np.ndarray
 Subject = Verdict | Certificate | Formulation | str | Path
 
+_HITS, _BATCH, _MOST_DRAWS = 10_000, 1 << 16, 1 << 25
 _NO_TASK = Task(g.TRUE, None, None, g.TRUE, None, None, "some", Fraction(1))
 
 
@@ -76,13 +78,21 @@ class Regions:
         task = replace(self.task, lyapunov=None, defined=g.TRUE) if self.by_table else self.task
         return g.all_of(task.defined, o.region(self.core, task, self.level))
 
+    def action_index(self, name: str | None) -> int | None:
+        if name is not None and name not in self.formulation.actions:
+            raise ModelError(f"there is no action {name}. {suggest(str(name), self.formulation.actions)}")
+        return None if name is None else self.formulation.actions.index(name)
+
+    def nominal(self, expressions: Sequence[g.Expr], but: Sequence[str] = ()) -> list[g.Expr]:
+        """`expressions` with each input and uncertain value, but for those named, in the middle of its range."""
+        others = (*self.core.inputs, *self.core.disturbances, *self.core.noises)
+        return g.substitute(expressions, {w.symbol: g.const(nominal(w)) for w in others if w.name not in but})
+
     def values(self, expressions: list[g.Expr], points: Array) -> Array:
         """(points, expressions), with a predicate as 1 or 0. What is uncertain takes its nominal value."""
         key = tuple(expressions)
         if key not in self._compiled:
-            uncertain = (*self.core.disturbances, *self.core.noises)
-            fixed = {w.symbol: g.const(x) for w, x in zip(uncertain, sampling.corners(uncertain, 1)[-1], strict=True)}
-            self._compiled[key] = Compiled(g.substitute(key, fixed), self.core.symbols)
+            self._compiled[key] = Compiled(self.nominal(expressions), self.core.symbols)
         return self._compiled[key](np.atleast_2d(points))
 
     def holds(self, predicate: g.Expr, points: Array) -> Array:
@@ -115,6 +125,15 @@ class Regions:
             cut = tree.ranks[node[rows]]
             node[rows] = 2 * cut + 1 + (z[rows, tree.axes[node[rows]]] > tree.cuts[cut])
         return tree.ranks[node]
+
+    def share(self) -> float:
+        """An estimate of the share of the declared ranges that is certified, the same every time."""
+        if not self.core.tasks or not np.isfinite([x.box for x in self.core.states]).all():
+            raise ModelError("the share of the ranges that is certified needs a [task], and finite ranges.")
+        rng, hits, tried = np.random.default_rng(0), 0, 0
+        while hits < _HITS and tried < _MOST_DRAWS:
+            hits, tried = hits + int(self.certified(scatter(self.core.states, rng, _BATCH)).sum()), tried + _BATCH
+        return hits / tried
 
     def sample(self, count: int) -> Array:
         """Up to `count` certified states outside the goal, spread evenly, and the same every time."""

@@ -68,7 +68,7 @@ def sections(formulation: Formulation) -> list[Section]:
     asked += [(f"candidate {name}", formula(text)) for name, text in task.get("candidates", {}).items()]
     asked += [("start", formula(_start(start))) for start in task.get("start", ["every safe state"] if task else [])]
     claims = zip(formulation.core.claims, tables.get("claims", ()), strict=True)
-    found: dict[str, list[tuple[str, str]]] = {
+    found: dict[str, list[Any]] = {
         "States": ranges("state"),
         "Inputs": ranges("input"),
         "Uncertain values": ranges("uncertain"),

@@ -1,0 +1,36 @@
+"""Safety tests for your own test suite: strategies for Hypothesis, assertions, and a stateful machine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from safeagent.testing.conformance import *  # noqa: F403
+    from safeagent.testing.machine import *  # noqa: F403
+    from safeagent.testing.proofs import *  # noqa: F403
+    from safeagent.testing.properties import *  # noqa: F403
+    from safeagent.testing.strategies import *  # noqa: F403
+    from safeagent.testing.values import *  # noqa: F403
+
+# Modules load on first use, so that a proof is confirmed without numba, and a trajectory without Hypothesis.
+_NAMES = {
+    "conformance": "assert_conforms assert_matches_law",
+    "machine": "assert_shielded shield_machine",
+    "proofs": "assert_proved",
+    "properties": "assert_approaches assert_property assert_reaches assert_reaches_and_remains assert_remains "
+    "assert_returns",
+    "strategies": "action_sequences agents boundary_states certified_states disturbances inputs start_states states "
+    "tightest_states",
+    "values": "State",
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

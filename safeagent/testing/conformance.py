@@ -1,0 +1,253 @@
+"""Is the code that runs the code that was proved? These tests compare a user's functions with the model.
+
+Each first tries a few thousand states that cover every branch and boundary, then lets Hypothesis draw more, and
+shrinks whatever fails. A pass is evidence, and no proof.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from hypothesis import given
+from hypothesis.strategies import SearchStrategy
+
+from safeagent.model import graph as g
+from safeagent.model.core import Variable
+from safeagent.model.errors import ModelError
+from safeagent.model.program import bounded_noise
+from safeagent.numeric.simulator import UNDEFINED, Simulator
+from safeagent.prove import sampling
+from safeagent.regions import Regions, Subject
+from safeagent.shield.continuous import with_held_inputs
+from safeagent.testing import strategies
+from safeagent.testing.pools import Pool, Pools, of_states
+from safeagent.testing.values import State, in_order, named
+
+__all__ = ["assert_conforms", "assert_matches_law"]
+
+Array = np.ndarray
+Cases = SearchStrategy[Any] | Iterable[Any] | None
+
+_LEAST_TOLERANCE = 1e-6  # Leaves room for float32, and for an adaptive solver.
+_ROUNDING = 1e-9
+_NOISE = Fraction(7)  # Deviations. One draw in 10**11 is further out.
+
+
+def assert_matches_law(
+    subject: Subject,
+    controller: Callable[[Array], Any],
+    action: str | None = None,
+    *,
+    tolerance: float = 1e-9,
+    states: Cases = None,
+) -> None:
+    """Assert that `controller(state)` gives the inputs of the action's law, at safe states where that is offered.
+
+    The state is an array. The result is a number, a sequence or a mapping by name. `tolerance` is relative to 1 + |u|,
+    and within that relative distance of a guard either side's value counts; float32 code needs about 1e-6.
+    `states`, a strategy or a list, replaces the usual ones.
+    """
+    __tracebackhide__ = True
+    regions = Regions(subject)
+    core, index = regions.core, regions.action_index(action)
+    _require_tolerance(tolerance)
+    if not core.inputs or not core.actions:
+        raise ModelError(f"{core.name!r} has no law to compare with. Add [input] and [actions].")
+    if index is None and len(core.actions) > 1:
+        raise ModelError(f"say which action the controller stands for: {', '.join(regions.formulation.actions)}.")
+    law, names = core.actions[index or 0], [u.name for u in core.inputs]
+    applies = g.all_of(law.when, law.defined)
+
+    def check(state: State) -> None:
+        __tracebackhide__ = True
+        values = regions.values([applies, *law.law], _around(np.array(state), core.states, tolerance))
+        if not values[0, 0]:
+            return
+        expected, place = values[values[:, 0] > 0, 1:], f"Replay it with states=[{state!r}]."
+        got = in_order(names, _called(place, controller, np.array(state)), "the controller's result")
+        room = tolerance * (1 + np.abs(expected))
+        # The law's own slope, over the rounding of the state, is allowed for. A jump is not.
+        slope = np.abs(expected - expected[0])
+        room[0] += np.where(slope < np.sqrt(tolerance) * (1 + np.abs(expected)), slope, 0).max(0)
+        if not (np.abs(expected - got) <= room).all(1).any():
+            rows = [("state", _spell(state)), ("proved law", _spell(named(names, expected[0])))]
+            rows += [("controller", _spell(got)), ("difference", f"{np.abs(expected[0] - got).max():.3g}")]
+            raise AssertionError(
+                _message(f"The controller is not the law of {law.name!r} in {core.name!r}.", rows, place)
+            )
+
+    if states is None:
+        _hunt(of_states(regions, action=index or 0, domain=g.all_of(applies, regions.task.safe)), check)
+    else:
+        _run(states, lambda state: check(in_order(regions.formulation.states, state, "a state")))
+
+
+def assert_conforms(
+    subject: Subject,
+    step: Callable[..., Any],
+    *,
+    tolerance: float | None = None,
+    period: float | None = None,
+    pass_uncertain: bool = False,
+    cases: Cases = None,
+) -> None:
+    """Assert that `step(state, inputs)` gives the model's state one sample later, with the inputs held.
+
+    Both are arrays, and the result is a sequence or a mapping by name. Under a delay they are the plant's own state
+    and the input that reaches it. A sample is one [step], or `timing.period`, or else `period`.
+
+    The result must lie within `tolerance`, relative to 1 + |x|, of what the model can do under some disturbance. By
+    default that is the simulator's tolerance, and at least 1e-6. With `pass_uncertain`, `step` gets a third argument,
+    a dict of the uncertain values and noises, and must match the model under just those.
+    `cases`, a strategy or a list of States that name the states, inputs and those values, replaces the usual ones.
+    """
+    __tracebackhide__ = True
+    regions = Regions(subject)
+    plant = _Plant(regions, period)
+    core = regions.core
+    tolerance = max(plant.simulator.tolerance, _LEAST_TOLERANCE) if tolerance is None else tolerance
+    _require_tolerance(tolerance)
+    free = [*plant.states, *core.inputs, *(plant.uncertain if pass_uncertain else ())]
+    names, d, m = [x.name for x in free], len(plant.states), len(core.inputs)
+
+    def check(case: State) -> None:
+        __tracebackhide__ = True
+        state, inputs, values = np.split(np.array(case), [d, d + m])
+        ends = plant.ends(state, inputs, values if pass_uncertain else None)
+        if not len(ends):
+            return
+        extra = [named(names[d + m :], values)._asdict()] if pass_uncertain else []
+        place = f"Replay it with cases=[{case!r}]."
+        got = in_order(names[:d], _called(place, step, state.copy(), inputs.copy(), *extra), "the simulator's result")
+        if not (error := plant.error(ends, np.array(got))).max() <= tolerance:
+            rows = [("state", _spell(named(names[:d], state))), ("inputs", _spell(named(names[d:], case[d:])))]
+            spans = zip(names[:d], ends.min(0), ends.max(0), strict=True)
+            exact = pass_uncertain or not plant.uncertain
+            span = ", ".join(f"{name} in [{low:.12g}, {high:.12g}]" for name, low, high in spans)
+            rows += [("model", _spell(named(names[:d], ends[0])) if exact else span), ("simulator", _spell(got))]
+            rows += [("error", f"{error.max():.3g} in {names[error.argmax()]}, and the tolerance is {tolerance:.3g}")]
+            raise AssertionError(_message(f"The simulator is not the model of {core.name!r}.", rows, place))
+
+    if cases is None:
+        safe, *guards = plant.in_terms_of(free, [regions.task.safe, *core.dynamics, *core.reset])
+        _hunt(Pools(free, safe, guards), check)
+    else:
+        _run(cases, lambda case: check(in_order(names, case, "a case")))
+
+
+class _Plant:
+    """One sample of the model under held inputs, without its delay."""
+
+    def __init__(self, regions: Regions, period: float | None) -> None:
+        core = self.core = regions.core
+        if not core.dynamics:
+            raise ModelError(f"{core.name!r} has no dynamics to compare with. Add [flow] or [step].")
+        if period is not None and (core.time == "step" or not 0 < period < np.inf):
+            raise ModelError(f"period={period}: give a positive time, and only for a [flow].")
+        if period is None and core.time == "continuous":
+            raise ModelError("this model has no timing.period. Say how long a step of the simulator is, with period=.")
+        held = with_held_inputs(replace(core, period=Fraction(str(period)) if period else core.period))
+        self.regions, self.simulator = regions, Simulator(held)
+        self.states = [x for x in core.states if not x.delayed]
+        self._queue = (len(core.states) - len(self.states)) // max(len(core.inputs), 1)
+        read = set(g.variables(*core.dynamics, *core.reset))  # Not the sensors' errors.
+        everything = bounded_noise(core, _NOISE)
+        self._columns = [k for k, w in enumerate(everything) if w.symbol in read]
+        self.uncertain = [everything[k] for k in self._columns]
+        self._tried = sampling.corners(self.uncertain, 64)[::-1]
+        if self.uncertain:
+            self._tried = np.vstack([self._tried, sampling.sample(self.uncertain, g.TRUE, 32)])
+        self._turn = np.array([np.ptp(x.box) if x.periodic else 0.0 for x in self.states])
+
+    def in_terms_of(self, free: Sequence[Variable], expressions: list[g.Expr]) -> list[g.Expr]:
+        queue = zip(self.core.states[len(self.states) :], self.core.inputs * self._queue, strict=True)
+        expressions = g.substitute(expressions, {old.symbol: u.symbol for old, u in queue})
+        return self.regions.nominal(expressions, but=[x.name for x in free])
+
+    def ends(self, state: Array, inputs: Array, values: Array | None) -> Array:
+        """Where the model goes from within rounding of `state`, under `values` or a spread of them."""
+        near, tried = _around(state, self.states, _ROUNDING), self._tried if values is None else values[None]
+        starts = np.hstack([near, np.tile(inputs, (len(near), self._queue + 1))]).repeat(len(tried), axis=0)
+        uncertain = np.tile(self.simulator.nominal, (len(starts), 1))
+        uncertain[:, self._columns] = np.tile(tried, (len(near), 1))
+        ends, _, _, flags = self.simulator.run(starts, 0, uncertain)
+        defined = flags & UNDEFINED == 0
+        return ends[defined & defined[0], : len(self.states)]
+
+    def _shortest(self, gaps: Array) -> Array:
+        return np.where(self._turn > 0, (gaps + self._turn / 2) % self._turn - self._turn / 2, gaps)
+
+    @np.errstate(all="ignore")
+    def error(self, ends: Array, got: Array) -> Array:
+        """For each state, how far `got` is outside the range of `ends`, relative to 1 + |x|."""
+        gaps = self._shortest(ends[0] - got) + self._shortest(ends - ends[0])
+        outside = np.maximum(np.maximum(gaps.min(0), -gaps.max(0)), 0)
+        return np.nan_to_num(outside / (1 + np.abs(ends[0])), nan=np.inf, posinf=np.inf)
+
+
+def _around(state: Array, variables: Sequence[Variable], rounding: float) -> Array:
+    """`state`, and then its neighbours along each axis. Zero and whole-numbered states are exact."""
+    steps = np.diag(np.abs(state) * rounding * [not x.integer for x in variables])
+    return np.vstack([state, state + steps, state - steps])
+
+
+def _require_tolerance(tolerance: float) -> None:
+    if not 0 <= tolerance < np.inf:
+        raise ModelError(f"tolerance={tolerance}: give a finite number that is not negative.")
+
+
+def _called(place: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    __tracebackhide__ = True
+    try:
+        return function(*arguments)
+    except Exception as error:
+        error.add_note(place)
+        raise
+
+
+def _spell(values: State) -> str:
+    return ", ".join(f"{name} = {value:.12g}" for name, value in values._asdict().items())
+
+
+def _message(headline: str, rows: list[tuple[str, str]], place: str) -> str:
+    return "\n".join([headline, *(f"  {label:<11}{text}" for label, text in rows if text), place])
+
+
+def _run(cases: Cases, check: Callable[[Any], None]) -> None:
+    __tracebackhide__ = True
+    if not isinstance(cases, SearchStrategy):
+        if not (cases := list(cases or ())):
+            raise ModelError("the list of cases is empty, so nothing would be tested.")
+        for case in cases:
+            check(case)
+        return
+
+    @strategies.own_settings(database=None)
+    @given(cases)
+    def compare(case: Any) -> None:
+        __tracebackhide__ = True
+        check(case)
+
+    compare()
+
+
+def _hunt(pools: Pools, check: Callable[[State], None]) -> None:
+    """Try every point of every pool. Hypothesis shrinks the first that fails, or else draws further ones."""
+    __tracebackhide__ = True
+    mixture = strategies.usual_mixture(pools)
+    failure = None
+    for point in (point for _, kind in mixture for pool in kind for point in pool.points):
+        try:
+            check(named(pools.names, point))
+        except ModelError:
+            raise
+        except Exception as error:
+            failure, mixture = error, [(1, [Pool(point[None], pools.belongs, np.zeros(len(point)))])]
+            break
+    _run(strategies.drawn_from(pools, mixture), check)
+    if failure is not None:  # The function has a memory, and did not fail again.
+        raise failure

@@ -1,0 +1,185 @@
+"""Watches what really reaches the plant inside a shielded environment, and holds it to a shield of its own.
+
+So a wrapper is caught whatever it reports in `info`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorActionWrapper, VectorEnv, VectorObservationWrapper, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from safeagent.gym import ShieldWrapper, VectorShieldWrapper
+from safeagent.model.errors import ModelError
+from safeagent.regions import Regions
+from safeagent.shield import OutsideRegion, Record, Shield
+from safeagent.shield.memory import ACTION
+from safeagent.testing.values import named
+
+Array = np.ndarray
+Function = Callable[[Any], Any]
+
+_TRANSLATORS = (gymnasium.ActionWrapper, gymnasium.ObservationWrapper, VectorActionWrapper, VectorObservationWrapper)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """`env`, and each environment inside it."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield from layers(env.env)
+
+
+def wrapper_in(env: Any) -> Any:
+    return next((layer for layer in layers(env) if isinstance(layer, ShieldWrapper | VectorShieldWrapper)), None)
+
+
+class _Lenient(np.random.Generator):
+    """Under `probability` the wrapper's own coin is hidden, so descent is never forced unless it always is."""
+
+    def random(self, *arguments: Any) -> Any:  # type: ignore[override]
+        return 1 - 2.0**-53
+
+
+class Referee:
+    """Takes over `reset` and `step` of the plant: the innermost environment that speaks the shield's language."""
+
+    def __init__(
+        self, env: Any, shield: Shield, regions: Regions, state: Function | None, command: Function | None
+    ) -> None:
+        self.shield, self.regions, self.wrapper = shield, regions, wrapper_in(env)
+        adapter = self.wrapper and self.wrapper._adapter
+        below = list(layers(env if self.wrapper is None else self.wrapper.env))
+        plant: Any = next((layer for layer in below if self.wrapper and isinstance(layer, _TRANSLATORS)), below[-1])
+        self._read = state or (self.wrapper and self.wrapper._read) or (lambda observation: observation)
+        self._command = command or (adapter and adapter.command)
+        self._samples = adapter.samples if adapter else getattr(plant.unwrapped, "samples_per_step", 1)
+        self.vector = isinstance(plant, VectorEnv)
+        mode = getattr(plant.unwrapped, "autoreset_mode", plant.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.mode = AutoresetMode(mode) if self.vector else AutoresetMode.DISABLED
+        self._seen, self._orders = spaces_of(plant)
+        self._by_menu = isinstance(spaces_of(self.wrapper or env)[1], spaces.Discrete)
+        if not isinstance(self._orders, spaces.Discrete | spaces.Box) and self._command is None:
+            raise ModelError(
+                f"the plant's actions are {self._orders}. Pass command=, from the inputs to such an action."
+            )
+        self.episodes: list[Any] = [None] * (plant.num_envs if self.vector else 1)  # None: nothing is promised.
+        self._fresh = np.zeros(len(self.episodes), bool)  # These reset themselves on the next step.
+        self.steps = 0
+        self.proposal: Any = None
+        self._reset, self._step, plant.reset, plant.step = plant.reset, plant.step, self.reset, self.step
+
+    def _states(self, observation: Any) -> list[Any]:
+        return list(self._read(observation)) if self.vector else [self._read(observation)]
+
+    def _start(self, lane: int, state: Any) -> None:
+        single = self._seen.dtype in (np.float32, None)
+        self.episodes[lane] = self.shield.start(state, _Lenient(np.random.PCG64(0)), Record(1), single)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        result = self._reset(seed=seed, options=options)
+        for lane, state in enumerate(self._states(result[0])):
+            self._start(lane, state)
+        self._fresh[:] = False
+        return result
+
+    def step(self, order: Any) -> Any:
+        __tracebackhide__ = True
+        self.steps += 1
+        for lane, episode in enumerate(self.episodes):
+            if self.live(lane):
+                self._admit(lane, episode, order[lane] if self.vector else order)
+        observation, _, terminated, truncated, info = result = self._step(order)
+        ended = np.atleast_1d(np.logical_or(terminated, truncated))
+        at_once = self.mode is AutoresetMode.SAME_STEP
+        for lane, state in enumerate(self._states(observation)):
+            if self.live(lane):
+                self._observe(lane, self._last_state(info, lane) if at_once and ended[lane] else state)
+            if ended[lane] if at_once else self._fresh[lane]:
+                self._start(lane, state)
+            elif ended[lane]:
+                self.episodes[lane] = None
+        self._fresh = ended & (self.mode is AutoresetMode.NEXT_STEP)
+        return result
+
+    def _last_state(self, info: dict[str, Any], lane: int) -> Any:
+        batch: Any = create_empty_array(self._seen, 1)
+        return self._states(concatenate(self._seen, [info["final_obs"][lane]], batch))[0]
+
+    def live(self, lane: int) -> bool:
+        return self.episodes[lane] is not None and not self.episodes[lane].done
+
+    def _admit(self, lane: int, episode: Any, order: Any) -> None:
+        __tracebackhide__ = True
+        if isinstance(self._orders, spaces.Discrete) and self._command is None:
+            action: Any = int(order) - int(self._orders.start)
+            if not 0 <= action < len(self.shield.actions) or not episode.allowed()[action]:
+                self.fail(lane, "An action that the shield forbids reached the plant.", self.spell(action))
+        elif self._by_menu:
+            action = self._action_behind(lane, episode, order)
+        else:
+            action = np.array(order, ndmin=1)
+        allowed = episode.allowed()
+        episode.filter(action)
+        if episode.intervened:
+            self.fail(lane, "Inputs that the shield forbids reached the plant.", f"{order}", allowed)
+
+    def _action_behind(self, lane: int, episode: Any, order: Any) -> int:
+        """An allowed action whose law gives this order. Where several do, the one that the wrapper says it runs."""
+        __tracebackhide__ = True
+        core, found = self.regions.core, []
+        laws = self.regions.values([u for action in core.actions for u in action.law], episode.state)
+        for index, inputs in enumerate(laws.reshape(len(core.actions), -1)):
+            if self._command is not None:
+                inputs = self._command(inputs[None])[0] if self.vector else self._command(inputs)
+            if episode.allowed()[index] and np.allclose(inputs, order, rtol=1e-6, atol=1e-9):
+                found.append(index)
+        if not found:
+            self.fail(lane, "What reached the plant is the law of no allowed action.", f"{order}")
+        if self.wrapper is None:
+            claimed = self.proposal[lane] if self.vector and self.proposal is not None else self.proposal
+        else:
+            claimed = self.wrapper._episodes._memories[lane, ACTION] if self.vector else self.wrapper.episode.action
+        return int(claimed) if claimed in found else found[0]
+
+    def _observe(self, lane: int, state: Any) -> None:
+        __tracebackhide__ = True
+        episode = self.episodes[lane]
+        try:
+            episode.observe(state, self._samples)
+        except OutsideRegion as error:
+            if self.shield.sure:
+                raise AssertionError(f"On step {self.steps} of the plant, {error}") from None
+            self.episodes[lane] = None  # A proof by chance lets large noise do this.
+            return
+        if episode.violated and self.shield.sure:
+            self.fail(lane, f"The plant is not the model: {episode.record.first_violation.reason}.", "")
+        bound, late = episode.step_bound, self.regions.core.property == "reaches" and not episode.done
+        if late and bound is not None and episode.step > bound:
+            self.fail(lane, f"The goal was promised within {bound} actions, and is not reached.", "")
+
+    def spell(self, action: int) -> str:
+        return self.shield.actions[action] if 0 <= action < len(self.shield.actions) else str(action)
+
+    def fail(self, lane: int, headline: str, executed: str, allowed: Array | None = None) -> None:
+        __tracebackhide__ = True
+        episode = self.episodes[lane]
+        allowed = episode._allowed > 0 if allowed is None else allowed
+        rows = {
+            "step": f"{self.steps} of the plant" + f", in environment {lane}" * self.vector,
+            "state": repr(named(self.shield.states, episode.state)),
+            "allowed": ", ".join(map(self.spell, np.flatnonzero(allowed).tolist())) or "nothing",
+            "executed": executed,
+        }
+        raise AssertionError("\n".join([headline, *(f"  {key:<10}{text}" for key, text in rows.items() if text)]))
+
+
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    """The observations and the actions of one environment."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
