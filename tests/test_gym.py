@@ -195,6 +195,25 @@ def test_spaces_that_do_not_fit_the_formulation_are_bad_input(name, other, advic
         ShieldWrapper(gymnasium.make(name), shield_of(other))
 
 
+def test_a_command_maps_the_inputs_to_the_environments_action():
+    shield = shield_of("CartPole-v1")
+    swapped = gymnasium.make("CartPole-v1")
+    swapped = gymnasium.wrappers.TransformAction(swapped, lambda action: 1 - action, swapped.action_space)
+    with pytest.raises(sa.ModelError, match="order of the actions"):
+        ShieldWrapper(swapped, shield)
+    env = ShieldWrapper(swapped, shield, command=lambda inputs: int(inputs[0] < 0))
+    env.reset(seed=0)
+    assert not any(env.step(0)[2] for _ in range(200))
+
+
+def test_float32_observations_that_the_proof_does_not_cover_get_a_warning():
+    tables = {"state": {"x": [-1, 1]}, "input": {"u": [-1, 1]}, "step": {"x": "x + u"}, "task": {"safe": "abs(x) <= 1"}}
+    formulation = sa.Formulation(actions={"left": {"u": -0.5}, "right": {"u": 0.5}}, **tables)
+    env = gymnasium.wrappers.DtypeObservation(FormulationEnv(formulation), np.float32)
+    with pytest.warns(UserWarning, match=r"\[sensor\]"):
+        ShieldWrapper(env, Shield(sa.verify(formulation).certificate))
+
+
 def test_a_wrapped_environment_resumes_from_a_pickle():
     env = make("Pendulum-v1")
     env.reset(seed=0)

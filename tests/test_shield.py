@@ -209,6 +209,32 @@ def test_under_reaches_and_remains_no_freedom_leads_out_of_the_goal(method):
     assert shield.start([1]).status is Status.HOLDING
 
 
+def test_leaving_a_goal_that_was_to_be_held_is_a_violation():
+    task = {"lyapunov": "n", "goal": "n <= 2", "property": "reaches_and_remains"}
+    episode = Shield(sa.verify(counter(task, timing={"duration": 2})).certificate).start([2])
+    episode.filter("stay")
+    with pytest.raises(Violation, match="left the goal"):
+        episode.observe([3])
+
+
+@pytest.mark.parametrize("property", ["reaches", "reaches_and_remains", "returns"])
+def test_a_sensor_that_blurs_the_edge_of_the_goal_raises_no_false_alarm(property):
+    task = {"lyapunov": "x**2", "goal": "abs(x) <= 0.3", "level": 4, "property": property}
+    tables = {"state": {"x": [-2, 2]}, "input": {"u": [-2, 2]}, "sensor": {"x": 0.05}, "step": {"x": "x + u"}}
+    actions = {"home": {"u": "-x / 2"}, "out": {"u": 0.1}}
+    shield = Shield(sa.verify(sa.Formulation(task=task, actions=actions, **tables)).certificate, budget=0.5)
+    rng = np.random.default_rng(0)
+    for x in rng.uniform(-2, 2, 60):
+        episode, inside = shield.start([x + rng.choice([-0.05, 0.05])]), []
+        while len(inside) < 60 and not episode.done:
+            inside.append(abs(x) <= 0.3)
+            episode.filter("out")
+            x += episode.inputs[0]
+            episode.observe([x + rng.choice([-0.05, 0.05])])
+        assert abs(x) <= 0.3 or any(inside[: shield.step_bound + 1])
+        assert property != "reaches_and_remains" or inside == sorted(inside)
+
+
 def test_under_returns_the_clock_starts_again_in_the_goal():
     certificate = sa.verify(counter({"lyapunov": "n", "goal": "n == 0", "property": "returns"})).certificate
     assert wander(Shield(certificate, free_steps=2), 0, 9) == [0, 1, 2, 1, 0, 1, 2, 1, 0, 1]

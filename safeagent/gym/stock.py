@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from functools import cache
 from pathlib import Path
@@ -25,9 +26,10 @@ CERTIFICATES = Path(__file__).with_name("certificates")
 
 def pendulum_state(observation: np.ndarray) -> np.ndarray:
     """The angle and the speed, from Pendulum-v1's observation or a batch of them."""
-    state = observation.astype(float).T
-    state[1] = np.arctan2(state[1], state[0])
-    return state[1:].T
+    if observation.ndim == 1:  # Four times as quick as numpy.
+        cosine, sine, speed = observation.tolist()
+        return np.array([math.atan2(sine, cosine), speed])
+    return np.column_stack([np.arctan2(observation[:, 1], observation[:, 0], dtype=float), observation[:, 2]])
 
 
 class Stock(NamedTuple):

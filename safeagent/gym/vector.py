@@ -17,6 +17,7 @@ from safeagent.shield import Record, Shield
 from safeagent.shield.batch import Episodes
 
 Array = np.ndarray
+_PRESENT = ("_proposed_action", "_executed_action", "_intervened", "_violated")  # Gymnasium's masks for info.
 
 
 class VectorShieldWrapper(VectorWrapper):
@@ -51,6 +52,7 @@ class VectorShieldWrapper(VectorWrapper):
         # Vector environments of one class share their metadata, so an attribute is the better witness.
         mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._mode = AutoresetMode(mode)
+        self._shape = self.action_space.shape
         self._all = np.arange(env.num_envs)
         self._live: Array | None = None  # The environments that are within an episode.
         self._ended = np.zeros(env.num_envs, bool)
@@ -82,10 +84,10 @@ class VectorShieldWrapper(VectorWrapper):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         adapter, episodes, live = self._adapter, self._episodes, self._live
-        if live is None or (self._mode is AutoresetMode.DISABLED and len(live) < self.num_envs):
+        if live is None or (self._mode is AutoresetMode.DISABLED and len(live) < len(self._all)):
             raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
         proposed = np.array(actions)
-        if proposed.shape != self.action_space.shape:
+        if proposed.shape != self._shape:
             raise ModelError(f"expected actions of shape {self.action_space.shape}, and got {proposed.shape}.")
         # An environment that has ended takes this step to reset, and drops its action.
         executed, intervened = episodes.filter(proposed - adapter.first if adapter.first else proposed, live)
@@ -110,7 +112,7 @@ class VectorShieldWrapper(VectorWrapper):
         }
         if fresh.any():
             episodes.start(states, self._all[fresh])
-        present = {f"_{key}": ~self._ended for key in extra}
+        present = dict.fromkeys(_PRESENT, ~self._ended)
         self._end(ended)
         return observations, rewards, terminated, truncated, {**infos, **extra, **present}
 

@@ -44,6 +44,7 @@ class Episodes:
         self.rng = np.random.default_rng()
         self._memories, self._codes = shield.memory(count), np.zeros(count, np.int64)
         self._decisions = np.zeros(count, np.int64)
+        self._troubled = False
         self._before, self._executed = np.empty(0), np.empty(0)
 
     def _read(self, entries: range) -> Array:
@@ -81,6 +82,7 @@ class Episodes:
             self._memories[rows, m.COIN] = self.rng.random(len(rows))
         if not _see_all(shield.tables, self._memories, rows, states, float(samples or WHOLE_ACTION), self._codes):
             return
+        self._troubled = True
         for row in rows[self._codes[rows] >= OUTSIDE]:
             code = int(self._codes[row])
             if code >= BREACH_UNIT:
@@ -89,17 +91,20 @@ class Episodes:
             if code % BREACH_UNIT >= OUTSIDE:
                 shield.require_fallback(states[row], code % BREACH_UNIT)
 
+    def _refused(self, statuses: Array, rows: Array) -> Array:
+        """Where the guarantee does not apply. Raises if that is in one of `rows`, and there is no fallback."""
+        refused = (statuses >= OUTSIDE) | (self.violated & (self.shield.on_violation == "stop"))
+        for row in rows[refused[rows]][:1]:
+            self.shield.require_fallback(self._before[row], statuses[row])
+        return refused
+
     def filter(self, proposals: Array, rows: Array) -> tuple[Array, Array]:
         """What to execute for a vector of indices or a matrix of inputs, and where that differs from the proposal."""
         shield, statuses = self.shield, self._codes % BREACH_UNIT
         self._before = self._read(shield.rule.layout.state).copy()
-        refused = (statuses >= OUTSIDE) | (self.violated & (shield.on_violation == "stop"))
-        for row in rows[refused[rows]][:1]:
-            shield.require_fallback(self._before[row], statuses[row])
+        refused = self._refused(statuses, rows) if self._troubled else np.zeros(len(statuses), bool)
         if proposals.ndim == 2:
-            executed = proposals.astype(np.float32 if proposals.dtype == np.float32 else float)
-            for row in rows:
-                executed[row] = shield.holder.filter(self._memories[row], proposals[row])[0]
+            executed = shield.holder.filter_rows(self._memories, proposals, rows)
             self._require_finite(executed, rows)
             changed = np.zeros(len(executed), bool)
             changed[rows] = (executed != proposals).any(axis=1)[rows]
@@ -111,9 +116,11 @@ class Episodes:
             changed = executed != proposals
         self._executed = executed.copy()
         noted = rows[(changed | refused)[rows]]
-        columns = (refused, statuses, self._decisions, self._before, proposals, executed)
-        for fell_back, status, *fields in zip(*(column[noted].tolist() for column in columns), strict=True):
-            self.record.add((*explain(fell_back, status), *fields))
+        causes = 2 * statuses[noted] + refused[noted]
+        for cause in sorted(set(causes.tolist())):
+            alike = noted[causes == cause]
+            columns = [column[alike].tolist() for column in (self._decisions, self._before, proposals, executed)]
+            self.record.add_all(*explain(bool(cause % 2), cause // 2), columns)
         self._decisions[rows] += 1
         self.record.steps += len(rows)
         return executed, changed

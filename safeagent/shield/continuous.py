@@ -181,6 +181,18 @@ class Holder:
             changed = self._filter_on_flow(memory, inputs, single)
         return inputs.astype(_FLOAT32) if single else inputs, changed
 
+    def filter_rows(self, memories: Array, proposals: Array, rows: Array) -> Array:
+        """As `filter`, for these rows of a batch. The other rows come back as they are."""
+        inputs, single = np.array(proposals, float, order="C"), proposals.dtype == _FLOAT32
+        if inputs.shape != (len(memories), *self._shape):
+            raise ModelError(f"expected {len(memories)} rows of {self._shape[0]} inputs, and got {inputs.shape}.")
+        if self._core.time == "step":
+            segment.filter_rows_on_map(self._tables, self._setup, self._tape, memories, inputs, single, rows)
+        else:
+            for row in rows:
+                self._filter_on_flow(memories[row], inputs[row], single)
+        return inputs.astype(_FLOAT32) if single else inputs
+
 
 def _geometry(state: Variable) -> list[float]:
     """The error of a measurement, which is -1 if it is exact, and the seams."""

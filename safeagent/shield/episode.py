@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-import operator
 import warnings
+from collections.abc import Callable
 from fractions import Fraction
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from safeagent.model.errors import ModelError
 from safeagent.numeric.jit import inline, kernel
 from safeagent.shield import memory as m
 from safeagent.shield.kernels import WHOLE_ACTION, act, drive, look
+from safeagent.shield.machine import entry_point
 from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, Breach, Status
 from safeagent.shield.record import Event, OutsideRegion, Record, Violation
 
@@ -81,6 +83,12 @@ def report(shield: Shield, record: Record, code: int, step: int, before: Any, ex
     warnings.warn(f"{claim} See the shield's `record`.", RuntimeWarning, stacklevel=4)
 
 
+@cache
+def _entry_points() -> tuple[Callable[..., int], Callable[..., int]]:
+    tables, memory = np.empty(0, np.int64), np.empty(0)
+    return entry_point(_see, tables, memory, 0.0), entry_point(_begin, tables, memory, 0)
+
+
 class Episode:
     """Made by `Shield.start`. Call `filter` and `observe` in turn.
 
@@ -113,10 +121,11 @@ class Episode:
         self._allowed, self._state, self._inputs = (
             self._memory[entries.start : entries.stop] for entries in (layout.allowed, layout.state, layout.inputs)
         )
+        self._see, self._begin = _entry_points()
         self._shape, self._actions = self._state.shape, len(self._allowed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tables": None}
+        return vars(self) | dict.fromkeys(["_tables", "_see", "_begin"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -182,35 +191,35 @@ class Episode:
             raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
         if self._refused:
             self.shield.require_fallback(self._state, self._status)
-        if type(proposal) is Array and proposal.ndim:  # Spares the exception below, which takes 0.4 µs.
-            return self._filter_inputs(proposal)
-        try:
-            index = operator.index(proposal)
-        except TypeError:
-            if not isinstance(proposal, str):
-                return self._filter_inputs(proposal)
-            index = self.shield.index(proposal)
-        if not 0 <= index < self._actions:
-            self.shield.index(index)
-        action = self._executed = _begin(self._tables, self._memory, index)
-        self._started(action != index, index)
-        return action
-
-    def _filter_inputs(self, proposal: Any) -> Array:
-        inputs, changed = self.shield.holder.filter(self._memory, proposal)
-        self._executed = inputs.tolist()
-        self._started(changed, np.asarray(proposal).tolist() if changed or self._refused else None)
-        if changed:
-            require_finite(self.shield, self._executed, self._state)
-        return inputs
-
-    def _started(self, intervened: bool, proposal: Any) -> None:
-        self._waiting, self.intervened, self._before = True, intervened, self._state.tolist()
+        if type(proposal) is not int or not 0 <= proposal < self._actions:
+            proposal = self._read(proposal)
+        if type(proposal) is int:
+            result: Any = self._begin(self._tables, self._memory, proposal)
+            self._executed, changed = result, result != proposal
+        else:
+            result, changed = self.shield.holder.filter(self._memory, proposal)
+            self._executed = result.tolist()
+        self._waiting, self.intervened, self._before = True, changed, self._state.tolist()
+        if changed or self._refused:
+            self._note(proposal)
         self.record.steps += 1
-        if intervened or self._refused:
-            kind, reason = explain(self._refused, self._status)
-            self.record.add((kind, reason, self._decisions, self._before, proposal, self._executed))
         self._decisions += 1
+        return result
+
+    def _read(self, proposal: Any) -> Any:
+        """The index of an action. Anything else is left to be read as inputs."""
+        if type(proposal) is Array:
+            if proposal.ndim:
+                return proposal
+            proposal = proposal[()]
+        return self.shield.index(proposal) if isinstance(proposal, (int, np.integer, str)) else proposal
+
+    def _note(self, proposal: Any) -> None:
+        if type(proposal) is not int:
+            require_finite(self.shield, self._executed, self._state)
+            proposal = np.asarray(proposal).tolist()
+        kind, reason = explain(self._refused, self._status)
+        self.record.add((kind, reason, self._decisions, self._before, proposal, self._executed))
 
     def observe(self, state: Any, samples: int | None = None) -> None:
         """Take the state at the end of the action, or after this many of its samples, and run the monitor.
@@ -224,7 +233,7 @@ class Episode:
             self._memory[m.COIN] = self._rng.random()
         if samples is not None and not samples >= 1:
             raise ModelError(f"samples={samples}: give the number of samples since the last state, at least 1.")
-        code = _see(self._tables, self._memory, WHOLE_ACTION if samples is None else float(samples))
+        code = self._see(self._tables, self._memory, samples or WHOLE_ACTION)
         self._waiting, self._status = False, code
         if code >= OUTSIDE or self._refused:
             self._trouble(code)

@@ -1,6 +1,7 @@
 """What a shield did and saw: its two errors, its counts and its log."""
 
 from collections import Counter, deque
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 
@@ -53,6 +54,11 @@ class Record:
         """Take the fields of an Event. A plain tuple is several times quicker to make."""
         self._counts[event[:2]] += 1
         self._events.append(event)
+
+    def add_all(self, kind: str, reason: str, columns: list[list[Any]]) -> None:
+        """Take events of one kind and reason, with a list for each further field."""
+        self._counts[kind, reason] += len(columns[0])
+        self._events.extend(zip(repeat(kind), repeat(reason), *columns))
 
     @property
     def log(self) -> list[Event]:

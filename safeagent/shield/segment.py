@@ -95,8 +95,10 @@ def lay(tables: Array, setup: Setup, memory: Array, single: bool, line: Array, b
     for k in range(states):
         x = memory[ALLOWED + tables[ACTIONS] + k]
         radius = _radius(setup, memory, k, abs(x)) if setup.geometry[k, SENSOR] >= 0 else 0.0
-        store(box, 2 * k, x - radius)
-        store(box, 2 * k + 1, x + radius)
+        first, last = setup.geometry[k, SEAM_LOW], setup.geometry[k, SEAM_HIGH]
+        across = radius > 2.0**-30 and (x - radius < first or x + radius > last)  # And by more than rounding.
+        store(box, 2 * k, first if across else x - radius)
+        store(box, 2 * k + 1, last if across else x + radius)
     for k in range(count):
         near, far, low = line[NEAR, k], line[FAR, k], 2 * (states + k) * LANES
         for lane in range(LANES):
@@ -228,3 +230,11 @@ def filter_on_map(tables: Array, setup: Setup, tape: Tape, memory: Array, inputs
             if not choose(tables, setup, memory, lanes, line):
                 break
     return finish(tables, setup, memory, action, proposal, single, line, inputs)
+
+
+@kernel
+def filter_rows_on_map(
+    tables: Array, setup: Setup, tape: Tape, memories: Array, inputs: Array, single: bool, rows: Array
+) -> None:
+    for row in rows:
+        filter_on_map(tables, setup, tape, memories[row], inputs[row], single)

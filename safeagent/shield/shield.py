@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property, lru_cache
-from numbers import Integral, Real
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -139,7 +139,7 @@ class Shield:
         """The index of an action given by name or by index."""
         if isinstance(action, str) and action in self.actions:
             return self.actions.index(action)
-        if isinstance(action, Integral) and 0 <= int(action) < len(self.actions):
+        if isinstance(action, (int, np.integer)) and 0 <= int(action) < len(self.actions):
             return int(action)
         raise ModelError(f"there is no action {action!r}. {suggest(str(action), self.actions)}")
 
