@@ -90,9 +90,9 @@ def test_a_delayed_input_arrives_late():
 
 def test_a_row_does_not_depend_on_its_lane_or_its_batch():
     core, rng = sa.load("pendulum-noisy-descending").core, np.random.default_rng(0)
-    simulator, states, actions = Simulator(core), sim.scatter(core.states, rng, 37), rng.integers(3, size=37)
+    simulator, states, actions = Simulator(core, rows=1), sim.scatter(core.states, rng, 37), rng.integers(3, size=37)
     seeds = np.arange(37, dtype=np.uint64)
-    together = simulator.run(states, actions, seeds=seeds, samples=400)
+    together = Simulator(core, rows=37).run(states, actions, seeds=seeds, samples=400)
     assert len(set(together.samples)) > 1
     for row in range(37):
         seed = np.array([row], np.uint64)

@@ -103,14 +103,17 @@ def scatter(variables: tuple[Variable, ...], rng: np.random.Generator, n: int) -
 
 
 class Simulator:
-    """Compiled simulation of a core model. Flows use classical Runge-Kutta, `substeps` times in each sample."""
+    """Compiled simulation of a core model. Flows use classical Runge-Kutta, `substeps` times in each sample.
 
-    def __init__(self, core: Core) -> None:
+    `rows`, the usual size of a batch, chooses how many lanes run at once. It changes no result.
+    """
+
+    def __init__(self, core: Core, rows: int | None = None) -> None:
         if not core.dynamics or not core.actions:
             raise ModelError("there is nothing to simulate. Add [flow] or [step], and [actions] to set the inputs.")
-        self.core = core
+        self.core, self._rows = core, rows
         self.uncertain = (*core.disturbances, *core.noises)
-        self._code, self.lanes = write_simulator(core)
+        self._code, self.lanes = write_simulator(core, rows)
 
     @cached_property
     def handle(self) -> tuple[int, int, int]:
@@ -198,7 +201,7 @@ class Simulator:
         return np.where(np.isfinite(errors), errors, np.inf)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Simulator, (self.core,)
+        return Simulator, (self.core, self._rows)
 
 
 def _resolved(errors: Array, finer: Array, samples: int) -> bool:

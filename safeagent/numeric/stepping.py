@@ -24,19 +24,21 @@ _PARAMETERS = (
     "i64 %n, i64 %samples, i64 %substeps"
 )
 _ACTION, _HOLDING = g.var("the action", True), g.var("the task", True)  # No user's name has a space.
-_SMALL = 200  # Below this many nodes a sample waits on latency, which a second register of lanes hides.
+_SMALL = 200  # Below this many nodes a sample waits on latency, which more registers of lanes hide.
 
 
-def write_simulator(core: Core) -> tuple[MachineCode, int]:
-    """The code, and how many lanes it runs at once."""
+def write_simulator(core: Core, rows: int | None) -> tuple[MachineCode, int]:
+    """The code, and how many lanes it runs at once. That suits batches of `rows`."""
     unread: Any = dict.fromkeys(("name", "samples", "candidates", "claims", "heuristic", "definitions"))
-    return _write(replace(core, **unread))
+    size = len(g.order([*core.dynamics, *(u for action in core.actions for u in action.law)], lambda n: n.constant))
+    wanted = 2 if rows is None else rows / register_lanes()
+    registers = 1 if size >= _SMALL or wanted <= 1 else 2 if wanted <= 2 else 4
+    return _write(replace(core, **unread), registers * register_lanes())
 
 
 @lru_cache(maxsize=16)
-def _write(core: Core) -> tuple[MachineCode, int]:
-    size = len(g.order([*core.dynamics, *(u for action in core.actions for u in action.law)], lambda n: n.constant))
-    code = Code(_PARAMETERS, register_lanes() * (2 if size < _SMALL else 1))
+def _write(core: Core, width: int) -> tuple[MachineCode, int]:
+    code = Code(_PARAMETERS, width)
     with code.rows("%n") as rows:
         _Lanes(core, code, rows).run()
     return code.finish(), code.width

@@ -25,6 +25,7 @@ from safeagent.shield.shield import Shield
 Array = np.ndarray
 Estimate = Callable[[Array], Array]  # A number for each row.
 
+_BATCH = 1024
 _ROUND = 2_000_000  # The most integration steps asked for at once, so that the limits are looked at often.
 
 
@@ -124,9 +125,9 @@ class ModelSpace(Space):
             raise ModelError("search needs a goal to plan for. Add task.goal.")
         self.formulation, self.shield, self.prunes = formulation, shield, prunes and shield is not None
         self.core = core = core if only is None else replace(core, actions=(core.actions[only],))
-        self.simulator, self._states = Simulator(core), len(core.states)
+        self.simulator, self._states = Simulator(core, _BATCH), len(core.states)
         steps = len(core.actions) * core.samples * self.simulator.substeps
-        self.batch = max(1, min(1024, _ROUND // steps))
+        self.batch = max(1, min(_BATCH, _ROUND // steps))
         size = len(g.order(core.dynamics))
         self.work_per_expansion = steps * (4 + size / 3) + 150 * len(core.actions)  # In about nanoseconds.
         freedom = shield.freedom if shield and prunes else None
