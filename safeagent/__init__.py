@@ -44,6 +44,8 @@ _HOMES = {
     "LearningShield": "shield.ll_shield",
     "train_neural": "training",
     "NeuralController": "agents.neural.controller",
+    "FiniteProblem": "agents.finite",
+    "Stopped": "training",
     "load": "loading",
     "ModelError": "model.errors",
     "Formulation": "model.formulation",

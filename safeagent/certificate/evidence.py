@@ -71,7 +71,6 @@ class Cells:
     # and `after` (cells, actions) is the highest rank an action that keeps can end in, with 0 for the goal.
     rank: Integers | None = None
     after: Integers | None = None
-    longest: Integers | None = None  # With a table and require = "all": what every action lowers, if not the rank.
     axes: Doubles | None = None
 
 
@@ -87,6 +86,7 @@ class TaskProof:
     top: Exact | None = None  # L <= top on every start outside the goal. None if L is unbounded there.
     lemmas: dict[str, Proof] = field(default_factory=dict)
     ruled: tuple[int, ...] = ()  # Actions that lemmas prove on the whole region. The cells prove the others.
+    shards: int = 1  # Into how many pieces a cell is cut, with its margin, along each axis that has one.
     substeps: int = 1  # Validated steps for each sample of a flow.
     parts: tuple[int, ...] = ()  # Into how many pieces the range of each disturbance is cut.
 
@@ -122,6 +122,9 @@ class Certificate:
     tasks: tuple[TaskProof, ...] = ()
     # With Gaussian noise the tasks are proved for draws within this many deviations, so they hold only by chance.
     deviations: Exact | None = None
+    # Beside a table: the proof of the formulation's own Lyapunov function. That one then answers for require = "all",
+    # and the table counts the best actions.
+    own: tuple[TaskProof, ...] = ()
 
     @property
     def delta(self) -> Fraction | None:

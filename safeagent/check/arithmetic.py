@@ -142,6 +142,8 @@ def _function(op: str, n: int, x: Form) -> tuple[Any, ...]:
         a, b = np.minimum(a, 705), np.maximum(b, -705)
     (a_low, a_high), (b_low, b_high) = _values(op, n, a), _values(op, n, b)
     low, high, across = np.minimum(a_low, b_low), np.maximum(a_high, b_high), (a < 0) & (b > 0)
+    if op in ("exp", "log", "sqrt", "tanh", "atan", "asin", "floor"):  # These increase.
+        low, high = a_low, b_high
     bend: Any = (-np.inf, np.inf)  # Bounds on f''. Only their parts below and above zero matter.
     if op in ("sin", "cos"):
         turns = np.array([a, b]) / (2 * np.pi) + (op == "cos") / 4

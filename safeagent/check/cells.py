@@ -62,7 +62,7 @@ def step_roots(
     core: Core, task: Task, view: Frame, axes: np.ndarray | None, level: Fraction | None, delta: Fraction | None
 ) -> list[Expr]:
     """For each action of a one-step map, four roots: keeps, descends, enters the goal, and the change in L."""
-    roots, (L, change) = [], (g.var("value of L"), g.var("change in L"))
+    L, change, roots = g.var("value of L"), g.var("change in L"), []
     for action in core.actions:
         steps = [y - x for x, y in zip(core.symbols, near_seams(core, o.successor(core, action)), strict=True)]
         if axes is not None:
@@ -71,8 +71,18 @@ def step_roots(
             )
         moved = difference(view.lyapunov, {z.symbol: dz for z, dz in zip(view.variables, steps, strict=True)})
         conditions = near_seams(core, [*o.step_conditions(core, task, action, level, delta, L, change)])
-        roots += g.substitute([*conditions, change], view.back | {L: view.lyapunov, change: moved})
+        found = g.substitute([*conditions, change], view.back | {L: view.lyapunov, change: moved})
+        roots += _lifted(o.assume(g.conjuncts(view.need), found), 3)
     return roots
+
+
+def _lifted(roots: list[Expr], depth: int) -> list[Expr]:
+    """`roots` with the outermost switches on top, so that each side is judged by itself and not blurred together."""
+    switches = [node.args[0] for node in g.order(roots, lambda node: node.op == "ite") if node.op == "ite"]
+    if not depth or not switches:
+        return roots
+    yes, no = (_lifted(g.substitute(roots, {switches[0]: truth}), depth - 1) for truth in (g.TRUE, g.FALSE))
+    return [g.ite(switches[0], a, b) for a, b in zip(yes, no, strict=True)]
 
 
 def never_above(core: Core, L: Expr, c: float) -> bool:
@@ -90,6 +100,22 @@ def with_margin(
     least, most = np.array([(-np.inf, np.inf) if v.periodic else v.box for v in variables]).T
     low, high = np.where(slack > 0, down(low - slack), low), np.where(slack > 0, up(high + slack), high)
     return np.clip(low, least, most), np.clip(high, least, most)
+
+
+def shards_of(
+    slack: np.ndarray, count: int, low: np.ndarray, high: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pieces that cover each box. However small a cell is, its margin is not, so this is the way to tighten it."""
+    require(count > 0 and count ** int((slack > 0).sum()) <= MAX_PARTS, "the cells are cut into too many shards")
+    with np.errstate(invalid="ignore"):
+        cuts = [
+            low,
+            *(np.clip(np.nan_to_num(low + (high - low) * k / count), low, high) for k in range(1, count)),
+            high,
+        ]
+    for picks in itertools.product(*(range(count if margin > 0 else 1) for margin in slack)):
+        ends = [(cuts[k][:, i], cuts[k + 1 if slack[i] > 0 else -1][:, i]) for i, k in enumerate(picks)]
+        yield np.column_stack([end[0] for end in ends]), np.column_stack([end[1] for end in ends])
 
 
 def pieces_of(disturbances: Sequence[Variable], parts: Sequence[int]) -> list[np.ndarray]:
@@ -225,4 +251,5 @@ def jobs_for(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Varia
             cells=replace(cells, tree=cells.tree.whole(low[0], high[0]), **rows),
             lemmas=dict.fromkeys(proof.lemmas),
         )
-        yield partial(_check_rows, core, task, piece, disturbances, low[part], high[part])
+        for shard in shards_of(cells.slack, proof.shards, low[part], high[part]):
+            yield partial(_check_rows, core, task, piece, disturbances, *shard)

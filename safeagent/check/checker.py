@@ -1,7 +1,7 @@
 """Confirm a certificate."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +55,10 @@ def check_certificate(
             trusted.append(f"z3: {label}")
     disturbances = bounded_noise(core, certificate.deviations)
     if core.tasks and [proof.method for proof in certificate.tasks] == ["table"]:
+        if certificate.own:
+            own = replace(certificate, tasks=certificate.own, own=())
+            trusted += [step for step in check_certificate(own, workers=workers).trusted if step not in trusted]
+            core = replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
         add("task", table.jobs_for(core, certificate.tasks[0], disturbances))
     else:
         methods = [proof.method for proof in certificate.tasks]

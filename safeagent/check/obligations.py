@@ -34,8 +34,10 @@ def assume(facts: Sequence[Expr], predicates: Sequence[Expr]) -> list[Expr]:
     known = {}
     for fact in filter(g.is_atom, facts):
         known |= {fact: TRUE, g.le(fact.args[0]): TRUE, g.negate(fact): g.FALSE, g.lt(-fact.args[0]): g.FALSE}
-    settled = {atom: known.get(atom) or decide(atom) for atom in g.atoms(*predicates)}
-    return g.fold(predicates, lambda node, args: settled.get(node) or g.build(node.op, None, args), g.is_atom)
+    predicates = g.substitute(predicates, known)
+    return g.substitute(
+        predicates, {node: decide(node) for node in g.order(predicates) if node.constant and g.is_atom(node)}
+    )
 
 
 def obligation(variables: Sequence[Variable], given: Sequence[Expr], show: Expr) -> Obligation:
@@ -77,7 +79,8 @@ def region(core: Core, task: Task, level: Fraction | None) -> Expr:
 
 def in_need(core: Core, task: Task, level: Fraction | None) -> Expr:
     """The certified states that need an action."""
-    return g.all_of(region(core, task, level), task.where, g.negate(task.goal or g.FALSE))
+    inside = region(core, task, level)
+    return g.all_of(inside, *assume(g.conjuncts(inside), [task.where, g.negate(task.goal or g.FALSE)]))
 
 
 def starts_of(core: Core, task: Task) -> tuple[Start, ...]:
@@ -141,8 +144,7 @@ def step_conditions(
         below = g.le(change + task.decay * L)  # L >= 0 is a side condition.
     keeps = g.all_of(admissible, g.any_of(enters, below))
     descends = keeps if delta is None else g.all_of(admissible, g.any_of(enters, g.le(change, -delta)))
-    facts = [*g.conjuncts(g.all_of(core.in_range, task.safe))]
-    return Step(*assume(facts, [keeps, descends, enters]))
+    return Step(keeps, descends, enters)
 
 
 def change_of(core: Core, task: Task, action: Action) -> Expr:

@@ -237,7 +237,10 @@ def ite(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     if condition is TRUE or condition is FALSE or then is otherwise:
         return otherwise if condition is FALSE else then
     if then.op in PREDICATES:
-        return any_of(all_of(condition, then), all_of(negate(condition), otherwise))
+        if FALSE in (then, otherwise):
+            return all_of(condition, then) if otherwise is FALSE else all_of(negate(condition), otherwise)
+        # In this form, a box that leaves the condition undecided still satisfies it if both sides hold.
+        return all_of(implies(condition, then), any_of(condition, otherwise))
     return _node("ite", (condition, then, otherwise), integer=then.integer and otherwise.integer)
 
 

@@ -17,7 +17,7 @@ from safeagent.model.functions import BUILT_IN, Term, compare, decide, divide, r
 from safeagent.model.graph import TRUE, Expr
 
 MAX_LENGTH = 200_000
-MAX_CALLS = 20_000
+MAX_CALLS = 8_000
 MAX_DECIMAL_EXPONENT = 2_000
 
 _SYNTAX = {"if", "else", "and", "or", "not", "True", "False"}

@@ -61,6 +61,7 @@ class Outcome(NamedTuple):
     end_high: np.ndarray
     deepest: np.ndarray  # The least change in L at any sample.
     work: int
+    pieces: np.ndarray  # If asked for, (boxes, MAX_PIECES, states, 2): the boxes whose hull is the end. NaN for none.
 
 
 class Flow:
@@ -97,7 +98,9 @@ class Flow:
             self._record([stage.require, stage.gain, *parts]), np.array(stage.targets, np.int64), guards, values, labels
         )
 
-    def push(self, low: np.ndarray, high: np.ndarray, disturbances: np.ndarray | None = None) -> Outcome:
+    def push(
+        self, low: np.ndarray, high: np.ndarray, disturbances: np.ndarray | None = None, pieces: bool = False
+    ) -> Outcome:
         """Run the action from each box, given as (boxes, states).
 
         `disturbances` is (constants then loose ones, 2), and narrows their ranges for this call.
@@ -112,6 +115,7 @@ class Flow:
         if low.shape != high.shape or low.shape[1] != len(self._inputs):
             raise ValueError(f"each box needs {program.states} coordinates")
         step, substeps = float(program.period / Fraction(self.substeps)), self.substeps if program.field else 0
+        ends = np.full((len(low), MAX_PIECES * pieces, program.states, 2), np.nan)
         found = _push(
             self._shape,
             self._law,
@@ -124,11 +128,12 @@ class Flow:
             np.array(program.fine),
             low,
             high,
+            ends,
         )
         work, found = int(found[STEPS, ::LANES].sum()) * LANES * self.cost // program.samples, found[:, : len(low)]
         return Outcome(
             found[FAILED] == 0, found[DOOMED] > 0, found[TOUCHED] > 0, found[CHANGE_LOW], found[CHANGE_HIGH],
-            found[AFTER_LOW], found[AFTER_HIGH], found[END::2].T, found[END + 1 :: 2].T, found[DEEPEST], work,
+            found[AFTER_LOW], found[AFTER_HIGH], found[END::2].T, found[END + 1 :: 2].T, found[DEEPEST], work, ends,
         )  # fmt: skip
 
 
@@ -354,7 +359,7 @@ def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, resul
 @kernel
 def _push(
     shape: Layout, law: _Stage, field: Tape, jump: _Stage, tests: Tape, h: float, substeps: int, samples: int,
-    fine: np.ndarray, low: np.ndarray, high: np.ndarray,
+    fine: np.ndarray, low: np.ndarray, high: np.ndarray, ends: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
     blocks, fields, size = -(-len(low) // LANES), END + 2 * shape.states, shape.rows * LANES
     found, result = np.empty((fields, blocks * LANES)), np.empty(fields * LANES)
@@ -394,4 +399,8 @@ def _push(
                 break
         for k in range(fields):
             store(found, k * blocks + block, load(result, k))
+        for slot in range(min(used, ends.shape[1])):
+            for lane in range(min(LANES, len(low) - block * LANES)):
+                for k in range(2 * shape.states if bank[(slot * shape.rows + shape.alive) * LANES + lane] > 0 else 0):
+                    ends[block * LANES + lane, slot, k // 2, k % 2] = bank[(slot * shape.rows + k) * LANES + lane]
     return found

@@ -8,7 +8,7 @@ import numpy as np
 
 from safeagent.certificate import Cells
 from safeagent.certificate.evidence import single_above
-from safeagent.check.cells import offered, with_margin
+from safeagent.check.cells import offered
 from safeagent.model import graph as g
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.lanes import LANES
@@ -21,6 +21,7 @@ from safeagent.prove.verdict import Boxes
 
 _PROBES = 32
 _GENEROSITY = 600 * MILLISECOND  # Work spent on actions that the proof does not need.
+_PATIENT = 1500 * MILLISECOND  # After this much work, delta gives way.
 _MOST_OPTIONAL = 2**16
 
 
@@ -39,8 +40,8 @@ def _coarse(values: np.ndarray) -> np.ndarray:
 
 def _judge(judge: Judge, enough: float | None, low: np.ndarray, high: np.ndarray) -> Rows:
     """Columns past the coordinates say which actions are wanted, so that they are shared out with their boxes."""
-    view, n = judge.setting.frame, len(judge.setting.frame.variables)
-    return judge(*with_margin(view.variables, view.slack, low[:, :n], high), wanted=low[:, n:] > 0, enough=enough)
+    n = high.shape[1]
+    return judge.of_cells(low[:, :n], high, low[:, n:] > 0, enough)
 
 
 class CellSearch:
@@ -49,7 +50,7 @@ class CellSearch:
     def __init__(self, setting: Setting, certain: Fraction | None, effort: Effort, shrink: bool = False) -> None:
         self.setting, self.certain, self.effort, self.shrink = setting, certain, effort, shrink
         self.judge, self.frontier = Judge(setting), Frontier(setting.frame.variables)
-        self.spent, self._optional, self._strikes, self._relaxed = 0.0, 0.0, 0, 1500 * MILLISECOND
+        self.spent, self._optional, self._strikes, self._relaxed = 0.0, 0.0, 0, _PATIENT
         self._leaves: list[tuple[np.ndarray, ...]] = []
         self._wanted = np.ones((1, len(setting.core.actions)), bool)
         self._open, self._cost = np.ones(1, bool), 0.0
@@ -146,9 +147,21 @@ class CellSearch:
             self.seen = min(self.seen, drop[~failing].min(initial=np.inf))
             target = min(0.6 * self.seen, float(setting.delta))
             if self.spent > self._relaxed and (survey.needed_drop(setting, rows)[open_] > 0).mean() > 0.05:
-                target, self._relaxed = target / 2, 2 * self.spent  # A smaller delta is better than none.
+                target, self._relaxed = (
+                    target / (2 if self.spent < 2 * _PATIENT else 4),
+                    2 * self.spent,
+                )  # A smaller delta is better than none.
             if target < setting.delta and setting.delta > setting.task.min_drop:
                 self._change(delta=survey.short_delta(target, setting))
+        sharp = (
+            self.judge(points, points) if any(s.sensor for s in setting.core.states) and setting.shards < 4 else None
+        )
+        if (
+            sharp is not None
+            and (drop < survey.needed_drop(setting, sharp) / 8)[sharp.needed].sum() > len(points) / 4
+            and survey.finer(setting)
+        ):
+            raise Blurred
         if not failing.any():
             self._strikes = 0
         elif self.shrink:
@@ -164,7 +177,7 @@ class CellSearch:
                 raise Blurred
 
     def _measure(self, points: np.ndarray) -> tuple[Rows, np.ndarray]:
-        found = self.judge(points, points)
+        found = self.judge.of_cells(points, points)
         self.spent += found.work.sum()
         return found, np.where(found.needed, survey.needed_drop(self.setting, found), np.inf)
 

@@ -17,6 +17,7 @@ from safeagent.model.program import near_seams, program
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
+from safeagent.prove import sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Setting:
     level: Fraction | None
     delta: Fraction | None = None
     axes: np.ndarray | None = None
+    shards: int = 1
     substeps: int = 1
     parts: tuple[int, ...] = ()
     ruled: tuple[int, ...] = ()
@@ -61,6 +63,21 @@ class Rows(NamedTuple):
     @staticmethod
     def joined(parts: Sequence["Rows"]) -> "Rows":
         return parts[0] if len(parts) == 1 else Rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @staticmethod
+    def shared(shards: Sequence["Rows"]) -> "Rows":
+        """What holds on all shards of each box that need an action."""
+        if len(shards) == 1:
+            return shards[0]
+        each = Rows(*map(np.array, zip(*shards, strict=True)))
+        needed, where = each.needed.any(0), each.needed[..., None]
+        return Rows(
+            needed, each.offered.all(0, where=where), each.withheld.all(0, where=where),
+            each.keeps.all(0, where=where) & needed[:, None], each.enough.all(0, where=where),
+            each.least.min(0, where=where, initial=np.inf), each.most.max(0, where=where, initial=-np.inf),
+            each.doomed.any(0, where=where), each.best.min(0, where=where, initial=np.inf),
+            each.value.min(0), each.blame.sum(0), each.work.sum(0),
+        )  # fmt: skip
 
 
 class Judge:
@@ -128,6 +145,36 @@ class Judge:
         rows.keeps[~needed] = False
         return rows
 
+    def of_cells(
+        self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray | None = None, enough: float | None = None
+    ) -> Rows:
+        """The rows of these boxes with their margins, which is what a shield needs."""
+        view = self.setting.frame
+        shards = cells.shards_of(
+            view.slack, self.setting.shards, *cells.with_margin(view.variables, view.slack, low, high)
+        )
+        return Rows.shared([self(*shard, wanted=wanted, enough=enough) for shard in shards])
+
+    @cached_property
+    def _gains(self) -> np.ndarray:
+        """How far a change in each state moves the end of an action, measured by the ranges. This guides the cuts."""
+        core = self.setting.core
+        widths = np.array([s.box[1] - s.box[0] for s in core.states])
+        scale = np.where(np.isfinite(widths) & (widths > 0), widths, 1.0)
+        still = np.array(
+            [f is (x if core.time == "step" else g.ZERO) for x, f in zip(core.symbols, core.dynamics, strict=True)]
+        )
+        if not still.any():
+            return 1 / scale
+        # A state that never moves, such as a parameter, matters only through the others.
+        points, n = sampling.sample(core.states, self.setting.frame.need, 16), len(scale)
+        moved = (points[:, None] + 1e-6 * np.vstack([np.zeros(n), np.diag(scale)])).reshape(-1, n)
+        flow, rest = self._flows[min(self._flows)], self._pieces[0].mean(1, keepdims=True).repeat(2, 1)
+        ends = flow.push(moved, moved, rest).end_low.reshape(-1, n + 1, n)
+        effects = (abs(ends[:, 1:] - ends[:, :1]) / scale / 1e-6)[..., ~still].max(2, initial=0)
+        effects = effects[np.isfinite(effects).all(1)]
+        return np.where(still, np.clip(2 * np.median(effects, 0), 1 / 128, 1) if len(effects) else 1, 1) / scale
+
     def _by_enclosure(
         self, rows: Rows, chosen: np.ndarray, low: np.ndarray, high: np.ndarray, rest: np.ndarray
     ) -> None:
@@ -178,5 +225,6 @@ class Judge:
             rows.doomed[chosen, a] |= (found.doomed & ~found.touched) | (ended & (found.after_low > c))
             rows.best[chosen, a] = np.minimum(rows.best[chosen, a], np.where(ended, -found.change_low, np.inf))
             rows.work[chosen] += found.work / len(chosen)
+            rows.blame[chosen] = (high - low)[chosen] * self._gains
             if enough is not None:  # This box will be cut whatever the other actions do.
                 wanted[chosen[~(rows.keeps[chosen, a] & (-change >= enough))]] = False

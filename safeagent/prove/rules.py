@@ -44,11 +44,12 @@ def present_drops(setting: Setting, points: np.ndarray) -> np.ndarray:
 class Rules:
     """The actions proved so far, their lemmas, and the states at which a rule failed."""
 
-    def __init__(self, setting: Setting, effort: Effort, points: np.ndarray) -> None:
-        self.setting, self.effort, self._points = setting, effort, points
+    def __init__(
+        self, setting: Setting, effort: Effort, points: np.ndarray, attempts: dict[Obligation, Attempt]
+    ) -> None:
+        self.setting, self.effort, self._points, self._attempts = setting, effort, points, attempts
         self.lemmas: dict[str, Proof] = {}
         self.suspects: list[dict[g.Expr, Fraction]] = []
-        self._attempts: dict[Obligation, Attempt] = {}
 
     def _decide(self, ob: Obligation, work: float) -> Proof | Counterexample | None:
         if ob not in self._attempts:
@@ -92,13 +93,20 @@ class Rules:
         if task.goal is not None:
             least = {a: self._least_drop(a) for a in actions}
             actions = [a for a in actions if least[a] >= float(task.min_drop) * (1 - 1e-9)]
+            if task.require == "all" and len(actions) < len(least):
+                return False
             first = min((least[a] for a in actions), default=0.0)
             # A map often drops by exactly its least; a rate is bounded more cheaply with room to spare.
             shares = (1.0, 0.6, 0.1, 1e-2, 1e-4, 0) if setting.one_step else (0.6, 0.1, 1e-2, 1e-4, 0)
+            shares = shares[:2] if setting.core.noises else shares  # Less noise is the better cure.
             deltas = list(dict.fromkeys(short_delta(share * first, setting) for share in shares))
         for delta in deltas if actions else ():
             share = 0.02 if setting.one_step and delta is deltas[0] and len(deltas) > 1 else 1
-            results = {a: self._prove(a, delta, work * share) for a in actions}
+            results: dict[int, dict[str, Proof] | str] = {}
+            for a in actions:
+                results[a] = self._prove(a, delta, work * share)
+                if task.require == "all" and isinstance(results[a], str):
+                    break
             ruled = tuple(a for a, result in results.items() if not isinstance(result, str))
             offered = offered_by(setting.core, task, setting.level, ruled)
             cover = self._decide(offered, work) if ruled else None

@@ -155,5 +155,8 @@ def finer(setting: Setting) -> Setting | None:
     substeps = setting.substeps if setting.core.time == "step" else min(4 * setting.substeps, _MOST_SUBSTEPS)
     if substeps * setting.core.samples > 20_000:
         substeps = setting.substeps
+    measured = sum(state.sensor > 0 for state in setting.core.states)
+    if measured and (2 * setting.shards) ** measured <= 64:
+        return replace(setting, shards=2 * setting.shards)
     changed = substeps > setting.substeps or np.prod(parts) > np.prod(setting.parts)
     return replace(setting, parts=parts, substeps=substeps) if changed else None

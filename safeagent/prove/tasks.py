@@ -59,6 +59,7 @@ class TaskProver:
         self.starts = o.starts_of(core, task)
         self._aside = replace(effort, method="auto")
         self._sides: dict[Obligation, Proof] = {}
+        self._attempts: dict[Obligation, Attempt] = {}
         if self.starts and all(is_empty(Obligation(s.ranges, (s.condition,), g.FALSE), effort) for s in self.starts):
             what = "no state is safe" if task.starts is None else "no state in range satisfies it"
             raise ModelError(f"task.start: there is no start, since {what}. Check the conditions and the ranges.")
@@ -141,7 +142,7 @@ class TaskProver:
         core, task, method = self.core, self.task, self.effort.method
         points = survey.Survey(setting, 512 if setting.one_step else 96)
         everything, bounded = range(len(core.actions)), all(np.isfinite(s.box).all() for s in core.states)
-        rules = Rules(setting, self.effort, points.points)
+        rules = Rules(setting, self.effort, points.points, self._attempts)
         by_cells = can_integrate(core) and method not in ("algebra", "z3") and (setting.one_step or task.decay is None)
         by_rules = (setting.one_step or core.time == "continuous") and method != "flow"
         rules_first = core.time == "continuous" or len(core.states) > 4 or not bounded or task.decay is not None
@@ -149,6 +150,8 @@ class TaskProver:
             if rules.attempt(everything, (500 if by_cells else 20_000) * MILLISECOND):
                 return self._with_rules(rules, points, by_cells)
             self._estimate(points, replace(setting, delta=task.min_drop), present_drops(setting, points.points))
+            if core.noises and core.time == "continuous" and len(core.states) > 4:
+                raise Undecided(*TOO_NOISY)
         if not can_integrate(core) or not (by_cells or task.decay):
             raise Undecided(
                 "No pointwise rule proves it, and cells are not available for this model or this method.",
@@ -232,7 +235,7 @@ class TaskProver:
     def _proof(self, setting: Setting, cells: Cells, lemmas: dict[str, Proof]) -> TaskProof:
         return TaskProof(
             "map" if setting.one_step else "flow", cells, self.level, setting.delta, lemmas=lemmas, ruled=setting.ruled,
-            substeps=setting.substeps, parts=setting.parts,
+            shards=setting.shards, substeps=setting.substeps, parts=setting.parts,
         )  # fmt: skip
 
     def _estimate(self, points: survey.Survey, setting: Setting, works: np.ndarray) -> None:
@@ -245,5 +248,6 @@ class TaskProver:
             unlimited = replace(setting, task=replace(self.task, level=None), level=None)
             points = survey.Survey(unlimited, 512 if setting.one_step else 64).points
             rows = Judge(unlimited)(points, points)
-            failing = survey.needed_drop(unlimited, rows) < float(self.task.min_drop)
+            fails = rows.doomed | (rows.best < float(self.task.min_drop))
+            failing = (fails | rows.withheld).all(1) | (fails.any(1) & (self.task.require == "all"))
             self.findings.largest_level = float(rows.value[failing].min()) if failing.any() else None

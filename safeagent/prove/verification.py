@@ -108,9 +108,11 @@ def _certificate(formulation: Formulation, effort: Effort, findings: Findings, p
         _claim(core, claim, attempt, 200 * MILLISECOND)
     try:
         tasks, deviations = prove(core, effort, findings)
-    finally:
-        if not effort.stuck:
-            proofs = [_claim(core, claim, attempt, None) for claim, attempt in attempts]
+    except Undecided:
+        for claim, attempt in attempts:
+            _claim(core, claim, attempt, None)
+        raise
+    proofs = [_claim(core, claim, attempt, None) for claim, attempt in attempts]
     for (claim, attempt), proof in zip(attempts, proofs, strict=True):
         if proof is None:
             raise Undecided(f"The claim {claim.name!r} was not decided.", TIGHT, attempt.undecided())

@@ -48,7 +48,7 @@ def promises(certificate: Certificate) -> list[str]:
     task, proof = core.tasks[0], certificate.tasks[0]
     region = "the safe states in range" + ("" if proof.level is None else f" with L <= {float(proof.level):.7g}")
     region = "the cells of a table" if proof.method == "table" else region
-    who = "every action" if task.require == "all" else "some action"
+    who = "every action" if task.require == "all" and not certificate.own else "some action"
     chance = chance_of(certificate)
     if chance is not None:
         lines.append(

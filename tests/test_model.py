@@ -1,0 +1,249 @@
+"""The file format, the parser and the sympy front end."""
+
+import math
+import pickle
+import random
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import sympy as sp
+
+import safeagent as sa
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.parse import Scope
+from tests import reference
+from tests.conftest import CASES
+
+PD = (CASES / "pd-100-hz.toml").read_text()
+x, y = g.var("x"), g.var("y")
+
+
+def read(text, **definitions):
+    return Scope({"x": x, "y": y}, definitions).term(text)
+
+
+def at(text, a, b=0):
+    term, point = read(text), {x: Fraction(a), y: Fraction(b)}
+    return exact.bounds(term.value, point)[0] if exact.holds(term.defined, point) else None
+
+
+def saved(tmp_path, text, name="model.toml"):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("x % 3", "x % -3", "x // 2", "2 ** -x", "-x ** 2", "x ** 3 ** 2 / 1e9", "abs(x) ** 1.5", "abs(x) ** (1 / 3)"),
+        *("ceil(x) + floor(y)", "atan2(y, x)", "atan2(x, y)", "tan(x)", "acos(x / 9)", "asin(x / 9)", "max(x, y, 1)"),
+        *(
+            "x if -1 < y <= x else 7",
+            "(x > 0) + 2 * (y != 0)",
+            "1 if not x > 0 or y == 0 and x < 3 else 0",
+            "(-2) ** floor(x)",
+        ),
+    ],
+)
+def test_expressions_mean_what_they_do_in_python(text):
+    for a, b in [(-4.5, 2), (2.25, 0), (-3, 0), (1, -5), (-1, -1), (0, 2)]:
+        assert at(text, a, b) == pytest.approx(eval(text, vars(math) | {"x": a, "y": b}), abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "a"),
+    [
+        ("x / x", 0),
+        ("0 * log(x)", 0),
+        ("sqrt(x) ** 2", -1),
+        ("1 / x - 1 / x", 0),
+        ("x ** -1", 0),
+        ("x ** 0.3", -1),
+        ("asin(x)", 2),
+        ("atan2(x, x)", 0),
+        ("1 % x", 0),
+    ],
+)
+def test_cancelling_does_not_hide_where_an_expression_is_undefined(text, a):
+    assert at(text, a) is None
+
+
+def test_a_branch_that_is_not_taken_need_not_be_defined():
+    assert at("1 / x if x != 0 else 5", 0) == 5
+    assert at("1 if x > 0 and log(x) < 1 else 2", -1) == 2
+
+
+def test_a_caret_is_a_power_with_the_precedence_of_one():
+    assert read("2 * x ^ 2 + 1").value is read("2 * x ** 2 + 1").value
+
+
+def test_one_tenth_is_one_tenth_however_it_is_given(tmp_path):
+    file = saved(tmp_path, '[state]\nx = [0, 0.1]\n[[claims]]\nshow = "x >= 0"')
+    others = [
+        sa.Formulation(state={"x": [0, t]}, claims=[{"show": "x >= 0"}])
+        for t in ("0.1", 0.1, np.float64(0.1), sp.Float(0.1))
+    ]
+    assert {f.core.states[0].high.data for f in [sa.load(file), *others]} == {Fraction(1, 10)}
+
+
+@pytest.mark.parametrize("name", ["E", "I", "gamma", "θ", "lambda", "µ", "pi", "N", "S", "exp"])
+def test_a_declared_name_is_the_users(name):
+    formulation = sa.Formulation(state={name: [0, 1]}, claims=[{"show": f"{name} + exp(0) <= 1.5"}])
+    assert sa.verify(formulation).status == "refuted"
+
+
+@pytest.mark.parametrize("path", sorted(CASES.glob("*.toml")), ids=lambda path: path.stem)
+def test_a_formulation_survives_toml_and_pickle(path, tmp_path):
+    formulation = sa.load(path)
+    formulation.save(tmp_path / "again.toml")
+    for again in (sa.load(tmp_path / "again.toml"), pickle.loads(pickle.dumps(formulation))):
+        assert again == formulation and again.fingerprint == formulation.fingerprint
+
+
+def test_saving_keeps_the_order_of_the_states(tmp_path):
+    formulation = sa.Formulation(
+        state={"a": {"range": [0, 1], "saturate": True}, "b": [0, 1]}, claims=[{"show": "a + b >= 0"}]
+    )
+    assert sa.load(saved(tmp_path, formulation.to_toml())).states == ("a", "b")
+
+
+def test_sympy_objects_give_the_same_formulation_as_the_file():
+    theta, omega, u = sp.symbols("theta omega u")
+    formulation = sa.Formulation(
+        state={theta: [-0.5, 0.5], omega: [-1, 1]},
+        input={u: [-20, 20]},
+        flow={theta: omega, omega: 15 * sp.sin(theta) + 3 * u},
+        timing={"period": sp.Rational(1, 100), "duration": 0.5},
+        task={
+            "lyapunov": 2 * theta**2 + theta * omega / 10 + omega**2 / 2,
+            "goal": theta**2 + omega**2 <= 0.0025,
+            "start": {theta: [-0.2, 0.2], omega: [-0.2, 0.2]},
+        },
+        actions={"pd": {u: -10 * theta - 15 * omega}},
+    )
+    assert formulation.fingerprint == sa.load(CASES / "pd-100-hz.toml").fingerprint
+
+
+def test_expressions_go_to_sympy_and_back():
+    rng = random.Random(0)
+    for _ in range(25):
+        text = reference.random_text(rng, reference.ALGEBRAIC + reference.TRANSCENDENTAL, 3)
+        first = sa.Formulation(state={"x": [0, 1], "y": [0, 1]}, flow={"x": text, "y": 0}, task={})
+        second = first.replace(flow=first.to_sympy()["dynamics"])
+        values = [reference.value(f.core.dynamics[0], {x: Fraction(3, 7), y: Fraction(-5, 9)}) for f in (first, second)]
+        assert abs(values[0] - values[1]) < 1e-40
+
+
+def test_constants_are_overridden_from_python_and_from_a_file(tmp_path):
+    config = saved(tmp_path, "[define]\nu_max = 0.25\n", "config.toml")
+    for define in ({"u_max": 0.25}, {sp.Symbol("u_max"): "1/4"}, config):
+        assert sa.load(CASES / "pendulum-mea.toml", define).core.inputs[0].high.data == Fraction(1, 4)
+    with pytest.raises(sa.ModelError, match="Did you mean u_max"):
+        sa.load(CASES / "pendulum-mea.toml", {"umax": 1})
+
+
+def test_a_start_angle_is_wrapped():
+    formulation = sa.load(CASES / "pendulum-mea.toml").replace(task={"start": {"theta": [3, 3.5], "omega": 0}})
+    found = [start.ranges[0].box for start in formulation.core.tasks[0].starts]
+    assert np.allclose(found, [(3, math.pi), (-math.pi, 3.5 - 2 * math.pi)])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("15 * sin(theta)", "15 * sin(thetta)", "flow.omega: unknown name thetta. Did you mean theta"),
+        ("lyapunov =", "lyapunof =", "task: unknown key lyapunof. Did you mean lyapunov"),
+        ('theta = "omega"\n', "", "the state theta has no dynamics"),
+        ("[flow]", '[define]\na = "b"\nb = "a + 1"\n[flow]', "circular definition: a -> b -> a"),
+        ("omega = [-1, 1]", "omega = [1, -1]", r"state.omega: the range \[1, -1\] is empty"),
+        ("duration = 0.5", "duration = 0.505", "timing.duration: 0.505 is not a multiple of the period 0.01"),
+        (
+            '"-10 * theta - 15 * omega" }',
+            '"w" }\n[uncertain]\nw = [0, 1]',
+            "actions.pd.u: this reads the uncertain value w",
+        ),
+        ("pd = { u =", "pd = { v =", "actions.pd.v: there is no such input"),
+        ("omega**2 <= 0.0025", "omega**2", "task.goal: found a number where a condition is needed"),
+        ("15 * sin(theta)", "__import__('os').system('true')", "is not allowed"),
+        ("15 * sin(theta)", "theta.real", "is not allowed"),
+        ("15 * sin(theta)", "15 sin(theta)", "flow.omega: cannot read"),
+        ("15 * sin(theta)", "9**9**9", "beyond the limit"),
+        ("15 * sin(theta)", "((9**999)**999)**999", "more than 20000 bits"),
+        ("15 * sin(theta)", "1e999999999", "beyond the limit"),
+        ("15 * sin(theta)", "(" * 500 + "1" + ")" * 500, "nested"),
+        ("15 * sin(theta)", "-" * 5000 + "1", "nested"),
+        ("duration = 0.5", "duration = 1e7", "at most 100000 samples"),
+        ("omega = [-1, 1]", "omega = [nan, 1]", "state.omega"),
+        ("omega = [-1, 1]", "omega = 1", "state.omega"),
+        ("omega = [-1, 1]", "omega = [-1, 1", "not valid TOML"),
+        ('name = "pd-100-hz"', "format = 2", "Upgrade safeagent"),
+        ("omega = [-1, 1]", "omega = { range = [-1, 1], integer = true }", "may not be whole"),
+    ],
+)
+def test_bad_input_names_the_file_the_key_and_the_cause(tmp_path, old, new, message):
+    assert old in PD
+    with pytest.raises(sa.ModelError, match=rf"(?s)model\.toml: .*{message}"):
+        sa.load(saved(tmp_path, PD.replace(old, new)))
+
+
+def test_definitions_that_double_at_each_level_are_refused():
+    define = {"f0(a)": "sin(a)"} | {f"f{k}(a)": f"f{k - 1}(2 * a) + f{k - 1}(3 * a + 1)" for k in range(1, 40)}
+    with pytest.raises(sa.ModelError, match="more than 8000 different arguments"):
+        sa.Formulation(state={"x": [0, 1]}, define=define, claims=[{"show": "f39(x) <= 0"}])
+
+
+def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
+    clean = sa.load(CASES / "cartpole-v1.toml")
+    text = (CASES / "cartpole-v1.toml").read_text().replace("\n", "\r\n")
+    assert sa.load(saved(tmp_path, text.encode("utf-8-sig"))).fingerprint == clean.fingerprint
+    with pytest.raises(sa.ModelError, match="not UTF-8"):
+        sa.load(saved(tmp_path, text.encode("utf-16")))
+
+
+def test_any_text_is_read_or_refused_with_a_model_error():
+    rng = random.Random(0)
+    words = ["x", "y", "1", "0", ".5", "1e3", "2j", "+", "-", "*", "/", "%", "**", "^", "(", ")", "(", ")", ",", "<", "<=", "==", "!=", "and", "or", "not", "if", "else", "sin", "min", "clip", "pi", "rate", "[", "]", "'", ":", "lambda", "é", "\\", "\x00", ";", "=", "@", "~"]
+    read_at_all = 0
+    for _ in range(4000):
+        try:
+            read(" ".join(rng.choices(words, k=rng.randint(1, 7))))
+            read_at_all += 1
+        except sa.ModelError:
+            pass
+    assert read_at_all > 50
+
+
+def test_a_network_computes_what_numpy_does_from_weights_and_from_onnx(tmp_path):
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    rng = np.random.default_rng(0)
+    a, b, c, d, e = (rng.normal(size=shape).astype(np.float32) for shape in [(5, 2), 5, (5, 4), 4, (1, 4)])
+    steps = [
+        ("Gemm", ["in", "a", "b"], {"transB": 1}),
+        ("Relu", ["0"], {}),
+        ("MatMul", ["1", "c"], {}),
+        ("Add", ["2", "d"], {}),
+    ]
+    steps += [("Sigmoid", ["3"], {}), ("Gemm", ["4", "e"], {"transB": 1})]
+    nodes = [helper.make_node(kind, inputs, [str(k)], **more) for k, (kind, inputs, more) in enumerate(steps)]
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in ("in", "5")]
+    tensors = [numpy_helper.from_array(t, name) for t, name in zip((a, b, c, d, e), "abcde", strict=True)]
+    save(helper.make_model(helper.make_graph(nodes, "net", *ends, tensors)), tmp_path / "net.onnx")
+    file = saved(
+        tmp_path, '[state]\nx = [0, 1]\ny = [0, 1]\n[networks]\nV = "net.onnx"\n[[claims]]\nshow = "V(x, y) <= 0"'
+    )
+    network = sa.Network([a, c.T, e], [b, d, [0]], ["relu", "sigmoid", "linear"])
+    direct = sa.Formulation(
+        state={"x": [0, 1], "y": [0, 1]}, networks={"V": network}, claims=[{"show": "V(x, y) <= 0"}]
+    )
+    expected = e @ (1 / (1 + np.exp(-(np.maximum(a @ np.array([0.25, 0.5]) + b, 0) @ c + d))))
+    assert sa.load(file).core.claims[0].show is direct.core.claims[0].show
+    assert float(reference.value(direct.core.claims[0].show.args[0], {x: 0.25, y: 0.5})) == pytest.approx(
+        expected[0], abs=1e-12
+    )
+    nodes[1].op_type = "Elu"
+    save(helper.make_model(helper.make_graph(nodes, "net", *ends, tensors)), tmp_path / "net.onnx")
+    with pytest.raises(sa.ModelError, match="Elu is not supported"):
+        sa.load(file)
