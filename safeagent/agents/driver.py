@@ -12,7 +12,7 @@ from safeagent.agents.chance import uniform
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, TIMED_OUT, Exchange
 from safeagent.numeric.compile import call
 from safeagent.numeric.lean import lean_inline
-from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, advance
+from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, UNSAFE, advance
 from safeagent.shield import kernels, ll_rule
 from safeagent.shield.ll_rule import Beliefs
 from safeagent.shield.memory import ALLOWED, BREACH, COIN, Status
@@ -39,6 +39,7 @@ class Course(NamedTuple):
     stride: int  # Run r takes the starts in turn, from r * stride on. Below 0, runs take them at random.
     horizon: int  # In samples.
     goal: int
+    whole: bool  # The proof is about actions that run on through the goal.
     forecast: bool  # The monitor also holds each sample to the model's prediction.
     coin: bool  # The shield forces descent by chance.
     candidates: int  # LL's functions, or 0 without LL.
@@ -140,13 +141,16 @@ def _simulate(course: Course, progress: Progress, batch: Batch, told: Exchange, 
             batch.states[row, i] = progress.last[run, i] = told.state[run, i]
         for i in range(batch.uncertain.shape[1]):
             batch.uncertain[row, i] = course.constants[progress.start[run], i]
-        batch.actions[row], batch.seeds[row] = told.action[run] + HOLDING * progress.holding[run], progress.noise[run]
+        batch.actions[row], batch.seeds[row] = told.action[run], progress.noise[run]
+        batch.actions[row] += HOLDING * (progress.holding[run] or course.whole)
     advance(
         course.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,
         batch.states, batch.costs, batch.samples, batch.flags, count,
     )  # fmt: skip
     for row in range(count):
         run, flags = batch.runs[row], batch.flags[row]
+        if course.whole and not progress.holding[run]:  # It need not stay in a goal that it has yet to reach.
+            flags &= ~UNSAFE
         for i in range(told.state.shape[1]):
             told.state[run, i] = batch.states[row, i]
         progress.noise[run], told.cost[run] = batch.seeds[row], batch.costs[row]

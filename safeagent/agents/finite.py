@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
-from scipy.sparse.linalg import spsolve
+from scipy.sparse.linalg import MatrixRankWarning, spsolve
 
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
@@ -94,7 +95,8 @@ class FiniteProblem:
         rows = inside * self.costs.shape[1] + policy[inside]
         system = sparse.eye_array(len(inside)) - self.discount * self.transitions[rows][:, inside]
         values = np.full(len(self.costs), np.inf)
-        values[inside] = spsolve(system.tocsc(), self.costs.ravel()[rows]) if len(inside) else []
+        with warnings.catch_warnings(action="ignore", category=MatrixRankWarning):  # The values are then NaN.
+            values[inside] = spsolve(system.tocsc(), self.costs.ravel()[rows]) if len(inside) else []
         return values
 
     def proper_policy(self) -> tuple[np.ndarray, np.ndarray]:

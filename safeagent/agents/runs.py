@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from safeagent.agents.curves import Curves
 from safeagent.agents.driver import Batch, Course, Progress
 from safeagent.agents.exchange import Exchange
 from safeagent.agents.settings import Settings, read_settings, require_count, require_memory
-from safeagent.agents.spread import spread
+from safeagent.agents.spread import spread, threads
 from safeagent.agents.world import Runs, World, incident
 from safeagent.certificate.file import loads
 from safeagent.model.archive import read_archive, restore, write_archive
@@ -29,7 +29,7 @@ from safeagent.shield.ll import LLE
 from safeagent.shield.ll_rule import Beliefs
 
 KIND = "safeagent training"
-GROUP = 16  # Runs that share the simulator's vector lanes.
+_FEWEST, _MOST = 8, 32  # Runs that share the simulator's vector lanes. Fewer are no quicker, and more no cheaper.
 _TICKS = 500  # Between two looks at the clock.
 _BY_TRIAL = ("costs", "steps", "outcomes")
 
@@ -76,11 +76,13 @@ class Group:
         return self
 
 
-def _groups(world: World, settings: Settings, runs: int, trials: int) -> list[Group]:
+def _groups(world: World, settings: Settings, runs: int, trials: int, workers: int = 1) -> list[Group]:
+    count = max(-(-runs // _MOST), min(workers, -(-runs // _FEWEST)))
+    world = replace(world, rows=-(-runs // count))
     rule = td.make_rule(world.axes, len(world.plant.actions), settings, world.discount, world.horizon)
     beliefs = world.fresh_ll.beliefs.okay.size if world.fresh_ll else 0
     require_memory(runs * (td.bytes_per_run(rule) + beliefs + 50 * trials))
-    parts = np.array_split(np.arange(runs), -(-runs // GROUP))
+    parts = np.array_split(np.arange(runs), count)
     return [Group(world, rule, part.tolist(), trials) for part in parts]
 
 
@@ -90,12 +92,15 @@ def run(
 ) -> Training:  # fmt: skip
     """Make `trials` learning trials in each run, after those of `earlier`."""
     began, done = time.perf_counter(), earlier.trials if earlier else 0
-    groups = _groups(world, settings, require_count("runs", runs), done + require_count("trials", trials))
+    runs, trials = require_count("runs", runs), done + require_count("trials", trials)
+    # An executor does not tell how many workers it has, so it gets groups of the middling size.
+    workers = -(-runs // (2 * _FEWEST)) if isinstance(executor, Executor) else threads(executor)
+    groups = _groups(world, settings, runs, trials, workers)
     for group in groups if earlier else ():
         group.take(earlier.arrays, done)  # type: ignore[union-attr]
-    world.course  # noqa: B018  Compiled here, once, where threads would each do it.
-    groups = spread(groups, require_count("jobs", executor) if isinstance(executor, int) else executor, progress)
-    return Training(world, settings, _joined(groups), time.perf_counter() - began)
+    groups[0].world.course  # noqa: B018  Compiled here, once, where threads would each do it.
+    groups = spread(groups, executor, progress)
+    return Training(groups[0].world, settings, _joined(groups), time.perf_counter() - began)
 
 
 def _joined(groups: list[Group]) -> Arrays:

@@ -34,7 +34,7 @@ class NeuralSettings(Table):
 
 class Settings(Table):
     algorithm: Literal["sarsa", "q"] = "q"
-    trace_decay: Share = 0.9
+    trace_decay: Share | None = None
     exploration: Share = 0.1
     step_size: Annotated[float, Field(gt=0, le=1)] = 1.0
     step_decay: Literal["updates", "visits", "none"] = "visits"

@@ -7,6 +7,8 @@ from typing import Protocol, Self, TypeVar
 
 from joblib import cpu_count
 
+from safeagent.agents.settings import require_count
+
 # Threads share their work, so they can report often. Other workers send all of it back after each slice.
 _NEAR_SECONDS, _FAR_SECONDS = 0.1, 2.0
 
@@ -28,6 +30,10 @@ def _advance(work: W, seconds: float) -> W:
     return work.advance(seconds)
 
 
+def threads(asked: int | None) -> int:
+    return cpu_count() if asked is None else require_count("executor", asked)
+
+
 def spread(
     works: Sequence[W], executor: Executor | int | None, progress: Callable[[float], None] | None = None
 ) -> list[W]:
@@ -36,9 +42,7 @@ def spread(
     A worker that dies loses only its present slice, if the executor runs that again as Dask does.
     """
     works = list(works)
-    own = executor is None or isinstance(executor, int)
-    with ThreadPoolExecutor(executor or cpu_count()) if own else nullcontext(executor) as pool:  # type: ignore[arg-type]
-        assert isinstance(pool, Executor)
+    with nullcontext(executor) if isinstance(executor, Executor) else ThreadPoolExecutor(threads(executor)) as pool:
         seconds = _NEAR_SECONDS if isinstance(pool, ThreadPoolExecutor) else _FAR_SECONDS
         pending = {pool.submit(_advance, work, seconds): index for index, work in enumerate(works)}
         try:

@@ -57,12 +57,15 @@ LASTING = ("weights", "offsets", "stream", "dearest")
 
 def make_rule(axes: Sequence[Axis], actions: int, settings: Settings, discount: float, horizon: int) -> Rule:
     discount = discount if settings.discount is None else settings.discount
+    tiling = make_tiling(axes, settings)
+    # On a table, one-step Q-learning converges. Traces would spread the cost of each blunder over what came before.
+    usual = 0.0 if settings.algorithm == "q" and tiling.layers == 1 else 0.9
     return Rule(
-        tiling=make_tiling(axes, settings),
+        tiling=tiling,
         actions=actions,
         off_policy=settings.algorithm == "q",
         discount=float(discount),
-        fade=float(discount * settings.trace_decay),
+        fade=float(discount * (usual if settings.trace_decay is None else settings.trace_decay)),
         exploration=float(settings.exploration),
         step_size=float(settings.step_size),
         per_update=float(settings.step_decay == "updates"),
@@ -116,7 +119,9 @@ def respond(rule: Rule, memory: Memory, told: Exchange) -> None:
                 for other in range(rule.actions):
                     ahead = min(ahead, values[run, other]) if told.mask[run, other] else ahead
         if learning and event != STARTED:
-            _update(rule, memory, run, told.cost[run] + rule.discount * ahead)
+            # To Q(λ) a failure is the last action's fault alone, until it finds that there was no better one.
+            reach = 1 if event == FAILED and rule.off_policy else memory.taken[run]
+            _update(rule, memory, run, told.cost[run] + rule.discount * ahead, reach)
             if event == MOVED and values[run, told.action[run]] > ahead:  # Q(λ) has left the greedy path.
                 memory.taken[run] = 0
 
@@ -144,7 +149,8 @@ def _remember(rule: Rule, memory: Memory, run: int, action: int) -> None:
 
 
 @lean_inline
-def _update(rule: Rule, memory: Memory, run: int, target: float) -> None:
+def _update(rule: Rule, memory: Memory, run: int, target: float, reach: int) -> None:
+    """Move the last action's value towards `target`, and with it those of the latest `reach` steps."""
     weights, ring = memory.weights, memory.ring
     slot = (memory.taken[run] - 1) % ring.shape[1]
     error = target
@@ -153,7 +159,7 @@ def _update(rule: Rule, memory: Memory, run: int, target: float) -> None:
     if not math.isfinite(error):
         return
     change, gain = np.float32(error * rule.step_size / rule.tiling.layers), np.float32(rule.per_update)
-    for _ in range(min(memory.taken[run], ring.shape[1])):
+    for _ in range(min(reach, ring.shape[1])):
         for layer in range(rule.tiling.layers):
             row = ring[run, slot, layer]
             k = weights[run, row, 1] + gain

@@ -37,8 +37,8 @@ def _physics(core: Core) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=8)
-def _simulator(plant: Formulation) -> Simulator:
-    return Simulator(plant.core)
+def _simulator(plant: Formulation, rows: int | None) -> Simulator:
+    return Simulator(plant.core, rows=rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,7 @@ class World:
     ll: LLSettings | None = None
     starts: np.ndarray | None = field(default=None, repr=False)  # In place of the task's.
     stride: int = -1  # How those are taken: see Course.
+    rows: int | None = None  # How many runs share the simulator. This changes only its speed.
 
     def __post_init__(self) -> None:
         model = self.shield.formulation
@@ -69,7 +70,7 @@ class World:
 
     @cached_property
     def simulator(self) -> Simulator:
-        return _simulator(self.plant)
+        return _simulator(self.plant, self.rows)
 
     @property
     def axes(self) -> list[Axis]:
@@ -122,6 +123,7 @@ class World:
             stride=stride,
             horizon=min(self.horizon * core.samples, 2**62),
             goal={"reaches": driver.ENDS, "returns": driver.RETURNS}.get(core.property or "", driver.REMAINS),
+            whole=core.samples > 1 and self.shield.certificate is not None and not self.shield.stops_at_goal,
             forecast=core.samples == 1 and _physics(core) != _physics(self.shield.formulation.core),
             coin=self.shield.freedom.probability is not None,
             candidates=ll.candidates.compiled.address if ll else 0,

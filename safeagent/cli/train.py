@@ -1,6 +1,9 @@
 """`safeagent train`."""
 
 import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -125,13 +128,13 @@ def train(
                 raise ModelError(
                     f"{resume} is about another formulation: {model.difference(earlier.shield.formulation)}."
                 )
-            with progress_bar("learning") as report:
+            with _learning() as report:
                 training = api.require_finished(earlier.resume(trials, jobs, report))
         else:
             settings: dict[str, Any] = {"algorithm": algorithm} if algorithm else {}
             source = Certificate.load(certificate) if certificate else not no_shield
             shield = api.make_shield(model, source, timeout, fallback=fallback, **freedom)
-            with progress_bar("learning") as report:
+            with _learning() as report:
                 training = api.train(
                     model, trials, runs=runs or 1, seed=seed or 0, shield=shield, ll=ll, plant=real, executor=jobs,
                     progress=report, **settings,
@@ -149,6 +152,13 @@ def train(
         if path is not None:
             write(path)
     return REFUTED if trouble else PROVED
+
+
+@contextmanager
+def _learning() -> Iterator[Callable[[float], None]]:
+    """A progress bar. A violation is no warning here, since the summary reports it."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning), progress_bar("learning") as report:
+        yield report
 
 
 def _summary(training: "Training") -> dict[str, Any]:
@@ -172,6 +182,7 @@ def _summary(training: "Training") -> dict[str, Any]:
 def _in_words(training: "Training", result: dict[str, Any]) -> str:
     bound = result["step_bound"]
     promise = "shielded" if bound is None else f"shielded, with at most {bound} actions to the goal"
+    promise = "shielded until a violation" if result["first_violation"] else promise
     lines = [
         f"{training.world.plant.name}: {training.runs} x {training.trials} learning trials, "
         f"{promise if result['shielded'] else 'not shielded'}",
@@ -185,4 +196,4 @@ def _in_words(training: "Training", result: dict[str, Any]) -> str:
         names = [name for survivors in result["survivors"] for name in survivors]
         counts = ", ".join(f"{name} ({names.count(name)} of {training.runs} runs)" for name in dict.fromkeys(names))
         lines.append(f"  under LL, the candidates left are: {counts or 'none'}")
-    return "\n".join(filter(None, [*lines, result["stopped"]]))
+    return "\n".join(filter(None, [*lines, result["stopped"] or result["first_violation"]]))

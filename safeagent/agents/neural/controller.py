@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -64,18 +65,7 @@ class NeuralController:
         """One greedy trial from each row of `starts`, or from that many of the task's, in a (1, n) Trials."""
         real = plant or self.formulation
         self._require_alike(real)
-        world = World(shield or Shield.unrestricted(real), real, require_count("seed", seed, 0))
-        count = require_count("starts", starts if np.ndim(starts) == 0 else len(np.atleast_2d(starts)))
-        rows = world.test_starts(count) if np.ndim(starts) == 0 else np.atleast_2d(world.shield.read(starts))
-        core, blanks = real.core, [g.var(f"blank {k}") for k in range(len(real.states) + 3 + len(real.actions))]
-        row = [*blanks[: len(core.states)], *core.symbols, *blanks[len(core.states) :]]  # A learner's, with no weights.
-        step = Compiled([*row[: -len(core.actions)], *self._scores], row, fast=True)
-        lanes, each = min(_LANES, count), -(-count // min(_LANES, count))
-        world = World(world.shield, real, seed, starts=rows, stride=each)
-        learners = Learners(world, Rule(step.batch_address, 0, 0.0, 0.0, 0.0, 0.0), np.empty((lanes, 0)), each, False)
-        learners.finish()
-        made = learners.record()
-        return Trials(*(array.reshape(1, -1)[:, :count] for array in (made.costs, made.steps, made.outcomes)))
+        return evaluate(real, starts, seed=seed, shield=shield, scores=self._scores)
 
     def to_formulation(self, question: Formulation | None = None, guard: float | None = None) -> Formulation:
         """The loop of the real plant and this controller, as a formulation with one action, for `verify`.
@@ -103,3 +93,30 @@ class NeuralController:
                 return NeuralController(Formulation(**header["formulation"]), header["networks"])
             except (LookupError, TypeError, AttributeError) as error:
                 raise ModelError(f"its header is damaged ({error}). Save it again.") from None
+
+
+def evaluate(
+    plant: Formulation,
+    starts: Any = 1_000,
+    *,
+    seed: int = 0,
+    shield: Shield | None = None,
+    scores: Sequence[g.Expr] = (),
+) -> Trials:
+    """As `NeuralController.evaluate`, for any scores of the actions. With none, each choice is random.
+
+    That makes a baseline, and tests a formulation whose one action is a controller of another kind.
+    """
+    world = World(shield or Shield.unrestricted(plant), plant, require_count("seed", seed, 0))
+    count = require_count("starts", starts if np.ndim(starts) == 0 else len(np.atleast_2d(starts)))
+    rows = world.test_starts(count) if np.ndim(starts) == 0 else np.atleast_2d(world.shield.read(starts))
+    size, actions = len(plant.states), len(plant.actions)
+    blanks = [g.var(f"blank {k}") for k in range(size + 3 + actions)]
+    row = [*blanks[:size], *plant.core.symbols, *blanks[size:]]  # A learner's, with no weights.
+    step = Compiled([*row[:-actions], *(scores or [g.ZERO] * actions)], row, fast=True)
+    lanes = min(_LANES, count)
+    each, rule = -(-count // lanes), Rule(step.batch_address, 0, 0.0, 0.0, 0.0, 0.0)
+    learners = Learners(replace(world, starts=rows, stride=each), rule, np.empty((lanes, 0)), each, False)
+    learners.finish()
+    made = learners.record()
+    return Trials(*(array.reshape(1, -1)[:, :count] for array in (made.costs, made.steps, made.outcomes)))
