@@ -18,7 +18,7 @@ from tests import reference
 
 
 def compare(seed):
-    """How the tactics answered one claim, whose bound lies near the highest sampled value. Fails if any two disagree."""
+    """How the tactics answered one claim, whose bound lies near its highest sample. Fails if any two disagree."""
     rng = random.Random(seed)
     algebraic = seed % 2 == 0
     text = reference.random_text(

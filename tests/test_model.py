@@ -204,7 +204,8 @@ def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
 
 def test_any_text_is_read_or_refused_with_a_model_error():
     rng = random.Random(0)
-    words = ["x", "y", "1", "0", ".5", "1e3", "2j", "+", "-", "*", "/", "%", "**", "^", "(", ")", "(", ")", ",", "<", "<=", "==", "!=", "and", "or", "not", "if", "else", "sin", "min", "clip", "pi", "rate", "[", "]", "'", ":", "lambda", "é", "\\", "\x00", ";", "=", "@", "~"]
+    words = [*"xy10+-*/%^()(),<[]':;=@~é\\\0", ".5", "1e3", "2j", "**", "<=", "==", "!=", "and", "or", "not", "if"]
+    words += ["else", "sin", "min", "clip", "pi", "rate", "lambda"]
     read_at_all = 0
     for _ in range(4000):
         try:

@@ -30,57 +30,126 @@ PAIRS = {
         {"wind": 0.11},
     ),
     "returns": (
-        LINE | {"step": {"x": "x + u + w + (kick if abs(x) <= 0.3 else 0)"}, "actions": MENU, "define": {"wind": 0.1, "kick": 1}}
+        LINE
+        | {
+            "step": {"x": "x + u + w + (kick if abs(x) <= 0.3 else 0)"},
+            "actions": MENU,
+            "define": {"wind": 0.1, "kick": 1},
+        }
         | {"task": NEAR | {"property": "returns", "level": 1.5}},
         {"kick": 1.4},
     ),
     "approaches, as a map": (
-        {"state": {"x": [-1, 1]}, "step": {"x": "a * sin(x)"}, "define": {"a": 0.7}, "task": {"lyapunov": "x**2", "decay": 0.5}},
+        {
+            "state": {"x": [-1, 1]},
+            "step": {"x": "a * sin(x)"},
+            "define": {"a": 0.7},
+            "task": {"lyapunov": "x**2", "decay": 0.5},
+        },
         {"a": 0.71},
     ),
     "approaches, as a flow": (
-        SPRING | {"task": {"lyapunov": ENERGY, "decay": 0.3, "distance": "(x**2 + v**2) / 2", "start": {"x": [-0.5, 0.5], "v": 0}}},
+        SPRING
+        | {
+            "task": {
+                "lyapunov": ENERGY,
+                "decay": 0.3,
+                "distance": "(x**2 + v**2) / 2",
+                "start": {"x": [-0.5, 0.5], "v": 0},
+            }
+        },
         {"c": 0.4},
     ),
-    "a level set of a flow": (SPRING | {"task": {"lyapunov": ENERGY, "level": 1, "start": {"x": 0, "v": 0}}}, {"c": -0.1}),
+    "a level set of a flow": (
+        SPRING | {"task": {"lyapunov": ENERGY, "level": 1, "start": {"x": 0, "v": 0}}},
+        {"c": -0.1},
+    ),
     "a sliding mode": (
-        {"state": {"x": [-2, 2], "y": [-2, 2]}, "input": {"u": [-1, 1]}, "define": {"a": 0.5}, "flow": {"x": "u + a", "y": "-y"}}
-        | {"actions": {"slide": {"u": "-sign(x)"}}, "task": {"lyapunov": "x**2 + y**2", "goal": "x**2 + y**2 <= 0.01", "start": {"x": 1, "y": 1}}},
+        {
+            "state": {"x": [-2, 2], "y": [-2, 2]},
+            "input": {"u": [-1, 1]},
+            "define": {"a": 0.5},
+            "flow": {"x": "u + a", "y": "-y"},
+        }
+        | {
+            "actions": {"slide": {"u": "-sign(x)"}},
+            "task": {"lyapunov": "x**2 + y**2", "goal": "x**2 + y**2 <= 0.01", "start": {"x": 1, "y": 1}},
+        },
         {"a": 1.1},
     ),
     "a saturating law": (
-        HELD | {"flow": {"x": "x + u"}, "define": {"top": 1.3}, "actions": {"p": {"u": "clip(-9 * x, -top, top)"}}, "task": HOME},
+        HELD
+        | {
+            "flow": {"x": "x + u"},
+            "define": {"top": 1.3},
+            "actions": {"p": {"u": "clip(-9 * x, -top, top)"}},
+            "task": HOME,
+        },
         {"top": 0.99},
     ),
     "an unknown constant": (
-        HELD | {"flow": {"x": "a * x + u"}, "uncertain": {"a": {"range": [0, "top"], "constant": True}}, "define": {"top": 1.8}}
+        HELD
+        | {
+            "flow": {"x": "a * x + u"},
+            "uncertain": {"a": {"range": [0, "top"], "constant": True}},
+            "define": {"top": 1.8},
+        }
         | {"actions": {"p": {"u": "-2 * x"}}, "task": HOME},
         {"top": 2.1},
     ),
     "sensor error": (
-        HELD | {"flow": {"x": "u"}, "sensor": {"x": "error"}, "define": {"error": 0.1}, "actions": {"p": {"u": "-2 * x"}}, "task": HOME},
+        HELD
+        | {
+            "flow": {"x": "u"},
+            "sensor": {"x": "error"},
+            "define": {"error": 0.1},
+            "actions": {"p": {"u": "-2 * x"}},
+            "task": HOME,
+        },
         {"error": 0.3},
     ),
     "a delay": (
-        {"state": {"x": [-2, 2]}, "input": {"u": [-2, 2]}, "step": {"x": "x + u"}, "timing": {"delay": 1}, "define": {"k": 1}}
+        {
+            "state": {"x": [-2, 2]},
+            "input": {"u": [-2, 2]},
+            "step": {"x": "x + u"},
+            "timing": {"delay": 1},
+            "define": {"k": 1},
+        }
         | {"actions": {"p": {"u": "-0.5 * (x + k * u_1)"}}}
-        | {"task": {"lyapunov": "(x + u_1)**2 + u_1**2", "goal": "x**2 + u_1**2 <= 0.01", "start": {"x": [-1, 1], "u_1": 0}}},
+        | {
+            "task": {
+                "lyapunov": "(x + u_1)**2 + u_1**2",
+                "goal": "x**2 + u_1**2 <= 0.01",
+                "start": {"x": [-1, 1], "u_1": 0},
+            }
+        },
         {"k": -1},
     ),
     "a queue": (
         {"state": {"n": {"range": [0, 50], "integer": True}}, "input": {"served": [0, 3]}, "define": {"most": 2}}
-        | {"uncertain": {"arrivals": {"range": [0, "most"], "integer": True}}, "step": {"n": "max(n - served, 0) + arrivals"}}
+        | {
+            "uncertain": {"arrivals": {"range": [0, "most"], "integer": True}},
+            "step": {"n": "max(n - served, 0) + arrivals"},
+        }
         | {"actions": {"slow": {"served": 1}, "fast": {"served": 3}}, "task": {"lyapunov": "n", "goal": "n <= 2"}},
         {"most": 3},
     ),
     "actions offered in some states": (
         {"state": {"x": [0, 1]}, "input": {"u": [-1, 0]}, "step": {"x": "x + u"}, "define": {"edge": 0.3}}
-        | {"actions": {"far": {"u": -0.2, "when": "x >= edge"}, "near": {"u": -0.05, "when": "x < 0.3"}}, "task": {"lyapunov": "x", "goal": "x <= 0.1"}},
+        | {
+            "actions": {"far": {"u": -0.2, "when": "x >= edge"}, "near": {"u": -0.05, "when": "x < 0.3"}},
+            "task": {"lyapunov": "x", "goal": "x <= 0.1"},
+        },
         {"edge": 0.3001},
     ),
     "cruise control": (
         {
-            "state": {"gap": ["-inf", "inf"], "v": {"range": [0, 30], "saturate": True}, "lead": {"range": [0, 30], "saturate": True}},
+            "state": {
+                "gap": ["-inf", "inf"],
+                "v": {"range": [0, 30], "saturate": True},
+                "lead": {"range": [0, 30], "saturate": True},
+            },
             "input": {"a": [-6, 2]},
             "uncertain": {"b": ["-hardest", 2]},
             "define": {"hardest": 6},
@@ -90,7 +159,7 @@ PAIRS = {
         },
         {"hardest": 9},
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", PAIRS)

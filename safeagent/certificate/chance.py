@@ -31,7 +31,8 @@ class Chance:
         if self.retries:
             return [
                 f"No noise leaves the region, so the goal is reached with probability one: the chance of missing it "
-                f"for {self.retries} k actions is at most (1 - q)**k, where log10 q >= {self.retries * self.log10_p:.6g}."
+                f"for {self.retries} k actions is at most (1 - q)**k, "
+                f"where log10 q >= {self.retries * self.log10_p:.6g}."
             ]
         if self.steps is None:
             return []

@@ -17,7 +17,7 @@ from safeagent.model.formulation import Formulation
 
 
 def single_above(number: Fraction) -> float:
-    single = np.float32(min(number, 10**38))
+    single = np.float32(float(min(number, Fraction(10**38))))
     return float(
         single if float(single) >= number else np.nextafter(single, np.float32(np.inf)) if number < 10**38 else np.inf
     )

@@ -58,8 +58,9 @@ def interval(low: Any, high: Any, symbols: int) -> Form:
     return Form(low, high, *middle_of(low, high), np.zeros((symbols, len(low))))
 
 
-def _combine(low: Any, high: Any, centre: Any, error: Any, slopes: Any, whole: bool) -> Form:
+def _combine(parts: tuple[Any, ...], whole: bool) -> Form:
     """Tighten the interval by the form, and fall back on the interval where the form is the worse of the two."""
+    low, high, centre, error, slopes = parts
     error = up(error) + TINY
     width = (abs(slopes).sum(0) + error) * (1 + EPS * (len(slopes) + 1))
     usable = np.isfinite(centre + width)
@@ -80,7 +81,7 @@ def _sum(node: Expr, args: list[Form]) -> tuple[Any, ...]:
         if 2.0**-500 < abs(ratio) < 2.0**500:
             weight = float(ratio)
         else:
-            weight, x = 1.0, _combine(*_product(x, _constant(g.const(ratio), x)), False)
+            weight, x = 1.0, _combine(_product(x, _constant(g.const(ratio), x)), False)
         a, b = (weight * x.low, weight * x.high) if weight > 0 else (weight * x.high, weight * x.low)
         low, high, below, above = low + a, high + b, below + abs(a), above + abs(b)
         centre, slopes = centre + weight * x.centre, slopes + weight * x.slopes
@@ -191,11 +192,12 @@ def _function(op: str, n: int, x: Form) -> tuple[Any, ...]:
 
 @lru_cache(4096)
 def _number(node: Expr) -> Form:
-    return interval(*(np.full(1, end) for end in exact.bounds(node)), 1)
+    low, high = np.array(exact.bounds(node))[:, None]
+    return interval(low, high, 1)
 
 
 def _constant(node: Expr, like: Form) -> Form:
-    return Form(*(part.repeat(len(like.low)) for part in _number(node)[:4]), np.zeros_like(like.slopes))
+    return Form._make([*(part.repeat(len(like.low)) for part in _number(node)[:4]), np.zeros_like(like.slopes)])
 
 
 def _upper(x: Form, known: Sequence[Form]) -> np.ndarray:
@@ -220,11 +222,11 @@ def _visit(node: Expr, args: list[Any], known: Sequence[Form]) -> Form | Truth:
         either = interval(np.minimum(x.low, y.low), np.maximum(x.high, y.high), len(x.slopes))
         return Form(*(np.where(yes, a, np.where(maybe, c, b)) for a, b, c in zip(x, y, either, strict=True)))
     if node.op == "min":
-        return _negative(_combine(*_maximum(*map(_negative, args)), node.integer))
+        return _negative(_combine(_maximum(*map(_negative, args)), node.integer))
     if node.op in ("sum", "mul", "max"):
         parts = _sum(node, args) if node.op == "sum" else _product(*args) if node.op == "mul" else _maximum(*args)
-        return _combine(*parts, node.integer)
-    return _combine(*_function(node.op, node.data or 0, args[0]), node.integer)
+        return _combine(parts, node.integer)
+    return _combine(_function(node.op, node.data or 0, args[0]), node.integer)
 
 
 @np.errstate(all="ignore")

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.certificate import TaskProof
+from safeagent.certificate import InvalidCertificate, TaskProof, Tree
 from safeagent.check import obligations as o
 from safeagent.check.arithmetic import down, enclose, up
 from safeagent.check.derivative import derivative
@@ -155,101 +155,97 @@ def offered(core: Core, masks: np.ndarray) -> tuple[list[Expr], np.ndarray]:
     return [g.TRUE if is_tautology(test) else test for test in anys], index.reshape(-1)
 
 
-def _check_rows(
-    core: Core, task: Task, proof: TaskProof, disturbances: tuple[Variable, ...], low: np.ndarray, high: np.ndarray
-) -> None:
-    """`proof.cells` holds just the rows of these boxes."""
+class _Batch(NamedTuple):
+    """Some cells with their margins. `proof.cells` holds just their rows."""
+
+    core: Core
+    task: Task
+    proof: TaskProof
+    disturbances: tuple[Variable, ...]
+    low: np.ndarray
+    high: np.ndarray
+
+    def enclose(self, view: Frame, roots: list[Expr], rest: np.ndarray, given: Sequence[Expr] = ()) -> list[Any]:
+        inputs = [v.symbol for v in (*view.variables, *self.disturbances)]
+        low, high = joined(self.low, self.high, rest)
+        return enclose(roots, inputs, low.T, high.T, len(inputs), given)
+
+
+Found = tuple[Any, Any, Any]  # For one action and one part of the disturbances: keeps, least and most, by cell.
+
+
+def _by_map(batch: _Batch, view: Frame, actions: list[int]) -> Iterator[tuple[int, Found]]:
+    core, task, proof, disturbances, _, _ = batch
+    roots = step_roots(core, task, view, proof.cells.axes, proof.level, proof.delta)
+    for rest in pieces_of(disturbances, proof.parts):
+        found = batch.enclose(
+            view, [root for a in actions for root in roots[4 * a : 4 * a + 4]], rest, view.constraints
+        )
+        for a, keeps, descends, enters, change in zip(actions, *(found[k::4] for k in range(4)), strict=True):
+            drop = np.maximum(-change.high, np.where(descends.sure, proof.least_delta, -np.inf))
+            yield a, (keeps.sure | descends.sure, np.where(enters.sure, np.inf, drop), -change.low)
+
+
+def _by_flow(batch: _Batch, a: int, rows: np.ndarray, highest: np.ndarray) -> Iterator[Found]:
+    core, task, proof, disturbances, low, high = batch
+    plan = program(core, task, core.actions[a], disturbances, derivative)
+    c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
+    for rest in flow_pieces(disturbances, proof.parts):
+        unset = np.zeros((len(plan.law.targets), 2))
+        run = Run(plan, proof.substeps, *joined(low[rows], high[rows], np.vstack([unset, rest])))
+        change, after = run.by_cell(*run.change)[1], run.by_cell(*run.after)[1]
+        below = (change <= 0) | (after <= c) | (up(highest[rows] + change) <= c) | never_above(core, plan.lyapunov, c)
+        yield ~run.broken & below, -change, -run.deepest
+
+
+def _check_rows(batch: _Batch) -> None:
+    core, task, proof, disturbances, low, high = batch
     cells, view = proof.cells, frame(core, task, proof.level, proof.cells.axes)
-    inputs, whole = [v.symbol for v in (*view.variables, *disturbances)], pieces_of(disturbances, ())[0]
     tests, index = offered(core, proof.descends)
     tests = g.substitute(near_seams(core, [*tests, *(action.when for action in core.actions)]), view.back)
-    need, L, *truths = enclose(
-        [view.need, view.lyapunov, *tests], inputs, *(e.T for e in joined(low, high, whole)), len(inputs)
-    )
-    needed = need.possible
-    if "offered" not in proof.lemmas:
-        covered = np.array([truth.sure for truth in truths])[index, np.arange(len(index))]
-        require((covered | ~needed).all(), "some certified states are left without an action")
-    else:
-        require(proof.descends[:, list(proof.ruled)].all(), "some certified states are left without an action")
-    for a, truth in enumerate(truths[-len(core.actions) :] if task.require == "all" else ()):
-        require(
-            (proof.descends[:, a] | ~truth.possible | ~needed).all(),
-            f"{core.actions[a].name} does not descend everywhere",
-        )
+    need, L, *truths = batch.enclose(view, [view.need, view.lyapunov, *tests], pieces_of(disturbances, ())[0])
+    covered = np.array([truth.sure for truth in truths])[index, np.arange(len(index))]
+    if "offered" in proof.lemmas:  # That lemma says that one of the ruled actions is offered.
+        covered = proof.descends[:, list(proof.ruled)].all(1)
+    require((covered | ~need.possible).all(), "some certified states are left without an action")
+    for a, when in enumerate(truths[-len(core.actions) :] if task.require == "all" else ()):
+        fine = proof.descends[:, a] | ~when.possible | ~need.possible
+        require(fine.all(), f"{core.actions[a].name} does not descend everywhere")
 
-    keeps, least, most = (
-        np.ones(cells.keeps.shape, bool),
-        np.full(cells.keeps.shape, np.inf),
-        np.full(cells.keeps.shape, -np.inf),
-    )
-    delta = proof.least_delta
-    open_actions = [a for a in range(len(core.actions)) if a not in proof.ruled and cells.keeps[needed, a].any()]
-    if proof.method == "map" and open_actions:
-        roots = step_roots(core, task, view, cells.axes, proof.level, proof.delta)
-        for rest in pieces_of(disturbances, proof.parts):
-            chosen = [root for a in open_actions for root in roots[4 * a : 4 * a + 4]]
-            found = enclose(
-                chosen, inputs, *(ends.T for ends in joined(low, high, rest)), len(inputs), view.constraints
-            )
-            for a, kept, descends, enters, change in zip(open_actions, *(found[k::4] for k in range(4)), strict=True):
-                keeps[:, a] &= kept.sure | descends.sure
-                drop = np.where(
-                    enters.sure, np.inf, np.where(descends.sure, np.maximum(-change.high, delta), -change.high)
-                )
-                least[:, a], most[:, a] = np.minimum(least[:, a], drop), np.maximum(most[:, a], -change.low)
-    for a in open_actions if proof.method == "flow" else ():
-        plan, rows = program(core, task, core.actions[a], disturbances, derivative), cells.keeps[:, a] & needed
-        c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
-        for rest in flow_pieces(disturbances, proof.parts):
-            rest = np.vstack([np.zeros((len(plan.law.targets), 2)), rest])
-            run = Run(plan, proof.substeps, *joined(low[rows], high[rows], rest))
-            change, after = run.by_cell(*run.change)[1], run.by_cell(*run.after)[1]
-            below = (change <= 0) | (after <= c) | (up(L.high[rows] + change) <= c)
-            keeps[rows, a] &= ~run.broken & (below | never_above(core, plan.lyapunov, c))
-            least[rows, a], most[rows, a] = np.minimum(least[rows, a], -change), np.maximum(most[rows, a], -run.deepest)
-    least[:, list(proof.ruled)], most[:, list(proof.ruled)] = delta, np.inf
-    sound = (
-        keeps if cells.least is None or cells.most is None else keeps & (cells.least <= least) & (cells.most >= most)
-    )
-    for a, action in enumerate(core.actions):
-        wrong = np.flatnonzero(cells.keeps[:, a] & needed & ~sound[:, a])
-        require(
-            not len(wrong),
-            f"{action.name} does not do as stated on the cell from {low[wrong[:1]].tolist()} to {high[wrong[:1]].tolist()}",
-        )
+    def confirm(a: int, rows: Any, found: Found) -> None:
+        sound, least, most = found
+        if cells.least is not None and cells.most is not None:
+            sound = sound & (cells.least[rows, a] <= least) & (cells.most[rows, a] >= most)
+        for cell in np.arange(len(low))[rows][claimed[rows, a] & ~sound][:1]:
+            where = f"the cell from {low[cell].tolist()} to {high[cell].tolist()}"
+            raise InvalidCertificate(f"{core.actions[a].name} does not do as stated on {where}.")
+
+    claimed = cells.keeps & need.possible[:, None]
+    others = [a for a in range(len(core.actions)) if a not in proof.ruled and claimed[:, a].any()]
+    for a in proof.ruled:
+        confirm(a, slice(None), (np.True_, proof.least_delta, np.inf))
+    for a, found in _by_map(batch, view, others) if proof.method == "map" and others else ():
+        confirm(a, slice(None), found)
+    for a in others if proof.method != "map" else ():
+        for found in _by_flow(batch, a, claimed[:, a], L.high):
+            confirm(a, claimed[:, a], found)
 
 
 def jobs_for(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Variable, ...]) -> Iterator[Job]:
     cells, view = proof.cells, frame(core, task, proof.level, proof.cells.axes)
     low, high = leaves(cells.tree, view.variables)
-    bounds = [cells.keeps] if task.goal is None else [cells.keeps, cells.least, cells.most]
-    require(all(np.shape(b) == (len(low), len(core.actions)) for b in bounds), "the rows do not match the cells")
-    require(
-        cells.rank is None and cells.after is None and (task.goal or cells.least is None),
-        "the rows do not suit the task",
-    )
-    require(
-        cells.slack.shape == view.slack.shape and (cells.slack >= view.slack).all(),
-        "the margin of the cells is too small",
-    )
-    if cells.keeps[:, [a for a in range(len(core.actions)) if a not in proof.ruled]].any():
+    names = ["keeps"] if task.goal is None else ["keeps", "least", "most"]
+    columns = {name: getattr(cells, name) for name in ("keeps", "least", "most", "rank", "after")}
+    shapes = {name: column.shape for name, column in columns.items() if column is not None}
+    require(shapes == dict.fromkeys(names, (len(low), len(core.actions))), "the rows do not match the cells")
+    require(cells.slack.shape == view.slack.shape and (cells.slack >= view.slack).all(), "the margin is too small")
+    if np.delete(cells.keeps, list(proof.ruled), axis=1).any():
+        one_step = core.time == "step" and core.samples == 1
         integrable = can_integrate(core) and task.decay is None and cells.axes is None and 0 < proof.substeps <= 4096
-        require(
-            core.time == "step" and core.samples == 1 if proof.method == "map" else integrable,
-            "the method does not suit the model",
-        )
+        require(one_step if proof.method == "map" else integrable, "the method does not suit the model")
     low, high = with_margin(view.variables, cells.slack, low, high)
-    size = 2000 * len(core.actions) if proof.method == "map" else 8_000
-    for part in batches(len(low), size):
-        rows = {
-            name: None if (column := getattr(cells, name)) is None else column[part]
-            for name in ("keeps", "least", "most")
-        }
-        piece = replace(
-            proof,
-            cells=replace(cells, tree=cells.tree.whole(low[0], high[0]), **rows),
-            lemmas=dict.fromkeys(proof.lemmas),
-        )
+    for part in batches(len(low), 2000 * len(core.actions) if proof.method == "map" else 8000):
+        rows = replace(cells, tree=Tree.whole(low[0], high[0]), **{name: columns[name][part] for name in names})
+        piece = replace(proof, cells=rows, lemmas={k: v for k, v in proof.lemmas.items() if k == "offered"})
         for shard in shards_of(cells.slack, proof.shards, low[part], high[part]):
-            yield partial(_check_rows, core, task, piece, disturbances, *shard)
+            yield partial(_check_rows, _Batch(core, task, piece, disturbances, *shard))

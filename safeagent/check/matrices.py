@@ -30,7 +30,8 @@ def rotated(variables: Sequence[Variable], axes: np.ndarray) -> tuple[tuple[Vari
         ends = [
             sorted(Fraction(entry) * Fraction(end) for end in x.box) for entry, x in zip(row, variables, strict=True)
         ]
-        new.append(Variable(f"axis {k}", *(g.const(sum(side)) for side in zip(*ends, strict=True))))
+        low, high = (g.const(sum(side)) for side in zip(*ends, strict=True))
+        new.append(Variable(f"axis {k}", low, high))
     back = [
         g.total((Fraction(int(w.p), int(w.q)), z.symbol) for w, z in zip(row, new, strict=True))
         for row in matrix.inv().tolist()
@@ -46,7 +47,7 @@ def pivots(low: Sequence[Sequence[Fraction]], high: Sequence[Sequence[Fraction]]
     n = len(low)
     a = [[(low[i][j] + high[i][j]) / 2 for j in range(n)] for i in range(n)]
     for i in range(n):
-        a[i][i] -= sum(high[i][j] - low[i][j] for j in range(n)) / 2
+        a[i][i] -= sum(high[i][j] - low[i][j] for j in range(n)) * Fraction(1, 2)
     for k in range(n):
         if a[k][k] < 0 or (a[k][k] == 0 and any(a[k][k:])):
             return None

@@ -31,7 +31,7 @@ class Obligation(NamedTuple):
 
 def assume(facts: Sequence[Expr], predicates: Sequence[Expr]) -> list[Expr]:
     """`predicates`, less the comparisons that `facts` settle as they stand. Rounding could never settle those."""
-    known = {}
+    known: dict[Expr, Expr] = {}
     for fact in filter(g.is_atom, facts):
         known |= {fact: TRUE, g.le(fact.args[0]): TRUE, g.negate(fact): g.FALSE, g.lt(-fact.args[0]): g.FALSE}
     predicates = g.substitute(predicates, known)

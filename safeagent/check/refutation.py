@@ -32,8 +32,14 @@ def needs_action(core: Core, task: Task, level: Fraction | None, point: Point) -
 
 
 def defeats(
-    core: Core, task: Task, action: Action, level: Fraction | None, disturbances: tuple[Variable, ...], point: Point, substeps: int
-) -> str | None:  # fmt: skip
+    core: Core,
+    task: Task,
+    action: Action,
+    level: Fraction | None,
+    disturbances: tuple[Variable, ...],
+    point: Point,
+    substeps: int,
+) -> str | None:
     """Why `action` surely fails from `point`, which also holds a value for each disturbance. None if it may not.
 
     `level` may be any number at or above the true one.

@@ -41,7 +41,8 @@ def translate(ob: Obligation, relax: bool = True) -> tuple[Any, list[Any]]:
     Without `relax`, transcendental values are written exactly, through functions named sin, cos, exp and real.pi.
     """
     context = z3.Context()
-    solver, fresh = z3.Solver(ctx=context), {}
+    solver = z3.Solver(ctx=context)
+    fresh: dict[Expr, Any] = {}
     names = {v.symbol: (z3.Int if v.integer else z3.Real)(f"v{k}", context) for k, v in enumerate(ob.variables)}
 
     def number(value: Any) -> Any:
@@ -51,7 +52,7 @@ def translate(ob: Obligation, relax: bool = True) -> tuple[Any, list[Any]]:
         return fresh.setdefault(node, z3.Real(f"t{len(fresh)}", context))
 
     def visit(node: Expr, args: list[Any]) -> Any:
-        x, y = (args[0], args[-1]) if args else (None, None)
+        x, y = (args or [0])[0], (args or [0])[-1]
         match node.op:
             case "var":
                 return z3.ToReal(names[node]) if node.integer else names[node]

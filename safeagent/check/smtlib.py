@@ -18,7 +18,8 @@ _BUILT_IN = re.compile(r"\(declare-fun (sin|cos|exp|real\.pi) .*\n")
 
 def export(certificate: Certificate, folder: str | Path) -> list[Path]:
     """Write one file for each obligation that is not true on its face. Each is unsatisfiable if that holds."""
-    core, paths = lower(certificate.formulation.document, derivative), []
+    core = lower(certificate.formulation.document, derivative)
+    paths: list[Path] = []
     for label, ob, _ in statements(core, certificate):
         if ob.show is not g.TRUE:
             # json.dumps keeps a user's names on one line, inside the comment.

@@ -26,9 +26,9 @@ def _compare(op: str, x: Any) -> bool | None:
 
 
 def _function(op: str, x: Any) -> Any:
-    if isinstance(x, fmpq):
-        if (value := g.rational_value(op, Fraction(int(x.p), int(x.q)))) is not None:
-            return fmpq(*value.as_integer_ratio())
+    value = g.rational_value(op, Fraction(int(x.p), int(x.q))) if isinstance(x, fmpq) else None
+    if value is not None:
+        return fmpq(*value.as_integer_ratio())
     x = arb(x)
     return 1 / x if op == "inv" else abs(x) if op == "abs" else getattr(x, op)()
 

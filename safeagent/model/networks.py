@@ -60,7 +60,7 @@ class Network:
             raise ModelError(f"the limits of a network are {MAX_WEIGHTS} weights and {MAX_WIDTH} units in a layer.")
 
     def definitions(self, name: str) -> dict[str, str]:
-        """Entries for [define]: `name(inputs)` if there is one output, and else `name_1(inputs)`, `name_2(inputs)`, ..."""
+        """Entries for [define]: `name(inputs)` for one output, or `name_1(inputs)`, `name_2(inputs)`, ..."""
         inputs = [f"x{k}" for k in range(self.layers[0].weights.shape[1])]
         call, units, found = f"({', '.join(inputs)})", inputs, {}
         for depth, layer in enumerate(self.layers, 1):

@@ -33,8 +33,14 @@ def _cut(low: float, high: float, whole: bool, lean: float) -> float:
 
 @kernel
 def bisect(
-    low: np.ndarray, high: np.ndarray, chosen: np.ndarray, blame: np.ndarray, scale: np.ndarray, whole: np.ndarray, lean: float
-) -> tuple[np.ndarray, ...]:  # fmt: skip
+    low: np.ndarray,
+    high: np.ndarray,
+    chosen: np.ndarray,
+    blame: np.ndarray,
+    scale: np.ndarray,
+    whole: np.ndarray,
+    lean: float,
+) -> tuple[np.ndarray, ...]:
     """Cut each chosen box along the axis with most blame, at a short number near the middle, moved by `lean` at 0.
 
     An axis that is far wider than that one, measured by `scale`, goes first if it has any blame at all.

@@ -15,7 +15,7 @@ __all__ = ["Bounds", "Tape", "enclose", "record"]
 
 
 class Bounds(NamedTuple):
-    """Arrays by (root, box). For a predicate, `low` is 1 where it surely holds and `high` is 0 where it surely fails."""
+    """Arrays by (root, box). For a predicate, `low` is 1 if it surely holds, and `high` is 0 if it surely fails."""
 
     low: np.ndarray
     high: np.ndarray

@@ -73,7 +73,7 @@ class Boxes:
         """Simple points of open boxes that rounding cannot clear, those nearest the origin first."""
         step = max(1, len(self.frontier) // 256) | 1
         low, high = self.frontier.low, self.frontier.high
-        nearest = np.argsort(np.maximum(np.maximum(low, -high), 0).max(1, initial=0))[:1] if step > 1 else []
+        nearest = np.argsort(np.maximum(np.maximum(low, -high), 0).max(1, initial=0))[: int(step > 1)]
         rows = np.concatenate([nearest, np.arange(0, len(low), step)]).astype(int)
         points = simplest_points(low[rows], high[rows])
         points = points[enclose(self.tape, points, points).low[1] == 0]

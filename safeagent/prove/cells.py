@@ -21,7 +21,7 @@ from safeagent.prove.verdict import Boxes
 
 _PROBES = 32
 _GENEROSITY = 600 * MILLISECOND  # Work spent on actions that the proof does not need.
-_PATIENT = 1500 * MILLISECOND  # After this much work, delta gives way.
+_PATIENT = 1500.0 * MILLISECOND  # After this much work, delta gives way.
 _MOST_OPTIONAL = 2**16
 
 

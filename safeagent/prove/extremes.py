@@ -64,7 +64,7 @@ class Summit:
         value = value_at(self.function, point) if refutes(self.set, point) else None
         if value is not None and (self.value is None or value > self.value):
             self.value, self.point = value, point
-        if climb and all(abs(x) < 1e100 for x in values):
+        if climb and all(-1e100 < x < 1e100 for x in values):
             self.offer(self._climber.climb(np.array(values, float)))
 
     def learn(self, found: Counterexample) -> None:
@@ -86,7 +86,7 @@ def upper_bound(
     room = Fraction(2, 10**digits)
     for _ in range(12):
         seen = max((s.value for s in summits if s.value is not None), default=None)
-        scale = max(abs(seen or 0), Fraction(min(max(s.spread for s in summits), 1e300)) / 1000) or 1
+        scale = max(abs(seen or Fraction(0)), Fraction(min(max(s.spread for s in summits), 1e300)) / 1000) or 1
         bound = decimal_above((seen or 0) + room * scale / 2, digits + 1)
         if abs(bound) > 10**30:
             break

@@ -70,7 +70,8 @@ class Climber:
         }
         with np.errstate(all="ignore"):
             result = minimize(
-                lambda y: (-forms(y)[0, 0] / unit[0] / 8, -forms(y)[0, 1:] / unit[0] / 8), first, jac=True, method="SLSQP",
+                lambda y: (-forms(y)[0, 0] / unit[0] / 8, -forms(y)[0, 1:] / unit[0] / 8),
+                first, jac=True, method="SLSQP",
                 bounds=list(zip(np.fmax(fixed, self.low / scale), np.fmin(fixed, self.high / scale), strict=True)),
                 constraints=[limits] if len(unit) > 1 else [], options={"maxiter": 60, "ftol": 1e-12},
             )  # fmt: skip

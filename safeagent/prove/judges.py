@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Rows(NamedTuple):
         """What holds on all shards of each box that need an action."""
         if len(shards) == 1:
             return shards[0]
-        each = Rows(*map(np.array, zip(*shards, strict=True)))
+        each: Any = Rows(*map(np.array, zip(*shards, strict=True)))
         needed, where = each.needed.any(0), each.needed[..., None]
         return Rows(
             needed, each.offered.all(0, where=where), each.withheld.all(0, where=where),

@@ -126,7 +126,9 @@ class _TaskLevel(_Level):
         task = replace(core.tasks[0], level=None)
         if task.lyapunov is None or core.candidates:
             raise ModelError("a level needs one Lyapunov function. Give task.lyapunov.")
-        self._setting = Setting(core, task, bounded_noise(core, Fraction(1)), None, task.goal and task.min_drop)
+        self._setting = Setting(
+            core, task, bounded_noise(core, Fraction(1)), None, task.min_drop if task.goal else None
+        )
         inside, failing = o.in_need(core, task, None), []
         if task.goal is None or core.time == "continuous":  # The region must fit between the walls.
             walls = g.conjuncts(g.all_of(core.in_range, task.safe))

@@ -137,7 +137,8 @@ class Attempt:
         return found or form.proof
 
     def _other_forms(self) -> list[Boxes]:
-        ob, forms = self.ob, []
+        ob = self.ob
+        forms: list[Boxes] = []
         if not ob.show.args:
             return []
         axes = rewrite.own_axes([given.args[0] for given in ob.constraints], ob.variables)

@@ -97,7 +97,7 @@ class Rules:
                 return False
             first = min((least[a] for a in actions), default=0.0)
             # A map often drops by exactly its least; a rate is bounded more cheaply with room to spare.
-            shares = (1.0, 0.6, 0.1, 1e-2, 1e-4, 0) if setting.one_step else (0.6, 0.1, 1e-2, 1e-4, 0)
+            shares = [1.0] * setting.one_step + [0.6, 0.1, 1e-2, 1e-4, 0]
             shares = shares[:2] if setting.core.noises else shares  # Less noise is the better cure.
             deltas = list(dict.fromkeys(short_delta(share * first, setting) for share in shares))
         for delta in deltas if actions else ():

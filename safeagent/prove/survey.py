@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,7 @@ class Survey:
 
 
 def first_delta(setting: Setting, rows: Rows) -> Fraction:
-    """A little over half of what the samples allow, and low enough for every action that seems to descend everywhere."""
+    """A little over half of what the samples allow, and low enough for each action that always seems to descend."""
     needed = needed_drop(setting, rows)
     lowest = needed[needed > 0].min(initial=np.inf)
     if lowest == np.inf:  # Every action seen enters the goal.
@@ -108,7 +109,7 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
     unsure = np.array([drops(setting, rows) < float(task.min_drop) for rows in found])
     offered = ~found[0].withheld if task.require == "all" else np.zeros_like(found[0].withheld)
 
-    def sunk(fails: np.ndarray) -> np.ndarray:
+    def sunk(fails: Any) -> np.ndarray:
         return fails.any(0).all(1) | (fails.any(0) & offered).any(1)
 
     likely = np.flatnonzero(sunk(hopeless))

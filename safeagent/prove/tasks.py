@@ -157,7 +157,7 @@ class TaskProver:
                 "No pointwise rule proves it, and cells are not available for this model or this method.",
                 "Under continuous feedback, leave out [reset]. Otherwise let the method be chosen for you.",
             )
-        setting = replace(setting, delta=task.goal and task.min_drop)
+        setting = replace(setting, delta=task.min_drop if task.goal else None)
         setting = survey.with_fine_steps(setting, points.points)
         judge = Judge(setting)
         suspects = [

@@ -52,7 +52,8 @@ def promises(certificate: Certificate) -> list[str]:
     chance = chance_of(certificate)
     if chance is not None:
         lines.append(
-            f"This is no sure guarantee: what follows holds for each action with probability p, and log10 p >= {chance.log10_p:.6g}."
+            f"This is no sure guarantee: what follows holds for each action with probability p, "
+            f"and log10 p >= {chance.log10_p:.6g}."
         )
     lines.append(f"The certified region is {region}. It holds every start.")
     if task.goal is None:

@@ -1,0 +1,250 @@
+"""The checker rejects whatever is false or unsupported, even when the prover is at fault."""
+
+import json
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from fractions import Fraction
+
+import cvc5
+import numpy as np
+import pytest
+
+import safeagent as sa
+from safeagent.certificate import Equilibrium, Proof, Tree
+from safeagent.certificate.file import _checksum, loads
+from safeagent.check.smtlib import export
+from safeagent.model import calculus
+from safeagent.model import graph as g
+from safeagent.prove import boxes
+from tests.conftest import CASES
+from tests.test_properties import PAIRS
+from tests.test_verify import VAN_DER_POL, claim
+
+# x' = 0.9 x + u + w, with L = |x|: every row of its certificate can be judged in closed form.
+MAP = sa.Formulation(
+    state={"x": [-2, 2]}, input={"u": [-1, 1]}, uncertain={"w": [-0.05, 0.05]}, define={"a": 0.9}, step={"x": "a * x + u + w"},
+    task={"lyapunov": "abs(x)", "goal": "abs(x) <= 0.3", "safe": "x <= 1.8", "start": {"x": [-1.5, 1.5]}},
+    actions={"left": {"u": -0.4}, "right": {"u": 0.4}},
+)  # fmt: skip
+FLOW = MAP.replace(step=None, flow={"x": "(a - 0.9) * x + u + w"}, timing={"period": 0.5, "duration": 0.5})
+
+
+def with_task(certificate, **changes):
+    return replace(certificate, tasks=(replace(certificate.tasks[0], **changes),))
+
+
+def with_cells(certificate, **changes):
+    return with_task(certificate, cells=replace(certificate.tasks[0].cells, **changes))
+
+
+def changed(array, index, value):
+    array = array.copy()
+    array[index] = value
+    return array
+
+
+def corrupt(certificate, rng, move):
+    """A certificate that is false or unsupported. `move(x, u)` is the undisturbed end of an action."""
+    proof, cells = certificate.tasks[0], certificate.tasks[0].cells
+    low, high = (corner[:, 0] for corner in cells.tree.leaves())
+    inner = [k for k in range(len(low)) if low[k] >= -1.5 and high[k] <= 1.5 and min(abs(low[k]), abs(high[k])) > 0.7]
+    cell, edge = rng.choice(inner), rng.uniform(0.01, 0.4)
+    x = (low[cell] + high[cell]) / 2
+    toward, u = (0, -0.4) if x > 0 else (1, 0.4)
+    true_drop = abs(x) - abs(move(x, u))
+    anything = {
+        "keeps": changed(cells.keeps, (cell, 1 - toward), True),
+        "most": changed(cells.most, (cell, 1 - toward), np.inf),
+    }
+    return rng.choice(
+        [
+            lambda: with_cells(certificate, **anything, least=changed(cells.least, (cell, 1 - toward), 1.0)),
+            lambda: with_cells(certificate, keeps=changed(cells.keeps, cell, False)),
+            lambda: with_cells(certificate, least=changed(cells.least, (cell, toward), true_drop + edge)),
+            lambda: with_cells(certificate, least=changed(cells.least, (cell, toward), np.inf)),
+            lambda: with_cells(certificate, most=changed(cells.most, (cell, toward), true_drop - edge)),
+            lambda: with_cells(certificate, least=changed(cells.least, (cell, toward), np.nan)),
+            lambda: with_cells(
+                certificate, **{k: np.delete(getattr(cells, k), cell, 0) for k in ("keeps", "least", "most")}
+            ),
+            lambda: with_cells(certificate, **{k: getattr(cells, k)[:, ::-1] for k in ("keeps", "least", "most")}),
+            lambda: with_cells(certificate, tree=replace(cells.tree, high=cells.tree.high - edge)),
+            lambda: with_cells(certificate, tree=replace(cells.tree, axes=np.delete(cells.tree.axes, cell))),
+            lambda: with_cells(certificate, tree=replace(cells.tree, cuts=changed(cells.tree.cuts, 1, 5.0))),
+            lambda: with_cells(certificate, slack=cells.slack - edge),
+            lambda: with_task(certificate, delta=Fraction(0.6 + edge)),
+            lambda: with_task(certificate, delta=Fraction(1, 10**10)),
+            lambda: with_task(certificate, level=Fraction(1.5 - edge)),
+            lambda: with_task(certificate, level=Fraction(1.9 + edge)),
+            lambda: with_task(certificate, floor=Fraction(0.31 + edge)),
+            lambda: with_task(certificate, top=Fraction(1.5 - edge)),
+            lambda: with_task(certificate, ruled=(rng.randrange(2),)),
+            lambda: with_task(certificate, lemmas={k: v for k, v in proof.lemmas.items() if k != "floor"}),
+            lambda: with_task(certificate, lemmas=proof.lemmas | {"offered": Proof("z3")}),
+            lambda: with_task(certificate, method="table"),
+            lambda: replace(certificate, tasks=()),
+            lambda: replace(certificate, formulation=certificate.formulation.define({"a": 1.4 + edge})),
+            lambda: replace(certificate, formulation=certificate.formulation.replace(uncertain={"w": [-0.7, edge]})),
+            lambda: replace(certificate, formulation=certificate.formulation.replace(input={"u": [-1, 0.4 - edge]})),
+            lambda: replace(certificate, formulation=certificate.formulation.replace(task={"require": "all"})),
+            lambda: replace(certificate, formulation=certificate.formulation.replace(sensor={"x": edge})),
+        ]
+    )()
+
+
+@pytest.mark.parametrize(
+    ("formulation", "move"), [(MAP, lambda x, u: 0.9 * x + u), (FLOW, lambda x, u: x + u / 2)], ids=["map", "flow"]
+)
+def test_every_corruption_of_a_task_is_rejected(formulation, move):
+    certificate, rng = sa.verify(formulation).certificate, random.Random(0)
+    sa.check_certificate(certificate)
+    for _ in range(450):
+        with pytest.raises(sa.InvalidCertificate):
+            sa.check_certificate(corrupt(certificate, rng, move), workers=1)
+
+
+def test_no_evidence_proves_a_false_claim():
+    def at(level):
+        return sa.Formulation(**VAN_DER_POL, claims=[{"given": [f"V <= {level}"], "show": "rate(V) <= 0"}])
+
+    certificate, rng = sa.verify(at(2.3)).certificate, random.Random(0)
+    proof, false = certificate.claims[0], at(2.31)  # It holds up to 2.30448.
+    gap = g.atoms(false.core.claims[0].show)[-1].args[0]
+    for _ in range(150):
+        size = Fraction(rng.randint(1, 99), 10)
+        forged = rng.choice(
+            [
+                proof,
+                replace(proof, equilibrium=Equilibrium(proof.equilibrium.point, dict.fromkeys("xy", 1 + size))),
+                replace(proof, equilibrium=Equilibrium({"x": size, "y": size}, proof.equilibrium.radius)),
+                replace(proof, equilibrium=None, rewrites=(gap, gap - size * 99)),
+                replace(proof, equilibrium=None, rewrites=(false.core.claims[0].show, g.TRUE)),
+                replace(proof, equilibrium=None, multipliers=((0, -size * 99),)),
+                replace(proof, axes=np.array([[1.0, 1.0], [1.0, 1.0]])),
+                replace(proof, tree=Tree.whole(np.full(2, -0.01), np.full(2, 0.01))),
+                replace(proof, tree=None),
+                Proof("definite", multipliers=((0, size),), parameters=tuple(rng.sample("xy", rng.randint(0, 2)))),
+            ]
+        )
+        with pytest.raises(sa.InvalidCertificate):
+            sa.check_certificate(replace(certificate, formulation=false, claims=(forged,)))
+    with pytest.raises(sa.InvalidCertificate, match="z3 does not confirm"):
+        sa.check_certificate(sa.Certificate(claim("x * y < 1"), (Proof("z3"),)))
+
+
+def test_a_rule_proved_for_one_model_does_not_pass_for_another():
+    tables, change = PAIRS["a sliding mode"]
+    certificate = sa.verify(sa.Formulation(**tables)).certificate
+    assert certificate.tasks[0].ruled == (0,)
+    for forged in (
+        replace(certificate, formulation=certificate.formulation.define(change)),
+        with_task(certificate, delta=Fraction(1)),
+        with_task(certificate, lemmas={}),
+    ):
+        with pytest.raises(sa.InvalidCertificate):
+            sa.check_certificate(forged)
+
+
+def rejects_what_the_prover_passes(formulation):
+    certificate = sa.verify(formulation, method="boxes", jobs=1).certificate
+    with pytest.raises(sa.InvalidCertificate, match="does not hold"):
+        sa.check_certificate(loads(certificate.to_bytes()))
+
+
+def test_a_wrong_derivative_in_the_prover_is_caught(monkeypatch):
+    monkeypatch.setitem(calculus._SLOPES, "cos", lambda x, y: g.call("sin", x))
+    rejects_what_the_prover_passes(
+        sa.Formulation(state={"x": [0.1, 3]}, flow={"x": 1}, claims=[{"show": "rate(cos(x)) > 0"}])
+    )
+
+
+def planted(monkeypatch, gap):
+    """A prover whose enclosure of the gap is just its greater value, in doubles, at the two ends of a box."""
+
+    def judge(tape, low, high):
+        return np.maximum(gap(low[:, 0]), gap(high[:, 0])) > 0, np.True_, np.ones(low.shape).T
+
+    monkeypatch.setattr(boxes, "_judge", judge)
+
+
+def test_a_missed_extremum_of_sin_in_the_prover_is_caught(monkeypatch):
+    planted(monkeypatch, lambda x: np.sin(x) - 0.99)
+    rejects_what_the_prover_passes(claim("sin(x) <= 0.99", x=[1, 2]))
+
+
+def test_a_prover_with_no_outward_rounding_is_caught(monkeypatch):
+    planted(monkeypatch, lambda x: x + 1e-20 - 1)
+    rejects_what_the_prover_passes(claim("x + 1e-20 <= 1", x=[0, 1]))
+
+
+def test_a_certificate_is_tied_to_its_formulation(verdict_of):
+    certificate, formulation = verdict_of("pd-100-hz").certificate, sa.load(CASES / "pd-100-hz.toml")
+    certificate.require_about(formulation.replace(name="renamed", cost={"rate": "u**2"}))
+    with pytest.raises(sa.InvalidCertificate, match=r"differ in actions\.pd"):
+        sa.check_certificate(certificate, formulation.replace(actions={"pd": {"u": "-10 * theta - 15.0001 * omega"}}))
+
+
+def test_a_damaged_file_gets_a_clear_error(verdict_of):
+    data, rng = verdict_of("pd-100-hz").certificate.to_bytes(), random.Random(0)
+    assert loads(data).to_bytes() == data == loads(data.replace(b"\n", b"\r\n")).to_bytes()
+    with pytest.raises(sa.InvalidCertificate, match="format 2"):
+        loads(data.replace(b'"format": 1', b'"format": 2', 1))
+    for _ in range(200):
+        cut = rng.choice([k for k in range(len(data) - 2) if data[k : k + 1].isalnum()])
+        for damaged in (data[:cut], data[:cut] + b"#" + data[cut + 1 :]):
+            with pytest.raises(sa.InvalidCertificate):
+                loads(damaged)
+
+
+@pytest.mark.parametrize("name", ["grid", "tight-at-the-origin", "trap-one-tenth"])
+def test_any_entry_may_be_nonsense_without_a_traceback(verdict_of, name):
+    def places(value):
+        keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+        return [place for key in keys for place in [(value, key), *places(value[key])]]
+
+    rng, data, refused = random.Random(0), verdict_of(name).certificate.to_bytes(), 0
+    for _ in range(200):
+        body = {key: value for key, value in json.loads(data).items() if key not in ("kind", "format", "sha256")}
+        holder, key = rng.choice(places(body))
+        holder[key] = rng.choice([None, -1, 0, 10**30, 1.5, "", "1/0", "x", [], [[]], [10**12], {}, True])
+        try:
+            sa.check_certificate(
+                loads(json.dumps({"kind": "safeagent certificate", "format": 1, "sha256": _checksum(body)} | body))
+            )
+        except sa.InvalidCertificate:
+            refused += 1
+    assert refused > 100
+
+
+def test_the_checker_loads_neither_numba_nor_the_prover(verdict_of, tmp_path):
+    verdict_of("grid").certificate.save(tmp_path / "cert")
+    script = "import sys, safeagent.cli as c; assert c.run(['check', sys.argv[1]]) == 0; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "cert"], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert not {"numba", "llvmlite", "safeagent.prove", "safeagent.numeric"} & set(loaded)
+
+
+def ask_cvc5(path, milliseconds=1500):
+    solver = cvc5.Solver(cvc5.TermManager())
+    solver.setOption("tlimit-per", str(milliseconds))
+    parser = cvc5.InputParser(solver)
+    parser.setFileInput(cvc5.InputLanguage.SMT_LIB_2_6, str(path))
+    answers = []
+    while not (command := parser.nextCommand()).isNull():
+        answers += command.invoke(solver, parser.getSymbolManager()).split()[:1]
+    (answer,) = answers
+    return answer
+
+
+def test_cvc5_reads_the_exported_obligations_and_agrees(verdict_of, tmp_path):
+    every = "tanh(x) + atan(x) + asin(x / 2) + log(2 + x) + sqrt(2 + x) + exp(x) + floor(x) + cos(pi * x) + 1 / (2 + x) < 20"
+    hostile = claim(every, x=[-1, 1]).replace(claims=[{"name": "a\n(assert false)", "show": every}])
+    certificates = [verdict_of(name).certificate for name in ("all-of-space", "grid", "pd-100-hz", "trap-one-tenth")]
+    certificates.append(sa.verify(hostile).certificate)
+    answers = [ask_cvc5(path) for k, each in enumerate(certificates) for path in export(each, tmp_path / str(k))]
+    assert set(answers) <= {"unsat", "unknown"} and answers.count("unsat") >= 6
+    false = sa.Certificate(hostile.replace(claims=[{"name": "a\n(assert false)", "show": "x**2 < 1"}]), (Proof("z3"),))
+    assert ask_cvc5(*export(false, tmp_path / "false")) == "sat"
