@@ -1,7 +1,7 @@
 """Tables 7.2 and 7.4 of Perkins (2002), beside the values printed there.
 
     python examples/search_tables.py          # The quick rows.
-    python examples/search_tables.py --full   # Every row, with the cells that the thesis could not finish.
+    python examples/search_tables.py --full   # Every row, also those the thesis left open. Five minutes.
 
 Each cell is "thesis | here". dnc: the search did not complete. A range brackets the optimum.
 """
@@ -93,14 +93,19 @@ def from_each_start(formulation, algorithm, **options):
     return [sa.search(formulation, algorithm, start=start, **options) for start in point_starts(formulation.core)]
 
 
+def bracket(formulation):
+    """The hardest cell has too many nodes to keep. Its two hardest starts get most of the 1 % left to the mean."""
+    gaps = [0.002, 0.1, 0.002, 0.002, 0.01, 0.002, 0.002, 0.002, 0.002]
+    starts = zip(point_starts(formulation.core), gaps, strict=True)
+    return [sa.search(formulation, "dfbnb", start=start, gap=gap, timeout=3600) for start, gap in starts]
+
+
 def arm_table():
     print("\nTable 7.4, the arm: formulations 1 and 2, as means over nine starts")
     for duration, printed in list(ARM_OPTIMA.items())[: None if FULL else 2]:
         arms = [sa.load(name, {"duration": duration}) for name in ARMS]
-        # The hardest cell has too many nodes to keep. Depth-first search brackets it, in several minutes.
-        hardest = {"algorithm": "dfbnb", "gap": 0.01, "timeout": 3600}
-        options = [hardest if duration == 0.375 else {"algorithm": "uniform-cost"}, {"algorithm": "uniform-cost"}]
-        plans = [from_each_start(arm, **chosen) for arm, chosen in zip(arms, options, strict=True)]
+        free = bracket(arms[0]) if duration == 0.375 else from_each_start(arms[0], "uniform-cost")
+        plans = [free, from_each_start(arms[1], "uniform-cost")]
         row(f"uniform-cost {duration} s", printed, plans, 1)
         if FULL and duration >= 0.75:
             row(f"dfbnb {duration} s", printed, [from_each_start(arm, "dfbnb") for arm in arms], 1)

@@ -68,7 +68,7 @@ class Search:
             self._lookahead = Lookahead(space, settings.depth, name[5:], settings.guide, settings.rollout)
         plain = name == "uniform-cost" or (not ALGORITHMS[name][1] and settings.heuristic == "auto")
         self._ladder = Ladder(space, "zero" if plain else settings.heuristic)
-        self._used, self._assumed = "zero", ""
+        self._used, self._assumed, self._trusted_cost = "zero", "", math.inf
         self._tree: BestFirst | None = None
         self.guarantee = self._guarantee()
 
@@ -119,6 +119,7 @@ class Search:
             BestFirst(ledger, last.estimate, self._order).run()
             followed = "the guide" if self.settings.guide is not None else "the stated heuristic"
             self._assumed = f"{'L' if self._order is self.space.lyapunov else followed} never overestimating"
+            self._trusted_cost = ledger.cost
         else:
             quickest_descent(ledger, self._guide)
             if ledger.path is None:
@@ -131,7 +132,7 @@ class Search:
             self._attempt(ledger, lambda rows: np.fmax(proved(rows), np.nan_to_num(stated(rows), posinf=1e300)))
         finally:
             ledger.lower, self._tree = min(lower, ledger.cost), None
-        self._assumed = "the stated heuristic never overestimating"
+        self._assumed, self._trusted_cost = "the stated heuristic never overestimating", ledger.cost
 
     def _optimise(self, ledger: Ledger) -> None:
         """Run an optimal algorithm, and give it a dearer heuristic each time it has run for long."""
@@ -173,13 +174,11 @@ class Search:
                 self._tree.improve(heuristic)
             self._tree.run()
 
-    def _plan(self, ledger: Ledger, stopped: str) -> Plan:
+    def _retrace(self, path: list[int]) -> tuple[list[Any], list[Any], list[float]]:
+        """A plan's actions and states in the user's terms, and the cost of reaching each state from the last."""
         space, row = self.space, self.root
-        expansions, effort = space.expansions, space.effort
-        if self._lookahead is not None and (rollouts := self._lookahead.rollouts) is not space:
-            expansions, effort = expansions + rollouts.expansions, effort + rollouts.effort
         actions, states, steps = [], [space.state(row[0])], [0.0]
-        for action in ledger.path or ():
+        for action in path:
             children = space.expand(row)
             child = children.only(np.flatnonzero(children.action == action))
             if not len(child.rows):
@@ -187,21 +186,30 @@ class Search:
             actions.append(space.label(row[0], action))
             states.append(space.state((row := child.rows)[0]))
             steps.append(float(child.cost[0]))
+        return actions, states, steps
+
+    def _plan(self, ledger: Ledger, stopped: str) -> Plan:
+        space = self.space
+        expansions, effort = space.expansions, space.effort
+        if self._lookahead is not None and (rollouts := self._lookahead.rollouts) is not space:
+            expansions, effort = expansions + rollouts.expansions, effort + rollouts.effort
+        actions, states, steps = self._retrace(ledger.path or [])
         cost = math.inf if ledger.path is None else math.fsum(steps)
         closed = cost < math.inf and ledger.lower >= cost - 4 * TIE * abs(cost)
-        assumption = self._ladder.assumption if ledger.path != [] else ""
-        trusted = self._assumed if cost < math.inf and not closed and not self.settings.gap else ""
+        unsure = self._ladder.assumption if ledger.path != [] else ""
+        # A plan cheaper than the one that a trusted heuristic called best shows that the trust was misplaced.
+        trusted = not closed and not self.settings.gap and ledger.cost == self._trusted_cost < math.inf
+        assumptions = [self._assumed, unsure] if trusted else [unsure] if closed else []
+        on_trust = trusted and ALGORITHMS[self.settings.algorithm][1]
         return Plan(
             actions=tuple(actions),
             cost=cost,
-            lower_bound=-math.inf if assumption else cost if closed else min(ledger.lower, cost),
-            optimal=closed and not assumption,
-            rests_on=" and ".join(filter(None, (trusted, assumption))) or None if closed or trusted else None,
+            lower_bound=-math.inf if unsure else cost if closed else min(ledger.lower, cost),
+            optimal=closed and not unsure,
+            rests_on=" and ".join(filter(None, assumptions)) or None,
             stopped=stopped,
             algorithm=self.settings.algorithm,
-            heuristic="the stated one, without proof"
-            if trusted and ALGORITHMS[self.settings.algorithm][1]
-            else self._used,
+            heuristic="the stated one, without proof" if on_trust else self._used,
             guarantee=self.guarantee,
             expansions=expansions,
             effort=effort,
