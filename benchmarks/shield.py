@@ -3,7 +3,7 @@
     pip install daqp cbfpy && pip install --no-deps elastiqp
     python benchmarks/shield.py
 
-All hold Pendulum-v1 within 0.3 rad of upright, on the same states and proposals, on one core. Times are CPU time, the
+All hold Pendulum-v1 within 0.3 rad of upright, on one core. Times are CPU time, the
 best of several rounds, with the loop's own cost taken off. The peers get their quickest setting: cbfpy has its faster
 solver, and DAQP is handed its matrices ready made. Single calls take and give numpy arrays, as a control loop would.
 """
@@ -23,20 +23,42 @@ from cbfpy import CBF, CBFConfig
 
 import safeagent.gym
 
-CALLS, BATCH, ROUNDS = 5_000, 10_000, 7
+CALLS, BATCH, ROUNDS = 5_000, 10_000, 15
 
 
-def microseconds(function, arguments, prepare=lambda arguments: arguments):
+def microseconds(function, arguments):
     def best(call):
         times = []
         for _ in range(ROUNDS):
-            prepared, start = prepare(arguments), time.process_time()
-            for one in prepared:
+            start = time.process_time()
+            for one in arguments:
                 call(*one)
             times.append(time.process_time() - start)
         return min(times)
 
     return 1e6 * (best(function) - best(lambda *one: None)) / len(arguments)
+
+
+def filter_times(shield, propose):
+    """Replays one long episode in the goal. The time of `filter`, that of `observe`, and the share replaced."""
+    episode, steps, (theta, omega), replaced = shield.start([0, 0]), [], (0, 0), 0
+    for _ in range(CALLS):
+        (u,) = episode.filter(proposal := np.array([propose(theta, omega)]))
+        omega += 0.75 * np.sin(theta) + 0.15 * u
+        theta += 0.05 * omega
+        episode.observe(state := np.array([theta, omega]))
+        steps.append((proposal, state))
+        replaced += episode.intervened
+
+    def replay(filtering):
+        episode = shield.start([0, 0])
+        for proposal, state in steps:
+            if filtering:
+                episode.filter(proposal)
+            episode.observe(state)
+
+    both, observing = (microseconds(replay, [(filtering,)]) / CALLS for filtering in (True, False))
+    return both - observing, observing, replaced / CALLS
 
 
 class Upright(CBFConfig):
@@ -87,13 +109,8 @@ def main():
     everywhere = everywhere[shield.certified(everywhere)]
     proposals = rng.uniform(-2, 2, (BATCH, 1))
     pairs = list(zip(states[:CALLS], proposals[:CALLS], strict=True))
-    refused = [(state, 2 * np.sign(u)) for state, u in zip(states, proposals, strict=True)]
-    refused = [pair for pair in refused if shield.start(pair[0]).filter(pair[1]) != pair[1]]
-
-    def filter_time(cases):
-        return microseconds(
-            type(shield.start(states[0])).filter, cases, lambda cases: [(shield.start(x), u) for x, u in cases]
-        )
+    trained, observing, few = filter_times(shield, lambda theta, omega: -10 * theta - 2 * omega + rng.uniform(-1, 1))
+    hostile, _, most = filter_times(shield, lambda theta, omega: 2.0)
 
     cbf = CBF.from_config(Upright())
     batched = jax.jit(jax.vmap(cbf.safety_filter))
@@ -114,11 +131,12 @@ def main():
             "cbfpy",
             barriers,
         ),
-        ("filter(inputs), random", filter_time(pairs), "cbfpy", barrier),
-        ("  all of them replaced", filter_time(refused), "cbfpy", barrier),
+        (f"filter, {few:.0%} replaced", trained, "cbfpy", barrier),
+        (f"filter, {most:.0%} replaced", hostile, "cbfpy", barrier),
     ]
     for job, ours, peer, theirs in rows:
         print(f"{job:28}{ours:8.3f} µs   {peer:6}{theirs:8.3f} µs   {theirs / ours:6.1f} times as fast")
+    print(f"observe, which runs the monitor, takes {observing:.2f} µs.")
     print(f"cbfpy takes {resident:.1f} µs when its arguments and its result stay JAX arrays.")
     bare, shielded = step_time(gymnasium.make("CartPole-v1")), step_time(safeagent.gym.make("CartPole-v1"))
     print(f"{'CartPole-v1 step':28}{shielded:8.3f} µs   {'bare':6}{bare:8.3f} µs   {shielded / bare - 1:6.0%} more")

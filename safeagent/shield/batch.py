@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safeagent.model.errors import ModelError
-from safeagent.numeric.jit import kernel
+from safeagent.numeric.lean import lean_kernel
 from safeagent.shield import memory as m
 from safeagent.shield.episode import BREACH_UNIT, begin, explain, report, require_finite, see
 from safeagent.shield.kernels import WHOLE_ACTION, put
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Array = np.ndarray
 
 
-@kernel
+@lean_kernel
 def _see_all(tables: Array, memories: Array, rows: Array, states: Array, samples: float, codes: Array) -> bool:
     trouble = False
     for row in rows:
@@ -30,7 +30,7 @@ def _see_all(tables: Array, memories: Array, rows: Array, states: Array, samples
     return trouble
 
 
-@kernel
+@lean_kernel
 def _begin_all(tables: Array, memories: Array, rows: Array, actions: Array) -> None:
     for row in rows:
         actions[row] = begin(tables, memories[row], actions[row])

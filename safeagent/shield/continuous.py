@@ -18,11 +18,12 @@ from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.model.errors import ModelError
 from safeagent.model.program import bounded_noise, program
+from safeagent.numeric import affine
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.lanes import LANES
 from safeagent.numeric.tape import Tape, record
 from safeagent.shield import segment
-from safeagent.shield.machine import entry_point
+from safeagent.shield.machine import Room, entry_point
 from safeagent.shield.memory import DROP, PHASE
 from safeagent.shield.rule import MAX_TURNS
 
@@ -60,7 +61,7 @@ def limits(inputs: tuple[Variable, ...]) -> Array:
 
 
 class Holder:
-    """Filters inputs for one shield. It keeps nothing between calls."""
+    """Filters inputs for one shield. Nothing carries over from one call to the next."""
 
     def __init__(self, shield: Shield) -> None:
         rule, core = shield.rule, shield.formulation.core
@@ -83,6 +84,9 @@ class Holder:
             2**31 if core.property == "returns" else 0,
             rule.persist,
         )
+        self._is_map = core.time == "step"
+        size = segment.scratch_size(len(core.states), len(core.inputs), len(core.actions), len(self._loose))
+        self._room = Room(size + (len(affine.workspace.py_func(self._tape)) if self._is_map else 0))
 
     def _task(self, phase: int) -> tuple[Task, Fraction | None]:
         """What must be kept in a phase, and the level. A table's ranks are read apart from that."""
@@ -115,44 +119,48 @@ class Holder:
     @cached_property
     def _filter_on_map(self) -> Callable[..., bool]:
         fixed = (self._tables, self._setup, self._tape)
-        return partial(entry_point(segment.filter_on_map, *fixed, np.empty(0), np.empty(0), False), *fixed)
+        return partial(entry_point(segment.filter_on_map, *fixed, *[np.empty(0)] * 3, False), *fixed)
 
     @cached_property
-    def _flows(self) -> list[Flow]:
+    def _flows(self) -> list[tuple[Flow, float, float | None]]:
+        """For each phase the flow, the level, and the share of L that must decay in a sample."""
         from safeagent.numeric.flow import Flow
 
-        core, steps = with_held_inputs(self._core), max(proof.substeps for proof in self._proofs)
-        tasks = [self._task(phase)[0] for phase in range(len(core.tasks))]
-        return [Flow(program(core, task, core.actions[0], self._loose), steps) for task in tasks]
+        core, steps, found = with_held_inputs(self._core), max(proof.substeps for proof in self._proofs), []
+        for task, level in map(self._task, range(len(core.tasks))):
+            limit = obligations.level_of(task, level)
+            share = None if task.decay is None else -math.expm1(-float(task.decay * core.period)) * (1 + 2.0**-40)
+            flow = Flow(program(core, task, core.actions[0], self._loose), steps)
+            found.append((flow, math.inf if limit is None else exact.bounds(limit)[0], share))
+        return found
 
-    def _push(self, phase: int, box: Array) -> Array:
-        """The rows that `segment.choose` reads, from the validated flow."""
-        (task, level), states = self._task(phase), len(self._core.states)
-        found = self._flows[phase].push(box[0::2].T, box[1::2].T)
-        enters, keeps = found.change_low > found.change_high, found.admissible
-        if task.decay is not None:  # L is at most its value afterwards, less its change.
-            share = -math.expm1(-float(task.decay * self._core.period)) * (1 + 2.0**-40)
-            keeps = keeps & (found.change_high <= -share * (found.after_high - found.change_low))
-        elif (c := obligations.level_of(task, level)) is not None:
-            keeps = keeps & (enters | (found.change_high <= 0) | (found.after_high <= exact.bounds(c)[0]))
-        ends = np.stack([found.end_low.T, found.end_high.T], axis=1)[:states].reshape(-1, LANES)
-        return np.vstack([keeps, keeps, enters, found.change_high, ends])
+    def _push(self, phase: int, scratch: segment.Scratch) -> None:
+        """Fill the rows that `segment.choose` reads, from the validated flow."""
+        (flow, level, share), states = self._flows[phase], len(self._core.states)
+        box = scratch.box.reshape(-1, LANES)[: 2 * (states + len(scratch.proposal))]
+        found, lanes = flow.push(box[0::2].T, box[1::2].T), scratch.lanes
+        enters = lanes[segment.ENTERS] = found.change_low > found.change_high
+        if share is None:
+            below = enters | (found.change_high <= 0) | (found.after_high <= level)
+        else:  # L was at most its value afterwards, less its change.
+            below = found.change_high <= -share * (found.after_high - found.change_low)
+        lanes[segment.KEEPS + phase], lanes[segment.CHANGE] = found.admissible & below, found.change_high
+        lanes[segment.END :: 2], lanes[segment.END + 1 :: 2] = found.end_low.T[:states], found.end_high.T[:states]
 
     def _filter_on_flow(self, memory: Array, inputs: Array, single: bool) -> bool:
-        common, proposal = (self._tables, self._setup, memory), inputs.copy()
-        line = np.empty((segment.CANDIDATES + LANES, len(inputs)))
-        box = np.empty((2 * (len(self._core.states) + len(inputs)), LANES))
-        tried = np.int64(0)
-        nearest = action = segment.aim(*common, proposal, single, tried, line)
+        scratch = segment.carve.py_func(self._tables, self._setup, self._room.array)
+        common, tried, scratch.proposal[:] = (self._tables, self._setup, memory, scratch), np.int64(0), inputs
+        nearest = action = segment.aim(*common, single, tried)
         # A law that descends over its whole duration need not when held for one sample, so each is tried.
         while action >= 0 and segment.searches.py_func(self._setup, memory):
             for _ in range(segment.ROUNDS):
-                segment.lay(*common, single, line, box.reshape(-1))
-                if not segment.choose(*common, np.ascontiguousarray(self._push(int(memory[PHASE]), box)), line):
+                segment.lay(*common, single)
+                self._push(int(memory[PHASE]), scratch)
+                if not segment.choose(*common):
                     break
             if memory[DROP] == -math.inf:
                 tried |= np.int64(1) << action
-                action = segment.aim(*common, proposal, single, tried, line)
+                action = segment.aim(*common, single, tried)
         if action < 0 and self._core.time == "continuous":
             warnings.warn(
                 "No held input could be proved to keep the guarantee, so an action of the menu has started. The "
@@ -160,7 +168,7 @@ class Holder:
                 RuntimeWarning,
                 stacklevel=5,
             )
-        return bool(segment.finish(*common, nearest, proposal, single, line, inputs))
+        return bool(segment.finish(*common, single, nearest, inputs))
 
     def filter(self, memory: Array, proposal: Any) -> tuple[Array, bool]:
         """Start a sample. Returns its inputs, float32 if the proposal is, and whether they differ from the proposal."""
@@ -175,8 +183,8 @@ class Holder:
                 f"This is {proposal!r:.200}."
             )
         single = getattr(proposal, "dtype", None) == _FLOAT32
-        if self._core.time == "step":
-            changed = self._filter_on_map(memory, inputs, single)
+        if self._is_map:
+            changed = self._filter_on_map(self._room.array, memory, inputs, single)
         else:
             changed = self._filter_on_flow(memory, inputs, single)
         return inputs.astype(_FLOAT32) if single else inputs, changed
@@ -186,8 +194,10 @@ class Holder:
         inputs, single = np.array(proposals, float, order="C"), proposals.dtype == _FLOAT32
         if inputs.shape != (len(memories), *self._shape):
             raise ModelError(f"expected {len(memories)} rows of {self._shape[0]} inputs, and got {inputs.shape}.")
-        if self._core.time == "step":
-            segment.filter_rows_on_map(self._tables, self._setup, self._tape, memories, inputs, single, rows)
+        if self._is_map:
+            segment.filter_rows_on_map(
+                self._tables, self._setup, self._tape, self._room.array, memories, inputs, single, rows
+            )
         else:
             for row in rows:
                 self._filter_on_flow(memories[row], inputs[row], single)

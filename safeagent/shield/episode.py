@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safeagent.model.errors import ModelError
-from safeagent.numeric.jit import inline, kernel
+from safeagent.numeric.jit import inline
+from safeagent.numeric.lean import lean_kernel
 from safeagent.shield import memory as m
 from safeagent.shield.kernels import WHOLE_ACTION, act, drive, look
 from safeagent.shield.machine import entry_point
@@ -41,12 +42,12 @@ def begin(tables: Array, memory: Array, proposal: int) -> int:
     return action
 
 
-@kernel
+@lean_kernel
 def _see(tables: Array, memory: Array, samples: float) -> int:
     return see(tables, memory, samples)
 
 
-@kernel
+@lean_kernel
 def _begin(tables: Array, memory: Array, proposal: int) -> int:
     return begin(tables, memory, proposal)
 

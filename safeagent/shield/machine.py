@@ -1,9 +1,11 @@
-"""The rule's functions as machine code, and kernels without the cost of dispatch."""
+"""The rule's functions as machine code, and kernels called without the cost of dispatch or allocation."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
+import numpy as np
 
 from safeagent.model.graph import Expr
 from safeagent.numeric.assembly import REAL, Code, MachineCode, Value
@@ -22,6 +24,13 @@ def assemble(update: Update, variables: Sequence[Expr]) -> MachineCode:
     for entry, value in zip(update, evaluate(code, list(update.values()), known, fast=False), strict=True):
         code.lines.append(f"store {value}, ptr {places[entry]}, align 8")
     return code.finish()
+
+
+class Room(threading.local):
+    """Scratch memory for kernels that allocate nothing. Each thread has its own."""
+
+    def __init__(self, size: int) -> None:
+        self.array = np.zeros(size)
 
 
 def entry_point(kernel: Any, *examples: Any) -> Callable[..., Any]:

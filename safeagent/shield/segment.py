@@ -12,8 +12,9 @@ import numpy as np
 
 from safeagent.numeric import affine
 from safeagent.numeric.compile import call
-from safeagent.numeric.jit import inline, kernel
+from safeagent.numeric.jit import inline
 from safeagent.numeric.lanes import LANES, load, store
+from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import Tape
 from safeagent.shield.kernels import ACTIONS, AXIS_BITS, AXIS_MASK, COUNT, FIRST_TABLE, STATES, act, drive, real
 from safeagent.shield.memory import ALLOWED, BROKEN, DROP, HELD, PHASE, REQUIRED, ROUNDING, STATUS, VALUE, Status
@@ -43,26 +44,58 @@ class Setup(NamedTuple):
     persist: bool
 
 
+class Scratch(NamedTuple):
+    """Room for one search. A Tape's workspace follows the rest of it in one array, which `carve` divides."""
+
+    line: Array
+    lanes: Array
+    box: Array  # As `affine.run` reads it: the states, the inputs, then the disturbances.
+    proposal: Array
+    laws: Array
+    corners: Array
+    stack: Array
+    work: Array
+
+
+def scratch_size(states: int, inputs: int, actions: int, loose: int) -> int:
+    """Without the workspace."""
+    rows = END + 2 * states + 2 * (states + inputs + loose)
+    return (CANDIDATES + LANES + 1 + actions) * inputs + rows * LANES + 2 * states + _STACK
+
+
 @inline
+def carve(tables: Array, setup: Setup, room: Array) -> Scratch:
+    states, inputs = tables[STATES], setup.limits.shape[1]
+    a = (CANDIDATES + LANES) * inputs
+    b = a + (END + 2 * states) * LANES
+    c = b + 2 * (states + inputs + len(setup.loose)) * LANES
+    d = c + inputs
+    e = d + tables[ACTIONS] * inputs
+    f = e + 2 * states
+    line, lanes = room[:a].reshape(-1, inputs), room[a:b].reshape(-1, LANES)
+    return Scratch(line, lanes, room[b:c], room[c:d], room[d:e], room[e:f], room[f : f + _STACK], room[f + _STACK :])
+
+
+@lean_inline
 def _radius(setup: Setup, memory: Array, k: int, size: float) -> float:
     """Bounds the difference between a state and its measurement, with room for the rounding of adding it."""
     return (setup.geometry[k, SENSOR] + (memory[ROUNDING] + 2.0**-48) * size) * (1 + 2.0**-20)
 
 
-@inline
+@lean_inline
 def _fit(setup: Setup, single: bool, k: int, value: float) -> float:
     value = min(max(value, setup.limits[2 * single, k]), setup.limits[2 * single + 1, k])
     return float(np.float32(value)) if single else value
 
 
-@kernel
-def aim(tables: Array, setup: Setup, memory: Array, proposal: Array, single: bool, tried: int, line: Array) -> int:
+@lean_kernel
+def aim(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, tried: int) -> int:
     """Set the ends of the segment, and return the action at its far end, or -1 if all are among the bits of `tried`.
 
     A NaN proposes nothing.
     """
-    count = len(proposal)
-    laws, nearest, least = np.empty(tables[ACTIONS] * count), -1, math.inf
+    proposal, laws, line = scratch.proposal, scratch.laws, scratch.line
+    count, nearest, least = len(proposal), -1, math.inf
     call(setup.laws, memory, laws)
     for action in range(tables[ACTIONS]):
         if memory[ALLOWED + action] > 0 and not tried >> action & 1:
@@ -88,10 +121,10 @@ def searches(setup: Setup, memory: Array) -> bool:
     return undecided and (setup.persist or memory[BROKEN] == 0)
 
 
-@kernel
-def lay(tables: Array, setup: Setup, memory: Array, single: bool, line: Array, box: Array) -> None:
+@lean_kernel
+def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool) -> None:
     """Spread the candidates over the segment, and write each one's box: the states, then the inputs."""
-    states, count = tables[STATES], line.shape[1]
+    states, count, line, box = tables[STATES], len(scratch.proposal), scratch.line, scratch.box
     for k in range(states):
         x = memory[ALLOWED + tables[ACTIONS] + k]
         radius = _radius(setup, memory, k, abs(x)) if setup.geometry[k, SENSOR] >= 0 else 0.0
@@ -107,13 +140,13 @@ def lay(tables: Array, setup: Setup, memory: Array, single: bool, line: Array, b
             line[CANDIDATES + lane, k] = box[low + lane] = box[low + LANES + lane] = u
 
 
-@inline
+@lean_inline
 def _highest_rank(tables: Array, low: Array, high: Array, stack: Array) -> float:
     """Over the cells that meet a box. It is -1 if one of them is not certified, or if they are too many to tell."""
     stack[0], depth, highest = tables[FIRST_TABLE + 2], 1, 0.0
     while depth:
         depth -= 1
-        node = stack[depth]
+        node = int(stack[depth])
         link = tables[node + 1]
         while link >= 0:
             axis, cut, node = link & AXIS_MASK, real(tables, node), link >> AXIS_BITS
@@ -131,7 +164,7 @@ def _highest_rank(tables: Array, low: Array, high: Array, stack: Array) -> float
     return highest
 
 
-@inline
+@lean_inline
 def _measured(setup: Setup, memory: Array, lanes: Array, lane: int, low: Array, high: Array) -> None:
     """A box that holds whatever point the next observation can look up."""
     geometry = setup.geometry
@@ -153,30 +186,30 @@ def _measured(setup: Setup, memory: Array, lanes: Array, lane: int, low: Array, 
                 high[j] += max(weight * a, weight * b) + pad
 
 
-@inline
-def _drop(tables: Array, setup: Setup, memory: Array, lanes: Array, lane: int, corners: Array, stack: Array) -> float:
+@lean_inline
+def _drop(tables: Array, setup: Setup, memory: Array, scratch: Scratch, lane: int) -> float:
     """The least drop of a candidate, as in a Table."""
-    phase = int(memory[PHASE])
+    phase, lanes = int(memory[PHASE]), scratch.lanes
     if not lanes[KEEPS + phase, lane] > 0:
         return -math.inf
     if phase == 0 and lanes[ENTERS, lane] > 0:
         return math.inf
     if setup.least_rank < 0:
         return math.inf if phase else max(-lanes[CHANGE, lane], UNBOUNDED)
-    _measured(setup, memory, lanes, lane, corners[0], corners[1])
-    after = _highest_rank(tables, corners[0], corners[1], stack)
+    low, high = scratch.corners[: tables[STATES]], scratch.corners[tables[STATES] :]
+    _measured(setup, memory, lanes, lane, low, high)
+    after = _highest_rank(tables, low, high, scratch.stack)
     if after < 0 or (phase and after > setup.held_rank):
         return -math.inf
     return math.inf if phase else memory[VALUE] - max(after, setup.least_rank)
 
 
-@kernel
-def choose(tables: Array, setup: Setup, memory: Array, lanes: Array, line: Array) -> bool:
+@lean_kernel
+def choose(tables: Array, setup: Setup, memory: Array, scratch: Scratch) -> bool:
     """Bisect for a candidate that keeps the guarantee, and narrow the segment. True if a nearer one may too."""
-    corners, stack = np.empty((2, tables[STATES])), np.empty(_STACK, np.int64)
-    bad, good, lane = -1, LANES, 0
+    line, bad, good, lane = scratch.line, -1, LANES, 0
     while bad + 1 < good:
-        drop = _drop(tables, setup, memory, lanes, np.int64(lane), corners, stack)
+        drop = _drop(tables, setup, memory, scratch, np.int64(lane))
         passes = drop >= memory[REQUIRED]
         for k in range(line.shape[1]):
             passes &= math.isfinite(line[CANDIDATES + lane, k])
@@ -191,13 +224,11 @@ def choose(tables: Array, setup: Setup, memory: Array, lanes: Array, line: Array
     return 0 < good < LANES
 
 
-@kernel
-def finish(
-    tables: Array, setup: Setup, memory: Array, action: int, proposal: Array, single: bool, line: Array, out: Array
-) -> bool:
+@lean_kernel
+def finish(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, action: int, out: Array) -> bool:
     """Start the best candidate, or else the action. Returns whether the inputs differ from the proposal."""
     first, changed = ALLOWED + tables[ACTIONS] + tables[STATES], False
-    held = memory[DROP] > -math.inf
+    held, proposal, line = memory[DROP] > -math.inf, scratch.proposal, scratch.line
     for k in range(len(proposal)):
         memory[first + k] = line[BEST, k]
         held &= math.isfinite(line[BEST, k])
@@ -209,32 +240,36 @@ def finish(
     return changed
 
 
-@kernel
-def filter_on_map(tables: Array, setup: Setup, tape: Tape, memory: Array, inputs: Array, single: bool) -> bool:
+@lean_kernel
+def filter_on_map(
+    tables: Array, setup: Setup, tape: Tape, room: Array, memory: Array, inputs: Array, single: bool
+) -> bool:
     """The whole search, for a map. `inputs` is the proposal, and becomes the result."""
-    line, proposal = np.empty((CANDIDATES + LANES, len(inputs))), inputs.copy()
-    action = aim(tables, setup, memory, proposal, single, np.int64(0), line)
-    if searches(setup, memory):
-        given = tables[STATES] + len(inputs)
-        work, box = affine.workspace(tape), np.empty(2 * (given + len(setup.loose)) * LANES)
-        lanes = np.empty((END + 2 * (len(tape.roots) - END), LANES))
-        for side in range(2 * len(setup.loose)):
-            store(box, 2 * given + side, setup.loose[side // 2, side % 2])
-        for _ in range(ROUNDS):
-            lay(tables, setup, memory, single, line, box)
-            affine.run(tape, box, work)
-            for target in range(len(lanes)):
-                root = target if target < END else END + (target - END) // 2
-                upper = target == CHANGE or (target >= END and (target - END) % 2 == 1)
-                store(lanes, target, load(work, affine.row(tape, root) + (affine.HIGH if upper else affine.LOW)))
-            if not choose(tables, setup, memory, lanes, line):
-                break
-    return finish(tables, setup, memory, action, proposal, single, line, inputs)
+    scratch = carve(tables, setup, room)
+    for k in range(len(inputs)):
+        scratch.proposal[k] = inputs[k]
+    action = aim(tables, setup, memory, scratch, single, np.int64(0))
+    for side in range(2 * len(setup.loose)):
+        store(scratch.box, 2 * (tables[STATES] + len(inputs)) + side, setup.loose[side // 2, side % 2])
+    for _ in range(ROUNDS if searches(setup, memory) else 0):
+        lay(tables, setup, memory, scratch, single)
+        affine.run(tape, scratch.box, scratch.work)
+        for target in range(END + 2 * (len(tape.roots) - END)):
+            root = target if target < END else END + (target - END) // 2
+            upper = target == CHANGE or (target >= END and (target - END) % 2 == 1)
+            store(
+                scratch.lanes,
+                target,
+                load(scratch.work, affine.row(tape, root) + (affine.HIGH if upper else affine.LOW)),
+            )
+        if not choose(tables, setup, memory, scratch):
+            break
+    return finish(tables, setup, memory, scratch, single, action, inputs)
 
 
-@kernel
+@lean_kernel
 def filter_rows_on_map(
-    tables: Array, setup: Setup, tape: Tape, memories: Array, inputs: Array, single: bool, rows: Array
+    tables: Array, setup: Setup, tape: Tape, room: Array, memories: Array, inputs: Array, single: bool, rows: Array
 ) -> None:
     for row in rows:
-        filter_on_map(tables, setup, tape, memories[row], inputs[row], single)
+        filter_on_map(tables, setup, tape, room, memories[row], inputs[row], single)

@@ -22,7 +22,7 @@ from safeagent.shield.episode import Episode
 from safeagent.shield.forecast import drive
 from safeagent.shield.freedom import Descent, Freedom, descent_of
 from safeagent.shield.judge import judge, without_episode
-from safeagent.shield.machine import assemble, entry_point
+from safeagent.shield.machine import Room, assemble, entry_point
 from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, Status
 from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.rule import Rule, Update
@@ -195,10 +195,11 @@ class Shield:
         return [assemble(update, self.rule.layout.variables) for update in updates]
 
     @cached_property
-    def _glance(self) -> tuple[Callable[..., int], Array, Callable[[int], Array]]:
+    def _glance(self) -> tuple[Callable[..., int], Array, Room, Callable[[int], Array]]:
         count, strided = len(self.actions), np.empty(4)[::2]  # A state of any layout can then be passed as it is.
         unpack = lru_cache(1024)(lambda bits: bits >> np.arange(count) & 1 > 0)
-        return entry_point(glance, self.tables, strided, 0.0, 0.0), self.tables, unpack
+        room = Room(self.rule.layout.size)
+        return entry_point(glance, self.tables, room.array, strided, 0.0, 0.0), self.tables, room, unpack
 
     @cached_property
     def tables(self) -> Array:
@@ -232,8 +233,8 @@ class Shield:
         Under `probability` these are the actions of a forced descent. Raises OutsideRegion, unless there is a fallback.
         """
         if type(state) is Array and state.dtype is FLOAT64 and state.shape == self._shape:  # This takes half the time.
-            look, tables, unpack = self._glance
-            if bits := look(tables, state, step, spent):
+            look, tables, room, unpack = self._glance
+            if bits := look(tables, room.array, state, step, spent):
                 return unpack(bits).copy()
         if not (step >= 0 and spent >= 0):
             raise ModelError(f"step={step} and spent={spent} cannot be negative.")

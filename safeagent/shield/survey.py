@@ -3,7 +3,8 @@
 import numpy as np
 
 from safeagent.numeric.compile import call
-from safeagent.numeric.jit import inline, kernel
+from safeagent.numeric.jit import kernel
+from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.shield.kernels import ACTIONS, COUNT, FIRST_TABLE, GLANCE, PLACE, SIZE, STATES, child, fetch, find, put
 from safeagent.shield.memory import ALLOWED, OUTSIDE, ROUNDING, SPENT, STATUS, STEP
 
@@ -11,10 +12,10 @@ Array = np.ndarray
 BLOCK = 16  # So many states go down the tree side by side, which hides the wait for memory: 217 ns a state became 80.
 
 
-@kernel
-def glance(tables: Array, state: Array, step: float, spent: float) -> int:
+@lean_kernel
+def glance(tables: Array, memory: Array, state: Array, step: float, spent: float) -> int:
     """The mask of one state, as bits. It is 0 outside the region, and if the clock or the budget makes no sense."""
-    memory, bits = np.empty(tables[SIZE]), 0
+    bits = 0
     memory[STEP], memory[SPENT], memory[ROUNDING] = step, spent, 0.0
     put(tables, memory, state)
     find(tables, memory)
@@ -52,7 +53,7 @@ def survey(tables: Array, states: Array, step: float, spent: float, rounding: fl
     return outside
 
 
-@inline
+@lean_inline
 def _descend(tables: Array, entry: int, memories: Array, nodes: Array, lanes: int) -> None:
     for lane in range(lanes):
         nodes[lane] = tables[entry + 2]
