@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, NoReturn
 import pytest
 
 # Other projects keep data in files named test_*.toml, so a file that is not listed must look like a formulation.
-_FORMULATION = re.compile(rb"^\W*(?:(?:state|flow|claims)[ \t]*\]|lyapunov[ \t]*=|state[ \t]*(?:=[ \t]*\{|\.))", re.M)
+_FORMULATION = re.compile(
+    rb"^[^\w\n#]*(?:(?:state|flow|claims)[ \t]*\]|lyapunov[ \t]*=|state[ \t]*(?:=[ \t]*\{|\.))", re.M
+)
 _FLOORS = {"min_delta": float, "min_level": float, "min_region": float, "max_steps": int}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -33,13 +33,7 @@ _NO_TASK = Task(g.TRUE, None, None, g.TRUE, None, None, "some", Fraction(1))
 class Regions:
     """With a certificate, `certified` is the proved region. Without one it is the region that a proof would need."""
 
-    def __init__(self, subject: Subject) -> None:
-        subject = load(subject) if isinstance(subject, str | Path) else subject
-        if not isinstance(subject, Verdict | Certificate | Formulation):
-            raise ModelError(
-                f"expected a verdict, a certificate, a formulation or its path, and got {type(subject).__name__}."
-            )
-        subject = subject.certificate if isinstance(subject, Proved) else subject
+    def __init__(self, subject: Certificate | Formulation) -> None:
         self.certificate = subject if isinstance(subject, Certificate) else None
         self.formulation: Formulation = subject if isinstance(subject, Formulation) else subject.formulation
         self.core = self.formulation.core
@@ -140,3 +134,18 @@ class Regions:
         need = g.all_of(self.predicate, g.negate(self.task.goal or g.FALSE))
         points = sampling.sample(self.core.states, need, count * (16 if self.by_table else 1))
         return points[self.certified(points)][:count]
+
+
+_kept = lru_cache(maxsize=8)(Regions)
+
+
+def regions_of(subject: Subject) -> Regions:
+    """The last few are kept, with what they have compiled. A path is read anew each time."""
+    subject = load(subject) if isinstance(subject, str | Path) else subject
+    if isinstance(subject, Verdict):
+        subject = subject.certificate if isinstance(subject, Proved) else subject.formulation
+    if not isinstance(subject, Certificate | Formulation):
+        raise ModelError(
+            f"expected a verdict, a certificate, a formulation or its path, and got {type(subject).__name__}."
+        )
+    return _kept(subject)

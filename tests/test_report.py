@@ -109,6 +109,12 @@ def test_very_many_undecided_boxes_are_drawn_as_few_that_cover_them():
     assert re.search(r"(?s)Nothing is promised.*200,000.*Wait longer", Page(report.report_html(verdict)).text)
 
 
+def test_a_goal_thinner_than_a_pixel_is_marked():
+    verdict = sa.verify(line("0.3", lyapunov="abs(x - 0.3)", goal="abs(x - 0.3) < 1e-6"))
+    [marks] = [line for line in report.plot_region(verdict).lines if line.get_label() == "goal"]
+    assert marks.get_xdata() == pytest.approx(0.3, abs=1e-6)
+
+
 def test_a_path_is_broken_where_its_angle_wraps():
     run = sa.simulate(sa.load(CASES / "pendulum-mea.toml"), "full", [3, 1], repeat=1)
     theta = report.plot_path(run).lines[0].get_xdata()

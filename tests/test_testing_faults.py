@@ -113,6 +113,7 @@ def test_five_percent_more_gravity_is_caught_shrunk_and_replayed():
     [case] = replay(message)["cases"]
     assert (case.omega, case.u) == (0, 0)
     assert is_short(case, 1)
+    assert abs(math.sin(case.theta)) > 0.2  # Shrinking stops while the fault is still plain.
     assert message.startswith(failure(*arguments, **replay(message)))
 
 

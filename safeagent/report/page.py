@@ -22,8 +22,9 @@ from safeagent.model.storage import write_atomically
 from safeagent.numeric.trajectory import Trajectory
 from safeagent.prove import wording
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
+from safeagent.regions import regions_of
 from safeagent.report import formulas, plots
-from safeagent.report.slices import as_verdict, failing_runs, planes, regions_of
+from safeagent.report.slices import as_verdict, failing_runs, planes
 
 _MOST_PLANES = 3
 _MOST_MAPS = 18  # Of actions, and of claims.
@@ -61,6 +62,7 @@ def report_html(verdict: Verdict | Certificate) -> str:
         claims=maps(plots.plot_claim, claims),
         omitted=[*actions[_MOST_MAPS:], *claims[_MOST_MAPS:]],
         runs=[_picture(f"The trajectory under {name}", _against_time(name, run)) for name, run in runs],
+        by_table=regions.by_table,
         sliced=len(core.states) > 2,
         sections=formulas.sections(regions.formulation),
         fingerprint=regions.formulation.fingerprint[:16],

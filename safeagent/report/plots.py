@@ -25,7 +25,8 @@ from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.numeric.trajectory import Trajectory
 from safeagent.prove.verdict import Boxes, Proved, Refuted, Unknown, Verdict
-from safeagent.report.slices import Paint, Slice, as_verdict, centre_of, failing_runs, planes, regions_of, slice_of
+from safeagent.regions import regions_of
+from safeagent.report.slices import Paint, Slice, as_verdict, centre_of, failing_runs, planes, slice_of
 
 Array = np.ndarray
 Plane = Sequence[Any] | None
@@ -43,6 +44,8 @@ _COLOURS = {
     Paint.FAILS: "#f5b971",
     Paint.WITHHELD: "#d9d0c3",
 }
+_SPECKS = {Paint.GOAL: "#2e9447", Paint.UNSAFE: _COLOURS[Paint.UNSAFE]}
+_WORDS = {Paint.GOAL: "goal", Paint.UNSAFE: "unsafe", Paint.OUTSIDE: "outside", Paint.WITHHELD: "not offered"}
 _PALETTE = to_rgba_array([_COLOURS[paint] for paint in Paint])
 _RANKS = LinearSegmentedColormap.from_list("ranks", ["#e3eefa", "#5b9bd5", "#123a68"])
 _MOST_BOXES = 1500
@@ -71,6 +74,11 @@ def plot_region(
         _contours(axes, view, height)
     _image(axes, view, colours)
     _starts(axes, view)
+    task = view.regions.task
+    for key, predicate in ((Paint.GOAL, task.goal or g.FALSE), (Paint.UNSAFE, g.negate(task.safe))):
+        if not (paint == key).any() and len(points := view.specks(predicate)):  # It is thinner than a pixel.
+            y = points[:, 1] if len(view.shown) == 2 else np.full(len(points), np.mean(axes.get_ylim()))
+            axes.plot(points[:, 0], y, "s", color=_SPECKS[key], markersize=5, zorder=4, label=_WORDS[key])
     title = "Certified region" if proved else "Region to be certified"
     return _finish(axes, view, title, paint, words, None)
 
@@ -228,13 +236,13 @@ def _undecided(axes: Axes, view: Slice, boxes: Boxes) -> None:
             low[:, k] = (boxes.low[:, column] - half).clip(*window[k])
             high[:, k] = (boxes.high[:, column] + half).clip(*window[k])
     pixel = np.ptp(window, axis=1) / 300
-    if len(low) > _MOST_BOXES:  # Round outward to whole pixels, and draw each distinct box once.
-        for scale in 2.0 ** np.arange(9):
-            cells = np.hstack([np.floor(low / (pixel * scale)), np.ceil(high / (pixel * scale))])
-            cells = np.unique(cells, axis=0)
-            low, high = cells[:, :2] * pixel * scale, cells[:, 2:] * pixel * scale
-            if len(low) <= _MOST_BOXES:
-                break
+    side, origin = 256, window[:, 0]
+    while len(low) > _MOST_BOXES:  # Round outward to a coarser grid, and draw each distinct box once.
+        unit, shape = np.ptp(window, axis=1) / side, (side + 1,) * 4
+        ends = np.hstack([np.floor((low - origin) / unit + 1e-9), np.ceil((high - origin) / unit - 1e-9)])
+        keys = np.unique(np.ravel_multi_index(tuple(ends.astype(int).T), shape, mode="clip"))
+        ends = np.column_stack(np.unravel_index(keys, shape))
+        low, high, side = origin + ends[:, :2] * unit, origin + ends[:, 2:] * unit, side // 2
     corners = [low, np.column_stack([high[:, 0], low[:, 1]]), high, np.column_stack([low[:, 0], high[:, 1]])]
     shapes = PolyCollection(list(np.stack(corners, 1)), facecolor=(PURPLE, 0.25), edgecolor=PURPLE, linewidth=0.6)
     axes.add_collection(shapes, autolim=False).set_rasterized(True)
@@ -252,10 +260,9 @@ def _finish(axes: Axes, view: Slice, title: str, paint: Array, words: dict[Paint
     held = [f"{name}={value:.3g}" for name, value in view.held.items()]
     where = textwrap.wrap(f"at {', '.join(held)}", 46, max_lines=2, placeholder=" …") if held else []
     axes.set_title("\n".join([title, *where]), fontsize=10, parse_math=False)
-    usual = {Paint.GOAL: "goal", Paint.UNSAFE: "unsafe", Paint.OUTSIDE: "outside", Paint.WITHHELD: "not offered"}
     entries: dict[str, Any] = {
         word: Patch(facecolor=_COLOURS[key], edgecolor="#999", linewidth=0.5)
-        for key, word in (words | usual | words).items()
+        for key, word in (words | _WORDS | words).items()
         if (paint == key).any()
     }
     entries |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}

@@ -23,7 +23,7 @@ from safeagent.numeric.starts import read_numbers
 from safeagent.numeric.trajectory import Trajectory
 from safeagent.prove import sampling
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
-from safeagent.regions import Regions
+from safeagent.regions import regions_of
 
 Array = np.ndarray
 
@@ -56,11 +56,6 @@ def as_verdict(subject: Verdict | Certificate) -> Verdict:
 @lru_cache(maxsize=2)
 def _proved(certificate: Certificate) -> Proved:
     return Proved(formulation=certificate.formulation, certificate=certificate)
-
-
-@lru_cache(maxsize=2)
-def regions_of(verdict: Verdict) -> Regions:
-    return Regions(verdict)
 
 
 @lru_cache(maxsize=2)
@@ -177,6 +172,13 @@ class Slice:
     def region(self) -> Array:
         ticks, points = self.grid()
         return self._sets(points).reshape(-1, len(ticks[0]))
+
+    def specks(self, predicate: g.Expr) -> Array:
+        """A few points of a set within the window, however small it is."""
+        ends = np.column_stack([np.ceil(self.window[:, 0]), np.floor(self.window[:, 1])])
+        ends = np.where([[x.integer] for x in self.variables], ends, self.window)
+        shown = [replace(x, low=g.const(a), high=g.const(b)) for x, (a, b) in zip(self.variables, ends, strict=True)]
+        return sampling.sample(shown, self.in_plane(predicate), 32)
 
     def height(self) -> Array:
         ticks, points = self.grid()

@@ -21,7 +21,7 @@ from safeagent.model.errors import ModelError
 from safeagent.model.program import bounded_noise
 from safeagent.numeric.simulator import UNDEFINED, Simulator
 from safeagent.prove import sampling
-from safeagent.regions import Regions, Subject
+from safeagent.regions import Regions, Subject, regions_of
 from safeagent.shield.continuous import with_held_inputs
 from safeagent.testing import strategies
 from safeagent.testing.pools import Pool, Pools, of_states
@@ -35,6 +35,14 @@ Cases = SearchStrategy[Any] | Iterable[Any] | None
 _LEAST_TOLERANCE = 1e-6  # Leaves room for float32, and for an adaptive solver.
 _ROUNDING = 1e-9
 _NOISE = Fraction(7)  # Deviations. One draw in 10**11 is further out.
+
+
+class Mismatch(AssertionError):
+    """A difference of this `size`, told with its numbers."""
+
+    def __init__(self, headline: str, rows: Sequence[tuple[str, str]] = (), place: str = "", size: float = 0) -> None:
+        super().__init__("\n".join([headline, *(f"  {label:<11}{text}" for label, text in rows if text), place]))
+        self.size = np.inf if np.isnan(size) else size
 
 
 def assert_matches_law(
@@ -52,7 +60,7 @@ def assert_matches_law(
     `states`, a strategy or a list, replaces the usual ones.
     """
     __tracebackhide__ = True
-    regions = Regions(subject)
+    regions = regions_of(subject)
     core, index = regions.core, regions.action_index(action)
     _require_tolerance(tolerance)
     if not core.inputs or not core.actions:
@@ -75,10 +83,9 @@ def assert_matches_law(
         room[0] += np.where(slope < np.sqrt(tolerance) * (1 + np.abs(expected)), slope, 0).max(0)
         if not (np.abs(expected - got) <= room).all(1).any():
             rows = [("state", _spell(state)), ("proved law", _spell(named(names, expected[0])))]
-            rows += [("controller", _spell(got)), ("difference", f"{np.abs(expected[0] - got).max():.3g}")]
-            raise AssertionError(
-                _message(f"The controller is not the law of {law.name!r} in {core.name!r}.", rows, place)
-            )
+            gap = np.abs(expected[0] - got).max()
+            rows += [("controller", _spell(got)), ("difference", f"{gap:.3g}")]
+            raise Mismatch(f"The controller is not the law of {law.name!r} in {core.name!r}.", rows, place, gap)
 
     if states is None:
         _hunt(of_states(regions, action=index or 0, domain=g.all_of(applies, regions.task.safe)), check)
@@ -106,7 +113,7 @@ def assert_conforms(
     `cases`, a strategy or a list of States that name the states, inputs and those values, replaces the usual ones.
     """
     __tracebackhide__ = True
-    regions = Regions(subject)
+    regions = regions_of(subject)
     plant = _Plant(regions, period)
     core = regions.core
     tolerance = max(plant.simulator.tolerance, _LEAST_TOLERANCE) if tolerance is None else tolerance
@@ -130,7 +137,7 @@ def assert_conforms(
             span = ", ".join(f"{name} in [{low:.12g}, {high:.12g}]" for name, low, high in spans)
             rows += [("model", _spell(named(names[:d], ends[0])) if exact else span), ("simulator", _spell(got))]
             rows += [("error", f"{error.max():.3g} in {names[error.argmax()]}, and the tolerance is {tolerance:.3g}")]
-            raise AssertionError(_message(f"The simulator is not the model of {core.name!r}.", rows, place))
+            raise Mismatch(f"The simulator is not the model of {core.name!r}.", rows, place, error.max())
 
     if cases is None:
         safe, *guards = plant.in_terms_of(free, [regions.task.safe, *core.dynamics, *core.reset])
@@ -213,10 +220,6 @@ def _spell(values: State) -> str:
     return ", ".join(f"{name} = {value:.12g}" for name, value in values._asdict().items())
 
 
-def _message(headline: str, rows: list[tuple[str, str]], place: str) -> str:
-    return "\n".join([headline, *(f"  {label:<11}{text}" for label, text in rows if text), place])
-
-
 def _run(cases: Cases, check: Callable[[Any], None]) -> None:
     __tracebackhide__ = True
     if not isinstance(cases, SearchStrategy):
@@ -236,18 +239,32 @@ def _run(cases: Cases, check: Callable[[Any], None]) -> None:
 
 
 def _hunt(pools: Pools, check: Callable[[State], None]) -> None:
-    """Try every point of every pool. Hypothesis shrinks the first that fails, or else draws further ones."""
+    """Try every point of every pool. Hypothesis shrinks one of the worst, or else draws further ones."""
     __tracebackhide__ = True
-    mixture = strategies.usual_mixture(pools)
-    failure = None
+    mixture, failures = strategies.usual_mixture(pools), []
     for point in (point for _, kind in mixture for pool in kind for point in pool.points):
         try:
             check(named(pools.names, point))
         except ModelError:
             raise
         except Exception as error:
-            failure, mixture = error, [(1, [Pool(point[None], pools.belongs, np.zeros(len(point)))])]
-            break
-    _run(strategies.drawn_from(pools, mixture), check)
-    if failure is not None:  # The function has a memory, and did not fail again.
-        raise failure
+            failures.append((error.size if isinstance(error, Mismatch) else np.inf, point, error))
+            if failures[-1][0] == np.inf:
+                break
+    if not failures:
+        _run(strategies.drawn_from(pools, mixture), check)
+        return
+    # The simplest case that fails at all is just beyond the tolerance, and would pass for rounding.
+    telling = max(size for size, _, _ in failures) / 4
+    _, point, first = next(failure for failure in failures if failure[0] >= telling)
+
+    def check_clearly(state: State) -> None:
+        __tracebackhide__ = True
+        try:
+            check(state)
+        except Mismatch as error:
+            if error.size >= telling:
+                raise
+
+    _run(strategies.drawn_from(pools, [(1, [Pool(point[None], pools.belongs, np.zeros(len(point)))])]), check_clearly)
+    raise first  # The function has a memory, and did not fail again.

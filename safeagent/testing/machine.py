@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from safeagent.model.errors import ModelError
-from safeagent.regions import Regions
+from safeagent.regions import regions_of
 from safeagent.shield import OutsideRegion, Shield
-from safeagent.testing.referee import Function, Referee, layers, spaces_of, wrapper_in
+from safeagent.testing.referee import Function, Referee, layers, spaces_of
 from safeagent.testing.strategies import agents, own_settings
 
 __all__ = ["assert_shielded", "shield_machine"]
@@ -38,21 +38,22 @@ def shield_machine(
     It fails if a forbidden action reaches the plant, `action_masks()` offers one, the plant contradicts the
     certificate, or the goal is late. Run its `TestCase`, or subclass it to add rules and invariants about `self.env`.
 
-    `env` is a single or a vector environment, which is copied for each run, or a function that makes one. If it holds
-    no ShieldWrapper, give the `shield` that it should obey, and `state` and `command` as for ShieldWrapper.
+    `env` is a single or a vector environment, which is copied for each run, or a function that makes one. If no
+    wrapper in it has a `shield`, give the one it should obey. A wrapper of your own may also need `state` and
+    `command`, as for ShieldWrapper.
     """
     made = isinstance(env, gymnasium.Env | VectorEnv)
     sample = env if made else env() if callable(env) else None
     if not isinstance(sample, gymnasium.Env | VectorEnv):
         raise ModelError(f"expected a Gymnasium environment, or a function that makes one, and got {env!r:.200}.")
-    guard: Any = shield or getattr(wrapper_in(sample), "shield", None)
+    guard: Any = shield or next((layer.shield for layer in layers(sample) if hasattr(layer, "shield")), None)
     if not made:
         sample.close()
     if not isinstance(guard, Shield) or guard.certificate is None:
-        raise ModelError("the environment holds no ShieldWrapper with a proved shield. Pass the Shield it should obey.")
+        raise ModelError("no wrapper in the environment has a proved `shield`. Pass the Shield it should obey.")
     if max_steps < 1:
         raise ModelError(f"max_steps={max_steps}: give at least 1.")
-    regions = Regions(guard.certificate)
+    regions = regions_of(guard.certificate)
 
     class ShieldMachine(RuleBasedStateMachine):
         def __init__(self) -> None:
@@ -127,7 +128,11 @@ def assert_shielded(env: Any, shield: Shield | None = None, **options: Any) -> N
 def _require_masks(env: Any, referee: Referee) -> None:
     __tracebackhide__ = True
     source = next((layer for layer in layers(env) if hasattr(type(layer), "action_masks")), None)
-    if source is None or source is env.unwrapped or not isinstance(spaces_of(source)[1], spaces.Discrete):
+    if (
+        source is None
+        or source is env.unwrapped
+        or getattr(spaces_of(source)[1], "n", 0) != len(referee.shield.actions)
+    ):
         return
     for lane, mask in enumerate(np.atleast_2d(source.action_masks())):
         if referee.live(lane) and len(extra := np.flatnonzero((mask > 0) & ~referee.episodes[lane].allowed())):

@@ -10,11 +10,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from safeagent.certificate import TaskProof
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.simulator import nominal
+from safeagent.numeric.simulator import GOAL, nominal
 from safeagent.prove import sampling
 from safeagent.regions import Regions
 from safeagent.shield.continuous import limits
@@ -22,7 +23,7 @@ from safeagent.shield.continuous import limits
 Array = np.ndarray
 Test = Callable[[Array], Array]
 
-_UNIFORM, _EACH, _EDGES = 1024, 64, 16
+_UNIFORM, _EACH, _FEW, _EDGES = 1024, 64, 32, 16
 _MOST_BRANCHES = 96
 _MOST_NODES = 50_000
 _RARE = 0.01  # A branch with less of the volume than this is rare.
@@ -228,18 +229,24 @@ def tightest(regions: Regions, pools: Pools) -> list[Pool]:
     middles = middles[np.isfinite(middles).all(1)]
     middles = middles if cells.axes is None else np.linalg.solve(cells.axes, middles.T).T
     middles = middles[pools.belongs(middles)]
-    points = np.vstack([middles[: 16 * _UNIFORM], *(pool.points for pool in (*pools.uniform, *pools.edges))])
-    height = regions.height(points)
-    if cells.least is None:  # With no drop to compare, the margin is thinnest where L, or the rank, is highest.
-        worst = np.argsort(-height, kind="stable")
-    else:
-        worst = np.lexsort([height, np.where(cells.keeps, cells.least, -np.inf).max(1)[regions.cell_of(points)]])
-    few = min(_EACH, len(middles) // 10)
-    chosen = [*pools.pool(points[worst[:_EACH]]), *pools.pool(middles[:few])]
-    return [Pool(pool.points, partial(_in_cells, regions, pool), pool.spread) for pool in chosen]
+    points = np.vstack([middles[:_UNIFORM], *(pool.points for pool in (*pools.uniform, *pools.edges))])
+    worst = points[np.lexsort([-regions.height(points), _margin(regions, regions.proof, points)])]
+    chosen = [*pools.pool(worst[:_FEW]), *pools.pool(middles[: min(_EACH, len(middles) // 10)])]
+    return [Pool(pool.points, partial(_close_to, pool), pool.spread) for pool in chosen]
 
 
-def _in_cells(regions: Regions, pool: Pool, points: Array) -> Array:
+def _margin(regions: Regions, proof: TaskProof, points: Array) -> Array:
+    """In simulation, the best that a proved action does: its drop in L or, with no goal, how low it ends."""
+    before = 0.0 if regions.task.goal is None else regions.height(points)
+    best, proved = np.full(len(points), -np.inf), proof.descends[regions.cell_of(points)]
+    for index in range(len(regions.core.actions)):
+        ends, _, _, flags = regions.simulator.run(points, index)
+        gain = np.where(flags & GOAL, np.inf, before - regions.height(ends))
+        best = np.fmax(best, np.where(proved[:, index], gain, -np.inf))
+    return best
+
+
+def _close_to(pool: Pool, points: Array) -> Array:
     """Rounding may not take a tight point far from all the others."""
-    near = ((pool.points.min(0) <= points) & (points <= pool.points.max(0))).all(1)
-    return pool.belongs(points) & near & np.isin(regions.cell_of(points), regions.cell_of(pool.points))
+    gaps = np.abs(points[:, None] - pool.points)
+    return pool.belongs(points) & (gaps <= np.abs(pool.points) / 100).all(2).any(1)

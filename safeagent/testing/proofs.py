@@ -121,9 +121,9 @@ def _shortfalls(
         if _below(certificate.level, min_level):
             faults.append(f"its level {float(certificate.level or 0):.7g} is below min_level = {min_level:g}")
     if min_region is not None:
-        from safeagent.regions import Regions
+        from safeagent.regions import regions_of
 
-        if (share := Regions(certificate).share()) < min_region:
+        if (share := regions_of(certificate).share()) < min_region:
             faults.append(f"it certifies about {share:.3g} of the ranges, below min_region = {min_region:g}")
     if max_steps is not None and verdict.step_bound is None:
         faults.append(f"it has no sure bound on the number of actions, and max_steps = {max_steps}")

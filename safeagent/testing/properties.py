@@ -18,7 +18,7 @@ from safeagent.model.core import apparent
 from safeagent.model.errors import ModelError
 from safeagent.model.reader import Reader
 from safeagent.numeric.trajectory import Trajectory
-from safeagent.regions import Regions, Subject
+from safeagent.regions import Subject, regions_of
 from safeagent.testing.values import in_order, named
 
 __all__ = [
@@ -42,7 +42,7 @@ class _Record:
         self.run = trajectory if isinstance(trajectory, Trajectory) else None
         if subject is None and self.run is None:
             raise ModelError("rows of states need their formulation. Pass it as the second argument.")
-        self.regions = regions = Regions(trajectory.formulation if subject is None else subject)
+        self.regions = regions = regions_of(trajectory.formulation if subject is None else subject)
         core, names = regions.core, regions.formulation.states
         rows = trajectory.states if self.run else trajectory
         if not (isinstance(rows, np.ndarray) and rows.shape[1:] == (len(names),)):

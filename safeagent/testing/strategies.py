@@ -19,7 +19,7 @@ from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
 from safeagent.model.program import bounded_noise
 from safeagent.numeric.simulator import ends_of, nominal
-from safeagent.regions import Regions, Subject
+from safeagent.regions import Regions, Subject, regions_of
 from safeagent.testing import adversaries
 from safeagent.testing.pools import Pool, Pools, of_states, tightest
 from safeagent.testing.values import State, named
@@ -170,7 +170,7 @@ def own_settings(**changes: Any) -> settings:
 
 
 def _lazily(subject: Subject, build: Callable[[Regions], SearchStrategy[Any]]) -> SearchStrategy[Any]:
-    return st.deferred(lambda: build(Regions(subject)))
+    return st.deferred(lambda: build(regions_of(subject)))
 
 
 def _menu(regions: Regions) -> tuple[str, ...]:
