@@ -86,11 +86,21 @@ def _groups(world: World, settings: Settings, runs: int, trials: int, workers: i
     return [Group(world, rule, part.tolist(), trials) for part in parts]
 
 
+def _completed(settings: Settings, world: World) -> Settings:
+    """On a deterministic plant Q(λ) has no noise to average out, and steps that vanish would only freeze it early."""
+    usual = (settings.algorithm, settings.step_decay, settings.least_step) == ("q", "visits", None)
+    core = world.plant.core
+    return (
+        settings.model_copy(update={"least_step": 0.3}) if usual and not core.disturbances + core.noises else settings
+    )
+
+
 def run(
     world: World, settings: Settings, runs: int, trials: int, executor: Executor | int | None = None,
     progress: Report = None, earlier: Training | None = None,
 ) -> Training:  # fmt: skip
     """Make `trials` learning trials in each run, after those of `earlier`."""
+    settings = _completed(settings, world)
     began, done = time.perf_counter(), earlier.trials if earlier else 0
     runs, trials = require_count("runs", runs), done + require_count("trials", trials)
     # An executor does not tell how many workers it has, so it gets groups of the middling size.

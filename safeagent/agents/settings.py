@@ -38,6 +38,7 @@ class Settings(Table):
     exploration: Share = 0.1
     step_size: Annotated[float, Field(gt=0, le=1)] = 1.0
     step_decay: Literal["updates", "visits", "none"] = "visits"
+    least_step: Share | None = None
     discount: Share | None = None
     failure_cost: FiniteFloat | None = None
     layers: int | None = Field(default=None, ge=1, le=256)

@@ -34,6 +34,7 @@ class Rule(NamedTuple):
     # tile, and at each visit to it.
     per_update: float
     per_visit: float
+    most_visits: float  # Where k stops growing.
     failure_cost: float  # NaN: `lifetime` times the dearest action so far.
     lifetime: float
 
@@ -70,6 +71,7 @@ def make_rule(axes: Sequence[Axis], actions: int, settings: Settings, discount: 
         step_size=float(settings.step_size),
         per_update=float(settings.step_decay == "updates"),
         per_visit=float(settings.step_decay == "visits"),
+        most_visits=(settings.step_size / settings.least_step) ** 2 if settings.least_step else math.inf,
         failure_cost=math.nan if settings.failure_cost is None else float(settings.failure_cost),
         lifetime=2.0 * (horizon if discount == 1 else 1 / (1 - discount)),  # So that to fail is never a bargain.
     )
@@ -145,7 +147,7 @@ def _remember(rule: Rule, memory: Memory, run: int, action: int) -> None:
         row = np.uint32(np.int64(memory.tiles[run, layer]) * rule.actions + action)
         memory.ring[run, slot, layer] = row
         k = memory.weights[run, row, 1]
-        memory.weights[run, row, 1] = max(k + rule.per_visit, 1 - rule.per_update)
+        memory.weights[run, row, 1] = max(min(k + rule.per_visit, rule.most_visits), 1 - rule.per_update)
 
 
 @lean_inline
