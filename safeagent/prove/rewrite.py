@@ -92,12 +92,20 @@ def quadratic_part(node: Expr, symbols: Sequence[Expr]) -> np.ndarray | None:
     return matrix
 
 
-def own_axes(functions: Sequence[Expr], variables: Sequence[Variable]) -> np.ndarray | None:
-    """Axes in which the first positive definite quadratic among `functions` is a sum of squares, if that helps."""
+def own_axes(
+    functions: Sequence[Expr], variables: Sequence[Variable], points: np.ndarray | None = None
+) -> np.ndarray | None:
+    """Axes in which the first positive definite quadratic among `functions` is a sum of squares, if that helps.
+
+    For a polynomial of higher degree, they are those in which `points`, a uniform sample of its set, is round.
+    """
     if any(v.integer or v.periodic or v.saturate or not np.isfinite(v.box).all() for v in variables):
         return None
     for function in functions:
         matrix = quadratic_part(function, [v.symbol for v in variables])
+        if matrix is None and points is not None and len(points) > 100 and len(variables) > 2:
+            polynomial = all(n.op in ("var", "sum", "mul", "pow") or n.constant for n in g.order([function]))
+            matrix = np.linalg.pinv((len(variables) + 2) * np.cov(points.T)) if polynomial else None
         if matrix is None or not (used := np.flatnonzero(matrix.any(0))).size or not np.isfinite(matrix).all():
             continue
         block = matrix[np.ix_(used, used)]

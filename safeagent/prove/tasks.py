@@ -182,7 +182,8 @@ class TaskProver:
                 "The rate of decay was not shown.", "It is proved only for one-step maps and continuous feedback."
             )
         if setting.one_step and task.lyapunov is not None:
-            setting = replace(setting, axes=rewrite.own_axes([task.lyapunov], core.states))
+            axes = rewrite.own_axes([task.lyapunov], core.states, points.points[: points.uniform])
+            setting = replace(setting, axes=axes)
         promising = [a for a in everything if (rows.withheld[:, a] | (survey.drops(setting, rows)[:, a] > 0)).all()]
         search, trouble = CellSearch(setting, self.certain, self.effort), None
         for work in (min(1000 * MILLISECOND, patience), patience):
