@@ -3,6 +3,7 @@
 A row is one action from one cell, numbered cell * actions + action. A set of actions is the bits of an int64.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,58 +30,46 @@ class Menu(NamedTuple):
     covers: np.ndarray
 
 
-def connect(
-    axes: np.ndarray, cuts: np.ndarray, links: np.ndarray, low: np.ndarray, high: np.ndarray, used: np.ndarray, most: int
-) -> Graph | None:  # fmt: skip
-    """Find the cells that each `used` image meets. None if that makes more than `most` edges.
+def connect(tree: Sequence[np.ndarray], boxes: Sequence[np.ndarray], shape: Sequence[int], most: int) -> Graph | None:
+    """Find the cells that each box meets, as a lookup would. None if that makes more than `most` edges.
 
-    A node's link is its first child, or the cell of a leaf. Images are (cells, actions, axes). One with low > high on
-    an axis lies across the seam there: it holds what is above `low` and what is below `high`.
+    `tree` is the axis, cut and link of each node, where a link is the first child, or the cell of a leaf. `boxes` is
+    their lower corners, their upper corners and their rows, in the order of the rows. `shape` is (cells, actions).
     """
-    size, targets = low.shape[-1], np.empty(most, np.int32)  # Pages that are never written take no memory.
-    forward = _meet(axes, cuts, links, low.reshape(-1, size), high.reshape(-1, size), used.ravel(), targets)
-    if forward[-1] < 0:
+    targets = np.empty(min(most, 2**31 - 1), np.int32)  # Pages that are never written take no memory.
+    forward = np.zeros(shape[0] * shape[1] + 1, np.int64)
+    if not _meet(*tree, *boxes, targets, forward):
         return None
     targets = targets[: forward[-1]]
-    return Graph(targets, forward, *_reverse(targets, forward, len(low)))
+    return Graph(targets, forward, *_reverse(targets, forward, shape[0]))
 
 
 @kernel
 def _meet(
-    axes: np.ndarray, cuts: np.ndarray, links: np.ndarray, low: np.ndarray, high: np.ndarray, used: np.ndarray,
-    targets: np.ndarray,
-) -> np.ndarray:  # fmt: skip
-    size, count = low.shape[1], 0
-    forward, stack = np.zeros(len(low) + 1, np.int64), np.empty(len(axes) + 1, np.int32)
-    least, most = np.empty(size), np.empty(size)
-    for row in range(len(low)):
-        sides = 1
-        for k in range(size):
-            sides <<= low[row, k] > high[row, k]
-        for side in range(sides if used[row] else 0):
-            bits = side
-            for k in range(size):
-                least[k], most[k] = low[row, k], high[row, k]
-                if least[k] > most[k]:
-                    least[k], most[k] = (-np.inf, most[k]) if bits & 1 else (least[k], np.inf)
-                    bits >>= 1
-            stack[0], depth = 0, 1
-            while depth:
-                depth -= 1
-                node = np.uint64(stack[depth])
-                while axes[node] >= 0:
-                    axis = np.uint64(axes[node])
-                    first, second = least[axis] <= cuts[node], most[axis] > cuts[node]
-                    stack[depth] = links[node] + 1
-                    depth += first & second
-                    node = np.uint64(links[node] + 1 - first)
-                if count == len(targets):
-                    forward[-1] = -1
-                    return forward
-                targets[count] = links[node]
-                count += 1
+    axes: np.ndarray, cuts: np.ndarray, links: np.ndarray, low: np.ndarray, high: np.ndarray, rows: np.ndarray,
+    targets: np.ndarray, forward: np.ndarray,
+) -> bool:  # fmt: skip
+    stack, seen, count = np.empty(len(axes) + 1, np.int32), np.full(len(axes) // 2 + 1, -1, np.int32), 0
+    for box, row in enumerate(rows):
+        stack[0], depth = 0, 1
+        while depth:
+            depth -= 1
+            node = np.uint64(stack[depth])  # An unsigned index spares the test for a negative one.
+            while axes[node] >= 0:
+                axis = np.uint64(axes[node])
+                first, second = not low[box, axis] > cuts[node], not high[box, axis] <= cuts[node]
+                stack[depth] = links[node] + 1
+                depth += first & second
+                node = np.uint64(links[node] + 1 - first)
+            if count == len(targets):
+                return False
+            targets[count] = cell = links[node]
+            count += seen[cell] != row
+            seen[cell] = row
         forward[row + 1] = count
-    return forward
+    for row in range(1, len(forward)):
+        forward[row] = max(forward[row], forward[row - 1])
+    return True
 
 
 @kernel

@@ -1,5 +1,5 @@
 """Find a Lyapunov function: a table that counts the actions left, or a formula fitted to a template."""
 
-from safeagent.prove.synthesis.choice import synthesize
+from safeagent.prove.synthesis.choice import Method, Synthesized, synthesize
 
-__all__ = ["synthesize"]
+__all__ = ["Method", "Synthesized", "synthesize"]

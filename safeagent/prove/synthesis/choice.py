@@ -1,45 +1,189 @@
-"""`synthesize`: the methods take turns, and the first proof is the answer."""
+"""`synthesize`: tables and templates take turns, and the first proof is the answer."""
 
-import time
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, field, fields, replace
+from fractions import Fraction
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
 
-from safeagent.certificate import Certificate
+import tomli_w
+
+from safeagent.certificate import TaskProof
 from safeagent.check import table
+from safeagent.model.core import Core
+from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.model.program import bounded_noise
-from safeagent.prove.effort import MILLISECOND, Stopped
+from safeagent.model.program import bounded_noise, can_integrate
+from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.synthesis.tables import TableSearch
-from safeagent.prove.tasks import Findings, TaskProver, completed
-from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
-from safeagent.prove.verification import attempting
+from safeagent.prove.tasks import Findings, TaskProver
+from safeagent.prove.verdict import Proved, Unknown, Verdict
+from safeagent.prove.verification import attempting, decide
+
+Method = Literal["auto", "table", "template"]
+Proofs = tuple[tuple[TaskProof, ...], Fraction | None]
+
+_FIRST_TURN = 8000 * MILLISECOND  # For a table, before a template or less noise is tried.
+_MOST_TABLE_STATES = 3  # With more, templates go first.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Synthesized(Proved):
+    """A proof with the function that was found. `formulation` has the `keys`, which are empty for a table."""
+
+    keys: dict[str, Any] = field(default_factory=dict)
+    volume: float | None = None  # An estimate, for the certified region. None if it is unbounded or unknown.
+
+    @property
+    def method(self) -> str:
+        return "template" if self.keys else "table"
+
+    @property
+    def toml(self) -> str:
+        """The keys to paste into the file, after which `verify` proves it."""
+        return tomli_w.dumps(self.keys)
+
+    def explanation(self) -> list[str]:
+        lines = [f"L is a table of {len(self.certificate.tasks[0].cells.tree):,} cells."]
+        if self.keys:
+            lines = ["Add these keys to the file:", *(f"    {line}" for line in self.toml.splitlines() if line)]
+        if self.volume is not None:
+            lines.append(f"Estimate: the certified region has a volume of {self.volume:.4g}.")
+        return [*lines, *super().explanation()]
 
 
 def synthesize(
-    formulation: Formulation, timeout: float | None = None, *, jobs: int | Executor | None = None, method: str = "auto",
-    memory: float = 2e9, progress: Callable[[float], None] | None = None,
-) -> Verdict:  # fmt: skip
-    """Find a Lyapunov function for the task of `formulation`, and prove it."""
-    began = time.perf_counter()
+    formulation: Formulation,
+    timeout: float | None = None,
+    *,
+    jobs: int | Executor | None = None,
+    method: Method = "auto",
+    degree: int | None = None,
+    terms: Sequence[Any] = (),
+    controller: bool = False,
+    refine: float = 10,
+    memory: float = 2e9,
+    progress: Callable[[float], None] | None = None,
+) -> Verdict:
+    """Find a Lyapunov function for the task of `formulation`, and prove the task and the claims with it.
+
+    Returns Proved with a certificate whose region holds every start and is as large as was found; Refuted with a
+    start from which no sequence of the actions succeeds; or Unknown if `timeout` seconds, `memory` bytes or, with no
+    timeout, a few minutes' work run out.
+
+    A "table" counts the actions left to the goal. Once it holds the starts, up to `refine` more seconds' worth of work
+    go to a lower bound and a larger region. A "template" is a formula: a polynomial up to `degree`, or a weighted sum
+    of your own `terms`. With `controller`, it comes with a new action, a linear regulator. Any of these three chooses
+    a template. A formulation that has its own function gets a table, and so a tighter step bound.
+    """
     with attempting(formulation, timeout, jobs, "auto", memory, progress) as effort:
-        core = formulation.core
+        chosen = _chosen(formulation, method, degree, terms, controller, refine)
+        search = _Search(formulation, chosen, refine, (degree, tuple(terms), controller))
+        verdict = decide(formulation, effort, search)
+    if isinstance(verdict, Unknown) and verdict.reason in ("Time ran out.", "Interrupted."):
+        reason = f"{verdict.reason} No function was found, and no start was shown to be out of reach."
+        return replace(verdict, reason=reason, advice="Allow more time with --timeout, or ask for fewer starts.")
+    if not isinstance(verdict, Proved):
+        return verdict
+    found = formulation.replace(**search.keys) if search.keys else formulation
+    certificate = replace(verdict.certificate, formulation=found, own=search.own)
+    common: dict[str, Any] = {each.name: getattr(verdict, each.name) for each in fields(verdict)}
+    common.update(formulation=found, certificate=certificate)
+    return Synthesized(**common, keys=search.keys, volume=search.volume)
+
+
+def _chosen(formulation: Formulation, method: str, degree: Any, terms: Any, controller: bool, refine: Any) -> str:
+    """The method, once the question is seen to make sense."""
+    core = formulation.core
+    if method not in get_args(Method):
+        raise ModelError(f"there is no method {method}. {suggest(str(method), get_args(Method))}")
+    if not core.tasks:
+        raise ModelError("there is no [task] to find a function for. Add one, or prove the claims with `verify`.")
+    if isinstance(terms, str) or not isinstance(terms, Sequence):
+        raise ModelError('terms is a list of expressions, such as ["1 - cos(theta)", "omega**2"].')
+    shaped, own = degree is not None or bool(terms) or controller, core.tasks[0].lyapunov is not None
+    faults = {
+        f"degree={degree!r} must be a whole number from 2 to 20.": (
+            degree is not None and not (isinstance(degree, Integral) and degree in range(2, 21))
+        ),
+        f"refine={refine!r} must be a number of seconds, 0 or more.": not (
+            isinstance(refine, Real) and 0 <= float(refine) < math.inf
+        ),
+        "degree, terms and controller shape a template. Leave them out for a table.": shaped and method == "table",
+        "a controller sets inputs, and there is no [input].": controller and not core.inputs,
+        'task: "approaches" is a statement about your own Lyapunov function. Use `verify`, or state a goal.': (
+            core.property == "approaches"
+        ),
+        "task: a template would replace the Lyapunov function. Remove lyapunov, candidates, level and hold first.": (
+            own and (shaped or method == "template")
+        ),
+    }
+    if found := [fault for fault, present in faults.items() if present]:
+        raise ModelError(found[0])
+    return "template" if shaped else "table" if own else method
+
+
+class _Search:
+    """A way to prove the tasks, for `decide`. What else it finds is left in its attributes."""
+
+    def __init__(self, formulation: Formulation, method: str, refine: float, shape: tuple[Any, ...]) -> None:
+        self.formulation, self.method, self.refine, self.shape = formulation, method, refine, shape
+        self.keys: dict[str, Any] = {}
+        self.own: tuple[TaskProof, ...] = ()
+        self.volume: float | None = None
+        self._tables: dict[Fraction | None, TableSearch] = {}
+
+    def __call__(self, core: Core, effort: Effort, findings: Findings) -> Proofs:
+        self._lemmas = TaskProver(core, table.motion(core), effort, findings).side_lemmas(None, None)
+        if core.tasks[0].require == "all" and core.tasks[0].lyapunov is not None and not core.noises:
+            core = self._with_own_proof(core, effort)
+        turns = [lambda: self._table(core, effort, effort.patience)] * (self.method != "template")
+        if self.method != "table":
+            turns.insert(0, lambda: self._template(effort))
+        if (
+            self.method == "auto"
+            and len(core.states) <= _MOST_TABLE_STATES
+            and (core.time != "continuous" and len(core.actions) > 1)
+        ):
+            turns.insert(0, lambda: self._table(core, effort, _FIRST_TURN))
+        for turn in turns[:-1]:
+            try:
+                return turn()
+            except Undecided:
+                effort.stuck.clear()
+        return turns[-1]()
+
+    def _with_own_proof(self, core: Core, effort: Effort) -> Core:
+        """If the user's function shows that every action descends, the table is free to count the best ones."""
         try:
-            lemmas = TaskProver(core, table.motion(core), replace(effort, method="boxes"), Findings()).side_lemmas(
-                None, None
-            )
-            search = TableSearch(core, bounded_noise(core, None), effort)
-            if not search.cover(effort.patience):
-                raise search.failure()
-            search.improve(5000 * MILLISECOND)
-            assert not core.claims
-            certificate = Certificate(formulation, (), (replace(search.proof(), lemmas=lemmas),))
-            return Proved(formulation=formulation, certificate=certificate, seconds=time.perf_counter() - began)
-        except Refutation as found:
-            values = {x.data[0]: value for x, value in completed(core.states, found.point).items()}
-            return Refuted(formulation=formulation, counterexample=values, reason=found.reason)
-        except Undecided as open_:
-            return Unknown(formulation=formulation, reason=open_.reason, advice=open_.advice, undecided=open_.region)
-        except Stopped:
-            return Unknown(formulation=formulation, reason="Time ran out.", advice="Allow more time.")
+            provers = [TaskProver(core, task, effort, Findings()) for task in core.tasks]
+            self.own = tuple(prover.prove(core.disturbances, effort.patience) for prover in provers)
+        except (Refutation, Undecided):
+            effort.stuck.clear()
+            return core
+        return replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
+
+    def _template(self, effort: Effort) -> Proofs:
+        from safeagent.prove.synthesis.templates import Options, TemplateSearch  # scipy takes a while to import.
+
+        certificate, self.keys, self.volume = TemplateSearch(self.formulation, Options(*self.shape), effort).run()
+        return certificate.tasks, certificate.deviations
+
+    def _table(self, core: Core, effort: Effort, work: float) -> Proofs:
+        if not can_integrate(core):
+            raise Undecided("Under continuous feedback a table cannot follow [reset].", "State timing.period.")
+        # Noise that is bounded is first taken whole. Gaussian noise is cut to some deviations, as in `verify`.
+        options: list[Fraction | None] = [Fraction(4) if any(noise.deviation for noise in core.noises) else None]
+        options += [Fraction(1, 2), Fraction(1, 16)] * bool(core.noises)
+        for deviations in options:
+            if deviations not in self._tables:
+                self._tables[deviations] = TableSearch(core, bounded_noise(core, deviations), effort)
+            search = self._tables[deviations]
+            if search.cover(work if deviations is options[-1] else _FIRST_TURN):
+                search.improve(self.refine * 1000 * MILLISECOND)
+                self.volume = search.volume()
+                return (replace(search.proof(), lemmas=self._lemmas),), deviations
+        raise search.failure()

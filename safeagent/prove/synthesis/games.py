@@ -9,7 +9,7 @@ from safeagent.model import graph as g
 from safeagent.model.branches import is_tautology
 from safeagent.model.core import Core
 from safeagent.numeric.cellgraph import Graph, Menu, propagate, traffic
-from safeagent.prove.synthesis.images import Images
+from safeagent.prove.synthesis.images import Flags
 
 
 def _bits(flags: np.ndarray) -> np.ndarray:
@@ -27,14 +27,13 @@ def covers_of(core: Core) -> np.ndarray:
 class Game:
     """`every` says that the agent may take any action that is offered, and not only the best."""
 
-    def __init__(self, kind: str, images: Images, graph: Graph, covers: np.ndarray, every: bool) -> None:
-        self.kind, self.images, self.graph, self.degrees = kind, images, graph, graph.degrees.astype(np.int32)
-        sure, excused, everything = _bits(images.offered), _bits(images.withheld), np.array([-1])
-        spare = ~_bits(np.ones(images.offered.shape[1], bool))
-        self._some, self._all = Menu(sure, excused, covers), Menu(0 * sure, excused | spare, everything)
-        self.menu, self.playable = self._some, images.needed
+    def __init__(self, kind: str, flags: Flags, graph: Graph, covers: np.ndarray, every: bool = False) -> None:
+        self.kind, self.flags, self.graph, self.degrees = kind, flags, graph, graph.degrees.astype(np.int32)
+        sure, excused, spare = _bits(flags.offered), _bits(flags.withheld), ~_bits(np.ones_like(flags.offered[0]))
+        self._all = Menu(0 * sure, excused | spare, np.array([-1]))
+        self.menu, self.playable = Menu(sure, excused, covers), flags.needed
         if every:
-            self.menu, self.playable = self._all, images.needed & ((sure != 0) | bool(len(covers)))
+            self.menu, self.playable = self._all, flags.needed & ((sure != 0) | bool(len(covers)))
 
     def reach(self, target: np.ndarray, share: float = 1) -> tuple[np.ndarray, np.ndarray]:
         """How many actions lead each cell to the target, and the highest such count after each action.
@@ -42,23 +41,23 @@ class Game:
         Only the best `share` of the cells of each image counts. Less than all gives an estimate for finer cells.
         """
         counted = self.degrees if share == 1 else np.ceil(np.float32(share) * self.degrees).astype(np.int32)
-        waits = np.where(self.images.keeps & ~self.images.withheld, counted, np.int32(-1))
+        waits = np.where(self.flags.keeps & ~self.flags.withheld, counted, np.int32(-1))
         return propagate(self.graph, self.menu, target, self.playable, waits, False)
 
     def _erode(self, inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """After how many actions each cell may have to leave, and the same for each action. For never, -1."""
-        waits = (self.images.holds & ~self.images.withheld).astype(np.int32)
-        outside = self.images.needed & ~(inside & self.playable)
-        return propagate(self.graph, self.menu, outside, self.images.needed, waits, True)
+        waits = (self.flags.holds & ~self.flags.withheld).astype(np.int32)
+        outside = self.flags.needed & ~(inside & self.playable)
+        return propagate(self.graph, self.menu, outside, self.flags.needed, waits, True)
 
     @cached_property
     def lifetime(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._erode(self.images.final)
+        return self._erode(self.flags.final)
 
     @cached_property
     def solution(self) -> tuple[np.ndarray, np.ndarray]:
         """`rank` and `after`, which is -1 for an action that does not keep."""
-        idle, final = ~self.images.needed, self.images.final
+        idle, final = ~self.flags.needed, self.flags.final
         if self.kind == "reaches":
             return self.reach(idle)
         if self.kind == "returns":  # Drop each cell of the goal from which the goal cannot be reached again.
@@ -78,26 +77,26 @@ class Game:
     @cached_property
     def _failing(self) -> tuple[np.ndarray, np.ndarray]:
         """The actions that cannot be taken, and those that may win whatever their images meet."""
-        images = self.images
-        return images.doomed | images.withheld, images.touches | ~images.lands & ~images.keeps
+        flags = self.flags
+        return flags.doomed | flags.withheld, flags.escapes
 
     @cached_property
     def unholdable(self) -> np.ndarray:
         """The cells that must leave the set to be held, even if the agent chooses the next cell too."""
-        images, (failing, unknown) = self.images, self._failing
+        flags, (failing, unknown) = self.flags, self._failing
         waits = np.where(failing, np.int32(0), np.where(unknown, np.int32(-1), self.degrees))
-        return propagate(self.graph, self._all, ~images.borders | ~images.needed, images.needed, waits, False)[0] >= 0
+        return propagate(self.graph, self._all, ~flags.borders | ~flags.needed, flags.needed, waits, False)[0] >= 0
 
     @cached_property
     def hopeless(self) -> np.ndarray:
         """The cells that lose, even if the agent chooses the next cell too. This is sure if `doomed` is."""
         if self.kind == "remains":
             return self.unholdable
-        images, (failing, unknown) = self.images, self._failing
-        target = ~self.unholdable if self.kind == "reaches_and_remains" else images.borders & (self.kind == "returns")
+        flags, (failing, unknown) = self.flags, self._failing
+        target = ~self.unholdable if self.kind == "reaches_and_remains" else flags.borders & (self.kind == "returns")
         waits = np.where(failing, np.int32(-1), (~unknown).astype(np.int32))
         any_action = Menu(np.full_like(self._all.sure, -1), self._all.excused, self._all.covers[:0])
-        return propagate(self.graph, any_action, target & images.needed, images.needed, waits, False)[0] < 0
+        return propagate(self.graph, any_action, target & flags.needed, flags.needed, waits, False)[0] < 0
 
     def traffic(self, solution: tuple[np.ndarray, np.ndarray], mass: np.ndarray, pull: np.ndarray) -> np.ndarray:
         """How much of `mass` passes through each cell on its way to the target, under the best actions."""

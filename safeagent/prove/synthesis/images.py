@@ -1,6 +1,8 @@
-"""Where each action may take the states of a cell: one box for each, as check/table.py will find it, or larger."""
+"""Where each action may take the states of a cell: the boxes that check/table.py will find, or larger ones."""
 
-from functools import cached_property
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,20 +11,19 @@ from safeagent.check import table
 from safeagent.check.cells import flow_pieces, joined, pieces_of
 from safeagent.check.obligations import region
 from safeagent.model import exact
-from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
-from safeagent.model.program import Program, program
+from safeagent.model.program import program
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
 from safeagent.prove import sampling
 
 _ROOM = 1 + 2.0**-6  # The checker rounds in its own way, so the prover allows for a wider margin than it states.
-_SHARP = 3e-4
+_SHARP = 3e-4  # As a share of the ranges: how wide the image of a single state may be.
 _MOST_STEPS = 2048
 
 
-class Images(NamedTuple):
+class Flags(NamedTuple):
     """By cell, and from `offered` on by (cell, action)."""
 
     needed: np.ndarray  # Some state in it may need an action.
@@ -33,11 +34,26 @@ class Images(NamedTuple):
     withheld: np.ndarray  # Surely not offered.
     keeps: np.ndarray  # Admissible.
     holds: np.ndarray  # Admissible from a cell of rank 0.
-    doomed: np.ndarray  # A hint: no smaller cell would make it admissible.
-    touches: np.ndarray  # It may end the task.
-    lands: np.ndarray  # It may end in the box below. If it keeps and does not land, it ends the task.
-    low: np.ndarray  # (cell, action, axis). Above `high` where the box lies across a seam.
+    doomed: np.ndarray  # Nowhere admissible. For a flow this is only a hint.
+    escapes: np.ndarray  # It may end outside its boxes: in the goal, or where a flow could not be followed.
+
+
+FOR_SOME_STATE = ("needed", "borders", "start", "escapes")  # The others speak for every state.
+
+
+class Ends(NamedTuple):
+    """Boxes that actions may end in. A row is cell * actions + action."""
+
+    low: np.ndarray
     high: np.ndarray
+    rows: np.ndarray
+
+    @staticmethod
+    def joined(parts: Sequence[Ends]) -> Ends:
+        return Ends(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, chosen: np.ndarray) -> Ends:
+        return Ends(*(column.take(chosen, axis=0) for column in self))
 
 
 def margin(core: Core) -> np.ndarray:
@@ -46,124 +62,79 @@ def margin(core: Core) -> np.ndarray:
     return np.array([-exact.float_below(-state.sensor) for state in core.states]) + 2.0**-23 * sizes
 
 
+def one_step(core: Core) -> bool:
+    return core.time == "step" and core.samples == 1
+
+
 class Mapper:
     """Finds the images of cells. `cost` is the work for one cell."""
 
     def __init__(self, core: Core, disturbances: tuple[Variable, ...], substeps: int = 1) -> None:
         self.core, self.disturbances, self.substeps, self.slack = core, disturbances, substeps, margin(core)
-        self.whole = np.array([state.integer for state in core.states])
-        self.periods = {
-            k: exact.nearest(s.high - s.low) for k, s in enumerate(core.states) if s.periodic and s.high and s.low
-        }
-        inputs = [v.symbol for v in (*core.states, *disturbances)]
-        target = core.tasks[0].goal or region(core, core.tasks[0], None)
-        self._tests, self._rest = record([*table.cell_tests(core), target], inputs), pieces_of(disturbances, ())[0]
-        if table.one_step(core):
-            self._step = record([root for a in core.actions for root in table.step_tests(core, a)], inputs)
-            self.cost = cost(self._tests) + cost(self._step) + 150 * len(core.actions)
+        inputs, task = [v.symbol for v in (*core.states, *disturbances)], core.tasks[0]
+        self._tests = record([*table.cell_tests(core), task.goal or region(core, task, None)], inputs)
+        self._rest, self.cost = pieces_of(disturbances, ())[0], cost(self._tests) + 150 * len(core.actions)
+        if one_step(core):
+            tests = [(a, roots) for a, action in enumerate(core.actions) for roots in table.step_tests(core, action)]
+            self._actions = [a for a, _ in tests]
+            self._step = record([root for _, roots in tests for root in roots], inputs)
+            self.cost += cost(self._step)
         else:
-            self.cost = cost(self._tests) + sum(flows[0].cost for flows in self._flows)
-
-    def _plans(self, held: bool) -> list[Program]:
-        task = table.motion(self.core, held)
-        return [program(self.core, task, action, self.disturbances) for action in self.core.actions]
-
-    @cached_property
-    def _flows(self) -> list[list[Flow]]:
-        """For each action, a flow for each angle. What it bounds as L is that angle, with its seam half a turn away."""
-        states, turned = self.core.states, []
-        for k in self.periods:
-            x, low, high = states[k].symbol, states[k].low or g.ZERO, states[k].high or g.ZERO
-            turned.append(g.ite(g.lt(2 * x, low + high), x + high - low, x))
-        plans = self._plans(False)
-        return [[Flow(plan._replace(lyapunov=L), self.substeps) for L in turned or [g.ZERO]] for plan in plans]
-
-    @cached_property
-    def _holding(self) -> list[Flow]:
-        differs = table.motion(self.core, True) != table.motion(self.core)
-        return [Flow(plan, self.substeps) for plan in self._plans(True)] if differs else []
+            self._flows = [
+                [Flow(program(core, task, action, disturbances), substeps) for action in core.actions]
+                for task in dict.fromkeys([table.motion(core), table.motion(core, held=True)])
+            ]
+            self.cost += 2 * sum(flow.cost for flow in self._flows[0])
 
     @np.errstate(all="ignore")
-    def __call__(self, low: np.ndarray, high: np.ndarray) -> Images:
-        owner, low, high = table.around(self.core.states, self.slack * _ROOM, low, high)
-        order = np.argsort(owner, kind="stable")
-        owner, low, high = owner[order], low[order], high[order]
+    def __call__(self, low: np.ndarray, high: np.ndarray) -> tuple[Flags, Ends]:
+        """The boxes come in no particular order."""
+        count, actions, slack = len(low), len(self.core.actions), self.slack * _ROOM
+        low, high, owner = table.around(self.core.states, slack, low, high)
         tests = enclose(self._tests, *joined(low, high, self._rest))
         sure, possible = tests.low > 0, tests.high > 0
-        follow = self._by_enclosure if table.one_step(self.core) else self._by_flow
-        found = Images(
+        wanted = possible[0][:, None] & possible[3:-1].T
+        flags = Flags(
             possible[0], sure[1], possible[-1], possible[2], sure[3:-1].T, ~possible[3:-1].T,
-            *follow(low, high, possible[0][:, None] & possible[3:-1].T, sure[1]),
+            np.ones_like(wanted), np.ones_like(wanted), np.ones_like(wanted), np.zeros_like(wanted),
         )  # fmt: skip
-        return self._wrapped(self._merged(found, owner))
+        follow = self._by_enclosure if one_step(self.core) else self._by_flow
+        ends = Ends.joined([Ends(low[:0], high[:0], owner[:0]), *follow(low, high, wanted, flags)])
+        *boxes, part = table.around(self.core.states, slack, ends.low, ends.high)
+        rows = ends.rows[part]
+        if len(owner) > count:  # A seam cut the margins of some cells into parts.
+            first, rows = np.flatnonzero(np.diff(owner, prepend=-1)), owner[rows // actions] * actions + rows % actions
+            join = [np.logical_or if name in FOR_SOME_STATE else np.logical_and for name in Flags._fields]
+            flags = Flags(*(how.reduceat(column, first) for how, column in zip(join, flags, strict=True)))
+        return flags, Ends(boxes[0], boxes[1], rows)
 
-    def _by_enclosure(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, _: np.ndarray) -> list[np.ndarray]:
+    def _by_enclosure(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
         bounds = enclose(self._step, *joined(low, high, self._rest))
-        least, most = (ends.T.reshape(len(low), len(self.core.actions), -1) for ends in bounds[:2])
-        keeps, doomed = (least[..., 0] > 0) | ~wanted, (most[..., 0] == 0) | ~wanted
-        lands = wanted & ~doomed & (least[..., 1] == 0)
-        return [keeps, keeps, doomed, ~doomed & (most[..., 1] > 0), lands, least[..., 2:], most[..., 2:]]
+        least, most = (ends.reshape(len(self._actions), -1, len(low)) for ends in bounds[:2])
+        for a, sure, possible in zip(self._actions, least, most, strict=True):
+            applies = wanted[:, a] & (possible[0] > 0)
+            viable = applies & (possible[1] > 0)
+            flags.keeps[:, a] &= ~applies | (sure[1] > 0)
+            flags.doomed[:, a] &= ~viable
+            flags.escapes[:, a] |= viable & (possible[2] > 0)
+            cells = np.flatnonzero(viable & (sure[2] == 0))
+            yield Ends(sure[3:, cells].T, possible[3:, cells].T, cells * wanted.shape[1] + a)
+        flags.holds[:] = flags.keeps
 
-    def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, final: np.ndarray) -> list[np.ndarray]:
-        keeps, doomed, touches, lands = ~wanted, ~wanted, np.zeros_like(wanted), np.zeros_like(wanted)
-        least, most = np.zeros((2, *wanted.shape, low.shape[1]))
+    def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
         rest = flow_pieces(self.disturbances, ())[0]
-        for a, flows in enumerate(self._flows):
-            if not len(rows := np.flatnonzero(wanted[:, a])):
-                continue
-            runs = [flow.push(low[rows], high[rows], rest) for flow in flows]
-            first, last = runs[0].end_low.copy(), runs[0].end_high.copy()
-            keeps[rows, a], doomed[rows, a], touches[rows, a] = runs[0].admissible, runs[0].doomed, runs[0].touched
-            lands[rows, a] = runs[0].admissible & (first <= last).all(1)
-            for (k, period), run in zip(self.periods.items(), runs, strict=False):
-                turned = (last[:, k] - first[:, k] > period / 2) & (run.after_high - run.after_low < period / 2)
-                first[turned, k], last[turned, k] = run.after_low[turned], run.after_high[turned]
+        for a in np.flatnonzero(wanted.any(0)):
+            cells = np.flatnonzero(wanted[:, a])
+            run = self._flows[0][a].push(low[cells], high[cells], rest, pieces=True)
+            flags.keeps[cells, a] = flags.holds[cells, a] = run.admissible
+            flags.doomed[cells, a] = doomed = run.doomed & ~run.touched
+            flags.escapes[cells, a] = run.touched | ~run.admissible & ~doomed
+            if len(self._flows) > 1 and len(held := cells[flags.final[cells] & run.admissible]):
+                flags.holds[held, a] = self._flows[1][a].push(low[held], high[held], rest).admissible
+            box, piece = np.nonzero(run.admissible[:, None] & ~np.isnan(run.pieces[..., 0, 0]))
+            first, last = np.moveaxis(run.pieces[box, piece], 2, 0)
             room = (last - first) / 64  # The checker cuts and merges its pieces a little differently.
-            least[rows, a], most[rows, a] = np.fmin(first - room, first), np.fmax(last + room, last)
-        holds = keeps.copy()
-        for a, flow in enumerate(self._holding):
-            if len(rows := np.flatnonzero(final & wanted[:, a] & keeps[:, a])):
-                holds[rows, a] = flow.push(low[rows], high[rows], rest).admissible
-        return [keeps, holds, doomed, touches, lands, least, most]
-
-    def _merged(self, parts: Images, owner: np.ndarray) -> Images:
-        """One row for each cell, from those of the parts into which a seam cut its margin."""
-        first = np.flatnonzero(np.diff(owner, prepend=-1))
-        if len(first) == len(owner):
-            return parts
-        cells, extra = Images(*(column[first] for column in parts)), np.delete(np.arange(len(owner)), first)
-        for turn in range(1, np.diff(first, append=len(owner)).max()):
-            part = Images(*(column[rows := extra[extra - first[owner[extra]] == turn]] for column in parts))
-            cell = owner[rows]
-            low, high = cells.low[cell], cells.high[cell]
-            for k, period in self.periods.items():
-                shift = np.nan_to_num(period * np.round((low - part.low)[..., k] / period), posinf=0, neginf=0)
-                part.low[..., k] += shift
-                part.high[..., k] += shift
-            old, new = cells.lands[cell, :, None], part.lands[..., None]
-            cells.low[cell] = np.minimum(np.where(old, low, np.inf), np.where(new, part.low, np.inf))
-            cells.high[cell] = np.maximum(np.where(old, high, -np.inf), np.where(new, part.high, -np.inf))
-            for name in Images._fields[:-2]:
-                either = name in ("needed", "borders", "start", "touches", "lands")
-                column = getattr(cells, name)
-                column[cell] = (np.logical_or if either else np.logical_and)(column[cell], getattr(part, name))
-        return cells
-
-    def _wrapped(self, found: Images) -> Images:
-        """The images with their margin, and with angles brought into range."""
-        low, high = found.low - self.slack * _ROOM, found.high + self.slack * _ROOM
-        for k, state in enumerate(self.core.states):
-            (a, b), first, last = state.box, low[..., k], high[..., k]
-            if k in self.periods:
-                period, pad = self.periods[k], 1e-13 * (abs(first) + abs(last) + abs(a) + abs(b))
-                short = last - first + 4 * pad < period
-                first[:] = np.where(short, a + (first - pad - a) % period, a)
-                last[:] = np.where(short, a + (last + pad - a) % period, b)
-            else:
-                first[:], last[:] = np.clip(first, a, b), np.clip(last, a, b)
-            if state.integer:
-                first[:], last[:] = np.ceil(first), np.floor(last)
-        return found._replace(low=low, high=high)
+            yield Ends(first - room, last + room, cells[box] * wanted.shape[1] + a)
 
 
 def fine_enough(core: Core, disturbances: tuple[Variable, ...]) -> Mapper:
@@ -173,10 +144,11 @@ def fine_enough(core: Core, disturbances: tuple[Variable, ...]) -> Mapper:
         return mapper
     spans, previous = np.array([min(state.box[1] - state.box[0], 100) for state in core.states]) + 1e-300, np.inf
     while mapper.substeps * core.samples < _MOST_STEPS:
-        found = mapper(points, points)
-        widths = np.where(found.keeps, found.lands * (abs(found.high - found.low) / spans).max(2), 1.0)
-        blur = float(np.quantile(widths[~found.doomed], 0.75)) if not found.doomed.all() else 0.0
-        if blur < _SHARP or 0.7 * previous < blur < 1:  # What is left comes from the disturbances.
+        flags, ends = mapper(points, points)
+        widths = np.ascontiguousarray(~flags.keeps, float)
+        np.maximum.at(widths.reshape(-1), ends.rows, ((ends.high - ends.low) / spans).max(1))
+        blur = 0.0 if flags.doomed.all() else float(np.quantile(widths[~flags.doomed], 0.75))
+        if blur < _SHARP or 0.7 * previous < blur < 1:  # What is left then comes from the disturbances.
             break
         mapper, previous = Mapper(core, disturbances, 2 * mapper.substeps), blur
     return mapper

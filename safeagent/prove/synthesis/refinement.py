@@ -13,6 +13,7 @@ from safeagent.prove.synthesis.partition import Partition
 _QUOTA = 0.1  # The share of all cells that each purpose may cut in a round.
 _CLOSE_ENOUGH = 1.15  # A step bound within this factor of its estimate is left alone,
 _WORTH_DOUBLING = 1.01  # and so is a set that grew by less than this while the cells doubled.
+_WORTH_WINNING = 0.02  # Or one that could grow by no more than this share.
 _NEAR_THE_TOP = 8.0  # In steps. A start this far below the highest has 1/e of its weight.
 
 
@@ -36,12 +37,12 @@ class Round:
     @cached_property
     def top(self) -> int | None:
         """The highest rank on a start, or None if one is not certified."""
-        ranks = self.rank[self.cells.images.start]
+        ranks = self.rank[self.cells.flags.start]
         return int(ranks.max(initial=0)) if (ranks >= 0).all() else None
 
     @cached_property
     def progress(self) -> Progress:
-        volumes = self.cells.volumes * self.cells.images.needed
+        volumes = self.cells.volumes * self.cells.flags.needed
         return Progress(len(self.cells), float(volumes[self.rank >= 0].sum()), float(volumes[self.rank == 0].sum()))
 
     def worth_cutting(self, earlier: Progress) -> np.ndarray:
@@ -54,29 +55,33 @@ class Round:
 
     def _purposes(self, earlier: Progress) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         """For each purpose that is still open: the cells that serve it, which go first, and how many quotas it gets."""
-        game, images, rank, size = self.game, self.cells.images, self.rank, self.cells.sizes
+        game, flags, rank, size = self.game, self.cells.flags, self.rank, self.cells.sizes
         now, uncovered = self.progress, self.top is None
-        if game.kind in ("remains", "reaches_and_remains") and (uncovered or now.held > _WORTH_DOUBLING * earlier.held):
+
+        def worthwhile(doubtful: np.ndarray, won: float, before: float) -> bool:
+            left = self.cells.volumes[doubtful].sum()
+            return uncovered or (won >= _WORTH_DOUBLING * before and left > _WORTH_WINNING * won)
+
+        if game.kind in ("remains", "reaches_and_remains"):
             lifetime = game.lifetime[0]
-            doubtful = (lifetime >= 0) & ~game.unholdable
-            yield doubtful, size, 1
-            if not now.held:  # What lasts longest is nearest to what can be held.
-                yield doubtful, size * (1 + lifetime), 1
+            if worthwhile(doubtful := (lifetime >= 0) & ~game.unholdable, now.held, earlier.held):
+                yield doubtful, size, 2
+                if not now.held:  # What lasts longest is nearest to what can be held.
+                    yield doubtful, size * (1 + lifetime), 1
         if game.kind == "remains":
             return
-        if uncovered or now.region > _WORTH_DOUBLING * earlier.region:
-            doubtful = (rank < 0) & ~game.hopeless
+        if worthwhile(doubtful := (rank < 0) & ~game.hopeless, now.region, earlier.region):
             yield doubtful, size, 1 + uncovered
-            near = game.leading_to((rank >= 0) & images.needed) | images.touches.any(1) | images.borders
+            near = game.leading_to((rank >= 0) & flags.needed) | flags.escapes.any(1) | flags.borders
             yield doubtful & near, size, 1
         # The paths that finer cells would take. The best half of each image tells them, long before they are sure.
         estimate = game.reach(rank == 0, 0.5)
-        likely = estimate[0][images.start].max(initial=0)
+        likely = estimate[0][flags.start].max(initial=0)
         if self.top is None or self.top > _CLOSE_ENOUGH * likely + 1:
             below = np.where(rank < 0, 0, rank - (self.top or rank.max()))
-            mass = images.start * size * np.exp(np.minimum(below, 0) / _NEAR_THE_TOP)
+            mass = flags.start * size * np.exp(np.minimum(below, 0) / _NEAR_THE_TOP)
             passed = game.traffic(estimate, mass, np.ones(len(rank)))
-            yield (passed > 0) & (rank != 0), passed**0.2 * size, 1 if uncovered else 3
+            yield (passed > 0) & (rank != 0), passed**0.15 * size, 1 if uncovered else 3
             passed = game.traffic(game.solution, mass, np.exp(np.minimum(rank / 3, 600)))
-            yield (passed > 0) & (rank > 0), passed**0.2 * size, 0.5
-            yield rank > 0, size, 0.25
+            yield (passed > 0) & (rank > 0), passed**0.15 * size, 0.5
+            yield rank > 0, size, 0.1

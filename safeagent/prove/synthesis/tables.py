@@ -1,5 +1,6 @@
 """A counting Lyapunov function, by backward reachability on cells that are cut where it pays (Theorem 5.9)."""
 
+import time
 from dataclasses import replace
 from fractions import Fraction
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from safeagent.certificate import Cells, TaskProof
 from safeagent.model.core import Core, Variable
-from safeagent.numeric.cellgraph import Graph
+from safeagent.numeric.enclose import enclose, record
+from safeagent.prove import sampling
 from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import unreachable
@@ -18,6 +20,13 @@ from safeagent.prove.synthesis.refinement import Progress, Round
 from safeagent.prove.verdict import Boxes
 
 _FIRST_CELLS = 256
+_PLATEAU = 1000 * MILLISECOND  # Coarse cells may gain nothing for a while, and then a great deal.
+
+
+def with_time_to_spare(effort: Effort) -> Effort:
+    """For work that only improves a proof, and must stop in time to hand it over."""
+    left = effort.seconds_left()
+    return replace(effort, deadline=None if left is None else time.monotonic() + 0.85 * left, stuck=[])
 
 
 class TableSearch:
@@ -35,7 +44,7 @@ class TableSearch:
     def undecided(self) -> Boxes:
         """The starts that are not certified."""
         cells = self.last.cells if self.last else Partition.whole(self.mapper)
-        left = cells.images.start & (self.last.rank < 0 if self.last else True)
+        left = cells.flags.start & (self.last.rank < 0 if self.last else True)
         return Boxes(tuple(state.name for state in self.core.states), cells.low[left], cells.high[left])
 
     def cover(self, work: float) -> bool:
@@ -51,7 +60,7 @@ class TableSearch:
 
     def improve(self, work: float) -> None:
         """Spend up to `work` more on a lower bound and a larger region. Running out of time loses nothing."""
-        first = self.spent
+        first, self.effort = self.spent, with_time_to_spare(self.effort)
         try:
             while not self.ended and self.spent < first + work:
                 self._step()
@@ -71,29 +80,24 @@ class TableSearch:
             cells = self._first_cells()
         else:
             earlier = [past for past in self._history if 2 * past.cells <= len(self.last.cells)][-1]
-            chosen = self.last.worth_cutting(earlier)
+            chosen = self.last.worth_cutting(earlier if self.spent > _PLATEAU else self._history[0])
             cells = self.last.cells.split(chosen, self.mapper, self.effort)
             if cells is self.last.cells:
                 self.ended = "Smaller cells would not help."
                 return
             self.spent += 2 * len(chosen) * self.mapper.cost
-        images = cells.images
-        room = (
-            self.effort.memory // 3 - sum(column.nbytes for column in images) - 100 * len(cells)
-        )  # Three rounds live.
+        flags = cells.flags
+        room = self.effort.memory // 3 - cells.bytes  # The best round and the last are still alive.
         if room < 0 or (graph := cells.graph(room // 8)) is None:
             self.ended = "The cells no longer fit in the memory allowed."
             return
-        self.spent += MILLISECOND + 25 * len(graph.targets) + 200 * images.lands.size
-        self.last = now = Round(cells, self._game(cells, graph))
+        self.spent += MILLISECOND + 25 * len(graph.targets) + 200 * flags.keeps.size
+        self.last = now = Round(cells, Game(self.core.property or "", flags, graph, self._covers, self._every))
         self._history.append(now.progress)
         if now.top is None:
-            self.effort.progress(float((now.rank[images.start] >= 0).mean()))
+            self.effort.progress(float((now.rank[flags.start] >= 0).mean()))
         elif self.best is None or now.top <= (self.best.top or 0):
             self.best = now
-
-    def _game(self, cells: Partition, graph: Graph) -> Game:
-        return Game(self.core.property or "", cells.images, graph, self._covers, self._every)
 
     def failure(self) -> Undecided:
         share = self.last.progress.region if self.last else 0
@@ -105,24 +109,24 @@ class TableSearch:
             self.undecided(),
         )
 
+    def volume(self) -> float | None:
+        """An estimate of the volume of the certified region, from one state of each cell. None if it is unbounded."""
+        assert self.best is not None
+        won, whole = self.best.rank >= 0, np.array([state.integer for state in self.core.states])
+        low, high = self.best.cells.low[won], self.best.cells.high[won]
+        points = sampling.in_boxes(low, high, whole, np.random.default_rng(0))
+        safe = enclose(record([self.core.tasks[0].safe], self.core.symbols, 0), points, points).high[0] > 0
+        volume = float((high - low + whole)[safe].prod(1).sum())
+        return volume if np.isfinite(volume) else None
+
     def proof(self) -> TaskProof:
         assert self.best is not None
-        images, game, (tree, order) = self.best.cells.images, self.best.game, self.best.cells.tree()
-        (rank, after), longest = game.solution, None
-        if (
-            self._every
-            and self.core.tasks[0].lyapunov is not None
-            and game.kind == "reaches"
-            and hasattr(Cells, "longest")
-        ):
-            # The user's own function already lets every action run. What is new is the bound under the best of them.
-            within = images._replace(keeps=images.keeps & (rank >= 0)[:, None])
-            longest, (rank, after) = rank[order], Game(game.kind, within, game.graph, self._covers, False).solution
-        keeps = (after >= 0) & (images.needed & (rank >= 0))[:, None]
+        flags, game, (tree, order) = self.best.cells.flags, self.best.game, self.best.cells.tree()
+        rank, after = game.solution
+        keeps = (after >= 0) & (flags.needed & (rank >= 0))[:, None]
         cells = Cells(
             tree, self.mapper.slack, keeps[order], rank=rank[order], after=np.where(keeps, after, -1)[order],
-            **({} if longest is None else {"longest": longest}),
         )  # fmt: skip
         proof = TaskProof("table", cells, substeps=self.mapper.substeps)
-        top = Fraction(int(rank[images.start].max(initial=0)))
+        top = Fraction(int(rank[flags.start].max(initial=0)))
         return proof if game.kind == "remains" else replace(proof, delta=Fraction(1), floor=Fraction(0), top=top)

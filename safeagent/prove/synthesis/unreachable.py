@@ -4,6 +4,7 @@ What is uncertain is fixed at one value. If the start's cell loses even when the
 image as well as the action, then every true path from it loses.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
@@ -23,7 +24,7 @@ from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation
 from safeagent.prove.pointwise import exact_point
 from safeagent.prove.synthesis.games import Game
-from safeagent.prove.synthesis.images import Mapper
+from safeagent.prove.synthesis.images import FOR_SOME_STATE, Ends, Flags, Mapper, one_step
 from safeagent.prove.synthesis.partition import Partition, mapped
 from safeagent.prove.synthesis.refinement import Round
 
@@ -38,29 +39,19 @@ _LOST = {
 class _Confirmer(Mapper):
     """The compiled flow only hints that an action fails. The checker's flow shows it."""
 
-    def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, final: np.ndarray) -> list[np.ndarray]:
-        known, lands, n = np.zeros_like(wanted), np.zeros_like(wanted), low.shape[1]
-        least, most = np.zeros((2, *wanted.shape, n))
+    def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
         for a, action in enumerate(self.core.actions):
             plan = program(self.core, table.motion(self.core), action, self.disturbances, derivative)
             rest = np.vstack([np.zeros((len(plan.law.targets), 2)), *flow_pieces(self.disturbances, ())])
             run = Run(plan, self.substeps, *joined(low, high, rest), refute=True)
-            for k in range(n):
-                first, last = run.pieces.low[k], run.pieces.high[k]
-                hulls = [run.by_cell(first, last)]
-                if k in self.periods:  # Or the hull with the seam half a turn away, whichever is narrower.
-                    turn = self.periods[k] * (first + last < sum(self.core.states[k].box))
-                    hulls.append(run.by_cell(first + turn, last + turn))
-                narrow = hulls[0][1] - hulls[0][0] <= hulls[-1][1] - hulls[-1][0]
-                least[:, a, k], most[:, a, k] = np.where(narrow, hulls[0], hulls[-1])
-            known[:, a] = ~run.broken
-            lands[:, a] = wanted[:, a] & ~run.broken & (least[:, a, 0] <= most[:, a, 0])
-        return [lands, lands, ~wanted | known & ~lands, wanted & ~known, lands, least, most]
+            flags.doomed[:, a], flags.escapes[:, a] = ~wanted[:, a], wanted[:, a] & run.broken
+            left = run.pieces.take((wanted[:, a] & ~run.broken)[run.pieces.tags[0]])
+            yield Ends(left.low[: plan.states].T, left.high[: plan.states].T, left.tags[0] * wanted.shape[1] + a)
 
 
 def _start_in(core: Core, cells: Partition, among: np.ndarray) -> tuple[int, dict[g.Expr, Fraction]] | None:
     """One of these cells, and an exact start in it that needs an action."""
-    need, found = o.in_need(core, table.motion(core), None), np.flatnonzero(among & cells.images.start)
+    need, found = o.in_need(core, table.motion(core), None), np.flatnonzero(among & cells.flags.start)
     for cell in found[np.argsort(-cells.sizes[found], kind="stable")[:32]]:
         low, high = cells.low[cell], cells.high[cell]
         for start in o.starts_of(core, core.tasks[0]):
@@ -79,13 +70,12 @@ def _start_in(core: Core, cells: Partition, among: np.ndarray) -> tuple[int, dic
 
 def _game(mapper: Mapper, cells: Partition, among: np.ndarray, effort: Effort) -> Game | None:
     """The game with new images for the cells `among`. Nothing is known of the others."""
-    old, new = cells.images, mapped(mapper, cells.low[among], cells.high[among], effort)
-    images = type(old)(*(np.zeros_like(column) for column in old))
-    images.needed[:] = images.borders[:] = True
-    for column, rows in zip(images, new, strict=True):
+    new, ends = mapped(mapper, cells.low[among], cells.high[among], np.flatnonzero(among), effort)
+    flags = Flags(*(np.full_like(column, name in FOR_SOME_STATE) for name, column in cells.flags._asdict().items()))
+    for column, rows in zip(flags, new, strict=True):
         column[among] = rows
-    graph = replace(cells, images=images).graph(effort.memory // 24)
-    return graph and Game(mapper.core.property or "", images, graph, np.empty(0, np.int64), False)
+    graph = replace(cells, ends=ends.take(np.argsort(ends.rows))).graph(effort.memory // 24)
+    return graph and Game(mapper.core.property or "", flags, graph, np.empty(0, np.int64))
 
 
 def _reachable(game: Game, cell: int) -> np.ndarray:
@@ -108,7 +98,7 @@ def refute(now: Round, mapper: Mapper, effort: Effort) -> float:
         core = replace(core, property="reaches")  # An action may stop on entering the goal, where a table goes on.
     varies = any(w.box[1] - w.box[0] > 1e-6 for w in mapper.disturbances)
     for values in sampling.corners(mapper.disturbances, 4)[0 if varies else -1 :]:
-        if not varies and not (now.game.hopeless & cells.images.start).any():
+        if not varies and not (now.game.hopeless & cells.flags.start).any():
             break
         chosen = exact_point(mapper.disturbances, values)
         if not exact.holds(g.all_of(*(w.contains() for w in mapper.disturbances)), chosen):
@@ -120,7 +110,7 @@ def refute(now: Round, mapper: Mapper, effort: Effort) -> float:
         work += len(cells) * (mapper.cost + 500 * len(core.actions))
         if game is None or (found := _start_in(core, cells, game.hopeless)) is None:
             continue
-        if not table.one_step(core):
+        if not one_step(core):
             among = _reachable(game, found[0])
             game = _game(_Confirmer(core, fixed, mapper.substeps), cells, among, effort)
             work += 20 * among.sum() * mapper.cost
@@ -129,5 +119,7 @@ def refute(now: Round, mapper: Mapper, effort: Effort) -> float:
             reason = (
                 f"From this start, no sequence of the actions {_LOST[game.kind]}{under}. No Lyapunov function exists."
             )
+            if core.tasks[0].starts is None:
+                reason += " With no `start`, every safe state is one. Name a start to get the largest region around it."
             raise Refutation(found[1] | chosen, reason)
     return work

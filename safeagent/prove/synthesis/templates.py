@@ -1,0 +1,202 @@
+"""A formula for L: fit richer and richer templates, and keep the largest set that the prover accepts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations_with_replacement
+from math import comb
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeagent.certificate import Certificate
+from safeagent.model.formulation import Formulation
+from safeagent.prove.effort import MILLISECOND, Effort, Stopped
+from safeagent.prove.outcomes import Undecided
+from safeagent.prove.synthesis import loops
+from safeagent.prove.synthesis.fitting import Fit
+from safeagent.prove.synthesis.tables import with_time_to_spare
+from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
+from safeagent.prove.verification import decide
+
+MAX_TERMS = 500
+_USUAL_TERMS = 70  # Unless asked, no polynomial has more.
+_LEVELS = (0.99, 0.9, 0.7, 0.45, 0.25, 0.1, 0.02)
+_WORTH_PROVING = 1.02  # The least gain in volume.
+_WORK_EACH = 6000 * MILLISECOND  # With a proof in hand, a third of it.
+_SLOW_FAILURES = 4  # Attempts that may end undecided. With a proof in hand, half as many.
+
+
+class Options(NamedTuple):
+    degree: int | None = None
+    terms: Sequence[Any] = ()
+    controller: bool = False
+
+
+class Formula(NamedTuple):
+    certificate: Certificate  # For the formulation with the keys below, and without its claims.
+    tables: dict[str, Any]
+    volume: float | None
+
+
+def _sum(weights: np.ndarray, terms: Sequence[str], offset: float = 0.0) -> str:
+    parts = [f"{w:+.6g}*{term}" for w, term in zip(weights, terms, strict=True) if w] + [f"{offset:+.6g}"] * bool(
+        offset
+    )
+    return " ".join(f"{part[0]} {part[1:]}" for part in parts).removeprefix("+ ") or "0"
+
+
+def _offsets(names: Sequence[str], centre: np.ndarray) -> list[str]:
+    return [f"({name} {'-+'[int(c < 0)]} {abs(c):.6g})" if c else name for name, c in zip(names, centre, strict=True)]
+
+
+def _monomials(offsets: Sequence[str], degree: int) -> list[str]:
+    products = (Counter(factors) for d in range(2, degree + 1) for factors in combinations_with_replacement(offsets, d))
+    return ["*".join(x if power == 1 else f"{x}**{power}" for x, power in each.items()) for each in products]
+
+
+def _count(states: int, degree: int) -> int:
+    return comb(states + degree, degree) - states - 1
+
+
+def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]:
+    """An action for the regulator, clipped to the limits of the inputs."""
+    offsets, law, name = _offsets(formulation.states, linear.centre), {}, "regulate"
+    for (u, entry), idle, gains in zip(formulation.document.input.items(), linear.inputs, linear.gain, strict=True):
+        law[u] = _sum(-loops.short(gains, abs(gains).max()), offsets, idle)
+        for bound, end in zip(("max", "min"), entry.range, strict=True):
+            law[u] = law[u] if end.strip("+- ") == "inf" else f"{bound}({law[u]}, {end})"
+    while name in formulation.actions:
+        name += "_"
+    return {"actions": {name: law}}
+
+
+class TemplateSearch:
+    def __init__(self, formulation: Formulation, options: Options, effort: Effort) -> None:
+        self.formulation, self.options, self.effort = formulation.replace(claims=None), options, effort
+        self.best: Formula | None = None
+        self._added: dict[str, Any] = {}
+        self._undecided, self._obstacle = 0, "None of the functions that were fitted holds every start and falls."
+
+    def run(self) -> Formula:
+        """Raises Undecided. If time runs out, the best so far is returned."""
+        try:
+            for fit, terms in self._fits():
+                self._prove(fit, terms)
+        except Stopped:
+            if self.best is None:
+                raise
+        if self.best is None:
+            raise Undecided(
+                f"No template was proved. {self._obstacle}",
+                "Try fewer starts, a wider goal, a higher degree, terms of your own, or a controller.",
+            )
+        return self.best
+
+    def _linearised(self) -> tuple[loops.Linear, bool]:
+        """The first quadratic, and whether one action under continuous feedback is to lower it."""
+        core = self.formulation.core
+        if any(state.integer for state in core.states) or (guess := loops.middle_of_target(core)) is None:
+            raise Undecided("Templates need real states, and a goal that is not empty.", "Use a table.")
+        if not self.options.controller and (linear := loops.stabilised(core, guess)):
+            return linear, core.time == "continuous"
+        if linear := loops.regulator(core, guess) if core.inputs else None:
+            if self.options.controller:
+                self._add(_regulated(self.formulation, linear))
+            return linear, self.options.controller and core.time == "continuous"
+        if self.options.controller:
+            raise Undecided("No regulator stabilises an equilibrium near the goal.", "Write the law as an action.")
+        return loops.unshaped(core, guess), core.time == "continuous" and len(core.actions) == 1
+
+    def _templates(self, offsets: list[str]) -> list[tuple[list[str], int | None]]:
+        """Each template's terms, and its degree if it is a polynomial."""
+        degree, terms, _ = self.options
+        if _count(len(offsets), degree or 2) * (bool(degree) or not terms) + len(terms) > MAX_TERMS:
+            raise Undecided(f"The template would have more than {MAX_TERMS} terms.", "Give fewer terms of your own.")
+        if terms:
+            written = self._with_terms(terms).tables()  # sympy's terms become text, perhaps with new definitions.
+            known = self.formulation.document.define
+            if new := {name: text for name, text in written.get("define", {}).items() if name not in known}:
+                self._add({"define": new})
+            return [
+                (
+                    [f"({text})" for text in written["task"]["candidates"].values()] + _monomials(offsets, degree or 0),
+                    None,
+                )
+            ]
+        usual = [d for d in (4, 6, 8) if _count(len(offsets), d) <= _USUAL_TERMS]
+        return [
+            (_monomials(offsets, d), d) for d in ([2, *usual] if degree is None else [*range(2, degree, 2), degree])
+        ]
+
+    def _with_terms(self, terms: Sequence[Any]) -> Formulation:
+        return self.formulation.replace(
+            task={"candidates": {f"term {k}": t for k, t in enumerate(terms, 1)}, "level": 1}
+        )
+
+    def _add(self, tables: dict[str, Any]) -> None:
+        self._added, self.formulation = self._added | tables, self.formulation.replace(**tables)
+
+    def _fits(self) -> Iterator[tuple[Fit, list[str]]]:
+        """The quadratic as it comes from the linearisation, which is often the easiest to prove; then each template."""
+        (linear, by_rate), sound = self._linearised(), None
+        system = loops.Loops(self.formulation.core, linear, by_rate)
+        for number, (terms, degree) in enumerate(self._templates(_offsets(self.formulation.states, linear.centre))):
+            core = self._with_terms(terms).core
+            basis = loops.function(list(core.candidates.values()), core.symbols)
+            if number == 0:
+                fit = Fit(system, linear, basis, degree, self.effort)
+                if core.tasks[0].starts is None and core.property == "reaches" and self._attempt(fit, terms, None):
+                    return  # It holds every safe state.
+                if fit.improve(15, 0.3, free=False):
+                    yield (sound := fit), terms
+            if self._given_up():
+                return
+            fit = Fit(system, linear, basis, degree, self.effort, sound)
+            if fit.improve(50, 0.3):
+                yield (sound := fit), terms
+
+    def _given_up(self) -> bool:
+        return self._undecided >= _SLOW_FAILURES // (1 + (self.best is not None))
+
+    def _prove(self, fit: Fit, terms: list[str]) -> None:
+        """Try lower and lower levels. After a counterexample, mend the fit and try the same level again."""
+        levels, mends = list(_LEVELS), 3
+        while levels and not self._given_up():
+            level = max(levels[0], min(1.02 * fit.start_level, _LEVELS[0]))
+            least = _WORTH_PROVING * (self.best.volume or np.inf) if self.best else 0
+            if not (fit.start_level < level and least < fit.volume(level) < np.inf):
+                return
+            verdict = self._attempt(fit, terms, level)
+            if isinstance(verdict, Proved):
+                return
+            if isinstance(verdict, Refuted) and mends:
+                fit.learn(np.array(verdict.state, float))
+                fit.improve(0, 0)
+                mends -= 1
+            elif level <= 1.02 * fit.start_level:
+                return
+            else:  # An undecided level is costly, so the next one is much lower.
+                levels = [lower for lower in levels if lower < level][isinstance(verdict, Unknown) :]
+
+    def _attempt(self, fit: Fit, terms: list[str], level: float | None) -> Verdict:
+        weights, offset = fit.formula()
+        task: dict[str, Any] = {"lyapunov": _sum(weights, terms, offset)} | (
+            {} if level is None else {"level": float(f"{level:.4g}")}
+        )
+        if self.formulation.core.property == "reaches_and_remains":
+            task["hold"] = float(f"{0.9 * fit.edge_level():.3g}")
+        tables = self._added | {"task": task}
+        effort = replace(self.effort, limit=_WORK_EACH / (3 if self.best else 1), stuck=[])
+        verdict = decide(self.formulation.replace(**tables), effort)
+        if isinstance(verdict, Proved):
+            self.effort = self.effort if self.best else with_time_to_spare(self.effort)
+            self.best = Formula(verdict.certificate, tables, None if level is None else fit.volume(level))
+            return verdict
+        self.effort.check_time()
+        assert isinstance(verdict, Refuted | Unknown)
+        if verdict.reason == "Interrupted.":
+            raise KeyboardInterrupt
+        self._undecided += not isinstance(verdict, Refuted)
+        self._obstacle = f"Of the last one: {verdict.reason}"
+        return verdict
