@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.shield import Shield
 from safeagent.shield.continuous import limits
@@ -98,17 +99,16 @@ def _require_inputs(shield: Shield, actions: spaces.Space[Any]) -> None:
 
 
 def _covers_singles(shield: Shield) -> bool:
-    """Whether each cell's margin covers rounding a state to float32."""
-    states = shield.formulation.core.states
-    for proof in shield.certificate.tasks if shield.certificate else ():
-        cells = proof.cells
-        sizes = np.array([0 if x.integer else np.abs(x.box).max() for x in states])
-        if cells.axes is None:
-            sizes = np.minimum(sizes, np.maximum(-cells.tree.low, cells.tree.high))
-        with np.errstate(over="ignore", invalid="ignore"):
-            error = np.spacing((sizes * (1 - 2.0**-23)).astype(np.float32)) / 2 * (sizes > 0)
-            needed = error if cells.axes is None else np.abs(cells.axes) @ error
-        declared = all(x.sensor > 0 or x.integer for x in states)  # The user knows best how states are computed.
-        if len(cells.tree) > 1 and not declared and not np.all(needed <= cells.slack):
-            return False
-    return True
+    """Whether sensor errors are declared, or else no law reads the state and each cell's margin covers its rounding."""
+    core = shield.formulation.core
+    if shield.certificate is None or all(x.sensor or x.integer for x in core.states):
+        return True
+    read = g.variables(*(part for action in core.actions for part in (*action.law, action.when)))
+    sizes = np.array([0 if x.integer else np.abs(x.box).max() for x in core.states])
+    with np.errstate(over="ignore", invalid="ignore"):
+        errors = np.spacing((sizes * (1 - 2.0**-23)).astype(np.float32)) / 2 * (sizes > 0)
+        return all(x.integer for x in read) and all(
+            len(cells.tree) == 1
+            or np.all((errors if cells.axes is None else np.abs(cells.axes) @ errors) <= cells.slack)
+            for cells in (proof.cells for proof in shield.certificate.tasks)
+        )

@@ -26,7 +26,7 @@ from safeagent.shield.machine import Room, assemble, entry_point
 from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, Status
 from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.rule import Rule, Update
-from safeagent.shield.survey import glance, survey
+from safeagent.shield.survey import BLOCK, glance, survey
 from safeagent.shield.table import Table, tabulate
 
 if TYPE_CHECKING:
@@ -34,6 +34,10 @@ if TYPE_CHECKING:
 
 Array = np.ndarray
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def _rounding(state: Any) -> float:
+    return SINGLE if getattr(state, "dtype", None) == FLOAT32 else 0.0
 
 
 class Shield:
@@ -199,7 +203,7 @@ class Shield:
         count, strided = len(self.actions), np.empty(4)[::2]  # A state of any layout can then be passed as it is.
         unpack = lru_cache(1024)(lambda bits: bits >> np.arange(count) & 1 > 0)
         room = Room(self.rule.layout.size)
-        return entry_point(glance, self.tables, room.array, strided, 0.0, 0.0), self.tables, room, unpack
+        return entry_point(glance, self.tables, room.array, strided, 0.0, 0.0, 0.0), self.tables, room, unpack
 
     @cached_property
     def tables(self) -> Array:
@@ -232,26 +236,29 @@ class Shield:
 
         Under `probability` these are the actions of a forced descent. Raises OutsideRegion, unless there is a fallback.
         """
-        if type(state) is Array and state.dtype is FLOAT64 and state.shape == self._shape:  # This takes half the time.
+        rounding = 0.0
+        if not (ready := type(state) is Array and state.dtype is FLOAT64 and state.shape == self._shape):
+            rounding, state = _rounding(state), self.read(state)
+        if ready or state.ndim == 1:
             look, tables, room, unpack = self._glance
-            if bits := look(tables, room.array, state, step, spent):
+            if bits := look(tables, room.array, state, step, spent, rounding):
                 return unpack(bits).copy()
         if not (step >= 0 and spent >= 0):
             raise ModelError(f"step={step} and spent={spent} cannot be negative.")
-        masks, outside = self._masks(state, step, spent)
+        masks, outside = self._survey(state, float(step), float(spent), rounding)
         if outside >= 0:
-            self.require_fallback(np.atleast_2d(self.read(state))[outside // 8], outside % 8)
+            self.require_fallback(np.atleast_2d(state)[outside // 8], outside % 8)
             masks[..., self.fallback] |= ~masks.any(axis=-1)
         return masks
 
     def certified(self, state: Any) -> Any:
         """Whether the shield allows some action in a state, or in each of (n, d) states, with no fallback."""
-        return self._masks(state, 0, 0)[0].any(axis=-1)
+        return self._survey(self.read(state), 0.0, 0.0, _rounding(state))[0].any(axis=-1)
 
-    def _masks(self, state: Any, step: float, spent: float) -> tuple[Array, int]:
-        states, rounding = self.read(state), SINGLE if getattr(state, "dtype", None) == FLOAT32 else 0.0
+    def _survey(self, states: Array, step: float, spent: float, rounding: float) -> tuple[Array, int]:
         masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
-        return masks, survey(self.tables, states.ravel(), float(step), float(spent), rounding, masks.ravel())
+        scratch = self.memory(BLOCK), np.empty(BLOCK, np.int64)
+        return masks, survey(self.tables, *scratch, states.ravel(), step, spent, rounding, masks.ravel())
 
     def describe(self, state: Any) -> str:
         return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=True))
@@ -283,7 +290,7 @@ class Shield:
 
         `single` says that the states will have passed through float32, as does a first state of that type.
         """
-        return Episode(self, state, rng, record or self.record, single or getattr(state, "dtype", None) == FLOAT32)
+        return Episode(self, state, rng, record or self.record, single or _rounding(state) > 0)
 
     def __repr__(self) -> str:
         return f"<Shield for {self.formulation.name!r}: {self.freedom}, step_bound={self.step_bound}>"

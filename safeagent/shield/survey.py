@@ -3,9 +3,8 @@
 import numpy as np
 
 from safeagent.numeric.compile import call
-from safeagent.numeric.jit import kernel
 from safeagent.numeric.lean import lean_inline, lean_kernel
-from safeagent.shield.kernels import ACTIONS, COUNT, FIRST_TABLE, GLANCE, PLACE, SIZE, STATES, child, fetch, find, put
+from safeagent.shield.kernels import ACTIONS, COUNT, FIRST_TABLE, GLANCE, PLACE, STATES, child, fetch, find, put
 from safeagent.shield.memory import ALLOWED, OUTSIDE, ROUNDING, SPENT, STATUS, STEP
 
 Array = np.ndarray
@@ -13,10 +12,10 @@ BLOCK = 16  # So many states go down the tree side by side, which hides the wait
 
 
 @lean_kernel
-def glance(tables: Array, memory: Array, state: Array, step: float, spent: float) -> int:
+def glance(tables: Array, memory: Array, state: Array, step: float, spent: float, rounding: float) -> int:
     """The mask of one state, as bits. It is 0 outside the region, and if the clock or the budget makes no sense."""
     bits = 0
-    memory[STEP], memory[SPENT], memory[ROUNDING] = step, spent, 0.0
+    memory[STEP], memory[SPENT], memory[ROUNDING] = step, spent, rounding
     put(tables, memory, state)
     find(tables, memory)
     call(tables[GLANCE], memory)
@@ -25,15 +24,23 @@ def glance(tables: Array, memory: Array, state: Array, step: float, spent: float
     return bits if memory[STATUS] < OUTSIDE and step >= 0 and spent >= 0 else 0
 
 
-@kernel
-def survey(tables: Array, states: Array, step: float, spent: float, rounding: float, masks: Array) -> int:
+@lean_kernel
+def survey(
+    tables: Array,
+    memories: Array,
+    nodes: Array,
+    states: Array,
+    step: float,
+    spent: float,
+    rounding: float,
+    masks: Array,
+) -> int:
     """Fill the mask of each state, which is empty outside the region. Returns 8 * row + status of one such, or -1.
 
-    `states` and `masks` are flat, with their rows laid end to end.
+    `states` and `masks` are flat, with their rows laid end to end. `memories` and `nodes` are scratch for a BLOCK.
     """
     size, actions, outside = tables[STATES], tables[ACTIONS], -1
     count = len(states) // size
-    memories, nodes = np.empty((min(count, BLOCK), tables[SIZE])), np.empty(BLOCK, np.int64)
     for first in range(0, count, BLOCK):
         lanes = min(count - first, BLOCK)
         for lane in range(lanes):
