@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint
+.PHONY: demo test lint proofs
 
 demo: $(VENV)/installed
 	$(VENV)/bin/safeagent demo
@@ -14,6 +14,9 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+proofs: $(VENV)/installed
+	for file in proofs/*.toml proofs/*.py; do $(VENV)/bin/safeagent verify $$file --out $${file%.*}.cert || exit; done
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,7 @@
 """The learning experiments of Perkins (2002), chapters 8 and 9. Each cell is: measured here | the thesis.
 
     python examples/learning_tables.py               # A few short runs, so the last trials are far from final.
-    python examples/learning_tables.py --full 8.2    # 30 runs of full length. All tables take 15 CPU minutes.
+    python examples/learning_tables.py --full 8.2    # 30 runs of full length. All tables take 20 CPU minutes.
 
 As in the thesis there is no shield here: the formulations differ in their actions alone.
 """
@@ -124,12 +124,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help="any of 8.2 8.4 8.6 8.7 9.1 9.2; by default all")
     parser.add_argument("--full", action="store_true")
+    parser.add_argument("--runs", type=int)
     parser.add_argument("--jobs", type=int)
     arguments = parser.parse_args()
     full, known = arguments.full, {"8.2", "8.4", "8.6", "8.7", "9.1", "9.2"}
     if not (wanted := set(arguments.tables) or known) <= known:
         parser.error(f"the tables are {' '.join(sorted(known))}")
-    size = {"runs": 30 if full else 8, "executor": arguments.jobs}
+    size = {"runs": arguments.runs or (30 if full else 8), "executor": arguments.jobs}
     if "8.2" in wanted:
         pendulums = [sa.load(f"pendulum-{name}") for name in ("descending", "mixed", "torques", "lqr")]
         chapter_8("Table 8.2", TABLE_8_2, pendulums, 10_000 if full else 200, 1, **PENDULUM, **size)

@@ -78,7 +78,9 @@ def make_shield(
         return shield
     if shield is not True and not isinstance(shield, Certificate):
         raise ModelError(f"shield={shield!r:.100}: give True, False, a Certificate or a Shield. For LL, pass ll=True.")
-    Freedom(**{name: value for name, value in freedom.items() if name != "fallback"})  # Refuse before proving.
+    # Bad settings are refused before the proof, which may be long.
+    Freedom(**{name: value for name, value in freedom.items() if name != "fallback"})
+    Shield.unrestricted(formulation).index(freedom.get("fallback", 0))
     return Shield(prove(formulation, timeout) if shield is True else shield, formulation=formulation, **freedom)
 
 

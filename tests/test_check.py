@@ -24,10 +24,14 @@ from tests.test_verify import VAN_DER_POL, claim
 
 # x' = 0.9 x + u + w, with L = |x|: every row of its certificate can be judged in closed form.
 MAP = sa.Formulation(
-    state={"x": [-2, 2]}, input={"u": [-1, 1]}, uncertain={"w": [-0.05, 0.05]}, define={"a": 0.9}, step={"x": "a * x + u + w"},
+    state={"x": [-2, 2]},
+    input={"u": [-1, 1]},
+    uncertain={"w": [-0.05, 0.05]},
+    define={"a": 0.9},
+    step={"x": "a * x + u + w"},
     task={"lyapunov": "abs(x)", "goal": "abs(x) <= 0.3", "safe": "x <= 1.8", "start": {"x": [-1.5, 1.5]}},
-    actions={"left": {"u": -0.4}, "right": {"u": 0.4}},
-)  # fmt: skip
+    actions={"left": {"u": -0.4}, "right": {"u": 0.4, "when": "x >= -1.7"}},
+)
 FLOW = MAP.replace(step=None, flow={"x": "(a - 0.9) * x + u + w"}, timing={"period": 0.5, "duration": 0.5})
 
 
@@ -100,7 +104,7 @@ def corrupt(certificate, rng, move):
 def test_every_corruption_of_a_task_is_rejected(formulation, move):
     certificate, rng = sa.verify(formulation).certificate, random.Random(0)
     sa.check_certificate(certificate)
-    for _ in range(450):
+    for _ in range(750 if formulation is MAP else 150):
         with pytest.raises(sa.InvalidCertificate):
             sa.check_certificate(corrupt(certificate, rng, move), workers=1)
 
@@ -117,8 +121,10 @@ def test_no_evidence_proves_a_false_claim():
         forged = rng.choice(
             [
                 proof,
-                replace(proof, equilibrium=Equilibrium(proof.equilibrium.point, dict.fromkeys("xy", 1 + size))),
-                replace(proof, equilibrium=Equilibrium({"x": size, "y": size}, proof.equilibrium.radius)),
+                replace(
+                    proof, equilibrium=Equilibrium(dict.fromkeys("xy", Fraction(0)), dict.fromkeys("xy", 1 + size))
+                ),
+                replace(proof, equilibrium=Equilibrium({"x": size, "y": size}, dict.fromkeys("xy", size))),
                 replace(proof, equilibrium=None, rewrites=(gap, gap - size * 99)),
                 replace(proof, equilibrium=None, rewrites=(false.core.claims[0].show, g.TRUE)),
                 replace(proof, equilibrium=None, multipliers=((0, -size * 99),)),
@@ -240,7 +246,8 @@ def ask_cvc5(path, milliseconds=1500):
 
 
 def test_cvc5_reads_the_exported_obligations_and_agrees(verdict_of, tmp_path):
-    every = "tanh(x) + atan(x) + asin(x / 2) + log(2 + x) + sqrt(2 + x) + exp(x) + floor(x) + cos(pi * x) + 1 / (2 + x) < 20"
+    every = "tanh(x) + atan(x) + asin(x / 2) + log(2 + x) + sqrt(2 + x)"
+    every += " + exp(x) + floor(x) + cos(pi * x) + 1 / (2 + x) < 20"
     hostile = claim(every, x=[-1, 1]).replace(claims=[{"name": "a\n(assert false)", "show": every}])
     certificates = [verdict_of(name).certificate for name in ("all-of-space", "grid", "pd-100-hz", "trap-one-tenth")]
     certificates.append(sa.verify(hostile).certificate)

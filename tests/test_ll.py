@@ -116,7 +116,13 @@ LOG = "x,action,next_x,goal\n4,left,3,0\n3,right,4,0\n8,1,9,1\n"
 
 
 @pytest.mark.parametrize(
-    "text", [LOG, "\ufeff" + LOG.replace("\n", "\r\n\r\n"), LOG.replace(",", " , ").replace(" 0", " FALSE")]
+    "text",
+    [
+        LOG,
+        LOG.replace(",1", ",1.0e+00"),
+        "\ufeff" + LOG.replace("\n", "\r\n\r\n"),
+        LOG.replace(",", " , ").replace(" 0", " FALSE"),
+    ],
 )
 def test_a_log_rules_out_what_failed_or_was_undefined_and_a_file_keeps_that(text, tmp_path):
     (tmp_path / "log.csv").write_bytes(text.encode())

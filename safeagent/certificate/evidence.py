@@ -46,6 +46,7 @@ class Proof:
     rewrites: Graph = ()  # In pairs: an expression, and an identical one to enclose in its place.
     multipliers: tuple[tuple[int, Exact], ...] = ()  # Which given comparison, and its weight.
     equilibrium: Equilibrium | None = None
+    ellipsoid: int | None = None  # A given that confines the variables, whose ranges are cut to it first.
     parameters: tuple[str, ...] = ()  # Variables that count as coefficients of the quadratic form.
 
 

@@ -53,6 +53,7 @@ class Run:
         self, program: Program, substeps: int, low: np.ndarray, high: np.ndarray, refute: bool = False
     ) -> None:
         self.program, self.refute, self.broken = program, refute, np.zeros(len(low), bool)
+        self.fault = ""
         self.inputs = [v.symbol for v in (*program.coordinates, *program.loose)]
         self.symbols, self.deepest = len(program.coordinates), np.full(len(low), np.inf)
         self.small = ((high - low)[:, : program.states] <= program.fine).all(1)
@@ -104,11 +105,12 @@ class Run:
         ends = down(p.low[k] + down(step * f.low)), up(p.high[k] + up(step * f.high))
         self._assign(p, k, self._image(f, scale, step, source, p.zonotope[k]), *ends)
 
-    def _settle(self, p: Pieces, sure: Any, possible: Any) -> np.ndarray:
+    def _settle(self, p: Pieces, sure: Any, possible: Any, fault: str) -> np.ndarray:
         """Judge a condition of admissibility, and say which pieces go on."""
         if not self.refute:
             self.broken[p.tags[0, ~sure]] = True
             return ~self.broken[p.tags[0]] & (p.low <= p.high).all(0)
+        self.fault = self.fault if possible.all() else fault
         return possible & (p.low <= p.high).all(0)
 
     def _guard(self, p: Pieces, gap: Form, scale: list[Form]) -> None:
@@ -147,7 +149,10 @@ class Run:
         found, scale = self._enclose(roots, p.low, p.high)
         if stage.gain is not g.ZERO:
             self._add(p, -1, found[1], scale, 1, p.zonotope)
-        keep, parts = self._settle(p, *found[0]), []
+        keep, parts = (
+            self._settle(p, found[0].sure, found[0].possible, "is undefined, or asks for an input beyond its limits"),
+            [],
+        )
         labels = list(dict.fromkeys(branch.values for branch in stage.branches))
         for branch in stage.branches:
             parts.append(part := self._within(p, branch.guards, dict(zip(roots, found, strict=True)), scale, keep))
@@ -219,7 +224,7 @@ class Run:
         if self.refute:  # A path that is undefined somewhere fails anyway, so the enclosure may assume it is not.
             self.broken[p.tags[0, ~enclosed | entered.possible]] = True
             along = self._enclose([program.allowed], p.low, p.high)[0][0]
-        self.pieces = p.take(self._settle(p, enclosed & along.sure, along.possible))
+        self.pieces = p.take(self._settle(p, enclosed & along.sure, along.possible, "leaves the safe set"))
 
     def _test(self, last: bool) -> None:
         program, p = self.program, self.pieces
@@ -234,7 +239,7 @@ class Run:
         ]
         found, scale = self._enclose(roots, p.low, p.high)
         after, goal, in_range, remainder = found[:4]
-        keep = self._settle(p, *after)
+        keep = self._settle(p, after.sure, after.possible, "leaves the safe set")
         if self.refute:
             self.broken[p.tags[0, keep & goal.possible]] = True
         ends = down(remainder.low + p.low[-1]), up(remainder.high + p.high[-1])
@@ -247,7 +252,7 @@ class Run:
         p = self.pieces = self._within(p, outside, dict(zip(roots, found, strict=True)), scale, keep & ~goal.sure)
         if last:
             left = p.tags[-1]
-            keep = self._settle(p, in_range.sure[left] | p.ranged, in_range.possible[left])
+            keep = self._settle(p, in_range.sure[left] | p.ranged, in_range.possible[left], "ends outside the ranges")
             self.pieces, self.change, self.after = (
                 p.take(keep),
                 np.array(change)[:, left[keep]],

@@ -13,6 +13,13 @@ from safeagent.model.core import Variable
 from safeagent.model.graph import Expr
 
 
+def inverse(rows: Sequence[Sequence[Fraction]]) -> list[list[Fraction]]:
+    matrix = fmpq_mat([[fmpq(*entry.as_integer_ratio()) for entry in row] for row in rows])
+    if matrix.det() == 0:
+        raise InvalidCertificate("a matrix is singular.")
+    return [[Fraction(int(entry.p), int(entry.q)) for entry in row] for row in matrix.inv().tolist()]
+
+
 def rotated(variables: Sequence[Variable], axes: np.ndarray) -> tuple[tuple[Variable, ...], dict[Expr, Expr]]:
     """Variables z = axes @ x whose ranges cover those of x, and each x in terms of them."""
     n = len(variables)
@@ -22,9 +29,6 @@ def rotated(variables: Sequence[Variable], axes: np.ndarray) -> tuple[tuple[Vari
         or any(x.integer or math.isinf(x.box[1] - x.box[0]) for x in variables)
     ):
         raise InvalidCertificate("a change of axes needs a square matrix, and real variables with finite ranges.")
-    matrix = fmpq_mat(n, n, [fmpq(*entry.as_integer_ratio()) for entry in axes.ravel().tolist()])
-    if matrix.det() == 0:
-        raise InvalidCertificate("a change of axes is singular.")
     new = []
     for k, row in enumerate(axes.tolist()):
         ends = [
@@ -32,10 +36,8 @@ def rotated(variables: Sequence[Variable], axes: np.ndarray) -> tuple[tuple[Vari
         ]
         low, high = (g.const(sum(side)) for side in zip(*ends, strict=True))
         new.append(Variable(f"axis {k}", low, high))
-    back = [
-        g.total((Fraction(int(w.p), int(w.q)), z.symbol) for w, z in zip(row, new, strict=True))
-        for row in matrix.inv().tolist()
-    ]
+    rows = inverse([[Fraction(entry) for entry in row] for row in axes.tolist()])
+    back = [g.total(zip(row, (z.symbol for z in new), strict=True)) for row in rows]
     return tuple(new), {x.symbol: value for x, value in zip(variables, back, strict=True)}
 
 

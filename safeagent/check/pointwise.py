@@ -10,9 +10,9 @@ from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
 from safeagent.check.arithmetic import enclose
 from safeagent.check.derivative import derivative
 from safeagent.check.jobs import Job, batches, require
-from safeagent.check.matrices import pivots, rotated
+from safeagent.check.matrices import inverse, pivots, rotated
 from safeagent.check.obligations import Obligation
-from safeagent.model import algebra
+from safeagent.model import algebra, exact
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
 from safeagent.model.calculus import differentiable, nonzero, positive
@@ -94,31 +94,50 @@ def check_equilibrium(ob: Obligation, equilibrium: Equilibrium) -> None:
     require(found and min(found) > 0, "the Hessian is not definite around the equilibrium")
 
 
-def quadratic(terms: algebra.Polynomial | None, symbols: Sequence[Expr]) -> list[list[Expr]] | None:
-    """The symmetric matrix of a polynomial of degree two in (symbols, 1), or None if it is no such thing."""
+def quadratic(terms: algebra.Polynomial, symbols: Sequence[Expr]) -> list[list[Expr]]:
+    """A symmetric M with polynomial = (symbols, 1) M (symbols, 1). Terms above degree two leave variables in M."""
     n = len(symbols)
     matrix = [[ZERO] * (n + 1) for _ in range(n + 1)]
-    for monomial, weight in (terms or {}).items():
-        factors = [x for x, power in monomial if x in symbols for _ in range(power)]
-        coefficient = algebra.product([pair for pair in monomial if pair[0] not in symbols])
-        if len(factors) > 2 or any(x in symbols for x in g.variables(coefficient)):
-            return None
-        i, j = [*map(symbols.index, factors), n, n][:2]
-        matrix[i][j] += weight / 2 * coefficient
-        matrix[j][i] += weight / 2 * coefficient
-    return None if terms is None else matrix
+    for monomial, weight in terms.items():
+        rest, taken = dict(monomial), []
+        for _ in range(2):  # Odd powers give first, so that what is left has a sign.
+            x = max((x for x in rest if x in symbols and rest[x]), key=lambda x: (rest[x] % 2, rest[x]), default=None)
+            taken.append(n if x is None else symbols.index(x))
+            rest |= {} if x is None else {x: rest[x] - 1}
+        for i, j in (taken, taken[::-1]):
+            matrix[i][j] += weight / 2 * algebra.product(list(rest.items()))
+    return matrix
+
+
+def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:
+    """Ranges cut to a given x'Px <= c with P positive definite, on which x_k**2 <= c (P^-1)_kk."""
+    if index is None:
+        return ob
+    terms = algebra.polynomial(ob.constraints[index].args[0]) or {}
+    *rows, (*linear, offset) = quadratic(terms, [v.symbol for v in ob.variables])
+    plain = all(x.op == "const" for row in [*rows, [offset]] for x in row) and all(x is ZERO for x in linear)
+    P = [[x.data for x in row[:-1]] for row in rows] if plain and offset.data < 0 else []
+    require(P and min(pivots(P, P) or [0]) > 0, "the given is not an ellipsoid around the origin")
+    reach = [g.const(exact.bounds(g.call("sqrt", -offset * row[k]))[1]) for k, row in enumerate(inverse(P))]
+    return ob._replace(
+        variables=tuple(Variable(v.name, -r, r, v.integer) for v, r in zip(ob.variables, reach, strict=True))
+    )
 
 
 def is_definite(ob: Obligation, proof: Proof) -> bool:
     """The S-procedure: the gap, less its multiples of the givens, is a quadratic that is nowhere positive."""
     if not g.is_atom(ob.show):
         return False
+    ob = in_ellipsoid(ob, proof.ellipsoid)
     gap = -weighted(ob, ob.show.args[0], proof.multipliers)
     symbols = [v.symbol for v in ob.variables if v.name not in proof.parameters]
-    matrix = quadratic(algebra.polynomial(gap), symbols) or quadratic(algebra.polynomial(gap, divide=True), symbols)
-    found = None if matrix is None else _pivots(matrix, ob.variables)
     strict = any(ob.constraints[k].op == "lt" for k, _ in proof.multipliers)
-    return found is not None and (ob.show.op == "le" or strict or found[-1] > 0)
+    for divide in (False, True):
+        terms = algebra.polynomial(gap, divide)
+        found = None if terms is None else _pivots(quadratic(terms, symbols), ob.variables)
+        if found is not None and (ob.show.op == "le" or strict or found[-1] > 0):
+            return True
+    return False
 
 
 def _pivots(matrix: list[list[Expr]], variables: Sequence[Variable]) -> list[Fraction] | None:
@@ -169,7 +188,7 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
     elif proof.method == "definite":
         require(is_definite(ob, proof), "the quadratic form is not definite")
     else:
-        ob = with_axes(ob, proof.axes)
+        ob = with_axes(in_ellipsoid(ob, proof.ellipsoid), proof.axes)
         pairs = zip(proof.rewrites[::2], proof.rewrites[1::2], strict=False)
         numbers = all(part.op not in g.PREDICATES for part in proof.rewrites)
         require(numbers and all(algebra.identical(a, b) for a, b in pairs), "a rewrite is not an identity")

@@ -64,7 +64,9 @@ def defeats(
         if exact.holds(step.descends, point) is not False:
             return None
         after = core.at(o.successor(core, action), [g.all_of(task.safe, g.any_of(task.goal or g.FALSE, core.in_range))])
-        return "leaves the safe set or the ranges" if exact.holds(after[0], point) is False else too_little
+        if exact.holds(after[0], point) is False:
+            return "leaves the safe set or the ranges"
+        return "raises L" if delta and exact.holds(g.lt(-o.change_of(core, task, action)), point) else too_little
     if not can_integrate(core):
         return None
     plan = program(core, task, action, disturbances, derivative)
@@ -73,11 +75,11 @@ def defeats(
     if run.broken[0]:
         return None
     if not run.pieces.tags.size:
-        return "leaves the safe set or the ranges, or the limits of an input"
+        return run.fault
     c = o.level_of(task, level)
     fails = (
         run.change[0] > -exact.float_below(delta)
         if delta
         else run.after[0] > (np.inf if c is None else exact.bounds(c)[1])
     )
-    return too_little if fails.all() else None
+    return None if not fails.all() else "raises L" if delta and (run.change[0] > 0).all() else too_little

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 
 from safeagent.cli.common import (
+    BAD_INPUT,
     PROVED,
     REFUTED,
     UNKNOWN,
@@ -19,6 +20,7 @@ from safeagent.cli.common import (
     Set,
     assignments,
     emit,
+    fail,
     open_formulation,
     progress_bar,
 )
@@ -147,11 +149,17 @@ def train(
         emit({"verdict": error.verdict.status, "error": message}) if json else print(message)
         return REFUTED if error.verdict.status == "refuted" else UNKNOWN
     result = _summary(training) | {"seconds": time.perf_counter() - began, "stopped": trouble or None}
-    emit(result) if json else print(_in_words(training, result))
+    faults = []
     for path, write in ((save, training.save), (csv, training.save_csv), (plot, training.save_plot)):
-        if path is not None:
-            write(path)
-    return REFUTED if trouble else PROVED
+        try:
+            if path is not None:
+                write(path)
+        except ModelError as error:  # One file that cannot be written costs neither the others nor the summary.
+            faults.append(str(error))
+    emit(result | ({"error": " ".join(faults)} if faults else {})) if json else print(_in_words(training, result))
+    for fault in faults:
+        fail(fault, as_json=False)
+    return BAD_INPUT if faults else REFUTED if trouble else PROVED
 
 
 @contextmanager

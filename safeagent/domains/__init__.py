@@ -19,6 +19,7 @@ NAMES = {
     "arm-noisy-free": "arm",
     "arm-noisy-descending": "arm",
     "cart-pole": "cart_pole",
+    "cart-pole-safe": "cart_pole",
     "gym-cartpole": "classic_control",
     "gym-mountain-car": "classic_control",
     "gym-mountain-car-continuous": "classic_control",

@@ -69,7 +69,9 @@ class Network:
             heads = [f"{name}{call}"] if depth == len(self.layers) and len(heads) == 1 else heads
             for head, row, bias in zip(heads, layer.weights.tolist(), layer.bias.tolist(), strict=True):
                 terms = [f"{Decimal(weight)} * {unit}" for weight, unit in zip(row, units, strict=True) if weight]
-                found[head] = ACTIVATIONS[layer.activation].format(" + ".join([*terms, str(Decimal(bias))]))
+                found[head] = ACTIVATIONS[layer.activation].format(
+                    " + ".join([*terms, str(Decimal(bias))]).replace("+ -", "- ")
+                )
             units = heads
         return found
 

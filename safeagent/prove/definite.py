@@ -3,11 +3,12 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
-from safeagent.certificate import Equilibrium, InvalidCertificate, Proof
+from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
 from safeagent.check import pointwise
 from safeagent.check.obligations import Obligation
 from safeagent.model import algebra, exact
@@ -24,10 +25,13 @@ def _matrix(node: g.Expr, symbols: list[g.Expr], middles: dict[g.Expr, g.Expr]) 
     values = enclose(record([node], symbols, 0), line, line).high[0]
     if np.isfinite(values).all() and abs(np.diff(values, 3)[0]) > 1e-7 * abs(values).max() + 1e-9:
         return None
-    entries = pointwise.quadratic(algebra.polynomial(node), symbols)
-    entries = entries or pointwise.quadratic(algebra.polynomial(node, divide=True), symbols)
-    matrix = None if entries is None else np.array([[exact.nearest(entry) for entry in row] for row in entries])
-    return matrix if matrix is not None and np.isfinite(matrix).all() else None
+    for divide in (False, True):
+        if (terms := algebra.polynomial(node, divide)) is not None:
+            entries = pointwise.quadratic(terms, symbols)
+            if all(entry.constant for row in entries for entry in row):
+                matrix = np.array([[exact.nearest(entry) for entry in row] for row in entries])
+                return matrix if np.isfinite(matrix).all() else None
+    return None
 
 
 def by_quadratic_form(ob: Obligation) -> Proof | None:
@@ -57,6 +61,48 @@ def _proposals(ob: Obligation) -> Iterator[Proof]:
             if (other := _matrix(given.args[0], symbols, middles)) is not None and other.any():
                 for m in _multipliers(form, other):
                     yield Proof("definite", multipliers=(*base, (k, m)), parameters=names)
+
+
+def near_the_origin(ob: Obligation) -> Proof | None:
+    """A proof for a whole ellipsoid at once, if the terms above degree two are small on it. This needs no cuts."""
+    symbols = [v.symbol for v in ob.variables]
+    forms = [_matrix(given.args[0], symbols, {}) for given in ob.constraints]
+    ellipsoids = [
+        k
+        for k, f in enumerate(forms)
+        if f is not None and not f[-1, :-1].any() and f[-1, -1] < 0 < np.linalg.eigvalsh(f[:-1, :-1])[0]
+    ]
+    if not ellipsoids or not g.is_atom(ob.show):
+        return None
+    hint, gap = Proof("definite", ellipsoid=ellipsoids[0]), ob.show.args[0]
+    try:
+        inside = pointwise.in_ellipsoid(ob, hint.ellipsoid)
+    except InvalidCertificate:
+        return None
+    if (terms := algebra.polynomial(gap)) is not None:
+        entries = [entry for row in pointwise.quadratic(terms, symbols) for entry in row]
+        origin = np.zeros((1, len(symbols)))
+        form = enclose(record(entries, symbols, 0), origin, origin).high.reshape(len(symbols) + 1, -1)
+        options: list[tuple[tuple[int, Fraction], ...]] = [()]
+        for k, other in enumerate(forms if np.isfinite(form).all() else ()):
+            options += [
+                ((k, m / share),)
+                for m in (_multipliers(form, other) if other is not None else [])[:1]
+                for share in (64, 4)
+            ]
+        for multipliers in options:
+            if pointwise.is_definite(ob, proof := replace(hint, multipliers=multipliers)):
+                return proof
+    around = Equilibrium(
+        {v.name: Fraction(0) for v in ob.variables}, {v.name: Fraction(v.box[1] * 1.01) for v in inside.variables}
+    )
+    try:
+        pointwise.check_equilibrium(inside, around)
+    except InvalidCertificate:
+        return None
+    return replace(
+        hint, method="boxes", equilibrium=around, tree=Tree.whole(*np.array([v.box for v in inside.variables]).T)
+    )
 
 
 def _multipliers(form: np.ndarray, other: np.ndarray) -> list[Fraction]:

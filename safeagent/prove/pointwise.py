@@ -96,6 +96,8 @@ class Attempt:
         yield self._confirmed(self.forms[0].suspects())
         if automatic:
             yield definite.by_quadratic_form(ob)
+        if automatic and len(ob.variables) > 6:  # Too many to cut, unless the problem is sparse.
+            yield definite.near_the_origin(ob)
         if method in ("auto", "flow", "equilibrium"):
             yield self._around_equilibrium(self.forms[0], work)
         if len(ob.variables) <= 2:  # In the plane the plain form is seldom beaten, and rewriting takes a while.

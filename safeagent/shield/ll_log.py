@@ -37,6 +37,7 @@ def read_transitions(
                     raise ModelError(f"it has {len(row)} cells, and the header has {len(header)}.")
                 *cells, action, goal = (row[place] for place in places)
                 numbers = list(map(_number, columns, cells))
+                action, goal = (_plain(action) if action not in actions else action), _plain(goal)
                 if goal.lower() not in _TRUTH:
                     raise ModelError(f"goal is {goal!r}. Write 1 if the transition entered the goal, and else 0.")
                 found.append((numbers[:size], action_index(action, actions), numbers[size:], _TRUTH[goal.lower()]))
@@ -63,6 +64,14 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise ModelError(f"line {reader.line_num}: not valid CSV ({error}).") from None
+
+
+def _plain(cell: str) -> str:
+    """A whole number without the point or the exponent that numpy and spreadsheets give it. Other text as it is."""
+    try:
+        return str(int(value)) if (value := float(cell)).is_integer() else cell
+    except ValueError:
+        return cell
 
 
 def _number(column: str, cell: str) -> float:

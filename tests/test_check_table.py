@@ -1,0 +1,104 @@
+"""Each rule of the table checker, against a certificate that breaks only it.
+
+The table is written by hand: steps of 1.5 over cells one wide, so each image meets the next two cells.
+"""
+
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import safeagent as sa
+from safeagent.certificate import Cells, Certificate, TaskProof, Tree
+
+TREE = Tree(np.zeros(1), np.full(1, 8.0), np.array([0] * 7 + [-1] * 8, np.int8), np.array([4.0, 2, 6, 1, 3, 5, 7]))
+WALK = sa.Formulation(
+    state={"x": [0, 8]},
+    input={"u": [-2, 2]},
+    step={"x": "x + u"},
+    task={"goal": "x >= 4.9", "start": {"x": [0.5, 3]}},
+    actions={"on": {"u": 1.5}, "back": {"u": -1.5}},
+)
+RANK = [5, 4, 3, 2, 1, 0, 0, 0]
+AFTER = [[4, -1], [3, -1], [2, 5], [1, 4], [0, 3], [-1, -1], [-1, -1], [-1, -1]]
+STAY = WALK.replace(task={"property": "reaches_and_remains"}, actions={"back": {"u": "clip(6.5 - x, -2, 2)"}})
+STAY_AFTER = [[4, -1], [3, -1], [2, -1], [1, -1], [0, -1], [-1, 0], [-1, 0], [-1, 0]]
+
+
+def table(formulation=WALK, rank=RANK, after=AFTER, slack=0.01, tree=TREE, **changes):
+    after = np.array(after, np.int32)
+    cells = Cells(tree, np.array([slack]), after >= 0, rank=np.array(rank, np.int32), after=after)
+    proof = TaskProof("table", cells, delta=Fraction(1), floor=Fraction(0), top=Fraction(5))
+    return Certificate(formulation, (), (replace(proof, **changes),))
+
+
+def changed(rows, index, value):
+    return [value if k == index else row for k, row in enumerate(rows)]
+
+
+def circle(high):
+    return WALK.replace(state={"x": {"range": [0, high], "periodic": True}})
+
+
+TRUE = {
+    "reaches": table(),
+    "stays": table(STAY, after=STAY_AFTER),
+    "flow": table(WALK.replace(step=None, flow={"x": "u"}, timing={"period": 1})),
+    "across the seam": table(circle(8), after=changed(AFTER, 0, [4, 0])),
+}
+FALSE = {
+    "after is too low": (table(after=changed(AFTER, 3, [0, 4])), "above the stated rank"),
+    "after is too low for an action that only keeps": (table(after=changed(AFTER, 3, [1, 3])), "above the stated"),
+    "a rank is too low": (table(rank=changed(RANK, 2, 2)), "without an action"),
+    "a hole": (table(rank=changed(RANK, 4, -1)), "not certified"),
+    "a start is left out": (table(rank=changed(RANK, 0, -1), after=changed(AFTER, 2, [2, -1])), "start is not"),
+    "a start is unsafe": (table(WALK.replace(task={"safe": "x >= 0.7"})), "start 1"),
+    "top is too low": (table(top=Fraction(4)), "above the stated top"),
+    "no top": (table(top=None), "do not suit"),
+    "delta is too high": (table(delta=Fraction(2)), "do not suit"),
+    "the floor is too high": (table(floor=Fraction(1)), "do not suit"),
+    "rank 0 outside the goal": (table(WALK.replace(task={"goal": "x >= 4.995"})), "rank 0"),
+    "an action leaves the ranges": (table(after=changed(AFTER, 1, [3, 5])), "not admissible"),
+    "an action is unsafe": (table(WALK.replace(task={"safe": "x <= 6.4"}), lemmas=None), "not admissible"),
+    "an input is beyond its limit": (table(WALK.replace(input={"u": [-2, 1]})), "not admissible"),
+    "the map is undefined": (table(WALK.replace(step={"x": "x + u * (x - 2.5) / (x - 2.5)"})), "not admissible"),
+    "an action is not offered": (table(WALK.replace(actions={"on": {"u": 1.5, "when": "x != 2.5"}})), "without an"),
+    "not every action descends": (table(WALK.replace(task={"require": "all"})), "every action"),
+    "a disturbance": (table(WALK.replace(uncertain={"w": [-0.49, 0]}, step={"x": "x + u + w"})), "stated rank"),
+    "a rare branch": (table(WALK.replace(step={"x": "x if x == 2.5 else x + u"})), "stated rank"),
+    "the margin is below the sensor's error": (table(WALK.replace(sensor={"x": 0.02})), "margin"),
+    "the margin is not a number": (table(slack=np.nan), "margin"),
+    "the margins meet": (table(WALK.replace(task={"goal": "x >= 4.7"}), slack=0.26), "stated rank"),
+    "the tree is short": (table(tree=replace(TREE, low=np.full(1, 0.1))), "does not cover"),
+    "a row is missing": (table(rank=RANK[1:]), "do not match"),
+    "the goal is not held": (table(STAY, after=changed(STAY_AFTER, 7, [-1, -1])), "without an action"),
+    "a held cell leads out": (table(STAY.replace(actions={"back": {"u": -1.5}}), after=STAY_AFTER), "stated rank"),
+    "a slower flow": (table(WALK.replace(step=None, flow={"x": "u"}, timing={"period": 0.6})), "stated rank"),
+    "a flow crosses what is unsafe": (
+        table(WALK.replace(step=None, flow={"x": "u"}, timing={"period": 1}, task={"safe": "x != 4.2"}), lemmas=None),
+        "not admissible",
+    ),
+    "an image crosses the seam": (table(circle(8), after=changed(AFTER, 1, [3, 0])), "stated rank"),
+    "invariance with ranks": (table(WALK.replace(task={"goal": None})), "do not suit"),
+}
+
+
+def with_lemmas(certificate):
+    """`certificate`, in which `lemmas=None` asks for one box for each start."""
+    (proof,) = certificate.tasks
+    if proof.lemmas is not None:
+        return certificate
+    box = sa.certificate.Proof("boxes", Tree.whole(np.full(1, 0.5), np.full(1, 3.0)))
+    return replace(certificate, tasks=(replace(proof, lemmas={"start 1": box}),))
+
+
+@pytest.mark.parametrize("name", TRUE)
+def test_a_true_table_is_accepted(name):
+    assert sa.check_certificate(TRUE[name]).trusted == ()
+
+
+@pytest.mark.parametrize("name", FALSE)
+def test_a_false_table_is_rejected(name):
+    with pytest.raises(sa.InvalidCertificate, match=FALSE[name][1]):
+        sa.check_certificate(with_lemmas(FALSE[name][0]))
