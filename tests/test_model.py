@@ -190,7 +190,7 @@ def test_bad_input_names_the_file_the_key_and_the_cause(tmp_path, old, new, mess
 
 def test_definitions_that_double_at_each_level_are_refused():
     define = {"f0(a)": "sin(a)"} | {f"f{k}(a)": f"f{k - 1}(2 * a) + f{k - 1}(3 * a + 1)" for k in range(1, 40)}
-    with pytest.raises(sa.ModelError, match="more than 8000 different arguments"):
+    with pytest.raises(sa.ModelError, match="beyond the limit of size"):
         sa.Formulation(state={"x": [0, 1]}, define=define, claims=[{"show": "f39(x) <= 0"}])
 
 

@@ -10,13 +10,23 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from safeagent.model.errors import ModelError, suggest
 
 FORMAT = 1
+_MAX_FAULTS = 20
+_CAUSES = {
+    "missing": "this key is required",
+    "too_short": "this table needs an entry",
+    "model_type": "expected a table, or [low, high] where a range is meant",
+    "dict_type": "expected a table of name = value lines, under a heading in single brackets",
+    "list_type": "expected a list. Head each claim with [[claims]], in double brackets",
+    "string_type": "expected text in quotes",
+}
 
 
 def as_text(value: Any) -> str:
     """A number or an expression as the text of an expression. A float stands for its shortest decimal."""
     if isinstance(value, str | Decimal | Fraction | Integral | float) or hasattr(value, "is_integer"):
         return str(value).replace("Infinity", "inf") if isinstance(value, Decimal) else str(value)
-    raise ValueError("expected a number, or an expression in quotes")
+    joined = ". Join several conditions with `and` or `or`" if isinstance(value, list) else ""
+    raise ValueError(f"expected a number, or an expression in quotes{joined}")
 
 
 Text = Annotated[str, BeforeValidator(as_text)]
@@ -25,7 +35,7 @@ Pair = tuple[Text, Text]
 
 def _as_range(value: Any) -> Any:
     if isinstance(value, list | tuple) and len(value) != 2:
-        raise ValueError("a range is [low, high]")
+        raise ValueError(f"a range is [low, high], with a point for decimals, and this has {len(value)} entries")
     return value if isinstance(value, list | tuple) else (value, value)
 
 
@@ -41,11 +51,9 @@ class Table(BaseModel):
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         if isinstance(data, dict) and cls.model_config["extra"] == "forbid":
-            unknown = [
-                f"unknown key {k}. {suggest(str(k), cls.model_fields)}" for k in data if k not in cls.model_fields
-            ]
-            if unknown:
-                raise ValueError(" ".join(unknown))
+            known = cls.model_fields
+            if unknown := [str(key) for key in data if key not in known][:_MAX_FAULTS]:
+                raise ValueError(" ".join(f"unknown key {key:.80}. {suggest(key, known)}" for key in unknown))
         return data
 
 
@@ -144,7 +152,7 @@ class Search(Table):
 
 
 class Document(Table):
-    format: int = FORMAT
+    format: Literal[1] = 1
     name: str = "unnamed"
     state: dict[str, State] = Field(min_length=1)
     input: dict[str, Ranged] = {}
@@ -168,11 +176,9 @@ class Document(Table):
 def explain(error: ValidationError) -> str:
     """All of a table's faults, each with its key."""
     faults = []
-    for fault in error.errors()[:20]:
+    for fault in error.errors()[:_MAX_FAULTS]:
         place = ".".join(str(part) for part in fault["loc"] if part != "")
-        cause = "this key is required" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
-        if fault["type"] == "model_type":
-            cause = "expected a table, or [low, high] where a range is meant"
+        cause = _CAUSES.get(fault["type"]) or fault["msg"].removeprefix("Value error, ")
         faults.append(f"{place}: {cause}" if place else cause)
     return "\n".join(faults)
 

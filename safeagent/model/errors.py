@@ -21,8 +21,9 @@ def located(place: str) -> Iterator[None]:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = sorted(known)
-    if nearest := get_close_matches(name, names, n=1):
-        return f"Did you mean {nearest[0]}?"
+    lowered = {each.lower(): each for each in names[:10_000]}
+    if nearest := get_close_matches(name[:100].lower(), lowered, n=1):
+        return f"Did you mean {lowered[nearest[0]]}?"
     if not names:
         return "None is declared."
     return f"Known here: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."

@@ -8,7 +8,7 @@ from safeagent.model import document, exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError, located
-from safeagent.model.functions import Term
+from safeagent.model.functions import Term, decide
 from safeagent.model.graph import Expr
 from safeagent.model.parse import Scope, identifier
 
@@ -27,10 +27,11 @@ class Reader:
                     raise ModelError(f"{name} is declared twice. Rename one of them.")
             self._kinds[name] = kind
             names[name] = g.var(name, getattr(entry, "integer", False))
+        self._declared = set(self._kinds.values())
         self.scope = Scope(names, doc.define)
 
     def require_only(self, node: Expr, kinds: tuple[str, ...]) -> None:
-        if set(self._kinds.values()) <= set(kinds):
+        if node.constant or self._declared.issubset(kinds):
             return
         for variable in g.variables(node):
             name = variable.data[0]
@@ -69,7 +70,7 @@ class Reader:
         return value
 
     def variable(self, key: str, name: str, ends: tuple[str, str], integer: bool = False) -> Variable:
-        low, high = (end.replace(" ", "").removeprefix("+") for end in ends)
+        low, high = (end.replace(" ", "").removeprefix("+").replace("∞", "inf").replace("−", "-") for end in ends)
         backwards = low == "inf" or high == "-inf"
         if not backwards:
             variable = Variable(
@@ -80,7 +81,7 @@ class Reader:
             )
             backwards = variable.box[0] > variable.box[1]
             if variable.low is not None and variable.high is not None:
-                backwards = backwards or exact.holds(g.le(variable.low, variable.high)) is False
+                backwards = backwards or decide(g.le(variable.low, variable.high)) is g.FALSE
         if backwards:
             raise ModelError(f"{key}: the range [{ends[0]}, {ends[1]}] is empty. Write it as [low, high].")
         return variable

@@ -1,52 +1,103 @@
 """Reading and writing whole files."""
 
 import os
-import tomllib
+import re
+import shutil
 import uuid
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import tomli
+
 from safeagent.model.errors import ModelError
 
 MAX_TEXT_BYTES = 20_000_000
+MAX_KEYS = 100_000
+_CHUNK = 2**16
+_LONG_WORD = re.compile(r"\b\w{100000}", re.ASCII)  # TOML's pattern for numbers takes 130 bytes for each digit.
+_TOML_ADVICE = {
+    r"\x00": "Save the file with the UTF-8 encoding.",
+    r"[“”„‘’]": 'Use straight quotes ("), not curly ones.',
+    r"^\s*(?://|;|%)": "Begin a comment with #.",
+    r"^[^=\"']*(?:[^\x00-\x7f]|\()[^=]*=": 'Put a key in quotes unless it is a plain ASCII name: "θ" or "f(x)".',
+    r"=\s*-?\d+,\d+\s*(?:#|$)": "Write decimals with a point: 0.5.",
+    r"[=\[,]\s*-?\.\d|\d\.\s*(?:[,\]}#]|$)": "Write a digit on both sides of the point: 0.5, 1.0.",
+    r"=\s*(?:True|False)\b": "Write true and false in lower case.",
+    r"^[^\"']*\"[^\"]*$": 'Close the quotes, or use three (""") around an expression of several lines.',
+    r"^[^=\"']*:|\{[^=]*:": "Write key = value.",
+    r"": 'Anything but a plain number needs quotes, as in x = "2 * y" or ["-pi", "pi"].',
+}
 
 
 def read_bytes(path: str | Path, limit: int) -> bytes:
     try:
         with open(path, "rb") as file:
-            data = file.read(min(limit, max(os.fstat(file.fileno()).st_size, 2**20)) + 1)
+            size, chunks = os.fstat(file.fileno()).st_size, []
+            left = limit if size <= limit else -1
+            while left >= 0 and (chunk := file.read(max(size, _CHUNK))):  # A pipe does not know its size.
+                chunks.append(chunk)
+                left, size = left - len(chunk), 0
     except OSError as error:
         raise ModelError(f"cannot read it ({error.strerror}). Check the path.") from None
-    if len(data) > limit:
+    if left < 0:
         raise ModelError(f"the file is larger than the limit of {limit // 10**6} MB.")
-    return data
+    return b"".join(chunks)
 
 
 def read_text(path: str | Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
         return read_bytes(path, limit).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ModelError(f"the file is not UTF-8 (see byte {error.start}). Save it with the UTF-8 encoding.") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ModelError(f"the file is not UTF-8 (see line {line}). Save it with the UTF-8 encoding.") from None
 
 
 def read_toml(path: str | Path) -> dict[str, Any]:
     """The tables of a TOML file, with decimals kept exact."""
     text = read_text(path)
+    if len(text) > MAX_KEYS and (text.count("=") > MAX_KEYS or _LONG_WORD.search(text)):
+        raise ModelError(f"the file is beyond the limit of {MAX_KEYS} keys, or has a number that is far too long.")
     try:
-        return tomllib.loads(text, parse_float=Decimal)
-    except (ValueError, ArithmeticError, RecursionError) as error:
-        raise ModelError(f'not valid TOML: {error}. An expression needs straight quotes, as in x = "2 * y".') from None
+        return tomli.loads(text, parse_float=Decimal)
+    except tomli.TOMLDecodeError as error:
+        line = text.split("\n", error.lineno)[error.lineno - 1].strip()
+        advice = next(sentence for pattern, sentence in _TOML_ADVICE.items() if re.search(pattern, line[:200]))
+        if error.msg.startswith("Cannot"):
+            advice = "Give each key and each table once, and head each claim with [[claims]]."
+        elif "array" in error.msg and "Unclosed" in error.msg:
+            advice = f"Close each bracket. {advice}"
+        raise ModelError(f"not valid TOML: {error}, in {line[:100]!r}. {advice}") from None
+    except (ValueError, ArithmeticError, RecursionError):
+        raise ModelError("not valid TOML: a number is too long, or tables or lists are nested too deeply.") from None
+
+
+def require_writable(path: str | Path) -> None:
+    """Find out before a long job, and not after it, that its result could not be saved."""
+    target = Path(os.path.realpath(path))
+    nearest = next(place for place in (target, *target.parents) if os.path.exists(place))
+    if os.path.isdir(target):
+        raise ModelError(f"{path}: cannot write it (it is a folder). Name a file.")
+    if nearest != target and not os.path.isdir(nearest):
+        raise ModelError(f"{path}: cannot write it ({nearest.name} is not a folder). Choose another path.")
+    if not os.access(nearest, os.W_OK):
+        raise ModelError(f"{path}: cannot write it (permission denied). Choose another path.")
 
 
 def write_atomically(path: str | Path, data: bytes) -> None:
-    """After this, `path` holds either all of `data` or whatever it held before."""
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    """After this, `path` holds either all of `data` or whatever it held before, and has the permissions it had."""
     try:
+        if os.path.exists(path) and not os.path.isfile(path):  # A device or a pipe is written to, never replaced.
+            Path(path).write_bytes(data)
+            return
+        require_writable(path)
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(draft, "wb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

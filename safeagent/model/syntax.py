@@ -1,0 +1,123 @@
+"""The text of an expression as a tree, and advice on what people type in its place."""
+
+import ast
+import keyword
+import re
+import unicodedata
+import warnings
+from decimal import Decimal, InvalidOperation
+from fractions import Fraction
+from typing import NamedTuple
+
+from safeagent.model.errors import ModelError
+
+MAX_LENGTH = 200_000
+MAX_DIGITS = 2_000
+ESCAPE = "__keyword_"  # Lets users name things `lambda` or `in`.
+
+_SYNTAX = ("if", "else", "and", "or", "not", "True", "False")
+_KEYWORDS = re.compile(rf"\b({'|'.join(sorted(set(keyword.kwlist) - set(_SYNTAX)))})\b")
+_COMMENT = re.compile(r"#[^\r\n]*|\\[ \t\r]*\n")
+_SIGNS = {"-": "\N{MINUS SIGN}\N{EN DASH}", "*": "×·⋅∗", "/": "÷", "<=": "≤⩽", ">=": "≥⩾", "!=": "≠"}
+_PRINTED = str.maketrans({printed: typed for typed, forms in _SIGNS.items() for printed in forms})
+_DIGITS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
+_SUPERSCRIPT = re.compile(r"⁻?[⁰¹²³⁴-⁹]++(?! ?\*\*)")  # x²**3 stays an error: Python would group it from the right.
+
+_NAME = rf"(?!(?:{'|'.join(_SYNTAX)})\b)[A-Za-z_]\w*+"
+_NUMBER = r"(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d++)?"
+_PRODUCT = rf"({_NUMBER})(?: ?\* ?({_NAME}(?:\({_NAME}(?:, ?{_NAME})*+\))?))?"
+_SUM = rf"-?{_PRODUCT}(?: ?[+-] ?-?{_PRODUCT})*+"
+_ROW = re.compile(rf"(?:(?P<function>{_NAME})\()?(?P<sum>{_SUM})(?(function)\))", re.ASCII)
+_ROW_TERM = re.compile(rf"([ +-]*){_PRODUCT}", re.ASCII)
+
+_ADVICE = {
+    r"&|∧": "Write `and` between conditions.",
+    r"\|\||∨|\) ?\| ?\(": "Write `or` between conditions.",
+    r"\|": "Write abs(x) for a size, and `or` between conditions.",
+    r"=[<>]|<>|~=": "Write <=, >= or !=.",
+    r"(?<![<>=!])=(?!=)": "Compare with ==. To name something, give it a line of its own under [define].",
+    r"!(?!=)|~|¬": "Write `not` before a condition.",
+    r"\?|^if\b|\bthen\b": "Write a choice as `a if c else b`.",
+    r"\b(?:np|numpy|math|sp|sympy|torch|jnp)\.\w": "Write sin(x) and pi, with no prefix.",
+    r"[\"'“”‘’′]": "Put one pair of straight quotes around it and none inside. A derivative is rate(x).",
+    r"[\[\]{}]": "Use round brackets, and give each component a name of its own.",
+    r"\d ?°": "Angles are in radians: write 30 * pi / 180.",
+    r"\d ?%(?! ?[\w(])": "Write 5% as 0.05.",
+    r"(?<![\w.])\d++,\d": "Write decimals with a point: 0.5.",
+    r"(?<![\w.])[\d.]++(?:[eE][+-]?\d++)?+ ?(?!(?:if|else|and|or)\b)[\w(]|\) ?\(": (
+        "Write each product with *, as in 2 * x, and numbers with no units or spaces."
+    ),
+    r"^$": "It is empty.",
+}
+ANY_EXPRESSION = "Use numbers, names, + - * / % **, comparisons, and, or, not, `a if c else b`, and calls like sin(x)."
+
+
+class Tree(NamedTuple):
+    """An expression as Python parses it. Its nodes' offsets are into `text`."""
+
+    root: ast.expr
+    text: bytes
+
+
+class Row(NamedTuple):
+    """function(sum of weight * unit), as a neuron is written. A unit is a name, a call of names, or "" for 1.
+
+    It means what its Tree would, and is read several times as fast, at any length.
+    """
+
+    function: str | None
+    terms: list[tuple[Fraction, str]]
+
+
+def identifier(name: str) -> str:
+    """A declared name, spelled as it will be inside expressions."""
+    if not name.isidentifier() or name in _SYNTAX or "·" in name or name.startswith(ESCAPE):
+        raise ModelError(f"{name!r:.80} cannot be a name. Use letters, digits and underscores, starting with a letter.")
+    return unicodedata.normalize("NFKC", name)
+
+
+def signature(key: str) -> tuple[str, tuple[str, ...]]:
+    """The name and the parameters in a key such as "toward(w)"."""
+    name, _, rest = key.partition("(")
+    listed = rest.strip().removesuffix(")")
+    parameters = tuple(identifier(part.strip()) for part in listed.split(",")) if listed.strip() else ()
+    if len(set(parameters)) < len(parameters):
+        raise ModelError("two arguments have the same name.")
+    return identifier(name.strip()), parameters
+
+
+def decimal(text: str) -> Fraction:
+    """The exact value of a decimal numeral."""
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        raise ModelError(f"{text[:40]} is not a decimal number, or has too long an exponent.") from None
+    if len(text) > MAX_DIGITS or abs(number.adjusted()) > MAX_DIGITS:
+        raise ModelError(f"{text[:40]} is beyond the limit of {MAX_DIGITS} digits.")
+    return Fraction(*number.as_integer_ratio())
+
+
+def read(text: str) -> Tree | Row:
+    line = " ".join((_COMMENT.sub(" ", text) if "#" in text or "\\" in text else text).replace("^", "**").split())
+    if not line.isascii():
+        line = _SUPERSCRIPT.sub(lambda raised: f"**({raised[0].translate(_DIGITS)})", line.translate(_PRINTED))
+    if row := _ROW.fullmatch(line):
+        terms = _ROW_TERM.findall(row["sum"])
+        return Row(row["function"], [(decimal("-" * (sign.count("-") % 2) + n), unit) for sign, n, unit in terms])
+    if len(line) > MAX_LENGTH:
+        raise ModelError(f"an expression is longer than the limit of {MAX_LENGTH} characters. Name its parts.")
+    escaped = _KEYWORDS.sub(rf"{ESCAPE}\1", line)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return Tree(ast.parse(escaped, mode="eval").body, escaped.encode())
+    except (SyntaxError, ValueError) as error:
+        cause, place = getattr(error, "msg", str(error)).partition(". ")[0], getattr(error, "offset", None) or 0
+        shown = escaped[max(0, place - 60) :][:100].replace(ESCAPE, "")
+        raise ModelError(f"cannot read {shown!r} ({cause[:100]}). {advice(shown)}") from None
+    except (RecursionError, MemoryError):
+        raise ModelError("an expression is too long or too deeply nested. Name its parts under [define].") from None
+
+
+def advice(text: str) -> str:
+    """What to write instead of `text`, which is not an expression."""
+    return next((sentence for pattern, sentence in _ADVICE.items() if re.search(pattern, text)), ANY_EXPRESSION)
