@@ -121,3 +121,31 @@ def test_a_switching_law_is_enclosed_with_its_change_in_energy(push, theta, omeg
     assert (
         change[0] - 1e-12 <= np.cos(start[0]) - np.cos(end[0]) + (start[1] ** 2 - end[1] ** 2) / 2 <= change[1] + 1e-12
     )
+
+
+@BOTH
+def test_a_disturbance_far_from_zero_blurs_no_more_than_its_true_effect(push):
+    formulation = scalar("(w - 20) / 10", uncertain={"w": [18, 22]}).replace(
+        task={"lyapunov": "(x - 60)**2 + x**2 / 1e9"}
+    )
+    change = push(plan_of(formulation), [61], [61])[3]  # x moves by at most 0.1.
+    assert -0.23 < change[0] <= -0.19 and 0.21 <= change[1] < 0.23
+
+
+@BOTH
+def test_a_guard_on_a_varying_disturbance_says_nothing_about_its_next_value(push):
+    tables = {"state": {"x": [-9, 9], "y": [-9, 9]}, "uncertain": {"w": [-1, 1]}, "timing": {"duration": 2}, "task": {}}
+    formulation = sa.Formulation(**tables, step={"x": "1 if w > 0.5 else 0", "y": "x * w"})
+    assert push(plan_of(formulation), [0, 0], [0, 0])[1][1] <= -1
+
+
+@BOTH
+def test_pieces_on_either_side_of_a_seam_are_not_merged(push):
+    formulation = sa.Formulation(
+        state={"x": [-9, 9], "heading": {"range": ["-pi", "pi"], "periodic": True}},
+        flow={"x": "cos(heading)", "heading": "x / 1e30"},
+        timing={"period": 0.1, "duration": 1},
+        task={},
+    )
+    _, low, high, _ = push(plan_of(formulation), [0, -3.1415926535897936], [0, -3.13])
+    assert low[0] <= -1 and high[0] < -0.99

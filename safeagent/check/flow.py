@@ -20,7 +20,7 @@ MIDDLE, SLACK, GENERATORS = range(3)
 
 
 class Pieces(NamedTuple):
-    tags: np.ndarray  # (5, pieces): the cell, then the last branch and a hash of the switches of the law and the jump.
+    tags: np.ndarray  # The cell; the last label and a hash of the switches, of the law and of the jump; the wraps.
     low: np.ndarray
     high: np.ndarray
     zonotope: np.ndarray  # (coordinates, 2 + generators, pieces)
@@ -55,13 +55,13 @@ class Run:
         self.program, self.refute, self.broken = program, refute, np.zeros(len(low), bool)
         self.fault = ""
         self.inputs = [v.symbol for v in (*program.coordinates, *program.loose)]
-        self.symbols, self.deepest = len(program.coordinates), np.full(len(low), np.inf)
+        self.lasting, self.deepest = len(program.coordinates), np.full(len(low), np.inf)
         self.small = ((high - low)[:, : program.states] <= program.fine).all(1)
         low, high = (np.vstack([ends.T, np.zeros(len(ends))]) for ends in (low, high))
-        zonotope = _boxed(low, high, GENERATORS + self.symbols + AGES * program.states)
-        for k in range(self.symbols):
+        zonotope = _boxed(low, high, GENERATORS + self.lasting + AGES * program.states)
+        for k in range(self.lasting):  # A loose disturbance has no generator, since it may change at any moment.
             zonotope[k, GENERATORS + k], zonotope[k, SLACK] = zonotope[k, SLACK], 0
-        tags = np.zeros((5, low.shape[1]), int)
+        tags = np.zeros((6, low.shape[1]), int)
         tags[0], tags[1::2] = np.arange(low.shape[1]), -1
         p = self.pieces = Pieces(tags, low, high, zonotope, np.full(low.shape[1], bool(program.field)))
         (start,), scale = self._enclose([-program.remainder], p.low, p.high)
@@ -80,7 +80,7 @@ class Run:
 
     def _enclose(self, roots: Sequence[Expr], low: np.ndarray, high: np.ndarray) -> tuple[list[Any], list[Form]]:
         """The roots on a box, and the forms of its inputs, which give the scale of the slopes."""
-        values = enclose([*roots, *self.inputs[: self.symbols]], self.inputs, low, high, self.symbols)
+        values = enclose([*roots, *self.inputs], self.inputs, low, high, len(self.inputs))
         return values[: len(roots)], values[len(roots) :]
 
     def _image(self, f: Form, scale: list[Form], step: float, source: np.ndarray, base: np.ndarray) -> np.ndarray:
@@ -117,7 +117,7 @@ class Run:
         """Shrink each box, and the range of each t_j, to where gap <= 0 is possible."""
         reach = abs(gap.slopes).sum(0)
         spare = gap.error + reach - gap.centre + EPS * (len(scale) + 2) * gap.size
-        for k, (slope, x) in enumerate(zip(gap.slopes, scale, strict=True)):
+        for k, (slope, x) in enumerate(zip(gap.slopes, scale[: self.lasting], strict=False)):
             extent = (up(spare / abs(slope)) - (1 - EPS)) * x.slopes[k] + EPS * abs(x.centre) + TINY
             p.low[k] = np.where(slope < 0, np.fmax(p.low[k], down(x.centre - extent)), p.low[k])
             p.high[k] = np.where(slope > 0, np.fmin(p.high[k], up(x.centre + extent)), p.high[k])
@@ -149,12 +149,9 @@ class Run:
         found, scale = self._enclose(roots, p.low, p.high)
         if stage.gain is not g.ZERO:
             self._add(p, -1, found[1], scale, 1, p.zonotope)
-        keep, parts = (
-            self._settle(p, found[0].sure, found[0].possible, "is undefined, or asks for an input beyond its limits"),
-            [],
-        )
-        labels = list(dict.fromkeys(branch.values for branch in stage.branches))
-        for branch in stage.branches:
+        fault, parts = "is undefined, or asks for an input beyond its limits", []
+        keep = self._settle(p, found[0].sure, found[0].possible, fault)
+        for branch, label, wraps in zip(stage.branches, stage.labels, stage.wraps, strict=True):
             parts.append(part := self._within(p, branch.guards, dict(zip(roots, found, strict=True)), scale, keep))
             if part.tags.size:
                 forms, narrowed = self._enclose(branch.values, part.low, part.high)
@@ -163,8 +160,8 @@ class Run:
                     self._assign(part, k, row, f.low, f.high)
                 old = part.tags[tag + 1]
                 new = np.where(self.small[part.tags[0]], (131 * old + sample + 1) % 2**18, (old + 1) % 4)
-                part.tags[tag + 1] = np.where(part.tags[tag] == labels.index(branch.values), old, new)
-                part.tags[tag] = labels.index(branch.values)
+                part.tags[tag + 1] = np.where(part.tags[tag] == label, old, new)
+                part.tags[tag], part.tags[5] = label, part.tags[5] ^ wraps
         p = Pieces(*(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)))
         p = p.take(np.lexsort(p.tags))
         p = p.take((p.low <= p.high).all(0))
@@ -183,7 +180,7 @@ class Run:
         fresh = _boxed(self.pieces.low[:n], self.pieces.high[:n], zonotope.shape[1])
         current = abs(zonotope[:n, SLACK:]).sum(1) <= STALE * fresh[:, SLACK]
         zonotope[:n] = np.where(current[:, None], zonotope[:n], fresh)
-        oldest = GENERATORS + self.symbols + turn % AGES * n
+        oldest = GENERATORS + self.lasting + turn % AGES * n
         zonotope[:, SLACK] = (zonotope[:, SLACK] + abs(zonotope[:, oldest : oldest + n]).sum(1)) * (1 + EPS * n)
         zonotope[:, oldest : oldest + n] = 0
         for k in range(n):

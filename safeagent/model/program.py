@@ -1,5 +1,6 @@
 """One action as the stages that a validated integrator runs for each sample."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from safeagent.model.core import Action, Core, Task, Variable, seen
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 
 _FINE = 4e-5
+SEAMS = 3  # This many angles are told apart by `Stage.wraps`.
 
 
 class Stage(NamedTuple):
@@ -19,6 +21,9 @@ class Stage(NamedTuple):
     branches: tuple[Branch, ...]
     require: Expr
     gain: Expr  # What the tally gains.
+    # Hints, by branch, on which pieces to keep apart. Wrapping an angle flips a bit, and is no change of label.
+    labels: tuple[int, ...]
+    wraps: tuple[int, ...]
 
 
 class Program(NamedTuple):
@@ -77,10 +82,14 @@ def can_integrate(core: Core) -> bool:
     return core.time != "continuous" or core.reset == core.symbols
 
 
-def _stage(old: list[Expr], new: list[Expr], first: int, require: Expr, gain: Expr = ZERO) -> Stage:
-    changed = [i for i, (a, b) in enumerate(zip(old, new, strict=True)) if a is not b]
+def _stage(old: Sequence[Variable], new: list[Expr], first: int, require: Expr, gain: Expr = ZERO) -> Stage:
+    changed = [i for i, (v, value) in enumerate(zip(old, new, strict=True)) if v.symbol is not value]
     pieces = branches([new[i] for i in changed]) if changed or require is not TRUE else []
-    return Stage(tuple(first + i for i in changed), tuple(pieces), require, gain)
+    angles = [k for k, i in enumerate(changed) if old[i].periodic][:SEAMS]
+    kinds = [tuple(value for k, value in enumerate(piece.values) if k not in angles) for piece in pieces]
+    wraps = [sum(uses([piece.values[k]], "floor") << bit for bit, k in enumerate(angles)) for piece in pieces]
+    targets = tuple(first + i for i in changed)
+    return Stage(targets, tuple(pieces), require, gain, tuple(map(kinds.index, kinds)), tuple(wraps))
 
 
 def program(
@@ -136,12 +145,12 @@ def program(
         coordinates=(*core.states, *held, *(w for w in disturbances if w.constant)),
         loose=tuple(w for w in disturbances if not w.constant),
         states=len(x),
-        law=_stage([u.symbol for u in held], law, len(x), lawful),
+        law=_stage(held, law, len(x), lawful),
         field=tuple(field),
         along=along,
         stays=stays,
         allowed=allowed,
-        jump=_stage(x, core.at(reset, core.settle), 0, reset_defined, gain),
+        jump=_stage(core.states, core.at(reset, core.settle), 0, reset_defined, gain),
         after=safe if jumps or reads_queue else TRUE,
         goal=task.goal or FALSE,
         in_range=in_range,

@@ -7,7 +7,8 @@ Averaging x' = f twice, with F the range of f on B, gives
 
 This needs no derivative of f, so it holds for kinks, for disturbances that vary in time, and for Filippov's
 solutions. Where a held law switches, the set is cut into pieces, one for each branch; pieces are merged again
-only if they are on the same branch after the same number of switches, counted modulo 4 so that the pieces stay few.
+only if they are on the same branch after the same number of switches, counted modulo 4 so that the pieces stay few,
+and on the same side of each angle's seam.
 The pieces of a very small box are kept apart by the times of their switches too, so that smaller is always tighter.
 """
 
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent.model import graph as g
-from safeagent.model.program import Program, Stage
+from safeagent.model.program import SEAMS, Program, Stage
 from safeagent.numeric import zonotope as z
 from safeagent.numeric.affine import EPS, HIGH, INF, LOW, SLOPE, down, middle_of, row, run, up, workspace
 from safeagent.numeric.enclose import fill
@@ -29,6 +30,7 @@ from safeagent.numeric.zonotope import Layout
 
 MAX_PIECES = 16  # For one cell.
 _HISTORIES = 2.0**18
+_SIDES = (128 * _HISTORIES) ** 2  # From here up, the key has a bit for each seam.
 _FRESH = 127.0 * (1 + 128 * _HISTORIES)  # The key of a piece that is on no branch yet.
 
 # The rows of a result, before the box that the action ends in.
@@ -43,7 +45,8 @@ class _Stage(NamedTuple):
     targets: np.ndarray
     guards: np.ndarray  # (branches, most guards) roots, padded with 0.
     values: np.ndarray  # (branches, targets) roots.
-    labels: np.ndarray  # Equal for branches with equal values.
+    labels: np.ndarray
+    wraps: np.ndarray
 
 
 class Outcome(NamedTuple):
@@ -82,21 +85,19 @@ class Flow:
         self.cost = program.samples * (others + substeps * (2 * cost(self._field) + self._shape.rows))  # For a box.
 
     def _record(self, roots: list[g.Expr]) -> Tape:
-        return record(roots, self._inputs, self._shape.symbols)
+        return record(roots, self._inputs)
 
     def _stage(self, stage: Stage) -> _Stage:
         parts = dict.fromkeys(part for branch in stage.branches for part in (*branch.guards, *branch.values))
         root = {part: index for index, part in enumerate(parts, 2)}
-        count, distinct = len(stage.branches), list(dict.fromkeys(branch.values for branch in stage.branches))
+        count = len(stage.branches)
         guards = np.zeros((count, max((len(branch.guards) for branch in stage.branches), default=0)), np.int64)
         values = np.zeros((count, len(stage.targets)), np.int64)
         for index, branch in enumerate(stage.branches):
             guards[index, : len(branch.guards)] = [root[guard] for guard in branch.guards]
             values[index] = [root[value] for value in branch.values]
-        labels = np.array([distinct.index(branch.values) for branch in stage.branches], np.int64)
-        return _Stage(
-            self._record([stage.require, stage.gain, *parts]), np.array(stage.targets, np.int64), guards, values, labels
-        )
+        targets, labels, wraps = (np.array(row, np.int64) for row in (stage.targets, stage.labels, stage.wraps))
+        return _Stage(self._record([stage.require, stage.gain, *parts]), targets, guards, values, labels, wraps)
 
     def push(
         self, low: np.ndarray, high: np.ndarray, disturbances: np.ndarray | None = None, pieces: bool = False
@@ -186,7 +187,7 @@ def _accumulate(
 def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.ndarray, scratch: np.ndarray) -> bool:
     """Keep the part of the piece where a comparison may hold. False if that is nothing."""
     store(piece, shape.alive, smaller(load(work, row(tape, root) + HIGH), load(piece, shape.alive)))
-    gap = tape.args[tape.code[tape.roots[root], FIRST]] * (SLOPE + shape.symbols)
+    gap = tape.args[tape.code[tape.roots[root], FIRST]] * (SLOPE + shape.tally)
     if some((load(piece, shape.alive) > 0.0) & (load(work, gap + HIGH) > 0.0)):
         z.contract(shape, work, gap, piece)
         z.restrict(shape, work, gap, piece, scratch)
@@ -261,7 +262,12 @@ def _branch(
             z.narrow(shape, part, k, load(values, node + LOW), load(values, node + HIGH))
         label = stage.labels[branch]
         new = where(last - 128.0 * switches == label, last, history * 128.0 + label)
-        store(part, shape.key, key + (new - last) * unit)
+        new = key + (new - last) * unit
+        for bit in range(SEAMS):
+            if stage.wraps[branch] >> bit & 1:
+                place = _SIDES * (1 << bit)
+                new += where(floor(key / place) > 2.0 * floor(key / (2.0 * place)), -place, place)
+        store(part, shape.key, new)
         used = _deposit(shape, part, bank, used, lanes, result)
     return used
 
@@ -341,7 +347,7 @@ def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, resul
     zero = spread(0.0)
     for k in range(shape.tally):
         z.set_interval(shape, piece, k, load(piece, 2 * k), load(piece, 2 * k + 1))
-        if k < shape.symbols:
+        if k < shape.lasting:
             store(piece, z.form(shape, k) + z.GENERATORS + k, load(piece, z.form(shape, k) + z.SLACK))
             store(piece, z.form(shape, k) + z.SLACK, 0.0)
     store(piece, shape.alive, 1.0)

@@ -5,7 +5,8 @@ keeps the correlations, such as that of a held input with the state it was compu
 generators at each step, and only after AGES steps, when the dynamics have shrunk it, is it boxed again.
 
 A piece is a flat array of rows. It starts with the box in the layout that `affine.run` reads, so that it can be
-passed as one. The last coordinate is the tally of model/program.py.
+passed as one. The last coordinate is the tally of model/program.py. A loose disturbance may take a new value at any
+moment, so it has no generator, and no guard ever narrows it.
 """
 
 from typing import Any, NamedTuple
@@ -24,19 +25,19 @@ MIDDLE, SLACK, GENERATORS = range(3)
 
 class Layout(NamedTuple):
     states: int
-    symbols: int  # States, held inputs and constants. Loose disturbances follow, and then the tally.
-    tally: int
-    generators: int  # One for each symbol, then AGES for each state.
+    lasting: int  # States, held inputs and constants. Loose disturbances follow, and then the tally.
+    tally: int  # Every coordinate before it has a slope in the affine forms.
+    generators: int  # One for each lasting coordinate, then AGES for each state.
     alive: int  # The row that is 1 in lanes where the piece is not empty.
     ranged: int  # 1 if it has stayed in range.
     key: int  # Pieces of one cell are merged if this is equal.
     rows: int
 
 
-def layout(states: int, symbols: int, loose: int) -> Layout:
-    count, generators = symbols + loose + 1, symbols + AGES * states
+def layout(states: int, lasting: int, loose: int) -> Layout:
+    count, generators = lasting + loose + 1, lasting + AGES * states
     alive = count * (2 + GENERATORS + generators)
-    return Layout(states, symbols, count - 1, generators, alive, alive + 1, alive + 2, alive + 3)
+    return Layout(states, lasting, count - 1, generators, alive, alive + 1, alive + 2, alive + 3)
 
 
 @lean_inline
@@ -64,11 +65,11 @@ def add_image(
     shape: Layout, work: np.ndarray, node: int, step: float, source: np.ndarray, target: np.ndarray, k: int
 ) -> None:
     """Add `step` times the affine form of `node`, taken at the zonotope of `source`, to coordinate k of `target`."""
-    row, stride = form(shape, k), SLOPE + shape.symbols
+    row, stride = form(shape, k), SLOPE + shape.tally
     centre, error = load(work, node + CENTRE), load(work, node + ERROR)
     size = abs(centre) + error + load(work, node + REACH)
     before = abs(load(target, row + MIDDLE)) + _radius(shape, target, k)
-    for i in range(shape.symbols):
+    for i in range(shape.tally):
         slope, origin = load(work, node + SLOPE + i), form(shape, i)
         used = abs(slope) > 0.0
         if not some(used):
@@ -83,7 +84,7 @@ def add_image(
         size += (abs(gain) + TINY) * (abs(offset) + extent)
         error += TINY * load(work, i * stride + REACH)
     store(target, row + MIDDLE, load(target, row + MIDDLE) + step * centre)
-    rounding = EPS * (1 + shape.symbols / 4) * (before + abs(step) * size) + TINY
+    rounding = EPS * (1 + shape.tally / 4) * (before + abs(step) * size) + TINY
     store(target, row + SLACK, load(target, row + SLACK) + abs(step) * error + rounding)
 
 
@@ -112,17 +113,13 @@ def narrow(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) -> Non
 @lean_kernel
 def contract(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray) -> None:
     """Shrink the box to the points where the node `gap` may be <= 0."""
-    stride, reach, error = SLOPE + shape.symbols, load(work, gap + REACH), load(work, gap + ERROR)
+    stride, reach, error = SLOPE + shape.tally, load(work, gap + REACH), load(work, gap + ERROR)
     spare = error + reach - load(work, gap + CENTRE)
-    spare += EPS * (shape.symbols + 2) * (error + reach + abs(load(work, gap + CENTRE)))
-    for i in range(
-        shape.symbols
-    ):  # slope * t_i <= spare - |slope|, as the other terms sum to at least |slope| - reach.
-        slope, middle, radius = (
-            load(work, gap + SLOPE + i),
-            load(work, i * stride + CENTRE),
-            load(work, i * stride + REACH),
-        )
+    spare += EPS * (shape.tally + 2) * (error + reach + abs(load(work, gap + CENTRE)))
+    # slope * t_i <= spare - |slope|, as the other terms sum to at least |slope| - reach.
+    for i in range(shape.lasting):
+        slope = load(work, gap + SLOPE + i)
+        middle, radius = load(work, i * stride + CENTRE), load(work, i * stride + REACH)
         extent = (up(spare / abs(slope)) - (1.0 - EPS)) * radius + EPS * abs(middle) + TINY
         low = where(slope < 0.0, larger(down(middle - extent), load(piece, 2 * i)), load(piece, 2 * i))
         high = where(slope > 0.0, smaller(up(middle + extent), load(piece, 2 * i + 1)), load(piece, 2 * i + 1))
@@ -170,7 +167,7 @@ def age(shape: Layout, piece: np.ndarray, turn: int) -> None:
             for j in range(GENERATORS + shape.generators):
                 fresh = middle if j == MIDDLE else radius if j == SLACK else spread(0.0)
                 store(piece, form(shape, k) + j, where(stale, fresh, load(piece, form(shape, k) + j)))
-    oldest = GENERATORS + shape.symbols + (turn % AGES) * shape.states
+    oldest = GENERATORS + shape.lasting + (turn % AGES) * shape.states
     for k in range(shape.tally + 1):
         row = form(shape, k)
         slack = load(piece, row + SLACK)
