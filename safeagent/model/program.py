@@ -77,6 +77,10 @@ def near_seams(core: Core, expressions: list[Expr]) -> list[Expr]:
     return seen([state for state in core.states if state.periodic and state.sensor], expressions)
 
 
+def _reads_seam(core: Core, expression: Expr) -> bool:
+    return near_seams(core, [expression])[0] is not expression
+
+
 def can_integrate(core: Core) -> bool:
     """Under continuous feedback a reset falls on the simulator's steps, which are no part of the model."""
     return core.time != "continuous" or core.reset == core.symbols
@@ -106,6 +110,12 @@ def program(
     held = core.inputs if core.time != "continuous" else ()
     *law, lawful = near_seams(core, [*action.law, limits]) if held else [TRUE]
     f, defined, reset, reset_defined = list(core.dynamics), core.defined, list(core.reset), core.reset_defined
+    if core.time == "step":
+        *f, defined = near_seams(core, [*f, defined])
+    elif any(_reads_seam(core, y) and _reads_seam(core, y - s) for s, y in zip(x, reset, strict=True)) or _reads_seam(
+        core, reset_defined
+    ):  # [reset] reads an angle as it stands, and one from a margin past the seam is a period off.
+        lawful = g.all_of(lawful, *(s.contains() for s in core.states if s.periodic and s.sensor))
     if core.time == "continuous":
         *applied, limits = core.seen([*action.law, limits])
         *f, defined = g.substitute([*f, defined], {u.symbol: v for u, v in zip(core.inputs, applied, strict=True)})

@@ -123,11 +123,14 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
         if not needs_action(core, task, certain, point):
             continue
         reasons, disturbances = {}, {}
+        measured: dict[g.Expr, Fraction] = {}  # One measurement decides what is offered, for all the actions.
         for a in np.argsort(~(hopeless[:, index].any(0) & offered[index]), kind="stable"):
             action = core.actions[a]
             values = exact_point(
                 setting.disturbances, options[np.argmax(2 * hopeless[:, index, a] + unsure[:, index, a])]
             )
+            measured = measured or {e: values[e] for e in g.variables(*(b.when for b in core.actions)) if e in values}
+            values |= measured
             reason = defeats(core, task, action, setting.level, setting.disturbances, point | values, setting.substeps)
             if reason is None:
                 break

@@ -9,6 +9,7 @@ from safeagent.certificate import Cells, Proof, TaskProof, Tree
 from safeagent.certificate.evidence import single_above
 from safeagent.check import obligations as o
 from safeagent.check.obligations import Obligation
+from safeagent.check.refutation import needs_action
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
@@ -73,7 +74,19 @@ class TaskProver:
         if task.lyapunov is None or not task.starts:
             return None, None
         bound = upper_bound([(s.ranges, [s.condition, task.defined]) for s in self.starts], task.lyapunov, self._aside)
-        return bound.value, bound.seen
+        return bound.value, Fraction(-(10**300)) if bound.seen is None else bound.seen
+
+    def _tight_level(self) -> Fraction | None:
+        """A lower level that provably holds every start. A region that just fits has no room for the rounded one."""
+        if self.certain is None or self.level is None or self.core.noises:
+            return None
+        for level in (self.certain, decimal_above(self.certain, 6)):
+            sides = o.side_conditions(self.core, self.task, level, None, None)
+            attempts = (Attempt(ob, self._aside) for name, ob in sides.items() if name.startswith("start"))
+            short = level < self.level and level.denominator <= 10**15
+            if short and all(isinstance(attempt.decide(300 * MILLISECOND), Proof) for attempt in attempts):
+                return level
+        return None
 
     def _floor_and_top(self) -> tuple[Fraction | None, Fraction | None]:
         core, task, L = self.core, self.task, self.task.lyapunov
@@ -107,7 +120,9 @@ class TaskProver:
                     kind == "start" and self.task.starts is None
                 )
                 ranges = self.starts[int(number) - 1].ranges if number else self.core.states
-                raise Refutation(completed(ranges, result.point), _SIDE_FAULTS[kind] + hint)
+                point = completed(ranges, result.point)
+                if kind in ("start", "defined") or needs_action(self.core, self.task, self.certain, point):
+                    raise Refutation(point, _SIDE_FAULTS[kind] + hint)
             if not isinstance(result, Proof):
                 raise Undecided(f"The condition {name!r} was not decided.", TIGHT, attempt.undecided())
             if ob.show is not g.TRUE:
@@ -116,19 +131,13 @@ class TaskProver:
 
     def prove(self, disturbances: tuple[Variable, ...], patience: float) -> TaskProof:
         """Raises Refutation or Undecided."""
-        self.side_lemmas(None, None)
         try:
+            self.side_lemmas(None, None)
             proof = self._actions(Setting(self.core, self.task, disturbances, self.level), patience)
         except Undecided:
-            # The level has a little room above the highest start, which a region that just fits has no space for.
-            if (
-                self.certain is None
-                or self.certain == self.level
-                or self.certain.denominator > 10**15
-                or self.core.noises
-            ):
+            if (level := self._tight_level()) is None:
                 raise
-            self.level = self.certain
+            self.level = level
             proof = self._actions(Setting(self.core, self.task, disturbances, self.level), patience)
         floor, top = self._floor_and_top()
         if self.task.goal is not None and floor is None:
@@ -184,7 +193,7 @@ class TaskProver:
         if setting.one_step and task.lyapunov is not None:
             axes = rewrite.own_axes([task.lyapunov], core.states, points.points[: points.uniform])
             setting = replace(setting, axes=axes)
-        promising = [a for a in everything if (rows.withheld[:, a] | (survey.drops(setting, rows)[:, a] > 0)).all()]
+        promising = [a for a in everything if (~rows.offered[:, a] | (survey.drops(setting, rows)[:, a] > 0)).all()]
         search, trouble = CellSearch(setting, self.certain, self.effort), None
         for work in (min(1000 * MILLISECOND, patience), patience):
             try:
