@@ -115,17 +115,19 @@ def train(
     By default the formulation is proved first, and the learner chooses only among the actions that its shield allows.
     `shield` may also be a Shield, a Certificate or False. `plant` is what is really run, or the constants in which it
     differs from the model. With `ll`, LL-E takes over at a violation, or from the start if there is no shield.
-    `settings` override the formulation's [learning] table. `executor` may be a number of threads, and the result does
-    not depend on it. `progress` is told the share done.
+    `settings` are the shield's budget, deadline, probability and fallback, and keys that override the formulation's
+    [learning] table. `executor` may be a number of threads, and the result does not depend on it.
+    `progress` is told the share done.
 
     Raises NotProved if there is no proof, and Stopped if a run meets a violation with no way to go on, or if LL rules
     out every candidate.
     """
     model = formulation if isinstance(formulation, Formulation) else load(formulation)
+    freedom = {name: settings.pop(name, None) for name in ("budget", "deadline", "probability", "fallback")}
     chosen = read_settings(model.document.learning, settings)
     require_count("trials", trials), require_count("runs", runs), require_count("seed", seed, 0)
     real = plant if isinstance(plant, Formulation) else model.define(plant or {})
-    guard = make_shield(model, shield, free_steps=free_steps)
+    guard = make_shield(model, shield, free_steps=free_steps, **freedom)
     world = World(guard, real, seed, chosen.ll if ll else None)
     return require_finished(engine.run(world, chosen, runs, trials, executor, progress))
 

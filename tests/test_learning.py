@@ -13,6 +13,7 @@ import pytest
 import safeagent as sa
 from safeagent import cli
 from safeagent.agents.curves import Trials
+from safeagent.agents.exchange import ARRIVED, FAILED
 from safeagent.agents.finite import FiniteProblem, value_iteration
 
 # A walk along a corridor. To run is quicker but dearer, and it can overshoot the end and fall off.
@@ -80,6 +81,12 @@ def test_only_the_unshielded_learner_falls_off_and_both_learn_to_run():
     assert guarded.final_test_cost == free.final_test_cost == 3 * 1.5
 
 
+def test_the_best_agent_is_not_the_one_that_fails_soonest():
+    training = sa.train(sa.Formulation(**CORRIDOR), 3, runs=2, shield=False)
+    training.test.costs[:], training.test.outcomes[:] = [[1.25], [4.5]], [[FAILED], [ARRIVED]]
+    assert np.array_equal(training.agent().memory.stream, training.agent(1).memory.stream)
+
+
 def test_an_action_that_is_not_offered_is_never_taken():
     slow = sa.Formulation(**CORRIDOR).replace(actions={"back": None, "run": {"u": 2, "when": "x == 0"}})
     training = sa.train(slow, 100, shield=False, exploration=1)
@@ -88,10 +95,11 @@ def test_an_action_that_is_not_offered_is_never_taken():
 
 @pytest.mark.parametrize("freedom", [{}, {"free_steps": 3}, {"budget": 4}, {"deadline": 9}])
 def test_a_random_agent_keeps_the_bound_of_each_freedom_setting(freedom):
-    shield = sa.Shield(certificate("corridor"), **freedom)
-    training = sa.train(shield.formulation, 500, runs=4, shield=shield, exploration=1)
+    training = sa.train(
+        sa.Formulation(**CORRIDOR), 500, runs=4, shield=certificate("corridor"), exploration=1, **freedom
+    )
     assert training.learning.arrived.all() and training.violations == 0
-    assert (6 if freedom else 5) < training.learning.steps.max() <= shield.step_bound
+    assert (6 if freedom else 5) < training.learning.steps.max() <= training.shield.step_bound
 
 
 def test_descent_by_chance_is_late_no_more_often_than_theorem_8_2_says():
@@ -224,6 +232,19 @@ def test_a_shield_for_another_formulation_is_refused():
     for shield in (certificate("corridor"), sa.Shield(certificate("corridor"))):
         with pytest.raises(sa.InvalidCertificate, match=r"step\.x"):
             sa.train(other, shield=shield)
+
+
+def test_a_goal_met_within_an_action_is_no_violation_of_a_shield_that_only_keeps_the_safe_set():
+    """Half-way through its action the state is safe, and outside the certified disc."""
+    held = sa.Formulation(
+        state={"x": [-9, 9], "y": [-9, 9]},
+        step={"x": "2 * y", "y": "0.4 * x"},
+        timing={"duration": 2},
+        task={"lyapunov": "x**2 + y**2", "level": 1, "safe": "abs(x) <= 5", "start": {"x": 0, "y": 0.9}},
+    )
+    reach = held.replace(task={"lyapunov": None, "level": None, "goal": "x >= 1.5"})
+    training = sa.train(reach, 5, shield=sa.Shield(sa.verify(held).certificate))
+    assert training.violations == 0 and training.test.arrived.all()
 
 
 def test_the_confidence_band_is_students():

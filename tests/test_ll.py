@@ -162,10 +162,10 @@ def test_callables_must_be_given_again_to_load(tmp_path):
 
 
 def test_lle_has_at_least_30_times_fewer_time_outs_than_the_same_actions_unrestricted():
-    options = {"trials": 300, "runs": 8, "shield": False, "plant": {"length": 2.4}}
+    options = {"trials": 300, "runs": 16, "shield": False, "plant": {"length": 2.4}}
     free, steered = (sa.train("pendulum-unknown-length", ll=ll, **options) for ll in (False, True))
     assert free.timeouts >= 30 * max(steered.timeouts, 1)
-    for run in range(8):
+    for run in range(steered.runs):
         assert all(abs(float(name.split()[1]) - 2.4) < 0.7 for name in steered.ll(run).survivors)
 
 
@@ -191,6 +191,24 @@ def test_without_ll_a_violation_stops_the_run_or_turns_to_the_fallback():
     with pytest.warns(RuntimeWarning):
         training = sa.train(line, 5, shield=sa.Shield(certificate("line"), fallback="left"), plant={"sign": -1})
     assert training.test.steps.tolist() == [[7] * 5]
+
+
+def test_a_plant_that_is_unsafe_only_within_an_action_is_a_violation_too():
+    whole = {"range": [0, 8], "integer": True}
+    model = sa.Formulation(
+        state={"x": whole, "y": whole},
+        define={"bump": 0},
+        step={"x": "x + 1", "y": "bump if x % 2 == 0 else 0"},
+        timing={"duration": 2},
+        task={"lyapunov": "8 - x", "goal": "x >= 8", "safe": "y <= 1", "start": {"x": 0, "y": 0}},
+    )
+    proof = sa.verify(model).certificate
+    assert sa.train(model, 5, shield=proof, plant={"bump": 1}).violations == 0
+    with pytest.raises(Stopped, match="to x = 2, y = 0, and on the way it was unsafe") as stop:
+        sa.train(model, 5, shield=proof, plant={"bump": 2})
+    assert stop.value.training.steps == stop.value.training.violations == 1
+    with pytest.warns(RuntimeWarning, match="does not cover this plant"):
+        assert sa.train(model, 5, shield=proof, plant={"bump": 2}, fallback=0).failures == 10
 
 
 def test_a_plant_that_no_candidate_fits_is_a_clear_outcome():

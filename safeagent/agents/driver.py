@@ -15,7 +15,7 @@ from safeagent.numeric.lean import lean_inline
 from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, UNSAFE, advance
 from safeagent.shield import kernels, ll_rule
 from safeagent.shield.ll_rule import Beliefs
-from safeagent.shield.memory import ALLOWED, BREACH, COIN, Status
+from safeagent.shield.memory import ALLOWED, BREACH, COIN, PROMISED, Status
 
 # What a run does next. From REFUSED on it has stopped for good: the shield allowed nothing, or LL has no candidate.
 BEGINNING, ACTING, REFUSED, EXHAUSTED = range(4)
@@ -23,6 +23,9 @@ BEGINNING, ACTING, REFUSED, EXHAUSTED = range(4)
 ENDS, REMAINS, RETURNS = range(3)
 # An incident is the first breach that a run's monitor saw. The states before and after it follow these entries.
 TRIAL, KIND, ACTION, STATUS, STATES = range(5)
+ON_THE_WAY = (
+    -1
+)  # A kind besides the monitor's breaches. That sees only where an action ends, and the simulator sees all.
 
 _HELD, _DONE = int(Status.HOLDING), int(Status.GOAL)
 
@@ -40,7 +43,9 @@ class Course(NamedTuple):
     horizon: int  # In samples.
     goal: int
     whole: bool  # The proof is about actions that run on through the goal.
-    forecast: bool  # The monitor also holds each sample to the model's prediction.
+    doubted: bool  # The plant is not the model, so an action that fails is no mere rounding,
+    forecast: bool  # and the monitor also holds each sample to the model's prediction.
+    stops: bool  # After a violation the shield allows nothing.
     coin: bool  # The shield forces descent by chance.
     candidates: int  # LL's functions, or 0 without LL.
     grid: np.ndarray
@@ -167,22 +172,26 @@ def _judge(course: Course, progress: Progress, told: Exchange, run: int) -> None
     """Run the monitor on the new state, and fill the mask with what the shield allows."""
     memory = progress.memory[run]
     while progress.trusted[run] or course.conditional:
-        trusted = progress.trusted[run]
+        trusted, event = progress.trusted[run], told.event[run]
         if course.coin:
             memory[COIN] = uniform(progress.stream, run)
-        status = kernels.observe(course.shield if trusted else course.offered, memory, told.state[run])
-        if trusted and memory[BREACH]:
-            _report(progress, told, run, int(memory[BREACH]), status)
+        tables, failed = course.shield if trusted else course.offered, event == FAILED and memory[PROMISED] > 0
+        kernels.put(tables, memory, told.state[run])
+        # The goal may have cut the action short, and a shield that only keeps the safe set does not know of it.
+        status = kernels.look(tables, memory, 1.0 if event == ARRIVED else kernels.WHOLE_ACTION)
+        breach = ON_THE_WAY if course.doubted and failed and not memory[BREACH] else int(memory[BREACH])
+        if trusted and breach:
+            _report(progress, told, run, breach, status)
             if course.candidates:  # The proof does not cover this plant. LL takes over for good.
                 progress.trusted[run] = False
                 for entry in range(len(memory)):
                     memory[entry] = 0.0
                 continue
         for action in range(told.mask.shape[1]):
-            told.mask[run, action] = memory[ALLOWED + action] > 0
+            told.mask[run, action] = memory[ALLOWED + action] > 0 and not (breach and course.stops)
         if trusted:
             progress.holding[run] = status == _HELD
-            told.event[run] = ARRIVED if status == _DONE and told.event[run] == MOVED else told.event[run]
+            told.event[run] = ARRIVED if status == _DONE and event == MOVED else event
         return
     for action in range(told.mask.shape[1]):
         told.mask[run, action] = True

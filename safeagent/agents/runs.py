@@ -13,7 +13,7 @@ import numpy as np
 
 from safeagent.agents import driver, td
 from safeagent.agents.agent import Agent
-from safeagent.agents.curves import Curves
+from safeagent.agents.curves import FINAL, Curves
 from safeagent.agents.driver import Batch, Course, Progress
 from safeagent.agents.exchange import Exchange
 from safeagent.agents.settings import Settings, read_settings, require_count, require_memory
@@ -115,7 +115,7 @@ def run(
 
 def _joined(groups: list[Group]) -> Arrays:
     parts = [group.lasting() for group in groups]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 class Training(Curves):
@@ -159,9 +159,11 @@ class Training(Curves):
         }
 
     def agent(self, run: int | None = None) -> Agent:
-        """A copy of one run's agent: by default the one with the best final test trials."""
-        world = self.world
-        run = int(np.nan_to_num(self.test.costs[:, -100:].mean(axis=1), nan=np.inf).argmin()) if run is None else run
+        """A copy of one run's agent: by default the one whose final test trials failed least, and then cost least."""
+        world, test = self.world, self.test
+        if run is None:  # A trial that fails is short, and so may well be the cheapest.
+            failed = (test.failed | np.isnan(test.costs))[:, -FINAL:].sum(axis=1)
+            run = int(np.lexsort([test.costs[:, -FINAL:].mean(axis=1), failed])[0])
         settings = {"discount": world.discount} | self.settings.model_dump(exclude_defaults=True)
         agent = Agent(world.axes, len(world.plant.actions), seed=world.seed, horizon=world.horizon, **settings)
         restore(agent.lasting(), self._row("agent_", run))

@@ -1,7 +1,8 @@
 """Work in slices, on any `concurrent.futures.Executor`."""
 
+import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from typing import Protocol, Self, TypeVar
 
@@ -9,8 +10,9 @@ from joblib import cpu_count
 
 from safeagent.agents.settings import require_count
 
-# Threads share their work, so they can report often. Other workers send all of it back after each slice.
-_NEAR_SECONDS, _FAR_SECONDS = 0.1, 2.0
+# Threads share their work, so they can report often. Other workers send all of it back after each slice, which took
+# Dask's client 0.3 s for 35 MB. So their slices grow, to a share of the time so far.
+_NEAR_SECONDS, _FAR_SECONDS, _FAR_SHARE = 0.1, 2.0, 0.1
 
 
 class Work(Protocol):
@@ -43,15 +45,20 @@ def spread(
     """
     works = list(works)
     with nullcontext(executor) if isinstance(executor, Executor) else ThreadPoolExecutor(threads(executor)) as pool:
-        seconds = _NEAR_SECONDS if isinstance(pool, ThreadPoolExecutor) else _FAR_SECONDS
-        pending = {pool.submit(_advance, work, seconds): index for index, work in enumerate(works)}
+        near, began = isinstance(pool, ThreadPoolExecutor), time.monotonic()
+
+        def submit(work: W) -> Future[W]:
+            far = max(_FAR_SECONDS, _FAR_SHARE * (time.monotonic() - began))
+            return pool.submit(_advance, work, _NEAR_SECONDS if near else far)
+
+        pending = {submit(work): index for index, work in enumerate(works)}
         try:
             while pending:
                 for future in wait(pending, return_when=FIRST_COMPLETED).done:
                     index = pending.pop(future)
                     works[index] = future.result()
                     if works[index].share < 1:
-                        pending[pool.submit(_advance, works[index], seconds)] = index
+                        pending[submit(works[index])] = index
                 if progress is not None:
                     progress(sum(work.share for work in works) / len(works))
         finally:

@@ -33,7 +33,8 @@ _POOL = 1 << 14  # Where the start is a set, trials draw from this many of its s
 
 
 def _physics(core: Core) -> tuple[Any, ...]:
-    return core.dynamics, core.reset, core.actions, core.states, core.disturbances, core.noises, core.period
+    variables = core.states, core.inputs, core.disturbances, core.noises
+    return core.dynamics, core.reset, core.actions, variables, core.period, core.tasks[0].safe
 
 
 @lru_cache(maxsize=8)
@@ -112,6 +113,7 @@ class World:
         rng = chance.generator(self.seed, chance.STARTS)
         starts, stride = self._starts(rng)
         conditional = any(action.when is not g.TRUE for action in core.actions)
+        doubted = self.shield.sure and _physics(core) != _physics(self.shield.formulation.core)
         none = np.empty(0, np.int64)
         return Course(
             simulator=self.simulator.handle,
@@ -124,7 +126,9 @@ class World:
             horizon=min(self.horizon * core.samples, 2**62),
             goal={"reaches": driver.ENDS, "returns": driver.RETURNS}.get(core.property or "", driver.REMAINS),
             whole=core.samples > 1 and self.shield.certificate is not None and not self.shield.stops_at_goal,
-            forecast=core.samples == 1 and _physics(core) != _physics(self.shield.formulation.core),
+            doubted=doubted,
+            forecast=doubted and core.samples == 1,
+            stops=self.shield.fallback is None and self.shield.on_violation == "stop",
             coin=self.shield.freedom.probability is not None,
             candidates=ll.candidates.compiled.address if ll else 0,
             grid=ll.grid if ll else np.empty((0, 3)),
@@ -159,9 +163,12 @@ class World:
 
 def incident(row: np.ndarray) -> Event | None:
     """The first violation that a run's monitor saw. Its `step` counts the run's earlier trials."""
-    if not (breach := Breach(int(row[driver.KIND]))):
+    if not (kind := int(row[driver.KIND])):
         return None
-    reason = REASONS[Status(int(row[driver.STATUS])).name if breach == Breach.LEFT else breach.name]
+    if kind == driver.ON_THE_WAY:
+        reason = "on the way it was unsafe, undefined or beyond an input's limit"
+    else:
+        reason = REASONS[Status(int(row[driver.STATUS])).name if kind == Breach.LEFT else Breach(kind).name]
     before, after = row[driver.STATES :].reshape(2, -1).tolist()
     return Event("violation", reason, int(row[driver.TRIAL]), before, None, int(row[driver.ACTION]), after)
 
