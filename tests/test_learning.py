@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
@@ -268,7 +269,9 @@ def test_the_command_reports_what_its_files_hold_and_resumes(tmp_path, monkeypat
         train("--resume", "t.zip", "--trials", "20")[1]["steps"] == train("--runs", "2", "--trials", "50")[1]["steps"]
     )
     assert train("--resume", "t.zip", "--runs", "3")[0] == train("--no-shield", "--budget", "1")[0] == 2
-    code, result = train("--trials", "5", "--save", "walk.toml/inside", "--csv", "kept.csv")
+    assert train("--save", "walk.toml/inside")[0] == 2
+    monkeypatch.setattr(sa.Training, "save", Mock(side_effect=sa.ModelError("cannot write: the disk is full")))
+    code, result = train("--trials", "5", "--save", "t.zip", "--csv", "kept.csv")
     assert code == 2 and "cannot write" in result["error"] and result["steps"] and (tmp_path / "kept.csv").exists()
     sa.Formulation(**CORRIDOR).replace(task={"lyapunov": "x + 1", "level": 9}).save("walk.toml")
     code, result = train()

@@ -137,8 +137,8 @@ def test_a_log_rules_out_what_failed_or_was_undefined_and_a_file_keeps_that(text
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (LOG.replace(",", ";"), "delimiter"),
-        (LOG.replace("next_x", "next x"), "Did you mean next x"),
+        (LOG.replace(",", "|"), "delimiter"),
+        (LOG.replace("next_x", "nxt_x"), "Did you mean nxt_x"),
         (LOG + "2,jump,3,0\n", "line 5: there is no action 'jump'"),
         (LOG + "nan,left,3,0\n", "line 5: x is 'nan'"),
         (LOG + "2,5,left,3,0\n", "line 5: it has 5 cells"),
