@@ -151,6 +151,11 @@ class Search(Table):
     heuristic: Text | None = None
 
 
+def _stated(value: Any) -> Any:
+    """`value` without the keys that are None, which a file cannot hold."""
+    return {key: _stated(item) for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
 class Document(Table):
     format: Literal[1] = 1
     name: str = "unnamed"
@@ -170,7 +175,7 @@ class Document(Table):
     claims: list[Claim] = []
     simulation: Simulation = Field(default_factory=Simulation)
     search: Search = Field(default_factory=Search)
-    learning: dict[str, Any] = {}  # The learners own these keys, and check them.
+    learning: Annotated[dict[str, Any], BeforeValidator(_stated)] = {}  # The learners own these keys, and check them.
 
 
 def explain(error: ValidationError) -> str:

@@ -7,7 +7,6 @@ import hashlib
 import json
 import sys
 from collections.abc import Mapping
-from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,13 @@ import tomli_w
 
 from safeagent.model import document
 from safeagent.model import graph as g
-from safeagent.model.errors import ModelError, suggest
+from safeagent.model.errors import ModelError, located, suggest
 from safeagent.model.lowering import lower
 from safeagent.model.storage import write_atomically
+from safeagent.model.syntax import identifier
 
 _MAX_NESTING = 8
+_CONDITIONS = ("show", "given", "goal", "safe", "start", "when")
 
 
 class Formulation:
@@ -32,9 +33,16 @@ class Formulation:
         Formulation(state={x: [-1, 1]}, flow={x: -x}, task={"lyapunov": x**2, "goal": abs(x) <= 0.1})
     """
 
-    def __init__(self, **tables: Any) -> None:
-        self.document = document.validate(_plain(_with_networks(tables)))
+    def __init__(self, /, **tables: Any) -> None:
+        self._read(*_plain(_with_networks(tables)))
+
+    def _read(self, tables: dict[str, Any], symbols: set[Any]) -> None:
+        self.document = document.validate(tables)
         self.core = lower(self.document)
+        if symbols:
+            from safeagent.model.symbolic import require_assumptions
+
+            require_assumptions(symbols, self.core)
 
     @property
     def name(self) -> str:
@@ -54,15 +62,18 @@ class Formulation:
         """A fresh copy of the tables, from which `Formulation(**tables)` builds an equal formulation."""
         return dict(json.loads(json.dumps(document.plain(self.document))))
 
-    def replace(self, **tables: Any) -> Formulation:
+    def replace(self, /, **tables: Any) -> Formulation:
         """A copy with some keys changed. Tables are merged key by key, and None removes a key or a table."""
         merged = self.tables()
-        changes = _plain(_with_networks(tables), set(self.document.define))
+        changes, symbols = _plain(_with_networks(tables), set(self.document.define))
         for name, table in changes.items():
             if isinstance(table, dict):
-                table = {k: v for k, v in (merged.get(name, {}) | table).items() if v is not None}
+                old = merged[name] if isinstance(merged.get(name), dict) else {}
+                table = {k: v for k, v in (old | table).items() if v is not None}
             merged[name] = table
-        return Formulation(**{name: table for name, table in merged.items() if table is not None})
+        changed = object.__new__(Formulation)
+        changed._read({name: table for name, table in merged.items() if table is not None}, symbols)
+        return changed
 
     def define(self, constants: Mapping[Any, Any]) -> Formulation:
         """A copy with other values for definitions that already exist."""
@@ -173,10 +184,14 @@ def _with_networks(tables: dict[str, Any]) -> dict[str, Any]:
         and all(isinstance(n, Network) for n in networks.values())
     ):
         raise ModelError('networks: give name = "file.onnx" in a file, or a safeagent.Network in Python.')
-    written = {key: text for name, network in networks.items() for key, text in network.definitions(str(name)).items()}
-    if clash := [key for key in written if key in define]:
-        raise ModelError(f"networks: {clash[0]} is declared twice. Rename one of them.")
-    return {key: table for key, table in tables.items() if key != "networks"} | {"define": dict(define) | written}
+    define = dict(define)
+    for name, network in networks.items():
+        with located(f"networks.{name}"):
+            written = network.definitions(identifier(str(name)))
+            if clash := [key for key in written if key in define]:
+                raise ModelError(f"{clash[0]} is declared twice. Rename one of them.")
+        define |= written
+    return {key: table for key, table in tables.items() if key != "networks"} | {"define": define}
 
 
 def _from_tables(tables: dict[str, Any]) -> Formulation:
@@ -189,33 +204,60 @@ def require_defined(names: Any, definitions: Mapping[str, Any]) -> None:
             raise ModelError(f"cannot set {name}: it is not under [define]. {suggest(name, definitions)}")
 
 
-def _plain(tables: Mapping[str, Any], taken: set[str] | None = None) -> dict[str, Any]:
-    """`tables` with sympy and numpy objects turned into text and lists."""
+def _plain(tables: Mapping[str, Any], taken: set[str] | None = None) -> tuple[dict[str, Any], set[Any]]:
+    """`tables` with sympy and numpy objects turned into text and lists, and the sympy symbols that were in them."""
     sympy = sys.modules.get("sympy")  # If it was never imported, nothing here is a sympy object.
     writers: list[Any] = []
+    decided: list[str] = []
 
     def text(value: Any) -> str:
         from safeagent.model.symbolic import Writer
 
         if not writers:
-            sections = [tables.get(key) or () for key in ("state", "input", "uncertain", "noise", "define")]
-            writers.append(Writer({str(name) for section in sections for name in section} | (taken or set())))
+            sections = [tables.get(key) for key in ("state", "input", "uncertain", "noise", "define")]
+            names = {str(name) for section in sections if isinstance(section, Mapping) for name in section}
+            writers.append(Writer(names | (taken or set())))
         return str(writers[0].text(value))
 
-    def convert(value: Any, depth: int, setting: bool) -> Any:
+    def convert(value: Any, place: tuple[str, ...], depth: int) -> Any:
         if isinstance(value, str):
             return value
         if depth > _MAX_NESTING:
-            raise ModelError("tables or lists are nested more deeply than any key allows.")
+            raise ModelError(f"{place[0]}: tables or lists are nested more deeply than any key allows.")
         if isinstance(value, Mapping):
-            return {str(convert(k, depth, False)): convert(v, depth + 1, setting) for k, v in value.items()}
+            keys = [str(convert(key, place, depth)) for key in value]
+            if len(set(keys)) < len(keys):
+                raise ModelError(f"{'.'.join(place)}: two keys have the same name. Give each once.")
+            return {key: convert(v, (*place, key), depth + 1) for key, v in zip(keys, value.values(), strict=True)}
         if isinstance(value, list | tuple) or getattr(value, "ndim", False):
-            return [convert(item, depth + 1, setting) for item in value]
-        if setting and (isinstance(value, Decimal) or hasattr(value, "item")):
-            return float(value) if isinstance(value, Decimal) else value.item()
-        return text(value) if sympy is not None and isinstance(value, sympy.Basic) else value
+            return [convert(item, place, depth + 1) for item in value]
+        if place[0] == "learning" and not hasattr(value, "free_symbols"):
+            return _setting(place, value)
+        if isinstance(value, bool) and place[-1] in _CONDITIONS:
+            decided.append(".".join(place))
+        if sympy is None or not isinstance(value, sympy.Basic | sympy.MatrixBase):
+            return value
+        with located(".".join(place)):
+            return text(value)
 
-    result = {name: convert(table, 0, name == "learning") for name, table in tables.items()}
+    result = {name: convert(table, (name,), 0) for name, table in tables.items()}
+    if writers and decided:
+        raise ModelError(
+            f"{decided[0]}: got Python's True or False, which is what == and != give for sympy objects. "
+            f"Write sympy.Eq or sympy.Ne, or sympy.true if that is meant."
+        )
     if writers and writers[0].definitions:
         result["define"] = (result.get("define") or {}) | writers[0].definitions
-    return result
+    return result, writers[0].symbols if writers else set()
+
+
+def _setting(place: tuple[str, ...], value: Any) -> Any:
+    """A value under [learning], whose numbers need not be exact."""
+    if value is None or isinstance(value, int):
+        return value
+    if hasattr(value, "item"):
+        return value.item()
+    try:
+        return float(value)
+    except TypeError:
+        raise ModelError(f"{'.'.join(place)}: expected a number, or text in quotes.") from None

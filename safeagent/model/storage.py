@@ -18,6 +18,9 @@ _CHUNK = 2**16
 _LONG_WORD = re.compile(r"\b\w{100000}", re.ASCII)  # TOML's pattern for numbers takes 130 bytes for each digit.
 _TOML_ADVICE = {
     r"\x00": "Save the file with the UTF-8 encoding.",
+    r"\r": "Save the file with LF or CRLF line endings.",
+    r"[\xa0\u2000-\u200f\u202f\ufeff]": "Retype this line: it has an invisible character that is not a plain space.",
+    r"^```": "Remove this line.",
     r"[“”„‘’]": 'Use straight quotes ("), not curly ones.',
     r"^\s*(?://|;|%)": "Begin a comment with #.",
     r"^[^=\"']*(?:[^\x00-\x7f]|\()[^=]*=": 'Put a key in quotes unless it is a plain ASCII name: "θ" or "f(x)".',
@@ -26,6 +29,7 @@ _TOML_ADVICE = {
     r"=\s*(?:True|False)\b": "Write true and false in lower case.",
     r"^[^\"']*\"[^\"]*$": 'Close the quotes, or use three (""") around an expression of several lines.',
     r"^[^=\"']*:|\{[^=]*:": "Write key = value.",
+    r"^[^=,]*$": "Each line is a [table], a key = value, or a # comment.",
     r"": 'Anything but a plain number needs quotes, as in x = "2 * y" or ["-pi", "pi"].',
 }
 
@@ -61,12 +65,12 @@ def read_toml(path: str | Path) -> dict[str, Any]:
     try:
         return tomli.loads(text, parse_float=Decimal)
     except tomli.TOMLDecodeError as error:
-        line = text.split("\n", error.lineno)[error.lineno - 1].strip()
+        line = text.split("\n", error.lineno)[error.lineno - 1].strip(" \t\r")
         advice = next(sentence for pattern, sentence in _TOML_ADVICE.items() if re.search(pattern, line[:200]))
         if error.msg.startswith("Cannot"):
             advice = "Give each key and each table once, and head each claim with [[claims]]."
-        elif "array" in error.msg and "Unclosed" in error.msg:
-            advice = f"Close each bracket. {advice}"
+        elif error.msg.startswith("Unclosed") and not line.endswith(("]", "}")):
+            advice = "Close each bracket, put commas between the entries, and put expressions in quotes."
         raise ModelError(f"not valid TOML: {error}, in {line[:100]!r}. {advice}") from None
     except (ValueError, ArithmeticError, RecursionError):
         raise ModelError("not valid TOML: a number is too long, or tables or lists are nested too deeply.") from None
