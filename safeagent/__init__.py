@@ -4,60 +4,96 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from safeagent.agents.agent import Agent as Agent
+    from safeagent.agents.finite import FiniteProblem as FiniteProblem
+    from safeagent.agents.neural.controller import NeuralController as NeuralController
+    from safeagent.agents.runs import Training as Training
+    from safeagent.agents.search import Lookahead as Lookahead
+    from safeagent.agents.search import Plan as Plan
+    from safeagent.agents.search import SearchProblem as SearchProblem
     from safeagent.certificate import Certificate as Certificate
     from safeagent.certificate import InvalidCertificate as InvalidCertificate
+    from safeagent.check.checker import check_certificate as check_certificate
     from safeagent.loading import load as load
+    from safeagent.model.ecosystem import from_control as from_control
+    from safeagent.model.ecosystem import from_mechanics as from_mechanics
     from safeagent.model.errors import ModelError as ModelError
     from safeagent.model.formulation import Formulation as Formulation
+    from safeagent.model.networks import Network as Network
+    from safeagent.numeric.trajectory import Trajectory as Trajectory
+    from safeagent.numeric.trajectory import simulate as simulate
+    from safeagent.prove.levels import largest_level as largest_level
+    from safeagent.prove.synthesis import synthesize as synthesize
+    from safeagent.prove.verdict import Proved as Proved
+    from safeagent.prove.verdict import Refuted as Refuted
+    from safeagent.prove.verdict import Unknown as Unknown
+    from safeagent.prove.verdict import Verdict as Verdict
+    from safeagent.prove.verification import verify as verify
+    from safeagent.searching import search as search
+    from safeagent.shield import OutsideRegion as OutsideRegion
+    from safeagent.shield import Shield as Shield
+    from safeagent.shield import Violation as Violation
+    from safeagent.shield.ll import LL as LL
+    from safeagent.shield.ll import LLE as LLE
+    from safeagent.shield.ll import NoLyapunovFunction as NoLyapunovFunction
+    from safeagent.shield.ll_shield import LearningShield as LearningShield
+    from safeagent.training import NotProved as NotProved
+    from safeagent.training import Stopped as Stopped
+    from safeagent.training import train as train
+    from safeagent.training import train_neural as train_neural
 
 # Names load on first use, so that the checker and the pytest plugin start without numba.
 _HOMES = {
+    "Agent": "agents.agent",
+    "FiniteProblem": "agents.finite",
+    "NeuralController": "agents.neural.controller",
+    "Training": "agents.runs",
+    "Lookahead": "agents.search",
+    "Plan": "agents.search",
+    "SearchProblem": "agents.search",
     "Certificate": "certificate",
     "InvalidCertificate": "certificate",
-    "verify": "prove.verification",
+    "check_certificate": "check.checker",
+    "load": "loading",
+    "from_control": "model.ecosystem",
+    "from_mechanics": "model.ecosystem",
+    "ModelError": "model.errors",
+    "Formulation": "model.formulation",
+    "Network": "model.networks",
+    "Trajectory": "numeric.trajectory",
+    "simulate": "numeric.trajectory",
     "largest_level": "prove.levels",
-    "Verdict": "prove.verdict",
+    "synthesize": "prove.synthesis",
     "Proved": "prove.verdict",
     "Refuted": "prove.verdict",
     "Unknown": "prove.verdict",
-    "check_certificate": "check.checker",
-    "synthesize": "prove.synthesis",
-    "Shield": "shield",
-    "from_mechanics": "model.ecosystem",
-    "from_control": "model.ecosystem",
-    "simulate": "numeric.trajectory",
-    "Trajectory": "numeric.trajectory",
+    "Verdict": "prove.verdict",
+    "verify": "prove.verification",
     "search": "searching",
-    "Plan": "agents.search",
-    "SearchProblem": "agents.search",
-    "Lookahead": "agents.search",
-    "train": "training",
-    "Network": "model.networks",
     "OutsideRegion": "shield",
+    "Shield": "shield",
     "Violation": "shield",
-    "NotProved": "training",
-    "Training": "agents.runs",
-    "Agent": "agents.agent",
     "LL": "shield.ll",
     "LLE": "shield.ll",
     "NoLyapunovFunction": "shield.ll",
     "LearningShield": "shield.ll_shield",
-    "train_neural": "training",
-    "NeuralController": "agents.neural.controller",
-    "FiniteProblem": "agents.finite",
+    "NotProved": "training",
     "Stopped": "training",
-    "load": "loading",
-    "ModelError": "model.errors",
-    "Formulation": "model.formulation",
+    "train": "training",
+    "train_neural": "training",
 }
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'safeagent' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"safeagent.{_HOMES[name]}"), name)
     return value
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -14,8 +14,6 @@ from pydantic import PlainSerializer, PlainValidator
 from safeagent.model import graph as g
 from safeagent.model.formulation import Formulation
 
-MAX_ARRAY_BYTES = 400_000_000
-
 
 class InvalidCertificate(ValueError):
     """The certificate is damaged, is about something else, or does not prove what it says."""
@@ -27,14 +25,23 @@ def _pack(dtype: str, array: np.ndarray) -> dict[str, Any]:
     return {"shape": list(array.shape), "data": base64.b64encode(zlib.compress(planes.tobytes())).decode()}
 
 
+def entries(packed: dict[str, Any]) -> int | None:
+    """How many numbers a packed array says that it holds. None if it is not one."""
+    shape = packed.get("shape")
+    sizes = isinstance(shape, list) and len(shape) <= 8 and all(type(size) is int and size >= 0 for size in shape)
+    return math.prod(packed["shape"]) if sizes and "data" in packed else None
+
+
 def _unpack(dtype: str, packed: dict[str, Any]) -> np.ndarray:
-    shape, width = [int(size) for size in packed["shape"][:8]], np.dtype(dtype).itemsize
-    size = math.prod(shape) * width
-    if not 0 <= size <= MAX_ARRAY_BYTES:
-        raise ValueError(f"an array is beyond the limit of {MAX_ARRAY_BYTES // 10**6} MB")
-    raw = zlib.decompressobj().decompress(base64.b64decode(packed["data"], validate=True), size + 1)
-    planes = np.frombuffer(raw, np.uint8).reshape(width, size // width).T.copy()
-    array = (planes != 0 if dtype == "?" else planes.view(dtype)).reshape(shape)
+    count, width = entries(packed), np.dtype(dtype).itemsize
+    if count is None:
+        raise ValueError("an array needs its data, and a list of sizes as its shape")
+    stream = zlib.decompressobj()
+    raw = stream.decompress(base64.b64decode(packed["data"], validate=True), count * width + 1)
+    if len(raw) != count * width or not stream.eof:
+        raise ValueError("an array's data does not fit its shape")
+    planes = np.ascontiguousarray(np.frombuffer(raw, np.uint8).reshape(width, count).T)
+    array = (planes != 0 if dtype == "?" else planes.view(dtype)).reshape(packed["shape"])
     array.flags.writeable = False
     return array
 
@@ -48,7 +55,7 @@ def _reader(read: Callable[[Any], Any]) -> PlainValidator:
     def checked(value: Any) -> Any:
         try:
             return read(value)
-        except (TypeError, LookupError, ArithmeticError, AttributeError, zlib.error) as error:
+        except (TypeError, LookupError, ArithmeticError, AttributeError, RecursionError, zlib.error) as error:
             raise ValueError(f"malformed entry ({error})") from None
 
     return PlainValidator(checked)

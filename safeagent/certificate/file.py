@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from safeagent.certificate.evidence import Certificate
-from safeagent.certificate.fields import InvalidCertificate
+from safeagent.certificate.fields import InvalidCertificate, entries
 from safeagent.model.document import explain
 from safeagent.model.errors import located
 from safeagent.model.storage import read_text, write_atomically
@@ -17,6 +17,8 @@ from safeagent.model.storage import read_text, write_atomically
 FORMAT = 1
 KIND = "safeagent certificate"
 MAX_BYTES = 200_000_000
+MAX_ENTRIES = 100_000_000  # In all arrays together, counted before any is unpacked.
+_HEAD = ("kind", "format", "sha256")
 
 
 @cache
@@ -34,16 +36,23 @@ def _checksum(body: Any) -> str:
 
 def dumps(certificate: Certificate) -> bytes:
     body = _adapter().dump_python(certificate, mode="json")
-    entries = {"kind": KIND, "format": FORMAT, "sha256": _checksum(body)} | body
+    fields = {"kind": KIND, "format": FORMAT, "sha256": _checksum(body)} | body
     lines = [
-        f'"{key}": {json.dumps(v, indent=1) if key == "formulation" else _compact(v)}' for key, v in entries.items()
+        f'"{key}": {json.dumps(v, indent=1) if key == "formulation" else _compact(v)}' for key, v in fields.items()
     ]
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
 def loads(text: str | bytes) -> Certificate:
+    counts: list[int] = []
+
+    def counted(table: dict[str, Any]) -> dict[str, Any]:
+        counts.append(entries(table) or 0)
+        return table
+
     try:
-        body = json.loads(text)
+        body = json.loads(text, object_hook=counted)
+        checksum = _checksum({k: v for k, v in body.items() if k not in _HEAD}) if isinstance(body, dict) else None
     except (ValueError, RecursionError) as error:
         raise InvalidCertificate(f"this is not a certificate, or it is damaged or cut short ({error}).") from None
     if not isinstance(body, dict) or body.pop("kind", None) != KIND:
@@ -52,8 +61,12 @@ def loads(text: str | bytes) -> Certificate:
         raise InvalidCertificate(f"this file holds no proof: the verdict was {body['verdict']}.")
     if (version := body.pop("format", None)) != FORMAT:
         raise InvalidCertificate(f"it has format {version}, and this release reads {FORMAT}. Upgrade safeagent.")
-    if body.pop("sha256", None) != _checksum(body):
+    if body.pop("sha256", None) != checksum:
         raise InvalidCertificate("the certificate is damaged: its checksum does not match. Prove it again.")
+    if sum(counts) > MAX_ENTRIES:
+        raise InvalidCertificate(
+            f"its arrays are beyond the limit of {MAX_ENTRIES:,} numbers. Prove it with fewer cells."
+        )
     try:
         return _adapter().validate_python(body)
     except ValidationError as error:

@@ -1,11 +1,14 @@
 """The `safeagent` command. Each subcommand is the function of its name in the module of its name."""
 
+import io
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
-from safeagent.cli.common import BAD_INPUT, fail
+from safeagent.cli.common import BAD_INPUT, CRASHED, INTERRUPTED, fail, require_usable
 
 # A module is imported only when its command runs, so that no command pays for another's libraries.
 COMMANDS = {
@@ -30,11 +33,28 @@ def run(arguments: Sequence[str]) -> int:
     for name, summary in COMMANDS.items():
         app.command(f"safeagent.cli.{name}:{name}", name=name, help=summary)
     try:
-        return int(app(list(arguments), exit_on_error=False, print_error=False, result_action="return_value") or 0)
+        command, given, _ = app.parse_args(list(arguments), exit_on_error=False, print_error=False)
+        given.apply_defaults()
+        require_usable(given.arguments)
+        return int(command(*given.args, **given.kwargs) or 0)
     except (ModelError, InvalidCertificate, CycloptsError) as error:
         fail(str(error), "--json" in arguments)
         return BAD_INPUT
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot take δ or θ.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    except BrokenPipeError:  # As in `safeagent ... | head`. Python would try to flush again on leaving.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = INTERRUPTED
+    except Exception as error:  # Python's own exit code would be 1, which means refuted.
+        traceback.print_exc()
+        fail(f"safeagent itself failed, so nothing is decided: {error!r}", "--json" in sys.argv)
+        code = CRASHED
+    sys.exit(code)

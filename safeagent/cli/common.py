@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +16,13 @@ from cyclopts import Parameter
 if TYPE_CHECKING:
     from safeagent.model.formulation import Formulation
 
-PROVED, REFUTED, BAD_INPUT, UNKNOWN = range(4)
+PROVED, REFUTED, BAD_INPUT, UNKNOWN, CRASHED = range(5)
+INTERRUPTED = 130
+
+# The options, of any command, that name a file to read or to write. `--save` may replace what `--resume` read.
+_READ = ("file", "define", "certificate", "start", "resume")
+_WRITTEN = ("out", "report", "csv", "plot", "save")
+_SOURCES = (".toml", ".py", ".onnx")
 
 File = Annotated[str, Parameter(help="A .toml file, a .py file that defines `formulation`, or a built-in name.")]
 Set = Annotated[
@@ -25,12 +32,34 @@ Define = Annotated[Path | None, Parameter(name="--define", help="A TOML file of 
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object.")]
 
 
+def require_usable(options: Mapping[str, Any]) -> None:
+    """Before any work is done, refuse a NaN, and an output that cannot be written or would replace an input."""
+    from safeagent.model.errors import ModelError
+    from safeagent.model.storage import require_writable
+
+    def paths(names: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+        for name in names:
+            given = options.get(name)
+            yield from ((name, str(path)) for path in (given if isinstance(given, list) else [given]) if path)
+
+    for name, value in options.items():
+        if isinstance(value, float) and math.isnan(value):
+            raise ModelError(f"--{name.replace('_', '-')} nan: give a number.")
+    taken = {os.path.realpath(path): name for name, path in paths(_READ)}
+    for name, path in paths(_WRITTEN):
+        place = os.path.realpath(path)
+        if (place in taken and (taken[place], name) != ("resume", "save")) or place.lower().endswith(_SOURCES):
+            raise ModelError(f"--{name} {path}: this would overwrite an input or another output. Choose another path.")
+        require_writable(path)
+        taken[place] = name
+
+
 def assignments(option: str, items: list[str] | None) -> dict[str, str]:
     """The pairs in repeated `name=value` options."""
     from safeagent.model.errors import ModelError
 
-    if bad := [item for item in items or () if "=" not in item]:
-        raise ModelError(f"{option} {bad[0]}: write it as name=value.")
+    if bad := [item for item in items or () if "=" not in item[1:]]:
+        raise ModelError(f"{option} {bad[0]}: write it as name=value, with no spaces.")
     return {name.strip(): value for name, _, value in (item.partition("=") for item in items or ())}
 
 

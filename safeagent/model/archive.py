@@ -6,16 +6,19 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from safeagent.model.errors import ModelError
-from safeagent.model.storage import read_bytes, write_atomically
+from safeagent.model.storage import write_atomically
 
 FORMAT = 1
 MAX_BYTES = 4_000_000_000
-_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, LookupError, EOFError, OSError, RuntimeError, MemoryError)
+MAX_HEADER_BYTES = 250_000_000  # It may hold a certificate.
+_BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_BAD_CONTENT = (ValueError, LookupError, TypeError, OverflowError, MemoryError, SyntaxError, TokenError)
 
 
 def write_archive(path: str | Path, kind: str, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
@@ -30,11 +33,12 @@ def write_archive(path: str | Path, kind: str, header: Mapping[str, Any], arrays
 
 def read_archive(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays of a file of this kind. Raises ModelError for any other file."""
-    data = read_bytes(path, MAX_BYTES)
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
                 raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES // 10**9} GB")
+            if archive.getinfo("header.json").file_size > MAX_HEADER_BYTES:
+                raise ValueError(f"its header is beyond the limit of {MAX_HEADER_BYTES // 10**6} MB")
             header = json.loads(archive.read("header.json"))
             if not isinstance(header, dict) or header["kind"] != kind:
                 raise ValueError("it is another kind of file")
@@ -42,7 +46,7 @@ def read_archive(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str,
                 raise ValueError(f"it has format {header['format']} and this release reads {FORMAT}; upgrade safeagent")
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             return header, {n[:-4]: np.lib.format.read_array(archive.open(n), allow_pickle=False) for n in names}
-    except _DAMAGE as error:
+    except (*_BAD_ZIP, *_BAD_CONTENT) as error:
         raise ModelError(f"cannot read it as a {kind} ({error}). Check the path, or save it again.") from None
 
 
