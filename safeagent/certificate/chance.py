@@ -8,6 +8,8 @@ from flint import arb
 from safeagent.certificate.evidence import Certificate
 from safeagent.model import exact
 from safeagent.model import graph as g
+from safeagent.model.core import Core
+from safeagent.model.program import within_limits
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,16 @@ class Chance:
         ]
 
 
+def _withstands_any_noise(core: Core) -> bool:
+    """Whether every state is a start, and every action ends in one, whatever the noise."""
+    task = core.tasks[0]
+    needed = [task.safe, core.in_range, core.defined, core.reset_defined]
+    if core.samples > 1 or core.time == "continuous":  # The law is then applied at states that were never proved.
+        needed += [within_limits(core, action) for action in core.actions]
+    may_escape = core.time != "step" and any(state.low is None or state.high is None for state in core.states)
+    return task.starts is None and g.all_of(*needed) is g.TRUE and not may_escape
+
+
 def chance_of(certificate: Certificate) -> Chance | None:
     """None if the certificate's promise is sure."""
     core, k = certificate.formulation.core, certificate.deviations
@@ -51,9 +63,6 @@ def chance_of(certificate: Certificate) -> Chance | None:
         (exact.ball(k) / arb(2).sqrt()).erf() if noise.deviation else exact.ball(min(k, 1)) for noise in core.noises
     ]
     log10_p = sum((draw.log() for draw in draws), arb(0)) * core.samples / arb(10).log()
-    task, proof = core.tasks[0], certificate.tasks[0]
-    steps = proof.steps_from(proof.top)
-    # Every state is then a start, and wrapping and saturation keep it one.
-    closed = task.starts is None and task.safe is g.TRUE and core.in_range is g.TRUE and core.reset_defined is g.TRUE
-    closed = closed and core.defined is g.TRUE and proof.method != "table"
+    proof = certificate.tasks[0]
+    steps, closed = proof.steps_from(proof.top), proof.method != "table" and _withstands_any_noise(core)
     return Chance(math.nextafter(float(log10_p.lower()), -math.inf), steps, steps if closed else None)

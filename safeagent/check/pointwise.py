@@ -15,7 +15,7 @@ from safeagent.check.obligations import Obligation
 from safeagent.model import algebra, exact
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
-from safeagent.model.calculus import differentiable, nonzero, positive
+from safeagent.model.calculus import differentiable, off_poles
 from safeagent.model.core import Variable
 from safeagent.model.graph import TRUE, ZERO, Expr
 
@@ -74,14 +74,15 @@ def with_equilibrium(ob: Obligation, equilibrium: Equilibrium | None) -> Obligat
 
 def smooth(gap: Expr) -> Expr:
     """Where `gap` is defined and has every derivative."""
-    poles = [(nonzero if n.op == "inv" else positive)(n.args[0]) for n in g.order([gap]) if n.op in ("inv", "log")]
-    return g.FALSE if uses([gap], "abs", "min", "max", "ite", "floor") else g.all_of(differentiable(gap), *poles)
+    kinked = uses([gap], "abs", "min", "max", "ite", "floor")
+    return g.FALSE if kinked else g.all_of(differentiable(gap), *off_poles([gap]))
 
 
 def check_equilibrium(ob: Obligation, equilibrium: Equilibrium) -> None:
     """By Taylor's theorem, a gap with a double zero and a negative definite Hessian on a box is negative elsewhere."""
     atom, around = g.atoms(ob.show)[-1], neighbourhood(ob, equilibrium)
     point = {v.symbol: g.const(equilibrium.point[v.name]) for v in around if v.name in equilibrium.point}
+    require(not any(x.integer for x in point), "an equilibrium needs real variables")
     gradient = [derivative(atom.args[0], {x: g.ONE}) for x in point]
     *values, at_point = g.substitute([atom.args[0], *gradient, ob.statement], point)
     require(all(algebra.identical(value, ZERO) for value in values), "the gap has no double zero at the equilibrium")

@@ -7,7 +7,7 @@ from safeagent.check.obligations import Obligation, obligation
 from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.branches import branches, unkinked, uses
-from safeagent.model.calculus import Derivative, differentiable
+from safeagent.model.calculus import Derivative, differentiable, off_poles
 from safeagent.model.core import Action, Core, Task, Variable, apparent, seen
 from safeagent.model.graph import TRUE, ZERO, Expr
 from safeagent.model.program import within_limits
@@ -29,14 +29,16 @@ def rule(
             f"part {k}": obligation((*core.states, *disturbances), given, part)
             for k, part in enumerate(g.conjuncts(step.descends))
         }
-    if core.time == "continuous" and core.reset == core.symbols:
+    if core.time == "continuous" and core.reset == core.symbols and core.reset_defined is TRUE:
         return _continuous(core, task, action, level, delta, (*core.states, *disturbances), derivative)
     return None
 
 
 def _relaxed(predicate: Expr, op: str) -> Expr:
     """With "le", a closed set that contains the predicate's; with "lt", an open set inside it."""
-    return g.substitute([predicate], {atom: g.atom(op, atom.args[0]) for atom in g.atoms(predicate)})[0]
+    anything = TRUE if op == "le" else g.FALSE  # For a comparison of something that jumps.
+    atoms = {a: anything if uses(a.args, "ite", "floor") else g.atom(op, a.args[0]) for a in g.atoms(predicate)}
+    return g.substitute([predicate], atoms)[0]
 
 
 def _continuous(
@@ -61,7 +63,12 @@ def _continuous(
     outside = g.negate(task.goal or g.FALSE)
     near = [_relaxed(o.region(core, task, level), "le"), outside]
     lawful = g.all_of(within_limits(core, action), *core.closed(action, [defined]), task.defined)
-    found = {"limits": obligation(variables, near, lawful)}
+    reached = [near[0], _relaxed(outside, "le")]  # With the states at which a path enters the goal.
+    found = {"limits": obligation(variables, reached, lawful)}
+    for j, field in enumerate(fields):  # A pole that an `if` only just avoids would leave the field unbounded.
+        poles = [part for part in off_poles(field.values) if part not in g.conjuncts(lawful)]
+        guards = [_relaxed(guard, "le") for guard in field.guards]
+        found[f"poles {j}"] = obligation(variables, reached + guards, g.all_of(*poles))
     if unbounded := [(s.symbol, v) for s, v in zip(core.states, loop, strict=True) if s.low is None or s.high is None]:
         growth = g.total((1, x * v - GROWTH * x**2) for x, v in unbounded)  # No escape in finite time.
         for k, branch in enumerate(branches([growth], moving)):
@@ -97,10 +104,11 @@ def _continuous(
         possible &= falls("level", L, band, "le", ZERO)
         found["limits in the band"] = obligation(variables, band, lawful)
     for k, wall in enumerate(g.conjuncts(walls)):
+        met = near if wall is _relaxed(wall, "le") else reached  # To touch an open wall is unsafe, even in the goal.
         if g.is_atom(wall):
-            possible &= falls(f"wall {k}", wall.args[0], [*near, g.le(-wall.args[0])], "lt", ZERO)
+            possible &= falls(f"wall {k}", wall.args[0], [*met, g.le(-wall.args[0])], "lt", ZERO)
         else:
-            found[f"wall {k}"] = obligation(variables, near, _relaxed(wall, "lt"))
+            found[f"wall {k}"] = obligation(variables, met, _relaxed(wall, "lt"))
     for state in core.states:  # What jumps at the seam of an angle must stay away from it.
         if state.periodic and seen([state], [L, walls]) != [L, walls]:
             found[f"seam {state.name}"] = obligation(variables, near, _relaxed(state.contains(), "lt"))

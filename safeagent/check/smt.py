@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import z3
+from flint import fmpq
 
 from safeagent.check.obligations import Obligation
 from safeagent.model import exact
@@ -46,7 +47,7 @@ def translate(ob: Obligation, relax: bool = True) -> tuple[Any, list[Any]]:
     names = {v.symbol: (z3.Int if v.integer else z3.Real)(f"v{k}", context) for k, v in enumerate(ob.variables)}
 
     def number(value: Any) -> Any:
-        return z3.RealVal(str(Fraction(value)), context)
+        return z3.RealVal(str(fmpq(*value.as_integer_ratio())), context)
 
     def unknown(node: Expr) -> Any:
         return fresh.setdefault(node, z3.Real(f"t{len(fresh)}", context))
@@ -81,9 +82,11 @@ def translate(ob: Obligation, relax: bool = True) -> tuple[Any, list[Any]]:
             solver.add(number(ends[0]) <= t, t <= number(ends[1]))
         elif node.op in ("sin", "cos"):
             s, c = (unknown(g.call(op, node.args[0])) for op in ("sin", "cos"))
-            solver.add(s * s + c * c == 1, s * s <= x * x, z3.Or(x * x >= 9, x == 0, s * x > 0))
+            solver.add(s * s + c * c == 1, s * s <= x * x, 2 - 2 * c <= x * x, z3.Or(x * x >= 9, x == 0, s * x > 0))
         elif node.op in ("tanh", "atan"):
             solver.add(t * t < (1 if node.op == "tanh" else 3), t * t <= x * x, z3.Or(x == 0, t * x > 0))
+        elif node.op == "asin":
+            solver.add(z3.Or(x * x > 1, z3.And(z3.Abs(2 * t) <= visit(g.PI, []), t * x >= x * x)))
         elif node.op in ("exp", "log"):
             solver.add(
                 z3.And(t > 0, t >= 1 + x, t * (1 - x) <= 1)

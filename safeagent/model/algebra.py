@@ -112,7 +112,8 @@ def shortened(root: Expr) -> Expr:
 
 def identical(a: Expr, b: Expr) -> bool:
     """Whether algebra shows that a = b wherever `a` is defined."""
-    partial = ("inv", "sqrt", "log", "asin")
-    if not {node for node in g.order([b]) if node.op in partial} <= set(g.order([a])):
+    # What lies inside an `if` may be undefined even where the whole is defined.
+    needed, used = (g.order([root], lambda node: node.op == "ite") for root in (a, b))
+    if not {node for node in used if node.op in ("inv", "sqrt", "log", "asin", "ite")} <= set(needed):
         return False  # b might be undefined where a is not.
     return a is b or polynomial(a - b) == {} or polynomial(a - b, divide=True) == {}

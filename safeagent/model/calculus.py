@@ -1,12 +1,15 @@
 """Derivatives of expressions. The checker has its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
+from weakref import WeakSet
 
 from safeagent.model import graph as g
 from safeagent.model.graph import ZERO, Expr
 
 Derivative = Callable[[Expr, Mapping[Expr, Expr]], Expr]
+
+SEAMLESS: WeakSet[Expr] = WeakSet()  # The `if`s inside built-in functions that choose between equal formulas.
 
 _SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
     "inv": lambda x, y: -(y**2),
@@ -77,15 +80,21 @@ def difference(function: Expr, step: Mapping[Expr, Expr]) -> Expr:
     return g.fold([function], visit)[0]
 
 
-def differentiable(function: Expr) -> Expr:
-    """Where a function that is defined also has one-sided derivatives: off its jumps and vertical tangents."""
+def differentiable(function: Expr, still: Collection[Expr] = ()) -> Expr:
+    """Where a function that is defined also has one-sided derivatives: off its jumps and vertical tangents.
+
+    The variables in `still` do not move, so nothing that reads only those can jump.
+    """
+    fixed = set(still)
 
     def visit(node: Expr, inner: list[Expr]) -> Expr:
-        if node.constant or node.op == "var":
+        if node.op != "var" and fixed.issuperset(node.args):
+            fixed.add(node)
+        if node in fixed or node.op == "var":
             return g.TRUE
         x = node.args[0]
         if node.op == "ite":
-            return g.all_of(inner[0], g.ite(x, inner[1], inner[2]))
+            return g.all_of(g.TRUE if node in SEAMLESS else inner[0], g.ite(x, inner[1], inner[2]))
         if node.op == "sqrt":
             inner.append(positive(x))
         elif node.op == "asin":
@@ -97,6 +106,11 @@ def differentiable(function: Expr) -> Expr:
         return g.all_of(*inner)
 
     return g.fold([function], visit)[0]
+
+
+def off_poles(functions: Sequence[Expr]) -> list[Expr]:
+    """Conditions under which no quotient or logarithm in `functions` is infinite."""
+    return [(nonzero if n.op == "inv" else positive)(n.args[0]) for n in g.order(functions) if n.op in ("inv", "log")]
 
 
 def _sign(node: Expr) -> int:

@@ -33,6 +33,12 @@ def _function(op: str, x: Any) -> Any:
     return 1 / x if op == "inv" else abs(x) if op == "abs" else getattr(x, op)()
 
 
+def _power(x: Any, n: int) -> Any:
+    """By repeated squaring. Arb's own power is NaN on a ball that holds zero."""
+    half = x if n < 4 else _power(x, n // 2)
+    return half * half * x if n % 2 else half * half
+
+
 def _visit(node: Expr, args: list[Any]) -> Any:
     args = [arb(x) if isinstance(x, fmpq) and x.height_bits() > _EXACT_BITS else x for x in args]
     match node.op:
@@ -46,8 +52,7 @@ def _visit(node: Expr, args: list[Any]) -> Any:
         case "mul":
             return args[0] * args[1]
         case "pow":
-            x = args[0]
-            return math.prod([x] * node.data) if isinstance(x, arb) else x**node.data
+            return args[0] ** node.data if isinstance(args[0], fmpq) else _power(args[0], node.data)
         case "min" | "max":
             a, b = args
             if a <= b or b <= a:

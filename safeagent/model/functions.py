@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.calculus import nonnegative, nonzero, positive
+from safeagent.model.calculus import SEAMLESS, nonnegative, nonzero, positive
 from safeagent.model.graph import ONE, PI, TRUE, ZERO, Expr
 
 _SATURATING = ("ite", "min", "max", "sin", "cos", "tanh")
@@ -102,7 +102,10 @@ def _atan2(y: Expr, x: Expr) -> Term:
     steep = -g.call("atan", x / y)
     left = g.call("atan", y / x) + g.ite(g.lt(y), -PI, PI)
     sideways = g.ite(g.lt(-x), g.call("atan", y / x), left)
-    value = g.ite(g.lt(y**2, x**2), sideways, steep + g.ite(g.lt(y), -PI / 2, PI / 2))
+    switch = g.lt(y**2, x**2)
+    value = g.ite(switch, sideways, steep + g.ite(g.lt(y), -PI / 2, PI / 2))
+    if value.op == "ite" and value.args[0] is switch:
+        SEAMLESS.add(value)
     return Term(g.clip(value, -PI, PI), decide(positive(x**2 + y**2)))
 
 

@@ -136,10 +136,10 @@ def total(parts: Iterable[tuple[Rational, Expr]], offset: Rational = _NOTHING) -
         shift, inner = terms(part)
         if shift:
             offset = offset + scale * shift
-        plain = scale == 1
+        plain = type(scale) is int and scale == 1
         for term, weight in inner.items():
             if not plain:
-                weight = Fraction(scale) if weight is _UNIT else weight * scale
+                weight = (scale if type(scale) is Fraction else Fraction(scale)) if weight is _UNIT else weight * scale
             weights[term] = weights[term] + weight if term in weights else weight
     args = tuple(sorted([term for term, weight in weights.items() if weight], key=_by_key))
     if not args:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Literal
 
-from safeagent.model import calculus, document
+from safeagent.model import calculus, document, exact
 from safeagent.model import graph as g
-from safeagent.model.core import Action, Claim, Core, Cost, Variable, seen
+from safeagent.model.core import Action, Claim, Core, Cost, Variable, apparent, seen
 from safeagent.model.errors import ModelError, located, suggest
 from safeagent.model.functions import Term
 from safeagent.model.graph import TRUE, ZERO, Expr
@@ -80,8 +80,7 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
     if doc.task is not None:
         core = lower_task(read, core, doc.task)
     actions = _actions(read, doc, core, derivative)
-    measured = {state.symbol: state.symbol + error.symbol for state, error in errors.items()}
-    core = replace(core, actions=tuple(_through(action, measured) for action in actions))
+    core = replace(core, actions=tuple(_through(action, errors) for action in actions))
     _require_whole(core)
     claims = tuple(_claim(read, core, number, claim) for number, claim in enumerate(doc.claims, 1))
     heuristic = doc.search.heuristic
@@ -116,6 +115,8 @@ def _state(read: Reader, doc: document.Document, name: str) -> Variable:
             raise ModelError(f"stops names the velocity, and got {entry.stops}. {suggest(entry.stops, doc.state)}")
         if sensor < 0 or (sensor and entry.integer):
             raise ModelError("a sensor error cannot be negative, or be given for an integer state.")
+        if entry.periodic and state.low and state.high and not exact.holds(g.lt(state.low + sensor, state.high)):
+            raise ModelError("its sensor error is a whole period or more, so a measurement says nothing.")
         if entry.integer and entry.saturate and not all(b is None or b.integer for b in (state.low, state.high)):
             raise ModelError("an integer state that saturates needs whole limits.")
     stops = None if entry.stops is None else identifier(entry.stops)
@@ -179,8 +180,9 @@ def _onward(core: Core, term: Term, derivative: calculus.Derivative) -> Term:
     steady = {*core.symbols, *(w.symbol for w in core.disturbances if w.constant)}
     if moving := [x.data[0] for x in g.variables(term.value) if x not in steady]:
         raise ModelError(f"rate() of an expression in {moving[0]}, whose own rate is unknown. Use states only.")
-    value = derivative(term.value, dict(zip(core.symbols, core.dynamics, strict=True)))
-    return Term(value, g.all_of(term.defined, calculus.differentiable(term.value), core.defined))
+    rates = dict(zip(core.symbols, core.dynamics, strict=True))
+    smooth = calculus.differentiable(term.value, [x for x in steady if rates.get(x, ZERO) is ZERO])
+    return Term(derivative(term.value, rates), g.all_of(term.defined, smooth, core.defined))
 
 
 def _actions(read: Reader, doc: document.Document, core: Core, derivative: calculus.Derivative) -> list[Action]:
@@ -234,8 +236,15 @@ def _descending(
     return replace(action, law=law, defined=g.all_of(action.defined, fallback.defined, defined))
 
 
-def _through(action: Action, measured: dict[Expr, Expr]) -> Action:
-    *law, when, defined = g.substitute([*action.law, action.when, action.defined], measured)
+def _through(action: Action, errors: dict[Variable, Variable]) -> Action:
+    """The action as it runs on measurements. A measured angle that has passed the seam is wrapped."""
+    measured = {state.symbol: state.symbol + error.symbol for state, error in errors.items()}
+    angles = [state for state in errors if state.periodic]
+    for state, wrapped in zip(angles, apparent(angles).values(), strict=True):
+        assert state.low is not None and state.high is not None
+        m, period = measured[state.symbol], state.high - state.low
+        measured[wrapped] = g.ite(g.le(state.high, m), m - period, g.ite(g.lt(m, state.low), m + period, m))
+    *law, when, defined = g.substitute(seen(angles, [*action.law, action.when, action.defined]), measured)
     return Action(action.name, tuple(law), when, defined)
 
 
@@ -261,8 +270,9 @@ def _claim(read: Reader, core: Core, number: int, claim: document.Claim) -> Clai
     if claim.action is not None:
         if claim.action not in menu:
             raise ModelError(f"{key}.action: there is no action {claim.action}. {suggest(claim.action, menu)}")
-        parts = core.closed(menu[claim.action], parts)
-        parts[-2] = g.all_of(menu[claim.action].defined, parts[-2])
+        lawful, closed = menu[claim.action].defined, core.closed(menu[claim.action], parts)
+        given = [new if new is old else g.implies(lawful, new) for old, new in zip(parts[:-2], closed, strict=False)]
+        parts = [*given, g.all_of(lawful, closed[-2]), closed[-1]]
     elif core.inputs and {u.symbol for u in core.inputs} & set(g.variables(*parts)):
         raise ModelError(f'{key}: this depends on an input. Say which law sets it, with action = "...".')
     return Claim(claim.name or f"claim {number}", tuple(parts[:-2]), g.all_of(*parts[-2:]), parts[-2], claim.action)

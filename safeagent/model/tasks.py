@@ -13,6 +13,8 @@ from safeagent.model.graph import TRUE, Expr
 from safeagent.model.parse import identifier
 from safeagent.model.reader import Reader
 
+MAX_STARTS = 10_000
+
 
 def lower_task(read: Reader, core: Core, task: document.Task) -> Core:
     def condition(key: str, text: str) -> Expr:
@@ -84,6 +86,14 @@ def _require_keys(task: document.Task, name: str) -> None:
 
 
 def _starts(read: Reader, core: Core, entries: list[dict[str, tuple[str, str]]]) -> tuple[Start, ...]:
+    def require_room(count: int) -> None:
+        if count > MAX_STARTS:
+            raise ModelError(
+                f"task.start: this is more than the limit of {MAX_STARTS} boxes; an angle across its seam counts "
+                f"twice. Give a condition instead."
+            )
+
+    require_room(len(entries))
     starts = []
     for entry in entries:
         if "" in entry:
@@ -95,6 +105,7 @@ def _starts(read: Reader, core: Core, entries: list[dict[str, tuple[str, str]]])
         if unknown := [name for name in spans if name not in known]:
             raise ModelError(f"task.start.{unknown[0]}: there is no such state. {suggest(unknown[0], known)}")
         choices = [_span(read, state, spans[state.name]) if state.name in spans else [state] for state in core.states]
+        require_room(len(starts) + math.prod(map(len, choices)))
         starts += [Start(ranges) for ranges in itertools.product(*choices)]
     return tuple(starts)
 
