@@ -50,7 +50,6 @@ def verify(
     largest_level
         Prove the highest level of the Lyapunov function that works, in place of the stated one.
     """
-    require_separate(file, define, out, report)
     began = time.perf_counter()
     formulation = common.open_formulation(file, set_, define)
     with common.progress_bar("decided") as progress:

@@ -34,7 +34,7 @@ _SIDES = (128 * _HISTORIES) ** 2  # From here up, the key has a bit for each sea
 _FRESH = 127.0 * (1 + 128 * _HISTORIES)  # The key of a piece that is on no branch yet.
 
 # The rows of a result, before the box that the action ends in.
-FAILED, DOOMED, TOUCHED, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST, STEPS, STAMP, END = range(11)
+FAILED, DOOMED, TOUCHED, CUT, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST, STEPS, STAMP, END = range(12)
 # The roots of the tapes for the field (after the rates) and for the tests (before the comparisons of "not goal").
 ALONG, STAYS, ALLOWED = -3, -2, -1
 AFTER, GOAL, IN_RANGE, REMAINDER, LYAPUNOV, OUTSIDE = range(6)
@@ -54,6 +54,7 @@ class Outcome(NamedTuple):
 
     admissible: np.ndarray
     doomed: np.ndarray  # A hint only: some path was seen to be inadmissible.
+    whole: np.ndarray  # No switch cut the box, so what was seen of one path holds for all.
     touched: np.ndarray  # Some path may have entered the goal.
     # Over the paths that end outside the goal; low > high if there is none.
     change_low: np.ndarray
@@ -74,8 +75,8 @@ class Flow:
         self.program, self.substeps = program, substeps
         self._inputs = [v.symbol for v in (*program.coordinates, *program.loose)]
         self._shape = z.layout(program.states, len(program.coordinates), len(program.loose))
-        self._rest = np.array([v.box for v in (*program.coordinates, *program.loose)[program.states :]]).reshape(-1, 2)
-        self._rest[: len(program.law.targets)] = 0  # The law sets these before anything reads them.
+        self.rest = np.array([v.box for v in (*program.coordinates, *program.loose)[program.states :]]).reshape(-1, 2)
+        self.rest[: len(program.law.targets)] = 0  # The law sets these before anything reads them.
         outside = [part for part in g.conjuncts(g.negate(program.goal)) if g.is_atom(part)]
         tests = [program.after, program.goal, program.in_range, program.remainder, program.lyapunov, *outside]
         self._field = self._record([*program.field, program.along, program.stays, program.allowed])
@@ -83,6 +84,9 @@ class Flow:
         self._law, self._jump = self._stage(program.law), self._stage(program.jump)
         others = cost(self._law.tape) + cost(self._jump.tape) + cost(self._tests)
         self.cost = program.samples * (others + substeps * (2 * cost(self._field) + self._shape.rows))  # For a box.
+        steps = (float(program.period / Fraction(substeps)), substeps if program.field else 0, program.samples)
+        # The arguments of `push_boxes` that come before the boxes.
+        self.fixed = (self._shape, self._law, self._field, self._jump, self._tests, *steps, np.array(program.fine))
 
     def _record(self, roots: list[g.Expr]) -> Tape:
         return record(roots, self._inputs)
@@ -106,7 +110,7 @@ class Flow:
 
         `disturbances` is (constants then loose ones, 2), and narrows their ranges for this call.
         """
-        program, rest = self.program, self._rest.copy()
+        program, rest = self.program, self.rest.copy()
         if disturbances is not None:
             rest[len(rest) - len(disturbances) :] = disturbances
         low, high = (
@@ -115,26 +119,13 @@ class Flow:
         )
         if low.shape != high.shape or low.shape[1] != len(self._inputs):
             raise ValueError(f"each box needs {program.states} coordinates")
-        step, substeps = float(program.period / Fraction(self.substeps)), self.substeps if program.field else 0
         ends = np.full((len(low), MAX_PIECES * pieces, program.states, 2), np.nan)
-        found = _push(
-            self._shape,
-            self._law,
-            self._field,
-            self._jump,
-            self._tests,
-            step,
-            substeps,
-            program.samples,
-            np.array(program.fine),
-            low,
-            high,
-            ends,
-        )
+        found = push_boxes(*self.fixed, low, high, ends)
         work, found = int(found[STEPS, ::LANES].sum()) * LANES * self.cost // program.samples, found[:, : len(low)]
         return Outcome(
-            found[FAILED] == 0, found[DOOMED] > 0, found[TOUCHED] > 0, found[CHANGE_LOW], found[CHANGE_HIGH],
-            found[AFTER_LOW], found[AFTER_HIGH], found[END::2].T, found[END + 1 :: 2].T, found[DEEPEST], work, ends,
+            found[FAILED] == 0, found[DOOMED] > 0, found[CUT] == 0, found[TOUCHED] > 0, found[CHANGE_LOW],
+            found[CHANGE_HIGH], found[AFTER_LOW], found[AFTER_HIGH], found[END::2].T, found[END + 1 :: 2].T,
+            found[DEEPEST], work, ends,
         )  # fmt: skip
 
 
@@ -198,12 +189,19 @@ def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.nda
 def _deposit(
     shape: Layout, piece: np.ndarray, bank: np.ndarray, used: int, lanes: np.ndarray, result: np.ndarray
 ) -> int:
-    """Put each lane with its like among the `used` slots of the bank, or else in a free one. Returns the slots used."""
-    left = load(piece, shape.alive) > 0.0
-    for turn in range(2 * used):
+    """Put each lane with its like among the `used` slots of the bank, or else in a free one. Returns the slots used.
+
+    In a full bank, a piece joins one with the same label of the law and on the same side, whatever its history.
+    """
+    left, key, large = load(piece, shape.alive) > 0.0, load(piece, shape.key), load(result, STAMP) == 0.0
+    for turn in range((3 if used == MAX_PIECES else 2) * used):
         start = turn % used * shape.rows
-        taken = load(bank, start + shape.alive) > 0.0
-        fits = left & (taken & (load(bank, start + shape.key) == load(piece, shape.key)) if turn < used else ~taken)
+        taken, other = load(bank, start + shape.alive) > 0.0, load(bank, start + shape.key)
+        if turn < 2 * used:
+            fits = left & (taken & (other == key) if turn < used else ~taken)
+        else:
+            labels = (key - other) / 128.0
+            fits = left & large & (floor(labels) == labels) & (floor(key / _SIDES) == floor(other / _SIDES))
         if some(fits):
             store(lanes, 0, where(fits, 1.0, 0.0))
             z.merge(shape, piece, lanes, bank, start)
@@ -247,7 +245,9 @@ def _branch(
         z.copy(piece, 0, part, 0, shape.rows)
         store(part, shape.alive, where(alive, 1.0, 0.0))
         for j in range(stage.guards.shape[1]):
-            if stage.guards[branch, j] and some(alive & (load(work, row(tape, stage.guards[branch, j]) + LOW) < 1.0)):
+            unsure = alive & (load(work, row(tape, stage.guards[branch, j]) + LOW) < 1.0)
+            if stage.guards[branch, j] and some(unsure):
+                _mark(result, CUT, unsure)
                 cut = _guard(shape, tape, work, stage.guards[branch, j], part, lanes)
         for index in range(len(stage.targets)):
             varies |= tape.code[tape.roots[stage.values[branch, index]], OP] != CONST
@@ -363,7 +363,7 @@ def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, resul
 
 
 @kernel
-def _push(
+def push_boxes(
     shape: Layout, law: _Stage, field: Tape, jump: _Stage, tests: Tape, h: float, substeps: int, samples: int,
     fine: np.ndarray, low: np.ndarray, high: np.ndarray, ends: np.ndarray,
 ) -> np.ndarray:  # fmt: skip

@@ -1,6 +1,6 @@
 """Cut the region into cells until each has the action it needs, and on for a while, so that more are allowed."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 
@@ -10,6 +10,7 @@ from safeagent.certificate import Cells
 from safeagent.certificate.evidence import single_above
 from safeagent.check.cells import offered
 from safeagent.model import graph as g
+from safeagent.model.core import Variable
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.lanes import LANES
 from safeagent.prove import survey
@@ -25,8 +26,11 @@ _PATIENT = 1500.0 * MILLISECOND  # After this much work, delta gives way.
 _MOST_OPTIONAL = 2**16
 
 
+@dataclass(eq=False)
 class Blurred(Exception):
-    """Single states are neither proved nor refuted, so smaller cells cannot help."""
+    """Single states are neither proved nor refuted, so smaller cells cannot help. `setting` may, if there is one."""
+
+    setting: Setting | None
 
 
 def _coarse(values: np.ndarray) -> np.ndarray:
@@ -73,6 +77,12 @@ class CellSearch:
             self._level()
         self.effort.stuck.pop()
         return not len(self.frontier)
+
+    def calmed(self, disturbances: tuple[Variable, ...]) -> "CellSearch":
+        """This search, to go on under smaller disturbances. What it has proved holds for those too."""
+        self.setting, self.spent = replace(self.setting, disturbances=disturbances), 0.0
+        self.judge, self.seen, self._zoomed = Judge(self.setting), np.inf, np.inf
+        return self
 
     def _descends(self, rows: Rows) -> np.ndarray:
         delta = self.setting.delta
@@ -146,22 +156,17 @@ class CellSearch:
         if setting.delta is not None:
             self.seen = min(self.seen, drop[~failing].min(initial=np.inf))
             target = min(0.6 * self.seen, float(setting.delta))
-            if self.spent > self._relaxed and (survey.needed_drop(setting, rows)[open_] > 0).mean() > 0.05:
-                target, self._relaxed = (
-                    target / (2 if self.spent < 2 * _PATIENT else 4),
-                    2 * self.spent,
-                )  # A smaller delta is better than none.
+            slow = self.spent > self._relaxed and rows.work.sum() > self.spent / 6
+            if slow and (survey.needed_drop(setting, rows)[open_] > 0).mean() > 0.05:
+                target /= 2 if self.spent < 2 * _PATIENT else 4  # A smaller delta is better than none.
+                self._relaxed = 2 * self.spent
             if target < setting.delta and setting.delta > setting.task.min_drop:
                 self._change(delta=survey.short_delta(target, setting))
-        sharp = (
-            self.judge(points, points) if any(s.sensor for s in setting.core.states) and setting.shards < 4 else None
-        )
-        if (
-            sharp is not None
-            and (drop < survey.needed_drop(setting, sharp) / 8)[sharp.needed].sum() > len(points) / 4
-            and survey.finer(setting)
-        ):
-            raise Blurred
+        if any(s.sensor for s in setting.core.states) and setting.shards < 4:
+            sharp = self.judge(points, points)
+            dull = (drop < survey.needed_drop(setting, sharp) / 8)[sharp.needed].sum() > len(points) / 4
+            if dull and (options := survey.refinements(setting)) and options[0].shards > setting.shards:
+                raise Blurred(options[0])
         if not failing.any():
             self._strikes = 0
         elif self.shrink:
@@ -173,8 +178,11 @@ class CellSearch:
             self._strikes += 1
             if setting.one_step or self._strikes.bit_count() == 1:
                 survey.refute(self.judge, points[failing], self.certain, 4 if setting.one_step else 1)
-            if self._strikes >= 8 and failing.mean() > 0.5:
-                raise Blurred
+            hopeless = self._strikes >= 8 and failing.mean() > 0.5
+            if hopeless or self._strikes == 4:
+                better = survey.finer(self.setting, points[failing], self.effort.check_time)
+                if better is not None or hopeless:
+                    raise Blurred(better)
 
     def _measure(self, points: np.ndarray) -> tuple[Rows, np.ndarray]:
         found = self.judge.of_cells(points, points)

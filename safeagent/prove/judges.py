@@ -222,7 +222,8 @@ class Judge:
                 rows.most[chosen, a], np.fmin(-found.deepest + room + abs(found.deepest) / 16, np.inf)
             )
             ended = found.admissible & ~found.touched
-            rows.doomed[chosen, a] |= (found.doomed & ~found.touched) | (ended & (found.after_low > c))
+            alike = found.whole | (low[chosen] == high[chosen]).all(1)
+            rows.doomed[chosen, a] |= (found.doomed & alike & ~found.touched) | (ended & (found.after_low > c))
             rows.best[chosen, a] = np.minimum(rows.best[chosen, a], np.where(ended, -found.change_low, np.inf))
             rows.work[chosen] += found.work / len(chosen)
             rows.blame[chosen] = (high - low)[chosen] * self._gains

@@ -14,7 +14,7 @@ from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.model.program import bounded_noise
 from safeagent.prove import rewrite, sampling, survey
-from safeagent.prove.cells import CellSearch
+from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort, Method, Stopped
 from safeagent.prove.extremes import Summit, decimal_above, value_at
 from safeagent.prove.judges import Judge, Setting
@@ -49,7 +49,7 @@ def largest_level(
         search = _TaskLevel(formulation, effort) if formulation.core.tasks else _ClaimLevel(formulation)
         try:
             failure = search.lowest_failure()
-        except (Stopped, KeyboardInterrupt, Undecided):
+        except (Stopped, KeyboardInterrupt, Undecided, Blurred):
             failure = search.summit_value()
         margin = _MARGIN
         for _ in range(_TRIES):

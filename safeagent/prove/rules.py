@@ -23,10 +23,10 @@ from safeagent.prove.survey import short_delta
 
 
 def change_under(setting: Setting, a: int) -> g.Expr:
-    """The change in L over one step, or over one action if its present rate were kept up."""
+    """The change in L over one action, if its present rate were kept up."""
     core, task = setting.core, setting.task
     if core.time == "step":
-        return o.change_of(core, task, core.actions[a])
+        return core.samples * o.change_of(core, task, core.actions[a])
     loop = core.closed(core.actions[a], core.dynamics)
     return core.duration * derivative(task.lyapunov or g.ZERO, dict(zip(core.symbols, loop, strict=True)))
 
@@ -54,7 +54,7 @@ class Rules:
     def _decide(self, ob: Obligation, work: float) -> Proof | Counterexample | None:
         if ob not in self._attempts:
             self._attempts[ob] = Attempt(ob, self.effort)
-        return self._attempts[ob].decide(work)
+        return self._attempts[ob].decide(min(work, self.effort.patience))
 
     def _least_drop(self, a: int) -> float:
         setting = self.setting
@@ -65,10 +65,12 @@ class Rules:
                 core.actions[a].when,
                 g.negate(core.at(o.successor(core, core.actions[a]), [task.goal or g.FALSE])[0]),
             ]
-        summit = Summit((*core.states, *setting.disturbances), given, change_under(setting, a))
+        variables = (*core.states, *setting.disturbances)
+        summit = Summit(variables, given, change_under(setting, a))
         if len(self._points):
             lowest = self._points[np.argmin(present_drops(setting, self._points)[:, a])]
-            summit.offer(np.concatenate([lowest, sampling.corners(setting.disturbances, 1)[-1]]), climb=True)
+            values = np.concatenate([lowest, sampling.corners(setting.disturbances, 1)[-1]])
+            summit.offer([x for v, x in zip(variables, values, strict=True) if v in summit.set.variables], climb=True)
         return 1.0 if summit.value is None else -float(summit.value)
 
     def _prove(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | str:

@@ -1,5 +1,6 @@
 """What the actions do from single states: a first guess at delta, estimates to report, and counterexamples."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -17,6 +18,7 @@ from safeagent.prove.outcomes import Refutation
 from safeagent.prove.pointwise import exact_point
 
 _MOST_SUBSTEPS = 4096
+_MOST_PARTS = 256
 
 
 def drops(setting: Setting, rows: Rows) -> np.ndarray:
@@ -117,6 +119,8 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
         *likely[np.argsort(found[0].value[likely], kind="stable")],
         *np.flatnonzero(sunk(unsure) & ~sunk(hopeless))[: 8 * setting.one_step],
     ]
+    if task.decay is not None and not setting.one_step:  # The rows know nothing of a rate of decay.
+        order = list(range(len(points)))
     for index in order[:tries]:
         state = points[index] if setting.axes is None else np.linalg.solve(setting.axes, points[index])
         point = exact_point(core.states, state)
@@ -147,20 +151,36 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
                 )
 
 
-def finer(setting: Setting) -> Setting | None:
-    """A setting that blurs single states less. None if there is none."""
-    cut = [
-        w.box[0] < w.box[1] and np.isfinite(w.box).all() and (setting.one_step or w.constant)
-        for w in setting.disturbances
-    ]
-    parts = tuple(2 * n if can else n for n, can in zip(setting.parts or [1] * len(cut), cut, strict=True))
-    if np.prod(parts) > 256:
-        parts = setting.parts
-    substeps = setting.substeps if setting.core.time == "step" else min(4 * setting.substeps, _MOST_SUBSTEPS)
-    if substeps * setting.core.samples > 20_000:
-        substeps = setting.substeps
-    measured = sum(state.sensor > 0 for state in setting.core.states)
+def refinements(setting: Setting) -> list[Setting]:
+    """The next finer setting in each respect that has one: shards, the parts of each disturbance, and steps."""
+    core, found = setting.core, []
+    measured = sum(state.sensor > 0 for state in core.states)
     if measured and (2 * setting.shards) ** measured <= 64:
-        return replace(setting, shards=2 * setting.shards)
-    changed = substeps > setting.substeps or np.prod(parts) > np.prod(setting.parts)
-    return replace(setting, parts=parts, substeps=substeps) if changed else None
+        found.append(replace(setting, shards=2 * setting.shards))
+    parts = setting.parts or (1,) * len(setting.disturbances)
+    for k, w in enumerate(setting.disturbances if 2 * np.prod(parts) <= _MOST_PARTS else ()):
+        if w.box[0] < w.box[1] and np.isfinite(w.box).all() and (setting.one_step or w.constant):
+            found.append(replace(setting, parts=(*parts[:k], 2 * parts[k], *parts[k + 1 :])))
+    if core.time != "step" and 2 * setting.substeps <= min(_MOST_SUBSTEPS, 20_000 // core.samples):
+        found.append(replace(setting, substeps=2 * setting.substeps))
+    return found
+
+
+def finer(setting: Setting, points: np.ndarray, check_time: Callable[[], None]) -> Setting | None:
+    """A setting under which more of these single states get their action. None if refining does not help."""
+
+    def merit(option: Setting) -> tuple[int, float]:
+        """How many work, and how sharply the others are seen."""
+        check_time()
+        rows = Judge(option).of_cells(points, points)
+        blur = np.minimum(np.nan_to_num(rows.most - rows.least, nan=0, neginf=0), 1e30)[rows.keeps]
+        works = needed_drop(option, rows) >= float(option.delta or 1)
+        return int(works.sum()), float(rows.keeps.sum() - blur.sum() / (1 + blur.sum()))
+
+    best, most, idle = None, merit(setting)[0], 0
+    while idle < 4 and most < 0.75 * len(points) and (options := refinements(setting)):
+        merits = [merit(option) for option in options]
+        setting, idle = options[merits.index(max(merits))], idle + 1
+        if max(merits)[0] > most:
+            best, most, idle = setting, max(merits)[0], 0
+    return best

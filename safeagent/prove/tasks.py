@@ -19,7 +19,7 @@ from safeagent.prove import rewrite, sampling, survey
 from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.extremes import decimal_above, upper_bound
-from safeagent.prove.judges import Judge, Setting
+from safeagent.prove.judges import Judge, Rows, Setting
 from safeagent.prove.outcomes import TIGHT, TOO_NOISY, Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 from safeagent.prove.rules import Rules, present_drops
@@ -61,6 +61,7 @@ class TaskProver:
         self._aside = replace(effort, method="auto")
         self._sides: dict[Obligation, Proof] = {}
         self._attempts: dict[Obligation, Attempt] = {}
+        self._search: CellSearch | None = None
         if self.starts and all(is_empty(Obligation(s.ranges, (s.condition,), g.FALSE), effort) for s in self.starts):
             what = "no state is safe" if task.starts is None else "no state in range satisfies it"
             raise ModelError(f"task.start: there is no start, since {what}. Check the conditions and the ranges.")
@@ -150,13 +151,12 @@ class TaskProver:
     def _actions(self, setting: Setting, patience: float) -> TaskProof:
         core, task, method = self.core, self.task, self.effort.method
         points = survey.Survey(setting, 512 if setting.one_step else 96)
-        everything, bounded = range(len(core.actions)), all(np.isfinite(s.box).all() for s in core.states)
+        bounded = all(np.isfinite(s.box).all() for s in core.states)
         rules = Rules(setting, self.effort, points.points, self._attempts)
         by_cells = can_integrate(core) and method not in ("algebra", "z3") and (setting.one_step or task.decay is None)
-        by_rules = (setting.one_step or core.time == "continuous") and method != "flow"
         rules_first = core.time == "continuous" or len(core.states) > 4 or not bounded or task.decay is not None
-        if by_rules and (rules_first or not by_cells):
-            if rules.attempt(everything, (500 if by_cells else 20_000) * MILLISECOND):
+        if method != "flow" and (rules_first or not by_cells):
+            if rules.attempt(range(len(core.actions)), (500 if by_cells else 20_000) * MILLISECOND):
                 return self._with_rules(rules, points, by_cells)
             self._estimate(points, replace(setting, delta=task.min_drop), present_drops(setting, points.points))
             if core.noises and core.time == "continuous" and len(core.states) > 4:
@@ -166,50 +166,56 @@ class TaskProver:
                 "No pointwise rule proves it, and cells are not available for this model or this method.",
                 "Under continuous feedback, leave out [reset]. Otherwise let the method be chosen for you.",
             )
-        setting = replace(setting, delta=task.min_drop if task.goal else None)
-        setting = survey.with_fine_steps(setting, points.points)
-        judge = Judge(setting)
-        suspects = [
-            [float(x) for x in completed(core.states, point).values()][: len(core.states)] for point in rules.suspects
-        ]
-        tried = np.vstack([points.points, np.reshape(suspects, (-1, len(core.states)))])
-        rows = judge(tried, tried)
-        works = survey.drops(setting, rows)[: len(points.points)]
+        setting, rows = self._from_single_states(setting, points, rules)
+        if not by_cells:
+            raise Undecided("The rate of decay was not shown.", "It is proved only for maps and continuous feedback.")
+        return self._by_cells(setting, points, rows, rules, patience)
+
+    def _from_single_states(self, setting: Setting, points: survey.Survey, rules: Rules) -> tuple[Setting, Rows]:
+        """The setting for the cells, and the rows of the sampled states. Raises if the task fails at one of those."""
+        core, task, sampled = self.core, self.task, len(points.points)
+        setting = survey.with_fine_steps(replace(setting, delta=task.min_drop if task.goal else None), points.points)
+        suspects = [[completed(core.states, point)[x] for x in core.symbols] for point in rules.suspects]
+        tried = np.vstack([points.points, np.array(suspects, float).reshape(-1, len(core.states))])
+        rows = (judge := Judge(setting))(tried, tried)
+        works = survey.drops(setting, rows)[:sampled]
         if task.goal is not None:
             setting = replace(setting, delta=survey.first_delta(setting, rows))
         self._estimate(points, setting, works)
         self._estimate_level(setting)
         failing = survey.needed_drop(setting, rows) < float(task.min_drop)
-        if task.decay is not None and not setting.one_step:
-            failing[len(points.points) :] = True
+        failing[sampled:] |= task.decay is not None and not setting.one_step
         if failing.any() and core.noises:
             raise Undecided(*TOO_NOISY)
         if failing.any():
             survey.refute(judge, tried[failing][::-1], self.certain, 3)
-        if not by_cells:
-            raise Undecided(
-                "The rate of decay was not shown.", "It is proved only for one-step maps and continuous feedback."
-            )
-        if setting.one_step and task.lyapunov is not None:
-            axes = rewrite.own_axes([task.lyapunov], core.states, points.points[: points.uniform])
+        return setting, rows
+
+    def _by_cells(
+        self, setting: Setting, points: survey.Survey, rows: Rows, rules: Rules, patience: float
+    ) -> TaskProof:
+        """If the cells take long or get stuck, the rules have a turn."""
+        core, works = self.core, survey.drops(setting, rows)
+        promising = np.flatnonzero((~rows.offered | (works > 0)).all(0)).tolist()
+        if setting.one_step and self.task.lyapunov is not None:
+            axes = rewrite.own_axes([self.task.lyapunov], core.states, points.points[: points.uniform])
             setting = replace(setting, axes=axes)
-        promising = [a for a in everything if (~rows.offered[:, a] | (survey.drops(setting, rows)[:, a] > 0)).all()]
-        search, trouble = CellSearch(setting, self.certain, self.effort), None
+        if core.noises and self._search is not None and not self._search.frontier.jammed:
+            search = self._search.calmed(setting.disturbances)
+        else:
+            search = CellSearch(setting, self.certain, self.effort)
         for work in (min(1000 * MILLISECOND, patience), patience):
+            trouble = None
             try:
-                search = self._advanced(search, work) if trouble is None else search
-                if not len(search.frontier):
+                if not len((search := self._advanced(search, work)).frontier):
                     cells, delta = search.finish()
-                    self._estimate(points, replace(setting, delta=delta), works)
+                    self._estimate(points, replace(setting, delta=delta), works[: len(points.points)])
                     return self._proof(replace(search.setting, delta=delta), cells, {})
             except Undecided as error:
                 trouble = error
-            if (
-                by_rules
-                and (trouble or work < patience)
-                and rules.attempt(promising, (20_000 if trouble else 1000) * MILLISECOND)
-            ):
-                return self._with_rules(rules, points, by_cells)
+            turn = self.effort.method != "flow" and (trouble or work < patience)
+            if turn and rules.attempt(promising, (20_000 if trouble else 1000) * MILLISECOND):
+                return self._with_rules(rules, points, True)
             if trouble:
                 raise trouble
         raise Undecided("The cells did not settle it within the work allowed.", TIGHT, search.undecided())
@@ -217,13 +223,14 @@ class TaskProver:
     def _advanced(self, search: CellSearch, work: float) -> CellSearch:
         while True:
             try:
+                self._search = search
                 search.advance(work)
                 return search
-            except Blurred:
-                if (setting := survey.finer(search.setting)) is None:
+            except Blurred as blurred:
+                if blurred.setting is None:
                     reason = "From some single states no action could be shown to work, nor to fail."
                     raise Undecided(reason, TIGHT, search.undecided()) from None
-                search = CellSearch(setting, self.certain, self.effort)
+                search = CellSearch(blurred.setting, self.certain, self.effort)
 
     def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> TaskProof:
         """The rules suffice. Cells can still allow the other actions, where there are few enough dimensions."""

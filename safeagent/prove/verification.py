@@ -80,7 +80,8 @@ def decide(formulation: Formulation, effort: Effort, tasks: TaskMethod | None = 
         return {"formulation": formulation, "seconds": time.perf_counter() - began, **vars(findings)}
 
     try:
-        return Proved(certificate=_certificate(formulation, effort, findings, tasks or _tasks), **common())
+        with _interruptible():
+            return Proved(certificate=_certificate(formulation, effort, findings, tasks or _tasks), **common())
     except Refutation as found:
         values = {x.data[0]: value for x, value in completed(core.states, found.point).items()}
         return Refuted(
@@ -98,6 +99,18 @@ def decide(formulation: Formulation, effort: Effort, tasks: TaskMethod | None = 
             undecided=region,
             **common(),
         )
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C, while a kernel is building its result, comes out of numba as the cause of a SystemError."""
+    try:
+        yield
+    except SystemError as error:
+        cause = error.__cause__
+        while isinstance(cause, SystemError):
+            cause = cause.__cause__
+        raise (cause if isinstance(cause, KeyboardInterrupt) else error) from None
 
 
 def _certificate(formulation: Formulation, effort: Effort, findings: Findings, prove: TaskMethod) -> Certificate:
