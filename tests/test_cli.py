@@ -1,11 +1,17 @@
 """`verify`, `check` and `demo`, as typed."""
 
+import ast
+import inspect
+import io
 import json
+import sys
 from fractions import Fraction
+from importlib import import_module
 
 import pytest
 
-from safeagent.cli import run
+import safeagent as sa
+from safeagent.cli import main, run
 from tests.conftest import CASES
 
 
@@ -62,12 +68,46 @@ def test_a_refutation_leaves_no_older_certificate_passing(call):
         (["verify", "pd.toml", "--jobs", "0"], "must be positive"),
         (["verify", "pd.toml", "--out", "pd.toml"], "would overwrite"),
         (["verify", "pd.toml", "--out", "pd.toml/cert"], "cannot write"),
+        (["verify", "pd.toml", "--report", "."], "it is a folder"),
+        (["verify", "pd.toml", "--out", "a", "--report", "./a"], "would overwrite"),
+        (["verify", "pd.toml", "--memory", "nan"], "--memory nan"),
+        (["verify", "pd.toml", "--set", "gain=1,5"], "decimals with a point"),
+        (["verify", "pd.toml", "--set", "gain=1", "other=2"], "repeat an option"),
+        (["verify", "."], "cannot read it"),
+        (["verify", "pd.cert"], "safeagent check"),
+        (["train", "pd.toml", "--save", "pd.toml"], "would overwrite"),
+        (["train", "pd.toml", "--certificate", "a", "--csv", "a"], "would overwrite"),
+        (["search", "pd.toml", "--start", "plan.json", "--out", "plan.json"], "would overwrite"),
+        (["simulate", "--action", "pd", "pd.toml"], "Put the file first"),
         (["check", "pd.toml"], "not a certificate"),
     ],
 )
 def test_bad_input_exits_2_with_its_cause(call, arguments, message):
     code, result = call(*arguments)
     assert code == 2 and message in result["error"]
+
+
+def test_a_crash_does_not_exit_as_a_refutation_does(monkeypatch, capsys):
+    monkeypatch.setattr("safeagent.loading.load", lambda *_: 1 / 0)
+    monkeypatch.setattr(sys, "argv", ["safeagent", "verify", "any.toml", "--json"])
+    with pytest.raises(SystemExit, match="4"):
+        main()
+    assert "ZeroDivisionError" in json.loads(capsys.readouterr().out)["error"]
+
+
+def test_a_name_that_the_console_cannot_show_is_escaped(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    monkeypatch.setattr(sys, "argv", ["safeagent", "init", str(tmp_path / "θ.toml")])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert rb"\u03b8.toml" in console.buffer.getvalue()
+
+
+def test_type_checkers_see_every_name_that_python_does():
+    imports = [node for node in ast.walk(ast.parse(inspect.getsource(sa))) if isinstance(node, ast.ImportFrom)]
+    stated = {name.asname: node.module for node in imports for name in node.names if name.asname}
+    assert sorted(stated) == sa.__all__
+    assert all(getattr(import_module(module), name) is getattr(sa, name) for name, module in stated.items())
 
 
 def test_the_demo_tells_its_story(capsys, tmp_path):

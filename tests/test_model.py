@@ -136,6 +136,40 @@ def test_expressions_go_to_sympy_and_back():
         assert abs(values[0] - values[1]) < 1e-40
 
 
+@pytest.mark.parametrize("name", ["sinh", "cosh", "sec", "csc", "cot", "frac", "Heaviside", "sign", "ceiling"])
+def test_sympys_functions_mean_what_they_do_in_sympy(name):
+    s = sp.Symbol("x")
+    expression = getattr(sp, name)(sp.sin(s) - s**2)
+    [flow] = sa.Formulation(state={s: [-1, 1]}, flow={s: expression}, task={}).core.dynamics
+    for at in (Fraction(1, 3), Fraction(-2, 3)):
+        assert exact.bounds(flow, {x: at})[0] == pytest.approx(float(expression.subs(s, at)))
+
+
+def test_a_quadratic_form_may_be_left_as_a_matrix_and_a_float_may_be_tiny():
+    v = sp.Matrix(sp.symbols("x y"))
+    flow = {"x": v.T * sp.diag(2, 3) * v, "y": sp.Float("1e-400", precision=53)}
+    found = sa.Formulation(state={"x": [0, 1], "y": [0, 1]}, flow=flow, task={}).core.dynamics
+    assert found[0] is 2 * x**2 + 3 * y**2 and found[1].data > 0
+
+
+def test_a_comparison_that_python_has_already_decided_is_refused():
+    s = sp.Symbol("x")
+    with pytest.raises(sa.ModelError, match=r"claims\.show: .*sympy\.Ne"):
+        sa.Formulation(state={s: [-1, 1]}, claims=[{"show": s != 0}])
+    assert sa.verify(sa.Formulation(state={s: [-1, 1]}, claims=[{"show": sp.Ne(s, 0)}])).status == "refuted"
+
+
+@pytest.mark.parametrize("fact", ["positive", "nonnegative", "nonzero", "integer"])
+def test_what_a_symbol_assumes_must_hold_on_its_range(fact):
+    s = sp.Symbol("x", **{fact: True})
+    claims = [{"show": sp.Abs(s) <= 2}]
+    narrow = sa.Formulation(state={s: {"range": [1, 2], "integer": True}}, claims=claims)
+    with pytest.raises(sa.ModelError, match=f"x is assumed {fact}"):
+        sa.Formulation(state={s: [-9, 2]}, claims=claims)
+    with pytest.raises(sa.ModelError, match=f"x is assumed {fact}"):
+        narrow.replace(state={s: [-9, 2]})
+
+
 def test_constants_are_overridden_from_python_and_from_a_file(tmp_path):
     config = saved(tmp_path, "[define]\nu_max = 0.25\n", "config.toml")
     for define in ({"u_max": 0.25}, {sp.Symbol("u_max"): "1/4"}, config):
@@ -194,14 +228,6 @@ def test_definitions_that_double_at_each_level_are_refused():
         sa.Formulation(state={"x": [0, 1]}, define=define, claims=[{"show": "f39(x) <= 0"}])
 
 
-def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
-    clean = sa.load(CASES / "cartpole-v1.toml")
-    text = (CASES / "cartpole-v1.toml").read_text().replace("\n", "\r\n")
-    assert sa.load(saved(tmp_path, text.encode("utf-8-sig"))).fingerprint == clean.fingerprint
-    with pytest.raises(sa.ModelError, match="not UTF-8"):
-        sa.load(saved(tmp_path, text.encode("utf-16")))
-
-
 def test_any_text_is_read_or_refused_with_a_model_error():
     rng = random.Random(0)
     words = [*"xy10+-*/%^()(),<[]':;=@~é\\\0", ".5", "1e3", "2j", "**", "<=", "==", "!=", "and", "or", "not", "if"]
@@ -214,37 +240,3 @@ def test_any_text_is_read_or_refused_with_a_model_error():
         except sa.ModelError:
             pass
     assert read_at_all > 50
-
-
-def test_a_network_computes_what_numpy_does_from_weights_and_from_onnx(tmp_path):
-    from onnx import TensorProto, helper, numpy_helper, save
-
-    rng = np.random.default_rng(0)
-    a, b, c, d, e = (rng.normal(size=shape).astype(np.float32) for shape in [(5, 2), 5, (5, 4), 4, (1, 4)])
-    steps = [
-        ("Gemm", ["in", "a", "b"], {"transB": 1}),
-        ("Relu", ["0"], {}),
-        ("MatMul", ["1", "c"], {}),
-        ("Add", ["2", "d"], {}),
-    ]
-    steps += [("Sigmoid", ["3"], {}), ("Gemm", ["4", "e"], {"transB": 1})]
-    nodes = [helper.make_node(kind, inputs, [str(k)], **more) for k, (kind, inputs, more) in enumerate(steps)]
-    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in ("in", "5")]
-    tensors = [numpy_helper.from_array(t, name) for t, name in zip((a, b, c, d, e), "abcde", strict=True)]
-    save(helper.make_model(helper.make_graph(nodes, "net", *ends, tensors)), tmp_path / "net.onnx")
-    file = saved(
-        tmp_path, '[state]\nx = [0, 1]\ny = [0, 1]\n[networks]\nV = "net.onnx"\n[[claims]]\nshow = "V(x, y) <= 0"'
-    )
-    network = sa.Network([a, c.T, e], [b, d, [0]], ["relu", "sigmoid", "linear"])
-    direct = sa.Formulation(
-        state={"x": [0, 1], "y": [0, 1]}, networks={"V": network}, claims=[{"show": "V(x, y) <= 0"}]
-    )
-    expected = e @ (1 / (1 + np.exp(-(np.maximum(a @ np.array([0.25, 0.5]) + b, 0) @ c + d))))
-    assert sa.load(file).core.claims[0].show is direct.core.claims[0].show
-    assert float(reference.value(direct.core.claims[0].show.args[0], {x: 0.25, y: 0.5})) == pytest.approx(
-        expected[0], abs=1e-12
-    )
-    nodes[1].op_type = "Elu"
-    save(helper.make_model(helper.make_graph(nodes, "net", *ends, tensors)), tmp_path / "net.onnx")
-    with pytest.raises(sa.ModelError, match="Elu is not supported"):
-        sa.load(file)

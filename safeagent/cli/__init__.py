@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, MissingArgumentError, UnusedCliTokensError
 
 from safeagent.cli.common import BAD_INPUT, CRASHED, INTERRUPTED, fail, require_usable
 
@@ -21,6 +21,10 @@ COMMANDS = {
     "search": "Find the cheapest plan.",
     "train": "Learn behind the shield.",
     "export": "Write a certificate's shield as C, or its obligations as SMT-LIB.",
+}
+_ADVICE: dict[type, str] = {
+    MissingArgumentError: "Put the file first, and a value after each option.",
+    UnusedCliTokensError: "Give one file, and repeat an option for each of its values.",
 }
 
 
@@ -37,9 +41,12 @@ def run(arguments: Sequence[str]) -> int:
         given.apply_defaults()
         require_usable(given.arguments)
         return int(command(*given.args, **given.kwargs) or 0)
-    except (ModelError, InvalidCertificate, CycloptsError) as error:
+    except (ModelError, InvalidCertificate) as error:
         fail(str(error), "--json" in arguments)
-        return BAD_INPUT
+    except CycloptsError as error:
+        advice = _ADVICE.get(type(error), "See --help.")
+        fail(f"{error} {advice}", "--json" in arguments)
+    return BAD_INPUT
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """`safeagent simulate`, and the options that `safeagent search` shares with it."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,7 +44,7 @@ def read_start(items: list[str] | None) -> tuple[dict[str, Any], dict[str, Any]]
     if len(items) != 1 or ("=" in items[0] and not items[0].lower().endswith(".json")):
         return assignments("--start", [pair for item in items for pair in _pairs(item)]), {}
     with located(f"--start {items[0]}"):
-        if not Path(items[0]).suffix and not Path(items[0]).exists():
+        if not Path(items[0]).suffix and not os.path.exists(items[0]):
             raise ModelError("write it as name=value, or name a JSON file.")
         text = read_text(items[0], _MAX_FILE)
         try:

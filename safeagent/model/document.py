@@ -14,7 +14,7 @@ _MAX_FAULTS = 20
 _CAUSES = {
     "missing": "this key is required",
     "too_short": "this table needs an entry",
-    "model_type": "expected a table, or [low, high] where a range is meant",
+    "model_type": "expected a table such as { u = 0 }, or [low, high] where a range is meant",
     "dict_type": "expected a table of name = value lines, under a heading in single brackets",
     "list_type": "expected a list. Head each claim with [[claims]], in double brackets",
     "string_type": "expected text in quotes",
@@ -25,8 +25,8 @@ def as_text(value: Any) -> str:
     """A number or an expression as the text of an expression. A float stands for its shortest decimal."""
     if isinstance(value, str | Decimal | Fraction | Integral | float) or hasattr(value, "is_integer"):
         return str(value).replace("Infinity", "inf") if isinstance(value, Decimal) else str(value)
-    joined = ". Join several conditions with `and` or `or`" if isinstance(value, list) else ""
-    raise ValueError(f"expected a number, or an expression in quotes{joined}")
+    advice = ", not a list. Join conditions with `and` or `or`; give each component a name" * isinstance(value, list)
+    raise ValueError(f"expected a number, or an expression in quotes{advice}")
 
 
 Text = Annotated[str, BeforeValidator(as_text)]
@@ -34,12 +34,17 @@ Pair = tuple[Text, Text]
 
 
 def _as_range(value: Any) -> Any:
-    if isinstance(value, list | tuple) and len(value) != 2:
-        raise ValueError(f"a range is [low, high], with a point for decimals, and this has {len(value)} entries")
-    return value if isinstance(value, list | tuple) else (value, value)
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("a range is [low, high]: two entries, with a point for decimals")
+    return value
+
+
+def _as_point_or_range(value: Any) -> Any:
+    return _as_range(value) if isinstance(value, list | tuple) else (value, value)
 
 
 Span = Annotated[Pair, BeforeValidator(_as_range)]
+Place = Annotated[Pair, BeforeValidator(_as_point_or_range)]
 
 
 class Table(BaseModel):
@@ -94,6 +99,8 @@ def _as_starts(value: Any) -> Any:
 
 
 def _as_start(value: Any) -> Any:
+    if not isinstance(value, dict | str | bool):
+        raise ValueError("name the states, as in { x = 1, y = [0, 2] }, or give a condition")
     return value if isinstance(value, dict) else {"": value}  # A predicate goes under the empty name.
 
 
@@ -103,7 +110,7 @@ class Task(Table):
     goal: Text | None = None
     safe: Text | None = None
     start: (
-        Annotated[list[Annotated[dict[str, Span], BeforeValidator(_as_start)]], BeforeValidator(_as_starts)] | None
+        Annotated[list[Annotated[dict[str, Place], BeforeValidator(_as_start)]], BeforeValidator(_as_starts)] | None
     ) = None
     level: Text | None = None
     require: Literal["some", "all"] = "some"

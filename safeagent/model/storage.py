@@ -22,12 +22,15 @@ _TOML_ADVICE = {
     r"[\xa0\u2000-\u200f\u202f\ufeff]": "Retype this line: it has an invisible character that is not a plain space.",
     r"^```": "Remove this line.",
     r"[“”„‘’]": 'Use straight quotes ("), not curly ones.',
-    r"^\s*(?://|;|%)": "Begin a comment with #.",
+    r"\\": "Write a path with forward slashes.",
+    r"^\s*(?://|;|%)|\s//\s*[A-Za-z]": "Begin a comment with #.",
+    r"=\s*\(": "Write a range in square brackets, and an expression in quotes.",
     r"^[^=\"']*(?:[^\x00-\x7f]|\()[^=]*=": 'Put a key in quotes unless it is a plain ASCII name: "θ" or "f(x)".',
-    r"=\s*-?\d+,\d+\s*(?:#|$)": "Write decimals with a point: 0.5.",
-    r"[=\[,]\s*-?\.\d|\d\.\s*(?:[,\]}#]|$)": "Write a digit on both sides of the point: 0.5, 1.0.",
+    r"=\s*-?\d+,\d+$": "Write decimals with a point: 0.5.",
+    r"[=\[,]\s*-?\.\d|\d\.\s*(?:[,\]}]|$)": "Write a digit on both sides of the point: 0.5, 1.0.",
     r"=\s*(?:True|False)\b": "Write true and false in lower case.",
     r"^[^\"']*\"[^\"]*$": 'Close the quotes, or use three (""") around an expression of several lines.',
+    r"^\w+'": "Under [flow], the key is the state itself, with no prime.",
     r"^[^=\"']*:|\{[^=]*:": "Write key = value.",
     r"^[^=,]*$": "Each line is a [table], a key = value, or a # comment.",
     r"": 'Anything but a plain number needs quotes, as in x = "2 * y" or ["-pi", "pi"].',
@@ -65,11 +68,12 @@ def read_toml(path: str | Path) -> dict[str, Any]:
     try:
         return tomli.loads(text, parse_float=Decimal)
     except tomli.TOMLDecodeError as error:
-        line = text.split("\n", error.lineno)[error.lineno - 1].strip(" \t\r")
+        line = text.split("\n", error.lineno)[error.lineno - 1].removesuffix("\r")
+        line = (line[: error.colno] + line[error.colno :].partition("#")[0]).strip(" \t")
         advice = next(sentence for pattern, sentence in _TOML_ADVICE.items() if re.search(pattern, line[:200]))
         if error.msg.startswith("Cannot"):
             advice = "Give each key and each table once, and head each claim with [[claims]]."
-        elif error.msg.startswith("Unclosed") and not line.endswith(("]", "}")):
+        elif error.msg.startswith("Unclosed") and not re.search(r"\d\.(?!\d)", line):
             advice = "Close each bracket, put commas between the entries, and put expressions in quotes."
         raise ModelError(f"not valid TOML: {error}, in {line[:100]!r}. {advice}") from None
     except (ValueError, ArithmeticError, RecursionError):

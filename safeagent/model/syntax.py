@@ -31,8 +31,10 @@ _ROW = re.compile(rf"(?:(?P<function>{_NAME})\()?(?P<sum>{_SUM})(?(function)\))"
 _ROW_TERM = re.compile(rf"([ +-]*){_PRODUCT}", re.ASCII)
 
 _ADVICE = {
-    r"&|∧": "Write `and` between conditions.",
-    r"\|\||∨|\) ?\| ?\(": "Write `or` between conditions.",
+    r"&|∧|\bAND\b": "Write `and` between conditions.",
+    r"\bin ?[\[(]|∈": "Write an interval as 0 <= x <= 1.",
+    r"√": "Write sqrt(x).",
+    r"\|\||∨|\bOR\b|\) ?\| ?\(": "Write `or` between conditions.",
     r"\|": "Write abs(x) for a size, and `or` between conditions.",
     r"=[<>]|<>|~=": "Write <=, >= or !=.",
     r"(?<![<>=!])=(?!=)": "Compare with ==. To name something, give it a line of its own under [define].",
@@ -47,6 +49,7 @@ _ADVICE = {
     r"(?<![\w.])[\d.]++(?:[eE][+-]?\d++)?+ ?(?!(?:if|else|and|or)\b)[\w(]|\) ?\(": (
         "Write each product with *, as in 2 * x, and numbers with no units or spaces."
     ),
+    r"[<>][^(]*[,;].*[<>]": "Write `and` or `or` between conditions.",
     r"^$": "It is empty.",
 }
 ANY_EXPRESSION = "Use numbers, names, + - * / % **, comparisons, and, or, not, `a if c else b`, and calls like sin(x)."
@@ -111,7 +114,7 @@ def read(text: str) -> Tree | Row:
         with warnings.catch_warnings(action="ignore"):
             return Tree(ast.parse(escaped, mode="eval").body, escaped.encode())
     except (SyntaxError, ValueError) as error:
-        cause, place = getattr(error, "msg", str(error)).partition(". ")[0], getattr(error, "offset", None) or 0
+        cause, place = getattr(error, "msg", str(error)).partition("; ")[0], getattr(error, "offset", None) or 0
         shown = escaped[max(0, place - 60) :][:100].replace(ESCAPE, "")
         raise ModelError(f"cannot read {shown!r} ({cause[:100]}). {advice(shown)}") from None
     except (RecursionError, MemoryError):
