@@ -17,7 +17,7 @@ from safeagent.model.syntax import identifier as identifier
 
 # Calls of definitions, rate() and next() can make a short text stand for an endless graph, so they are charged:
 # _NODE for each operation, and 1 for each of its arguments. A longer text may spend more.
-MAX_WORK = 300_000
+MAX_WORK = 200_000
 _WORK_PER_CHARACTER = 6
 _NODE = 4
 _MAX_OPEN = 24  # Definitions on Python's stack at once.
