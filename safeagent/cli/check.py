@@ -31,8 +31,10 @@ def check(
     jobs
         The number of processes. By default, one for each core.
     """
-    if (against is None and (set_ or define)) or (jobs is not None and jobs < 1):
-        raise ModelError("--set and --define need --against, and --jobs must be at least 1.")
+    if against is None and (set_ or define):
+        raise ModelError("--set and --define change the formulation of --against, so give that too.")
+    if jobs is not None and jobs < 1:
+        raise ModelError(f"--jobs {jobs}: it must be at least 1.")
     began, code = time.perf_counter(), common.BAD_INPUT
     formulation = None if against is None else common.open_formulation(against, set_, define)
     result: dict[str, Any] = {"valid": False, "trusted": []}

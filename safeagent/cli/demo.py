@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from safeagent import report
 from safeagent.cli.common import progress_bar
 from safeagent.loading import load
+from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
 from safeagent.prove import wording
 from safeagent.prove.verdict import Proved, Refuted
@@ -27,6 +28,8 @@ def demo(*, out: Path = Path("safeagent-demo.png"), trials: int = 2000) -> int:
     trials
         Learning trials for each of 16 runs.
     """
+    if trials < 1 or out.suffix.lower() != ".png":
+        raise ModelError(f"--trials must be at least 1, and --out must end in .png. Got {trials} and {out}.")
     print("A pendulum hangs at rest, and its motor is too weak to lift it. It has to be pumped up, like a swing.")
     print("(The first run compiles some kernels, which takes about half a minute.)")
     repaired = load("pendulum-mixed")

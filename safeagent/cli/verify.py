@@ -9,7 +9,6 @@ from cyclopts import Parameter
 from safeagent.certificate.chance import chance_of
 from safeagent.certificate.file import save_failure
 from safeagent.cli import common
-from safeagent.model.errors import ModelError
 from safeagent.prove import levels, verification
 from safeagent.prove.effort import Method
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
@@ -56,15 +55,6 @@ def verify(
         prove = levels.largest_level if largest_level else verification.verify
         verdict = prove(formulation, timeout, jobs=jobs, method=method, memory=memory * 1e9, progress=progress)
     return conclude(verdict, time.perf_counter() - began, out, report, json)
-
-
-def require_separate(file: str, define: Path | None, *outputs: Path | None) -> None:
-    """Refuse to write over an input, or two outputs to one place."""
-    taken = [Path(path).resolve() for path in (file, define) if path is not None]
-    for path in filter(None, outputs):
-        if path.resolve() in taken or path.suffix.lower() in (".toml", ".py"):
-            raise ModelError(f"{path}: this would overwrite a formulation or another output. Choose another path.")
-        taken.append(path.resolve())
 
 
 def summary(verdict: Verdict) -> dict[str, Any]:

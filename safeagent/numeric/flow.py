@@ -34,7 +34,8 @@ _SIDES = (128 * _HISTORIES) ** 2  # From here up, the key has a bit for each sea
 _FRESH = 127.0 * (1 + 128 * _HISTORIES)  # The key of a piece that is on no branch yet.
 
 # The rows of a result, before the box that the action ends in.
-FAILED, DOOMED, TOUCHED, CUT, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST, STEPS, STAMP, END = range(12)
+FAILED, DOOMED, TOUCHED, CUT, WIDE, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST = range(10)
+STEPS, STAMP, END = range(10, 13)
 # The roots of the tapes for the field (after the rates) and for the tests (before the comparisons of "not goal").
 ALONG, STAYS, ALLOWED = -3, -2, -1
 AFTER, GOAL, IN_RANGE, REMAINDER, LYAPUNOV, OUTSIDE = range(6)
@@ -149,9 +150,13 @@ def _require(shape: Layout, work: np.ndarray, node: int, piece: np.ndarray, resu
 
 @lean_inline
 def _fetch(shape: Layout, bank: np.ndarray, slot: int, piece: np.ndarray, result: np.ndarray) -> bool:
-    """Copy a piece out of the bank, less the cells that have already failed. False if nothing is left."""
+    """Copy a piece out of the bank, less the cells that have already failed. False if nothing is left.
+
+    A single state goes on until it is seen to be doomed, which marks it as a likely counterexample.
+    """
     z.copy(bank, slot * shape.rows, piece, 0, shape.rows)
-    store(piece, shape.alive, where(load(result, FAILED) > 0.0, 0.0, load(piece, shape.alive)))
+    over = (load(result, FAILED) > 0.0) & (load(result, WIDE) + load(result, DOOMED) > 0.0)
+    store(piece, shape.alive, where(over, 0.0, load(piece, shape.alive)))
     return some(load(piece, shape.alive) > 0.0)
 
 
@@ -376,7 +381,11 @@ def push_boxes(
     for_field, for_tests = workspace(field), workspace(tests)
     for block in range(blocks):
         fill(piece, low, high, block * LANES)
+        wide = spread(0.0) > 0.0
+        for k in range(shape.tally):
+            wide = wide | (load(piece, 2 * k) < load(piece, 2 * k + 1))
         _begin(shape, tests, for_tests, piece, result)
+        _mark(result, WIDE, wide)
         store(piece, shape.ranged, 1.0 if substeps else 0.0)
         store(piece, shape.key, _FRESH)
         z.copy(piece, 0, bank, 0, shape.rows)

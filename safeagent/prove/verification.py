@@ -62,7 +62,7 @@ def attempting(
         raise ModelError(f"there is no method {method}. {suggest(str(method), get_args(Method))}")
     for name, value in {"timeout": timeout, "jobs": jobs, "memory": memory}.items():
         if isinstance(value, int | float) and not value > 0:
-            raise ModelError(f"{name}={value} must be positive.")
+            raise ModelError(f"{name} must be positive.")
     with sharing(jobs) as (executor, workers), np.errstate(all="ignore"):
         deadline = None if timeout is None else time.monotonic() + timeout
         yield Effort(deadline, int(min(memory, 1e18)), method, progress or (lambda share: None), executor, workers)
