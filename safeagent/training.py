@@ -35,9 +35,9 @@ class Stopped(RuntimeError):
 
     def __init__(self, training: Training) -> None:
         number, reason = next(iter(training.stopped.items()))
-        advice = " Correct the model, declare a fallback, or go on under LL." if training.world.ll is None else ""
+        advice = " Correct the model, declare a fallback or, if it has a goal and no noise, go on under LL."
         where = f"{len(training.stopped)} of {training.runs} runs stopped, since {reason}."
-        super().__init__(f"{where} {explain(training, number)}{advice}")
+        super().__init__(f"{where} {explain(training, number)}{advice if training.world.ll is None else ''}")
         self.training = training
 
 

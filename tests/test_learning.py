@@ -253,6 +253,11 @@ def test_the_confidence_band_is_students():
     assert band.mean == [4] and band.high == pytest.approx([4 + 4.302653 * 2 / 3**0.5])
 
 
+def test_the_command_says_when_a_low_cost_comes_from_failing_early(capsys):
+    assert cli.run(["train", "cart-pole", "--no-shield", "--trials", "3"]) == 0
+    assert "but 3 of those trials failed" in capsys.readouterr().out
+
+
 def test_the_command_reports_what_its_files_hold_and_resumes(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     sa.Formulation(**CORRIDOR).save("walk.toml")

@@ -1,5 +1,6 @@
 """`safeagent train`."""
 
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -164,17 +165,20 @@ def train(
 
 @contextmanager
 def _learning() -> Iterator[Callable[[float], None]]:
-    """A progress bar. A violation is no warning here, since the summary reports it."""
+    """A progress bar, and warnings in plain words. A violation is none here, since the summary reports it."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning), progress_bar("learning") as report:
+        warnings.showwarning = lambda message, *where: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
         yield report
 
 
 def _summary(training: "Training") -> dict[str, Any]:
+    from safeagent.agents.curves import FINAL
     from safeagent.training import explain
 
     keys = ("final_test_cost", "timeouts", "violations", "failures", "steps", "runs", "trials")
     first = min(training.incidents, key=lambda run: training.incidents[run].step, default=None)
     result = {key: getattr(training, key) for key in keys} | {
+        "final_test_failures": int(training.test.failed[:, -FINAL:].sum()),
         "shielded": training.shield.certificate is not None,
         "step_bound": training.shield.step_bound if first is None else None,
         "longest_trial": int(max(training.learning.steps.max(), training.test.steps.max())),
@@ -191,10 +195,12 @@ def _in_words(training: "Training", result: dict[str, Any]) -> str:
     bound = result["step_bound"]
     promise = "shielded" if bound is None else f"shielded, with at most {bound} actions to the goal"
     promise = "shielded until a violation" if result["first_violation"] else promise
+    failed = result["final_test_failures"]
+    caveat = f", but {failed} of those trials failed, and so ended early" if failed else ""
     lines = [
         f"{training.world.plant.name}: {training.runs} x {training.trials} learning trials, "
         f"{promise if result['shielded'] else 'not shielded'}",
-        f"  final test cost  {training.final_test_cost:.6g}",
+        f"  final test cost  {training.final_test_cost:.6g}{caveat}",
         f"  time-outs        {training.timeouts}",
         f"  violations       {training.violations}",
         f"  longest trial    {result['longest_trial']} actions",
