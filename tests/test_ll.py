@@ -152,6 +152,12 @@ def test_a_faulty_log_is_named_and_changes_nothing(text, message, tmp_path):
     assert ll.beliefs.okay.all()
 
 
+@pytest.mark.parametrize("actions", [0, 10**9, "left", 2.5])
+def test_a_senseless_menu_is_refused_before_it_is_built(actions):
+    with pytest.raises(sa.ModelError, match="give their number"):
+        sa.LLE(["x0"], [(0, 1, 2)], actions=actions, delta=1)
+
+
 def test_callables_must_be_given_again_to_load(tmp_path):
     ll = sa.LL([abs], policies := [lambda s: 0, lambda s: 1], actions=2, delta=1)
     ll.observe(3, 0, 4)

@@ -24,6 +24,7 @@ from safeagent.shield.ll_settings import bins_of, read_ll_settings, require_stat
 
 KIND = "safeagent LL record"
 MAX_ENTRIES = 10**8
+MAX_ACTIONS = 10_000
 _USUAL_BINS = 6_400
 
 Functions = Mapping[str, Any] | Sequence[Any]
@@ -68,9 +69,12 @@ class LL:
 
     def _set_up(self, candidates: Functions, actions: Any, delta: float, states: Sequence[Any], define: Any) -> None:
         self.states = tuple(map(str, states))
-        self.actions = tuple(map(str, actions if isinstance(actions, Sequence) else range(actions)))
-        if not self.actions or not 0 < delta < math.inf:
-            raise ModelError(f"LL needs some actions and a positive delta, and got {actions=}, {delta=}.")
+        names = range(min(actions, MAX_ACTIONS + 1)) if isinstance(actions, int | np.integer) else actions
+        if isinstance(names, str) or not isinstance(names, Sequence) or not 0 < len(names) <= MAX_ACTIONS:
+            raise ModelError(f"actions={actions!r:.100}: give their number, up to {MAX_ACTIONS}, or a list of names.")
+        if not 0 < delta < math.inf:
+            raise ModelError(f"{delta=}: give the least drop that counts, a positive number.")
+        self.actions = tuple(map(str, names))
         self.candidates, self.delta = Candidates(candidates, self.states, define), float(delta)
 
     def _allocate(self, bins: int, options: int) -> None:
@@ -206,7 +210,9 @@ class LL:
                     ll: LL = LLE(candidates or saved, **keys)
                 else:
                     ll = LL(candidates or saved, keys.pop("policies", ()), **keys)
-            except (LookupError, TypeError, AttributeError) as error:
+            except ModelError:
+                raise
+            except (LookupError, TypeError, AttributeError, ValueError) as error:
                 raise ModelError(f"its header is damaged, or does not go with these arguments ({error}).") from None
             if ll.candidates.names != tuple(saved):
                 raise ModelError(f"it was saved with the candidates {', '.join(saved)}. Pass the same ones.")
