@@ -37,10 +37,11 @@ class Proof:
 
     "boxes"     the obligation holds on each leaf of `tree`, by one affine form for each comparison
     "definite"  with `multipliers`, its gap is a negative semidefinite quadratic form
+    "squares"   with `multipliers`, and less some squares, it is a smaller obligation, which `inner` proves
     "z3"        z3 finds no counterexample; the checker asks it again, and says so
     """
 
-    method: Literal["boxes", "definite", "z3"]
+    method: Literal["boxes", "definite", "squares", "z3"]
     tree: Tree | None = None
     axes: Doubles | None = None  # The tree divides z = axes @ x.
     rewrites: Graph = ()  # In pairs: an expression, and an identical one to enclose in its place.
@@ -48,6 +49,12 @@ class Proof:
     equilibrium: Equilibrium | None = None
     ellipsoid: int | None = None  # A given that confines the variables, whose ranges are cut to it first.
     parameters: tuple[str, ...] = ()  # Variables that count as coefficients of the quadratic form.
+    squares: Graph = ()  # A, S, B, T with gap = A - S, the ellipsoid's gap = B + T, and sums of squares S and T.
+    inner: Proof | None = None
+
+    @property
+    def trusts_z3(self) -> bool:
+        return self.method == "z3" or (self.inner is not None and self.inner.trusts_z3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +97,10 @@ class TaskProof:
     shards: int = 1  # Into how many pieces a cell is cut, with its margin, along each axis that has one.
     substeps: int = 1  # Validated steps for each sample of a flow.
     parts: tuple[int, ...] = ()  # Into how many pieces the range of each disturbance is cut.
+
+    def __post_init__(self) -> None:
+        if self.delta is not None and self.delta <= 0:
+            raise InvalidCertificate("delta is not positive.")
 
     @cached_property
     def descends(self) -> np.ndarray:

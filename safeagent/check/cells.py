@@ -106,7 +106,9 @@ def shards_of(
     slack: np.ndarray, count: int, low: np.ndarray, high: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Pieces that cover each box. However small a cell is, its margin is not, so this is the way to tighten it."""
-    require(count > 0 and count ** int((slack > 0).sum()) <= MAX_PARTS, "the cells are cut into too many shards")
+    require(
+        count > 0 and count ** max(1, int((slack > 0).sum())) <= MAX_PARTS, "the cells are cut into too many shards"
+    )
     with np.errstate(invalid="ignore"):
         cuts = [
             low,

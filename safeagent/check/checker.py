@@ -51,7 +51,7 @@ def check_certificate(
 
     for label, ob, evidence in statements(core, certificate):
         add(label, pointwise.jobs_for(ob, evidence))
-        if evidence is not None and evidence.method == "z3" and ob.show is not g.TRUE:
+        if evidence is not None and evidence.trusts_z3 and ob.show is not g.TRUE:
             trusted.append(f"z3: {label}")
     disturbances = bounded_noise(core, certificate.deviations)
     if core.tasks and [proof.method for proof in certificate.tasks] == ["table"]:

@@ -8,9 +8,10 @@ import numpy as np
 from flint import fmpq, fmpq_mat
 
 from safeagent.certificate import InvalidCertificate
+from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
-from safeagent.model.graph import Expr
+from safeagent.model.graph import ZERO, Expr
 
 
 def inverse(rows: Sequence[Sequence[Fraction]]) -> list[list[Fraction]]:
@@ -39,6 +40,21 @@ def rotated(variables: Sequence[Variable], axes: np.ndarray) -> tuple[tuple[Vari
     rows = inverse([[Fraction(entry) for entry in row] for row in axes.tolist()])
     back = [g.total(zip(row, (z.symbol for z in new), strict=True)) for row in rows]
     return tuple(new), {x.symbol: value for x, value in zip(variables, back, strict=True)}
+
+
+def quadratic(terms: algebra.Polynomial, symbols: Sequence[Expr]) -> list[list[Expr]]:
+    """A symmetric M with polynomial = (symbols, 1) M (symbols, 1). Terms above degree two leave variables in M."""
+    n = len(symbols)
+    matrix = [[ZERO] * (n + 1) for _ in range(n + 1)]
+    for monomial, weight in terms.items():
+        rest, taken = dict(monomial), []
+        for _ in range(2):  # Odd powers give first, so that what is left has a sign.
+            x = max((x for x in rest if x in symbols and rest[x]), key=lambda x: (rest[x] % 2, rest[x]), default=None)
+            taken.append(n if x is None else symbols.index(x))
+            rest |= {} if x is None else {x: rest[x] - 1}
+        for i, j in (taken, taken[::-1]):
+            matrix[i][j] += weight / 2 * algebra.product(list(rest.items()))
+    return matrix
 
 
 def pivots(low: Sequence[Sequence[Fraction]], high: Sequence[Sequence[Fraction]]) -> list[Fraction] | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
+from safeagent.check.jobs import require
 from safeagent.model import graph as g
 from safeagent.model.calculus import difference
 from safeagent.model.core import Action, Claim, Core, Start, Task, Variable
@@ -48,10 +49,10 @@ def obligation(variables: Sequence[Variable], given: Sequence[Expr], show: Expr)
     show = TRUE if condition is g.FALSE else assume(g.conjuncts(condition), [show])[0]
     used = set(g.variables(condition, show))
     given = g.conjuncts(condition)
-    return Obligation(tuple(_narrowed(v, given) for v in variables if v.symbol in used), given, show)
+    return Obligation(tuple(narrowed(v, given) for v in variables if v.symbol in used), given, show)
 
 
-def _narrowed(v: Variable, given: Sequence[Expr]) -> Variable:
+def narrowed(v: Variable, given: Sequence[Expr]) -> Variable:
     """The range of `v`, cut by the givens that compare it with a number inside it."""
     for part in filter(g.is_atom, given):
         offset, weights = g.terms(part.args[0])
@@ -60,6 +61,13 @@ def _narrowed(v: Variable, given: Sequence[Expr]) -> Variable:
             if bound not in (v.low, v.high) and decide(v.contains(bound)) is TRUE:
                 v = replace(v, high=bound) if weights[v.symbol] > 0 else replace(v, low=bound)
     return v
+
+
+def weighted(ob: Obligation, gap: Expr, multipliers: Sequence[tuple[int, Fraction]]) -> Expr:
+    """Something that is at least `gap` wherever the givens hold."""
+    constraints = ob.constraints
+    require(all(0 <= k < len(constraints) and m > 0 for k, m in multipliers), "a multiplier is not valid")
+    return g.total([(1, gap), *((-m, constraints[k].args[0]) for k, m in multipliers)])
 
 
 def for_claim(core: Core, claim: Claim) -> Obligation:

@@ -10,9 +10,10 @@ from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
 from safeagent.check.arithmetic import enclose
 from safeagent.check.derivative import derivative
 from safeagent.check.jobs import Job, batches, require
-from safeagent.check.matrices import inverse, pivots, rotated
-from safeagent.check.obligations import Obligation
-from safeagent.model import algebra, exact
+from safeagent.check.matrices import pivots, quadratic, rotated
+from safeagent.check.obligations import Obligation, weighted
+from safeagent.check.squares import check_squares, in_ellipsoid, without_squares
+from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
 from safeagent.model.calculus import differentiable, off_poles
@@ -32,13 +33,6 @@ def with_axes(ob: Obligation, axes: np.ndarray | None) -> Obligation:
 def with_rewrites(ob: Obligation, rewrites: Sequence[Expr]) -> Obligation:
     *given, show = g.substitute([*ob.given, ob.show], dict(zip(rewrites[::2], rewrites[1::2], strict=False)))
     return Obligation(ob.variables, tuple(given), show)
-
-
-def weighted(ob: Obligation, gap: Expr, multipliers: Sequence[tuple[int, Fraction]]) -> Expr:
-    """Something that is at least `gap` wherever the givens hold."""
-    constraints = ob.constraints
-    require(all(0 <= k < len(constraints) and m > 0 for k, m in multipliers), "a multiplier is not valid")
-    return g.total([(1, gap), *((-m, constraints[k].args[0]) for k, m in multipliers)])
 
 
 def with_multipliers(ob: Obligation, multipliers: Sequence[tuple[int, Fraction]]) -> Obligation:
@@ -95,41 +89,10 @@ def check_equilibrium(ob: Obligation, equilibrium: Equilibrium) -> None:
     require(found and min(found) > 0, "the Hessian is not definite around the equilibrium")
 
 
-def quadratic(terms: algebra.Polynomial, symbols: Sequence[Expr]) -> list[list[Expr]]:
-    """A symmetric M with polynomial = (symbols, 1) M (symbols, 1). Terms above degree two leave variables in M."""
-    n = len(symbols)
-    matrix = [[ZERO] * (n + 1) for _ in range(n + 1)]
-    for monomial, weight in terms.items():
-        rest, taken = dict(monomial), []
-        for _ in range(2):  # Odd powers give first, so that what is left has a sign.
-            x = max((x for x in rest if x in symbols and rest[x]), key=lambda x: (rest[x] % 2, rest[x]), default=None)
-            taken.append(n if x is None else symbols.index(x))
-            rest |= {} if x is None else {x: rest[x] - 1}
-        for i, j in (taken, taken[::-1]):
-            matrix[i][j] += weight / 2 * algebra.product(list(rest.items()))
-    return matrix
-
-
-def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:
-    """Ranges cut to a given x'Px <= c with P positive definite, on which x_k**2 <= c (P^-1)_kk."""
-    if index is None:
-        return ob
-    terms = algebra.polynomial(ob.constraints[index].args[0]) or {}
-    *rows, (*linear, offset) = quadratic(terms, [v.symbol for v in ob.variables])
-    plain = all(x.op == "const" for row in [*rows, [offset]] for x in row) and all(x is ZERO for x in linear)
-    P = [[x.data for x in row[:-1]] for row in rows] if plain and offset.data < 0 else []
-    require(P and min(pivots(P, P) or [0]) > 0, "the given is not an ellipsoid around the origin")
-    reach = [g.const(exact.bounds(g.call("sqrt", -offset * row[k]))[1]) for k, row in enumerate(inverse(P))]
-    return ob._replace(
-        variables=tuple(Variable(v.name, -r, r, v.integer) for v, r in zip(ob.variables, reach, strict=True))
-    )
-
-
 def is_definite(ob: Obligation, proof: Proof) -> bool:
     """The S-procedure: the gap, less its multiples of the givens, is a quadratic that is nowhere positive."""
-    if not g.is_atom(ob.show):
+    if not g.is_atom((ob := in_ellipsoid(ob, proof.ellipsoid)).show):
         return False
-    ob = in_ellipsoid(ob, proof.ellipsoid)
     gap = -weighted(ob, ob.show.args[0], proof.multipliers)
     symbols = [v.symbol for v in ob.variables if v.name not in proof.parameters]
     strict = any(ob.constraints[k].op == "lt" for k, _ in proof.multipliers)
@@ -188,11 +151,13 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
         yield partial(_check_z3, ob)
     elif proof.method == "definite":
         require(is_definite(ob, proof), "the quadratic form is not definite")
+    elif proof.method == "squares":
+        check_squares(ob := in_ellipsoid(ob, proof.ellipsoid), proof)
+        yield from jobs_for(without_squares(ob, proof), proof.inner)
     else:
         ob = with_axes(in_ellipsoid(ob, proof.ellipsoid), proof.axes)
         pairs = zip(proof.rewrites[::2], proof.rewrites[1::2], strict=False)
-        numbers = all(part.op not in g.PREDICATES for part in proof.rewrites)
-        require(numbers and all(algebra.identical(a, b) for a, b in pairs), "a rewrite is not an identity")
+        require(all(algebra.identical(a, b) for a, b in pairs), "a rewrite is not an identity")
         ob = with_rewrites(ob, proof.rewrites)
         if proof.equilibrium is not None:
             check_equilibrium(ob, proof.equilibrium)

@@ -4,6 +4,7 @@ from fractions import Fraction
 
 from safeagent.check import obligations as o
 from safeagent.check.obligations import Obligation, obligation
+from safeagent.check.sampled import as_map
 from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.branches import branches, unkinked, uses
@@ -20,18 +21,33 @@ def rule(
     disturbances: tuple[Variable, ...], derivative: Derivative,
 ) -> dict[str, Obligation] | None:  # fmt: skip
     """Obligations that make `action` descend, or keep if `delta` is None. None if no such rule applies."""
-    if core.time == "step" and core.samples == 1:
-        step = o.step_conditions(
-            core, task, action, level, delta, task.lyapunov or ZERO, o.change_of(core, task, action)
-        )
-        given = [o.in_need(core, task, level), action.when]
-        return {
-            f"part {k}": obligation((*core.states, *disturbances), given, part)
-            for k, part in enumerate(g.conjuncts(step.descends))
-        }
-    if core.time == "continuous" and core.reset == core.symbols and core.reset_defined is TRUE:
+    if core.time != "continuous":
+        return _by_samples(core, task, action, level, delta, disturbances, derivative)
+    if core.reset == core.symbols and core.reset_defined is TRUE:
         return _continuous(core, task, action, level, delta, (*core.states, *disturbances), derivative)
     return None
+
+
+def _by_samples(
+    core: Core, task: Task, action: Action, level: Fraction | None, delta: Fraction | None,
+    disturbances: tuple[Variable, ...], derivative: Derivative,
+) -> dict[str, Obligation] | None:  # fmt: skip
+    """Each sample does its share of the job, and so ends in the goal or where the same holds again."""
+    if core.samples > 1 and task.where is not TRUE:
+        return None
+    given = [o.in_need(core, task, level), action.when if core.samples == 1 else TRUE]
+    variables, found = (*core.states, *disturbances), {}
+    if core.time == "sampled":
+        if task.decay is not None or (sample := as_map(core, disturbances, derivative)) is None:
+            return None
+        between = core.closed(action, core.at(sample.path, core.seen([task.safe])))[0]
+        core, variables = sample.core, (*variables, *sample.errors)
+        for k, part in enumerate(g.conjuncts(between)):
+            found[f"between samples {k}"] = obligation((*variables, sample.moment), given, part)
+    share = None if delta is None else delta / core.samples
+    step = o.step_conditions(core, task, action, level, share, task.lyapunov or ZERO, o.change_of(core, task, action))
+    parts = enumerate(g.conjuncts(step.descends))
+    return {f"part {k}": obligation(variables, given, part) for k, part in reversed(list(parts))} | found
 
 
 def _relaxed(predicate: Expr, op: str) -> Expr:

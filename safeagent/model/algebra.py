@@ -80,13 +80,13 @@ def _quotient(root: Expr, divide: bool) -> tuple[Any, Any, list[Expr]]:
     return *lowest(top, bottom), unknowns
 
 
-def polynomial(root: Expr, divide: bool = False) -> Polynomial | None:
-    """`root` multiplied out, or None if that is too large or, with `divide`, leaves a denominator."""
+def polynomial(root: Expr, divide: bool = False, most: int = MAX_TERMS) -> Polynomial | None:
+    """`root` multiplied out, or None if that has over `most` terms or, with `divide`, leaves a denominator."""
     try:
         top, bottom, unknowns = _quotient(root, divide)
     except TooLarge:
         return None
-    if not bottom.is_one():
+    if not bottom.is_one() or len(top) > most:
         return None
     return {
         tuple((x, int(n)) for x, n in zip(unknowns, powers, strict=False) if n): Fraction(int(c.p), int(c.q))
@@ -105,15 +105,19 @@ def expression(terms: Polynomial) -> Expr:
 def shortened(root: Expr) -> Expr:
     """`root` multiplied out, if terms cancel so that it gets no longer."""
     size = len(g.order([root]))
-    if (terms := polynomial(root)) is None or len(terms) > size:
+    if (terms := polynomial(root, most=size)) is None:
         return root
     return expanded if len(g.order([expanded := expression(terms)])) <= size else root
 
 
+def defined_with(known: Sequence[Expr], others: Sequence[Expr]) -> bool:
+    """Whether `others` are numbers that surely have a value wherever all of `known` do."""
+    # What lies inside an `if` may be undefined even where the whole is defined.
+    needed, used = (g.order(roots, lambda node: node.op == "ite") for roots in (known, others))
+    risky = {node for node in used if node.op in ("var", "inv", "sqrt", "log", "asin", "ite")}
+    return risky <= set(needed) and not any(node.op in g.PREDICATES for node in (*needed, *used))
+
+
 def identical(a: Expr, b: Expr) -> bool:
     """Whether algebra shows that a = b wherever `a` is defined."""
-    # What lies inside an `if` may be undefined even where the whole is defined.
-    needed, used = (g.order([root], lambda node: node.op == "ite") for root in (a, b))
-    if not {node for node in used if node.op in ("inv", "sqrt", "log", "asin", "ite")} <= set(needed):
-        return False  # b might be undefined where a is not.
-    return a is b or polynomial(a - b) == {} or polynomial(a - b, divide=True) == {}
+    return defined_with([a], [b]) and (a is b or polynomial(a - b) == {} or polynomial(a - b, divide=True) == {})
