@@ -10,12 +10,14 @@ import numpy as np
 
 from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
 from safeagent.check import pointwise
-from safeagent.check.obligations import Obligation
+from safeagent.check.matrices import quadratic
+from safeagent.check.obligations import Obligation, weighted
 from safeagent.model import algebra, exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.model.core import Variable
 from safeagent.numeric.enclose import enclose, record
+from safeagent.prove.squares import ellipsoid_of
 
 
 def _matrix(node: g.Expr, symbols: list[g.Expr], middles: dict[g.Expr, g.Expr]) -> np.ndarray | None:
@@ -27,7 +29,7 @@ def _matrix(node: g.Expr, symbols: list[g.Expr], middles: dict[g.Expr, g.Expr]) 
         return None
     for divide in (False, True):
         if (terms := algebra.polynomial(node, divide)) is not None:
-            entries = pointwise.quadratic(terms, symbols)
+            entries = quadratic(terms, symbols)
             if all(entry.constant for row in entries for entry in row):
                 matrix = np.array([[exact.nearest(entry) for entry in row] for row in entries])
                 return matrix if np.isfinite(matrix).all() else None
@@ -54,7 +56,7 @@ def _proposals(ob: Obligation) -> Iterator[Proof]:
     for base, parameters in itertools.product(bases, ([], free) if free else ([],)):
         symbols, names = [v.symbol for v in ob.variables if v not in parameters], tuple(v.name for v in parameters)
         middles = {v.symbol: g.const((v.box[0] + 3 * v.box[1]) / 4) for v in parameters}
-        if (form := _matrix(pointwise.weighted(ob, gap, base), symbols, middles)) is None:
+        if (form := _matrix(weighted(ob, gap, base), symbols, middles)) is None:
             continue
         yield Proof("definite", multipliers=base, parameters=names)
         for k, given in enumerate(ob.constraints):
@@ -65,22 +67,14 @@ def _proposals(ob: Obligation) -> Iterator[Proof]:
 
 def near_the_origin(ob: Obligation) -> Proof | None:
     """A proof for a whole ellipsoid at once, if the terms above degree two are small on it. This needs no cuts."""
-    symbols = [v.symbol for v in ob.variables]
-    forms = [_matrix(given.args[0], symbols, {}) for given in ob.constraints]
-    ellipsoids = [
-        k
-        for k, f in enumerate(forms)
-        if f is not None and not f[-1, :-1].any() and f[-1, -1] < 0 < np.linalg.eigvalsh(f[:-1, :-1])[0]
-    ]
-    if not ellipsoids or not g.is_atom(ob.show):
+    if (found := ellipsoid_of(ob)) is None or not g.is_atom(found[1].show):
         return None
-    hint, gap = Proof("definite", ellipsoid=ellipsoids[0]), ob.show.args[0]
-    try:
-        inside = pointwise.in_ellipsoid(ob, hint.ellipsoid)
-    except InvalidCertificate:
+    hint, inside, symbols = Proof("definite", ellipsoid=found[0]), found[1], [v.symbol for v in ob.variables]
+    if not np.isfinite([v.box for v in inside.variables]).all():
         return None
-    if (terms := algebra.polynomial(gap)) is not None:
-        entries = [entry for row in pointwise.quadratic(terms, symbols) for entry in row]
+    if (terms := algebra.polynomial(inside.show.args[0], most=1000)) is not None:
+        forms = [_matrix(given.args[0], symbols, {}) for given in ob.constraints]
+        entries = [entry for row in quadratic(terms, symbols) for entry in row]
         origin = np.zeros((1, len(symbols)))
         form = enclose(record(entries, symbols, 0), origin, origin).high.reshape(len(symbols) + 1, -1)
         options: list[tuple[tuple[int, Fraction], ...]] = [()]
@@ -93,9 +87,8 @@ def near_the_origin(ob: Obligation) -> Proof | None:
         for multipliers in options:
             if pointwise.is_definite(ob, proof := replace(hint, multipliers=multipliers)):
                 return proof
-    around = Equilibrium(
-        {v.name: Fraction(0) for v in ob.variables}, {v.name: Fraction(v.box[1] * 1.01) for v in inside.variables}
-    )
+    radii = {v.name: Fraction(max(map(abs, v.box)) * 1.01) for v in inside.variables}
+    around = Equilibrium(dict.fromkeys(radii, Fraction(0)), radii)
     try:
         pointwise.check_equilibrium(inside, around)
     except InvalidCertificate:

@@ -14,7 +14,7 @@ from safeagent.check.refutation import refutes
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
-from safeagent.prove import definite, rewrite
+from safeagent.prove import definite, rewrite, squares
 from safeagent.prove.boxes import Boxes
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.hunt import Climber, hunt, margin
@@ -43,8 +43,10 @@ def exact_point(variables: Iterable[Variable], values: Iterable[float | Fraction
 class Attempt:
     """The state of the search, so that it can be given more work later."""
 
-    def __init__(self, ob: Obligation, effort: Effort) -> None:
+    def __init__(self, ob: Obligation, effort: Effort, nested: bool = False) -> None:
         self.ob, self.effort = ob, effort
+        self._completions = iter(()) if nested or len(ob.variables) < 4 else squares.completions(ob)
+        self._smaller: tuple[Proof, Attempt] | None = None
         self.result: Proof | Counterexample | None = TRIVIAL if ob.show is g.TRUE else None
         self.forms: list[Boxes] = []
         self.spent = 0.0
@@ -97,6 +99,7 @@ class Attempt:
         if automatic:
             yield definite.by_quadratic_form(ob)
         if automatic and len(ob.variables) > 6:  # Too many to cut, unless the problem is sparse.
+            yield self._by_squares(16 * work)
             yield definite.near_the_origin(ob)
         if method in ("auto", "flow", "equilibrium"):
             yield self._around_equilibrium(self.forms[0], work)
@@ -109,6 +112,8 @@ class Attempt:
                 best = form is self._ranked()[0]
                 yield self._advance(form, work if best or round_ < 1 else work / 16)
             yield self._hunt(2 + 2 * round_)
+            if automatic and round_ >= 2:
+                yield self._by_squares(work)
             leader = self._ranked()[0] if self._ranked() else self.forms[0]
             yield self._confirmed(leader.suspects())
             if automatic and round_ < 3:
@@ -160,6 +165,23 @@ class Attempt:
         if not forms and (multipliers := _cancelling(ob)):
             forms.append(Boxes(steps.with_multipliers(ob, multipliers), Proof("boxes", multipliers=multipliers)))
         return forms
+
+    def _by_squares(self, work: float) -> Proof | None:
+        """Work on the first completion of the squares that is not yet known to give away too much."""
+        while True:
+            if self._smaller is None:
+                if (completion := next(self._completions, None)) is None:
+                    return None
+                self._smaller = completion[0], Attempt(completion[1], self.effort, nested=True)
+            hints, attempt = self._smaller
+            before, result = attempt.spent, attempt.decide(work)
+            self.spent += attempt.spent - before
+            if result is None:
+                return None
+            self._smaller = None
+            if isinstance(result, Proof):
+                self._completions = iter(())
+                return squares.confirmed(self.ob, replace(hints, inner=result))
 
     def _around_equilibrium(self, form: Boxes, work: float) -> Proof | Counterexample | None:
         """If the open boxes close in on a double zero of the gap, start a form that cuts it out."""

@@ -69,11 +69,12 @@ def _horner(terms: algebra.Polynomial) -> Expr:
 def nested(node: Expr) -> Expr:
     """`node` multiplied out, so that terms cancel exactly, and then in Horner's form."""
     size = len(g.order([node]))
-    terms = algebra.polynomial(node)
+    most = min(_MOST_TERMS, 3 * size)
+    terms = algebra.polynomial(node, most=most)
     if any(part.op == "inv" for part in g.order([node])) and size < 2000:
-        cancelled = algebra.polynomial(node, divide=True)
+        cancelled = algebra.polynomial(node, True, most)
         terms = terms if cancelled is None else cancelled
-    return node if terms is None or len(terms) > min(_MOST_TERMS, 3 * size) else _horner(terms)
+    return node if terms is None else _horner(terms)
 
 
 def quadratic_part(node: Expr, symbols: Sequence[Expr]) -> np.ndarray | None:
