@@ -10,13 +10,21 @@ from fractions import Fraction
 import cvc5
 import numpy as np
 import pytest
+from scipy.integrate import solve_ivp
 
 import safeagent as sa
 from safeagent.certificate import Equilibrium, Proof, Tree
 from safeagent.certificate.file import _checksum, loads
+from safeagent.check import smt
+from safeagent.check.derivative import derivative
+from safeagent.check.obligations import for_claim
+from safeagent.check.rules import rule
+from safeagent.check.sampled import as_map
 from safeagent.check.smtlib import export
-from safeagent.model import calculus
+from safeagent.check.squares import in_ellipsoid
+from safeagent.model import calculus, exact
 from safeagent.model import graph as g
+from safeagent.model.branches import uses
 from safeagent.prove import boxes
 from tests.conftest import CASES
 from tests.test_properties import PAIRS
@@ -47,6 +55,15 @@ def changed(array, index, value):
     array = array.copy()
     array[index] = value
     return array
+
+
+def rejects_different(count, forge):
+    seen = set()
+    while len(seen) < count:
+        if (data := (forged := forge()).to_bytes()) not in seen:
+            seen.add(data)
+            with pytest.raises(sa.InvalidCertificate):
+                sa.check_certificate(forged, workers=1)
 
 
 def corrupt(certificate, rng, move):
@@ -88,6 +105,7 @@ def corrupt(certificate, rng, move):
             lambda: with_task(certificate, lemmas={k: v for k, v in proof.lemmas.items() if k != "floor"}),
             lambda: with_task(certificate, lemmas=proof.lemmas | {"offered": Proof("z3")}),
             lambda: with_task(certificate, method="table"),
+            lambda: with_task(certificate, shards=10**30),
             lambda: replace(certificate, tasks=()),
             lambda: replace(certificate, formulation=certificate.formulation.define({"a": 1.4 + edge})),
             lambda: replace(certificate, formulation=certificate.formulation.replace(uncertain={"w": [-0.7, edge]})),
@@ -104,9 +122,7 @@ def corrupt(certificate, rng, move):
 def test_every_corruption_of_a_task_is_rejected(formulation, move):
     certificate, rng = sa.verify(formulation).certificate, random.Random(0)
     sa.check_certificate(certificate)
-    for _ in range(750 if formulation is MAP else 150):
-        with pytest.raises(sa.InvalidCertificate):
-            sa.check_certificate(corrupt(certificate, rng, move), workers=1)
+    rejects_different(750 if formulation is MAP else 150, lambda: corrupt(certificate, rng, move))
 
 
 def test_no_evidence_proves_a_false_claim():
@@ -116,7 +132,8 @@ def test_no_evidence_proves_a_false_claim():
     certificate, rng = sa.verify(at(2.3)).certificate, random.Random(0)
     proof, false = certificate.claims[0], at(2.31)  # It holds up to 2.30448.
     gap = g.atoms(false.core.claims[0].show)[-1].args[0]
-    for _ in range(150):
+
+    def forge():
         size = Fraction(rng.randint(1, 99), 10)
         forged = rng.choice(
             [
@@ -134,10 +151,94 @@ def test_no_evidence_proves_a_false_claim():
                 Proof("definite", multipliers=((0, size),), parameters=tuple(rng.sample("xy", rng.randint(0, 2)))),
             ]
         )
-        with pytest.raises(sa.InvalidCertificate):
-            sa.check_certificate(replace(certificate, formulation=false, claims=(forged,)))
+        return replace(certificate, formulation=false, claims=(forged,))
+
+    rejects_different(150, forge)
     with pytest.raises(sa.InvalidCertificate, match="z3 does not confirm"):
         sa.check_certificate(sa.Certificate(claim("x * y < 1"), (Proof("z3"),)))
+
+
+def test_only_true_squares_may_be_dropped():
+    def check(bound, raised, lowered, extra=g.ZERO):
+        """On the unit disc, x - (y - x)**2 is at most x, and x**2 <= 1."""
+        formulation = claim(f"x - (y - x)**2 <= {bound}", ["x**2 + y**2 <= 1"], x=[-2, 2], y=[-2, 2])
+        gap, given = x - (y - x) ** 2 - Fraction(bound), x**2 + y**2 - 1
+        squares = (gap + raised + extra, raised, given - lowered, lowered)
+        inner = Proof("definite") if raised is imaginary else Proof("z3")
+        return sa.check_certificate(
+            sa.Certificate(formulation, (Proof("squares", ellipsoid=0, squares=squares, inner=inner),))
+        )
+
+    x, y = g.var("x"), g.var("y")
+    imaginary = ((2 + x) * g.call("sqrt", -g.ONE)) ** 2
+    assert check("1", (y - x) ** 2, y**2).trusted
+    for forged in [
+        ((y - x) ** 2, y**2),
+        ((y - x) ** 2 - 1, y**2),
+        (-((2 + x) ** 2), y**2),
+        ((y - x) ** 2, -9 * x**2),
+        ((y - x) ** 2, y**2, -g.ONE),
+        (imaginary, y**2),
+    ]:
+        with pytest.raises(sa.InvalidCertificate):
+            check("0.7", *forged)
+
+
+def test_an_ellipsoid_resolves_only_what_never_switches_on_it():
+    def confined(limit):
+        given = "(x - 1)**2 + (x - 1) * y + y**2 <= 0.75"  # x reaches 2, and x + y reaches 2 too.
+        core = claim(f"min(x + y, {limit}) <= 9", [given], x=[-9, 9], y=[-9, 0.5]).core
+        return in_ellipsoid(for_claim(core, core.claims[0]), 0)
+
+    assert [v.box for v in confined(2).variables] == [(0, 2), (-1, 0.5)]
+    assert not uses([confined(2).show], "min") and uses([confined(1.999).show], "min")
+
+
+def test_the_map_for_one_sample_holds_every_path():
+    core = sa.Formulation(
+        state={"x": [-1, 1], "y": [-1, 1]},
+        input={"u": [-1, 1]},
+        uncertain={"w": [-0.1, 0.3], "k": {"range": [1, 2], "constant": True}},
+        flow={"x": "y + w * x", "y": "k * sin(x) + u + w**2"},
+        timing={"period": 0.1},
+        actions={"still": {"u": 0}},
+        task={},
+    ).core
+    sample, rng, worst = as_map(core, core.disturbances, derivative), np.random.default_rng(0), 0
+    for x, y, u, k in rng.choice([0.0, 1.0], (40, 4)) * [2, 2, 2, 1] - [1, 1, 1, -1]:
+        known = {"x": x, "y": y, "u": u, "k": k, "x remainder": 0, "y remainder": 0}
+        state = [x, y]
+        for time, w in zip((0.05, 0.1), rng.choice([-0.1, 0.3], 2), strict=True):
+            state = solve_ivp(
+                lambda t, z, w, u, k: [z[1] + w * z[0], k * np.sin(z[0]) + u + w**2],
+                (0, 0.05), state, args=(w, u, k), rtol=1e-10,
+            ).y[:, -1]  # fmt: skip
+            point = {g.var(name): Fraction(value) for name, value in (known | {sample.moment.name: time}).items()}
+            for true, series, error in zip(state, sample.path, sample.errors, strict=True):
+                worst = max(worst, abs(true - exact.bounds(series, point)[0]) / error.box[1])
+    assert 0.5 < worst <= 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"timing": {"period": 1.1, "duration": 1.1}}, {"task": {"safe": "abs(x) >= 0.001"}}],
+    ids=["it overshoots", "it is unsafe between samples"],
+)
+def test_the_rule_for_samples_holds_only_for_the_model_it_is_true_of(change):
+    formulation = sa.Formulation(
+        state={"x": [-2, 2]},
+        input={"u": [-4, 4]},
+        flow={"x": "u"},
+        timing={"period": 0.9, "duration": 0.9},
+        actions={"pull": {"u": "-2 * x"}},
+        task={"lyapunov": "x**2", "goal": "abs(x) <= 0.1", "level": 1, "start": {"x": 1}},
+    )
+
+    def holds(core):
+        parts = rule(core, core.tasks[0], core.actions[0], Fraction(1), Fraction(1, 1000), (), derivative)
+        return all(smt.decide(part, 10**7).holds for part in parts.values())
+
+    assert holds(formulation.core) and not holds(formulation.replace(**change).core)
 
 
 def test_a_rule_proved_for_one_model_does_not_pass_for_another():
