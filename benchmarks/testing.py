@@ -4,9 +4,9 @@ python benchmarks/testing.py [SEEDS]
 """
 
 import math
+import runpy
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -19,7 +19,9 @@ import safeagent as sa
 import safeagent.gym
 from safeagent import testing
 
-MODEL = sa.load(Path(__file__).parents[1] / "tests/cases/pendulum-mea.toml")
+TESTS = Path(__file__).parents[1] / "tests"
+MODEL = sa.load(TESTS / "cases/pendulum-mea.toml")
+Forgetful = runpy.run_path(str(TESTS / "planted.py"))["Forgetful"]
 W = 0.2222
 BANDS = [(math.asin(W) - math.pi, 1), (-math.asin(W), 1), (math.pi - math.asin(W), -1), (math.asin(W), -1)]
 UNSHRUNK = {"database": None, "deadline": None, "phases": [Phase.generate]}
@@ -48,26 +50,11 @@ def visits_band(strategy, number):
     return catches(test)
 
 
-class Forgetful(gymnasium.Wrapper):
-    """Every hundredth step goes round the shield's choice."""
-
-    def __init__(self, shield):
-        super().__init__(gymnasium.make("CartPole-v1", disable_env_checker=True))
-        self.shield, self.steps = shield, 0
-
-    def reset(self, **arguments):
-        self.state, info = self.env.reset(**arguments)
-        return self.state, info
-
-    def step(self, action):
-        self.steps += 1
-        allowed = self.shield.allowed(self.state)
-        self.state, *rest = self.env.step(action if allowed[action] or self.steps % 100 == 0 else allowed.argmax())
-        return self.state, *rest
-
-
 def finds_lapse(shield, number):
-    machine = seed(number)(testing.shield_machine(partial(Forgetful, shield), shield))
+    def planted():
+        return Forgetful(gymnasium.make("CartPole-v1", disable_env_checker=True), shield, 100)
+
+    machine = seed(number)(testing.shield_machine(planted, shield))
     return catches(lambda: run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, **UNSHRUNK)))
 
 

@@ -58,11 +58,12 @@ def test_whatever_the_agent_does_the_guarantee_holds_and_the_monitor_is_silent(n
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_the_certificates_in_the_package_are_about_the_present_models(name):
+def test_the_certificates_in_the_package_prove_the_present_models(name):
     certificate = sa.Certificate.load(
         Path(sa.gym.__file__).with_name("certificates") / f"{STOCK[name].formulation}.cert"
     )
-    assert Shield(certificate, formulation=sa.load(STOCK[name].formulation)).sure
+    assert sa.check_certificate(certificate, against=sa.load(STOCK[name].formulation), workers=1).trusted == ()
+    assert Shield(certificate).sure
 
 
 @pytest.mark.parametrize("name", STOCK)
@@ -206,9 +207,10 @@ def test_a_command_maps_the_inputs_to_the_environments_action():
     assert not any(env.step(0)[2] for _ in range(200))
 
 
-def test_float32_observations_that_the_proof_does_not_cover_get_a_warning():
+@pytest.mark.parametrize("sensor", [0, 1e-12])
+def test_float32_observations_that_the_proof_does_not_cover_get_a_warning(sensor):
     tables = {"state": {"x": [-1, 1]}, "input": {"u": [-1, 1]}, "step": {"x": "x + u"}, "task": {"safe": "abs(x) <= 1"}}
-    formulation = sa.Formulation(actions={"left": {"u": -0.5}, "right": {"u": 0.5}}, **tables)
+    formulation = sa.Formulation(actions={"left": {"u": -0.5}, "right": {"u": 0.5}}, sensor={"x": sensor}, **tables)
     env = gymnasium.wrappers.DtypeObservation(FormulationEnv(formulation), np.float32)
     with pytest.warns(UserWarning, match=r"\[sensor\]"):
         ShieldWrapper(env, Shield(sa.verify(formulation).certificate))
@@ -251,3 +253,44 @@ def test_gymnasiums_own_vector_cart_pole_never_falls():
     env.reset(seed=0)
     assert not any(env.step(np.ones(32, int))[2].any() for _ in range(600))
     assert (env.record.episodes, env.record.violations) == (64, 0)
+
+
+def test_resets_that_the_shield_would_not_see_are_refused():
+    # Else it would take the next episode for more of one whose promise has ended, and allow everything.
+    with pytest.raises(sa.ModelError, match="Autoreset outside"):
+        ShieldWrapper(gymnasium.wrappers.Autoreset(gymnasium.make("MountainCar-v0")), shield_of("MountainCar-v0"))
+    env = gymnasium.wrappers.Autoreset(make("MountainCar-v0"))
+    env.reset(seed=0)
+    assert sum(env.step(1)[2] for _ in range(600)) == 3
+
+
+def test_a_vector_is_not_reset_in_part_while_the_rest_is_out_of_step():
+    env, first = make_vec("MountainCar-v0", 2), np.array([True, False])
+    env.unwrapped.reset(seed=0)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.reset(options={"reset_mask": first})
+    env.reset(seed=0)
+    env.unwrapped.envs[0].unwrapped.state = (0.0, 0.05)
+    with pytest.raises(Violation):
+        env.step([1, 1])
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.reset(options={"reset_mask": first})
+
+
+def test_a_vector_that_ignores_the_reset_mask_is_told():
+    env = make_vec("CartPole-v1", 2)
+    env.reset(seed=0)
+    with pytest.raises(sa.ModelError, match="reset_mask"):
+        env.reset(options={"reset_mask": np.array([True, False])})
+
+
+def test_a_law_at_its_limit_is_not_rounded_past_it():
+    tables = {"state": {"x": [-1, 1]}, "input": {"u": [-0.1, 0.1]}, "step": {"x": "x / 2 + u"}, "task": {}}
+    formulation, orders = sa.Formulation(actions={"full": {"u": 0.1}}, **tables), []
+    plant = gymnasium.wrappers.TransformAction(
+        FormulationEnv(formulation, continuous=True), lambda u: orders.append(u) or u, gymnasium.spaces.Box(-1, 1, (1,))
+    )
+    env = ShieldWrapper(plant, Shield(sa.verify(formulation).certificate), menu=True, check=False)
+    env.reset(seed=0)
+    env.step(0)
+    assert 0.1 - 1e-8 < float(orders[0][0]) <= 0.1

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import pickle
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache
@@ -17,7 +17,7 @@ import safeagent as sa
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, Simulator
-from safeagent.shield import OutsideRegion, Record, Shield, Status, Violation
+from safeagent.shield import OutsideRegion, Record, Shield, Status, Violation, kernels
 from safeagent.shield.doubt import Doubt
 
 CASES = Path(__file__).parent / "cases"
@@ -131,6 +131,14 @@ def test_a_state_of_the_wrong_shape_is_bad_input(state):
             use(state)
 
 
+@pytest.mark.parametrize("dtype", ["f8", ">f8", "f4", ">f4", "f2", "i8", "i4", "u1", "O"])
+def test_a_state_of_any_type_and_layout_is_read_as_its_numbers(dtype):
+    shield, state = Shield(proved("grid")), np.array([2, 9, 0], dtype)[::-2]
+    for given_state in (state, pickle.loads(pickle.dumps(state))):
+        assert shield.start(given_state).state.tolist() == [0, 2]
+        assert shield.allowed(given_state).tolist() == shield.allowed(given_state[None])[0].tolist() == [1, 0, 1, 0]
+
+
 def test_a_certificate_about_another_formulation_is_refused():
     formulation = sa.load(CASES / "grid.toml")
     assert Shield(proved("grid"), formulation=formulation).step_bound == 8
@@ -190,6 +198,57 @@ def test_an_action_is_allowed_only_where_it_is_offered():
     nothing = Shield.unrestricted(formulation)
     assert nothing.allowed([[50], [4]]).tolist() == [[1, 0, 1], [0, 1, 1]]
     assert nothing.step_bound is None
+
+
+@pytest.mark.parametrize("gap", ["0.1 * n - 0.3", "max(0.1 * n, 0.2) - 0.3", "abs(0.1 * n - 0.2) - 0.1"])
+def test_a_guard_on_whole_numbers_is_decided_exactly(gap):
+    actions = {"over": {"u": 0, "when": f"{gap} > 0"}, "law": {"u": f"1 if {gap} > 0 else 0"}}
+    episode = Shield.unrestricted(counter({}, actions=actions)).start([3])
+    assert episode.allowed().tolist() == [False, True]
+    episode.filter("law")
+    assert episode.inputs.tolist() == [0]
+    assert Simulator(episode.shield.formulation.core).run(np.array([3.0]), 1).states.tolist() == [[3]]
+
+
+@pytest.mark.parametrize("proposal", [-1, -2, 3, 2**40])
+def test_a_kernel_that_proposes_no_action_gets_an_allowed_one(proposal):
+    shield = Shield(countdown())
+    memory = shield.memory()
+    kernels.observe(shield.tables, memory, np.array([5.0]))
+    assert kernels.act(shield.tables, memory, proposal) == 0
+
+
+def test_threads_share_a_fresh_shield():
+    states = np.random.default_rng(0).integers(4, size=(2000, 2)).astype(float)
+    states = states[Shield(proved("grid")).certified(states)]
+    shield = Shield(proved("grid"), budget=0.25)
+    with ThreadPoolExecutor(4) as pool:
+        alone = list(pool.map(lambda state: [shield.allowed(state), shield.start(state).allowed()], states))
+    assert np.array_equal(np.swapaxes(alone, 0, 1), [shield.allowed(states)] * 2)
+
+
+@pytest.mark.parametrize("samples", [0, -1, 1.5, float("nan"), "1"])
+def test_a_senseless_count_of_samples_is_bad_input_and_changes_nothing(samples):
+    episode = Shield(countdown()).start([5])
+    episode.filter("down")
+    with pytest.raises(sa.ModelError, match="samples"):
+        episode.observe([4], samples)
+    assert episode.state.tolist() == [5]
+
+
+def test_float32_is_excused_whenever_it_first_comes():
+    episode = Shield(sa.verify(halving()).certificate).start([0.7])
+    episode.filter(0)
+    episode.observe(np.float32([0.35]))
+    assert not episode.violated
+
+
+def test_under_a_table_the_monitor_sees_the_goal_left_within_an_action():
+    task = {"goal": "n <= 2", "property": "reaches_and_remains"}
+    episode = Shield(sa.synthesize(counter(task, timing={"duration": 3})).certificate).start([2])
+    episode.filter("stay")
+    with pytest.raises(Violation):
+        episode.observe([3], samples=2)
 
 
 def wander(shield, n, steps):
@@ -341,6 +400,8 @@ FUNCTIONS = [
     g.call("log", X + 3) + g.call("sqrt", Y + 3),
     g.call("asin", X / 3) * g.call("tanh", Y),
     g.ite(g.lt(X, Y), g.call("sin", X), 2 + g.call("floor", 3 * Y)),
+    g.call("cos", g.ONE / (X - Fraction(1, 67))) - g.call("abs", g.ONE / (Y + Fraction(1, 67)) - 2) ** 3,
+    g.extreme("min", (g.call("exp", X) - 1) ** 2, Y) * (g.call("floor", X) - Y),
 ]
 numbers = st.fractions(-2, 2, max_denominator=64)
 shifts = st.fractions(-1, 1, max_denominator=4)
@@ -350,6 +411,8 @@ shifts = st.fractions(-1, 1, max_denominator=4)
 @given(st.sampled_from(FUNCTIONS), numbers, numbers, shifts, shifts)
 def test_a_radius_covers_every_point_within_reach(function, x, y, s, t):
     reach = Fraction(1, 8)
-    radius = Doubt({X: g.const(reach), Y: g.const(reach)}, jumps=True).radius(function)
+    doubt = Doubt({X: g.const(reach), Y: g.const(reach)})
     moved = g.substitute([function], {X: X + s * reach, Y: Y + t * reach})[0]
-    assert exact.bounds(g.call("abs", moved - function) - radius, {X: x, Y: y})[0] <= 0
+    gaps = g.call("abs", moved - function) - doubt.radius(function), doubt.lowest(function) - moved
+    for gap in (*gaps, moved - doubt.highest(function)):
+        assert exact.bounds(gap, {X: x, Y: y})[0] <= 0

@@ -125,3 +125,42 @@ def test_the_arm_has_no_cells_and_still_filters_torques():
         assert env.episode.status is Status.CERTIFIED
         passed += not info["intervened"]
     assert 50 < passed < 300
+
+
+def test_held_inputs_share_one_coin_for_the_time_of_an_action():
+    task = {"lyapunov": "x", "goal": "x <= -1", "level": 2, "start": {"x": 1.9}}
+    actions = {"left": {"u": -0.01}, "stay": {"u": 0}}
+    shield = Shield(sa.verify(line(task, actions=actions, timing={"duration": 4})).certificate, probability=0.5)
+    x, episode, forced = 1.9, shield.start([1.9], rng=0), []
+    for _ in range(160):
+        x += episode.filter([0.0])[0]
+        forced.append(episode.intervened)
+        episode.observe([x])
+    blocks = np.reshape(forced, (-1, 4))
+    assert (blocks == blocks[:, :1]).all()
+    assert 0.3 < blocks.mean() < 0.7
+
+
+def test_an_action_that_starts_among_held_inputs_must_descend():
+    task = {"lyapunov": "x", "goal": "x <= -1", "level": 2, "start": {"x": 1.9}}
+    actions = {"left": {"u": -0.01}, "stay": {"u": 0}}
+    shield = Shield(sa.verify(line(task, actions=actions, timing={"duration": 4})).certificate, probability=1e-9)
+    episode = shield.start([1.9], rng=0)
+    assert episode.allowed().all()
+    assert episode.filter([0.0]).tolist() == [0]
+    episode.observe([1.9])
+    assert episode.filter("stay") == 0
+    episode.observe([1.86])
+    assert episode.filter([0.0])[0] < 0
+
+
+def test_after_a_violation_the_fallback_rules_in_the_goal_too():
+    episode = Shield(sa.verify(line({"lyapunov": "x", "goal": "x <= 0"})).certificate, fallback="left").start([1])
+    episode.filter("left")
+    with pytest.warns(RuntimeWarning):
+        episode.observe([-1])
+    assert episode.filter([0.5]).tolist() == [-0.25]
+
+
+def test_with_no_shield_a_flow_takes_any_input_within_the_limits():
+    assert Shield.unrestricted(sa.load(CASES / "pendulum-mea.toml")).start([1, 0]).filter([0.1]).tolist() == [0.1]

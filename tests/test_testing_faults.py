@@ -3,6 +3,7 @@
 import math
 import pickle
 import re
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -16,6 +17,7 @@ import safeagent as sa
 import safeagent.gym
 from safeagent import testing
 from safeagent.testing import State
+from tests.planted import Forgetful
 
 CASES = Path(__file__).parent / "cases"
 MEA = sa.load(CASES / "pendulum-mea.toml")
@@ -69,6 +71,13 @@ def drawn(strategy, count=100):
 
     collect()
     return found
+
+
+def test_a_missing_extra_names_itself(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hypothesis", None)
+    monkeypatch.delitem(sys.modules, "safeagent.testing.strategies", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=r"\[testing\]"):
+        testing.states(MEA)
 
 
 def test_a_faithful_controller_and_simulator_pass():
@@ -205,26 +214,6 @@ def test_a_state_prints_as_the_code_that_makes_it():
         assert eval(repr(state))._asdict() == pickle.loads(pickle.dumps(state))._asdict() == state._asdict()
 
 
-class Forgetful(gymnasium.Wrapper):
-    """A wrapper of a user's own, which lets every so many proposals through, and does not say so."""
-
-    def __init__(self, env, shield, every):
-        super().__init__(env)
-        self.shield, self.every, self.steps = shield, every, 0
-
-    def reset(self, **arguments):
-        self.state, info = self.env.reset(**arguments)
-        return self.state, info
-
-    def step(self, action):
-        self.steps += 1
-        allowed = self.shield.allowed(self.state)
-        self.state, *rest = self.env.step(
-            action if allowed[action] or not self.steps % self.every else allowed.argmax()
-        )
-        return self.state, *rest
-
-
 @pytest.fixture
 def grid(verdict_of):
     verdict = verdict_of("grid")
@@ -252,6 +241,20 @@ def test_an_outer_wrapper_that_goes_round_the_shield_is_caught():
     env = safeagent.gym.make("CartPole-v1")
     testing.assert_shielded(env, max_steps=20)
     assert "forbids reached the plant" in failure(testing.assert_shielded, Shortcut(env))
+
+
+def test_a_goal_whose_entry_the_sensor_leaves_open_is_not_called_late():
+    tables = {"state": {"x": [-1, 1]}, "sensor": {"x": 0.2}, "step": {"x": "-0.01"}}
+    formulation = sa.Formulation(
+        task={"lyapunov": "x + 2", "goal": "x <= 0", "start": {"x": 1}, "min_drop": 1}, **tables
+    )
+
+    class Endless(gymnasium.Wrapper):
+        def step(self, action):
+            return self.env.step(action)[0], 0.0, False, False, {}
+
+    shield = sa.Shield(sa.verify(formulation).certificate)
+    testing.assert_shielded(lambda: Endless(safeagent.gym.FormulationEnv(formulation)), shield, max_steps=20)
 
 
 def test_a_mask_that_offers_too_much_is_caught():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Wrapper, spaces
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
@@ -18,9 +19,27 @@ from safeagent.shield.continuous import limits
 Reader = Callable[[Any], Any]
 
 
+def layers(env: Any) -> Iterator[Any]:
+    """`env`, and each environment inside it."""
+    yield env
+    if isinstance(env, Wrapper | VectorWrapper):
+        yield from layers(env.env)
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # Vector environments of one class share their metadata, so an attribute is the better witness.
+    stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
+
+
+def as_it_is(observation: Any) -> Any:
+    return observation
+
+
 class Adapter:
     """Checks that the two fit. The arguments are those of `ShieldWrapper`."""
 
+    state: Reader
     samples: int
     command: Reader | None
     single: bool  # The observations are float32.
@@ -29,6 +48,7 @@ class Adapter:
     first: int  # The environment's number for the first action.
     action_space: spaces.Space[Any]  # The agent's.
     _dtype: Any
+    _limits: np.ndarray
 
     def __init__(
         self,
@@ -50,13 +70,14 @@ class Adapter:
             )
         if not isinstance(samples, Integral) or samples < 1 or core.samples % samples:
             raise ModelError(f"samples={samples!r}: a step must be a whole part of an action's {core.samples} samples.")
-        self.samples, self.command = samples, command
+        self.state, self.samples, self.command = state or as_it_is, samples, command
         self.single = observations.dtype in (np.float32, None)  # A Dict has no type; the shorter is the safe guess.
         self.takes_inputs = command is not None or not isinstance(actions, spaces.Discrete)
         self.continuous = isinstance(actions, spaces.Box) and command is None and not menu
         self.first = int(actions.start) if isinstance(actions, spaces.Discrete) and command is None else 0
         self.action_space = actions if self.continuous or not self.takes_inputs else spaces.Discrete(len(core.actions))
         self._dtype = actions.dtype
+        self._limits = limits(core.inputs)[2:] if actions.dtype == np.float32 else limits(core.inputs)[:2]
         if not self.takes_inputs and getattr(actions, "n", None) != len(core.actions):
             raise ModelError(
                 f"the environment's actions are {actions}, and the menu is {', '.join(shield.actions)}. List the same "
@@ -71,7 +92,7 @@ class Adapter:
                 "the certificate is about continuous feedback, and this environment holds each input for a step. "
                 "Add that step as [timing] period, and prove it again."
             )
-        if observations.dtype == np.float32 and isinstance(shield, Shield) and not _covers_singles(shield):
+        if observations.dtype == np.float32 and isinstance(shield, Shield) and not _covers_singles(shield, state):
             warnings.warn(
                 "The observations are float32, and the proof does not cover their rounding. Declare it under [sensor], "
                 "as 6e-8 times the largest size of each state, and prove it again.",
@@ -80,7 +101,9 @@ class Adapter:
 
     def order(self, inputs: np.ndarray) -> Any:
         """The environment's action for these inputs."""
-        return inputs.astype(self._dtype) if self.command is None else self.command(inputs)
+        if self.command is not None:
+            return self.command(inputs)
+        return inputs.clip(*self._limits).astype(self._dtype)  # Rounding would take 0.1 past a limit of 0.1.
 
 
 def _require_inputs(shield: Shield, actions: spaces.Space[Any]) -> None:
@@ -98,15 +121,19 @@ def _require_inputs(shield: Shield, actions: spaces.Space[Any]) -> None:
             )
 
 
-def _covers_singles(shield: Shield) -> bool:
-    """Whether sensor errors are declared, or else no law reads the state and each cell's margin covers its rounding."""
+def _covers_singles(shield: Shield, state: Reader | None) -> bool:
+    """Whether sensor errors cover the rounding, or else no law reads the state and each cell's margin does."""
     core = shield.formulation.core
-    if shield.certificate is None or all(x.sensor or x.integer for x in core.states):
+    if shield.certificate is None:
         return True
     read = g.variables(*(part for action in core.actions for part in (*action.law, action.when)))
     sizes = np.array([0 if x.integer else np.abs(x.box).max() for x in core.states])
     with np.errstate(over="ignore", invalid="ignore"):
         errors = np.spacing((sizes * (1 - 2.0**-23)).astype(np.float32)) / 2 * (sizes > 0)
+        # How much a state is rounded is not known if its range is infinite, or if it is worked out from observations.
+        known = np.where(np.isfinite(errors) & (state is None), errors, 0).tolist()
+        if all(x.integer or (x.sensor and x.sensor >= error) for x, error in zip(core.states, known, strict=True)):
+            return True
         return all(x.integer for x in read) and all(
             len(cells.tree) == 1
             or np.all((errors if cells.axes is None else np.abs(cells.axes) @ errors) <= cells.slack)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
-from safeagent.gym.adapter import Adapter, Reader
+from safeagent.gym.adapter import Adapter, Reader, autoreset_mode
 from safeagent.gym.conformance import check_conformance
 from safeagent.gym.wrapper import coins
 from safeagent.model.errors import ModelError
@@ -43,15 +43,13 @@ class VectorShieldWrapper(VectorWrapper):
             raise ModelError("this needs a plain Shield. With candidates, wrap each environment in ShieldWrapper.")
         super().__init__(env)
         spaces = env.single_observation_space, env.single_action_space
-        self._adapter = adapter = Adapter(shield, *spaces, state, command, menu, samples)
+        self.adapter = adapter = Adapter(shield, *spaces, state, command, menu, samples)
         if adapter.action_space is not env.single_action_space:
             self.single_action_space = adapter.action_space
             self.action_space = batch_space(adapter.action_space, env.num_envs)
-        self.shield, self.record, self._read = shield, Record(), state
-        self._episodes = Episodes(shield, env.num_envs, self.record, adapter.single)
-        # Vector environments of one class share their metadata, so an attribute is the better witness.
-        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._mode = AutoresetMode(mode)
+        self.shield, self.record = shield, Record()
+        self.episodes = Episodes(shield, env.num_envs, self.record, adapter.single)
+        self._mode = autoreset_mode(env)
         self._shape = self.action_space.shape
         self._all = np.arange(env.num_envs)
         self._live: Array | None = None  # The environments that are within an episode.
@@ -60,19 +58,21 @@ class VectorShieldWrapper(VectorWrapper):
             settings: dict[str, Any] = {"menu": menu, "command": command, "samples": samples, "check": False}
             check_conformance(env, lambda twin: VectorShieldWrapper(twin, shield, state, **settings))
 
-    def _states(self, observations: Any) -> Any:
-        return observations if self._read is None else self._read(observations)
-
     def _end(self, ended: Array) -> None:
         self._ended, self._live = ended, self._all[~ended]
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        if self._live is None and not np.all(chosen):
+            raise gymnasium.error.ResetNeeded("Reset every environment at first, and after a step that raised.")
         self._live = None
         observations, infos = self.env.reset(seed=seed, options=options)
+        states = self.shield.read(self.adapter.state(observations))
+        if not np.all(chosen) and not np.array_equal(states[~chosen], self.episodes.seen[~chosen], equal_nan=True):
+            raise ModelError("the environment also changed what reset_mask leaves out. Reset it without a mask.")
         if seed is not None:
-            self._episodes.rng = coins(seed)
-        self._episodes.start(self._states(observations), self._all[chosen])
+            self.episodes.rng = coins(seed)
+        self.episodes.start(states, self._all[chosen])
         self._end(self._ended & ~chosen)
         return observations, infos
 
@@ -80,10 +80,10 @@ class VectorShieldWrapper(VectorWrapper):
         """Booleans by environment and action, for the observations last returned."""
         if self._live is None:
             raise gymnasium.error.ResetNeeded("Call `reset` before `action_masks`.")
-        return self._episodes.allowed()
+        return self.episodes.allowed()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        adapter, episodes, live = self._adapter, self._episodes, self._live
+        adapter, episodes, live = self.adapter, self.episodes, self._live
         if live is None or (self._mode is AutoresetMode.DISABLED and len(live) < len(self._all)):
             raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
         proposed = np.array(actions)
@@ -97,7 +97,7 @@ class VectorShieldWrapper(VectorWrapper):
         )
         self._live = None  # If anything below raises, the episodes are out of step until a reset.
         observations, rewards, terminated, truncated, infos = self.env.step(order)
-        states, ended = self._states(observations), np.logical_or(terminated, truncated)
+        states, ended = self.adapter.state(observations), np.logical_or(terminated, truncated)
         fresh = self._ended
         if self._mode is AutoresetMode.SAME_STEP:
             fresh, ended = ended, np.zeros_like(ended)
@@ -123,5 +123,5 @@ class VectorShieldWrapper(VectorWrapper):
         space, last = self.single_observation_space, infos["final_obs"][ended]
         batch: Any = create_empty_array(space, len(last))
         states = np.array(states, float)
-        states[ended] = self._states(concatenate(space, list(last), batch))
+        states[ended] = self.adapter.state(concatenate(space, list(last), batch))
         return states

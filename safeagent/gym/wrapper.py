@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
-from safeagent.gym.adapter import Adapter, Reader
+from safeagent.gym.adapter import Adapter, Reader, layers
 from safeagent.gym.conformance import check_conformance
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield
@@ -55,15 +55,17 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         )
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise ModelError("this is a vector environment. Wrap it in VectorShieldWrapper.")
+        if any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers(env)):
+            raise ModelError("the shield would not see this environment's resets. Put Autoreset outside the shield.")
         gymnasium.Wrapper.__init__(self, env)
         samples = getattr(env.unwrapped, "samples_per_step", 1) if samples is None else samples
-        self._adapter = Adapter(shield, env.observation_space, env.action_space, state, command, menu, samples)
+        self.adapter = Adapter(shield, env.observation_space, env.action_space, state, command, menu, samples)
         if samples > 1 and getattr(env.unwrapped, "stop_at_goal", False) and not getattr(shield, "stops_at_goal", True):
             raise ModelError(
                 "this certificate's actions run through the goal. Give the environment stop_at_goal=False."
             )
-        self.action_space = self._adapter.action_space
-        self.shield, self.record, self._read = shield, Record(), state
+        self.action_space = self.adapter.action_space
+        self.shield, self.record = shield, Record()
         self.episode: Any = None
         self._rng = coins(None)
         if check:
@@ -74,8 +76,8 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         observation, info = self.env.reset(seed=seed, options=options)
         if seed is not None:
             self._rng = coins(seed)
-        state = observation if self._read is None else self._read(observation)
-        self.episode = self.shield.start(state, rng=self._rng, record=self.record, single=self._adapter.single)
+        state = self.adapter.state(observation)
+        self.episode = self.shield.start(state, rng=self._rng, record=self.record, single=self.adapter.single)
         return observation, info
 
     def action_masks(self) -> np.ndarray:
@@ -86,7 +88,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         return mask
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        adapter, episode = self._adapter, self.episode
+        adapter, episode = self.adapter, self.episode
         if episode is None:
             raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
         if adapter.continuous:
@@ -102,7 +104,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
             if adapter.takes_inputs:
                 order = adapter.order(episode.inputs)
         observation, reward, terminated, truncated, info = self.env.step(order)
-        episode.observe(observation if self._read is None else self._read(observation), adapter.samples)
+        episode.observe(adapter.state(observation), adapter.samples)
         info = {
             **info,
             "proposed_action": action,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from functools import cache, lru_cache
 import llvmlite.binding as llvm
 
 REAL, WHOLE, TRUTH = "double", "i64", "i1"
+_ASSEMBLING = threading.Lock()
 _SUFFIX = {REAL: "f64", WHOLE: "i64", TRUTH: "i1"}
 _COMPARISONS = {
     REAL: {"<": "fcmp olt", "<=": "fcmp ole", "==": "fcmp oeq"},  # All are false for NaN.
@@ -197,7 +199,9 @@ class Code:
 
     def finish(self) -> MachineCode:
         head = f'define void @run({self.parameters}) nounwind "prefer-vector-width"="512" {{'
-        return _assemble("\n".join([*self._declarations, head, *self._slots, *self.lines, "ret void", "}"]))
+        # Threads that race to compile one function must get one MachineCode, or the loser's address would dangle.
+        with _ASSEMBLING:
+            return _assemble("\n".join([*self._declarations, head, *self._slots, *self.lines, "ret void", "}"]))
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,31 @@ def evaluate(code: Code, roots: Sequence[Expr], known: Mapping[Expr, Value], fas
             values[node] = code.constant(bool(exact.holds(node)), TRUTH)
         elif node.constant:
             values[node] = code.constant(exact.nearest(node))
+        elif g.is_atom(node) and (gap := cleared(node.args[0])) is not node.args[0]:
+            values[node] = evaluate(code, [g.atom(node.op, gap)], values, fast)[0]
         else:
             values[node] = _operation(node, values, fast)
     return [values[root] for root in roots]
+
+
+def cleared(gap: Expr) -> Expr:
+    """A positive multiple of `gap` that is whole, if it has one. Its sign is exact, unlike that of 3 * 0.1 - 0.3."""
+
+    def visit(node: Expr, parts: list[tuple[int, Expr]]) -> tuple[int, Expr]:
+        """A scale, which is 0 if none will do, and the node times that."""
+        if node.op == "const":
+            return node.data.denominator, g.const(node.data.numerator)
+        if not parts or not all(own for own, _ in parts):
+            return int(node.integer), node
+        offset, weights = node.data if node.op == "sum" else (Fraction(0), [Fraction(1)] * len(parts))
+        weights = [weight / own for weight, (own, _) in zip(weights, parts, strict=True)]
+        if (scale := math.lcm(offset.denominator, *(weight.denominator for weight in weights))) >= 2**24:
+            return 0, node
+        terms = [scale * weight * part for weight, (_, part) in zip(weights, parts, strict=True)]
+        return scale, sum(terms, g.const(scale * offset)) if node.op == "sum" else g.build(node.op, None, terms)
+
+    scale, whole = g.fold([gap], visit, lambda node: node.integer or node.op not in ("sum", "abs", "min", "max"))[0]
+    return whole if scale else gap
 
 
 def _operation(node: Expr, values: Mapping[Expr, Value], fast: bool) -> Value:

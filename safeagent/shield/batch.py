@@ -10,7 +10,7 @@ from safeagent.model.errors import ModelError
 from safeagent.numeric.lean import lean_kernel
 from safeagent.shield import memory as m
 from safeagent.shield.episode import BREACH_UNIT, begin, explain, report, require_finite, see
-from safeagent.shield.kernels import WHOLE_ACTION, put
+from safeagent.shield.kernels import WHOLE_ACTION
 from safeagent.shield.memory import OUTSIDE
 from safeagent.shield.record import Record
 
@@ -24,8 +24,7 @@ Array = np.ndarray
 def _see_all(tables: Array, memories: Array, rows: Array, states: Array, samples: float, codes: Array) -> bool:
     trouble = False
     for row in rows:
-        put(tables, memories[row], states[row])
-        codes[row] = see(tables, memories[row], samples)
+        codes[row] = see(tables, memories[row], states[row], samples)
         trouble |= codes[row] >= OUTSIDE
     return trouble
 
@@ -46,6 +45,7 @@ class Episodes:
         self._decisions = np.zeros(count, np.int64)
         self._troubled = False
         self._before, self._executed = np.empty(0), np.empty(0)
+        self.seen = np.empty(0)  # The states last given, for all rows.
 
     def _read(self, entries: range) -> Array:
         return self._memories[:, entries.start : entries.stop]
@@ -53,6 +53,11 @@ class Episodes:
     @property
     def violated(self) -> Array:
         return self._memories[:, m.BROKEN] > 0
+
+    @property
+    def actions(self) -> Array:
+        """The action under way in each row, or HELD."""
+        return self._memories[:, m.ACTION].astype(int)
 
     def inputs(self, rows: Array) -> Array:
         inputs = self._read(self.shield.rule.layout.inputs).copy()
@@ -75,11 +80,13 @@ class Episodes:
             self.shield.require_in_time(self._memories[row])
 
     def observe(self, states: Any, rows: Array, samples: int | None) -> None:
-        shield, states = self.shield, self.shield.read(states)
+        shield, states = self.shield, self.shield.read(states, singles=True)
         if states.shape[:-1] != self._codes.shape:
             raise ModelError(f"expected {len(self._codes)} states, and got an array of shape {states.shape}.")
+        self.seen = states
         if shield.freedom.probability is not None:
-            self._memories[rows, m.COIN] = self.rng.random(len(rows))
+            due = rows[shield.tosses(self._memories[rows])]
+            self._memories[due, m.COIN] = self.rng.random(len(due))
         if not _see_all(shield.tables, self._memories, rows, states, float(samples or WHOLE_ACTION), self._codes):
             return
         self._troubled = True

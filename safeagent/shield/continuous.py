@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
@@ -20,19 +19,16 @@ from safeagent.model.errors import ModelError
 from safeagent.model.program import bounded_noise, program
 from safeagent.numeric import affine
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.lanes import LANES
 from safeagent.numeric.tape import Tape, record
 from safeagent.shield import segment
-from safeagent.shield.machine import Room, entry_point
-from safeagent.shield.memory import DROP, PHASE
+from safeagent.shield.machine import FLOAT32, Room, entry_point
 from safeagent.shield.rule import MAX_TURNS
 
 if TYPE_CHECKING:
-    from safeagent.numeric.flow import Flow
     from safeagent.shield.shield import Shield
 
 Array = np.ndarray
-_FLOAT32 = np.dtype(np.float32)
+_NO_TASK = Task(g.TRUE, None, None, g.TRUE, None, None, "some", Fraction(1))
 
 
 def with_held_inputs(core: Core) -> Core:
@@ -117,58 +113,21 @@ class Holder:
         return record(roots, inputs, len(inputs) if wide else 0)
 
     @cached_property
-    def _filter_on_map(self) -> Callable[..., bool]:
-        fixed = (self._tables, self._setup, self._tape)
-        return partial(entry_point(segment.filter_on_map, *fixed, *[np.empty(0)] * 3, False), *fixed)
-
-    @cached_property
-    def _flows(self) -> list[tuple[Flow, float, float | None]]:
-        """For each phase the flow, the level, and the share of L that must decay in a sample."""
+    def _search(self) -> Callable[..., bool]:
+        """From the room, a memory, inputs that it overwrites and whether they are float32, to whether they changed."""
+        if self._is_map:
+            fixed = (self._tables, self._setup, self._tape)
+            return partial(entry_point(segment.filter_on_map, *fixed, *[np.empty(0)] * 3, False), *fixed)
         from safeagent.numeric.flow import Flow
+        from safeagent.shield.segment_flow import FlowSearch
 
-        core, steps, found = with_held_inputs(self._core), max(proof.substeps for proof in self._proofs), []
-        for task, level in map(self._task, range(len(core.tasks))):
+        core, steps, phases = with_held_inputs(self._core), max((p.substeps for p in self._proofs), default=1), []
+        for task, level in map(self._task, range(len(core.tasks))) if self._proofs else [(_NO_TASK, None)]:
             limit = obligations.level_of(task, level)
-            share = None if task.decay is None else -math.expm1(-float(task.decay * core.period)) * (1 + 2.0**-40)
+            share = -math.expm1(-float((task.decay or 0) * core.period)) * (1 + 2.0**-40)
             flow = Flow(program(core, task, core.actions[0], self._loose), steps)
-            found.append((flow, math.inf if limit is None else exact.bounds(limit)[0], share))
-        return found
-
-    def _push(self, phase: int, scratch: segment.Scratch) -> None:
-        """Fill the rows that `segment.choose` reads, from the validated flow."""
-        (flow, level, share), states = self._flows[phase], len(self._core.states)
-        box = scratch.box.reshape(-1, LANES)[: 2 * (states + len(scratch.proposal))]
-        found, lanes = flow.push(box[0::2].T, box[1::2].T), scratch.lanes
-        enters = lanes[segment.ENTERS] = found.change_low > found.change_high
-        if share is None:
-            below = enters | (found.change_high <= 0) | (found.after_high <= level)
-        else:  # L was at most its value afterwards, less its change.
-            below = found.change_high <= -share * (found.after_high - found.change_low)
-        lanes[segment.KEEPS + phase], lanes[segment.CHANGE] = found.admissible & below, found.change_high
-        lanes[segment.END :: 2], lanes[segment.END + 1 :: 2] = found.end_low.T[:states], found.end_high.T[:states]
-
-    def _filter_on_flow(self, memory: Array, inputs: Array, single: bool) -> bool:
-        scratch = segment.carve.py_func(self._tables, self._setup, self._room.array)
-        common, tried, scratch.proposal[:] = (self._tables, self._setup, memory, scratch), np.int64(0), inputs
-        nearest = action = segment.aim(*common, single, tried)
-        # A law that descends over its whole duration need not when held for one sample, so each is tried.
-        while action >= 0 and segment.searches.py_func(self._setup, memory):
-            for _ in range(segment.ROUNDS):
-                segment.lay(*common, single)
-                self._push(int(memory[PHASE]), scratch)
-                if not segment.choose(*common):
-                    break
-            if memory[DROP] == -math.inf:
-                tried |= np.int64(1) << action
-                action = segment.aim(*common, single, tried)
-        if action < 0 and self._core.time == "continuous":
-            warnings.warn(
-                "No held input could be proved to keep the guarantee, so an action of the menu has started. The "
-                "proof covers it only as continuous feedback, not with its inputs held between samples.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-        return bool(segment.finish(*common, single, nearest, inputs))
+            phases.append((flow, math.inf if limit is None else exact.bounds(limit)[0], share))
+        return FlowSearch(self._tables, self._setup, phases, self._core.time == "continuous")
 
     def filter(self, memory: Array, proposal: Any) -> tuple[Array, bool]:
         """Start a sample. Returns its inputs, float32 if the proposal is, and whether they differ from the proposal."""
@@ -182,16 +141,13 @@ class Holder:
                 f"a proposal is an action's index or name, or a sequence with a number for each input ({names}). "
                 f"This is {proposal!r:.200}."
             )
-        single = getattr(proposal, "dtype", None) == _FLOAT32
-        if self._is_map:
-            changed = self._filter_on_map(self._room.array, memory, inputs, single)
-        else:
-            changed = self._filter_on_flow(memory, inputs, single)
-        return inputs.astype(_FLOAT32) if single else inputs, changed
+        single = getattr(proposal, "dtype", None) == FLOAT32
+        changed = self._search(self._room.array, memory, inputs, single)
+        return inputs.astype(FLOAT32) if single else inputs, changed
 
     def filter_rows(self, memories: Array, proposals: Array, rows: Array) -> Array:
         """As `filter`, for these rows of a batch. The other rows come back as they are."""
-        inputs, single = np.array(proposals, float, order="C"), proposals.dtype == _FLOAT32
+        inputs, single = np.array(proposals, float, order="C"), proposals.dtype == FLOAT32
         if inputs.shape != (len(memories), *self._shape):
             raise ModelError(f"expected {len(memories)} rows of {self._shape[0]} inputs, and got {inputs.shape}.")
         if self._is_map:
@@ -200,8 +156,8 @@ class Holder:
             )
         else:
             for row in rows:
-                self._filter_on_flow(memories[row], inputs[row], single)
-        return inputs.astype(_FLOAT32) if single else inputs
+                self._search(self._room.array, memories[row], inputs[row], single)
+        return inputs.astype(FLOAT32) if single else inputs
 
 
 def _geometry(state: Variable) -> list[float]:

@@ -7,17 +7,17 @@ import warnings
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cache
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from safeagent.model.errors import ModelError
 from safeagent.numeric.jit import inline
-from safeagent.numeric.lean import lean_kernel
 from safeagent.shield import memory as m
-from safeagent.shield.kernels import WHOLE_ACTION, act, drive, look
-from safeagent.shield.machine import entry_point
-from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, Breach, Status
+from safeagent.shield.kernels import WHOLE_ACTION, act, drive, look, put
+from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, brief_kernel, entry_point
+from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, ROUNDING, SINGLE, Breach, Status
 from safeagent.shield.record import Event, OutsideRegion, Record, Violation
 
 if TYPE_CHECKING:
@@ -26,11 +26,15 @@ if TYPE_CHECKING:
 Array = np.ndarray
 
 BREACH_UNIT = 8  # `see` returns a Status plus this times a Breach.
+_FLOATS: frozenset[np.dtype[Any]] = frozenset([FLOAT64, FLOAT32])
 _RUNNING, _GOAL = int(Status.RUNNING), int(Status.GOAL)
 
 
 @inline
-def see(tables: Array, memory: Array, samples: float) -> int:
+def see(tables: Array, memory: Array, state: Array, samples: float) -> int:
+    if state.itemsize == 4:
+        memory[ROUNDING] = SINGLE
+    put(tables, memory, state)
     status = look(tables, memory, samples)
     return status + BREACH_UNIT * int(memory[BREACH])
 
@@ -42,12 +46,12 @@ def begin(tables: Array, memory: Array, proposal: int) -> int:
     return action
 
 
-@lean_kernel
-def _see(tables: Array, memory: Array, samples: float) -> int:
-    return see(tables, memory, samples)
+@brief_kernel
+def _see(tables: Array, memory: Array, state: Array, samples: float) -> int:
+    return see(tables, memory, state, samples)
 
 
-@lean_kernel
+@brief_kernel
 def _begin(tables: Array, memory: Array, proposal: int) -> int:
     return begin(tables, memory, proposal)
 
@@ -85,9 +89,10 @@ def report(shield: Shield, record: Record, code: int, step: int, before: Any, ex
 
 
 @cache
-def _entry_points() -> tuple[Callable[..., int], Callable[..., int]]:
+def _entry_points() -> tuple[dict[int, Callable[..., int]], Callable[..., int]]:
     tables, memory = np.empty(0, np.int64), np.empty(0)
-    return entry_point(_see, tables, memory, 0.0), entry_point(_begin, tables, memory, 0)
+    by_size = {dtype.itemsize: entry_point(_see, tables, memory, any_vector(dtype), 0.0) for dtype in _FLOATS}
+    return by_size, entry_point(_begin, tables, memory, 0)
 
 
 class Episode:
@@ -104,7 +109,7 @@ class Episode:
     def __init__(self, shield: Shield, state: Any, rng: Any, record: Record, single: bool) -> None:
         self.shield, self.record = shield, record
         self._memory = shield.memory()
-        self._memory[m.ROUNDING] = m.SINGLE * single
+        self._memory[ROUNDING] = SINGLE * single
         self._rng = np.random.default_rng(rng) if shield.freedom.probability is not None else None
         self._attach()
         self.intervened = False  # Whether `filter` changed the last proposal.
@@ -145,6 +150,11 @@ class Episode:
     def done(self) -> bool:
         """The goal has been entered, and the task asks nothing more."""
         return self._status == _GOAL
+
+    @property
+    def perhaps_done(self) -> bool:
+        """As `done`, or else a sensor has left it open."""
+        return self.shield.formulation.core.property == "reaches" and bool(self._memory[m.ARRIVED])
 
     @property
     def action(self) -> int | None:
@@ -192,17 +202,21 @@ class Episode:
             raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
         if self._refused:
             self.shield.require_fallback(self._state, self._status)
-        if type(proposal) is not int or not 0 <= proposal < self._actions:
+        if not (0 <= proposal < self._actions if type(proposal) is int else type(proposal) is Array and proposal.ndim):
             proposal = self._read(proposal)
+        before = self._state.tolist()
         if type(proposal) is int:
             result: Any = self._begin(self._tables, self._memory, proposal)
-            self._executed, changed = result, result != proposal
+            executed, changed = result, result != proposal
         else:
             result, changed = self.shield.holder.filter(self._memory, proposal)
-            self._executed = result.tolist()
-        self._waiting, self.intervened, self._before = True, changed, self._state.tolist()
+            executed = result.tolist()
+        self._waiting, self.intervened, self._before, self._executed = True, changed, before, executed
         if changed or self._refused:
-            self._note(proposal)
+            if type(proposal) is not int:
+                require_finite(self.shield, executed, self._state)
+                proposal = (proposal if type(proposal) is Array else np.asarray(proposal)).tolist()
+            self.record.add((*explain(self._refused, self._status), self._decisions, before, proposal, executed))
         self.record.steps += 1
         self._decisions += 1
         return result
@@ -210,31 +224,21 @@ class Episode:
     def _read(self, proposal: Any) -> Any:
         """The index of an action. Anything else is left to be read as inputs."""
         if type(proposal) is Array:
-            if proposal.ndim:
-                return proposal
             proposal = proposal[()]
         return self.shield.index(proposal) if isinstance(proposal, (int, np.integer, str)) else proposal
-
-    def _note(self, proposal: Any) -> None:
-        if type(proposal) is not int:
-            require_finite(self.shield, self._executed, self._state)
-            proposal = np.asarray(proposal).tolist()
-        kind, reason = explain(self._refused, self._status)
-        self.record.add((kind, reason, self._decisions, self._before, proposal, self._executed))
 
     def observe(self, state: Any, samples: int | None = None) -> None:
         """Take the state at the end of the action, or after this many of its samples, and run the monitor.
 
         Raises Violation if the transition contradicts the certificate, and OutsideRegion if nothing is allowed.
         """
-        if getattr(state, "shape", None) != self._shape:
-            state = self.shield.read(state, rows=False)
-        self._state[:] = state
-        if self._rng is not None:
+        if not (type(state) is Array and state.shape == self._shape and state.dtype in _FLOATS):
+            state = self.shield.read(state, rows=False, singles=True)
+        if samples is not None and not ((type(samples) is int or isinstance(samples, Integral)) and samples >= 1):
+            raise ModelError(f"samples={samples!r}: give the number of samples since the last state, at least 1.")
+        if self._rng is not None and self.shield.tosses(self._memory):
             self._memory[m.COIN] = self._rng.random()
-        if samples is not None and not samples >= 1:
-            raise ModelError(f"samples={samples}: give the number of samples since the last state, at least 1.")
-        code = self._see(self._tables, self._memory, samples or WHOLE_ACTION)
+        code = self._see[state.itemsize](self._tables, self._memory, state, samples or WHOLE_ACTION)
         self._waiting, self._status = False, code
         if code >= OUTSIDE or self._refused:
             self._trouble(code)

@@ -1,7 +1,7 @@
 """The inputs for the next sample, and where the model says that they lead. The monitor holds the plant to that."""
 
 from safeagent.model import graph as g
-from safeagent.model.core import Variable
+from safeagent.model.core import Variable, seen
 from safeagent.model.graph import ZERO, Expr
 from safeagent.shield import memory as m
 from safeagent.shield.doubt import Doubt, size
@@ -29,10 +29,10 @@ def drive(rule: Rule) -> Update:
 
     def through(functions: list[Expr], centre: list[Expr], spread: list[Expr]) -> tuple[list[Expr], list[Expr]]:
         names = {x: g.var(f"radius {x.data[0]}") for x in radii}
-        doubt = Doubt({x: ZERO if radii[x] is ZERO and x.integer else names[x] for x in radii}, jumps=True)
+        doubt = Doubt({x: ZERO if radii[x] is ZERO and x.integer else names[x] for x in radii})
         values = known | dict(zip(core.symbols, centre, strict=True))
         values |= {names[x]: r for x, r in (radii | dict(zip(core.symbols, spread, strict=True))).items()}
-        results = g.substitute([*functions, *map(doubt.radius, functions)], values)
+        results = g.substitute(rule.sharpened([*functions, *map(doubt.radius, functions)]), values)
         return results[: len(functions)], results[len(functions) :]
 
     centre, spread, valid = rule.state, [radii[x] for x in core.symbols], g.TRUE
@@ -55,7 +55,19 @@ def drive(rule: Rule) -> Update:
     centre, spread = through(limited, centre, spread)
     update |= dict(zip(layout.expected, centre, strict=True))
     update |= {entry: g.ite(g.le(r, HUGE), r, HUGE) for entry, r in zip(layout.spread, spread, strict=True)}
-    return update | {m.FORECAST: bit(valid)}
+    return update | {m.FORECAST: bit(g.all_of(valid, _clear_of_seams(rule)))}
+
+
+def _clear_of_seams(rule: Rule) -> Expr:
+    """No angle may be across its seam, unless a whole turn makes no difference to where the model leads."""
+    core, clear = rule.core, []
+    for angle in (x for x in core.states if x.periodic):
+        maps = (core.dynamics, core.reset) if core.time == "step" else (core.reset,)
+        moves = [y - x.symbol if x is angle else y for each in maps for x, y in zip(core.states, each, strict=True)]
+        if seen([angle], moves) != moves:
+            reach = rule.lenient.radius(angle.symbol)
+            clear += [angle.contains(angle.symbol - reach), angle.contains(angle.symbol + reach)]
+    return rule.here(g.all_of(*clear))
 
 
 def _ball(variable: Variable) -> tuple[Expr, Expr]:

@@ -11,7 +11,7 @@ from safeagent.check.obligations import level_of
 from safeagent.model import graph as g
 from safeagent.model.graph import FALSE, ONE, TRUE, ZERO, Expr
 from safeagent.shield import memory as m
-from safeagent.shield.doubt import Doubt, larger, size, smaller
+from safeagent.shield.doubt import larger, size, smaller
 from safeagent.shield.freedom import ANY, above
 from safeagent.shield.memory import Breach, Status
 from safeagent.shield.rule import HALF, HUGE, Rule, Update, bit, first, on, unless
@@ -28,6 +28,16 @@ def without_episode(rule: Rule, judged: Update) -> Update:
     return dict(zip(entries, g.substitute([judged[entry] for entry in entries], fresh), strict=True))
 
 
+def undecided(rule: Rule) -> Expr:
+    """The measured states at which either of two tasks may apply. It is FALSE if the sensor cannot blur the goal."""
+    if len(rule.proofs) < 2 or (case := _Judgement(rule)).perhaps is case.entered:
+        return FALSE
+    both = g.all_of(case.in_range, *case.task_region(0), *case.task_region(1))
+    return g.substitute([g.all_of(both, case.perhaps, g.negate(case.entered))], {rule[m.ROUNDING]: g.const(m.SINGLE)})[
+        0
+    ]
+
+
 class _Judgement:
     """Each attribute is a graph over the memory."""
 
@@ -35,11 +45,13 @@ class _Judgement:
         self.rule, self.core = rule, rule.core
         self.ends = rule.core.property == "reaches"  # The promise ends in the goal.
         self.remains = rule.core.property == "reaches_and_remains"
-        self.near = Doubt(rule.radii(1), jumps=False)
         self.finite = g.all_of(*(g.le(size(x), HUGE) for x in rule.state))
         self.offered = [rule.here(action.when) for action in rule.core.actions]
         self.arrived, self.promised = g.le(ONE, rule[m.ARRIVED]), on(rule[m.PROMISED])
-        self.value, self.radius = rule.here(rule.value), rule.here(rule.lenient.radius(rule.value))
+        self.lowest, self.highest = (
+            rule.here(rule.lenient.lowest(rule.value)),
+            rule.here(rule.lenient.highest(rule.value)),
+        )
         self.entered, self.perhaps, self.excused = self._goal()
         self.left = larger(rule[m.LEFT] - rule[m.ELAPSED], ZERO)
         stopped = g.all_of(self.entered, g.le(rule[m.PHASE])) if rule.stops_at_goal else FALSE
@@ -52,22 +64,21 @@ class _Judgement:
             return FALSE, FALSE, FALSE
         if rule.rank is not None and not self.ends:
             return (g.equal(rule.rank, ZERO),) * 3
-        surely = Doubt(rule.radii(0), jumps=True, roundoff=Fraction(0)).surely(goal)
         # Between two tasks, rounding alone leaves nothing open: the computed value decides.
-        doubt = self.near if self.ends else Doubt(rule.radii(0), jumps=False, roundoff=Fraction(0))
+        surely, doubt = rule.sensed.surely(goal), rule.near if self.ends else rule.sensed
         return rule.here(surely), rule.here(doubt.possibly(goal)), rule.here(rule.lenient.possibly(goal))
 
-    def _region(self, index: int) -> tuple[Expr, Expr]:
+    def task_region(self, index: int) -> tuple[Expr, Expr]:
         """Whether the true state may be safe for a task, and whether it may be below its level."""
         rule, task = self.rule, self.core.tasks[index]
-        safe = rule.here(self.near.possibly(task.safe))
+        safe = rule.here(rule.near.possibly(task.safe))
         if rule.rank is not None:
             return safe, g.le(-rule.rank)
         if task.lyapunov is None:
             return safe, TRUE
         level = level_of(task, rule.proofs[index].level)
         below = TRUE if level is None else g.le(task.lyapunov, level)
-        return safe, rule.here(self.near.possibly(g.all_of(task.defined, below)))
+        return safe, rule.here(rule.near.possibly(g.all_of(task.defined, below)))
 
     def _permits(self, table: int, required: Expr) -> list[Expr]:
         return [
@@ -84,9 +95,12 @@ class _Judgement:
         cases: list[tuple[Expr, Expr]] = [(self.running, rule[m.PHASE]), (self.entered, ONE)]
         if len(rule.proofs) > 1:
             # Each task has an action wherever it applies. So where one has none, the state belongs to the other.
-            seeks, holds = g.any_of(*self._permits(0, above(rule.descent.delta))), g.any_of(*self._permits(1, ANY))
+            seeks, holds = (
+                g.all_of(*self.task_region(task), g.any_of(*self._permits(task, required)))
+                for task, required in enumerate([above(rule.descent.delta), ANY])
+            )
             cases += [
-                (g.all_of(self.arrived, *self._region(1)), ONE),
+                (g.all_of(self.arrived, *self.task_region(1)), ONE),
                 (self.perhaps, first([(unless(holds), 0), (seeks, HALF)], 1)),
             ]
         return first(cases, ZERO)
@@ -108,8 +122,9 @@ class _Judgement:
             return ANY
         due = descent.delta * (actions + Fraction(samples, self.core.samples))
         end = rule.count(self.clock[m.STEP] + actions, self.clock[m.SAMPLES_HELD] + samples)
-        highest = rule.here(rule.value + Doubt(rule.radii(1), jumps=True).radius(rule.value))
-        return rule.freedom.required(descent, due, end, self.clock[m.SPENT], rule[m.COIN], highest)
+        coin = rule.coin(TRUE if samples else FALSE, self.clock[m.SAMPLES_HELD])
+        highest = rule.here(rule.wary.highest(rule.value))
+        return rule.freedom.required(descent, due, end, self.clock[m.SPENT], coin, highest)
 
     @cached_property
     def allowed(self) -> list[Expr]:
@@ -128,17 +143,17 @@ class _Judgement:
     def in_range(self) -> Expr:
         rule, states = self.rule, self.core.states
         whole = [g.le(x, g.call("floor", x)) for x, state in zip(rule.state, states, strict=True) if state.integer]
-        ranges = g.all_of(*(state.contains() for state in states))
-        return g.all_of(rule.here(self.near.possibly(ranges)), *whole) if rule.proofs else TRUE
+        ranges = [x.contains() if x.periodic else rule.near.possibly(x.contains()) for x in states]  # See `place`.
+        return g.all_of(*map(rule.here, ranges), *whole) if rule.proofs else TRUE
 
     @cached_property
     def region(self) -> tuple[Expr, Expr]:
         """Whether the state is safe, and whether it is all that the proof promises at this moment."""
         if not self.rule.proofs:
             return TRUE, self.finite
-        safe, below = self._region(0)
-        if len(self.rule.proofs) > 1:
-            safe, below = (g.ite(self.holding, *pair) for pair in zip(self._region(1), (safe, below), strict=True))
+        safe, below = self.task_region(0)
+        if len(self.core.tasks) > 1:
+            safe, below = (g.ite(self.holding, *pair) for pair in zip(self.task_region(1), (safe, below), strict=True))
         certified = g.all_of(self.in_range, below, g.any_of(*self.allowed))
         return safe, g.all_of(self.finite, safe, g.any_of(self.running, certified))
 
@@ -150,8 +165,8 @@ class _Judgement:
         cases = [
             (unless(self.region[1]), Breach.LEFT),
             (escaped, Breach.ESCAPED),
-            (g.all_of(measured, g.lt(rule[m.CEILING], self.value - self.radius)), Breach.ROSE),
-            (g.all_of(measured, g.lt(self.value + self.radius, rule[m.FLOOR])), Breach.FELL),
+            (g.all_of(measured, g.lt(rule[m.CEILING], self.lowest)), Breach.ROSE),
+            (g.all_of(measured, g.lt(self.highest, rule[m.FLOOR])), Breach.FELL),
         ]
         return g.ite(self.promised, first(cases, Breach.NONE), ZERO)
 
@@ -198,9 +213,9 @@ class _Judgement:
             m.STATUS: self.status,
             m.BREACH: breach,
             m.BROKEN: broken,
-            m.VALUE: self.value,
-            m.LOWEST: self.value - self.radius,
-            m.HIGHEST: self.value + self.radius,
+            m.VALUE: rule.here(rule.value),
+            m.LOWEST: self.lowest,
+            m.HIGHEST: self.highest,
             m.PHASE: self.phase,
             m.REQUIRED: self._required(0, 1),
             m.LEFT: g.ite(goes_on, self.left, ZERO),

@@ -24,7 +24,7 @@ import numpy as np
 
 from safeagent.numeric.compile import call
 from safeagent.numeric.jit import inline
-from safeagent.shield.memory import ACTION, ALLOWED, ELAPSED, PROPOSAL, STATUS, Layout
+from safeagent.shield.memory import ACTION, ALLOWED, ELAPSED, HELD, PROPOSAL, STATUS, Layout
 from safeagent.shield.table import Table
 
 Array = np.ndarray
@@ -60,30 +60,17 @@ def real(tables: Array, index: int) -> float:
 
 
 @inline
-def child(tables: Array, node: int, memory: Array, point: int) -> int:
-    """The child that holds the point at memory[point:], or the node itself if it is a leaf. It takes no branch."""
-    link = tables[np.uint64(node + 1)]  # An unsigned index spares the test for a negative one.
-    inner = ~(link >> 63)
-    beyond = memory[np.uint64(point + (link & AXIS_MASK & inner))] > real(tables, node)
-    return ((link >> AXIS_BITS) + 2 * beyond) & inner | node & ~inner
-
-
-@inline
-def fetch(tables: Array, leaf: int, memory: Array, row: int) -> None:
-    start = ~tables[leaf + 1]
-    for k in range(1 + 2 * tables[ACTIONS]):
-        memory[np.uint64(row + k)] = real(tables, start + k)
-
-
-@inline
 def find(tables: Array, memory: Array) -> None:
     """Look up the rows for the state that is in the memory."""
     call(tables[PLACE], memory)
     for entry in range(FIRST_TABLE, FIRST_TABLE + 3 * tables[COUNT], 3):
-        node = tables[entry + 2]
-        while tables[node + 1] >= 0:
-            node = child(tables, node, memory, tables[entry])
-        fetch(tables, node, memory, tables[entry + 1])
+        point, row, node = tables[entry], tables[entry + 1], tables[entry + 2]
+        link = tables[node + 1]
+        while link >= 0:
+            node = (link >> AXIS_BITS) + 2 * (memory[np.uint64(point + (link & AXIS_MASK))] > real(tables, node))
+            link = tables[np.uint64(node + 1)]
+        for k in range(1 + 2 * tables[ACTIONS]):
+            memory[np.uint64(row + k)] = real(tables, ~link + k)
 
 
 @inline
@@ -111,9 +98,16 @@ def observe(tables: Array, memory: Array, state: Array) -> int:
 @inline
 def act(tables: Array, memory: Array, proposal: int) -> int:
     """Start `proposal` if it is allowed, or else the allowed action that descends most. Returns the action."""
-    memory[PROPOSAL] = proposal
+    memory[PROPOSAL] = proposal if proposal >= 0 else tables[ACTIONS]  # A negative one could pass for HELD.
     call(tables[ACT], memory)
     return int(memory[ACTION])
+
+
+@inline
+def hold(tables: Array, memory: Array) -> None:
+    """Start the inputs in the memory, which the caller has proved to keep, with the drop memory[DROP]."""
+    memory[PROPOSAL] = HELD
+    call(tables[ACT], memory)
 
 
 @inline

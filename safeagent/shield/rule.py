@@ -19,7 +19,8 @@ from functools import cached_property
 from safeagent.certificate import TaskProof
 from safeagent.model import graph as g
 from safeagent.model.core import Core
-from safeagent.model.graph import ONE, TRUE, ZERO, Expr
+from safeagent.model.graph import FALSE, ONE, TRUE, ZERO, Expr
+from safeagent.numeric.compile import cleared
 from safeagent.shield import memory as m
 from safeagent.shield.doubt import ROUNDOFF, Doubt, larger, size
 from safeagent.shield.freedom import ANY, Descent, Freedom, above, descent_of
@@ -84,20 +85,43 @@ class Rule:
     def here(self, expression: Expr) -> Expr:
         """An expression of the model at the measured state, which is all that a law or its `when` reads."""
         errors = {g.var(f"{state.name} error"): ZERO for state in self.core.states if state.sensor}
-        return g.substitute([expression], errors | dict(zip(self.core.symbols, self.state, strict=True)))[0]
+        return g.substitute(
+            self.sharpened([expression]), errors | dict(zip(self.core.symbols, self.state, strict=True))
+        )[0]
 
-    def radii(self, roundings: int, tolerance: Fraction = Fraction(0)) -> dict[Expr, Expr]:
+    def sharpened(self, roots: list[Expr]) -> list[Expr]:
+        """With comparisons of whole numbers made exact now, since the memory does not say which numbers are whole."""
+
+        def visit(node: Expr, args: list[Expr]) -> Expr:
+            return g.build(node.op, node.data, [cleared(*args)] if g.is_atom(node) else args) if args else node
+
+        return g.fold(roots, visit) if any(state.integer for state in self.core.states) else roots
+
+    def _doubt(self, roundings: int, tolerance: Fraction = Fraction(0), reach: Doubt | None = None) -> Doubt:
         """How far each true state may be from the measured one."""
-        relative = roundings * (self[m.ROUNDING] + ROUNDOFF) + tolerance
-        return {
-            state.symbol: ZERO if state.integer else relative * size(state.symbol) + (state.sensor + tolerance)
-            for state in self.core.states
-        }
+        relative, states = roundings * (self[m.ROUNDING] + ROUNDOFF) + tolerance, self.core.states
+        radii = {x.symbol: ZERO if x.integer else relative * size(x.symbol) + (x.sensor + tolerance) for x in states}
+        return Doubt(radii, ROUNDOFF * bool(roundings), [x for x in states if x.periodic], reach)
+
+    @cached_property
+    def sensed(self) -> Doubt:
+        """Sensor error alone. With none, the computed value decides."""
+        return self._doubt(0)
+
+    @cached_property
+    def near(self) -> Doubt:
+        """What excuses a state: sensor error, and rounding that crosses no jump."""
+        return self._doubt(1, reach=self.sensed)
+
+    @cached_property
+    def wary(self) -> Doubt:
+        """All that sensor error and rounding can hide."""
+        return self._doubt(1)
 
     @cached_property
     def lenient(self) -> Doubt:
         """The monitor's doubt. A plant that computes in float32 rounds several times in a step."""
-        return Doubt(self.radii(8, self.tolerance), jumps=True)
+        return self._doubt(8, self.tolerance)
 
     @cached_property
     def descent(self) -> Descent | None:
@@ -141,6 +165,12 @@ class Rule:
         """The clock in whole actions. Held inputs count by their share of one, rounded up."""
         return step + 1 + g.call("floor", (held - HALF) / self.core.samples)
 
+    def coin(self, holds: Expr, held: Expr) -> Expr:
+        """One toss serves for the time of one action. An action that starts among held inputs forfeits it."""
+        samples = self.core.samples
+        between = g.lt(samples * g.call("floor", (held + HALF) / samples), held) if samples > 1 else FALSE
+        return g.ite(g.all_of(unless(holds), between), ZERO, self[m.COIN])
+
     def act(self) -> Update:
         """Take the proposal if it is allowed, or else the allowed action with the greatest drop. One must exist."""
         core, proposal = self.core, self[m.PROPOSAL]
@@ -165,12 +195,15 @@ class Rule:
             m.CEILING: HUGE,
             m.FLOOR: -HUGE,
         }
+        coin = self.coin(holds, self[m.SAMPLES_HELD])
+        if self.freedom.probability is not None:
+            update[m.COIN] = coin
         if self.descent is not None:
             seeking = g.le(self[m.PHASE])
             update[m.CEILING] = g.ite(seeking, self[m.HIGHEST] - drop, HUGE)
             update[m.FLOOR] = g.ite(g.all_of(seeking, unless(holds)), self[m.LOWEST] - pick(action, most), -HUGE)
             if self.freedom.budget:
                 due = g.ite(holds, above(self.descent.delta / core.samples), above(self.descent.delta))
-                free = g.any_of(self.freedom.is_free(self.count(step, held), self[m.COIN]), g.le(ONE, self[m.PHASE]))
+                free = g.any_of(self.freedom.is_free(self.count(step, held), coin), g.le(ONE, self[m.PHASE]))
                 update[m.SPENT] = self[m.SPENT] + g.ite(free, ZERO, larger(due - drop, ZERO))
         return {entry: g.ite(on(self[m.LEFT]), self[entry], value) for entry, value in update.items()}

@@ -16,8 +16,9 @@ from safeagent.numeric.jit import inline
 from safeagent.numeric.lanes import LANES, load, store
 from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import Tape
-from safeagent.shield.kernels import ACTIONS, AXIS_BITS, AXIS_MASK, COUNT, FIRST_TABLE, STATES, act, drive, real
-from safeagent.shield.memory import ALLOWED, BROKEN, DROP, HELD, PHASE, REQUIRED, ROUNDING, STATUS, VALUE, Status
+from safeagent.shield.kernels import ACTIONS, AXIS_BITS, AXIS_MASK, COUNT, FIRST_TABLE, STATES, act, drive, hold, real
+from safeagent.shield.machine import brief_kernel
+from safeagent.shield.memory import ALLOWED, BROKEN, DROP, PHASE, REQUIRED, ROUNDING, STATUS, VALUE, Status
 from safeagent.shield.table import UNBOUNDED
 
 Array = np.ndarray
@@ -45,7 +46,7 @@ class Setup(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Room for one search. A Tape's workspace follows the rest of it in one array, which `carve` divides."""
+    """Room for one search, which `carve` cuts from one array. A Tape's workspace takes what is left."""
 
     line: Array
     lanes: Array
@@ -60,26 +61,32 @@ class Scratch(NamedTuple):
 def scratch_size(states: int, inputs: int, actions: int, loose: int) -> int:
     """Without the workspace."""
     rows = END + 2 * states + 2 * (states + inputs + loose)
-    return (CANDIDATES + LANES + 1 + actions) * inputs + rows * LANES + 2 * states + _STACK
+    return rows * LANES + (CANDIDATES + LANES + 1 + actions) * inputs + 2 * states + _STACK + LANES
 
 
 @inline
 def carve(tables: Array, setup: Setup, room: Array) -> Scratch:
     states, inputs = tables[STATES], setup.limits.shape[1]
-    a = (CANDIDATES + LANES) * inputs
-    b = a + (END + 2 * states) * LANES
-    c = b + 2 * (states + inputs + len(setup.loose)) * LANES
+    a = (END + 2 * states) * LANES
+    b = a + 2 * (states + inputs + len(setup.loose)) * LANES
+    c = b + (CANDIDATES + LANES) * inputs
     d = c + inputs
     e = d + tables[ACTIONS] * inputs
     f = e + 2 * states
-    line, lanes = room[:a].reshape(-1, inputs), room[a:b].reshape(-1, LANES)
-    return Scratch(line, lanes, room[b:c], room[c:d], room[d:e], room[e:f], room[f : f + _STACK], room[f + _STACK :])
+    line, lanes = room[b:c].reshape(-1, inputs), room[:a].reshape(-1, LANES)
+    work = room[(f + _STACK + LANES) // LANES * LANES :]  # Whatever holds vectors starts a line of the cache.
+    return Scratch(line, lanes, room[a:b], room[c:d], room[d:e], room[e:f], room[f : f + _STACK], work)
 
 
 @lean_inline
 def _radius(setup: Setup, memory: Array, k: int, size: float) -> float:
     """Bounds the difference between a state and its measurement, with room for the rounding of adding it."""
     return (setup.geometry[k, SENSOR] + (memory[ROUNDING] + 2.0**-48) * size) * (1 + 2.0**-20)
+
+
+@inline
+def _trusted(setup: Setup, memory: Array) -> bool:
+    return setup.persist or memory[BROKEN] == 0
 
 
 @lean_inline
@@ -89,13 +96,15 @@ def _fit(setup: Setup, single: bool, k: int, value: float) -> float:
 
 
 @lean_kernel
-def aim(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, tried: int) -> int:
+def aim(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, inputs: Array, tried: int) -> int:
     """Set the ends of the segment, and return the action at its far end, or -1 if all are among the bits of `tried`.
 
-    A NaN proposes nothing.
+    `inputs` is the proposal, in which a NaN proposes nothing.
     """
     proposal, laws, line = scratch.proposal, scratch.laws, scratch.line
     count, nearest, least = len(proposal), -1, math.inf
+    for k in range(count):
+        proposal[k] = inputs[k]
     call(setup.laws, memory, laws)
     for action in range(tables[ACTIONS]):
         if memory[ALLOWED + action] > 0 and not tried >> action & 1:
@@ -110,7 +119,8 @@ def aim(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
         line[FAR, k] = _fit(setup, single, k, law) if math.isfinite(law) else law
         line[NEAR, k] = line[FAR, k] if math.isnan(proposal[k]) else _fit(setup, single, k, proposal[k])
         line[BEST, k] = line[NEAR, k]
-    memory[DROP] = math.inf if memory[STATUS] == _GOAL or tables[COUNT] == 0 else -math.inf
+    free = (memory[STATUS] == _GOAL and _trusted(setup, memory)) or tables[COUNT] == 0
+    memory[DROP] = math.inf if free else -math.inf
     return nearest
 
 
@@ -118,7 +128,7 @@ def aim(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
 def searches(setup: Setup, memory: Array) -> bool:
     """Whether there is a guarantee to keep, and one task that says what keeps it."""
     undecided = memory[DROP] == -math.inf and memory[STATUS] <= _HOLDING and memory[PHASE] != 0.5
-    return undecided and (setup.persist or memory[BROKEN] == 0)
+    return undecided and _trusted(setup, memory)
 
 
 @lean_kernel
@@ -141,37 +151,47 @@ def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
 
 
 @lean_inline
-def _highest_rank(tables: Array, low: Array, high: Array, stack: Array) -> float:
+def _holder(tables: Array, node: int, low: Array, high: Array) -> int:
+    """The deepest node, from this one down, that holds all of a box."""
+    link = tables[node + 1]
+    while link >= 0:
+        axis, cut = np.uint64(link & AXIS_MASK), real(tables, node)
+        beyond = low[axis] > cut
+        if not (beyond | (high[axis] <= cut)):
+            break
+        node = (link >> AXIS_BITS) + 2 * beyond
+        link = tables[np.uint64(node + 1)]
+    return node
+
+
+@lean_inline
+def _highest_rank(tables: Array, root: int, low: Array, high: Array, stack: Array) -> float:
     """Over the cells that meet a box. It is -1 if one of them is not certified, or if they are too many to tell."""
-    stack[0], depth, highest = tables[FIRST_TABLE + 2], 1, 0.0
+    stack[0], depth, highest = root, 1, 0.0
     while depth:
         depth -= 1
-        node = int(stack[depth])
-        link = tables[node + 1]
-        while link >= 0:
-            axis, cut, node = link & AXIS_MASK, real(tables, node), link >> AXIS_BITS
-            beyond = low[axis] > cut
-            if not (beyond | (high[axis] <= cut)):
-                if depth == _STACK:
-                    return -1.0
-                stack[depth] = node + 2
-                depth += 1
-            node += 2 * beyond
-            link = tables[node + 1]
-        if real(tables, ~link) < 0:
+        link = tables[_holder(tables, int(stack[depth]), low, high) + 1]
+        if link < 0 and real(tables, ~link) >= 0:
+            highest = max(highest, real(tables, ~link))
+        elif link < 0 or depth + 2 > _STACK:
             return -1.0
-        highest = max(highest, real(tables, ~link))
+        else:
+            stack[depth], stack[depth + 1] = link >> AXIS_BITS, (link >> AXIS_BITS) + 2
+            depth += 2
     return highest
 
 
 @lean_inline
-def _measured(setup: Setup, memory: Array, lanes: Array, lane: int, low: Array, high: Array) -> None:
-    """A box that holds whatever point the next observation can look up."""
-    geometry = setup.geometry
+def _measured(setup: Setup, memory: Array, scratch: Scratch, start: int, stop: int) -> tuple[Array, Array]:
+    """A box that holds whatever point the next observation can look up, after any of these candidates."""
+    geometry, lanes = setup.geometry, scratch.lanes
+    low, high = scratch.corners[: len(geometry)], scratch.corners[len(geometry) :]
     for j in range(len(low)):
         low[j] = high[j] = 0.0
     for k in range(len(low)):
-        a, b = lanes[END + 2 * k, lane], lanes[END + 2 * k + 1, lane]
+        a, b = math.inf, -math.inf
+        for lane in range(start, stop):
+            a, b = min(a, lanes[END + 2 * k, lane]), max(b, lanes[END + 2 * k + 1, lane])
         radius = _radius(setup, memory, k, max(-a, b)) if geometry[k, SENSOR] >= 0 else 0.0
         a, b = a - radius, b + radius
         first, last = geometry[k, SEAM_LOW], geometry[k, SEAM_HIGH]
@@ -184,11 +204,12 @@ def _measured(setup: Setup, memory: Array, lanes: Array, lane: int, low: Array, 
                 pad = 0.0 if weight == 1 and j == k else 2.0**-44 * abs(weight) * max(-a, b)
                 low[j] += min(weight * a, weight * b) - pad
                 high[j] += max(weight * a, weight * b) + pad
+    return low, high
 
 
 @lean_inline
-def _drop(tables: Array, setup: Setup, memory: Array, scratch: Scratch, lane: int) -> float:
-    """The least drop of a candidate, as in a Table."""
+def _drop(tables: Array, setup: Setup, memory: Array, scratch: Scratch, lane: int, root: int) -> float:
+    """The least drop of a candidate, as in a Table. All that it can lead to lies under the node `root`."""
     phase, lanes = int(memory[PHASE]), scratch.lanes
     if not lanes[KEEPS + phase, lane] > 0:
         return -math.inf
@@ -196,9 +217,8 @@ def _drop(tables: Array, setup: Setup, memory: Array, scratch: Scratch, lane: in
         return math.inf
     if setup.least_rank < 0:
         return math.inf if phase else max(-lanes[CHANGE, lane], UNBOUNDED)
-    low, high = scratch.corners[: tables[STATES]], scratch.corners[tables[STATES] :]
-    _measured(setup, memory, lanes, lane, low, high)
-    after = _highest_rank(tables, low, high, scratch.stack)
+    low, high = _measured(setup, memory, scratch, lane, lane + 1)
+    after = _highest_rank(tables, root, low, high, scratch.stack)
     if after < 0 or (phase and after > setup.held_rank):
         return -math.inf
     return math.inf if phase else memory[VALUE] - max(after, setup.least_rank)
@@ -207,9 +227,16 @@ def _drop(tables: Array, setup: Setup, memory: Array, scratch: Scratch, lane: in
 @lean_kernel
 def choose(tables: Array, setup: Setup, memory: Array, scratch: Scratch) -> bool:
     """Bisect for a candidate that keeps the guarantee, and narrow the segment. True if a nearer one may too."""
-    line, bad, good, lane = scratch.line, -1, LANES, 0
+    line, root = scratch.line, tables[FIRST_TABLE + 2]
+    # The proposal comes first. In a later round the near end is known to fail, and the far end to pass.
+    bad, known = (0, LANES - 1) if memory[DROP] > -math.inf else (-1, LANES)
+    good = known
     while bad + 1 < good:
-        drop = _drop(tables, setup, memory, scratch, np.int64(lane))
+        lane = (bad + good + 1) // 2 if bad >= 0 else 0
+        if lane == LANES // 2 and setup.least_rank >= 0:  # The way down that all candidates share is gone once.
+            low, high = _measured(setup, memory, scratch, np.int64(1), np.int64(LANES))
+            root = _holder(tables, root, low, high)
+        drop = _drop(tables, setup, memory, scratch, lane, root)
         passes = drop >= memory[REQUIRED]
         for k in range(line.shape[1]):
             passes &= math.isfinite(line[CANDIDATES + lane, k])
@@ -217,11 +244,10 @@ def choose(tables: Array, setup: Setup, memory: Array, scratch: Scratch) -> bool
             good, memory[DROP] = lane, drop
         else:
             bad = lane
-        lane = (bad + good + 1) // 2
-    for k in range(line.shape[1] if good < LANES else 0):
+    for k in range(line.shape[1] if good < known else 0):
         line[BEST, k] = line[FAR, k] = line[CANDIDATES + good, k]
         line[NEAR, k] = line[CANDIDATES + max(bad, 0), k]
-    return 0 < good < LANES
+    return 0 < good < known
 
 
 @lean_kernel
@@ -232,7 +258,10 @@ def finish(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single:
     for k in range(len(proposal)):
         memory[first + k] = line[BEST, k]
         held &= math.isfinite(line[BEST, k])
-    act(tables, memory, HELD if held else action)
+    if held:
+        hold(tables, memory)
+    else:
+        act(tables, memory, action)
     drive(tables, memory)
     for k in range(len(proposal)):
         out[k] = _fit(setup, single, k, memory[first + k]) if math.isfinite(memory[first + k]) else math.nan
@@ -240,15 +269,13 @@ def finish(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single:
     return changed
 
 
-@lean_kernel
+@brief_kernel
 def filter_on_map(
     tables: Array, setup: Setup, tape: Tape, room: Array, memory: Array, inputs: Array, single: bool
 ) -> bool:
     """The whole search, for a map. `inputs` is the proposal, and becomes the result."""
     scratch = carve(tables, setup, room)
-    for k in range(len(inputs)):
-        scratch.proposal[k] = inputs[k]
-    action = aim(tables, setup, memory, scratch, single, np.int64(0))
+    action = aim(tables, setup, memory, scratch, single, inputs, np.int64(0))
     for side in range(2 * len(setup.loose)):
         store(scratch.box, 2 * (tables[STATES] + len(inputs)) + side, setup.loose[side // 2, side % 2])
     for _ in range(ROUNDS if searches(setup, memory) else 0):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from numbers import Real
@@ -22,22 +22,17 @@ from safeagent.shield.episode import Episode
 from safeagent.shield.forecast import drive
 from safeagent.shield.freedom import Descent, Freedom, descent_of
 from safeagent.shield.judge import judge, without_episode
-from safeagent.shield.machine import Room, assemble, entry_point
+from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, assemble, entry_point
 from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, Status
 from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.rule import Rule, Update
-from safeagent.shield.survey import BLOCK, glance, survey
+from safeagent.shield.survey import BLOCK, WIDTH, glance, survey
 from safeagent.shield.table import Table, tabulate
 
 if TYPE_CHECKING:
     from safeagent.shield.continuous import Holder
 
 Array = np.ndarray
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-
-
-def _rounding(state: Any) -> float:
-    return SINGLE if getattr(state, "dtype", None) == FLOAT32 else 0.0
 
 
 class Shield:
@@ -105,6 +100,10 @@ class Shield:
         if not tasks or (len(certificate.tasks) != len(tasks) and not by_table):
             raise InvalidCertificate("the certificate does not prove each task of its formulation. Prove it again.")
         descent = self._descent = descent_of(self.formulation.core, proof)
+        if len(certificate.tasks) > 1:
+            from safeagent.shield.handover import require_handover
+
+            require_handover(self.rule)
         if deadline is None:
             return
         if descent is None:
@@ -128,7 +127,6 @@ class Shield:
     ) -> None:
         self.freedom, self.on_violation, self._tolerance = freedom, on_violation, tolerance
         self.actions, self.states = self.formulation.actions, self.formulation.states
-        self._shape = (len(self.states),)
         self.fallback = None if fallback is None else self.index(fallback)
         self.record = Record()  # What its episodes in this process did, unless they were given their own.
 
@@ -194,16 +192,23 @@ class Shield:
         return [tabulate(proof, len(core.states), len(core.actions), core.property) for proof in self.rule.proofs]
 
     @cached_property
-    def _code(self) -> list[MachineCode]:
-        updates = [*self.functions.values(), without_episode(self.rule, self.functions["judge"])]
-        return [assemble(update, self.rule.layout.variables) for update in updates]
+    def _mask_rule(self) -> Update:
+        return without_episode(self.rule, self.functions["judge"])
 
     @cached_property
-    def _glance(self) -> tuple[Callable[..., int], Array, Room, Callable[[int], Array]]:
-        count, strided = len(self.actions), np.empty(4)[::2]  # A state of any layout can then be passed as it is.
-        unpack = lru_cache(1024)(lambda bits: bits >> np.arange(count) & 1 > 0)
-        room = Room(self.rule.layout.size)
-        return entry_point(glance, self.tables, room.array, strided, 0.0, 0.0, 0.0), self.tables, room, unpack
+    def _code(self) -> list[MachineCode]:
+        return [assemble(update, self.rule.layout.variables) for update in (*self.functions.values(), self._mask_rule)]
+
+    @cached_property
+    def _wide_code(self) -> list[MachineCode]:
+        updates = self.functions["place"], self._mask_rule
+        return [assemble(update, self.rule.layout.variables, WIDTH) for update in updates]
+
+    @cached_property
+    def _glance(self) -> tuple[Callable[..., int], Callable[..., int], Array, Callable[[int], Array]]:
+        double, single = (entry_point(glance, self.tables, any_vector(t), 0.0, 0.0) for t in (FLOAT64, FLOAT32))
+        places = np.arange(len(self.actions))
+        return double, single, self.tables, lru_cache(1024)(lambda bits: bits >> places & 1 > 0)
 
     @cached_property
     def tables(self) -> Array:
@@ -220,11 +225,16 @@ class Shield:
         """A fresh memory for the kernels, or a row for each of several episodes."""
         return np.zeros(self.rule.layout.size if episodes is None else (episodes, self.rule.layout.size))
 
-    def read(self, state: Any, rows: bool = True) -> Array:
-        """A state, or rows of them, as doubles. A mapping gives a state by name."""
+    def tosses(self, memory: Array) -> Any:
+        """Whether a memory, or each of several, is due a new coin. Held inputs share one for the time of an action."""
+        return memory[..., m.SAMPLES_HELD] % self.formulation.core.samples == 0
+
+    def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
+        """A state, or rows of them, as doubles. With `singles`, float32 stays so. A mapping gives a state by name."""
+        singles = singles and getattr(state, "dtype", None) == FLOAT32
         try:
-            listed = [state[name] for name in self.states] if isinstance(state, dict) else state
-            array = np.array(listed, float, order="C")
+            listed = [state[name] for name in self.states] if isinstance(state, Mapping) else state
+            array = np.array(listed, FLOAT32 if singles else FLOAT64, order="C")
         except (TypeError, ValueError, KeyError, OverflowError):
             array = np.empty(0)
         if not 0 < array.ndim <= 1 + rows or array.shape[-1] != len(self.states):
@@ -236,16 +246,18 @@ class Shield:
 
         Under `probability` these are the actions of a forced descent. Raises OutsideRegion, unless there is a fallback.
         """
-        rounding = 0.0
-        if not (ready := type(state) is Array and state.dtype is FLOAT64 and state.shape == self._shape):
-            rounding, state = _rounding(state), self.read(state)
-        if ready or state.ndim == 1:
-            look, tables, room, unpack = self._glance
-            if bits := look(tables, room.array, state, step, spent, rounding):
+        if type(state) is Array and state.dtype is FLOAT64 and state.ndim == 1:
+            look, _, tables, unpack = self._glance
+            if bits := look(tables, state, step, spent):
+                return unpack(bits).copy()
+        state = self.read(state, singles=True)
+        if state.ndim == 1:
+            double, single, tables, unpack = self._glance
+            if bits := (double if state.itemsize == 8 else single)(tables, state, step, spent):
                 return unpack(bits).copy()
         if not (step >= 0 and spent >= 0):
             raise ModelError(f"step={step} and spent={spent} cannot be negative.")
-        masks, outside = self._survey(state, float(step), float(spent), rounding)
+        masks, outside = self._survey(state, float(step), float(spent))
         if outside >= 0:
             self.require_fallback(np.atleast_2d(state)[outside // 8], outside % 8)
             masks[..., self.fallback] |= ~masks.any(axis=-1)
@@ -253,12 +265,15 @@ class Shield:
 
     def certified(self, state: Any) -> Any:
         """Whether the shield allows some action in a state, or in each of (n, d) states, with no fallback."""
-        return self._survey(self.read(state), 0.0, 0.0, _rounding(state))[0].any(axis=-1)
+        return self._survey(self.read(state, singles=True), 0.0, 0.0)[0].any(axis=-1)
 
-    def _survey(self, states: Array, step: float, spent: float, rounding: float) -> tuple[Array, int]:
+    def _survey(self, states: Array, step: float, spent: float) -> tuple[Array, int]:
         masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
-        scratch = self.memory(BLOCK), np.empty(BLOCK, np.int64)
-        return masks, survey(self.tables, *scratch, states.ravel(), step, spent, rounding, masks.ravel())
+        memories, paths = np.zeros((BLOCK // WIDTH, self.rule.layout.size, WIDTH)), np.empty((2, BLOCK), np.int64)
+        memories[:, m.STEP], memories[:, m.SPENT] = step, spent
+        memories[:, m.ROUNDING] = SINGLE * (states.itemsize == 4)
+        (place, judge), flat = self._wide_code, states.astype(float, copy=False).ravel()
+        return masks, survey(self.tables, place.address, judge.address, memories.ravel(), paths, flat, masks.ravel())
 
     def describe(self, state: Any) -> str:
         return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=True))
@@ -288,9 +303,9 @@ class Shield:
     def start(self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False) -> Episode:
         """An episode from `state`. `rng`, a seed or a Generator, is read only under `probability`.
 
-        `single` says that the states will have passed through float32, as does a first state of that type.
+        `single` says that the states will have passed through float32, as does any state of that type.
         """
-        return Episode(self, state, rng, record or self.record, single or _rounding(state) > 0)
+        return Episode(self, state, rng, record or self.record, single)
 
     def __repr__(self) -> str:
         return f"<Shield for {self.formulation.name!r}: {self.freedom}, step_bound={self.step_bound}>"

@@ -29,7 +29,13 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("hypothesis", "pytest"):
+            raise
+        advice = f'{name} needs the extra testing. In safeagent\'s folder: pip install ".[testing]"'
+        raise ModuleNotFoundError(advice, name=error.name) from None
 
 
 def __dir__() -> list[str]:

@@ -13,10 +13,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from safeagent.gym.adapter import layers
 from safeagent.model.errors import ModelError
 from safeagent.regions import regions_of
 from safeagent.shield import OutsideRegion, Shield
-from safeagent.testing.referee import Function, Referee, layers, spaces_of
+from safeagent.testing.referee import Function, Referee, spaces_of
 from safeagent.testing.strategies import agents, own_settings
 
 __all__ = ["assert_shielded", "shield_machine"]

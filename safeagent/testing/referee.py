@@ -5,33 +5,26 @@ So a wrapper is caught whatever it reports in `info`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorActionWrapper, VectorEnv, VectorObservationWrapper, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorActionWrapper, VectorEnv, VectorObservationWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from safeagent.gym import ShieldWrapper, VectorShieldWrapper
+from safeagent.gym.adapter import as_it_is, autoreset_mode, layers
 from safeagent.model.errors import ModelError
 from safeagent.regions import Regions
 from safeagent.shield import OutsideRegion, Record, Shield
-from safeagent.shield.memory import ACTION
 from safeagent.testing.values import named
 
 Array = np.ndarray
 Function = Callable[[Any], Any]
 
 _TRANSLATORS = (gymnasium.ActionWrapper, gymnasium.ObservationWrapper, VectorActionWrapper, VectorObservationWrapper)
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """`env`, and each environment inside it."""
-    yield env
-    if isinstance(env, gymnasium.Wrapper | VectorWrapper):
-        yield from layers(env.env)
 
 
 def wrapper_in(env: Any) -> Any:
@@ -52,15 +45,14 @@ class Referee:
         self, env: Any, shield: Shield, regions: Regions, state: Function | None, command: Function | None
     ) -> None:
         self.shield, self.regions, self.wrapper = shield, regions, wrapper_in(env)
-        adapter = self.wrapper and self.wrapper._adapter
+        adapter = self.wrapper and self.wrapper.adapter
         below = list(layers(env if self.wrapper is None else self.wrapper.env))
         plant: Any = next((layer for layer in below if self.wrapper and isinstance(layer, _TRANSLATORS)), below[-1])
-        self._read = state or (self.wrapper and self.wrapper._read) or (lambda observation: observation)
+        self._read = state or (adapter.state if adapter else as_it_is)
         self._command = command or (adapter and adapter.command)
         self._samples = adapter.samples if adapter else getattr(plant.unwrapped, "samples_per_step", 1)
         self.vector = isinstance(plant, VectorEnv)
-        mode = getattr(plant.unwrapped, "autoreset_mode", plant.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self.mode = AutoresetMode(mode) if self.vector else AutoresetMode.DISABLED
+        self.mode = autoreset_mode(plant) if self.vector else AutoresetMode.DISABLED
         self._seen, self._orders = spaces_of(plant)
         self._by_menu = isinstance(spaces_of(self.wrapper or env)[1], spaces.Discrete)
         if not isinstance(self._orders, spaces.Discrete | spaces.Box) and self._command is None:
@@ -143,7 +135,7 @@ class Referee:
         if self.wrapper is None:
             claimed = self.proposal[lane] if self.vector and self.proposal is not None else self.proposal
         else:
-            claimed = self.wrapper._episodes._memories[lane, ACTION] if self.vector else self.wrapper.episode.action
+            claimed = self.wrapper.episodes.actions[lane] if self.vector else self.wrapper.episode.action
         return int(claimed) if claimed in found else found[0]
 
     def _observe(self, lane: int, state: Any) -> None:
@@ -158,8 +150,14 @@ class Referee:
             return
         if episode.violated and self.shield.sure:
             self.fail(lane, f"The plant is not the model: {episode.record.first_violation.reason}.", "")
-        bound, late = episode.step_bound, self.regions.core.property == "reaches" and not episode.done
-        if late and bound is not None and episode.step > bound:
+        core, bound = self.regions.core, episode.step_bound
+        spare = core.samples > 1 and not self._by_menu  # An action may start among held inputs.
+        if (
+            core.property == "reaches"
+            and not episode.perhaps_done
+            and bound is not None
+            and episode.step > bound + spare
+        ):
             self.fail(lane, f"The goal was promised within {bound} actions, and is not reached.", "")
 
     def spell(self, action: int) -> str:
@@ -168,11 +166,12 @@ class Referee:
     def fail(self, lane: int, headline: str, executed: str, allowed: Array | None = None) -> None:
         __tracebackhide__ = True
         episode = self.episodes[lane]
-        allowed = episode._allowed > 0 if allowed is None else allowed
+        if allowed is None:
+            allowed = np.empty(0) if episode.violated else episode.allowed()
         rows = {
             "step": f"{self.steps} of the plant" + f", in environment {lane}" * self.vector,
             "state": repr(named(self.shield.states, episode.state)),
-            "allowed": ", ".join(map(self.spell, np.flatnonzero(allowed).tolist())) or "nothing",
+            "allowed": ", ".join(map(self.spell, np.flatnonzero(allowed).tolist())),
             "executed": executed,
         }
         raise AssertionError("\n".join([headline, *(f"  {key:<10}{text}" for key, text in rows.items() if text)]))
