@@ -158,6 +158,11 @@ def test_no_evidence_proves_a_false_claim():
         sa.check_certificate(sa.Certificate(claim("x * y < 1"), (Proof("z3"),)))
 
 
+def test_a_power_keeps_its_size_toward_infinity():
+    formulation = claim("x**2 > 0.5", x=["-inf", -1])
+    sa.check_certificate(sa.Certificate(formulation, (Proof("boxes", Tree.whole(*np.array([[-np.inf], [-1.0]]))),)))
+
+
 def test_only_true_squares_may_be_dropped():
     def check(bound, raised, lowered, extra=g.ZERO):
         """On the unit disc, x - (y - x)**2 is at most x, and x**2 <= 1."""

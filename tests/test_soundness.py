@@ -73,6 +73,8 @@ RULES = {
     "a measured angle is wrapped": (measuring(["-pi", "pi"]), measuring(ANGLE)),
     "a solution is not unique": (flowing("sqrt(abs(x)) - 0.1", safe="x <= 0"), flowing("sqrt(abs(x))", safe="x <= 0")),
     "a wall is flat where it is crossed": (flowing("-x - 0.5", safe="x <= 0"), flowing(1, safe="x**3 <= 0")),
+    "only a Lipschitz field may rest on a wall": (flowing("x * (1 - x)", [0, 2]), flowing("-sqrt(abs(x)) - x", [0, 2])),
+    "nor may a field that switches": (flowing("-x", [0, 2]), flowing("-x if x >= 0 else -1", [0, 2])),
     "a wall is one point": (flowing("-x", safe="x < 0.3"), flowing("0.9 - x", safe="x != 0.3")),
     "L falls on both sides of a sliding mode, and not along it": (
         flowing("-1 if x >= -0.5 else 1", lyapunov="abs(x + 0.5)", goal="abs(x + 0.5) <= 0.1"),
@@ -172,6 +174,12 @@ def test_a_margin_past_the_seam_stands_for_the_states_on_the_other_side(dynamics
         **dynamics,
     )
     assert not sa.verify(formulation, 2)
+
+
+def test_a_field_that_only_touches_a_wall_and_a_level_set_may_leave_both():
+    """The region is the origin alone, and the circle through it is followed out of the safe set."""
+    task = {"lyapunov": "(x - 1)**2 + y**2", "level": 1, "safe": "x <= 0", "start": {"x": 0, "y": 0}}
+    assert not rule_holds({"state": {"x": [-3, 3], "y": [-3, 3]}, "flow": {"x": "-y", "y": "x - 1"}, "task": task})
 
 
 def test_a_rewrite_may_not_divide_where_an_if_avoided_it():

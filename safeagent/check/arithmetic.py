@@ -127,7 +127,8 @@ def _values(op: str, n: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         y = np.prod([x] * n, axis=0) if op == "pow" else 1 / x if op == "inv" else np.sqrt(x)
         pad = EPS * max(n, 1) * abs(y) + TINY * (x != 0)
         sign = np.sign(x) if op != "pow" or n % 2 else 1
-        return np.fmax(y - pad, np.where(sign < 0, -np.inf, 0)), np.fmin(y + pad, np.where(sign < 0, 0, np.inf))
+        low, high = np.where(y == np.inf, 1e300, y - pad), np.where(y == -np.inf, -1e300, y + pad)
+        return np.fmax(low, np.where(sign < 0, -np.inf, 0)), np.fmin(high, np.where(sign < 0, 0, np.inf))
     points, index = np.unique(x, return_inverse=True)
     balls = list(map(getattr(arb, op), map(arb, np.clip(points, -1e300, 1e300).tolist())))
     y, radius = (np.array(list(map(float, parts)))[index] for parts in (balls, map(arb.rad, balls)))

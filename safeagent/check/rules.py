@@ -119,10 +119,15 @@ def _continuous(
         band = [_relaxed(walls, "le"), g.le(c, L), g.le(L, c + g.call("abs", c) / 2**20 + Fraction(1, 2**40))]
         possible &= falls("level", L, band, "le", ZERO)
         found["limits in the band"] = obligation(variables, band, lawful)
+    # A Lipschitz field may also run along the faces of a closed polyhedron, if all else that ends a path is strict.
+    lipschitz = len(fields) == 1 and not limits_of(core) and all(differentiable(v) is TRUE for v in loop)
+    flat = all(wall.op == "le" and g.is_affine(wall.args[0]) for wall in g.conjuncts(walls))
+    strict = (c is None or delta is not None) and outside is _relaxed(outside, "lt")
+    inward = "le" if lipschitz and flat and strict else "lt"
     for k, wall in enumerate(g.conjuncts(walls)):
         met = near if wall is _relaxed(wall, "le") else reached  # To touch an open wall is unsafe, even in the goal.
         if g.is_atom(wall):
-            possible &= falls(f"wall {k}", wall.args[0], [*met, g.le(-wall.args[0])], "lt", ZERO)
+            possible &= falls(f"wall {k}", wall.args[0], [*met, g.le(-wall.args[0])], inward, ZERO)
         else:
             found[f"wall {k}"] = obligation(variables, met, _relaxed(wall, "lt"))
     for state in core.states:  # What jumps at the seam of an angle must stay away from it.
