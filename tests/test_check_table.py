@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import safeagent as sa
-from safeagent.certificate import Cells, Certificate, TaskProof, Tree
+from safeagent.certificate import Cells, Certificate, Proof, TaskProof, Tree
 
 TREE = Tree(np.zeros(1), np.full(1, 8.0), np.array([0] * 7 + [-1] * 8, np.int8), np.array([4.0, 2, 6, 1, 3, 5, 7]))
 WALK = sa.Formulation(
@@ -24,12 +24,13 @@ RANK = [5, 4, 3, 2, 1, 0, 0, 0]
 AFTER = [[4, -1], [3, -1], [2, 5], [1, 4], [0, 3], [-1, -1], [-1, -1], [-1, -1]]
 STAY = WALK.replace(task={"property": "reaches_and_remains"}, actions={"back": {"u": "clip(6.5 - x, -2, 2)"}})
 STAY_AFTER = [[4, -1], [3, -1], [2, -1], [1, -1], [0, -1], [-1, 0], [-1, 0], [-1, 0]]
+STARTS = {"start 1": Proof("boxes", Tree.whole(np.full(1, 0.5), np.full(1, 3.0)))}
 
 
 def table(formulation=WALK, rank=RANK, after=AFTER, slack=0.01, tree=TREE, **changes):
     after = np.array(after, np.int32)
     cells = Cells(tree, np.array([slack]), after >= 0, rank=np.array(rank, np.int32), after=after)
-    proof = TaskProof("table", cells, delta=Fraction(1), floor=Fraction(0), top=Fraction(5))
+    proof = TaskProof("table", cells, delta=Fraction(1), floor=Fraction(0), top=Fraction(5), lemmas=STARTS)
     return Certificate(formulation, (), (replace(proof, **changes),))
 
 
@@ -38,7 +39,7 @@ def changed(rows, index, value):
 
 
 def circle(high):
-    return WALK.replace(state={"x": {"range": [0, high], "periodic": True}})
+    return WALK.replace(state={"x": {"range": [0, high], "periodic": True}}, task={"goal": "x >= 4.9 or x <= 0.1"})
 
 
 TRUE = {
@@ -60,7 +61,7 @@ FALSE = {
     "the floor is too high": (table(floor=Fraction(1)), "do not suit"),
     "rank 0 outside the goal": (table(WALK.replace(task={"goal": "x >= 4.995"})), "rank 0"),
     "an action leaves the ranges": (table(after=changed(AFTER, 1, [3, 5])), "not admissible"),
-    "an action is unsafe": (table(WALK.replace(task={"safe": "x <= 6.4"}), lemmas=None), "not admissible"),
+    "an action is unsafe": (table(WALK.replace(task={"safe": "x <= 6.4"})), "not admissible"),
     "an input is beyond its limit": (table(WALK.replace(input={"u": [-2, 1]})), "not admissible"),
     "the map is undefined": (table(WALK.replace(step={"x": "x + u * (x - 2.5) / (x - 2.5)"})), "not admissible"),
     "an action is not offered": (table(WALK.replace(actions={"on": {"u": 1.5, "when": "x != 2.5"}})), "without an"),
@@ -76,21 +77,12 @@ FALSE = {
     "a held cell leads out": (table(STAY.replace(actions={"back": {"u": -1.5}}), after=STAY_AFTER), "stated rank"),
     "a slower flow": (table(WALK.replace(step=None, flow={"x": "u"}, timing={"period": 0.6})), "stated rank"),
     "a flow crosses what is unsafe": (
-        table(WALK.replace(step=None, flow={"x": "u"}, timing={"period": 1}, task={"safe": "x != 4.2"}), lemmas=None),
+        table(WALK.replace(step=None, flow={"x": "u"}, timing={"period": 1}, task={"safe": "x != 4.2"})),
         "not admissible",
     ),
     "an image crosses the seam": (table(circle(8), after=changed(AFTER, 1, [3, 0])), "stated rank"),
     "invariance with ranks": (table(WALK.replace(task={"goal": None})), "do not suit"),
 }
-
-
-def with_lemmas(certificate):
-    """`certificate`, in which `lemmas=None` asks for one box for each start."""
-    (proof,) = certificate.tasks
-    if proof.lemmas is not None:
-        return certificate
-    box = sa.certificate.Proof("boxes", Tree.whole(np.full(1, 0.5), np.full(1, 3.0)))
-    return replace(certificate, tasks=(replace(proof, lemmas={"start 1": box}),))
 
 
 @pytest.mark.parametrize("name", TRUE)
@@ -101,4 +93,4 @@ def test_a_true_table_is_accepted(name):
 @pytest.mark.parametrize("name", FALSE)
 def test_a_false_table_is_rejected(name):
     with pytest.raises(sa.InvalidCertificate, match=FALSE[name][1]):
-        sa.check_certificate(with_lemmas(FALSE[name][0]))
+        sa.check_certificate(FALSE[name][0])

@@ -1,6 +1,8 @@
 """Tables, held against plain Python copies of the systems."""
 
+import itertools
 import math
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -144,6 +146,80 @@ def test_on_whole_numbers_the_count_is_the_shortest_path():
     sa.check_certificate(verdict.certificate, maze)
 
 
+def counts_by_hand(step, safe, goal, kind):
+    """For each state of a 9 by 9 grid that is won, the actions that it needs against the worst w in {0, 1}."""
+    states = {s for s in itertools.product(range(9), repeat=2) if safe(*s)}
+
+    def leading_into(target):
+        return {s for s in states if any(all(step(*s, u, w) in target for w in (0, 1)) for u in (-1, 1))}
+
+    def counts(target):
+        found = dict.fromkeys(target, 0)
+        for count in range(1, 82):
+            found = dict.fromkeys(leading_into(found), count) | found
+        return found
+
+    target = states if kind == "remains" else {s for s in states if goal(*s)}
+    while kind != "reaches" and target != (
+        kept := target & leading_into(counts(target) if kind == "returns" else target)
+    ):
+        target = kept
+    return dict.fromkeys(target, 0) if kind == "remains" else counts(target)
+
+
+@pytest.mark.parametrize("kind", ["reaches", "remains", "reaches_and_remains", "returns"])
+def test_random_games_on_whole_numbers_get_the_verdict_and_the_count_of_a_plain_solver(kind):
+    rng, verdicts = np.random.default_rng(1), Counter()
+    for _ in range(12):
+        a, b, c, d, x0, y0 = map(int, rng.integers(0, 9, 6))
+        texts = [f"({a} * x + y + u + {b}) % 9", f"min(max(y + u * ({c} - x) + {d % 2} * w, 0), 8)"]
+        texts = [*texts, f"(x + {c} * y) % 7 != {d}", f"x >= {b} and y >= {d}"]
+        step, safe, goal = (
+            eval(f"lambda {text}")
+            for text in ("x, y, u, w: ({}, {})".format(*texts), *(f"x, y: {t}" for t in texts[2:]))
+        )
+        game = sa.Formulation(
+            state={name: {"range": [0, 8], "integer": True} for name in "xy"},
+            input={"u": [-1, 1]},
+            uncertain={"w": {"range": [0, 1], "integer": True}},
+            step=dict(zip("xy", texts, strict=False)),
+            task={"property": kind, "safe": texts[2], "start": {"x": x0, "y": y0}}
+            | ({} if kind == "remains" else {"goal": texts[3]}),
+            actions=SIDES,
+        )
+        verdict, count = table_for(game), counts_by_hand(step, safe, goal, kind).get((x0, y0))
+        verdicts[verdict.status] += 1
+        assert verdict.status != ("proved" if count is None else "refuted")
+        if verdict:
+            sa.check_certificate(verdict.certificate, game, workers=1)
+            assert kind == "remains" or verdict.step_bound >= count
+            assert kind == "remains" or d % 2 or verdict.step_bound == count
+    assert verdicts["proved"] and verdicts["refuted"]
+
+
+def test_a_slow_state_behind_a_delay_needs_few_cells():
+    room = sa.load(Path(__file__).parents[1] / "examples" / "thermostat.toml")
+    verdict, rng = sa.synthesize(room, jobs=1, refine=0), np.random.default_rng(0)
+    assert len(verdict.certificate.tasks[0].cells.tree) < 20_000
+    sa.check_certificate(verdict.certificate, room, workers=1)
+    shield, states = sa.Shield(verdict.certificate), rng.uniform([14, 0, 0, 0], [26, 1, 1, 1], (200, 4))
+    for step in range(verdict.step_bound + 50):
+        assert step < verdict.step_bound or (abs(states[:, 0] - 20.5) <= 1.5).all()
+        heat = (shield.allowed(states) * (1 + rng.random((200, 2)))).argmax(1)
+        final = rng.choice([0, 10], 200) + 40 * states[:, 3]
+        states = np.column_stack([final + (states[:, 0] - final) * math.exp(-0.01), heat, states[:, 1:3]])
+
+
+def test_a_slow_state_that_does_not_matter_is_not_cut_finely():
+    rover = line(
+        state={"x": [-1, 1], "charge": [0, 1]},
+        flow={"x": "0.1 * u", "charge": -0.0001},
+        timing={"period": 1},
+        task={"goal": "x >= 0.5", "start": {"x": -0.5, "charge": [0.9, 1]}},
+    )
+    assert len(table_for(rover, refine=0).certificate.tasks[0].cells.tree) < 20_000
+
+
 def test_invariance_finds_nearly_all_that_can_be_held():
     verdict = table_for(line("2 * x + 0.3 * u", task={"start": {"x": 0.1}}, actions=SIDES | {"rest": {"u": 0}}))
     assert 0.59 < verdict.volume <= 0.6  # Beyond 0.3, 2 x - 0.3 > x.
@@ -171,8 +247,16 @@ def test_a_function_of_the_users_own_gets_the_bound_under_the_best_actions():
         (line("x / 2 + 0.1 * u + w", uncertain={"w": [-0.1, 0.1]}, task={"goal": "x >= 0.15"}), lambda x: x < 0.3),
         (line(flow={"x": "0.5 * u - x"}, timing={"period": 0.25}, task={"goal": "x >= 0.8"}), lambda x: x < 0.8),
         (line("x + 0.2 + 0.1 * u", task={"goal": "abs(x) <= 0.5", "property": "reaches_and_remains"}), lambda x: True),
+        (
+            line(flow={"x": "u"}, timing={"period": 0.01}, task={"goal": "x >= 0.5", "safe": "abs(x) >= 0.1"}),
+            lambda x: x < 0,
+        ),
+        (
+            line(flow={"x": "4 * x**3 + u / 2"}, task={"goal": "abs(x) <= 0.1", "start": {"x": [0.4, 0.7]}}),
+            lambda x: x >= 0.5,
+        ),
     ],
-    ids=["unstable", "invariance", "wall", "wind", "flow", "cannot stay"],
+    ids=["unstable", "invariance", "wall", "wind", "flow", "cannot stay", "a wall in a flow", "blows up"],
 )
 def test_a_goal_out_of_reach_is_refuted_at_a_start_that_is_lost(formulation, lost):
     verdict = sa.synthesize(formulation, jobs=1)

@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from safeagent.cli import common
-from safeagent.cli.verify import conclude, require_separate
+from safeagent.cli.verify import conclude
 from safeagent.prove import synthesis
 
 
@@ -53,7 +53,6 @@ def synthesize(
     memory
         The most memory to use, in GB.
     """
-    require_separate(file, define, out, report)
     began = time.perf_counter()
     formulation = common.open_formulation(file, set_, define)
     with common.progress_bar("synthesized") as progress:

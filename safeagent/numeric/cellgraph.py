@@ -36,10 +36,12 @@ def connect(tree: Sequence[np.ndarray], boxes: Sequence[np.ndarray], shape: Sequ
     `tree` is the axis, cut and link of each node, where a link is the first child, or the cell of a leaf. `boxes` is
     their lower corners, their upper corners and their rows, in the order of the rows. `shape` is (cells, actions).
     """
-    targets = np.empty(min(most, 2**31 - 1), np.int32)  # Pages that are never written take no memory.
+    most, room = min(most, 2**31 - 1), 64 * len(boxes[2]) + 1  # Pages that are never written take no memory.
     forward = np.zeros(shape[0] * shape[1] + 1, np.int64)
-    if not _meet(*tree, *boxes, targets, forward):
-        return None
+    while not _meet(*tree, *boxes, targets := np.empty(min(room, most), np.int32), forward):
+        if room >= most:
+            return None
+        room *= 8
     targets = targets[: forward[-1]]
     return Graph(targets, forward, *_reverse(targets, forward, shape[0]))
 

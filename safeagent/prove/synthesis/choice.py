@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
 from numbers import Integral, Real
@@ -16,9 +17,9 @@ from safeagent.model.core import Core
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.model.program import bounded_noise, can_integrate
-from safeagent.prove.effort import MILLISECOND, Effort
+from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.outcomes import Refutation, Undecided
-from safeagent.prove.synthesis.tables import TableSearch
+from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
 from safeagent.prove.verdict import Proved, Unknown, Verdict
 from safeagent.prove.verification import attempting, decide
@@ -27,7 +28,7 @@ Method = Literal["auto", "table", "template"]
 Proofs = tuple[tuple[TaskProof, ...], Fraction | None]
 
 _FIRST_TURN = 8000 * MILLISECOND  # For a table, before a template or less noise is tried.
-_MOST_TABLE_STATES = 3  # With more, templates go first.
+_MOST_TABLE_STATES = 4  # With fewer, a table may go first. With more, it is a last resort.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -134,27 +135,32 @@ class _Search:
         self.keys: dict[str, Any] = {}
         self.own: tuple[TaskProof, ...] = ()
         self.volume: float | None = None
-        self._tables: dict[Fraction | None, TableSearch] = {}
+        self._tables: dict[Fraction | None, list[TableSearch]] = {}
 
     def __call__(self, core: Core, effort: Effort, findings: Findings) -> Proofs:
         self._lemmas = TaskProver(core, table.motion(core), effort, findings).side_lemmas(None, None)
         if core.tasks[0].require == "all" and core.tasks[0].lyapunov is not None and not core.noises:
             core = self._with_own_proof(core, effort)
-        turns = [lambda: self._table(core, effort, effort.patience)] * (self.method != "template")
-        if self.method != "table":
-            turns.insert(0, lambda: self._template(effort))
-        if (
-            self.method == "auto"
-            and len(core.states) <= _MOST_TABLE_STATES
-            and (core.time != "continuous" and len(core.actions) > 1)
-        ):
-            turns.insert(0, lambda: self._table(core, effort, _FIRST_TURN))
-        for turn in turns[:-1]:
-            try:
-                return turn()
-            except Undecided:
-                effort.stuck.clear()
-        return turns[-1]()
+        if self.method != "auto":
+            return self._template(effort) if self.method == "template" else self._table(core, effort, effort.patience)
+        size = sum(not state.delayed for state in core.states)
+        if size < _MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1:
+            with suppress(Undecided):
+                return self._table(core, effort, _FIRST_TURN)
+        elif can_integrate(core) and not core.noises:  # One round exposes a start that is plainly lost.
+            self._rivals(core, None, effort)[0].advance()
+        try:
+            return self._template(effort, 0.5 if size <= _MOST_TABLE_STATES else 0.9)
+        except Stopped:
+            reason, advice = "Templates ran out of time.", ""
+        except Undecided as failure:
+            reason, advice = failure.reason, failure.advice
+        try:
+            return self._table(core, effort, effort.patience)
+        except Undecided as failure:
+            if size <= _MOST_TABLE_STATES:
+                raise
+            raise Undecided(f"{reason} {failure.reason}", advice or failure.advice, failure.region) from None
 
     def _with_own_proof(self, core: Core, effort: Effort) -> Core:
         """If the user's function shows that every action descends, the table is free to count the best ones."""
@@ -166,11 +172,17 @@ class _Search:
             return core
         return replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
 
-    def _template(self, effort: Effort) -> Proofs:
+    def _template(self, effort: Effort, share: float = 1) -> Proofs:
         from safeagent.prove.synthesis.templates import Options, TemplateSearch  # scipy takes a while to import.
 
-        certificate, self.keys, self.volume = TemplateSearch(self.formulation, Options(*self.shape), effort).run()
+        search = TemplateSearch(self.formulation, Options(*self.shape), effort, share)
+        certificate, self.keys, self.volume = search.run()
         return certificate.tasks, certificate.deviations
+
+    def _rivals(self, core: Core, deviations: Fraction | None, effort: Effort) -> list[TableSearch]:
+        if deviations not in self._tables:
+            self._tables[deviations] = searches(core, bounded_noise(core, deviations), effort)
+        return self._tables[deviations]
 
     def _table(self, core: Core, effort: Effort, work: float) -> Proofs:
         if not can_integrate(core):
@@ -179,11 +191,9 @@ class _Search:
         options: list[Fraction | None] = [Fraction(4) if any(noise.deviation for noise in core.noises) else None]
         options += [Fraction(1, 2), Fraction(1, 16)] * bool(core.noises)
         for deviations in options:
-            if deviations not in self._tables:
-                self._tables[deviations] = TableSearch(core, bounded_noise(core, deviations), effort)
-            search = self._tables[deviations]
-            if search.cover(work if deviations is options[-1] else _FIRST_TURN):
-                search.improve(self.refine * 1000 * MILLISECOND)
+            rivals = self._rivals(core, deviations, effort)
+            if search := race(rivals, work if deviations is options[-1] else _FIRST_TURN):
+                search.improve(self.refine * 1000 * MILLISECOND, effort)
                 self.volume = search.volume()
                 return (replace(search.proof(), lemmas=self._lemmas),), deviations
-        raise search.failure()
+        raise max(rivals, key=lambda search: search.share).failure()

@@ -82,6 +82,23 @@ class Fit:
         self.weights = self._previous = weights[
             :, int(not np.allclose(columns @ weights[:, 0], options[:, 0], atol=1e-6))
         ]
+        if like is None:
+            self._shrink()
+
+    def _shrink(self) -> None:
+        """Go back to where V still falls all round. From beyond a band where it rises, no step finds the way in."""
+        weights, axes, best = self.weights, self._axes, None
+        for scale in 2.0 ** np.arange(-10, 0.1, 0.5):
+            self.weights, self._axes = weights / scale**2, axes * scale
+            rays = self._directions(_FRESH)
+            edge = self._radii(rays)[:, None] * rays
+            if self._descent(edge)[0].max() > 3 * _ROOM:
+                if best is not None:
+                    break
+            elif not self._done(edge).any():
+                best = scale
+        self.weights = self._previous = weights / (best or 1) ** 2
+        self._axes = axes * (best or 1)
 
     def _bowl(self, points: np.ndarray) -> np.ndarray:
         """The quadratic whose unit set is most like that of V."""
@@ -145,6 +162,11 @@ class Fit:
             low, high = np.where(inside, middle, low), np.where(inside, high, middle)
         return float(self.value(high * rays).min(initial=1.0))
 
+    def _done(self, points: np.ndarray) -> np.ndarray:
+        """Where V need not fall. The first task of "reaches_and_remains" ends well inside the goal."""
+        loops = self.loops
+        return loops.in_goal(loops.centre + points * (1.05 if loops.core.property == "reaches" else 2))[:, 0] > 0
+
     def _descent(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For the best action: by how much it falls short of its duty and of its limits; and the first as rows."""
         loops, here, each = self.loops, self.terms(points), np.arange(len(points))
@@ -159,8 +181,7 @@ class Fit:
             rows, offset, value = rows + here[:, None] / self._rate, -1 / self._rate, np.ones_like(value)
         rows = rows / value[..., None]
         lack, unlawful = rows @ self.weights + offset, loops.unlawful(loops.centre + points) + _ROOM
-        # The first task of "reaches_and_remains" ends well inside the goal.
-        done = loops.in_goal(loops.centre + points * (1.05 if loops.core.property == "reaches" else 2))[:, 0] > 0
+        done = self._done(points)
         order = np.argsort(np.maximum(lack, unlawful) if self._task.require == "some" else -lack, axis=1)
         best, second = order[:, 0], order[:, min(1, len(order.T) - 1) * (self._task.require == "some")]
         # The hardest states lie where two actions are equally good, and move with c. A soft minimum follows them.

@@ -110,3 +110,9 @@ class Game:
         found = np.zeros(len(cells), bool)
         found[self.graph.sources[np.repeat(cells, np.diff(self.graph.backward))] // self.degrees.shape[1]] = True
         return found
+
+    def following(self, cells: np.ndarray) -> np.ndarray:
+        """The cells that some action may lead to from one of `cells`."""
+        found = np.zeros(len(cells), bool)
+        found[self.graph.targets[np.repeat(cells, self.degrees.sum(1))]] = True
+        return found

@@ -137,17 +137,25 @@ class Mapper:
             yield Ends(first - room, last + room, cells[box] * wanted.shape[1] + a)
 
 
+def needy_points(core: Core) -> np.ndarray:
+    """Some states that need an action."""
+    return sampling.sample(core.states, table.cell_tests(core)[0], 64)
+
+
 def fine_enough(core: Core, disturbances: tuple[Variable, ...]) -> Mapper:
     """A mapper with enough validated steps that the image of a single state is small beside the ranges."""
     mapper = Mapper(core, disturbances)
-    if core.time == "step" or not len(points := sampling.sample(core.states, table.cell_tests(core)[0], 64)):
+    if core.time == "step" or not len(points := needy_points(core)):
         return mapper
     spans, previous = np.array([min(state.box[1] - state.box[0], 100) for state in core.states]) + 1e-300, np.inf
     while mapper.substeps * core.samples < _MOST_STEPS:
         flags, ends = mapper(points, points)
+        counted = ~flags.doomed
+        if flags.keeps.any() and (counted & ~flags.keeps).any():  # What still fails with far more steps truly fails.
+            counted &= Mapper(core, disturbances, 16 * mapper.substeps)(points, points)[0].keeps
         widths = np.ascontiguousarray(~flags.keeps, float)
         np.maximum.at(widths.reshape(-1), ends.rows, ((ends.high - ends.low) / spans).max(1))
-        blur = 0.0 if flags.doomed.all() else float(np.quantile(widths[~flags.doomed], 0.75))
+        blur = float(np.quantile(widths[counted], 0.75)) if counted.any() else 0.0
         if blur < _SHARP or 0.7 * previous < blur < 1:  # What is left then comes from the disturbances.
             break
         mapper, previous = Mapper(core, disturbances, 2 * mapper.substeps), blur

@@ -14,6 +14,7 @@ _QUOTA = 0.1  # The share of all cells that each purpose may cut in a round.
 _CLOSE_ENOUGH = 1.15  # A step bound within this factor of its estimate is left alone,
 _WORTH_DOUBLING = 1.01  # and so is a set that grew by less than this while the cells doubled.
 _WORTH_WINNING = 0.02  # Or one that could grow by no more than this share.
+_PASSING = 16  # Under a delay, cells that only the first few actions can be in may be this much larger.
 _NEAR_THE_TOP = 8.0  # In steps. A start this far below the highest has 1/e of its weight.
 
 
@@ -29,6 +30,7 @@ class Round:
 
     cells: Partition
     game: Game
+    lag: int  # After this many actions, the delayed inputs are all ones that the laws gave.
 
     @property
     def rank(self) -> np.ndarray:
@@ -57,6 +59,10 @@ class Round:
         """For each purpose that is still open: the cells that serve it, which go first, and how many quotas it gets."""
         game, flags, rank, size = self.game, self.cells.flags, self.rank, self.cells.sizes
         now, uncovered = self.progress, self.top is None
+        lasting = np.ones(len(rank), bool)
+        for _ in range(self.lag):
+            lasting = game.following(lasting)
+        size = np.where(lasting, size, size / _PASSING)
 
         def worthwhile(doubtful: np.ndarray, won: float, before: float) -> bool:
             left = self.cells.volumes[doubtful].sum()

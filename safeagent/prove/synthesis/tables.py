@@ -1,6 +1,6 @@
 """A counting Lyapunov function, by backward reachability on cells that are cut where it pays (Theorem 5.9)."""
 
-import time
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
@@ -14,27 +14,23 @@ from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import unreachable
 from safeagent.prove.synthesis.games import Game, covers_of
-from safeagent.prove.synthesis.images import fine_enough
+from safeagent.prove.synthesis.images import Mapper, fine_enough
 from safeagent.prove.synthesis.partition import Partition
+from safeagent.prove.synthesis.rations import SPARING, part_of, rationed
 from safeagent.prove.synthesis.refinement import Progress, Round
+from safeagent.prove.synthesis.seeding import first_cells, shapes
 from safeagent.prove.verdict import Boxes
 
-_FIRST_CELLS = 256
 _PLATEAU = 1000 * MILLISECOND  # Coarse cells may gain nothing for a while, and then a great deal.
-
-
-def with_time_to_spare(effort: Effort) -> Effort:
-    """For work that only improves a proof, and must stop in time to hand it over."""
-    left = effort.seconds_left()
-    return replace(effort, deadline=None if left is None else time.monotonic() + 0.85 * left, stuck=[])
 
 
 class TableSearch:
     """The state of the search, so that it can be given more work later."""
 
-    def __init__(self, core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> None:
-        self.core, self.effort, self.spent = core, effort, 0.0
-        self.mapper, self._covers = fine_enough(core, disturbances), covers_of(core)
+    def __init__(self, mapper: Mapper, shape: np.ndarray, effort: Effort) -> None:
+        core, self.mapper, self.effort, self.spent = mapper.core, mapper, effort, 0.0
+        self.core, self._shape, self._covers = core, shape, covers_of(core)
+        self._lag = -(-sum(state.delayed for state in core.states) // max(1, len(core.inputs) * core.samples))
         self._every = core.tasks[0].require == "all"
         self._history, self._next_refutation = [Progress(0, 0, 0)], 0
         self.last: Round | None = None
@@ -43,24 +39,25 @@ class TableSearch:
 
     def undecided(self) -> Boxes:
         """The starts that are not certified."""
-        cells = self.last.cells if self.last else Partition.whole(self.mapper)
+        cells = self.last.cells if self.last else Partition.whole(self.mapper, self._shape)
         left = cells.flags.start & (self.last.rank < 0 if self.last else True)
         return Boxes(tuple(state.name for state in self.core.states), cells.low[left], cells.high[left])
 
-    def cover(self, work: float) -> bool:
-        """Go on until every start is certified, or `work` is spent in all. Raises Refutation."""
+    def advance(self) -> None:
+        """One more round toward certifying every start. Raises Refutation."""
         self.effort.stuck.append(self)
-        while self.best is None and not self.ended and self.spent < work:
-            self._step()
-            if self.last and self.last.top is None and (len(self.last.cells) >= self._next_refutation or self.ended):
-                self._next_refutation = 4 * len(self.last.cells)
-                self.spent += unreachable.refute(self.last, self.mapper, self.effort)
+        self._step()
+        if self.last and self.last.top is None and (len(self.last.cells) >= self._next_refutation or self.ended):
+            self._next_refutation = 4 * len(self.last.cells)
+            ration = rationed(self.effort, _PLATEAU + 2 * self.spent)
+            with suppress(Stopped):
+                unreachable.refute(self.last, self.mapper, ration)
+            self.spent += sum(ration.spent)
         self.effort.stuck.pop()
-        return self.best is not None
 
-    def improve(self, work: float) -> None:
+    def improve(self, work: float, effort: Effort) -> None:
         """Spend up to `work` more on a lower bound and a larger region. Running out of time loses nothing."""
-        first, self.effort = self.spent, with_time_to_spare(self.effort)
+        first, self.effort = self.spent, part_of(effort, SPARING)
         try:
             while not self.ended and self.spent < first + work:
                 self._step()
@@ -68,16 +65,10 @@ class TableSearch:
         except Stopped:
             self.ended = "Time ran out."
 
-    def _first_cells(self) -> Partition:
-        cells = Partition.whole(self.mapper)
-        while len(cells) < _FIRST_CELLS and cells.divisible.any():
-            cells = cells.split(np.flatnonzero(cells.divisible), self.mapper, self.effort)
-        return cells
-
     def _step(self) -> None:
         self.effort.check_time()
         if self.last is None:
-            cells = self._first_cells()
+            cells = first_cells(self.mapper, self._shape, self.effort)
         else:
             earlier = [past for past in self._history if 2 * past.cells <= len(self.last.cells)][-1]
             chosen = self.last.worth_cutting(earlier if self.spent > _PLATEAU else self._history[0])
@@ -92,18 +83,24 @@ class TableSearch:
             self.ended = "The cells no longer fit in the memory allowed."
             return
         self.spent += MILLISECOND + 25 * len(graph.targets) + 200 * flags.keeps.size
-        self.last = now = Round(cells, Game(self.core.property or "", flags, graph, self._covers, self._every))
+        self.last = now = Round(
+            cells, Game(self.core.property or "", flags, graph, self._covers, self._every), self._lag
+        )
         self._history.append(now.progress)
         if now.top is None:
             self.effort.progress(float((now.rank[flags.start] >= 0).mean()))
         elif self.best is None or now.top <= (self.best.top or 0):
             self.best = now
 
+    @property
+    def share(self) -> float:
+        """Of the ranges, that is certified."""
+        return self._history[-1].region
+
     def failure(self) -> Undecided:
-        share = self.last.progress.region if self.last else 0
         return Undecided(
-            f"{self.ended or 'The work allowed ran out.'} Cells certify about {share:.2%} of the ranges, but not every "
-            f"start, and no start was shown to be out of reach.",
+            f"{self.ended or 'The work allowed ran out.'} Cells certify about {self.share:.2%} of the ranges, but not "
+            f"every start, and no start was shown to be out of reach.",
             "Allow more with --timeout or --memory, or ask for less: fewer starts, a wider goal, narrower ranges or "
             "longer actions.",
             self.undecided(),
@@ -130,3 +127,20 @@ class TableSearch:
         proof = TaskProof("table", cells, substeps=self.mapper.substeps)
         top = Fraction(int(rank[flags.start].max(initial=0)))
         return proof if game.kind == "remains" else replace(proof, delta=Fraction(1), floor=Fraction(0), top=top)
+
+
+def searches(core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> list[TableSearch]:
+    """One for each shape of cell that is worth trying. They share the memory."""
+    mapper = fine_enough(core, disturbances)
+    found = shapes(mapper)
+    return [TableSearch(mapper, shape, replace(effort, memory=effort.memory // len(found))) for shape in found]
+
+
+def race(rivals: list[TableSearch], work: float) -> TableSearch | None:
+    """The first to certify every start, before they have spent `work` between them. Raises Refutation."""
+    while (left := [rival for rival in rivals if not rival.ended]) and sum(rival.spent for rival in rivals) < work:
+        search = min(left, key=lambda rival: rival.spent)
+        search.advance()
+        if search.best is not None:
+            return search
+    return None

@@ -2,20 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import combinations_with_replacement
 from math import comb
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from safeagent.certificate import Certificate
 from safeagent.model.formulation import Formulation
+from safeagent.prove import wording
 from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.fitting import Fit
-from safeagent.prove.synthesis.tables import with_time_to_spare
+from safeagent.prove.synthesis.rations import SPARING, part_of, rationed
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.prove.verification import decide
 
@@ -23,7 +24,8 @@ MAX_TERMS = 500
 _USUAL_TERMS = 70  # Unless asked, no polynomial has more.
 _LEVELS = (0.99, 0.9, 0.7, 0.45, 0.25, 0.1, 0.02)
 _WORTH_PROVING = 1.02  # The least gain in volume.
-_WORK_EACH = 6000 * MILLISECOND  # With a proof in hand, a third of it.
+_WORK_EACH = 3000 * MILLISECOND
+_LAST_HOPE = 15_000 * MILLISECOND  # For the lowest level, while there is no proof. A long timeout adds to it.
 _SLOW_FAILURES = 4  # Attempts that may end undecided. With a proof in hand, half as many.
 
 
@@ -72,8 +74,11 @@ def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]
 
 
 class TemplateSearch:
-    def __init__(self, formulation: Formulation, options: Options, effort: Effort) -> None:
-        self.formulation, self.options, self.effort = formulation.replace(claims=None), options, effort
+    """Until it has a proof, it uses no more than `share` of the time."""
+
+    def __init__(self, formulation: Formulation, options: Options, effort: Effort, share: float = 1) -> None:
+        self.formulation, self.options = formulation.replace(claims=None), options
+        self._whole, self.effort = effort, part_of(effort, share)
         self.best: Formula | None = None
         self._added: dict[str, Any] = {}
         self._undecided, self._obstacle = 0, "None of the functions that were fitted holds every start and falls."
@@ -81,8 +86,9 @@ class TemplateSearch:
     def run(self) -> Formula:
         """Raises Undecided. If time runs out, the best so far is returned."""
         try:
-            for fit, terms in self._fits():
-                self._prove(fit, terms)
+            with threadpool_limits(1):  # On matrices this small, BLAS's threads made a busy machine 7 times slower.
+                for fit, terms in self._fits():
+                    self._prove(fit, terms)
         except Stopped:
             if self.best is None:
                 raise
@@ -163,23 +169,28 @@ class TemplateSearch:
         """Try lower and lower levels. After a counterexample, mend the fit and try the same level again."""
         levels, mends = list(_LEVELS), 3
         while levels and not self._given_up():
-            level = max(levels[0], min(1.02 * fit.start_level, _LEVELS[0]))
+            lowest = float(np.clip(1.02 * fit.start_level, _LEVELS[-1], _LEVELS[0]))
+            level = max(levels[0], lowest)
             least = _WORTH_PROVING * (self.best.volume or np.inf) if self.best else 0
             if not (fit.start_level < level and least < fit.volume(level) < np.inf):
                 return
-            verdict = self._attempt(fit, terms, level)
+            verdict = self._attempt(fit, terms, level, last_hope=level == lowest and self.best is None)
             if isinstance(verdict, Proved):
-                return
-            if isinstance(verdict, Refuted) and mends:
+                levels = [higher for higher in levels if higher > 1.1 * level]
+            elif isinstance(verdict, Refuted) and mends:
                 fit.learn(np.array(verdict.state, float))
                 fit.improve(0, 0)
                 mends -= 1
-            elif level <= 1.02 * fit.start_level:
+            elif level == lowest:
                 return
-            else:  # An undecided level is costly, so the next one is much lower.
-                levels = [lower for lower in levels if lower < level][isinstance(verdict, Unknown) :]
+            elif isinstance(verdict, Refuted):
+                levels = levels[1:]
+            elif self.best is None:  # An undecided level is costly, so climb from the easiest.
+                levels = levels[:0:-1]
+            else:
+                levels = [lower for lower in levels if lower < level][1:]
 
-    def _attempt(self, fit: Fit, terms: list[str], level: float | None) -> Verdict:
+    def _attempt(self, fit: Fit, terms: list[str], level: float | None, last_hope: bool = False) -> Verdict:
         weights, offset = fit.formula()
         task: dict[str, Any] = {"lyapunov": _sum(weights, terms, offset)} | (
             {} if level is None else {"level": float(f"{level:.4g}")}
@@ -187,10 +198,11 @@ class TemplateSearch:
         if self.formulation.core.property == "reaches_and_remains":
             task["hold"] = float(f"{0.9 * fit.edge_level():.3g}")
         tables = self._added | {"task": task}
-        effort = replace(self.effort, limit=_WORK_EACH / (3 if self.best else 1), stuck=[])
-        verdict = decide(self.formulation.replace(**tables), effort)
+        work = max(_LAST_HOPE, (self.effort.seconds_left() or 0) * 300 * MILLISECOND) if last_hope else _WORK_EACH
+        verdict = decide(self.formulation.replace(**tables), rationed(self.effort, work))
         if isinstance(verdict, Proved):
-            self.effort = self.effort if self.best else with_time_to_spare(self.effort)
+            if self.best is None:
+                self.effort, self._undecided = part_of(self._whole, SPARING), min(self._undecided, 1)
             self.best = Formula(verdict.certificate, tables, None if level is None else fit.volume(level))
             return verdict
         self.effort.check_time()
@@ -198,5 +210,7 @@ class TemplateSearch:
         if verdict.reason == "Interrupted.":
             raise KeyboardInterrupt
         self._undecided += not isinstance(verdict, Refuted)
-        self._obstacle = f"Of the last one: {verdict.reason}"
+        self._obstacle = "The prover could not decide the last one."
+        if isinstance(verdict, Refuted):
+            self._obstacle = f"The last one fails at {wording.point(verdict.counterexample)}."
         return verdict

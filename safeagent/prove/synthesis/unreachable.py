@@ -1,12 +1,13 @@
 """Show that the task is lost from some start, whatever the agent does.
 
-What is uncertain is fixed at one value. If the start's cell loses even when the agent picks the next cell of each
-image as well as the action, then every true path from it loses.
+What is uncertain is fixed at one value. Then either every sequence of actions from the start soon fails, or the start's
+cell loses even when the agent picks the next cell of each image as well as the action. Then every true path loses.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import compress
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from safeagent.check.derivative import derivative
 from safeagent.check.flow import Run
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.core import Core
+from safeagent.model.core import Core, Variable
 from safeagent.model.program import program
+from safeagent.numeric.cellgraph import Graph
 from safeagent.prove import sampling
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation
@@ -28,16 +30,33 @@ from safeagent.prove.synthesis.images import FOR_SOME_STATE, Ends, Flags, Mapper
 from safeagent.prove.synthesis.partition import Partition, mapped
 from safeagent.prove.synthesis.refinement import Round
 
+_LONGEST, _WIDEST = 50, 128  # For following every sequence of actions from one start.
 _LOST = {
     "reaches": "reaches the goal safely",
-    "returns": "reaches the goal safely",
+    "returns": "keeps returning to the goal safely",
     "reaches_and_remains": "reaches the goal safely and stays in it",
     "remains": "stays safe for ever",
 }
 
 
+class _Scout(Mapper):
+    """Follows only some corners of each cell. If those are not lost, there is no use in the slow proof."""
+
+    def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
+        alive, escapes = np.zeros_like(wanted), np.zeros_like(wanted)
+        for corner in np.unique(np.random.default_rng(0).integers(0, 2, (16, low.shape[1])), axis=0):
+            points = np.where(corner, high, low)
+            yield from super()._by_flow(points, points, wanted, flags)
+            alive, escapes = alive | flags.keeps & wanted, escapes | flags.keeps & flags.escapes
+        flags.doomed[:], flags.escapes[:] = ~alive, escapes
+
+
 class _Confirmer(Mapper):
     """The compiled flow only hints that an action fails. The checker's flow shows it."""
+
+    def __init__(self, core: Core, disturbances: tuple[Variable, ...], substeps: int) -> None:
+        super().__init__(core, disturbances, substeps)
+        self.cost = min(self.cost, 5000)  # numpy is quick only on thousands of boxes at once, so keep them together.
 
     def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
         for a, action in enumerate(self.core.actions):
@@ -49,10 +68,10 @@ class _Confirmer(Mapper):
             yield Ends(left.low[: plan.states].T, left.high[: plan.states].T, left.tags[0] * wanted.shape[1] + a)
 
 
-def _start_in(core: Core, cells: Partition, among: np.ndarray) -> tuple[int, dict[g.Expr, Fraction]] | None:
-    """One of these cells, and an exact start in it that needs an action."""
+def _starts_in(core: Core, cells: Partition, among: np.ndarray) -> Iterator[tuple[int, dict[g.Expr, Fraction]]]:
+    """Some of these cells, each with an exact start in it that needs an action."""
     need, found = o.in_need(core, table.motion(core), None), np.flatnonzero(among & cells.flags.start)
-    for cell in found[np.argsort(-cells.sizes[found], kind="stable")[:32]]:
+    for cell in np.random.default_rng(0).permutation(found)[:32]:
         low, high = cells.low[cell], cells.high[cell]
         for start in o.starts_of(core, core.tasks[0]):
             a, b = np.array([v.box for v in start.ranges]).T
@@ -64,62 +83,112 @@ def _start_in(core: Core, cells: Partition, among: np.ndarray) -> tuple[int, dic
                 x <= value <= y for x, value, y in zip(low.tolist(), point.values(), high.tolist(), strict=True)
             )
             if inside and exact.holds(g.all_of(need, start.condition, *(v.contains() for v in start.ranges)), point):
-                return int(cell), point
-    return None
+                yield int(cell), point
+                break
 
 
-def _game(mapper: Mapper, cells: Partition, among: np.ndarray, effort: Effort) -> Game | None:
-    """The game with new images for the cells `among`. Nothing is known of the others."""
-    new, ends = mapped(mapper, cells.low[among], cells.high[among], np.flatnonzero(among), effort)
+def _explored(mapper: Mapper, cells: Partition, new: np.ndarray, effort: Effort) -> Game | None:
+    """The game on the cells that the cells `new` may lead to, with new images. None if it is too large to hold."""
+
+    def graph(ends: Ends) -> Graph | None:
+        return replace(cells, ends=ends.take(np.argsort(ends.rows))).graph(effort.memory // 24)
+
     flags = Flags(*(np.full_like(column, name in FOR_SOME_STATE) for name, column in cells.flags._asdict().items()))
-    for column, rows in zip(flags, new, strict=True):
-        column[among] = rows
-    graph = replace(cells, ends=ends.take(np.argsort(ends.rows))).graph(effort.memory // 24)
-    return graph and Game(mapper.core.property or "", flags, graph, np.empty(0, np.int64))
-
-
-def _reachable(game: Game, cell: int) -> np.ndarray:
-    found, new, actions = np.zeros(len(game.degrees), bool), np.array([cell]), game.degrees.shape[1]
+    seen, parts, kind = np.zeros(len(cells), bool), [], mapper.core.property or ""
     while len(new):
-        found[new] = True
-        first, last = game.graph.forward[new * actions], game.graph.forward[(new + 1) * actions]
-        edges = np.arange((last - first).sum()) + np.repeat(last - np.cumsum(last - first), last - first)
-        new = np.unique(game.graph.targets[edges])
-        new = new[~found[new]]
-    return found
+        found, ends = mapped(mapper, cells.low[new], cells.high[new], new, effort)
+        for column, rows in zip(flags, found, strict=True):
+            column[new] = rows
+        seen[new], parts = True, [*parts, ends]
+        if seen.all() or (kind == "reaches" and found.escapes.any()):  # Then the rest cannot show that it is lost.
+            break
+        if (step := graph(ends)) is None:
+            return None
+        new = np.unique(step.targets[~seen[step.targets]])
+    return (whole := graph(Ends.joined(parts))) and Game(kind, flags, whole, np.empty(0, np.int64))
 
 
-def refute(now: Round, mapper: Mapper, effort: Effort) -> float:
-    """Raise a Refutation if these cells show that a start is lost. Otherwise, return the work that was done."""
-    core, cells, work = mapper.core, now.cells, 0.0
+def _dead_ends(mapper: Mapper, starts: Sequence[dict[g.Expr, Fraction]], effort: Effort) -> np.ndarray:
+    """From which of the starts every sequence of actions soon fails. For the compiled flow this is only a hint."""
+    low, high = (
+        sign * np.array([[exact.float_below(sign * x) for x in s.values()] for s in starts]) for sign in (1, -1)
+    )
+    lost, owner, hinted = np.ones(len(starts), bool), np.arange(len(starts)), type(mapper) is Mapper
+    for _ in range(_LONGEST):
+        flags, ends = mapped(mapper, low, high, np.arange(len(low)), effort)
+        lost[owner[(_gloomy(flags, mapper.core) if hinted else flags).escapes.any(1)]] = False
+        owner = owner[ends.rows // len(mapper.core.actions)]
+        lost &= np.bincount(owner, minlength=len(lost)) <= _WIDEST
+        low, high, owner = (column[lost[owner]] for column in (ends.low, ends.high, owner))
+        if not len(owner):
+            break
+    lost[owner] = False
+    return lost
+
+
+def _gloomy(flags: Flags, core: Core) -> Flags:
+    """The compiled flow drops a box once part of it fails. Assume that all of it does."""
+    return flags if one_step(core) else flags._replace(doomed=~flags.keeps, escapes=flags.escapes & flags.keeps)
+
+
+def _suspects(game: Game, core: Core) -> np.ndarray:
+    """The cells that seem to be lost."""
+    return Game(game.kind, _gloomy(game.flags, core), game.graph, np.empty(0, np.int64)).hopeless
+
+
+def _lost_soon(now: Round, mapper: Mapper, effort: Effort) -> dict[g.Expr, Fraction] | None:
+    core = mapper.core
+    if not (starts := [start for _, start in _starts_in(core, now.cells, now.rank < 0)]):
+        return None
+    starts = list(compress(starts, _dead_ends(mapper, starts, effort)))
+    if starts and not one_step(core):
+        starts = list(
+            compress(starts, _dead_ends(_Confirmer(core, mapper.disturbances, mapper.substeps), starts, effort))
+        )
+    return next(iter(starts), None)
+
+
+def _lost_on_cells(now: Round, mapper: Mapper, effort: Effort) -> dict[g.Expr, Fraction] | None:
+    core, cells = mapper.core, now.cells
+    if not mapper.disturbances and not (_suspects(now.game, core) & cells.flags.start).any():
+        return None
+    game = _explored(mapper, cells, np.arange(len(cells)), effort)
+    if game is None or (found := next(_starts_in(core, cells, _suspects(game, core)), None)) is None:
+        return None
+    for judge in () if one_step(core) else (_Scout, _Confirmer):
+        game = _explored(judge(core, mapper.disturbances, mapper.substeps), cells, np.array(found[:1]), effort)
+        if game is None or not game.hopeless[found[0]]:
+            return None
+    return found[1]
+
+
+def _fixed(disturbances: tuple[Variable, ...]) -> Iterator[tuple[dict[g.Expr, Fraction], tuple[Variable, ...]]]:
+    """Some extreme values of what is uncertain, and the ranges that hold only those."""
+    for values in np.unique(sampling.corners(disturbances, 4), axis=0):
+        chosen = exact_point(disturbances, values)
+        if exact.holds(g.all_of(*(w.contains() for w in disturbances)), chosen):
+            points = (g.const(chosen[w.symbol]) for w in disturbances)
+            yield chosen, tuple(replace(w, low=x, high=x) for w, x in zip(disturbances, points, strict=True))
+
+
+def _reason(core: Core, uncertain: bool) -> str:
+    task, aim = core.tasks[0], _LOST[core.property or ""]
+    aim = "stays safe and below the level for ever" if task.goal is None and task.level is not None else aim
+    under = " with these uncertain values" * uncertain
+    hint = " With no `start`, every safe state is one. Name a start to get the largest region around it."
+    return f"From this start, no sequence of the actions {aim}{under}. No Lyapunov function exists." + hint * (
+        task.starts is None
+    )
+
+
+def refute(now: Round, mapper: Mapper, effort: Effort) -> None:
+    """Raise a Refutation if these cells show that a start is lost."""
+    core = mapper.core
     if core.noises:
-        return work
+        return
     if core.tasks[0].goal is not None and (core.samples > 1 or core.time == "continuous"):
         core = replace(core, property="reaches")  # An action may stop on entering the goal, where a table goes on.
-    varies = any(w.box[1] - w.box[0] > 1e-6 for w in mapper.disturbances)
-    for values in sampling.corners(mapper.disturbances, 4)[0 if varies else -1 :]:
-        if not varies and not (now.game.hopeless & cells.flags.start).any():
-            break
-        chosen = exact_point(mapper.disturbances, values)
-        if not exact.holds(g.all_of(*(w.contains() for w in mapper.disturbances)), chosen):
-            continue
-        fixed = tuple(
-            replace(w, low=g.const(chosen[w.symbol]), high=g.const(chosen[w.symbol])) for w in mapper.disturbances
-        )
-        game = _game(Mapper(core, fixed, mapper.substeps), cells, np.ones(len(cells), bool), effort)
-        work += len(cells) * (mapper.cost + 500 * len(core.actions))
-        if game is None or (found := _start_in(core, cells, game.hopeless)) is None:
-            continue
-        if not one_step(core):
-            among = _reachable(game, found[0])
-            game = _game(_Confirmer(core, fixed, mapper.substeps), cells, among, effort)
-            work += 20 * among.sum() * mapper.cost
-        if game is not None and game.hopeless[found[0]]:
-            under = " with these uncertain values" * bool(chosen)
-            reason = (
-                f"From this start, no sequence of the actions {_LOST[game.kind]}{under}. No Lyapunov function exists."
-            )
-            if core.tasks[0].starts is None:
-                reason += " With no `start`, every safe state is one. Name a start to get the largest region around it."
-            raise Refutation(found[1] | chosen, reason)
-    return work
+    for lost in (_lost_soon, _lost_on_cells):
+        for chosen, fixed in _fixed(mapper.disturbances):
+            if start := lost(now, Mapper(core, fixed, mapper.substeps), effort):
+                raise Refutation(start | chosen, _reason(core, bool(chosen)))
