@@ -36,11 +36,14 @@ def _unpack(dtype: str, packed: dict[str, Any]) -> np.ndarray:
     count, width = entries(packed), np.dtype(dtype).itemsize
     if count is None:
         raise ValueError("an array needs its data, and a list of sizes as its shape")
-    stream = zlib.decompressobj()
-    raw = stream.decompress(base64.b64decode(packed["data"], validate=True), count * width + 1)
-    if len(raw) != count * width or not stream.eof:
+    stream, rest = zlib.decompressobj(), base64.b64decode(packed["data"], validate=True)
+    planes = np.empty((count, width), np.uint8)
+    for plane in planes.T if count else ():  # One at a time, so that no second copy is held.
+        if len(raw := stream.decompress(rest, count)) < count:
+            raise ValueError("an array's data does not fit its shape")
+        plane[:], rest = np.frombuffer(raw, np.uint8), stream.unconsumed_tail
+    if stream.decompress(rest, 1) or not stream.eof:
         raise ValueError("an array's data does not fit its shape")
-    planes = np.ascontiguousarray(np.frombuffer(raw, np.uint8).reshape(width, count).T)
     array = (planes != 0 if dtype == "?" else planes.view(dtype)).reshape(packed["shape"])
     array.flags.writeable = False
     return array

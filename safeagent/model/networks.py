@@ -113,7 +113,8 @@ class Network:
 
     def definitions(self, name: str) -> dict[str, str]:
         """Entries for [define]: `name(inputs)` for one output, or `name_1(inputs)`, `name_2(inputs)`, ..."""
-        units, found = [f"x{k}" for k in range(self.inputs)], {}
+        found: dict[str, str] = {}
+        units = [f"x{k}" for k in range(self.inputs)]
         call = f"({', '.join(units)})"
         for depth, layer in enumerate(self.layers, 1):
             texts, last = layer.texts(units), depth == len(self.layers)
