@@ -188,15 +188,16 @@ def _by_map(batch: _Batch, view: Frame, actions: list[int]) -> Iterator[tuple[in
             yield a, (keeps.sure | descends.sure, np.where(enters.sure, np.inf, drop), -change.low)
 
 
-def _by_flow(batch: _Batch, a: int, rows: np.ndarray, highest: np.ndarray) -> Iterator[Found]:
+def _by_flow(batch: _Batch, a: int, rows: np.ndarray, L: Any) -> Iterator[Found]:
     core, task, proof, disturbances, low, high = batch
     plan = program(core, task, core.actions[a], disturbances, derivative)
     c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
     for rest in flow_pieces(disturbances, proof.parts):
         unset = np.zeros((len(plan.law.targets), 2))
         run = Run(plan, proof.substeps, *joined(low[rows], high[rows], np.vstack([unset, rest])))
-        change, after = run.by_cell(*run.change)[1], run.by_cell(*run.after)[1]
-        below = (change <= 0) | (after <= c) | (up(highest[rows] + change) <= c) | never_above(core, plan.lyapunov, c)
+        after = run.by_cell(*run.after)[1]
+        change = np.fmin(run.by_cell(*run.change)[1], up(after - L.low[rows]))
+        below = (change <= 0) | (after <= c) | (up(L.high[rows] + change) <= c) | never_above(core, plan.lyapunov, c)
         yield ~run.broken & below, -change, -run.deepest
 
 
@@ -229,7 +230,7 @@ def _check_rows(batch: _Batch) -> None:
     for a, found in _by_map(batch, view, others) if proof.method == "map" and others else ():
         confirm(a, slice(None), found)
     for a in others if proof.method != "map" else ():
-        for found in _by_flow(batch, a, claimed[:, a], L.high):
+        for found in _by_flow(batch, a, claimed[:, a], L):
             confirm(a, claimed[:, a], found)
 
 

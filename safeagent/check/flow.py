@@ -14,7 +14,7 @@ from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 from safeagent.model.program import Program, Stage
 
-AGES = 4  # For how many steps an error stays a generator.
+AGES = 4  # For how many samples an error stays a generator.
 STALE = 1.3  # A zonotope that is this much wider than the box is replaced by it.
 MIDDLE, SLACK, GENERATORS = range(3)
 
@@ -35,9 +35,12 @@ def _hull(row: np.ndarray, low: Any, high: Any) -> tuple[Any, Any]:
     return np.fmax(low, down(row[MIDDLE] - radius)), np.fmin(high, up(row[MIDDLE] + radius))
 
 
-def _boxed(low: np.ndarray, high: np.ndarray, columns: int) -> np.ndarray:
+def _boxed(low: np.ndarray, high: np.ndarray, columns: int, lasting: int = 0) -> np.ndarray:
+    """A box as a zonotope, in which each of the first `lasting` coordinates has a generator."""
     zonotope = np.zeros((len(low), columns, low.shape[1]))
     zonotope[:, MIDDLE], zonotope[:, SLACK] = middle_of(low, high)
+    for k in range(lasting):
+        zonotope[k, GENERATORS + k], zonotope[k, SLACK] = zonotope[k, SLACK], 0
     return zonotope
 
 
@@ -58,21 +61,22 @@ class Run:
         self.lasting, self.deepest = len(program.coordinates), np.full(len(low), np.inf)
         self.small = ((high - low)[:, : program.states] <= program.fine).all(1)
         low, high = (np.vstack([ends.T, np.zeros(len(ends))]) for ends in (low, high))
-        zonotope = _boxed(low, high, GENERATORS + self.lasting + AGES * program.states)
-        for k in range(self.lasting):  # A loose disturbance has no generator, since it may change at any moment.
-            zonotope[k, GENERATORS + k], zonotope[k, SLACK] = zonotope[k, SLACK], 0
+        epochs, self.epoch = program.epochs
+        # A loose disturbance has no generator, since it may change at any moment.
+        zonotope = _boxed(low, high, GENERATORS + self.lasting + (AGES + epochs) * program.states, self.lasting)
         tags = np.zeros((6, low.shape[1]), int)
         tags[0], tags[1::2] = np.arange(low.shape[1]), -1
         p = self.pieces = Pieces(tags, low, high, zonotope, np.full(low.shape[1], bool(program.field)))
         (start,), scale = self._enclose([-program.remainder], p.low, p.high)
         self._assign(p, -1, self._image(start, scale, 1, p.zonotope, 0 * p.zonotope[-1]), start.low, start.high)
-        steps = substeps if program.field else 1
         for sample in range(program.samples):
+            self._refresh()
+            self._age(sample, True)
             self._branch(program.law, 1, sample)
-            for substep in range(steps):
-                self._age(sample * steps + substep)
-                if program.field:
-                    self._advance(float(program.period / substeps))
+            for substep in range(substeps if program.field else 0):
+                if substep:
+                    self._age(sample + 1, False)
+                self._advance(float(program.period / substeps))
             self._branch(program.jump, 3, sample)
             self._test(sample == program.samples - 1)
             if not self.pieces.tags.size:
@@ -171,20 +175,29 @@ class Run:
         if several.any():
             merged.low[:], merged.high[:] = np.minimum.reduceat(p.low, first, 1), np.maximum.reduceat(p.high, first, 1)
             merged.ranged[:] = np.logical_and.reduceat(p.ranged, first)
-            merged.zonotope[..., several] = _boxed(merged.low[:, several], merged.high[:, several], p.zonotope.shape[1])
+            hull = merged.low[:, several], merged.high[:, several]
+            merged.zonotope[..., several] = _boxed(*hull, p.zonotope.shape[1], self.lasting)
         self.pieces = merged
 
-    def _age(self, turn: int) -> None:
-        """Box the oldest generators, and put each state's error in their place."""
+    def _refresh(self) -> None:
         zonotope, n = self.pieces.zonotope, self.program.states
         fresh = _boxed(self.pieces.low[:n], self.pieces.high[:n], zonotope.shape[1])
         current = abs(zonotope[:n, SLACK:]).sum(1) <= STALE * fresh[:, SLACK]
         zonotope[:n] = np.where(current[:, None], zonotope[:n], fresh)
-        oldest = GENERATORS + self.lasting + turn % AGES * n
-        zonotope[:, SLACK] = (zonotope[:, SLACK] + abs(zonotope[:, oldest : oldest + n]).sum(1)) * (1 + EPS * n)
-        zonotope[:, oldest : oldest + n] = 0
+
+    def _age(self, turn: int, between: bool) -> None:
+        """Box the oldest generators, or after an epoch all that age, and make each state's error a generator."""
+        zonotope, n = self.pieces.zonotope, self.program.states
+        ageing = GENERATORS + self.lasting
+        target = ageing + turn % AGES * n
+        boxed = slice(target, target + n)
+        if between and turn and turn % self.epoch == 0:  # This epoch's generators are still zero.
+            boxed, target = slice(ageing, ageing + AGES * n), ageing + (AGES + turn // self.epoch - 1) * n
+        zonotope[:, SLACK] += abs(zonotope[:, boxed]).sum(1)
+        zonotope[:, SLACK] *= 1 + EPS * (boxed.stop - boxed.start)
+        zonotope[:, boxed] = 0
         for k in range(n):
-            zonotope[k, oldest + k], zonotope[k, SLACK] = zonotope[k, SLACK], 0
+            zonotope[k, target + k], zonotope[k, SLACK] = zonotope[k, SLACK], 0
 
     def _advance(self, h: float) -> None:
         program, p, n = self.program, self.pieces, self.program.states

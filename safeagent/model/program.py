@@ -9,8 +9,10 @@ from safeagent.model import graph as g
 from safeagent.model.branches import Branch, branches, uses
 from safeagent.model.core import Action, Core, Task, Variable, seen
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
+from safeagent.model.switches import by_turns, lifted
 
 _FINE = 4e-5
+_MOST_EPOCHS = 8
 SEAMS = 3  # This many angles are told apart by `Stage.wraps`.
 
 
@@ -52,6 +54,15 @@ class Program(NamedTuple):
     fine: tuple[float, ...]  # The pieces of a box no wider than this are never merged.
     interrupts: Expr  # Where a path may end, or meet a limit, between samples.
 
+    @property
+    def epochs(self) -> tuple[int, int]:
+        """How many times, and how many samples apart, the error so far is set aside so that it is never boxed again.
+
+        Repeated boxing grows exponentially. Smaller cells make up for that, but not for what disturbances add.
+        """
+        count = min(self.samples // 8, _MOST_EPOCHS) if self.loose else 0
+        return count, self.samples // (count + 1) + 1
+
 
 def bounded_noise(core: Core, deviations: Fraction | None) -> tuple[Variable, ...]:
     """The disturbances, and each noise as one more: cut to `deviations` times its deviation or its half-width."""
@@ -84,6 +95,11 @@ def _reads_seam(core: Core, expression: Expr) -> bool:
 def can_integrate(core: Core) -> bool:
     """Under continuous feedback a reset falls on the simulator's steps, which are no part of the model."""
     return core.time != "continuous" or core.reset == core.symbols
+
+
+def _sharp(function: Expr) -> Expr:
+    """A function of a wrapped angle is often continuous, as abs(wrap(a)) is. Its enclosure should be too."""
+    return function if (turns := by_turns([function])) == [function] else lifted(turns, 7)[0]
 
 
 def _stage(old: Sequence[Variable], new: list[Expr], first: int, require: Expr, gain: Expr = ZERO) -> Stage:
@@ -121,13 +137,21 @@ def program(
         *f, defined = g.substitute([*f, defined], {u.symbol: v for u, v in zip(core.inputs, applied, strict=True)})
         defined = g.all_of(defined, limits)
 
+    def steady(atom: Expr) -> Expr:
+        rate = algebra.shortened(derivative(atom.args[0], dict(zip(x, f, strict=True))))
+        return g.all_of(calculus.differentiable(atom.args[0]), g.le(rate))
+
     def persists(predicate: Expr) -> Expr:
-        """A comparison that held at first still holds if its gap does not grow."""
+        """On one box, a predicate that held at first still holds if no comparison in it can turn false.
+
+        That is so if its gap does not grow, or if it is settled on the whole box. Only an enclosure may judge this.
+        """
         parts = []
         for part in g.conjuncts(core.seen([predicate])[0]):
-            if g.is_atom(part) and not uses([gap := part.args[0]], "inv", "log"):
-                rate = algebra.shortened(derivative(gap, dict(zip(x, f, strict=True))))
-                part = g.any_of(part, g.all_of(calculus.differentiable(gap), g.le(rate)))
+            if not uses([part], "inv", "log"):
+                settled = [(a, g.negate(a)) if a is not part else () for a in g.atoms(part)]
+                each = [g.any_of(*sides, steady(a)) for sides, a in zip(settled, g.atoms(part), strict=True)]
+                part = g.any_of(part, g.all_of(*each)) if each else part
             parts.append(part)
         return g.all_of(*parts)
 
@@ -155,7 +179,7 @@ def program(
         coordinates=(*core.states, *held, *(w for w in disturbances if w.constant)),
         loose=tuple(w for w in disturbances if not w.constant),
         states=len(x),
-        law=_stage(held, law, len(x), lawful),
+        law=_stage(held, by_turns(law), len(x), lawful),
         field=tuple(field),
         along=along,
         stays=stays,
@@ -164,8 +188,8 @@ def program(
         after=safe if jumps or reads_queue else TRUE,
         goal=task.goal or FALSE,
         in_range=in_range,
-        remainder=remainder,
-        lyapunov=L,
+        remainder=_sharp(remainder),
+        lyapunov=_sharp(L),
         period=core.period,
         samples=core.samples,
         fine=tuple(_FINE * (s.box[1] - s.box[0] if s.low and s.high else 1) for s in core.states),

@@ -75,7 +75,7 @@ class Flow:
     def __init__(self, program: Program, substeps: int = 1) -> None:
         self.program, self.substeps = program, substeps
         self._inputs = [v.symbol for v in (*program.coordinates, *program.loose)]
-        self._shape = z.layout(program.states, len(program.coordinates), len(program.loose))
+        self._shape = z.layout(program.states, len(program.coordinates), len(program.loose), *program.epochs)
         self.rest = np.array([v.box for v in (*program.coordinates, *program.loose)[program.states :]]).reshape(-1, 2)
         self.rest[: len(program.law.targets)] = 0  # The law sets these before anything reads them.
         outside = [part for part in g.conjuncts(g.negate(program.goal)) if g.is_atom(part)]
@@ -320,6 +320,10 @@ def _advance(
         z.add_image(shape, work, row(tape, i), h / 2, first, second, i)
     for i in range(n + 1):
         _accumulate(shape, tape, work, i, h, second, piece, i if i < n else shape.tally)
+    suspect = alive & enclosed & (load(result, FAILED) > load(result, WIDE))
+    if some(suspect):
+        run(tape, piece, work)
+        _mark(result, DOOMED, suspect & (load(work, row(tape, ALLOWED) + HIGH) < 1.0))
 
 
 @lean_kernel
@@ -397,13 +401,15 @@ def push_boxes(
             pieces, holding, used = used, np.int64(0), np.int64(0)
             for slot in range(pieces):
                 if _fetch(shape, bank, slot, piece, result):
+                    z.refresh(shape, piece)
+                    z.age(shape, piece, sample, True)
                     holding = _branch(shape, law, for_law, piece, first, 1.0, held, holding, lanes, result)
             for slot in range(holding):
                 if _fetch(shape, held, slot, piece, result):
-                    for substep in range(max(substeps, 1)):
-                        z.age(shape, piece, sample * max(substeps, 1) + substep)
-                        if substeps:
-                            _advance(shape, field, for_field, h, piece, first, second, result)
+                    for substep in range(substeps):
+                        if substep:
+                            z.age(shape, piece, sample + 1, False)
+                        _advance(shape, field, for_field, h, piece, first, second, result)
                     used = _branch(shape, jump, for_jump, piece, first, 128.0 * _HISTORIES, bank, used, lanes, result)
             store(result, STEPS, load(result, STEPS) + holding)
             for slot in range(used):

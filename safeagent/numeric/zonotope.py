@@ -2,7 +2,7 @@
 
 The box keeps what guards and signs tell. The zonotope, centre + generators @ t + error with every |t_j| <= 1,
 keeps the correlations, such as that of a held input with the state it was computed from. Fresh error becomes
-generators at each step, and only after AGES steps, when the dynamics have shrunk it, is it boxed again.
+generators at each step, and only after AGES samples, when the dynamics have shrunk it, is it boxed again.
 
 A piece is a flat array of rows. It starts with the box in the layout that `affine.run` reads, so that it can be
 passed as one. The last coordinate is the tally of model/program.py. A loose disturbance may take a new value at any
@@ -27,17 +27,18 @@ class Layout(NamedTuple):
     states: int
     lasting: int  # States, held inputs and constants. Loose disturbances follow, and then the tally.
     tally: int  # Every coordinate before it has a slope in the affine forms.
-    generators: int  # One for each lasting coordinate, then AGES for each state.
+    generators: int  # One for each lasting coordinate, then AGES and one for each epoch, for each state.
+    epoch: int  # Its length in samples.
     alive: int  # The row that is 1 in lanes where the piece is not empty.
     ranged: int  # 1 if it has stayed in range.
     key: int  # Pieces of one cell are merged if this is equal.
     rows: int
 
 
-def layout(states: int, lasting: int, loose: int) -> Layout:
-    count, generators = lasting + loose + 1, lasting + AGES * states
+def layout(states: int, lasting: int, loose: int, epochs: int, epoch: int) -> Layout:
+    count, generators = lasting + loose + 1, lasting + (AGES + epochs) * states
     alive = count * (2 + GENERATORS + generators)
-    return Layout(states, lasting, count - 1, generators, alive, alive + 1, alive + 2, alive + 3)
+    return Layout(states, lasting, count - 1, generators, epoch, alive, alive + 1, alive + 2, alive + 3)
 
 
 @lean_inline
@@ -155,11 +156,8 @@ def restrict(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray, scrat
 
 
 @lean_kernel
-def age(shape: Layout, piece: np.ndarray, turn: int) -> None:
-    """Box the oldest generators, and put each state's error in their place.
-
-    A state whose box has been cut to much less than the zonotope starts afresh from that box.
-    """
+def refresh(shape: Layout, piece: np.ndarray) -> None:
+    """A state whose box has been cut to much less than the zonotope starts afresh from that box."""
     for k in range(shape.states):
         middle, radius = middle_of(load(piece, 2 * k), load(piece, 2 * k + 1))
         stale = ~(_radius(shape, piece, k) <= STALE * radius)
@@ -167,15 +165,27 @@ def age(shape: Layout, piece: np.ndarray, turn: int) -> None:
             for j in range(GENERATORS + shape.generators):
                 fresh = middle if j == MIDDLE else radius if j == SLACK else spread(0.0)
                 store(piece, form(shape, k) + j, where(stale, fresh, load(piece, form(shape, k) + j)))
-    oldest = GENERATORS + shape.lasting + (turn % AGES) * shape.states
+
+
+@lean_kernel
+def age(shape: Layout, piece: np.ndarray, turn: int, between: bool) -> None:
+    """Box the oldest generators, and put each state's error in their place.
+
+    Between samples at the end of an epoch, box all the ageing ones into that epoch's own, which are zero until then.
+    """
+    first, boxed = GENERATORS + shape.lasting + (turn % AGES) * shape.states, shape.states
+    target = first
+    if between and turn and turn % shape.epoch == 0:
+        first, boxed = GENERATORS + shape.lasting, AGES * shape.states
+        target = first + (AGES + turn // shape.epoch - 1) * shape.states
     for k in range(shape.tally + 1):
         row = form(shape, k)
         slack = load(piece, row + SLACK)
-        for j in range(shape.states):
-            slack += abs(load(piece, row + oldest + j))
-            store(piece, row + oldest + j, 0.0)
+        for j in range(first, first + boxed):
+            slack += abs(load(piece, row + j))
+            store(piece, row + j, 0.0)
         store(piece, row + SLACK, 0.0)
-        store(piece, row + (oldest + k if k < shape.states else SLACK), slack * (1 + EPS * shape.states))
+        store(piece, row + (target + k if k < shape.states else SLACK), slack * (1 + EPS * boxed))
 
 
 @lean_kernel
@@ -198,13 +208,10 @@ def merge(shape: Layout, piece: np.ndarray, lanes: np.ndarray, bank: np.ndarray,
         store(bank, start + 2 * k, low)
         store(bank, start + 2 * k + 1, high)
         middle, radius = middle_of(low, high)
+        own = GENERATORS + k if k < shape.lasting else SLACK
         for j in range(GENERATORS + shape.generators):
-            row = start + form(shape, k) + j
-            store(
-                bank,
-                row,
-                where(both, middle if j == MIDDLE else radius if j == SLACK else spread(0.0), load(bank, row)),
-            )
+            row, value = start + form(shape, k) + j, middle if j == MIDDLE else radius if j == own else spread(0.0)
+            store(bank, row, where(both, value, load(bank, row)))
     ranged = load(bank, start + shape.ranged)
     store(bank, start + shape.ranged, where(both, smaller(load(piece, shape.ranged), ranged), ranged))
 

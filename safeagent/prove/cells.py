@@ -181,6 +181,8 @@ class CellSearch:
             hopeless = self._strikes >= 8 and failing.mean() > 0.5
             if hopeless or self._strikes == 4:
                 better = survey.finer(self.setting, points[failing], self.effort.check_time)
+                if better is None and hopeless:
+                    survey.refute_closely(self.setting, points[failing], self.certain, self.effort.check_time)
                 if better is not None or hopeless:
                     raise Blurred(better)
 

@@ -211,10 +211,13 @@ class Judge:
             found = flow.push(low[chosen], high[chosen], rest)
             # The checker cuts and merges its pieces a little differently, so leave it some room.
             room = np.nan_to_num((found.change_high - found.change_low) / 64, nan=0, neginf=0, posinf=0)
-            change = found.change_high + room
+            spare = np.nan_to_num((found.after_high - found.after_low) / 64, nan=0, neginf=0, posinf=0)
+            after = found.after_high + np.minimum(room, spare)
+            change = np.fmin(
+                found.change_high + room, after + spare + 1e-13 * abs(after.clip(-1e300)) - rows.value[chosen]
+            )
             below = (change <= 0) | (
-                np.minimum(found.after_high + room, np.nextafter(highest[chosen] + change, np.inf))
-                <= c - 1e-14 * min(abs(c), 1e300)
+                np.minimum(after, np.nextafter(highest[chosen] + change, np.inf)) <= c - 1e-14 * min(abs(c), 1e300)
             )
             rows.keeps[chosen, a] &= found.admissible & below
             rows.least[chosen, a] = np.minimum(rows.least[chosen, a], -change)

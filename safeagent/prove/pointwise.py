@@ -88,6 +88,8 @@ class Attempt:
         method, ob = self.effort.method, self.ob
         if not ob.variables:
             yield Counterexample({}) if refutes(ob, {}) else None
+            yield self._z3(1.0)
+            return
         if method in ("algebra", "z3"):
             yield definite.by_quadratic_form(ob) if method == "algebra" else self._z3(1.0)
             return

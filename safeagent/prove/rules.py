@@ -50,6 +50,7 @@ class Rules:
         self.setting, self.effort, self._points, self._attempts = setting, effort, points, attempts
         self.lemmas: dict[str, Proof] = {}
         self.suspects: list[dict[g.Expr, Fraction]] = []
+        self._stuck = 0  # Lemmas that were left undecided in this attempt.
 
     def _decide(self, ob: Obligation, work: float) -> Proof | Counterexample | None:
         if ob not in self._attempts:
@@ -83,6 +84,7 @@ class Rules:
             result = self._decide(ob, work)
             if not isinstance(result, Proof):
                 self.suspects += [result.point] if result else []
+                self._stuck += result is None
                 return name
             if ob.show is not g.TRUE:
                 found[f"action {a}: {name}"] = result
@@ -92,6 +94,7 @@ class Rules:
         """Try these actions, with `work` for each lemma. True if those proved are enough for the task."""
         setting, task = self.setting, self.setting.task
         deltas: list[Fraction | None] = [None]
+        self._stuck = 0
         if task.goal is not None:
             least = {a: self._least_drop(a) for a in actions}
             actions = [a for a in actions if least[a] >= float(task.min_drop) * (1 - 1e-9)]
@@ -122,6 +125,7 @@ class Rules:
                 self.lemmas["offered"] = cover
                 self.setting = replace(setting, ruled=ruled, delta=delta)
                 return True
-            if not any(isinstance(result, str) and result.startswith(("rate", "part")) for result in results.values()):
+            curable = any(isinstance(name, str) and name.startswith(("rate", "part")) for name in results.values())
+            if not curable or self._stuck > (1 + setting.one_step) * len(actions):
                 break
         return False

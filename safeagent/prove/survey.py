@@ -151,6 +151,20 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
                 )
 
 
+def refute_closely(
+    setting: Setting, points: np.ndarray, certain: Fraction | None, check_time: Callable[[], None]
+) -> None:
+    """`refute` with ever shorter steps, since a thin unsafe set shows only if a step ends in it."""
+    while setting.core.time != "step" and 4 * setting.substeps <= _most_substeps(setting):
+        check_time()
+        setting = replace(setting, substeps=4 * setting.substeps)
+        refute(Judge(setting), points, certain, 1)
+
+
+def _most_substeps(setting: Setting) -> int:
+    return min(_MOST_SUBSTEPS, 20_000 // setting.core.samples)
+
+
 def refinements(setting: Setting) -> list[Setting]:
     """The next finer setting in each respect that has one: shards, the parts of each disturbance, and steps."""
     core, found = setting.core, []
@@ -161,7 +175,7 @@ def refinements(setting: Setting) -> list[Setting]:
     for k, w in enumerate(setting.disturbances if 2 * np.prod(parts) <= _MOST_PARTS else ()):
         if w.box[0] < w.box[1] and np.isfinite(w.box).all() and (setting.one_step or w.constant):
             found.append(replace(setting, parts=(*parts[:k], 2 * parts[k], *parts[k + 1 :])))
-    if core.time != "step" and 2 * setting.substeps <= min(_MOST_SUBSTEPS, 20_000 // core.samples):
+    if core.time != "step" and 2 * setting.substeps <= _most_substeps(setting):
         found.append(replace(setting, substeps=2 * setting.substeps))
     return found
 

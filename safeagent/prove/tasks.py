@@ -20,7 +20,7 @@ from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.extremes import decimal_above, upper_bound
 from safeagent.prove.judges import Judge, Rows, Setting
-from safeagent.prove.outcomes import TIGHT, TOO_NOISY, Refutation, Undecided
+from safeagent.prove.outcomes import BLURRED, TIGHT, TOO_NOISY, Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 from safeagent.prove.rules import Rules, present_drops
 
@@ -196,7 +196,8 @@ class TaskProver:
     ) -> TaskProof:
         """If the cells take long or get stuck, the rules have a turn."""
         core, works = self.core, survey.drops(setting, rows)
-        promising = np.flatnonzero((~rows.offered | (works > 0)).all(0)).tolist()
+        fails = rows.offered & (rows.doomed | (rows.best <= 0))
+        promising = np.flatnonzero(~fails.any(0)).tolist()
         if setting.one_step and self.task.lyapunov is not None:
             axes = rewrite.own_axes([self.task.lyapunov], core.states, points.points[: points.uniform])
             setting = replace(setting, axes=axes)
@@ -228,8 +229,7 @@ class TaskProver:
                 return search
             except Blurred as blurred:
                 if blurred.setting is None:
-                    reason = "From some single states no action could be shown to work, nor to fail."
-                    raise Undecided(reason, TIGHT, search.undecided()) from None
+                    raise Undecided(*BLURRED, search.undecided()) from None
                 search = CellSearch(blurred.setting, self.certain, self.effort)
 
     def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> TaskProof:
