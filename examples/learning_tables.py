@@ -1,7 +1,7 @@
 """The learning experiments of Perkins (2002), chapters 8 and 9. Each cell is: measured here | the thesis.
 
     python examples/learning_tables.py               # A few short runs, so the last trials are far from final.
-    python examples/learning_tables.py --full 8.2    # 30 runs of full length. All tables take 20 CPU minutes.
+    python examples/learning_tables.py --full 8.2    # 30 runs of full length. All tables take 16 CPU minutes.
 
 As in the thesis there is no shield here: the formulations differ in their actions alone.
 """
