@@ -22,43 +22,50 @@ import numpy as np
 from cbfpy import CBF, CBFConfig
 
 import safeagent.gym
+from safeagent.numeric.simulator import Simulator
+from safeagent.shield.continuous import with_held_inputs
 
-CALLS, BATCH, ROUNDS = 5_000, 10_000, 15
-
-
-def microseconds(function, arguments):
-    def best(call):
-        times = []
-        for _ in range(ROUNDS):
-            start = time.process_time()
-            for one in arguments:
-                call(*one)
-            times.append(time.process_time() - start)
-        return min(times)
-
-    return 1e6 * (best(function) - best(lambda *one: None)) / len(arguments)
+CALLS, BATCH, STEPS, ROUNDS = 5_000, 10_000, 400, 40
 
 
-def filter_times(shield, propose):
-    """Replays one long episode in the goal. The time of `filter`, that of `observe`, and the share replaced."""
-    episode, steps, (theta, omega), replaced = shield.start([0, 0]), [], (0, 0), 0
-    for _ in range(CALLS):
-        (u,) = episode.filter(proposal := np.array([propose(theta, omega)]))
-        omega += 0.75 * np.sin(theta) + 0.15 * u
-        theta += 0.05 * omega
-        episode.observe(state := np.array([theta, omega]))
+def microseconds(jobs):
+    """For each name, the time of one call of its function. The jobs take turns, so that noise hits them alike."""
+
+    def once(function, arguments):
+        start = time.process_time()
+        for one in arguments:
+            function(*one)
+        return (time.process_time() - start) / len(arguments)
+
+    rounds = [
+        [(once(function, arguments), once(lambda *one: None, arguments)) for function, arguments in jobs.values()]
+        for _ in range(ROUNDS)
+    ]
+    return {name: 1e6 * (whole - loop) for name, (whole, loop) in zip(jobs, np.min(rounds, axis=0), strict=True)}
+
+
+def replays(shield, state, plant, propose, count=CALLS):
+    """Jobs that replay one episode, with and without `filter`, and the share of its proposals that are replaced."""
+    first, episode, steps, replaced = state, shield.start(state), [], 0
+    for _ in range(count):
+        episode.filter(proposal := propose(state))
+        episode.observe(state := plant(state, episode.inputs))
         steps.append((proposal, state))
         replaced += episode.intervened
 
     def replay(filtering):
-        episode = shield.start([0, 0])
+        episode = shield.start(first)
         for proposal, state in steps:
             if filtering:
                 episode.filter(proposal)
             episode.observe(state)
 
-    both, observing = (microseconds(replay, [(filtering,)]) / CALLS for filtering in (True, False))
-    return both - observing, observing, replaced / CALLS
+    return (replay, [(True,)]), (replay, [(False,)]), replaced / count
+
+
+def pendulum(state, inputs):
+    omega = state[1] + 0.75 * np.sin(state[0]) + 0.15 * inputs[0]
+    return np.array([state[0] + 0.05 * omega, omega])
 
 
 class Upright(CBFConfig):
@@ -84,63 +91,105 @@ def program(state, proposal):
     return np.diag([1.0, 100.0]), np.array([-proposal[0], 0.0]), np.array([[3 * slope, -1.0]]), *bounds
 
 
-def step_time(env):
-    """An episode's steps, all with the pole up. One action in four is random."""
-    times = []
-    for seed in range(40):
-        (observation, _), rng, actions = env.reset(seed=seed % 4), np.random.default_rng(seed % 4), []
-        for _ in range(400):
-            balancing = int(observation @ [0.2, 0.5, 5, 1] > 0)
-            actions.append(int(rng.integers(2)) if len(actions) % 4 == 0 else balancing)
-            observation = env.step(actions[-1])[0]
-        env.reset(seed=seed % 4)
-        start = time.process_time()
+def stepping(env):
+    """A job that repeats an episode, all with the pole up. One action in four is random."""
+    (observation, _), rng, actions = env.reset(seed=0), np.random.default_rng(0), []
+    for _ in range(STEPS):
+        actions.append(int(rng.integers(2)) if len(actions) % 4 == 0 else int(observation @ [0.2, 0.5, 5, 1] > 0))
+        observation = env.step(actions[-1])[0]
+
+    def episode():
+        env.reset(seed=0)
         for action in actions:
             env.step(action)
-        times.append((time.process_time() - start) / len(actions))
-    return 1e6 * np.reshape(times, (-1, 4)).min(axis=0).mean()
+
+    return episode, [()] * 4
 
 
-def main():
+def against_peers():
     shield, rng = safeagent.gym.make("Pendulum-v1").shield, np.random.default_rng(0)
     states = rng.uniform([-0.3, -2], [0.3, 2], (10 * BATCH, 2))
     states = states[[shield.start(state).status.name == "HOLDING" for state in states]][:BATCH]
-    everywhere = rng.uniform([-np.pi, -8], [np.pi, 8], (BATCH, 2))
-    everywhere = everywhere[shield.certified(everywhere)]
+    everywhere = rng.uniform([-np.pi, -8], [np.pi, 8], (2 * BATCH, 2))
+    everywhere = everywhere[shield.certified(everywhere)][:BATCH]
     proposals = rng.uniform(-2, 2, (BATCH, 1))
     pairs = list(zip(states[:CALLS], proposals[:CALLS], strict=True))
-    trained, observing, few = filter_times(shield, lambda theta, omega: -10 * theta - 2 * omega + rng.uniform(-1, 1))
-    hostile, _, most = filter_times(shield, lambda theta, omega: 2.0)
-
+    trained, observing, few = replays(shield, np.zeros(2), pendulum, lambda x: x @ [-10, -2] + rng.uniform(-1, 1, 1))
+    hostile, watching, most = replays(shield, np.zeros(2), pendulum, lambda x: np.array([2.0]))
     cbf = CBF.from_config(Upright())
-    batched = jax.jit(jax.vmap(cbf.safety_filter))
-    on_device = [tuple(map(jnp.asarray, pair)) for pair in pairs[:1000]]
-    resident = microseconds(lambda x, u: cbf.safety_filter(x, u).block_until_ready(), on_device)
-    barrier = microseconds(lambda x, u: np.asarray(cbf.safety_filter(x, u)), pairs[:1000])
-    whole = [(jnp.asarray(states), jnp.asarray(proposals))]
-    barriers = microseconds(lambda x, u: batched(x, u).block_until_ready(), whole) / BATCH
-    quadratic = microseconds(daqp.solve, [program(*pair) for pair in pairs])
-    mask = microseconds(shield.allowed, [(state,) for state in states[:CALLS]])
+    batched, on_device = jax.jit(jax.vmap(cbf.safety_filter)), [tuple(map(jnp.asarray, pair)) for pair in pairs[:1000]]
+    took = microseconds(
+        {
+            "allowed": (shield.allowed, [(state,) for state in states[:CALLS]]),
+            "DAQP": (daqp.solve, [program(*pair) for pair in pairs]),
+            "cbfpy": (lambda x, u: np.asarray(cbf.safety_filter(x, u)), pairs[:1000]),
+            "resident": (lambda x, u: cbf.safety_filter(x, u).block_until_ready(), on_device),
+            "batch": (shield.allowed, [(states,)] * 10),
+            "everywhere": (shield.allowed, [(everywhere,)] * 10),
+            "barriers": (lambda x, u: batched(x, u).block_until_ready(), [(jnp.array(states), jnp.array(proposals))]),
+            "trained": trained,
+            "observing": observing,
+            "hostile": hostile,
+            "watching": watching,
+            "bare": stepping(gymnasium.make("CartPole-v1")),
+            "wrapped": stepping(safeagent.gym.make("CartPole-v1")),
+        }
+    )
     rows = [
-        ("allowed(state)", mask, "DAQP", quadratic),
-        ("allowed(state)", mask, "cbfpy", barrier),
-        ("allowed(states), per state", microseconds(shield.allowed, [(states,)] * 10) / BATCH, "cbfpy", barriers),
-        (
-            "  from all of the table",
-            microseconds(shield.allowed, [(everywhere,)] * 10) / len(everywhere),
-            "cbfpy",
-            barriers,
-        ),
-        (f"filter, {few:.0%} replaced", trained, "cbfpy", barrier),
-        (f"filter, {most:.0%} replaced", hostile, "cbfpy", barrier),
+        ("allowed(state)", took["allowed"], "DAQP", took["DAQP"]),
+        ("allowed(state)", took["allowed"], "cbfpy", took["cbfpy"]),
+        ("allowed(states), per state", took["batch"] / BATCH, "cbfpy", took["barriers"] / BATCH),
+        ("  from all of the table", took["everywhere"] / BATCH, "cbfpy", took["barriers"] / BATCH),
+        (f"filter, {few:.0%} replaced", (took["trained"] - took["observing"]) / CALLS, "cbfpy", took["cbfpy"]),
+        (f"filter, {most:.0%} replaced", (took["hostile"] - took["watching"]) / CALLS, "cbfpy", took["cbfpy"]),
     ]
     for job, ours, peer, theirs in rows:
         print(f"{job:28}{ours:8.3f} µs   {peer:6}{theirs:8.3f} µs   {theirs / ours:6.1f} times as fast")
-    print(f"observe, which runs the monitor, takes {observing:.2f} µs.")
-    print(f"cbfpy takes {resident:.1f} µs when its arguments and its result stay JAX arrays.")
-    bare, shielded = step_time(gymnasium.make("CartPole-v1")), step_time(safeagent.gym.make("CartPole-v1"))
+    print(f"observe, which runs the monitor, takes {took['observing'] / CALLS:.2f} µs.")
+    print(f"cbfpy takes {took['resident']:.1f} µs when its arguments and its result stay JAX arrays.")
+    bare, shielded = took["bare"] / STEPS, took["wrapped"] / STEPS
     print(f"{'CartPole-v1 step':28}{shielded:8.3f} µs   {'bare':6}{bare:8.3f} µs   {shielded / bare - 1:6.0%} more")
 
 
+def chain(states, actions, kind):
+    """Each state decays and is driven by the next, and the last by the input. The unit ball is to be kept."""
+    names, own = [f"x{k}" for k in range(states)], -1 if kind == "flow" else 0.5
+    return safeagent.Formulation(
+        state={x: [-2, 2] for x in names},
+        input={"u": [-1000, 1000]},
+        task={"lyapunov": " + ".join(f"{x}**2" for x in names), "level": 1, "start": dict.fromkeys(names, 0)},
+        actions={f"gain {k}": {"u": f"-{k / actions:.3f} * {names[-1]}"} for k in range(actions)},
+        **{kind: {x: f"{own} * {x} + {y} / 10" for x, y in zip(names, [*names[1:], "u"], strict=True)}},
+    )
+
+
+def by_size():
+    print("\nstates actions model   build, s   µs: allowed  in a batch  observe  inputs that pass  that are replaced")
+    for states, actions, kind in [(3, 6, "step"), (3, 60, "step"), (30, 6, "step"), (3, 6, "flow"), (30, 6, "flow")]:
+        formulation, first = chain(states, actions, kind), np.full(states, 0.01)
+        certificate, simulator = (
+            safeagent.verify(formulation).certificate,
+            Simulator(with_held_inputs(formulation.core)),
+        )
+        start = time.process_time()
+        shield = safeagent.Shield(certificate)
+        shield.start(first)
+        build = time.process_time() - start
+
+        def plant(state, inputs, simulator=simulator):
+            return simulator.run(np.append(state, inputs), 0).states[0, :-1]
+
+        passing, observing, few = replays(shield, first, plant, lambda x: np.array([0.1]), 100)
+        hostile, _, most = replays(shield, first, plant, lambda x: np.array([-1000.0]), 100)
+        assert few < 0.05 < 0.95 < most, (few, most)
+        masks = (shield.allowed, [(first,)] * 1000), (shield.allowed, [(np.tile(first, (BATCH, 1)),)])
+        one, many, seen, passed, replaced = microseconds(
+            dict(enumerate([*masks, observing, passing, hostile]))
+        ).values()
+        times = one, many / BATCH, seen / 100, (passed - seen) / 100, (replaced - seen) / 100
+        print(f"{states:6}{actions:8} {kind:6}{build:9.2f}" + "".join(f"{time:14.3g}" for time in times))
+
+
 if __name__ == "__main__":
-    main()
+    against_peers()
+    by_size()

@@ -50,6 +50,11 @@ int main(void)
 def certificate(name):
     if name.startswith("gym-"):
         return certificate_for(sa.load(name))
+    if name == "blurred":  # A sensor beside a seam, a root, a pole and a jump.
+        state = {"x": {"range": ["-pi", "pi"], "periodic": True}, "y": [-1, 2]}
+        task = {"safe": "y >= 0 and (x if y < 1 else -x) + sqrt(y) + 1 / (y + 0.25) >= 1.5"}
+        tables = {"state": state, "sensor": {"x": 0.1, "y": 0.1}, "step": {"x": "2", "y": "0.5"}}
+        return sa.verify(sa.Formulation(task=task, **tables)).certificate
     return sa.verify(sa.load(CASES / f"{name}.toml")).certificate
 
 
@@ -99,6 +104,7 @@ def awkward_states(shield, count):
     [
         ("gym-pendulum", {"deadline": 100}, 1_000_000),
         ("gym-cartpole", {}, 200_000),
+        ("blurred", {}, 60_000),
         ("grid", {"budget": 2}, 6_000),
         ("pendulum-mea", {"free_steps": 70}, 6_000),
     ],

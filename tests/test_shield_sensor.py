@@ -1,9 +1,12 @@
 """What a measurement leaves open: near a goal, a jump, a seam or a pole."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import safeagent as sa
+from safeagent.certificate import Tree
 from safeagent.shield import Shield, Status
 
 ANGLE = {"range": ["-pi", "pi"], "periodic": True}
@@ -73,6 +76,25 @@ def test_a_shield_is_refused_if_near_the_goal_no_action_serves_both_sides():
     with pytest.raises(sa.ModelError, match=r"x = .* no action"):
         shield_for(TORN, actions, step=step)
     assert shield_for(TORN, actions, step=step, sensor=0).allowed([[0], [0.01]]).tolist() == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("scale", [None, -2.0])
+def test_the_two_tasks_are_held_against_each_other_cell_by_cell_in_any_axes(scale):
+    certificate = shield_for(TORN, {"home": "-(x + 1) / 2", "also": "-(x + 1) / 2"}).certificate
+
+    def edited(cut):
+        """Only "home" descends, and it keeps in the goal only on one side of the cut."""
+        seek, hold = certificate.tasks
+        axes, ends = (None, [-2.0, 2.0]) if scale is None else (np.array([[scale]]), [-4.0, 4.0])
+        tree = Tree(*np.array(ends)[:, None], np.int8([0, -1, -1]), np.array([cut * (scale or 1)]))
+        keeps = np.array([[False, True], [True, True]])[:: 1 if scale is None else -1]
+        seek = replace(seek, cells=replace(seek.cells, keeps=seek.cells.keeps & [True, False]))
+        hold = replace(hold, cells=replace(hold.cells, tree=tree, keeps=keeps, axes=axes))
+        return replace(certificate, tasks=(seek, hold))
+
+    assert Shield(edited(-0.051)).allowed([[-0.06], [-0.04]]).tolist() == [[0, 1], [1, 0]]
+    with pytest.raises(sa.ModelError, match="no action"):
+        Shield(edited(-0.049))
 
 
 def test_a_shield_is_refused_if_an_action_may_run_on_past_an_unseen_entry():

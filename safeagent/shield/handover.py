@@ -72,11 +72,12 @@ def _torn(rule: Rule, doubtful: g.Expr) -> Iterator[Array]:
         )
         axes, _, low, high = bisect(boxes.low, boxes.high, leaves, np.ascontiguousarray(found.blame), scale, whole, 0.0)
         work += len(open_)
-        certain = leaves & (found.low == found.high).all(axis=0)
+        certain = leaves & (found.low == found.high).all(axis=0) & (turn is None)
         if (lost := np.flatnonzero(certain | (axes == -2) | (open_ & (work > _MOST_BOXES)))).size:
             yield np.linalg.solve(frames[0], np.nan_to_num(boxes.low[lost[0]] / 2 + boxes.high[lost[0]] / 2))
         parts = [
-            _Boxes(low, high, boxes.nodes[leaves].repeat(2, axis=0)),
+            # A tree that cut no box is gone down again, since a half may miss the leaf that the whole met.
+            _Boxes(low, high, boxes.nodes[leaves].repeat(2, axis=0) * [1, turn is None]),
             *_children(boxes.only(open_ & inner[0]), 0, cells[0].tree, None, whole),
             *_children(boxes.only(open_ & ~inner[0] & inner[1]), 1, cells[1].tree, turn, whole),
         ]

@@ -7,7 +7,7 @@ is allowed only if it serves for every state that the measurement may come from.
 from fractions import Fraction
 from functools import cached_property
 
-from safeagent.check.obligations import level_of
+from safeagent.check.obligations import assume, level_of
 from safeagent.model import graph as g
 from safeagent.model.graph import FALSE, ONE, TRUE, ZERO, Expr
 from safeagent.shield import memory as m
@@ -64,6 +64,9 @@ class _Judgement:
             return FALSE, FALSE, FALSE
         if rule.rank is not None and not self.ends:
             return (g.equal(rule.rank, ZERO),) * 3
+        if not self.ends:  # The true state is safe, and ends each action in range. A sensor casts no doubt on that.
+            known = g.all_of(self.core.tasks[0].safe, self.core.in_range if self.core.samples == 1 else TRUE)
+            goal = assume(g.conjuncts(known), [goal])[0]
         # Between two tasks, rounding alone leaves nothing open: the computed value decides.
         surely, doubt = rule.sensed.surely(goal), rule.near if self.ends else rule.sensed
         return rule.here(surely), rule.here(doubt.possibly(goal)), rule.here(rule.lenient.possibly(goal))
