@@ -3,6 +3,7 @@
 So "unsat" proves an obligation, while "sat" is only a hint at a counterexample.
 """
 
+from collections.abc import Callable
 from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
@@ -24,22 +25,10 @@ class Answer(NamedTuple):
     hint: tuple[Fraction, ...] | None  # Values of the variables, if z3 found some.
 
 
-def _exactly(op: str, t: Any, x: Any, context: Any) -> Any:
-    """That t = op(x), wherever that is defined."""
-    real, pi = z3.RealSort(context), z3.Real("real.pi", context)
-    sin, cos, exp = (z3.Function(name, real, real) for name in ("sin", "cos", "exp"))
-    if op in ("asin", "atan"):
-        inverse = z3.And(-pi <= 2 * t, 2 * t <= pi, sin(t) == (x if op == "asin" else x * cos(t)))
-        return z3.Or(x * x > 1, inverse) if op == "asin" else inverse
-    if op in ("log", "tanh"):
-        return z3.Or(x <= 0, exp(t) == x) if op == "log" else t * (exp(2 * x) + 1) == exp(2 * x) - 1
-    return t == (pi if op == "pi" else {"sin": sin, "cos": cos, "exp": exp}[op](x))
-
-
-def translate(ob: Obligation, relax: bool = True) -> tuple[Any, list[Any]]:
+def translate(ob: Obligation, exactly: Callable[[str, Any, Any, Any], Any] | None = None) -> tuple[Any, list[Any]]:
     """A solver that holds the negated obligation, and its variables v0, v1, ...
 
-    Without `relax`, transcendental values are written exactly, through functions named sin, cos, exp and real.pi.
+    For other solvers, `exactly` says what a transcendental value is, in place of the facts about it.
     """
     context = z3.Context()
     solver = z3.Solver(ctx=context)
@@ -76,8 +65,8 @@ def translate(ob: Obligation, relax: bool = True) -> tuple[Any, list[Any]]:
         t = unknown(node)
         if node.op in ("inv", "sqrt"):  # Where they are undefined, these are free.
             solver.add(z3.Or(x == 0, t * x == 1) if node.op == "inv" else z3.Or(x < 0, z3.And(t >= 0, t * t == x)))
-        elif not relax:
-            solver.add(_exactly(node.op, t, x, context))
+        elif exactly is not None:
+            solver.add(exactly(node.op, t, x, context))
         elif node.constant and abs((ends := exact.bounds(node))[1] - ends[0]) < 1e300:
             solver.add(number(ends[0]) <= t, t <= number(ends[1]))
         elif node.op in ("sin", "cos"):
