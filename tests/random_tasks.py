@@ -45,7 +45,7 @@ def random_task(seed, time):
     tables["task"] |= rng.choice([{}, {"goal": "x**2 + y**2 <= 0.1"}, {"goal": "max(abs(x), abs(y)) <= 0.3"}])
     tables["task"] |= {"start": {"x": 0.05, "y": 0}} | rng.choice([{}, {"safe": f"x + {some(0.5)} <= 0.8"}])
     if time == "sampled":
-        tables["timing"]["period"] = 0.1
+        tables["timing"]["period"] = rng.choice([0.1, 0.015])
     if time != "continuous" and rng.random() < 0.3:
         tables["reset"] = {"y": f"y + {some(0.1)}"}
     if rng.random() < 0.4:
@@ -98,7 +98,8 @@ class Plant:
     def act(self, action, x, y, rng, tolerance):
         """How far each path was from admissible, its last L, and whether it came within `tolerance` of the goal."""
         tables, law = self.tables, self.tables["actions"][action]["u"]
-        samples = tables["timing"]["duration"] if "step" in tables else 3 if "period" in tables["timing"] else SUBSTEPS
+        timing = tables["timing"]
+        samples = round(timing["duration"] / timing.get("period", 1 if "step" in tables else 0.3 / SUBSTEPS))
         fault, done = np.full(len(x), -np.inf), np.zeros(len(x), bool)
         error, w = rng.choice([-self.error, self.error], len(x)), rng.choice(tables["uncertain"]["w"], len(x))
         for _ in range(samples):

@@ -25,6 +25,7 @@ from safeagent.model.calculus import difference
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.graph import ZERO, Expr
 from safeagent.model.program import can_integrate, near_seams, program
+from safeagent.model.switches import lifted
 
 MAX_PARTS = 4096
 
@@ -72,17 +73,8 @@ def step_roots(
         moved = difference(view.lyapunov, {z.symbol: dz for z, dz in zip(view.variables, steps, strict=True)})
         conditions = near_seams(core, [*o.step_conditions(core, task, action, level, delta, L, change)])
         found = g.substitute([*conditions, change], view.back | {L: view.lyapunov, change: moved})
-        roots += _lifted(o.assume(g.conjuncts(view.need), found), 3)
+        roots += lifted(o.assume(g.conjuncts(view.need), found), 3)
     return roots
-
-
-def _lifted(roots: list[Expr], depth: int) -> list[Expr]:
-    """`roots` with the outermost switches on top, so that each side is judged by itself and not blurred together."""
-    switches = [node.args[0] for node in g.order(roots, lambda node: node.op == "ite") if node.op == "ite"]
-    if not depth or not switches:
-        return roots
-    yes, no = (_lifted(g.substitute(roots, {switches[0]: truth}), depth - 1) for truth in (g.TRUE, g.FALSE))
-    return [g.ite(switches[0], a, b) for a, b in zip(yes, no, strict=True)]
 
 
 def never_above(core: Core, L: Expr, c: float) -> bool:

@@ -25,7 +25,7 @@ def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:
     require(all(entry.op == "const" for row in matrix for entry in row), "the given is not quadratic")
     *rows, (*linear, offset) = ([entry.data for entry in row] for row in matrix)
     P = [row[:-1] for row in rows]
-    require(min(pivots(P, P) or [0]) > 0, "the given is not an ellipsoid")
+    require((diagonal := pivots(P, P)) and min(diagonal) > 0, "the given is not an ellipsoid")
     spread = inverse(P)
     middle = [-_dot(row, linear) for row in spread]
     c = max(0, -offset - _dot(middle, linear))
