@@ -53,15 +53,14 @@ def prove(formulation: Formulation, timeout: float | None = None) -> Certificate
     task = formulation.document.task
     if task is None:
         raise ModelError("there is nothing to learn without a [task]. Add one, with a goal or a safe set.")
-    limit = {} if timeout is None else {"timeout": timeout}
+    limit: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
     has_function = task.lyapunov is not None or bool(task.candidates)
     verdict = safeagent.verify(formulation, **limit) if has_function or task.goal is None else None
     if not verdict and not has_function:
         verdict = safeagent.synthesize(formulation, **limit)
-    if not verdict:
+    if not isinstance(verdict, safeagent.Proved):
         raise NotProved(verdict)
-    certificate: Certificate = verdict.certificate
-    return certificate
+    return verdict.certificate
 
 
 def make_shield(

@@ -167,7 +167,7 @@ def train(
 def _learning() -> Iterator[Callable[[float], None]]:
     """A progress bar, and warnings in plain words. A violation is none here, since the summary reports it."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning), progress_bar("learning") as report:
-        warnings.showwarning = lambda message, *where: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *where: print(f"warning: {message}", file=sys.stderr)
         yield report
 
 
