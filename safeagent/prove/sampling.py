@@ -8,8 +8,10 @@ from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.enclose import enclose, record
 from safeagent.prove.frontier import Frontier
+from safeagent.prove.hunt import margin
 
 _MOST_BOXES = 2048
+_MOST_LEVELS = 60
 
 
 def in_boxes(low: np.ndarray, high: np.ndarray, whole: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -24,7 +26,7 @@ def in_boxes(low: np.ndarray, high: np.ndarray, whole: np.ndarray, rng: np.rando
 
 
 def sample(variables: Sequence[Variable], predicate: g.Expr, count: int) -> np.ndarray:
-    """Up to `count` points that satisfy `predicate`, uniform if the ranges are finite, and the same every time."""
+    """Up to `count` points that satisfy `predicate`, about uniform if the ranges are finite, and the same every time."""
     rng, frontier = np.random.default_rng(0), Frontier(variables)
     tape, found, kept = record([predicate], [v.symbol for v in variables]), [], []
     low, high = frontier.low, frontier.high
@@ -47,7 +49,31 @@ def sample(variables: Sequence[Variable], predicate: g.Expr, count: int) -> np.n
         low, high = (np.vstack(side) for side in zip(*kept, (frontier.low, frontier.high), strict=True))
         if not len(low):
             break
+    if sum(map(len, found)) < count / 2 and len(low) and len(variables) > 2:
+        found.append(_by_annealing(variables, predicate, count, rng))
     return np.vstack(found)[:count]
+
+
+def _by_annealing(variables: Sequence[Variable], predicate: g.Expr, count: int, rng: np.random.Generator) -> np.ndarray:
+    """For a set that fills too little of its boxes: a crowd walks at random within ever lower levels of its margin."""
+    tape, whole = (
+        record([margin(predicate), predicate], [v.symbol for v in variables], 0),
+        np.array([v.integer for v in variables]),
+    )
+    low, high = np.array([v.box for v in variables]).T
+    crowd = in_boxes(low[None].repeat(size := max(count, 256), 0), high[None].repeat(size, 0), whole, rng)
+    for _ in range(_MOST_LEVELS):
+        values = enclose(tape, crowd, crowd).high[0]
+        level = max(np.sort(values)[size // 4], 0.0)
+        crowd = rng.choice(crowd[values <= level], size)
+        for _ in range(8):  # The difference of two walkers is a step that suits the shape of the set.
+            moved = crowd + (rng.permutation(crowd) - rng.permutation(crowd)) / np.sqrt(len(low))
+            moved = np.where(whole, np.round(moved), moved)
+            fits = (enclose(tape, moved, moved).high[0] <= level) & ((low <= moved) & (moved <= high)).all(1)
+            crowd = np.where(fits[:, None], moved, crowd)
+        if level == 0:
+            break
+    return crowd[enclose(tape, crowd, crowd).low[1] > 0]
 
 
 def toward(points: np.ndarray, centre: np.ndarray, whole: np.ndarray) -> np.ndarray:
