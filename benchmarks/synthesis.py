@@ -17,7 +17,8 @@ import sympy
 
 import safeagent as sa
 
-CASES = Path(__file__).parents[1] / "tests" / "cases"
+ROOT = Path(__file__).parents[1]
+CASES, TASKS = ROOT / "tests" / "cases", ROOT / "benchmarks" / "tasks"
 LEVEL_SETS = ("cartpole-lqr", "gruene-10d")
 SAMPLES = 400_000
 
@@ -88,6 +89,9 @@ def problems(folder):
         task={"goal": "x**2 + y**2 <= 0.01", "start": {"x": 0, "y": 0}},
     )
     yield "van-der-pol", oscillator, certified_volume, "the limit cycle holds 13.72"
+    for path in (ROOT / "examples" / "thermostat.toml", TASKS / "robot.toml"):
+        yield path.stem, sa.load(path), step_bound, ""
+    yield "quadrotor", sa.load(TASKS / "quadrotor.toml"), certified_volume, ""
     for name in LEVEL_SETS if folder else ():
         formulation, volume = without_its_function(folder / f"{name}.toml")
         yield name, formulation, certified_volume, f"its level set has {volume:.4g}"

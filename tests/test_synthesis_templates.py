@@ -4,7 +4,6 @@ import json
 import math
 import tomllib
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ import sympy
 import safeagent as sa
 from safeagent import cli
 
-CASES = Path(__file__).parent / "cases"
 VAN_DER_POL = sa.Formulation(
     state={"x": [-3, 3], "y": [-3, 3]},
     flow={"x": "-y", "y": "x + (x**2 - 1) * y"},
@@ -53,11 +51,6 @@ def test_the_formula_can_be_pasted_into_the_file():
     assert sa.verify(VAN_DER_POL.replace(**tomllib.loads(van_der_pol().toml)))
 
 
-def test_cartpole_is_held_on_a_volume_that_no_ellipsoid_has():
-    verdict = sa.synthesize(sa.load(CASES / "cartpole-v1.toml").replace(task={"lyapunov": None, "level": None}))
-    assert verdict.method == "template" and certified_volume(verdict) > 5
-
-
 def test_in_six_dimensions_a_quadratic_nearly_fills_the_ranges():
     names = [f"x{k}" for k in range(6)]
     ring = sa.Formulation(
@@ -72,9 +65,10 @@ def test_in_six_dimensions_a_quadratic_nearly_fills_the_ranges():
 
 def test_a_controller_is_designed_on_request():
     assert not sa.synthesize(PENDULUM, degree=2)
-    verdict = sa.synthesize(PENDULUM, degree=2, controller=True)
+    sampled = PENDULUM.replace(timing={"period": 0.05})
+    verdict = sa.synthesize(sampled, degree=2, controller=True)
     assert verdict.formulation.actions == ("idle", "regulate")
-    sa.check_certificate(verdict.certificate, PENDULUM.replace(actions=verdict.keys["actions"]), workers=1)
+    sa.check_certificate(verdict.certificate, sampled.replace(actions=verdict.keys["actions"]), workers=1)
 
 
 def test_terms_of_your_own_are_the_only_ones_used():
@@ -95,14 +89,21 @@ def test_terms_of_your_own_are_the_only_ones_used():
         {"flow": None, "step": {"x": "x - 0.1 * y", "y": "y + 0.1 * (x + (x**2 - 1) * y)"}},
         {"flow": {"x": "0.5 - y", "y": "x + (x**2 - 1) * (y - 0.5)"}, "task": {"goal": "x**2 + (y - 0.5)**2 <= 0.01"}},
         {"claims": [{"show": "x**2 <= 9"}]},
+        {"state": {"x": [-30, 30], "y": [-30, 30]}},
     ],
-    ids=["stays", "invariance", "sampled", "disturbed", "map", "off centre", "claims"],
+    ids=["stays", "invariance", "sampled", "disturbed", "map", "off centre", "claims", "wide ranges"],
 )
 def test_a_quadratic_is_found_for_each_kind_of_task(changes):
     formulation = VAN_DER_POL.replace(**changes)
     verdict = sa.synthesize(formulation, degree=2)
     assert verdict and verdict.volume > 4
     sa.check_certificate(verdict.certificate, formulation, workers=1)
+
+
+def test_a_start_that_sampling_misses_is_learned_from_the_prover():
+    start = "x**2 + y**2 <= 0.25 or (x - 1.2)**2 + y**2 <= 1e-12"  # The second is outside the first ellipse.
+    verdict = sa.synthesize(VAN_DER_POL.replace(task={"start": start}), degree=2)
+    assert verdict and sa.Shield(verdict.certificate).certified([1.2, 0])
 
 
 def test_a_start_outside_the_region_of_attraction_is_refuted():

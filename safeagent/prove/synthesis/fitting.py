@@ -64,7 +64,7 @@ class Fit:
         self._degree = degree
         self._origin, n = terms(loops.centre[None]), len(loops.centre)
         self._hard = [np.empty((0, n))] * 3  # On the edge, inside it and outside it.
-        self._starts = self._start_points()
+        self._starts: np.ndarray = like._starts if like else self._start_points()
         self._axes: np.ndarray = like._axes if like else np.linalg.inv(np.linalg.cholesky(linear.form)).T
         points = self._directions(2000) * self._rng.uniform(0, 1, (2000, 1))
         if like is None:  # Well inside the walls, where any smooth terms can match the quadratic.
@@ -271,9 +271,12 @@ class Fit:
         offset = -float(self._origin[0] @ weights)
         return weights, offset * (abs(offset) > 1e-100)
 
-    def learn(self, state: np.ndarray) -> None:
-        """Take in a counterexample."""
+    def learn(self, state: np.ndarray, level: float) -> None:
+        """Take in a counterexample to the proof at `level`."""
         point = state - self.loops.centre
+        if self.value(point[None])[0] > (1 + _NUDGE) * level:  # Only a start can fail up there.
+            self._starts = np.vstack([self._starts, point])
+            return
         self._hard = [np.vstack([point, hard]) for hard in self._hard]
         if self._bowl(point[None])[0] > _BURST**2:  # It is on an island, and nowhere near the edge.
             self._hard[0] = self._hard[0][1:]

@@ -33,4 +33,4 @@ class Rationed(Effort):
 
 
 def rationed(effort: Effort, work: float) -> Rationed:
-    return Rationed(**vars(effort) | {"limit": work, "stuck": []})
+    return replace(Rationed(**vars(effort)), limit=work, stuck=[])

@@ -24,7 +24,7 @@ MAX_TERMS = 500
 _USUAL_TERMS = 70  # Unless asked, no polynomial has more.
 _LEVELS = (0.99, 0.9, 0.7, 0.45, 0.25, 0.1, 0.02)
 _WORTH_PROVING = 1.02  # The least gain in volume.
-_WORK_EACH = 3000 * MILLISECOND
+_WORK_EACH = 2000 * MILLISECOND
 _LAST_HOPE = 15_000 * MILLISECOND  # For the lowest level, while there is no proof. A long timeout adds to it.
 _SLOW_FAILURES = 4  # Attempts that may end undecided. With a proof in hand, half as many.
 
@@ -178,7 +178,7 @@ class TemplateSearch:
             if isinstance(verdict, Proved):
                 levels = [higher for higher in levels if higher > 1.1 * level]
             elif isinstance(verdict, Refuted) and mends:
-                fit.learn(np.array(verdict.state, float))
+                fit.learn(np.array(verdict.state, float), level)
                 fit.improve(0, 0)
                 mends -= 1
             elif level == lowest:

@@ -94,7 +94,8 @@ def _explored(mapper: Mapper, cells: Partition, new: np.ndarray, effort: Effort)
         return replace(cells, ends=ends.take(np.argsort(ends.rows))).graph(effort.memory // 24)
 
     flags = Flags(*(np.full_like(column, name in FOR_SOME_STATE) for name, column in cells.flags._asdict().items()))
-    seen, parts, kind = np.zeros(len(cells), bool), [], mapper.core.property or ""
+    seen, kind = np.zeros(len(cells), bool), mapper.core.property or ""
+    parts: list[Ends] = []
     while len(new):
         found, ends = mapped(mapper, cells.low[new], cells.high[new], new, effort)
         for column, rows in zip(flags, found, strict=True):
