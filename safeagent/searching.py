@@ -93,7 +93,7 @@ def certify(formulation: Formulation, timeout: float) -> Certificate:
     """A certificate to search behind: of the formulation's Lyapunov function, or of one that is found for it."""
     has_function = any(task.lyapunov is not None for task in formulation.core.tasks)
     verdict = (safeagent.verify if has_function else safeagent.synthesize)(formulation, timeout=timeout)
-    if not verdict:
+    if not isinstance(verdict, safeagent.Proved):
         raise ModelError(
             f"there is no certificate to search behind: the verdict is {verdict.status}. See why with "
             f"`safeagent {'verify' if has_function else 'synthesize'}`, or search without a shield."

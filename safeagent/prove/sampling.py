@@ -26,7 +26,7 @@ def in_boxes(low: np.ndarray, high: np.ndarray, whole: np.ndarray, rng: np.rando
 
 
 def sample(variables: Sequence[Variable], predicate: g.Expr, count: int) -> np.ndarray:
-    """Up to `count` points that satisfy `predicate`, about uniform if the ranges are finite, and the same every time."""
+    """Up to `count` points that satisfy `predicate`: the same every time, and about uniform on finite ranges."""
     rng, frontier = np.random.default_rng(0), Frontier(variables)
     tape, found, kept = record([predicate], [v.symbol for v in variables]), [], []
     low, high = frontier.low, frontier.high

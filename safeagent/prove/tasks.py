@@ -26,7 +26,7 @@ from safeagent.prove.rules import Rules, present_drops
 
 _SIDE_FAULTS = {
     "start": "This start is unsafe, out of range, or above the level.",
-    "defined": "The Lyapunov function is undefined at this safe state.",
+    "defined": "The Lyapunov function is undefined at this safe state. Leave such states out of `safe`.",
     "distance": "The distance is greater than L at this certified state.",
     "sign": "L, or the distance, is negative at this certified state.",
 }
