@@ -50,7 +50,10 @@ def middle_of(low: Any, high: Any) -> tuple[Any, Any]:
 
 
 def _flush(low: Any) -> Any:
-    return np.where(abs(low) < TINY, np.where(low < 0, -TINY, 0.0), np.where(low < np.inf, low, -np.inf))
+    size = abs(low)
+    if size.min(initial=1) >= TINY and size.max(initial=1) < np.inf:
+        return low.copy()
+    return np.where(size < TINY, np.where(low < 0, -TINY, 0.0), np.where(low < np.inf, low, -np.inf))
 
 
 def interval(low: Any, high: Any, symbols: int) -> Form:
@@ -73,22 +76,30 @@ def _combine(parts: tuple[Any, ...], whole: bool) -> Form:
     )
 
 
-def _sum(node: Expr, args: list[Form]) -> tuple[Any, ...]:
+@lru_cache(4096)
+def _terms(node: Expr) -> tuple[Form, list[float | Expr], bool]:
+    """A sum's offset; its weights, as doubles unless they are extreme; and whether it adds just two exact terms."""
     offset, ratios = node.data
-    low, high, centre, error, slopes = _number(g.const(offset))
+    weights = [float(ratio) if 2.0**-500 < abs(ratio) < 2.0**500 else g.const(ratio) for ratio in ratios]
+    plain = len(ratios) + bool(offset) <= 2 and all(
+        r.numerator.bit_count() * r.denominator.bit_count() == 1 for r in ratios
+    )
+    return _number(g.const(offset)), weights, plain
+
+
+def _sum(node: Expr, args: list[Form]) -> tuple[Any, ...]:
+    (low, high, centre, error, slopes), weights, plain = _terms(node)
     below, above, size = abs(low), abs(high), abs(centre)
-    for ratio, x in zip(ratios, args, strict=True):
-        if 2.0**-500 < abs(ratio) < 2.0**500:
-            weight = float(ratio)
-        else:
-            weight, x = 1.0, _combine(_product(x, _constant(g.const(ratio), x)), False)
+    for weight, x in zip(weights, args, strict=True):
+        if isinstance(weight, Expr):
+            weight, x = 1.0, _combine(_product(x, _constant(weight, x)), False)
         a, b = (weight * x.low, weight * x.high) if weight > 0 else (weight * x.high, weight * x.low)
         low, high, below, above = low + a, high + b, below + abs(a), above + abs(b)
         centre, slopes = centre + weight * x.centre, slopes + weight * x.slopes
         error, size = error + abs(weight) * x.error, size + abs(weight) * x.size
     rounding = (len(args) + 3) * 2.0**-52
-    if len(args) + bool(offset) > 2 or any(r.numerator.bit_count() * r.denominator.bit_count() > 1 for r in ratios):
-        low, high = low - rounding * below, high + rounding * above  # Else it was one addition of exact terms.
+    if not plain:
+        low, high = low - rounding * below, high + rounding * above
     return down(low), up(high), centre, error + rounding * size, slopes[: len(args[0].slopes)]
 
 

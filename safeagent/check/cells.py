@@ -180,17 +180,18 @@ def _by_map(batch: _Batch, view: Frame, actions: list[int]) -> Iterator[tuple[in
             yield a, (keeps.sure | descends.sure, np.where(enters.sure, np.inf, drop), -change.low)
 
 
-def _by_flow(batch: _Batch, a: int, rows: np.ndarray, L: Any) -> Iterator[Found]:
+def _by_flow(batch: _Batch, a: int, rows: np.ndarray, L: Any) -> Found:
     core, task, proof, disturbances, low, high = batch
     plan = program(core, task, core.actions[a], disturbances, derivative)
     c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
-    for rest in flow_pieces(disturbances, proof.parts):
-        unset = np.zeros((len(plan.law.targets), 2))
-        run = Run(plan, proof.substeps, *joined(low[rows], high[rows], np.vstack([unset, rest])))
-        after = run.by_cell(*run.after)[1]
-        change = np.fmin(run.by_cell(*run.change)[1], up(after - L.low[rows]))
-        below = (change <= 0) | (after <= c) | (up(L.high[rows] + change) <= c) | never_above(core, plan.lyapunov, c)
-        yield ~run.broken & below, -change, -run.deepest
+    unset, parts = np.zeros((len(plan.law.targets), 2)), flow_pieces(disturbances, proof.parts)
+    boxes = [joined(low[rows], high[rows], np.vstack([unset, rest])) for rest in parts]
+    run = Run(plan, proof.substeps, *(np.vstack(ends) for ends in zip(*boxes, strict=True)))
+    columns = run.broken, run.by_cell(*run.change)[1], run.by_cell(*run.after)[1], -run.deepest
+    broken, change, after, most = (column.reshape(len(parts), -1).max(0) for column in columns)
+    change = np.fmin(change, up(after - L.low[rows]))
+    below = (change <= 0) | (after <= c) | (up(L.high[rows] + change) <= c) | never_above(core, plan.lyapunov, c)
+    return ~broken & below, -change, most
 
 
 def _check_rows(batch: _Batch) -> None:
@@ -222,8 +223,7 @@ def _check_rows(batch: _Batch) -> None:
     for a, found in _by_map(batch, view, others) if proof.method == "map" and others else ():
         confirm(a, slice(None), found)
     for a in others if proof.method != "map" else ():
-        for found in _by_flow(batch, a, claimed[:, a], L):
-            confirm(a, claimed[:, a], found)
+        confirm(a, claimed[:, a], _by_flow(batch, a, claimed[:, a], L))
 
 
 def jobs_for(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Variable, ...]) -> Iterator[Job]:
@@ -239,7 +239,7 @@ def jobs_for(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Varia
         integrable = can_integrate(core) and task.decay is None and cells.axes is None and 0 < proof.substeps <= 4096
         require(one_step if proof.method == "map" else integrable, "the method does not suit the model")
     low, high = with_margin(view.variables, cells.slack, low, high)
-    for part in batches(len(low), 2000 * len(core.actions) if proof.method == "map" else 8000):
+    for part in batches(len(low), 2000 * len(core.actions) if proof.method == "map" else 2500 * math.prod(proof.parts)):
         rows = replace(cells, tree=Tree.whole(low[0], high[0]), **{name: columns[name][part] for name in names})
         piece = replace(proof, cells=rows, lemmas={k: v for k, v in proof.lemmas.items() if k == "offered"})
         for shard in shards_of(cells.slack, proof.shards, low[part], high[part]):

@@ -16,6 +16,7 @@ from safeagent.model.program import Program, Stage
 
 AGES = 4  # For how many samples an error stays a generator.
 STALE = 1.3  # A zonotope that is this much wider than the box is replaced by it.
+CROWD = 256  # A small cell with more pieces than this is treated as a large one.
 MIDDLE, SLACK, GENERATORS = range(3)
 
 
@@ -26,8 +27,9 @@ class Pieces(NamedTuple):
     zonotope: np.ndarray  # (coordinates, 2 + generators, pieces)
     ranged: np.ndarray  # The path has stayed within the ranges.
 
-    def take(self, chosen: Any) -> "Pieces":
-        return Pieces(*(array[..., chosen].copy() for array in self))
+    def take(self, chosen: np.ndarray) -> "Pieces":
+        index = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        return Pieces(*(array.take(index, -1) for array in self))
 
 
 def _hull(row: np.ndarray, low: Any, high: Any) -> tuple[Any, Any]:
@@ -139,11 +141,12 @@ class Run:
         self, p: Pieces, guards: Sequence[Expr], values: dict[Expr, Any], scale: list[Form], keep: Any
     ) -> Pieces:
         keep = np.all([keep, *(values[guard].possible for guard in guards)], axis=0)
-        part, scale = p.take(keep), [Form(*(a[..., keep] for a in x)) for x in scale]
-        for guard in guards:
-            if (values[guard.args[0]].high[keep] > 0).any():
-                self._guard(part, Form(*(a[..., keep] for a in values[guard.args[0]])), scale)
-        return part.take((part.low <= part.high).all(0))
+        part, gaps = p.take(keep), [values[guard.args[0]] for guard in guards]
+        cutting = [gap for gap in gaps if (gap.high[keep] > 0).any()]
+        scale = [Form(*(a[..., keep] for a in x)) for x in scale] if cutting else []
+        for gap in cutting:
+            self._guard(part, Form(*(a[..., keep] for a in gap)), scale)
+        return part.take((part.low <= part.high).all(0)) if cutting else part
 
     def _branch(self, stage: Stage, tag: int, sample: int) -> None:
         if not stage.branches:
@@ -167,8 +170,10 @@ class Run:
                 part.tags[tag + 1] = np.where(part.tags[tag] == label, old, new)
                 part.tags[tag], part.tags[5] = label, part.tags[5] ^ wraps
         p = Pieces(*(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)))
-        p = p.take(np.lexsort(p.tags))
-        p = p.take((p.low <= p.high).all(0))
+        self.small &= np.bincount(p.tags[0], minlength=len(self.small)) <= CROWD
+        p.tags[2:5:2, ~self.small[p.tags[0]]] %= 4
+        order = np.lexsort(p.tags)
+        p = p.take(order[(p.low <= p.high).all(0)[order]])
         # Pieces with equal tags become the box around them.
         first = np.flatnonzero(np.diff(p.tags, prepend=-2).any(0))
         merged, several = p.take(first), np.diff(first, append=p.tags.shape[1]) > 1

@@ -198,7 +198,7 @@ def _deposit(
 
     In a full bank, a piece joins one with the same label of the law and on the same side, whatever its history.
     """
-    left, key, large = load(piece, shape.alive) > 0.0, load(piece, shape.key), load(result, STAMP) == 0.0
+    left, key = load(piece, shape.alive) > 0.0, load(piece, shape.key)
     for turn in range((3 if used == MAX_PIECES else 2) * used):
         start = turn % used * shape.rows
         taken, other = load(bank, start + shape.alive) > 0.0, load(bank, start + shape.key)
@@ -206,7 +206,7 @@ def _deposit(
             fits = left & (taken & (other == key) if turn < used else ~taken)
         else:
             labels = (key - other) / 128.0
-            fits = left & large & (floor(labels) == labels) & (floor(key / _SIDES) == floor(other / _SIDES))
+            fits = left & (floor(labels) == labels) & (floor(key / _SIDES) == floor(other / _SIDES))
         if some(fits):
             store(lanes, 0, where(fits, 1.0, 0.0))
             z.merge(shape, piece, lanes, bank, start)

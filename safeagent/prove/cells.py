@@ -156,10 +156,10 @@ class CellSearch:
         if setting.delta is not None:
             self.seen = min(self.seen, drop[~failing].min(initial=np.inf))
             target = min(0.6 * self.seen, float(setting.delta))
+            lower = target / (2 if self.spent < 2 * _PATIENT else 4)
             slow = self.spent > self._relaxed and rows.work.sum() > self.spent / 6
-            if slow and (survey.needed_drop(setting, rows)[open_] > 0).mean() > 0.05:
-                target /= 2 if self.spent < 2 * _PATIENT else 4  # A smaller delta is better than none.
-                self._relaxed = 2 * self.spent
+            if slow and (survey.needed_drop(setting, rows)[open_] >= lower).mean() > 0.2:
+                target, self._relaxed = lower, 2 * self.spent  # A smaller delta is better than none.
             if target < setting.delta and setting.delta > setting.task.min_drop:
                 self._change(delta=survey.short_delta(target, setting))
         if any(s.sensor for s in setting.core.states) and setting.shards < 4:
