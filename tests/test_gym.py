@@ -207,13 +207,24 @@ def test_a_command_maps_the_inputs_to_the_environments_action():
     assert not any(env.step(0)[2] for _ in range(200))
 
 
-@pytest.mark.parametrize("sensor", [0, 1e-12])
-def test_float32_observations_that_the_proof_does_not_cover_get_a_warning(sensor):
-    tables = {"state": {"x": [-1, 1]}, "input": {"u": [-1, 1]}, "step": {"x": "x + u"}, "task": {"safe": "abs(x) <= 1"}}
-    formulation = sa.Formulation(actions={"left": {"u": -0.5}, "right": {"u": 0.5}}, sensor={"x": sensor}, **tables)
+def rounded_walk(edge, sensor=0):
+    tables = {"state": {"x": [-1, 1]}, "input": {"u": [-1, 1]}, "step": {"x": "x + u"}, "sensor": {"x": sensor}}
+    formulation = sa.Formulation(actions={"left": {"u": -edge}, "right": {"u": edge}}, task={}, **tables)
     env = gymnasium.wrappers.DtypeObservation(FormulationEnv(formulation), np.float32)
+    return ShieldWrapper(env, Shield(sa.verify(formulation).certificate))
+
+
+@pytest.mark.filterwarnings("error:The observations are float32")
+@pytest.mark.parametrize("sensor", [0, 1e-12])
+def test_a_state_that_float32_rounds_across_the_edge_of_a_cell_gets_no_unsafe_action(sensor):
+    env = rounded_walk(0.5, sensor)
+    env.reset(options={"state": [0.5 + 1e-9]})  # It is observed as 0.5, from which "right" would just be safe.
+    assert env.action_masks().tolist() == [True, False]
+
+
+def test_a_task_that_holds_only_without_the_rounding_gets_a_warning():
     with pytest.warns(UserWarning, match=r"\[sensor\]"):
-        ShieldWrapper(env, Shield(sa.verify(formulation).certificate))
+        rounded_walk(1)
 
 
 def test_a_wrapped_environment_resumes_from_a_pickle():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 from gymnasium import Wrapper, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.shield import Shield
 from safeagent.shield.continuous import limits
@@ -92,12 +90,6 @@ class Adapter:
                 "the certificate is about continuous feedback, and this environment holds each input for a step. "
                 "Add that step as [timing] period, and prove it again."
             )
-        if observations.dtype == np.float32 and isinstance(shield, Shield) and not _covers_singles(shield, state):
-            warnings.warn(
-                "The observations are float32, and the proof does not cover their rounding. Declare it under [sensor], "
-                "as 6e-8 times the largest size of each state, and prove it again.",
-                stacklevel=3,
-            )
 
     def order(self, inputs: np.ndarray) -> Any:
         """The environment's action for these inputs."""
@@ -119,23 +111,3 @@ def _require_inputs(shield: Shield, actions: spaces.Space[Any]) -> None:
                 f"input.{u.name} is proved on [{low:g}, {high:g}], and the environment takes [{least:g}, {most:g}]. "
                 f"Narrow the input's range, or put the shield inside any wrapper that rescales actions."
             )
-
-
-def _covers_singles(shield: Shield, state: Reader | None) -> bool:
-    """Whether sensor errors cover the rounding, or else no law reads the state and each cell's margin does."""
-    core = shield.formulation.core
-    if shield.certificate is None:
-        return True
-    read = g.variables(*(part for action in core.actions for part in (*action.law, action.when)))
-    sizes = np.array([0 if x.integer else np.abs(x.box).max() for x in core.states])
-    with np.errstate(over="ignore", invalid="ignore"):
-        errors = np.spacing((sizes * (1 - 2.0**-23)).astype(np.float32)) / 2 * (sizes > 0)
-        # How much a state is rounded is not known if its range is infinite, or if it is worked out from observations.
-        known = np.where(np.isfinite(errors) & (state is None), errors, 0).tolist()
-        if all(x.integer or (x.sensor and x.sensor >= error) for x, error in zip(core.states, known, strict=True)):
-            return True
-        return all(x.integer for x in read) and all(
-            len(cells.tree) == 1
-            or np.all((errors if cells.axes is None else np.abs(cells.axes) @ errors) <= cells.slack)
-            for cells in (proof.cells for proof in shield.certificate.tasks)
-        )

@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from safeagent.gym.adapter import Adapter, Reader, autoreset_mode
 from safeagent.gym.conformance import check_conformance
+from safeagent.gym.rounding import covering
 from safeagent.gym.wrapper import coins
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield
@@ -47,6 +48,7 @@ class VectorShieldWrapper(VectorWrapper):
         if adapter.action_space is not env.single_action_space:
             self.single_action_space = adapter.action_space
             self.action_space = batch_space(adapter.action_space, env.num_envs)
+        shield = covering(shield, env.single_observation_space, state is None)
         self.shield, self.record = shield, Record()
         self.episodes = Episodes(shield, env.num_envs, self.record, adapter.single)
         self._mode = autoreset_mode(env)

@@ -11,6 +11,7 @@ import numpy as np
 
 from safeagent.gym.adapter import Adapter, Reader, layers
 from safeagent.gym.conformance import check_conformance
+from safeagent.gym.rounding import covering
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield
 
@@ -65,6 +66,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
                 "this certificate's actions run through the goal. Give the environment stop_at_goal=False."
             )
         self.action_space = self.adapter.action_space
+        shield = covering(shield, env.observation_space, state is None)
         self.shield, self.record = shield, Record()
         self.episode: Any = None
         self._rng = coins(None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from numbers import Real
@@ -121,6 +122,11 @@ class Shield:
         shield.certificate, shield.formulation = None, formulation
         shield._prepare(Freedom(), None, "continue", 0.0)
         return shield
+
+    def with_certificate(self, certificate: Certificate) -> Shield:
+        """A shield with these settings over another certificate."""
+        settings: dict[str, Any] = {"on_violation": self.on_violation, "tolerance": self._tolerance}
+        return Shield(certificate, **asdict(self.freedom), fallback=self.fallback, **settings)
 
     def _prepare(
         self, freedom: Freedom, fallback: int | str | None, on_violation: str, tolerance: float | None

@@ -1,0 +1,40 @@
+"""Prove and check everything in proofs/, and Theorem 6.1 at other durations. Times are CPU seconds on one thread.
+
+python benchmarks/theorems.py
+"""
+
+import time
+from pathlib import Path
+
+import safeagent as sa
+from safeagent.certificate.chance import chance_of
+
+PROOFS = Path(__file__).parents[1] / "proofs"
+
+
+def timed(function, *args, **options):
+    began = time.process_time()
+    return function(*args, **options), time.process_time() - began
+
+
+def row(name, formulation):
+    verdict, proving = timed(sa.verify, formulation, jobs=1)
+    if not verdict:
+        return f"| {name} | {verdict.status} | | {proving:.2g} | | |"
+    checking, chance = timed(sa.check_certificate, verdict.certificate, workers=1)[1], chance_of(verdict.certificate)
+    delta, p = f"{verdict.delta:.3g}" if verdict.delta else "", f"{chance.log10_p:.0f}" if chance else ""
+    return f"| {name} | {delta} | {p} | {proving:.2g} | {checking:.2g} | {len(verdict.certificate.to_bytes()) / 1000:.0f} |"
+
+
+def main():
+    for name in ("pendulum-mixed", "arm-free"):  # Loads the kernels.
+        sa.verify(sa.load(name))
+    print("| file | δ | log₁₀ p | prove, s | check, s | kB |\n" + "|---" * 6 + "|")
+    for path in sorted([*PROOFS.rglob("*.toml"), *PROOFS.rglob("*.py")]):
+        print(row(f"`{path.relative_to(PROOFS)}`", sa.load(path)), flush=True)
+    for duration in (0.25, 2, 4):
+        print(row(f"6.1 for {duration} s", sa.load(PROOFS / "theorem-6-1.toml", {"duration": duration})), flush=True)
+
+
+if __name__ == "__main__":
+    main()
