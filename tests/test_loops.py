@@ -67,7 +67,7 @@ LOOPS = {
         ),
         (0.02, 2),
     ),
-    "six states, as a map of several steps": (lambda step: euler(QUADROTOR, step, 5), (0.01, 0.3)),
+    "six states, as a map of several steps": (lambda step: euler(QUADROTOR, step, 5), (0.01, 0.5)),
 }
 
 

@@ -180,17 +180,17 @@ def _by_map(batch: _Batch, view: Frame, actions: list[int]) -> Iterator[tuple[in
             yield a, (keeps.sure | descends.sure, np.where(enters.sure, np.inf, drop), -change.low)
 
 
-def _by_flow(batch: _Batch, a: int, rows: np.ndarray, L: Any) -> Found:
+def _by_flow(batch: _Batch, a: int, L: Any) -> Found:
     core, task, proof, disturbances, low, high = batch
     plan = program(core, task, core.actions[a], disturbances, derivative)
     c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
     unset, parts = np.zeros((len(plan.law.targets), 2)), flow_pieces(disturbances, proof.parts)
-    boxes = [joined(low[rows], high[rows], np.vstack([unset, rest])) for rest in parts]
+    boxes = [joined(low, high, np.vstack([unset, rest])) for rest in parts]
     run = Run(plan, proof.substeps, *(np.vstack(ends) for ends in zip(*boxes, strict=True)))
     columns = run.broken, run.by_cell(*run.change)[1], run.by_cell(*run.after)[1], -run.deepest
     broken, change, after, most = (column.reshape(len(parts), -1).max(0) for column in columns)
-    change = np.fmin(change, up(after - L.low[rows]))
-    below = (change <= 0) | (after <= c) | (up(L.high[rows] + change) <= c) | never_above(core, plan.lyapunov, c)
+    change = np.fmin(change, up(after - L.low))
+    below = (change <= 0) | (after <= c) | (up(L.high + change) <= c) | never_above(core, plan.lyapunov, c)
     return ~broken & below, -change, most
 
 
@@ -199,7 +199,7 @@ def _check_rows(batch: _Batch) -> None:
     cells, view = proof.cells, frame(core, task, proof.level, proof.cells.axes)
     tests, index = offered(core, proof.descends)
     tests = g.substitute(near_seams(core, [*tests, *(action.when for action in core.actions)]), view.back)
-    need, L, *truths = batch.enclose(view, [view.need, view.lyapunov, *tests], pieces_of(disturbances, ())[0])
+    need, *truths = batch.enclose(view, [view.need, *tests], pieces_of(disturbances, ())[0])
     covered = np.array([truth.sure for truth in truths])[index, np.arange(len(index))]
     if "offered" in proof.lemmas:  # That lemma says that one of the ruled actions is offered.
         covered = proof.descends[:, list(proof.ruled)].all(1)
@@ -208,22 +208,44 @@ def _check_rows(batch: _Batch) -> None:
         fine = proof.descends[:, a] | ~when.possible | ~need.possible
         require(fine.all(), f"{core.actions[a].name} does not descend everywhere")
 
-    def confirm(a: int, rows: Any, found: Found) -> None:
-        sound, least, most = found
-        if cells.least is not None and cells.most is not None:
-            sound = sound & (cells.least[rows, a] <= least) & (cells.most[rows, a] >= most)
-        for cell in np.arange(len(low))[rows][claimed[rows, a] & ~sound][:1]:
-            where = f"the cell from {low[cell].tolist()} to {high[cell].tolist()}"
-            raise InvalidCertificate(f"{core.actions[a].name} does not do as stated on {where}.")
-
     claimed = cells.keeps & need.possible[:, None]
     others = [a for a in range(len(core.actions)) if a not in proof.ruled and claimed[:, a].any()]
     for a in proof.ruled:
-        confirm(a, slice(None), (np.True_, proof.least_delta, np.inf))
+        require(
+            _as_stated(proof, a, claimed[:, a], (np.True_, proof.least_delta, np.inf)).all(), "a rule is overstated"
+        )
     for a, found in _by_map(batch, view, others) if proof.method == "map" and others else ():
-        confirm(a, slice(None), found)
+        _require_rows(batch, a, claimed[:, a] & ~_as_stated(proof, a, slice(None), found))
     for a in others if proof.method != "map" else ():
-        confirm(a, claimed[:, a], _by_flow(batch, a, claimed[:, a], L))
+        _confirm_flow(batch, view, a, np.flatnonzero(claimed[:, a]), low[claimed[:, a]], high[claimed[:, a]])
+
+
+def _as_stated(proof: TaskProof, a: int, rows: Any, found: Found) -> np.ndarray:
+    (sound, least, most), cells = found, proof.cells
+    if cells.least is None or cells.most is None:
+        return sound
+    return sound & (cells.least[rows, a] <= least) & (cells.most[rows, a] >= most)
+
+
+def _require_rows(batch: _Batch, a: int, faulty: np.ndarray) -> None:
+    for low, high in zip(batch.low[faulty].tolist(), batch.high[faulty].tolist(), strict=True):
+        raise InvalidCertificate(
+            f"{batch.core.actions[a].name} does not do as stated on the cell from {low} to {high}."
+        )
+
+
+def _confirm_flow(batch: _Batch, view: Frame, a: int, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    """The prover merges pieces in its own way. So a few cells that fail as a whole are halved, and that twice."""
+    real = np.array([not state.integer for state in batch.core.states])
+    for halvings in range(3):
+        part = batch._replace(low=low, high=high)
+        (L,) = part.enclose(view, [view.lyapunov], pieces_of(batch.disturbances, ())[0])
+        if not (left := ~_as_stated(batch.proof, a, rows, _by_flow(part, a, L))).any():
+            return
+        if halvings == 2 or left.sum() * 2 ** int(real.sum()) > MAX_PARTS / 8:
+            _require_rows(batch, a, rows[left])
+        halves = list(shards_of(real, 2, low[left], high[left]))
+        rows, (low, high) = np.tile(rows[left], len(halves)), map(np.vstack, zip(*halves, strict=True))
 
 
 def jobs_for(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Variable, ...]) -> Iterator[Job]:

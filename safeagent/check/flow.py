@@ -209,7 +209,7 @@ class Run:
         moving = [k for k in range(n) if program.field[k] is not g.ZERO]
         goal = program.interrupts if self.refute else g.FALSE
         low, high = p.low.copy(), p.high.copy()
-        for attempt in range(6):  # No solution leaves a box B if x + [0, h] f(B) is strictly inside it.
+        for attempt in range(5 + n):  # No solution leaves a box B if x + [0, h] f(B) is strictly inside it.
             (*f, along, stays, entered), scale = self._enclose(
                 [*program.field, program.along, program.stays, goal], low, high
             )

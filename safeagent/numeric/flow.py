@@ -286,7 +286,7 @@ def _advance(
     n, alive = shape.states, load(piece, shape.alive) > 0.0
     z.copy(piece, 0, first, 0, shape.rows)
     enclosed = ~alive
-    for attempt in range(6):  # Picard and Lindelof: no solution leaves B if x + [0, h] f(B) is strictly inside it.
+    for attempt in range(5 + n):  # Picard and Lindelof: no solution leaves B if x + [0, h] f(B) is strictly inside it.
         run(tape, first, work)
         enclosed = alive | ~alive
         for i in range(n):
