@@ -50,7 +50,7 @@ def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:
 
 
 def _dot(left: list[Fraction], right: list[Fraction]) -> Fraction:
-    return sum((a * b for a, b in zip(left, right, strict=True)), Fraction(0))
+    return sum((a * b for a, b in zip(left, right, strict=True) if a and b), Fraction(0))
 
 
 def last_option(ob: Obligation) -> Expr:

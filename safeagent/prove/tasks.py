@@ -49,9 +49,12 @@ def completed(variables: tuple[Variable, ...], point: dict[g.Expr, Fraction]) ->
 def is_empty(ob: Obligation, effort: Effort) -> bool:
     """Whether it can soon be shown that nothing satisfies the givens."""
     nothing = o.obligation(ob.variables, ob.given, g.FALSE)
-    return bool(nothing.given) and isinstance(
-        Attempt(nothing, replace(effort, method="auto")).decide(300 * MILLISECOND), Proof
-    )
+    if not nothing.given:
+        return False
+    attempt = Attempt(nothing, replace(effort, method="auto"))
+    if attempt.decide(MILLISECOND / 5) is None and len(sampling.sample(nothing.variables, g.all_of(*nothing.given), 2)):
+        return False
+    return isinstance(attempt.decide(300 * MILLISECOND), Proof)
 
 
 class TaskProver:
