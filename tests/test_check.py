@@ -275,8 +275,9 @@ def test_a_wrong_derivative_in_the_prover_is_caught(monkeypatch):
 def planted(monkeypatch, gap):
     """A prover whose enclosure of the gap is just its greater value, in doubles, at the two ends of a box."""
 
-    def judge(tape, low, high):
-        return np.maximum(gap(low[:, 0]), gap(high[:, 0])) > 0, np.True_, np.ones(low.shape).T
+    def judge(tape, manner, low, high):
+        open_ = np.maximum(gap(low[:, 0]), gap(high[:, 0])) > 0
+        return np.ones(1, bool), *boxes.bisect(low, high, open_, np.ones(low.shape[::-1]), *manner)
 
     monkeypatch.setattr(boxes, "_judge", judge)
 
@@ -289,6 +290,15 @@ def test_a_missed_extremum_of_sin_in_the_prover_is_caught(monkeypatch):
 def test_a_prover_with_no_outward_rounding_is_caught(monkeypatch):
     planted(monkeypatch, lambda x: x + 1e-20 - 1)
     rejects_what_the_prover_passes(claim("x + 1e-20 <= 1", x=[0, 1]))
+
+
+def test_a_level_that_is_judged_in_slices_gives_the_same_tree(monkeypatch):
+    formulation = claim("sin(3 * x * y) * cos(x + y) <= sin(3 * x * y + x + y) / 2 + 0.52", x=[-2, 2], y=[-2, 2])
+    whole = sa.verify(formulation, method="boxes").certificate
+    monkeypatch.setattr(boxes, "_WIDEST", 32)
+    sliced = sa.verify(formulation, method="boxes").certificate
+    assert len(whole.claims[0].tree) > 1000 and sliced.to_bytes() == whole.to_bytes()
+    sa.check_certificate(sliced)
 
 
 def test_a_certificate_is_tied_to_its_formulation(verdict_of):

@@ -186,7 +186,7 @@ def _by_flow(batch: _Batch, a: int, L: Any) -> Found:
     c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
     unset, parts = np.zeros((len(plan.law.targets), 2)), flow_pieces(disturbances, proof.parts)
     boxes = [joined(low, high, np.vstack([unset, rest])) for rest in parts]
-    run = Run(plan, proof.substeps, *(np.vstack(ends) for ends in zip(*boxes, strict=True)))
+    run = Run(plan, proof.substeps, np.vstack([box[0] for box in boxes]), np.vstack([box[1] for box in boxes]))
     columns = run.broken, run.by_cell(*run.change)[1], run.by_cell(*run.after)[1], -run.deepest
     broken, change, after, most = (column.reshape(len(parts), -1).max(0) for column in columns)
     change = np.fmin(change, up(after - L.low))

@@ -27,7 +27,7 @@ class Pieces(NamedTuple):
     zonotope: np.ndarray  # (coordinates, 2 + generators, pieces)
     ranged: np.ndarray  # The path has stayed within the ranges.
 
-    def take(self, chosen: np.ndarray) -> "Pieces":
+    def take(self, chosen: Any) -> "Pieces":
         index = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         return Pieces(*(array.take(index, -1) for array in self))
 
@@ -173,7 +173,7 @@ class Run:
         self.small &= np.bincount(p.tags[0], minlength=len(self.small)) <= CROWD
         p.tags[2:5:2, ~self.small[p.tags[0]]] %= 4
         order = np.lexsort(p.tags)
-        p = p.take(order[(p.low <= p.high).all(0)[order]])
+        p = p.take(order[np.all(p.low[:, order] <= p.high[:, order], 0)])
         # Pieces with equal tags become the box around them.
         first = np.flatnonzero(np.diff(p.tags, prepend=-2).any(0))
         merged, several = p.take(first), np.diff(first, append=p.tags.shape[1]) > 1

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from safeagent.certificate import Proof
 from safeagent.check.obligations import Obligation
 from safeagent.model import graph as g
-from safeagent.numeric.bisect import simplest_points
+from safeagent.numeric.bisect import bisect, simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record
 from safeagent.numeric.tape import cost
 from safeagent.prove.effort import Effort
@@ -17,19 +18,21 @@ from safeagent.prove.frontier import Frontier
 
 _LEVEL = 60_000  # The work of one level, apart from its boxes.
 _PROBES = 64
+_WIDEST = 2**17
 
 
-def _judge(tape: Tape, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which boxes are open, which lie wholly within the givens, and the blame of each axis."""
+def _judge(tape: Tape, manner: tuple[Any, ...], low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Whether some box lies wholly within the givens, and then the halves of the boxes that are open."""
     bounds = enclose(tape, low, high, blame=True)
-    return bounds.low[1] == 0, bounds.low[0].any(), bounds.blame
+    halves = bisect(low, high, bounds.low[1] == 0, np.ascontiguousarray(bounds.blame), *manner)
+    return bounds.low[0].any(keepdims=True), *halves
 
 
 class Boxes:
     """`ob` is the obligation after the steps that `hints` records."""
 
     def __init__(self, ob: Obligation, hints: Proof, lean: float = 0.0) -> None:
-        self.ob, self.hints, self.frontier = ob, hints, Frontier(ob.variables, lean)
+        self.ob, self.hints, self.frontier = ob, hints, Frontier(ob.variables, lean, _WIDEST)
         self.tape = record([g.all_of(*ob.given), ob.statement], [v.symbol for v in ob.variables], given=ob.constraints)
         self.cost, self.spent = cost(self.tape), 0
         self.inhabited = False  # Some point is known to satisfy the givens.
@@ -47,21 +50,21 @@ class Boxes:
         """Go on until `work` is spent in all, and yield any point that looks like a counterexample."""
         frontier = self.frontier
         while len(frontier) and not self.exhausted and self.spent + len(frontier) * self.cost <= work:
-            parts = effort.map_boxes(partial(_judge, self.tape), frontier.low, frontier.high, self.cost)
-            open_, inside, blame = (
-                parts[0] if len(parts) == 1 else (np.hstack(column) for column in zip(*parts, strict=True))
-            )
+            judge = partial(_judge, self.tape, frontier.manner)
+            parts = effort.map_boxes(judge, frontier.low, frontier.high, self.cost)
+            inside, *halves = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
             self.spent += len(frontier) * self.cost + _LEVEL
             self.inhabited |= bool(inside.any())
-            frontier.split(open_, blame)
-            self.exhausted = frontier.jammed or frontier.bytes_needed() > effort.memory / 4
+            frontier.accept(*halves)
+            # The checker holds the corners of every leaf, which is far more than the tree takes here.
+            self.exhausted = frontier.jammed or frontier.nodes * 8 * (len(frontier.variables) + 1) > effort.memory
             if len(frontier) and (frontier.depth % 4 == 0 or self.exhausted):
                 yield from self._probe()
-            if len(frontier) * self.cost > 10**7:
+            if len(frontier) * self.cost > 10**6 and self.spent > 10**7:
                 effort.progress(1 - frontier.share_left())
 
     def sample(self, count: int) -> np.ndarray:
-        return self.frontier.middles(slice(None, None, max(1, len(self.frontier) // count) | 1))
+        return self.frontier.middles(*self.frontier.open_boxes(count))
 
     def _probe(self) -> Iterator[np.ndarray]:
         points = self.sample(_PROBES)

@@ -144,7 +144,7 @@ class CellSearch:
         promise = (best.min(1) if setting.task.require == "all" else best.max(1))[chosen]
         worst = chosen[np.argsort(rows.value[chosen] if self.shrink else promise, kind="stable")[:16]]
         picked = np.concatenate([worst, chosen[:: max(1, len(chosen) // (_PROBES - 16)) | 1]])[:_PROBES]
-        points = frontier.middles(picked)
+        points = frontier.middles(frontier.low[picked], frontier.high[picked])
         if frontier.depth % 4 == 0:
             points = np.vstack([points, simplest_points(frontier.low[picked], frontier.high[picked])])
         found, drop = self._measure(points)

@@ -57,7 +57,7 @@ class Effort:
         """
         self.check_time()
         total = len(low) * cost
-        count = max(int(total / _LONGEST_CHUNK), min(2 * self.workers, int(total / _CHUNK)) if self.executor else 1, 1)
+        count = max(int(total / _LONGEST_CHUNK), min(6 * self.workers, int(total / _CHUNK)) if self.executor else 1, 1)
         if count == 1:
             return [judge(low, high)]
         size = -(-len(low) // (count * LANES)) * LANES
