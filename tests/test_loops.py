@@ -58,6 +58,24 @@ LOOPS = {
         ),
         (1, -0.01),
     ),
+    "a measured angle at its seam": (
+        lambda error: sa.Formulation(
+            state={"heading": {"range": ["-pi", "pi"], "periodic": True}},
+            input={"turn": [-4, 4]},
+            sensor={"heading": error},
+            flow={"heading": "turn"},
+            timing={"period": 0.1},
+            task={"lyapunov": "heading**2", "goal": "abs(heading) <= 0.1"},
+            actions={"steer": {"turn": "-heading"}},
+        ),
+        (0.01, 0.2),
+    ),
+    "six states, with a limit that is met": (
+        lambda most: QUADROTOR.replace(
+            actions={"gentle": {"thrust": HOVER[0], "torque": f"clip(lean, -{most}, {most})"}, "brisk": None}
+        ),
+        (12, 0.5),
+    ),
     "six states, sampled": (lambda period: QUADROTOR.define({"period": period}), (0.02, 0.2)),
     "six states, with limits that are never met": (
         lambda wind: QUADROTOR.replace(

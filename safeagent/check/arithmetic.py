@@ -92,7 +92,8 @@ def _sum(node: Expr, args: list[Form]) -> tuple[Any, ...]:
     below, above, size = abs(low), abs(high), abs(centre)
     for weight, x in zip(weights, args, strict=True):
         if isinstance(weight, Expr):
-            weight, x = 1.0, _combine(_product(x, _constant(weight, x)), False)
+            x = _combine(_product(x, _constant(weight, x)), False)
+            weight = 1.0
         a, b = (weight * x.low, weight * x.high) if weight > 0 else (weight * x.high, weight * x.low)
         low, high, below, above = low + a, high + b, below + abs(a), above + abs(b)
         centre, slopes = centre + weight * x.centre, slopes + weight * x.slopes

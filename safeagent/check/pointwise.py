@@ -152,7 +152,7 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
     elif proof.method == "definite":
         require(is_definite(ob, proof), "the quadratic form is not definite")
     elif proof.method == "squares":
-        check_squares(ob := in_ellipsoid(ob, proof.ellipsoid), proof)
+        check_squares(ob := in_ellipsoid(with_axes(ob, proof.axes), proof.ellipsoid), proof)
         yield from jobs_for(without_squares(ob, proof), proof.inner)
     else:
         ob = with_axes(in_ellipsoid(ob, proof.ellipsoid), proof.axes)

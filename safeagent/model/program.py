@@ -179,7 +179,7 @@ def program(
         coordinates=(*core.states, *held, *(w for w in disturbances if w.constant)),
         loose=tuple(w for w in disturbances if not w.constant),
         states=len(x),
-        law=_stage(held, by_turns(law), len(x), lawful),
+        law=_stage(held, by_turns(law), len(x), _sharp(lawful)),
         field=tuple(field),
         along=along,
         stays=stays,

@@ -20,9 +20,13 @@ def lifted(roots: list[Expr], depth: int) -> list[Expr]:
 
 def by_turns(roots: list[Expr]) -> list[Expr]:
     """`roots` with the floor in each wrap of an angle as a switch among one turn less, none, and one more."""
-    cases = {}
-    for node in g.order(roots):
-        if node.op == "floor" and not node.constant and g.PI in g.order([x := node.args[0]]):
-            usual = g.ite(g.lt(x), g.const(-1), g.ite(g.lt(x, 1), g.ZERO, g.ONE))
-            cases[node] = g.ite(g.lt(x, -1), node, g.ite(g.lt(x, 2), usual, node))
-    return g.substitute(roots, cases if len(cases) <= 2 else {})
+    wraps = [node for node in g.order(roots) if node.op == "floor" and not node.constant and g.PI in g.order([node])]
+
+    def visit(node: Expr, args: list[Expr]) -> Expr:
+        rebuilt = node if tuple(args) == node.args else g.build(node.op, node.data, args)
+        if node not in wraps:
+            return rebuilt
+        usual = g.ite(g.lt(args[0]), g.const(-1), g.ite(g.lt(args[0], 1), g.ZERO, g.ONE))
+        return g.ite(g.lt(args[0], -1), rebuilt, g.ite(g.lt(args[0], 2), usual, rebuilt))
+
+    return g.fold(roots, visit) if 0 < len(wraps) <= 2 else roots

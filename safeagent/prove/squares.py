@@ -12,6 +12,7 @@ import numpy as np
 
 from safeagent.certificate import InvalidCertificate, Proof
 from safeagent.check.obligations import Obligation
+from safeagent.check.pointwise import with_axes
 from safeagent.check.squares import check_squares, in_ellipsoid, last_option, without_squares
 from safeagent.model import graph as g
 from safeagent.model.graph import ONE, Expr
@@ -153,10 +154,30 @@ def ellipsoid_of(ob: Obligation) -> tuple[int, Obligation] | None:
     return None
 
 
+def _switching_axes(ob: Obligation, symbols: list[Expr]) -> np.ndarray | None:
+    """Axes in which each sum of `symbols` that saturates is one variable. None if there is no such sum."""
+    inputs, widths = [v.symbol for v in ob.variables], np.array([v.box[1] - v.box[0] for v in ob.variables])
+    if not np.isfinite(widths).all() or any(v.integer for v in ob.variables):
+        return None
+    nodes = g.order([last_option(ob)])
+    curved = {node.args[0] for node in nodes if node.op in g.FUNCTIONS}  # These keep their own axes.
+    axes, free = np.eye(len(inputs)), np.array([x in symbols and x not in curved for x in inputs])
+    for node in nodes:
+        for arg in node.args if node.op in ("min", "max", "abs", "tanh") else ():
+            weights = g.terms(arg)[1] if g.is_affine(arg) else {}
+            row = np.array([float(weights.get(x, 0)) * (x in symbols) for x in inputs])
+            shares = abs(np.linalg.solve(axes.T, row)) * widths * free
+            if np.count_nonzero(row) > 1 and shares.max() > 1e-6 * (abs(row) @ widths):
+                axes[shares.argmax()], free[shares.argmax()] = row, False
+    return None if np.array_equal(axes, np.eye(len(inputs))) else axes
+
+
 def completions(ob: Obligation) -> Iterator[tuple[Proof, Obligation]]:
     """Ways to complete the squares, the most promising first, each with what its `inner` proof has to show."""
     if len(g.order([ob.show])) > _MOST_NODES or (found := ellipsoid_of(ob)) is None:
         return
+    if (axes := _switching_axes(found[1], g.variables(ob.constraints[found[0]]))) is not None:
+        found = found[0], in_ellipsoid(with_axes(ob, axes), found[0])
     index, ob = found
     if not g.is_atom(last_option(ob)):
         return
@@ -168,6 +189,8 @@ def completions(ob: Obligation) -> Iterator[tuple[Proof, Obligation]]:
     if len(_factors(form)) > len(symbols) + _MOST_REMAINDERS:
         return
     effects = _nonlinearity(ob, form, symbols, centre)
+    for k in () if axes is None else np.flatnonzero((axes != np.eye(len(axes))).any(1)).tolist():
+        effects[symbols.index(ob.variables[k].symbol)] = effects.max()  # It saturates, if only near the edge.
     order = [symbols[k] for k in np.argsort(effects, kind="stable")]
     weak = int((effects <= _WEAK * effects.max()).sum())
     options: list[tuple[Form, tuple[tuple[int, Fraction], ...]]] = []
@@ -180,14 +203,14 @@ def completions(ob: Obligation) -> Iterator[tuple[Proof, Obligation]]:
             upper = _completed(weighted, order[:count], order[count:], -1)
             lower = _completed(ellipsoid, order[:count], order[count:], 1)
             if upper is not None and lower is not None:
-                hints = Proof("squares", multipliers=multipliers, ellipsoid=index, squares=(*upper, *lower))
+                hints = Proof("squares", axes=axes, multipliers=multipliers, ellipsoid=index, squares=(*upper, *lower))
                 yield hints, without_squares(ob, hints)
 
 
 def confirmed(ob: Obligation, proof: Proof) -> Proof | None:
     """`proof`, unless its identity is too long for the checker."""
     try:
-        check_squares(in_ellipsoid(ob, proof.ellipsoid), proof)
+        check_squares(in_ellipsoid(with_axes(ob, proof.axes), proof.ellipsoid), proof)
     except InvalidCertificate:
         return None
     return proof
