@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from safeagent.numeric import flow
+from safeagent.numeric import push
+from safeagent.numeric.flow import Flow
 from safeagent.numeric.jit import inline
 from safeagent.numeric.lanes import LANES
 from safeagent.shield import segment
@@ -46,14 +47,14 @@ def _weigh(
     """Choose by what the flow found. True if a further round is laid. L must decay by `share`, unless that is 0."""
     scratch = carve(tables, setup, room)
     for lane in range(LANES):
-        least, most, after = found[flow.CHANGE_LOW, lane], found[flow.CHANGE_HIGH, lane], found[flow.AFTER_HIGH, lane]
+        least, most, after = found[push.CHANGE_LOW, lane], found[push.CHANGE_HIGH, lane], found[push.AFTER_HIGH, lane]
         enters = least > most
         # L was at most its value afterwards, less its change.
         below = most <= -share * (after - least) if share else enters or most <= 0 or after <= level
-        scratch.lanes[segment.KEEPS + int(memory[PHASE]), lane] = below and found[flow.FAILED, lane] == 0
+        scratch.lanes[segment.KEEPS + int(memory[PHASE]), lane] = below and found[push.FAILED, lane] == 0
         scratch.lanes[segment.ENTERS, lane], scratch.lanes[segment.CHANGE, lane] = enters, most
         for row in range(2 * tables[STATES]):
-            scratch.lanes[segment.END + row, lane] = found[flow.END + row, lane]
+            scratch.lanes[segment.END + row, lane] = found[push.END + row, lane]
     again: bool = segment.choose(tables, setup, memory, scratch)
     _lay(tables, setup, memory, scratch, single, boxes)
     return again
@@ -67,9 +68,7 @@ def _finish(tables: Array, setup: Setup, room: Array, memory: Array, single: boo
 class FlowSearch:
     """Called as `segment.filter_on_map` is. For each phase there is a flow, a level, and the share that must decay."""
 
-    def __init__(
-        self, tables: Array, setup: Setup, phases: list[tuple[flow.Flow, float, float]], continuous: bool
-    ) -> None:
+    def __init__(self, tables: Array, setup: Setup, phases: list[tuple[Flow, float, float]], continuous: bool) -> None:
         self._phases, self._continuous = phases, continuous
         vector, matrix, cube = np.empty(0), np.empty((0, 0)), np.empty((0, 0, 0))
         self._open, self._weigh, self._finish = (
@@ -82,7 +81,7 @@ class FlowSearch:
         )
         first = phases[0][0]
         self._no_pieces = np.empty((LANES, 0, first.program.states, 2))
-        self._push = entry_point(flow.push_boxes, *first.fixed, matrix, matrix, self._no_pieces)
+        self._push = entry_point(push.push_boxes, *first.fixed, matrix, matrix, self._no_pieces)
         corners = np.vstack([np.zeros((first.program.states, 2)), first.rest]).T
         self._boxes = np.ascontiguousarray(corners[:, None].repeat(LANES, axis=1))
 
