@@ -291,8 +291,8 @@ def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, resul
 
 @kernel
 def push_boxes(
-    shape: Layout, law: CompiledStage, field: Tape, jump: CompiledStage, tests: Tape, h: float, substeps: int, samples: int,
-    fine: np.ndarray, low: np.ndarray, high: np.ndarray, ends: np.ndarray,
+    shape: Layout, law: CompiledStage, field: Tape, jump: CompiledStage, tests: Tape, h: float,
+    substeps: int, samples: int, fine: np.ndarray, low: np.ndarray, high: np.ndarray, ends: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
     blocks, fields, size = -(-len(low) // LANES), END + 2 * shape.states, shape.rows * LANES
     found, result = np.empty((fields, blocks * LANES)), np.empty(fields * LANES)
