@@ -24,7 +24,7 @@ def row(name, formulation):
     checking, chance = timed(sa.check_certificate, verdict.certificate, workers=1)[1], chance_of(verdict.certificate)
     delta, p = f"{verdict.delta:.3g}" if verdict.delta else "", f"{chance.log10_p:.0f}" if chance else ""
     size = len(verdict.certificate.to_bytes()) / 1000
-    return f"| {name} | {delta} | {p} | {proving:.2g} | {checking:.2g} | {size:.0f} |"
+    return f"| {name} | {delta} | {p} | {proving:.2g} | {float(f'{checking:.2g}'):g} | {size:.0f} |"
 
 
 def main():
