@@ -12,6 +12,7 @@ from functools import cache, lru_cache
 import llvmlite.binding as llvm
 
 REAL, WHOLE, TRUTH = "double", "i64", "i1"
+_LONGEST = 10_000  # Instructions. Optimising more takes minutes, and leaves a wide network's code no faster.
 _ASSEMBLING = threading.Lock()
 _SUFFIX = {REAL: "f64", WHOLE: "i64", TRUTH: "i1"}
 _COMPARISONS = {
@@ -247,8 +248,9 @@ def register_lanes() -> int:
 def _assemble(text: str) -> MachineCode:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    level = 2 if text.count("\n") < _LONGEST else 0
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
+        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=level, jit=True
     )
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
