@@ -17,6 +17,7 @@ from safeagent.prove.effort import Effort
 from safeagent.prove.frontier import Frontier
 
 _LEVEL = 60_000  # The work of one level, apart from its boxes.
+_CUT = 300  # The work of cutting one box, which counts once a level outgrows the cache.
 _PROBES = 64
 _WIDEST = 2**17
 
@@ -53,7 +54,7 @@ class Boxes:
             judge = partial(_judge, self.tape, frontier.manner)
             parts = effort.map_boxes(judge, frontier.low, frontier.high, self.cost)
             inside, *halves = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-            self.spent += len(frontier) * self.cost + _LEVEL
+            self.spent += len(frontier) * self.cost + _LEVEL + _CUT * max(0, len(frontier) - _WIDEST // 4)
             self.inhabited |= bool(inside.any())
             frontier.accept(*halves)
             # The checker holds the corners of every leaf, which is far more than the tree takes here.
