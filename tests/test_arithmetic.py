@@ -89,6 +89,15 @@ def test_a_nan_bound_means_no_bound(bound, name):
     assert (low, high) == widest[:2]
 
 
+@pytest.mark.parametrize("op", g.FUNCTIONS)
+@pytest.mark.parametrize("top", [0.0, 1.0])
+def test_the_sign_of_a_zero_bound_changes_no_enclosure(op, top):
+    low, high = np.zeros((1, 64)), np.full((1, 64), top)  # numpy treats -0.0 differently in long arrays.
+    plain, signed = arithmetic.enclose([g.call(op, x), g.call(op, g.extreme("min", x, g.const(2)))], [x], low, high, 1)
+    assert (signed.low <= signed.high).all()
+    assert all(np.allclose(a, b) for a, b in zip(plain, signed, strict=True))
+
+
 @BOTH
 @pytest.mark.parametrize("name", sorted(set(OPERATIONS) - {"tiny weight"}))
 def test_a_point_is_enclosed_to_twelve_digits(bound, name):

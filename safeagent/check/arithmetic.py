@@ -2,6 +2,7 @@
 
 On a box x = middle + radius * t, |t_k| <= 1, a Form promises low <= f <= high and
 |f - centre - slopes . t| <= error wherever f is defined. A Truth says where a predicate surely and possibly holds.
+Even where f is undefined, low <= high, so that a switch on it always takes some branch.
 """
 
 from collections.abc import Sequence
@@ -151,7 +152,8 @@ def _values(op: str, n: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _function(op: str, n: int, x: Form) -> tuple[Any, ...]:
     """f differs from its chord over [a, b] by -f''/2 (x - a)(b - x), and that product is at most (b - a)**2 / 4."""
     least, most = {"sqrt": (0, np.inf), "log": (0, np.inf), "asin": (-1, 1)}.get(op, (-np.inf, np.inf))
-    a, b = np.clip(x.low, least, most), np.clip(x.high, least, most)
+    # Adding zero turns -0.0, which min may give, into 0.0. Dividing by it would put a pole on the wrong side.
+    a, b = np.clip(x.low, least, most) + 0.0, np.clip(x.high, least, most) + 0.0
     if op == "exp":
         a, b = np.minimum(a, 705), np.maximum(b, -705)
     (a_low, a_high), (b_low, b_high) = _values(op, n, a), _values(op, n, b)
