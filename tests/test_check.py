@@ -13,7 +13,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import safeagent as sa
-from safeagent.certificate import Equilibrium, Proof, Tree
+from safeagent.certificate import Cells, Equilibrium, Proof, TaskProof, Tree
 from safeagent.certificate.file import _checksum, loads
 from safeagent.check import smt
 from safeagent.check.derivative import derivative
@@ -25,7 +25,7 @@ from safeagent.check.squares import in_ellipsoid
 from safeagent.model import calculus, exact
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
-from safeagent.prove import boxes
+from safeagent.prove import boxes, frontier
 from tests.conftest import CASES
 from tests.test_properties import PAIRS
 from tests.test_verify import VAN_DER_POL, claim
@@ -161,6 +161,18 @@ def test_no_evidence_proves_a_false_claim():
 def test_a_power_keeps_its_size_toward_infinity():
     formulation = claim("x**2 > 0.5", x=["-inf", -1])
     sa.check_certificate(sa.Certificate(formulation, (Proof("boxes", Tree.whole(*np.array([[-np.inf], [-1.0]]))),)))
+
+
+def test_a_switch_on_an_undefined_comparison_excuses_neither_branch():
+    formulation = sa.Formulation(
+        state={"x": [-1, 1], "n": {"range": [0, 1], "integer": True}},
+        step={"x": "x * (0.5 if 1 / min(n, 1) > 2 else 0.25)", "n": "n"},
+        task={},
+    )
+    by_n = Tree(np.array([-1.0, 0.0]), np.ones(2), np.array([1, -1, -1], np.int8), np.zeros(1))
+    forged = TaskProof("map", Cells(by_n, np.zeros(2), np.ones((2, 1), bool)))
+    with pytest.raises(sa.InvalidCertificate, match="does not do as stated"):
+        sa.check_certificate(sa.Certificate(formulation, tasks=(forged,)))
 
 
 def test_only_true_squares_may_be_dropped():
@@ -299,6 +311,12 @@ def test_a_level_that_is_judged_in_slices_gives_the_same_tree(monkeypatch):
     sliced = sa.verify(formulation, method="boxes").certificate
     assert len(whole.claims[0].tree) > 1000 and sliced.to_bytes() == whole.to_bytes()
     sa.check_certificate(sliced)
+
+
+def test_slices_that_still_wait_at_the_greatest_depth_are_not_forgotten(monkeypatch):
+    monkeypatch.setattr(boxes, "_WIDEST", 1)
+    monkeypatch.setattr(frontier, "MAX_DEPTH", 3)
+    assert not sa.verify(claim("x < 0.75", x=[0, 1]), method="boxes")
 
 
 def test_a_certificate_is_tied_to_its_formulation(verdict_of):

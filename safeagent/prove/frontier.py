@@ -26,7 +26,7 @@ class Frontier:
         self.scale = np.where(np.isfinite(widths) & (widths > 0), widths, 1.0)
         self.manner = (self.scale, self.whole, lean)  # The last arguments of `bisect`.
         self.depth = self.nodes = 0
-        self.jammed = False  # Some box had to be cut, and could not be.
+        self.jammed = False  # Some box had to be cut, and could not be. Those boxes stay, so this never looks done.
         self._levels: list[tuple[int, np.ndarray, np.ndarray]] = []  # The depth, axes and cuts of each split.
         self._waiting: list[tuple[int, np.ndarray, np.ndarray]] = []  # The depth and corners of boxes, the next last.
 
@@ -43,7 +43,7 @@ class Frontier:
     ) -> np.ndarray:
         """As `split`, given what `bisect` made of the boxes."""
         small = axes == -2 if needed is None else (axes == -2) & needed
-        if small.any() or self.depth >= MAX_DEPTH - 2:
+        if small.any() or (len(low) and self.depth >= MAX_DEPTH - 2):
             self.jammed, left = True, small if small.any() else axes != -1
             self.low, self.high = self.low[left], self.high[left]
             return axes < 0
