@@ -209,6 +209,8 @@ def test_a_start_angle_is_wrapped():
         ("15 * sin(theta)", "(" * 500 + "1" + ")" * 500, "nested"),
         ("15 * sin(theta)", "-" * 5000 + "1", "nested"),
         ("duration = 0.5", "duration = 1e7", "at most 100000 samples"),
+        ("period = 0.01", 'period = "1e-330"', "timing.period: it must be between 1e-20 and"),
+        ("duration = 0.5", "duration = 1e200", "timing.duration: it must be between 1e-20 and"),
         ("omega = [-1, 1]", "omega = [nan, 1]", "state.omega"),
         ("omega = [-1, 1]", "omega = 1", "state.omega"),
         ("omega = [-1, 1]", "omega = [-1, 1", "not valid TOML"),

@@ -19,6 +19,7 @@ MAX_STATES = 100
 MAX_ACTIONS = 64
 MAX_SAMPLES = 100_000
 MAX_DELAY = 16
+MAX_TIME = 10**20  # With its inverse: no power of a step that a proof takes can overflow or underflow.
 ANYTHING = ("state", "input", "uncertain", "noise")
 
 
@@ -137,6 +138,9 @@ def _noise(read: Reader, name: str, entry: document.Noise) -> Variable:
 def _timing(read: Reader, doc: document.Document) -> tuple[Literal["step", "sampled", "continuous"], Fraction, int]:
     period = read.optional_positive("timing.period", doc.timing.period)
     duration = read.optional_positive("timing.duration", doc.timing.duration)
+    for key, span in (("period", period), ("duration", duration)):
+        if span is not None and max(span, 1 / span) > MAX_TIME:
+            raise ModelError(f"timing.{key}: it must be between {1 / MAX_TIME:g} and {MAX_TIME:g}. Rescale time.")
     time: Literal["step", "sampled", "continuous"]
     if doc.step is not None:
         if period is not None:
