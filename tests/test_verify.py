@@ -91,6 +91,37 @@ def test_a_true_claim_is_proved_and_its_false_twin_refuted(true, false):
     assert sa.verify(false, 20).status == "refuted"
 
 
+def test_an_uncertain_value_may_have_a_range_of_one_point():
+    formulation = sa.Formulation(
+        state={"x": [-1, 1]},
+        uncertain={"w": [0, 0]},
+        flow={"x": "-x + w"},
+        timing={"period": 0.1},
+        task={"lyapunov": "x**2", "goal": "abs(x) <= 0.1"},
+    )
+    sa.check_certificate(sa.verify(formulation).certificate, formulation)
+
+
+def test_a_claim_with_no_variables_gets_a_verdict():
+    assert sa.verify(claim("tanh(1e9) <= 1")).status in ("proved", "unknown")  # True, by less than any precision.
+    assert sa.verify(claim("tanh(1) <= 1")) and sa.verify(claim("tanh(1) <= 0.7")).status == "refuted"
+
+
+@pytest.mark.parametrize("ends", [[-2, 2], ["-inf", "inf"]])
+def test_a_sum_may_saturate_on_an_ellipsoid_whatever_the_ranges(ends):
+    size = " + ".join(f"{x}**2" for x in "abcdefg")
+    show = f"a * clip(a + b, -0.5, 0.5) <= 0.2 + {size}"
+    formulation = claim(show, [f"{size} <= 1"], **dict.fromkeys("abcdefg", ends))
+    sa.check_certificate(sa.verify(formulation, 20).certificate)
+
+
+def test_no_proof_cuts_an_axis_that_its_tree_cannot_name():
+    idle = {f"w{k}": [0, 1e-9] for k in range(128)}
+    show = f"sin(3 * z) * cos(z) + {' + '.join(idle)} <= 0.9"
+    formulation = sa.Formulation(state={"x": [0, 1]}, uncertain=idle | {"z": [0, 3]}, claims=[{"show": show}])
+    assert sa.verify(formulation, method="boxes", memory=1e5).status == "unknown"
+
+
 def test_boxes_z3_and_high_precision_never_disagree():
     tally = Counter(map(differential.compare, range(250)))
     assert tally["proved", "proved"] > 40 and tally["refuted", "refuted"] > 20

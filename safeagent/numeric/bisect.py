@@ -7,6 +7,7 @@ import numpy as np
 from safeagent.numeric.jit import inline, kernel
 
 _FINEST = 2.0**-48  # Relative to its position, a narrower box is all rounding error.
+_MOST_AXES = 128  # A tree names an axis in one signed byte, so later ones are never cut.
 
 
 @inline
@@ -53,7 +54,7 @@ def bisect(
         if not chosen[box]:
             continue
         best, widest, most, width_of_best, greatest = -2, -2, -1.0, 0.0, -1.0
-        for k in range(size):
+        for k in range(min(size, _MOST_AXES)):
             a, b = low[box, k], high[box, k]
             near = max(a, -b, 0.0)
             if b - a > (0.0 if whole[k] else max(_FINEST * near, 1e-140)) and near < (2.0**48 if whole[k] else 1e30):

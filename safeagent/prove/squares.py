@@ -157,8 +157,6 @@ def ellipsoid_of(ob: Obligation) -> tuple[int, Obligation] | None:
 def _switching_axes(ob: Obligation, symbols: list[Expr]) -> np.ndarray | None:
     """Axes in which each sum of `symbols` that saturates is one variable. None if there is no such sum."""
     inputs, widths = [v.symbol for v in ob.variables], np.array([v.box[1] - v.box[0] for v in ob.variables])
-    if not np.isfinite(widths).all() or any(v.integer for v in ob.variables):
-        return None
     nodes = g.order([last_option(ob)])
     curved = {node.args[0] for node in nodes if node.op in g.FUNCTIONS}  # These keep their own axes.
     axes, free = np.eye(len(inputs)), np.array([x in symbols and x not in curved for x in inputs])
@@ -176,7 +174,9 @@ def completions(ob: Obligation) -> Iterator[tuple[Proof, Obligation]]:
     """Ways to complete the squares, the most promising first, each with what its `inner` proof has to show."""
     if len(g.order([ob.show])) > _MOST_NODES or (found := ellipsoid_of(ob)) is None:
         return
-    if (axes := _switching_axes(found[1], g.variables(ob.constraints[found[0]]))) is not None:
+    # The axes are changed before the ellipsoid cuts the ranges, so those must be finite as they stand.
+    can_turn = all(np.isfinite(v.box[1] - v.box[0]) and not v.integer for v in ob.variables)
+    if (axes := _switching_axes(found[1], g.variables(ob.constraints[found[0]])) if can_turn else None) is not None:
         found = found[0], in_ellipsoid(with_axes(ob, axes), found[0])
     index, ob = found
     if not g.is_atom(last_option(ob)):
