@@ -10,6 +10,7 @@ from scipy.integrate import solve_ivp
 import safeagent as sa
 from safeagent.check.flow import Run
 from safeagent.model.program import program
+from safeagent.model.shear import sheared
 from safeagent.numeric.flow import Flow
 from tests.conftest import CASES
 
@@ -121,6 +122,43 @@ def test_a_switching_law_is_enclosed_with_its_change_in_energy(push, theta, omeg
     assert (
         change[0] - 1e-12 <= np.cos(start[0]) - np.cos(end[0]) + (start[1] ** 2 - end[1] ** 2) / 2 <= change[1] + 1e-12
     )
+
+
+SWITCHED = sa.Formulation(
+    state={"a": {"range": ["-pi", "pi"], "periodic": True}, "w": [-9, 9]},
+    input={"u": [-3, 3]},
+    flow={"a": "w", "w": "sin(a) + u"},
+    reset={"w": "0.99 * w"},
+    timing={"period": 0.05, "duration": 0.05},
+    task={"lyapunov": "w**2 - cos(a)", "level": 100},
+    actions={"slide": {"u": "-3 if 2 * w + a + sin(a) - 1 > 0 else 3"}},
+)
+
+
+@BOTH
+@settings(max_examples=20)
+@given(angle=st.floats(-3.1, 3.1) | st.just(3.13), gap=st.floats(-0.3, 0.3) | st.just(4.0), share=st.floats(0, 1))
+def test_the_shear_follows_the_same_paths_through_switches_resets_and_seams(push, angle, gap, share):
+    def rest(a):
+        return (a + np.sin(a)) / 2
+
+    corner = np.array([angle, gap - rest(angle) + 0.5])
+    plan = sheared(SWITCHED.core, plan_of(SWITCHED)._replace(samples=8))
+    admissible, low, high, change = push(plan, corner, corner + 0.002, 2)
+    start = end = corner + 0.002 * share
+    for _ in range(8):
+        a, w = held(lambda a, w: -3 if w + rest(a) > 0.5 else 3, lambda a, u: np.sin(a) + u, end, 0.05, 1)
+        end = np.array([(a + np.pi) % (2 * np.pi) - np.pi, 0.99 * w])
+    seen = np.array([end[0], end[1] + rest(end[0])])
+    assert admissible and (low - 1e-12 <= seen).all() and (seen <= high + 1e-12).all()
+    assert change[0] - 1e-12 <= np.diff([w**2 - np.cos(a) for a, w in (start, end)])[0] <= change[1] + 1e-12
+    assert abs(angle) > 2.5 or high[1] - low[1] < 0.7
+
+
+@pytest.mark.parametrize("gap", ["w + 1 / a", "w + floor(a)", "w + sqrt(abs(a))", "w + a * w", "w - pi"])
+def test_no_shear_rests_on_a_pole_a_jump_or_the_state_that_it_replaces(gap):
+    formulation = SWITCHED.replace(actions={"slide": {"u": f"-3 if {gap} > 0 else 3"}})
+    assert not sheared(formulation.core, plan_of(formulation)).entry
 
 
 @BOTH

@@ -70,6 +70,30 @@ LOOPS = {
         ),
         (0.01, 0.2),
     ),
+    "a measured angle whose seam is above the level": (
+        lambda error: sa.Formulation(
+            state={"heading": {"range": ["-pi", "pi"], "periodic": True}},
+            input={"turn": [-1.1, 1.1]},
+            sensor={"heading": error},
+            flow={"heading": "turn * cos(heading)"},
+            timing={"period": 0.1, "duration": 0.3},
+            task={"lyapunov": "heading**2", "goal": "abs(heading) <= 0.1", "start": {"heading": [-0.8, 0.8]}},
+            actions={"steer": {"turn": "-1 if heading > 0 else 1"}},
+        ),
+        (0.01, 0.2),
+    ),
+    "a sliding mode in a wind": (
+        lambda most: sa.Formulation(
+            state={"x": [-1.5, 1.5], "v": [-2, 2]},
+            input={"u": [-3, 3]},
+            uncertain={"wind": [-most, most]},
+            flow={"x": "v", "v": "u + wind"},
+            timing={"period": 0.01, "duration": 2},
+            task={"lyapunov": "x**2 + 2 * (v + x)**2", "goal": "x**2 + v**2 <= 0.04", "start": {"x": 0.5, "v": 0.1}},
+            actions={"slide": {"u": "-3 if v + x > 0 else 3"}},
+        ),
+        (0.3, 3.2),
+    ),
     "six states, with a limit that is met": (
         lambda most: QUADROTOR.replace(
             actions={"gentle": {"thrust": HOVER[0], "torque": f"clip(lean, -{most}, {most})"}, "brisk": None}

@@ -25,7 +25,8 @@ from safeagent.model.calculus import difference
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.graph import ZERO, Expr
 from safeagent.model.program import can_integrate, near_seams, program
-from safeagent.model.switches import lifted
+from safeagent.model.shear import sheared
+from safeagent.model.switches import lifted, sharp
 
 MAX_PARTS = 4096
 
@@ -48,7 +49,8 @@ def frame(core: Core, task: Task, level: Fraction | None, axes: np.ndarray | Non
     slack = np.array([-exact.float_below(-state.sensor) for state in core.states])
     need, L = near_seams(core, [o.in_need(core, task, level), task.lyapunov or ZERO])
     if axes is None:
-        return Frame(core.states, slack, need, {}, L)
+        (need,) = g.substitute([need], {a: g.atom(a.op, sharp(a.args[0])) for a in g.atoms(need)})
+        return Frame(core.states, slack, need, {}, sharp(L))
     require(not any(s.periodic or s.saturate for s in core.states), "these states allow no change of axes")
     variables, back = rotated(core.states, axes)
     size = np.abs([state.box for state in core.states]).max(1) + slack
@@ -183,10 +185,11 @@ def _by_map(batch: _Batch, view: Frame, actions: list[int]) -> Iterator[tuple[in
 def _by_flow(batch: _Batch, a: int, L: Any) -> Found:
     core, task, proof, disturbances, low, high = batch
     plan = program(core, task, core.actions[a], disturbances, derivative)
+    moved = sheared(core, plan, derivative) if proof.shear else plan
     c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
     unset, parts = np.zeros((len(plan.law.targets), 2)), flow_pieces(disturbances, proof.parts)
     boxes = [joined(low, high, np.vstack([unset, rest])) for rest in parts]
-    run = Run(plan, proof.substeps, np.vstack([box[0] for box in boxes]), np.vstack([box[1] for box in boxes]))
+    run = Run(moved, proof.substeps, np.vstack([box[0] for box in boxes]), np.vstack([box[1] for box in boxes]))
     columns = run.broken, run.by_cell(*run.change)[1], run.by_cell(*run.after)[1], -run.deepest
     broken, change, after, most = (column.reshape(len(parts), -1).max(0) for column in columns)
     change = np.fmin(change, up(after - L.low))

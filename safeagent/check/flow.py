@@ -61,8 +61,10 @@ class Run:
         self.fault = ""
         self.inputs = [v.symbol for v in (*program.coordinates, *program.loose)]
         self.lasting, self.deepest = len(program.coordinates), np.full(len(low), np.inf)
-        self.small = ((high - low)[:, : program.states] <= program.fine).all(1)
         low, high = (np.vstack([ends.T, np.zeros(len(ends))]) for ends in (low, high))
+        for k, x in enumerate(self._enclose(program.entry, low.copy(), high.copy())[0] if program.entry else ()):
+            low[k], high[k] = x.low, x.high
+        self.small = np.less_equal((high - low)[: program.states].T, program.fine).all(1)
         epochs, self.epoch = program.epochs
         # A loose disturbance has no generator, since it may change at any moment.
         zonotope = _boxed(low, high, GENERATORS + self.lasting + (AGES + epochs) * program.states, self.lasting)

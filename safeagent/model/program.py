@@ -9,7 +9,7 @@ from safeagent.model import graph as g
 from safeagent.model.branches import Branch, branches, uses
 from safeagent.model.core import Action, Core, Task, Variable, seen
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
-from safeagent.model.switches import by_turns, lifted
+from safeagent.model.switches import by_turns, sharp
 
 _FINE = 4e-5
 _MOST_EPOCHS = 8
@@ -53,6 +53,7 @@ class Program(NamedTuple):
     samples: int
     fine: tuple[float, ...]  # The pieces of a box no wider than this are never merged.
     interrupts: Expr  # Where a path may end, or meet a limit, between samples.
+    entry: tuple[Expr, ...] = ()  # If `shear` has changed the coordinates: each of the first, from the model's states.
 
     @property
     def epochs(self) -> tuple[int, int]:
@@ -95,11 +96,6 @@ def _reads_seam(core: Core, expression: Expr) -> bool:
 def can_integrate(core: Core) -> bool:
     """Under continuous feedback a reset falls on the simulator's steps, which are no part of the model."""
     return core.time != "continuous" or core.reset == core.symbols
-
-
-def _sharp(function: Expr) -> Expr:
-    """A function of a wrapped angle is often continuous, as abs(wrap(a)) is. Its enclosure should be too."""
-    return function if (turns := by_turns([function])) == [function] else lifted(turns, 7)[0]
 
 
 def _stage(old: Sequence[Variable], new: list[Expr], first: int, require: Expr, gain: Expr = ZERO) -> Stage:
@@ -179,7 +175,7 @@ def program(
         coordinates=(*core.states, *held, *(w for w in disturbances if w.constant)),
         loose=tuple(w for w in disturbances if not w.constant),
         states=len(x),
-        law=_stage(held, by_turns(law), len(x), _sharp(lawful)),
+        law=_stage(held, by_turns(law), len(x), sharp(lawful)),
         field=tuple(field),
         along=along,
         stays=stays,
@@ -188,8 +184,8 @@ def program(
         after=safe if jumps or reads_queue else TRUE,
         goal=task.goal or FALSE,
         in_range=in_range,
-        remainder=_sharp(remainder),
-        lyapunov=_sharp(L),
+        remainder=sharp(remainder),
+        lyapunov=sharp(L),
         period=core.period,
         samples=core.samples,
         fine=tuple(_FINE * (s.box[1] - s.box[0] if s.low and s.high else 1) for s in core.states),

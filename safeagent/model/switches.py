@@ -30,3 +30,8 @@ def by_turns(roots: list[Expr]) -> list[Expr]:
         return g.ite(g.lt(args[0], -1), rebuilt, g.ite(g.lt(args[0], 2), usual, rebuilt))
 
     return g.fold(roots, visit) if 0 < len(wraps) <= 2 else roots
+
+
+def sharp(function: Expr) -> Expr:
+    """A function of a wrapped angle is often continuous, as abs(wrap(a)) is. Its enclosure should be too."""
+    return function if (turns := by_turns([function])) == [function] else lifted(turns, 7)[0]

@@ -9,6 +9,7 @@ from safeagent.model import graph as g
 from safeagent.model.program import Program, Stage
 from safeagent.numeric import push as k
 from safeagent.numeric import zonotope as z
+from safeagent.numeric.enclose import enclose
 from safeagent.numeric.lanes import LANES
 from safeagent.numeric.tape import Tape, cost, record
 
@@ -25,7 +26,7 @@ class Outcome(NamedTuple):
     change_high: np.ndarray
     after_low: np.ndarray
     after_high: np.ndarray
-    end_low: np.ndarray  # (boxes, states)
+    end_low: np.ndarray  # (boxes, states), in the program's own coordinates.
     end_high: np.ndarray
     deepest: np.ndarray  # The least change in L at any sample.
     work: int
@@ -44,7 +45,7 @@ class Flow:
         outside = [part for part in g.conjuncts(g.negate(program.goal)) if g.is_atom(part)]
         tests = [program.after, program.goal, program.in_range, program.remainder, program.lyapunov, *outside]
         self._field = self._record([*program.field, program.along, program.stays, program.allowed])
-        self._tests = self._record(tests)
+        self._tests, self._entry = self._record(tests), self._record(list(program.entry))
         self._law, self._jump = self._stage(program.law), self._stage(program.jump)
         others = cost(self._law.tape) + cost(self._jump.tape) + cost(self._tests)
         self.cost = program.samples * (others + substeps * (2 * cost(self._field) + self._shape.rows))  # For a box.
@@ -86,6 +87,9 @@ class Flow:
         if low.shape != high.shape or low.shape[1] != len(self._inputs):
             raise ValueError(f"each box needs {program.states} coordinates")
         ends = np.full((len(low), k.MAX_PIECES * pieces, program.states, 2), np.nan)
+        if program.entry:
+            start = enclose(self._entry, low, high)
+            low[:, : program.states], high[:, : program.states] = start.low.T, start.high.T
         found = k.push_boxes(*self.fixed, low, high, ends)
         work, found = int(found[k.STEPS, ::LANES].sum()) * LANES * self.cost // program.samples, found[:, : len(low)]
         flags = found[k.FAILED] == 0, found[k.DOOMED] > 0, found[k.CUT] == 0, found[k.TOUCHED] > 0

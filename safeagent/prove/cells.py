@@ -28,7 +28,7 @@ _MOST_OPTIONAL = 2**16
 
 @dataclass(eq=False)
 class Blurred(Exception):
-    """Single states are neither proved nor refuted, so smaller cells cannot help. `setting` may, if there is one."""
+    """Smaller cells will not help, as when single states are neither proved nor refuted. `setting` may, if given."""
 
     setting: Setting | None
 
@@ -57,7 +57,7 @@ class CellSearch:
         self.spent, self._optional, self._strikes, self._relaxed = 0.0, 0.0, 0, _PATIENT
         self._leaves: list[tuple[np.ndarray, ...]] = []
         self._wanted = np.ones((1, len(setting.core.actions)), bool)
-        self._open, self._cost = np.ones(1, bool), 0.0
+        self._open, self._cost, self._crowd = np.ones(1, bool), 0.0, _PROBES
         self.seen = self._zoomed = np.inf  # The least drop seen from a single state.
 
     def undecided(self) -> Boxes:
@@ -145,6 +145,10 @@ class CellSearch:
         worst = chosen[np.argsort(rows.value[chosen] if self.shrink else promise, kind="stable")[:16]]
         picked = np.concatenate([worst, chosen[:: max(1, len(chosen) // (_PROBES - 16)) | 1]])[:_PROBES]
         points = frontier.middles(frontier.low[picked], frontier.high[picked])
+        if len(chosen) > self._crowd and not self.shrink:  # The hard cells tell best which coordinates suit.
+            self._crowd, width = 8 * len(chosen), np.nan_to_num((frontier.high - frontier.low)[picked], posinf=0)
+            if (other := survey.with_best_coordinates(setting, points, width / 8)) is not setting:
+                raise Blurred(other)
         if frontier.depth % 4 == 0:
             points = np.vstack([points, simplest_points(frontier.low[picked], frontier.high[picked])])
         found, drop = self._measure(points)

@@ -14,6 +14,7 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.program import near_seams, program
+from safeagent.model.shear import sheared
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
@@ -34,6 +35,7 @@ class Setting:
     substeps: int = 1
     parts: tuple[int, ...] = ()
     ruled: tuple[int, ...] = ()
+    shear: bool = False
 
     @property
     def one_step(self) -> bool:
@@ -99,6 +101,7 @@ class Judge:
             self.cost += cost(self._step) * len(self._pieces)
         else:
             plans = [program(core, task, core.actions[a], setting.disturbances) for a in self.actions]
+            plans = [sheared(core, plan) for plan in plans] if setting.shear else plans
             self._flows = {a: Flow(plan, setting.substeps) for a, plan in zip(self.actions, plans, strict=True)}
             level = o.level_of(task, setting.level)
             self._level = np.inf if level is None else exact.bounds(level)[0]

@@ -148,7 +148,7 @@ class _TaskLevel(_Level):
         if setting.one_step:
             setting = replace(setting, axes=rewrite.own_axes([self.function], setting.core.states))
         points = sampling.sample(setting.core.states, o.in_need(setting.core, setting.task, level), 256)
-        setting = survey.with_fine_steps(setting, points)
+        setting = survey.with_best_coordinates(survey.with_fine_steps(setting, points), points)
         rows = Judge(replace(setting, axes=None))(points, points)
         failing = survey.needed_drop(setting, rows) < float(setting.task.min_drop)
         level = min(level, Fraction(float(np.min(rows.value[failing], initial=float(level)))))

@@ -10,6 +10,8 @@ import numpy as np
 from safeagent.check import obligations as o
 from safeagent.check.refutation import defeats, needs_action
 from safeagent.model import graph as g
+from safeagent.model.program import program
+from safeagent.model.shear import sheared
 from safeagent.numeric.enclose import enclose, record
 from safeagent.prove import sampling
 from safeagent.prove.extremes import decimal_above
@@ -96,6 +98,18 @@ def with_fine_steps(setting: Setting, points: np.ndarray) -> Setting:
             break
         setting, previous = replace(setting, substeps=setting.substeps * 2), blurred
     return setting
+
+
+def with_best_coordinates(setting: Setting, points: np.ndarray, width: Any = None) -> Setting:
+    """The setting with the shear, if more boxes of this width around these states gain by it than lose."""
+    core = setting.core
+    plans = (program(core, setting.task, action, setting.disturbances) for action in core.actions)
+    if setting.one_step or setting.shear or not len(points) or not any(sheared(core, plan).entry for plan in plans):
+        return setting
+    width = np.ptp(points, axis=0) / 512 if width is None else width
+    radius, options = width / 2 * [not state.integer for state in core.states], (setting, replace(setting, shear=True))
+    plain, turned = (drops(option, Judge(option)(points - radius, points + radius)).clip(0) for option in options)
+    return options[int((turned > 1.25 * plain).sum() > 2 * (plain > 1.25 * turned).sum())]
 
 
 def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: int) -> None:

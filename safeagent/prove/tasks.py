@@ -17,7 +17,7 @@ from safeagent.model.errors import ModelError
 from safeagent.model.program import can_integrate
 from safeagent.prove import rewrite, sampling, survey
 from safeagent.prove.cells import Blurred, CellSearch
-from safeagent.prove.effort import MILLISECOND, Effort
+from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.extremes import decimal_above, upper_bound
 from safeagent.prove.judges import Judge, Rows, Setting
 from safeagent.prove.outcomes import BLURRED, TIGHT, TOO_NOISY, Refutation, Undecided
@@ -178,6 +178,7 @@ class TaskProver:
         """The setting for the cells, and the rows of the sampled states. Raises if the task fails at one of those."""
         core, task, sampled = self.core, self.task, len(points.points)
         setting = survey.with_fine_steps(replace(setting, delta=task.min_drop if task.goal else None), points.points)
+        setting = survey.with_best_coordinates(setting, points.points)
         suspects = [[completed(core.states, point)[x] for x in core.symbols] for point in rules.suspects]
         tried = np.vstack([points.points, np.array(suspects, float).reshape(-1, len(core.states))])
         rows = (judge := Judge(setting))(tried, tried)
@@ -218,7 +219,12 @@ class TaskProver:
             except Undecided as error:
                 trouble = error
             turn = self.effort.method != "flow" and (trouble or work < patience)
-            if turn and rules.attempt(promising, (20_000 if trouble else 1000) * MILLISECOND):
+            try:
+                ruled = turn and rules.attempt(promising, (20_000 if trouble else 1000) * MILLISECOND)
+            except (Stopped, KeyboardInterrupt):
+                self.effort.stuck.append(search)  # The open cells say better than a lemma where the trouble is.
+                raise
+            if ruled:
                 return self._with_rules(rules, points, True)
             if trouble:
                 raise trouble
@@ -255,7 +261,7 @@ class TaskProver:
     def _proof(self, setting: Setting, cells: Cells, lemmas: dict[str, Proof]) -> TaskProof:
         return TaskProof(
             "map" if setting.one_step else "flow", cells, self.level, setting.delta, lemmas=lemmas, ruled=setting.ruled,
-            shards=setting.shards, substeps=setting.substeps, parts=setting.parts,
+            shards=setting.shards, substeps=setting.substeps, parts=setting.parts, shear=setting.shear,
         )  # fmt: skip
 
     def _estimate(self, points: survey.Survey, setting: Setting, works: np.ndarray) -> None:
