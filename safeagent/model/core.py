@@ -53,6 +53,20 @@ class Variable:
             return (low if math.isinf(low) else math.ceil(low)) + 0.0, (high if math.isinf(high) else high // 1)
         return low, high
 
+    @cached_property
+    def error(self) -> Variable:
+        """The disturbance that a measurement adds."""
+        return Variable(f"{self.name} error", g.const(-self.sensor), g.const(self.sensor))
+
+    @cached_property
+    def measured(self) -> Expr:
+        """What the sensor says. An angle comes wrapped, also from a state as far past the seam as the error reaches."""
+        m = self.symbol + self.error.symbol
+        if not self.periodic or self.low is None or self.high is None:
+            return m
+        period = self.high - self.low
+        return g.ite(g.le(self.high, m), m - period, g.ite(g.lt(m, self.low), m + period, m))
+
     def contains(self, value: Expr | None = None) -> Expr:
         """The predicate that `value`, by default the variable itself, lies in the range."""
         value = self.symbol if value is None else value
@@ -204,8 +218,8 @@ def apparent(states: Sequence[Variable]) -> dict[Expr, Expr]:
     return replacement
 
 
-def seen(states: Sequence[Variable], expressions: Sequence[Expr]) -> list[Expr]:
-    replacement = apparent(states)
+def seen(states: Sequence[Variable], expressions: Sequence[Expr], unchanged: Sequence[Expr] = ()) -> list[Expr]:
+    replacement = apparent(states) | {node: node for node in unchanged}
     circles = {s.symbol for s in states if s.periodic and s.high is not None and s.high - (s.low or 0) is 2 * g.PI}
     for node in g.order(expressions) if circles else ():
         if node.op in ("sin", "cos"):  # These do not notice whole turns.

@@ -44,7 +44,7 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
         for name, w in doc.uncertain.items()
     )
     noises = tuple(_noise(read, name, entry) for name, entry in doc.noise.items())
-    errors = {s: Variable(f"{s.name} error", g.const(-s.sensor), g.const(s.sensor)) for s in own if s.sensor}
+    sensed = [state for state in own if state.sensor]
     _require_states("sensor", doc.sensor, own)
     time, period, samples = _timing(read, doc)
     if delay and time == "continuous":
@@ -67,7 +67,7 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
     reset += [v.symbol for v in (*inputs, *queue)][: len(queue)]
 
     core = Core(
-        name=doc.name, time=time, states=states, inputs=inputs, disturbances=(*uncertain, *errors.values()),
+        name=doc.name, time=time, states=states, inputs=inputs, disturbances=(*uncertain, *(s.error for s in sensed)),
         noises=noises, dynamics=tuple(dynamics), defined=defined, reset=tuple(reset),
         reset_defined=g.substitute([g.all_of(*(t.defined for t in jumps if t is not None))], applied)[0],
         actions=(), period=period, samples=samples, property=None, tasks=(), candidates={}, claims=(),
@@ -81,7 +81,7 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
     if doc.task is not None:
         core = lower_task(read, core, doc.task)
     actions = _actions(read, doc, core, derivative)
-    core = replace(core, actions=tuple(_through(action, errors) for action in actions))
+    core = replace(core, actions=tuple(_through(action, sensed) for action in actions))
     _require_whole(core)
     claims = tuple(_claim(read, core, number, claim) for number, claim in enumerate(doc.claims, 1))
     heuristic = doc.search.heuristic
@@ -116,8 +116,8 @@ def _state(read: Reader, doc: document.Document, name: str) -> Variable:
             raise ModelError(f"stops names the velocity, and got {entry.stops}. {suggest(entry.stops, doc.state)}")
         if sensor < 0 or (sensor and entry.integer):
             raise ModelError("a sensor error cannot be negative, or be given for an integer state.")
-        if entry.periodic and state.low and state.high and not exact.holds(g.lt(state.low + sensor, state.high)):
-            raise ModelError("its sensor error is a whole period or more, so a measurement says nothing.")
+        if entry.periodic and state.low and state.high and not exact.holds(g.lt(state.low + 2 * sensor, state.high)):
+            raise ModelError("its sensor error is half a period or more, so a measurement says nothing.")
         if entry.integer and entry.saturate and not all(b is None or b.integer for b in (state.low, state.high)):
             raise ModelError("an integer state that saturates needs whole limits.")
     stops = None if entry.stops is None else identifier(entry.stops)
@@ -240,14 +240,11 @@ def _descending(
     return replace(action, law=law, defined=g.all_of(action.defined, fallback.defined, defined))
 
 
-def _through(action: Action, errors: dict[Variable, Variable]) -> Action:
+def _through(action: Action, sensed: list[Variable]) -> Action:
     """The action as it runs on measurements. A measured angle that has passed the seam is wrapped."""
-    measured = {state.symbol: state.symbol + error.symbol for state, error in errors.items()}
-    angles = [state for state in errors if state.periodic]
-    for state, wrapped in zip(angles, apparent(angles).values(), strict=True):
-        assert state.low is not None and state.high is not None
-        m, period = measured[state.symbol], state.high - state.low
-        measured[wrapped] = g.ite(g.le(state.high, m), m - period, g.ite(g.lt(m, state.low), m + period, m))
+    measured = {state.symbol: state.symbol + state.error.symbol for state in sensed}
+    angles = [state for state in sensed if state.periodic]
+    measured |= {wrapped: state.measured for state, wrapped in zip(angles, apparent(angles).values(), strict=True)}
     *law, when, defined = g.substitute(seen(angles, [*action.law, action.when, action.defined]), measured)
     return Action(action.name, tuple(law), when, defined)
 

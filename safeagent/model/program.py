@@ -86,7 +86,8 @@ def within_limits(core: Core, action: Action) -> Expr:
 
 def near_seams(core: Core, expressions: list[Expr]) -> list[Expr]:
     """`expressions` on a cell, whose margin for sensor error may reach across the seam of an angle."""
-    return seen([state for state in core.states if state.periodic and state.sensor], expressions)
+    angles = [state for state in core.states if state.periodic and state.sensor]
+    return seen(angles, expressions, [angle.measured for angle in angles])
 
 
 def _reads_seam(core: Core, expression: Expr) -> bool:
