@@ -214,7 +214,6 @@ def rounded_walk(edge, sensor=0):
     return ShieldWrapper(env, Shield(sa.verify(formulation).certificate))
 
 
-@pytest.mark.filterwarnings("error:The observations are float32")
 @pytest.mark.parametrize("sensor", [0, 1e-12])
 def test_a_state_that_float32_rounds_across_the_edge_of_a_cell_gets_no_unsafe_action(sensor):
     env = rounded_walk(0.5, sensor)
@@ -222,9 +221,50 @@ def test_a_state_that_float32_rounds_across_the_edge_of_a_cell_gets_no_unsafe_ac
     assert env.action_masks().tolist() == [True, False]
 
 
-def test_a_task_that_holds_only_without_the_rounding_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"\[sensor\]"):
+def test_a_task_that_holds_only_without_the_rounding_is_refused():
+    with pytest.raises(sa.ModelError, match=r"rounds x to float32.*\[sensor\]"):
         rounded_walk(1)
+
+
+@pytest.mark.parametrize("learning", [False, True])
+def test_the_rounding_is_covered_in_a_dict_behind_a_reader_and_on_an_endless_range(learning):
+    formulation = sa.Formulation(
+        state={"x": ["-inf", "inf"]},
+        input={"u": [-1, 1]},
+        step={"x": "x + u"},
+        task={"lyapunov": "abs(x)", "level": 1, "goal": "abs(x) <= 0.3", "start": {"x": [-1, 1]}},
+        actions={"left": {"u": -0.5}, "right": {"u": 0.5}},
+        learning={"ll": {"ranges": {"x": [-1, 1]}}},
+    )
+    space = gymnasium.spaces.Dict(x=gymnasium.spaces.Box(-np.inf, np.inf, (1,), np.float32))
+    env = gymnasium.wrappers.TransformObservation(FormulationEnv(formulation), lambda x: {"x": np.float32(x)}, space)
+    shield = Shield(sa.verify(formulation).certificate, free_steps=1, candidates=["x**2"] if learning else None)
+    env = ShieldWrapper(env, shield, lambda observation: observation["x"])
+    env.reset(options={"state": [0.5 + 1e-9]})
+    assert env.action_masks().tolist() == [True, False]
+    assert 2.0**-24 <= env.shield.certificate.formulation.core.states[0].sensor < 1e-6
+
+
+def driven(law, **tables):
+    tables |= {"state": {"x": [-1, 1]}, "input": {"u": [-1, 1]}, "step": {"x": "x + u"}}
+    formulation = sa.Formulation(actions={"hold": {"u": law}}, task={}, **tables)
+    space = gymnasium.spaces.Box(-1, 1, (1,), np.float32)
+    env = gymnasium.wrappers.TransformAction(FormulationEnv(formulation, continuous=True), np.float64, space)
+    return ShieldWrapper(env, shield := Shield(sa.verify(formulation).certificate), menu=True), shield
+
+
+def test_a_law_that_float32_rounds_is_proved_again_with_that_as_actuator_error():
+    env, _ = driven("-x / 3")
+    (error,) = env.shield.formulation.core.disturbances
+    assert error.name == "u error" and 2.0**-24 <= error.box[1] < 1e-6
+    with pytest.raises(sa.ModelError, match=r"rounds u to float32.*\[actuator\]"):
+        driven("(1 - x) / 3")  # It nears the wall for ever, and rounded it could pass it.
+
+
+@pytest.mark.parametrize(("law", "errors"), [("-0.5 if x > 0 else 0.25", {}), ("-x / 3", {"u": 1e-6})])
+def test_a_law_whose_rounding_is_nil_or_declared_keeps_its_shield(law, errors):
+    env, shield = driven(law, actuator=errors)
+    assert env.shield is shield
 
 
 def test_a_wrapped_environment_resumes_from_a_pickle():

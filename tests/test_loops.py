@@ -33,6 +33,16 @@ LOOPS = {
         (0.1, 3),
     ),
     "a stiff loop with a sensor": (lambda most: stiff(sensor={"theta": 0.001, "omega": most}), (0.001, 0.1)),
+    "a stiff loop with an actuator that misses": (lambda most: stiff(actuator={"u": most}), (0.03, 1)),
+    "an energy pump with a measured angle, in a wind that may move its stall out of the band": (
+        lambda most: sa.load(CASES / "pendulum-mea.toml").replace(
+            sensor={"theta": 1e-7},
+            uncertain={"wind": [-most, most]},
+            flow={"omega": "sin(theta) + u + wind"},
+            actions={"full": None},
+        ),
+        (0, 0.03),
+    ),
     "a stiff loop with unknown gravity": (
         lambda most: stiff("g * sin(theta) + 3 * u", uncertain={"g": {"range": [13, most], "constant": True}}),
         (17, 31),

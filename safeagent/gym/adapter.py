@@ -34,6 +34,12 @@ def as_it_is(observation: Any) -> Any:
     return observation
 
 
+def _has_singles(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return any(map(_has_singles, space.values() if isinstance(space, spaces.Dict) else space))
+    return space.dtype is None or space.dtype == np.float32  # With no type, the shorter is the safe guess.
+
+
 class Adapter:
     """Checks that the two fit. The arguments are those of `ShieldWrapper`."""
 
@@ -41,6 +47,7 @@ class Adapter:
     samples: int
     command: Reader | None
     single: bool  # The observations are float32.
+    rounds_inputs: bool  # The actions are.
     takes_inputs: bool  # The environment takes the inputs. Otherwise it takes an action, and runs its law itself.
     continuous: bool  # The agent proposes inputs.
     first: int  # The environment's number for the first action.
@@ -69,7 +76,7 @@ class Adapter:
         if not isinstance(samples, Integral) or samples < 1 or core.samples % samples:
             raise ModelError(f"samples={samples!r}: a step must be a whole part of an action's {core.samples} samples.")
         self.state, self.samples, self.command = state or as_it_is, samples, command
-        self.single = observations.dtype in (np.float32, None)  # A Dict has no type; the shorter is the safe guess.
+        self.single, self.rounds_inputs = _has_singles(observations), _has_singles(actions)
         self.takes_inputs = command is not None or not isinstance(actions, spaces.Discrete)
         self.continuous = isinstance(actions, spaces.Box) and command is None and not menu
         self.first = int(actions.start) if isinstance(actions, spaces.Discrete) and command is None else 0

@@ -48,7 +48,7 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         self._limit = int(-(-core.horizon // core.period)) if core.horizon else _HORIZON * core.samples
         self._sensor = np.array([float(x.sensor) for x in core.states])
         names = [w.name for w in self._simulator.uncertain]
-        self._errors = [(k, names.index(f"{x.name} error")) for k, x in enumerate(core.states) if x.sensor]
+        self._errors = [(k, names.index(x.error.name)) for k, x in enumerate(core.states) if x.sensor]
         self._ends = core.property == "reaches"
         self._in_goal = Compiled([(core.tasks[0].goal if core.tasks else None) or FALSE], core.symbols)
         # The state that ends an episode may be beyond any range that can be left.

@@ -1,79 +1,121 @@
-"""Observations in float32 are rounded states. The proof behind a wrapper has to cover that."""
+"""In float32 an observation is a rounded state, and an action a rounded law. The proof has to cover both."""
 
-import warnings
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 import safeagent
 from safeagent.certificate import Certificate
+from safeagent.check.obligations import in_need
+from safeagent.gym.adapter import Adapter, as_it_is
 from safeagent.model import graph as g
-from safeagent.model.core import Core
+from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
-from safeagent.shield import Shield
+from safeagent.model.program import bounded_noise
 
-_TIMEOUT = 60
+_TIMEOUT = 120
+Errors = tuple[tuple[Variable, float], ...]  # How far each state or input may be rounded.
 
 
-def covering(shield: Any, observations: spaces.Space[Any], as_it_is: bool) -> Any:
-    """`shield`, or if its proof leaves out the rounding, one with the same settings and bound whose proof does not.
+def covering(shield: Any, adapter: Adapter) -> Any:
+    """`shield`, or if its proof leaves out the rounding, one with the same settings whose proof does not.
 
-    `as_it_is` says that an observation is the state. Where there is no such shield, this warns.
+    Raises ModelError if there is none.
     """
-    if observations.dtype != np.float32 or not isinstance(shield, Shield) or shield.certificate is None:
+    if (certificate := shield.certificate) is None:
         return shield
-    errors = _errors(shield.formulation.core)
-    if _covers(shield.certificate, errors, as_it_is):
+    # Under continuous feedback no proof is about a law that the wrapper runs.
+    drives = adapter.takes_inputs and certificate.formulation.core.time != "continuous"
+    seen = _in_states(certificate, adapter.state is as_it_is, drives) if adapter.single else ()
+    sent = _in_inputs(certificate) if adapter.rounds_inputs and drives else ()
+    if not seen and not sent:
         return shield
-    certificate = _with_sensor(shield.certificate) if as_it_is and np.isfinite(errors).all() else None
     try:
-        wider = None if certificate is None else shield.with_certificate(certificate)
-    except ModelError:
-        wider = None
-    if wider is not None and (shield.step_bound is None or (wider.step_bound or 0) <= shield.step_bound):
-        return wider
-    warnings.warn(
-        "The observations are float32, and no proof was found that covers their rounding. Declare it under [sensor], "
-        "as 6e-8 times the largest size of each state, and see what `verify` says.",
-        stacklevel=3,
-    )
-    return shield
+        return shield.with_certificate(_proved_with(certificate, seen, sent))
+    except ModelError as error:
+        tables = " and ".join(["[sensor]"] * bool(seen) + ["[actuator]"] * bool(sent))
+        raise ModelError(
+            f"this environment rounds {', '.join(v.name for v, _ in seen + sent)} to float32, and the proof does not "
+            f"cover that. Declare the error under {tables} and prove it again, or have the environment use float64. "
+            f"With the rounding added: {error}"
+        ) from None
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def _errors(core: Core) -> np.ndarray:
-    """The most that each state is rounded. It is not finite for an endless range."""
-    sizes = np.array([0 if x.integer else np.abs(x.box).max() for x in core.states])
-    return np.spacing((sizes * (1 - 2.0**-23)).astype(np.float32)).astype(float) / 2 * (sizes > 0)
+def _spacing(certificate: Certificate, variable: Variable, values: list[g.Expr]) -> float:
+    """The widest gap between singles in the range of `variable`, or if that is endless, among its certified values."""
+    size = float(np.abs(variable.box).max())
+    if size == np.inf:
+        from safeagent.prove.effort import Effort
+        from safeagent.prove.extremes import upper_bound
+
+        core = certificate.formulation.core
+        variables = (*core.states, *bounded_noise(core, certificate.deviations))
+        sets = [(variables, [in_need(core, t, p.level)]) for t, p in zip(core.tasks, certificate.tasks, strict=False)]
+        bounds = [upper_bound(sets, g.call("abs", value), Effort(), 2).value for value in values]
+        size = max(np.inf if bound is None else float(bound) for bound in bounds)
+    return float(np.spacing(np.float32(size * (1 - 2.0**-23)))) if size < 1e38 else np.inf
 
 
-@np.errstate(invalid="ignore")
-def _covers(certificate: Certificate, errors: np.ndarray, as_it_is: bool) -> bool:
-    """Whether sensor errors cover the rounding, or else no law reads the state and each cell's margin does."""
+def _in_states(certificate: Certificate, direct: bool, drives: bool) -> Errors:
+    """The rounding that neither the sensor errors cover, nor the cells' margins while nothing else reads the state.
+
+    Unless the observation is `direct`, or on an endless range, a declared sensor error is taken on trust.
+    """
     core = certificate.formulation.core
-    read = g.variables(*(part for action in core.actions for part in (*action.law, action.when)))
-    # How much a state is rounded is not known if its range is infinite, or if it is worked out from observations.
-    known = np.where(np.isfinite(errors) & as_it_is, errors, 0).tolist()
-    if all(x.integer or (x.sensor and x.sensor >= error) for x, error in zip(core.states, known, strict=True)):
-        return True
-    return all(x.integer for x in read) and all(
-        len(cells.tree) == 1 or np.all((errors if cells.axes is None else np.abs(cells.axes) @ errors) <= cells.slack)
-        for cells in (proof.cells for proof in certificate.tasks)
-    )
+    parts = [part for action in core.actions for part in (action.when, *(action.law if drives else ()))]
+    looked_up = [proof.cells for proof in certificate.tasks if len(proof.cells.tree) > 1]
+    if not (read := not all(x.integer for x in g.variables(*parts))) and not looked_up:
+        return ()
+    errors = {}
+    for x in core.states:
+        trusted = x.integer or (x.sensor and not (direct and np.isfinite(x.box).all()))
+        errors[x] = 0.0 if trusted else _spacing(certificate, x, [x.symbol]) / (2 if direct else 1)
+    each = np.array(list(errors.values())).clip(max=1e300)
+    if not read and all(((each if c.axes is None else abs(c.axes) @ each) <= c.slack).all() for c in looked_up):
+        return ()
+    return tuple((x, error) for x, error in errors.items() if error > x.sensor and not x.delayed)
+
+
+def _in_inputs(certificate: Certificate) -> Errors:
+    """The rounding of the laws that no actuator error covers. At a limit it is inward, and so by a whole gap."""
+    core = certificate.formulation.core
+    declared, found = {w.name: w.box[1] for w in core.disturbances}, []
+    for u, *laws in zip(core.inputs, *(action.law for action in core.actions), strict=True):
+        exact = all(_is_single(law, np.abs(u.box).max() <= 2**24) for law in laws)
+        if not exact and (error := _spacing(certificate, u, laws)) > declared.get(u.error.name, 0):
+            found.append((u, error))
+    return tuple(found)
+
+
+def _is_single(law: g.Expr, small: bool) -> bool:
+    """Whether the law only chooses among numbers that float32 holds exactly, as it does `small` whole ones."""
+
+    def visit(node: g.Expr, parts: list[bool]) -> bool:
+        if node.op == "const":
+            return bool(abs(node.data) < 1e38 and Fraction(float(np.float32(node.data))) == node.data)
+        return all(parts[1:]) if node.op == "ite" else node.integer and small
+
+    return g.fold([law], visit, lambda node: node.op != "ite")[0]
 
 
 @lru_cache(8)
-def _with_sensor(certificate: Certificate) -> Certificate | None:
-    """The same task, with at least the same δ, proved with the rounding as sensor error."""
+def _proved_with(certificate: Certificate, seen: Errors, sent: Errors) -> Certificate:
+    """The same task, with at least the same δ, under these further errors."""
     formulation, proof = certificate.formulation, certificate.tasks[0]
-    pairs = zip(formulation.core.states, _errors(formulation.core).tolist(), strict=True)
-    sensor = {x.name: x.sensor + Fraction(error) for x, error in pairs if error and not x.delayed}
+    if endless := [v.name for v, error in seen + sent if error == np.inf]:
+        raise ModelError(f"{endless[0]} has no bound on the certified region, and so its rounding has none.")
+    declared = {w.name: Fraction(w.box[1]) for w in formulation.core.disturbances if np.isfinite(w.box[1])}
+    errors = {
+        table: {v.name: declared.get(v.error.name, 0) + Fraction(error) for v, error in found}
+        for table, found in (("sensor", seen), ("actuator", sent))
+    }
     if proof.method == "table":
-        verdict = safeagent.synthesize(formulation.replace(sensor=sensor), timeout=_TIMEOUT)
+        verdict = safeagent.synthesize(formulation.replace(**errors), timeout=_TIMEOUT)
     else:
         task = {"min_drop": proof.delta} if proof.delta else {}
-        verdict = safeagent.verify(formulation.replace(sensor=sensor, task=task), timeout=_TIMEOUT)
-    return verdict.certificate if isinstance(verdict, safeagent.Proved) else None
+        verdict = safeagent.verify(formulation.replace(**errors, task=task), timeout=_TIMEOUT)
+    if not isinstance(verdict, safeagent.Proved):
+        raise ModelError(str(verdict))
+    return verdict.certificate

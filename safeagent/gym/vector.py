@@ -48,7 +48,7 @@ class VectorShieldWrapper(VectorWrapper):
         if adapter.action_space is not env.single_action_space:
             self.single_action_space = adapter.action_space
             self.action_space = batch_space(adapter.action_space, env.num_envs)
-        shield = covering(shield, env.single_observation_space, state is None)
+        shield = covering(shield, adapter)
         self.shield, self.record = shield, Record()
         self.episodes = Episodes(shield, env.num_envs, self.record, adapter.single)
         self._mode = autoreset_mode(env)

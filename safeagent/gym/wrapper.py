@@ -66,7 +66,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
                 "this certificate's actions run through the goal. Give the environment stop_at_goal=False."
             )
         self.action_space = self.adapter.action_space
-        shield = covering(shield, env.observation_space, state is None)
+        shield = covering(shield, self.adapter)
         self.shield, self.record = shield, Record()
         self.episode: Any = None
         self._rng = coins(None)

@@ -171,6 +171,7 @@ class Document(Table):
     uncertain: dict[str, Uncertain] = {}
     noise: dict[str, Noise] = {}
     sensor: dict[str, Text] = {}
+    actuator: dict[str, Text] = {}
     define: dict[str, Text] = {}
     flow: dict[str, Text] | None = None
     step: dict[str, Text] | None = None

@@ -52,6 +52,8 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
 
     # The plant receives the oldest input in the queue, and the reset moves the queue along.
     applied = {u.symbol: old.symbol for u, old in zip(inputs, queue[-len(inputs) :], strict=False)}
+    misses = _actuator_errors(read, doc, inputs)
+    applied |= {u: applied.get(u, u) + error.symbol for u, error in misses.items()}
     section, given = ("step", doc.step) if time == "step" else ("flow", doc.flow)
     dynamics: list[Expr] = []
     defined = TRUE
@@ -67,7 +69,8 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
     reset += [v.symbol for v in (*inputs, *queue)][: len(queue)]
 
     core = Core(
-        name=doc.name, time=time, states=states, inputs=inputs, disturbances=(*uncertain, *(s.error for s in sensed)),
+        name=doc.name, time=time, states=states, inputs=inputs,
+        disturbances=(*uncertain, *(s.error for s in sensed), *misses.values()),
         noises=noises, dynamics=tuple(dynamics), defined=defined, reset=tuple(reset),
         reset_defined=g.substitute([g.all_of(*(t.defined for t in jumps if t is not None))], applied)[0],
         actions=(), period=period, samples=samples, property=None, tasks=(), candidates={}, claims=(),
@@ -122,6 +125,19 @@ def _state(read: Reader, doc: document.Document, name: str) -> Variable:
             raise ModelError("an integer state that saturates needs whole limits.")
     stops = None if entry.stops is None else identifier(entry.stops)
     return replace(state, periodic=entry.periodic, saturate=entry.saturate or bool(stops), stops=stops, sensor=sensor)
+
+
+def _actuator_errors(read: Reader, doc: document.Document, inputs: tuple[Variable, ...]) -> dict[Expr, Variable]:
+    """For each input that has one, the disturbance that is added to it on its way to the plant."""
+    named = {u.name: u for u in inputs}
+    errors: dict[Expr, Variable] = {}
+    for name, text in doc.actuator.items():
+        if (u := named.get(identifier(name))) is None:
+            raise ModelError(f"actuator.{name}: there is no such input. {suggest(name, named)}")
+        if (most := read.rational(f"actuator.{name}", text)) < 0:
+            raise ModelError(f"actuator.{name}: an error cannot be negative.")
+        errors |= {u.symbol: replace(u, sensor=most).error} if most else {}
+    return errors
 
 
 def _noise(read: Reader, name: str, entry: document.Noise) -> Variable:

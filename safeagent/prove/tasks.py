@@ -1,5 +1,6 @@
 """Prove one task: its level and side conditions first, then its actions, by rules or by cells."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -24,6 +25,7 @@ from safeagent.prove.outcomes import BLURRED, TIGHT, TOO_NOISY, Refutation, Unde
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 from safeagent.prove.rules import Rules, present_drops
 
+_SOON, _LATE = 1000 * MILLISECOND, 5000 * MILLISECOND  # When slow cells give the rules a turn, and then refutation.
 _SIDE_FAULTS = {
     "start": "This start is unsafe, out of range, or above the level.",
     "defined": "The Lyapunov function is undefined at this safe state. Leave such states out of `safe`.",
@@ -198,7 +200,7 @@ class TaskProver:
     def _by_cells(
         self, setting: Setting, points: survey.Survey, rows: Rows, rules: Rules, patience: float
     ) -> TaskProof:
-        """If the cells take long or get stuck, the rules have a turn."""
+        """If the cells take long or get stuck, the rules have a turn, and then the search for a counterexample."""
         core, works = self.core, survey.drops(setting, rows)
         fails = rows.offered & (rows.doomed | (rows.best <= 0))
         promising = np.flatnonzero(~fails.any(0)).tolist()
@@ -209,7 +211,7 @@ class TaskProver:
             search = self._search.calmed(setting.disturbances)
         else:
             search = CellSearch(setting, self.certain, self.effort)
-        for work in (min(1000 * MILLISECOND, patience), patience):
+        for work in sorted({min(_SOON, patience), min(_LATE, patience), patience}):
             trouble = None
             try:
                 if not len((search := self._advanced(search, work)).frontier):
@@ -218,7 +220,7 @@ class TaskProver:
                     return self._proof(replace(search.setting, delta=delta), cells, {})
             except Undecided as error:
                 trouble = error
-            turn = self.effort.method != "flow" and (trouble or work < patience)
+            turn = self.effort.method != "flow" and (trouble or work == _SOON < patience)
             try:
                 ruled = turn and rules.attempt(promising, (20_000 if trouble else 1000) * MILLISECOND)
             except (Stopped, KeyboardInterrupt):
@@ -226,9 +228,25 @@ class TaskProver:
                 raise
             if ruled:
                 return self._with_rules(rules, points, True)
+            if trouble or work == _LATE:
+                self._refute_undisturbed(search.setting)
             if trouble:
                 raise trouble
         raise Undecided("The cells did not settle it within the work allowed.", TIGHT, search.undecided())
+
+    def _refute_undisturbed(self, setting: Setting) -> None:
+        """Under all disturbances at once, blur hides the few states that truly fail. So try some, held constant."""
+        core, depth = setting.core, len(self.effort.stuck)
+        exactly = replace(core, states=tuple(replace(x, sensor=Fraction(0)) for x in core.states))
+        for corner in sampling.corners(setting.disturbances, 4)[: 0 if core.noises else -1]:
+            at = exact_point(setting.disturbances, corner)
+            held = tuple(
+                replace(w, low=g.const(at[w.symbol]), high=g.const(at[w.symbol])) for w in setting.disturbances
+            )
+            pinned = replace(setting, core=exactly, disturbances=held, shards=1, parts=())
+            with suppress(Undecided, Blurred):
+                CellSearch(pinned, self.certain, self.effort).advance(_SOON)
+            del self.effort.stuck[depth:]
 
     def _advanced(self, search: CellSearch, work: float) -> CellSearch:
         while True:

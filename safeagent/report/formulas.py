@@ -74,6 +74,7 @@ def sections(formulation: Formulation) -> list[Section]:
         "Uncertain values": ranges("uncertain"),
         "Noise": [(formula(name), formula(_noise(entry))) for name, entry in tables.get("noise", {}).items()],
         "Sensor error, at most": equations("sensor"),
+        "Actuator error, at most": equations("actuator"),
         "Dynamics": equations("flow", "d{}/dt") + equations("step", "next {}") + equations("reset", "then {}") + timing,
         "Task": asked,
         "Actions": [(name, formula(_law(entry))) for name, entry in tables.get("actions", {}).items()],

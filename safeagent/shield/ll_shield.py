@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from safeagent.certificate import Certificate
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import Compiled
@@ -45,13 +46,22 @@ class LearningShield:
         self.ll = candidates if isinstance(candidates, LLE) else own
         if (self.ll.states, self.ll.actions) != (self.states, self.actions):
             raise ModelError("this LL has other states or actions than the shield's formulation.")
-        self.shield = copy.copy(shield)  # One that raises, so that neither fallback nor stale table acts for LL.
-        self.shield.fallback, self.shield.on_violation = None, "stop"
+        self._follow(shield)
         core = self.formulation.core
         self._open, self._goal = (
             Shield.unrestricted(self.formulation),
             Compiled([core.tasks[0].goal or g.FALSE], core.symbols),
         )
+
+    def _follow(self, shield: Shield) -> None:
+        self.shield, self._given, self.certificate = copy.copy(shield), shield, shield.certificate
+        if self.ll is not None:  # One that raises, so that neither fallback nor stale table acts for LL.
+            self.shield.fallback, self.shield.on_violation = None, "stop"
+
+    def with_certificate(self, certificate: Certificate) -> LearningShield:
+        """This same shield, with all that it has learned, from now on over another certificate for its plant."""
+        self._follow(self._given.with_certificate(certificate))
+        return self
 
     @property
     def step_bound(self) -> int | None:

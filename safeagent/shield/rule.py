@@ -84,7 +84,7 @@ class Rule:
 
     def here(self, expression: Expr) -> Expr:
         """An expression of the model at the measured state, which is all that a law or its `when` reads."""
-        errors = {g.var(f"{state.name} error"): ZERO for state in self.core.states if state.sensor}
+        errors = {state.error.symbol: ZERO for state in self.core.states if state.sensor}
         return g.substitute(
             self.sharpened([expression]), errors | dict(zip(self.core.symbols, self.state, strict=True))
         )[0]
