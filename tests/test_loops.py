@@ -110,6 +110,10 @@ LOOPS = {
         ),
         (12, 0.5),
     ),
+    "six states, with an actuator that misses": (
+        lambda most: QUADROTOR.replace(actuator={"thrust": most}, actions={"brisk": None}),
+        (0.001, 2),
+    ),
     "six states, sampled": (lambda period: QUADROTOR.define({"period": period}), (0.02, 0.2)),
     "six states, with limits that are never met": (
         lambda wind: QUADROTOR.replace(

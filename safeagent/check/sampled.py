@@ -20,7 +20,7 @@ import numpy as np
 from safeagent.check.arithmetic import down, enclose, up
 from safeagent.check.pointwise import smooth
 from safeagent.model import graph as g
-from safeagent.model.calculus import Derivative
+from safeagent.model.calculus import Derivative, difference
 from safeagent.model.core import Core, Variable
 from safeagent.model.graph import Expr
 
@@ -62,7 +62,8 @@ def as_map(core: Core, disturbances: Sequence[Variable], derivative: Derivative)
 
     middles = {w.symbol: g.const(sum(w.box) // 2 if w.integer else sum(w.box) / 2) for w in varying}
     along = dict(zip(core.symbols, g.substitute(core.dynamics, middles), strict=True))
-    astray = {x: f - along[x] for x, f in zip(core.symbols, core.dynamics, strict=True)}
+    back = {w: middle - w for w, middle in middles.items()}
+    astray = {x: -difference(f, back) for x, f in zip(core.symbols, core.dynamics, strict=True)}  # f - along
     moment, series, rest = Variable("time in the sample", g.ZERO, g.const(h)), [list(core.symbols)], np.zeros(n)
     for k in range(_MOST_ORDER + 1):
         weight = up(float(h ** (k + 1) / math.factorial(k + 1)))
