@@ -124,6 +124,16 @@ def test_a_switching_law_is_enclosed_with_its_change_in_energy(push, theta, omeg
     )
 
 
+@BOTH
+@pytest.mark.parametrize(
+    ("rate", "stays"), [("-x * y", True), ("y - x", True), ("-sqrt(abs(x))", False), ("-y", False)]
+)
+def test_a_field_that_vanishes_on_a_wall_keeps_it_only_if_it_is_lipschitz(push, rate, stays):
+    """From x = 0, x = -t**2 / 4 solves the third."""
+    tables = {"state": {"x": [0, 1], "y": [0, 1]}, "timing": {"period": 0.1, "duration": 0.3}, "task": {}}
+    assert push(plan_of(sa.Formulation(flow={"x": rate, "y": "-y"}, **tables)), [0, 0], [0.1, 0.1])[0] == stays
+
+
 SWITCHED = sa.Formulation(
     state={"a": {"range": ["-pi", "pi"], "periodic": True}, "w": [-9, 9]},
     input={"u": [-3, 3]},

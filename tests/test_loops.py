@@ -92,6 +92,33 @@ LOOPS = {
         ),
         (0.01, 0.2),
     ),
+    "a measured angle whose goal lies across its seam": (
+        lambda error: sa.Formulation(
+            state={"phase": {"range": [0, "2 * pi"], "periodic": True}, "w": [-3, 3]},
+            input={"u": [-8, 8]},
+            sensor={"phase": error},
+            define={"e": "wrap(phase)"},
+            flow={"phase": "w", "w": "u"},
+            timing={"period": 0.05, "duration": 1},
+            task={
+                "lyapunov": "2 * e**2 + e * w + w**2 / 2",
+                "goal": "e**2 + w**2 <= 0.02",
+                "start": {"phase": 1, "w": 0},
+            },
+            actions={"lock": {"u": "clip(-4 * e - 3 * w, -8, 8)"}},
+        ),
+        (0.01, 0.5),
+    ),
+    "shares that near zero and one, and never pass them": (
+        lambda leak: sa.Formulation(
+            state={"well": [0, 1], "ill": [0, 0.05]},
+            uncertain={"contact": [0.05, 0.07]},
+            flow={"well": "-contact * well * ill", "ill": f"contact * well * ill - 0.1 * ill - {leak}"},
+            timing={"period": 1, "duration": 7},
+            task={},
+        ),
+        (0, 1e-6),
+    ),
     "a sliding mode in a wind": (
         lambda most: sa.Formulation(
             state={"x": [-1.5, 1.5], "v": [-2, 2]},

@@ -20,7 +20,7 @@ from typing import Literal
 
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.functions import bounded, wrap
+from safeagent.model.functions import bounded, unwrapped, wrap
 from safeagent.model.graph import TRUE, Expr
 
 
@@ -222,8 +222,8 @@ def seen(states: Sequence[Variable], expressions: Sequence[Expr], unchanged: Seq
     replacement = apparent(states) | {node: node for node in unchanged}
     circles = {s.symbol for s in states if s.periodic and s.high is not None and s.high - (s.low or 0) is 2 * g.PI}
     for node in g.order(expressions) if circles else ():
-        if node.op in ("sin", "cos"):  # These do not notice whole turns.
-            weights = g.terms(node.args[0])[1]
+        if (angle := node.args[0] if node.op in ("sin", "cos") else unwrapped(node)) is not None:
+            weights = g.terms(angle)[1]  # These functions do not notice whole turns.
             rest = [term for term, weight in weights.items() if term not in circles or weight.denominator != 1]
             if not any(x in replacement for x in g.variables(*rest)):
                 replacement[node] = node

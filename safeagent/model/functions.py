@@ -88,6 +88,16 @@ def wrap(x: Expr, low: Expr = -PI, high: Expr = PI) -> Expr:
     return g.clip(x - period * g.call("floor", (x - low) / period), low, high)
 
 
+def unwrapped(node: Expr) -> Expr | None:
+    """The x of which `node` is wrap(x), if there is one."""
+    clipped = [y for x in node.args if x.op == "max" for y in x.args if y.op == "sum"] if node.op == "min" else []
+    for offset, weights in map(g.terms, clipped):
+        x = g.total(((w, t) for t, w in weights.items() if not any(a.op == "floor" for a in t.args)), offset)
+        if wrap(x) is node:
+            return x
+    return None
+
+
 def _sqrt(x: Expr) -> Term:
     return Term(g.call("sqrt", x), decide(nonnegative(x)))
 

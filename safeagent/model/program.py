@@ -9,6 +9,7 @@ from safeagent.model import graph as g
 from safeagent.model.branches import Branch, branches, uses
 from safeagent.model.core import Action, Core, Task, Variable, seen
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
+from safeagent.model.persistence import persists
 from safeagent.model.switches import by_turns, sharp
 
 _FINE = 4e-5
@@ -134,24 +135,6 @@ def program(
         *f, defined = g.substitute([*f, defined], {u.symbol: v for u, v in zip(core.inputs, applied, strict=True)})
         defined = g.all_of(defined, limits)
 
-    def steady(atom: Expr) -> Expr:
-        rate = algebra.shortened(derivative(atom.args[0], dict(zip(x, f, strict=True))))
-        return g.all_of(calculus.differentiable(atom.args[0]), g.le(rate))
-
-    def persists(predicate: Expr) -> Expr:
-        """On one box, a predicate that held at first still holds if no comparison in it can turn false.
-
-        That is so if its gap does not grow, or if it is settled on the whole box. Only an enclosure may judge this.
-        """
-        parts = []
-        for part in g.conjuncts(core.seen([predicate])[0]):
-            if not uses([part], "inv", "log"):
-                settled = [(a, g.negate(a)) if a is not part else () for a in g.atoms(part)]
-                each = [g.any_of(*sides, steady(a)) for sides, a in zip(settled, g.atoms(part), strict=True)]
-                part = g.any_of(part, g.all_of(*each)) if each else part
-            parts.append(part)
-        return g.all_of(*parts)
-
     pairs = zip(core.states, reset, strict=True)
     jumps = core.time == "step" or any(s.stops or not (s.delayed or y is s.symbol) for s, y in pairs)
     reads_queue = any(s.delayed and s.symbol in g.variables(safe, L) for s in core.states)
@@ -165,13 +148,16 @@ def program(
         *reset, reset_defined = core.at(f, [*reset, reset_defined])
         reset_defined = g.all_of(defined, reset_defined)
     else:
-        field, (apparent,) = [*f, ZERO], core.seen([L])
+        field, rates, (apparent,) = [*f, ZERO], dict(zip(x, f, strict=True)), core.seen([L])
         rough = task.defined is not TRUE or calculus.differentiable(apparent) is not TRUE
         if not (rough or any(s.stops for s in core.states) or uses([apparent], "ite", "floor")):
-            remainder, field[-1] = ZERO, algebra.shortened(derivative(apparent, dict(zip(x, f, strict=True))))
+            remainder, field[-1] = ZERO, algebra.shortened(derivative(apparent, rates))
             gain = calculus.difference(apparent, {s: y - s for s, y in zip(x, reset, strict=True)})
-        along, allowed = g.all_of(defined, persists(safe), clear), g.all_of(defined, *core.seen([safe]))
-        stays = FALSE if jumps else persists(in_range)
+        along, allowed = (
+            g.all_of(defined, persists(core.seen([safe])[0], rates, derivative), clear),
+            g.all_of(defined, *core.seen([safe])),
+        )
+        stays = FALSE if jumps else persists(core.seen([in_range])[0], rates, derivative)
     return Program(
         coordinates=(*core.states, *held, *(w for w in disturbances if w.constant)),
         loose=tuple(w for w in disturbances if not w.constant),

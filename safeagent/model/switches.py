@@ -34,4 +34,4 @@ def by_turns(roots: list[Expr]) -> list[Expr]:
 
 def sharp(function: Expr) -> Expr:
     """A function of a wrapped angle is often continuous, as abs(wrap(a)) is. Its enclosure should be too."""
-    return function if (turns := by_turns([function])) == [function] else lifted(turns, 7)[0]
+    return function if (turns := by_turns([function])) == [function] else lifted(turns, 8)[0]
