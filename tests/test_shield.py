@@ -416,3 +416,9 @@ def test_a_radius_covers_every_point_within_reach(function, x, y, s, t):
     gaps = g.call("abs", moved - function) - doubt.radius(function), doubt.lowest(function) - moved
     for gap in (*gaps, moved - doubt.highest(function)):
         assert exact.bounds(gap, {X: x, Y: y})[0] <= 0
+
+
+@pytest.mark.parametrize("function", [g.call("log", X), g.ONE / X, g.ONE / -X])
+def test_the_bounds_hold_right_beside_a_pole(function):
+    doubt, point = Doubt({X: X / 10}), {X: Fraction(1, 10**80)}
+    assert exact.holds(g.all_of(g.le(doubt.lowest(function), function), g.le(function, doubt.highest(function))), point)

@@ -19,7 +19,7 @@ from safeagent.numeric.compile import cleared
 ROUNDOFF = Fraction(1, 2**44)  # Some hundreds of roundings of a double.
 _TINY = g.const(2.0**-200)
 _STEEP = ("inv", "log", "sqrt", "asin", "exp", "floor", "ite")
-_DOMAINS = {"log": (_TINY, None), "sqrt": (ZERO, None), "asin": (-ONE, ONE)}
+_DOMAINS = {"log": (g.const(2.0**-1022), None), "sqrt": (ZERO, None), "asin": (-ONE, ONE)}
 
 size = partial(g.call, "abs")
 larger = partial(g.extreme, "max")
@@ -144,8 +144,9 @@ class Doubt:
             case "inv":
                 least, most = self._reach._ends(x)
                 across = g.all_of(g.lt(least), g.lt(-most))
-                a, b = g.ite(g.lt(-x), larger(a, _TINY), a), g.ite(g.lt(x), smaller(b, -_TINY), b)
-                return g.call("inv", g.ite(across, -_TINY, b)), g.call("inv", g.ite(across, _TINY, a))
+                gap = g.ite(g.lt(-size(x)), smaller(size(x) / 2, _TINY), _TINY)  # Never further from the pole than x.
+                a, b = g.ite(g.lt(-x), larger(a, gap), a), g.ite(g.lt(x), smaller(b, -gap), b)
+                return g.call("inv", g.ite(across, -gap, b)), g.call("inv", g.ite(across, gap, a))
             case "floor":
                 a, b = self._reach._ends(x)
         low, high = (g.call(node.op, g.clip(end, *_DOMAINS.get(node.op, (None, None)))) for end in (a, b))
