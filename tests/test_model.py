@@ -242,3 +242,13 @@ def test_any_text_is_read_or_refused_with_a_model_error():
         except sa.ModelError:
             pass
     assert read_at_all > 50
+
+
+def test_a_law_cannot_read_the_error_of_an_actuator():
+    tables = {"state": {"x": [-1, 1]}, "input": {"u": [-1, 1]}, "step": {"x": "x + u"}}
+    tables |= {"task": {"lyapunov": "x**2", "level": 1}}
+    actions = {"a": {"u": "-x / 2"}, "b": {"u": "-x / 3", "descend": {"fallback": "a", "rate": 0.01}}}
+    exactly, missing = (sa.Formulation(actions=actions, actuator={"u": most}, **tables) for most in (0, 0.1))
+    assert missing.core.actions == exactly.core.actions
+    with pytest.raises(sa.ModelError, match="uncertain value u error"):
+        sa.Formulation(actions={"a": {"u": "-next(x)"}}, actuator={"u": 0.1}, timing={"delay": 1}, **tables)

@@ -38,14 +38,15 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
     inputs = tuple(read.variable(f"input.{name}", name, entry.range) for name, entry in doc.input.items())
     own = [_state(read, doc, name) for name in doc.state]
     queue = [replace(u, name=f"{u.name}_{age}", delayed=True) for age in range(1, delay + 1) for u in inputs]
+    queue = [replace(u, sensor=_error(read, f"sensor.{u.name}", doc.sensor.get(u.name, "0"))) for u in queue]
     states = (*own, *queue)
     uncertain = tuple(
         replace(read.variable(f"uncertain.{name}", name, w.range, w.integer), constant=w.constant)
         for name, w in doc.uncertain.items()
     )
     noises = tuple(_noise(read, name, entry) for name, entry in doc.noise.items())
-    sensed = [state for state in own if state.sensor]
-    _require_states("sensor", doc.sensor, own)
+    sensed = [state for state in states if state.sensor]
+    _require_states("sensor", doc.sensor, [*states])
     time, period, samples = _timing(read, doc)
     if delay and time == "continuous":
         raise ModelError("timing.delay counts samples, so it needs timing.period or [step].")
@@ -127,6 +128,12 @@ def _state(read: Reader, doc: document.Document, name: str) -> Variable:
     return replace(state, periodic=entry.periodic, saturate=entry.saturate or bool(stops), stops=stops, sensor=sensor)
 
 
+def _error(read: Reader, key: str, text: str) -> Fraction:
+    if (most := read.rational(key, text)) < 0:
+        raise ModelError(f"{key}: an error cannot be negative.")
+    return most
+
+
 def _actuator_errors(read: Reader, doc: document.Document, inputs: tuple[Variable, ...]) -> dict[Expr, Variable]:
     """For each input that has one, the disturbance that is added to it on its way to the plant."""
     named = {u.name: u for u in inputs}
@@ -134,9 +141,8 @@ def _actuator_errors(read: Reader, doc: document.Document, inputs: tuple[Variabl
     for name, text in doc.actuator.items():
         if (u := named.get(identifier(name))) is None:
             raise ModelError(f"actuator.{name}: there is no such input. {suggest(name, named)}")
-        if (most := read.rational(f"actuator.{name}", text)) < 0:
-            raise ModelError(f"actuator.{name}: an error cannot be negative.")
-        errors |= {u.symbol: replace(u, sensor=most).error} if most else {}
+        if most := _error(read, f"actuator.{name}", text):
+            errors[u.symbol] = replace(u, sensor=most).error
     return errors
 
 
@@ -246,7 +252,7 @@ def _descending(
     onward, defined = core.closed(action, _onward(core, Term(L, core.tasks[0].defined), derivative))
     change = onward - L if core.time == "step" else onward
     calm = {n.symbol: ZERO if n.low is None or n.high is None else (n.low + n.high) / 2 for n in core.noises}
-    change, defined = g.substitute([change, defined], calm)
+    change, defined = g.substitute([change, defined], calm | {u.error.symbol: ZERO for u in core.inputs})
     read.require_only(change, ("state",))
     use = g.lt(change, -read.constant("rate", rule.rate))
     if rule.above is not None:

@@ -35,7 +35,7 @@ class Reader:
             return
         for variable in g.variables(node):
             name = variable.data[0]
-            if (kind := self._kinds[name]) not in kinds:
+            if (kind := self._kinds.get(name, "uncertain")) not in kinds:  # An actuator's error has no entry.
                 allowed = " and ".join([*(f"[{k}]" for k in kinds), "constants"])
                 raise ModelError(f"this reads {_KINDS[kind]} {name}, and may use only {allowed}.")
 
