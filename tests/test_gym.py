@@ -267,6 +267,67 @@ def test_a_law_whose_rounding_is_nil_or_declared_keeps_its_shield(law, errors):
     assert env.shield is shield
 
 
+def observed(dtype=np.float32, prove=sa.verify, **tables):
+    formulation = sa.Formulation(**{"input": {"u": [-5, 5]}, "step": {"x": "x + u"}, "task": {}} | tables)
+    space = gymnasium.spaces.Box(-np.inf, np.inf, (len(formulation.states),), dtype)
+    env = gymnasium.wrappers.TransformObservation(FormulationEnv(formulation, continuous=True), dtype, space)
+    return ShieldWrapper(env, Shield(prove(formulation, jobs=1).certificate), menu=True, check=False)
+
+
+def test_a_state_that_float32_rounds_into_the_goal_is_still_shielded():
+    actions = {"left": {"u": -0.125}, "away": {"u": 5}}
+    env = observed(prove=sa.synthesize, state={"x": [0, 1]}, task={"goal": "x <= 0.25"}, actions=actions)
+    env.reset(options={"state": [0.375 + 1e-9]})
+    assert env.step(0)[0].tolist() == [0.25]
+    assert env.action_masks().tolist() == [True, False]
+
+
+def test_the_rounding_of_a_delayed_input_is_covered():
+    tables = {"state": {"x": [-1, 1]}, "step": {"x": "u"}, "timing": {"delay": 1}, "task": {"safe": "abs(u_1) <= 0.2"}}
+    assert observed(actions={"a": {"u": "5 if u_1 > 0.3 else 0.1"}}, **tables).shield.formulation.core.states[1].sensor
+    with pytest.raises(sa.ModelError, match="rounds x, u_1 to float32"):
+        observed(actions={"a": {"u": "5 if u_1 > 0.2 else 0.2"}}, **tables)  # In float32, 0.2 is 0.200000003.
+
+
+def test_an_integer_state_that_float32_cannot_hold_is_refused():
+    def count_to(top):
+        return observed(state={"x": {"range": [0, top], "integer": True}}, actions={"a": {"u": f"min(1, {top} - x)"}})
+
+    count_to(2**24)
+    with pytest.raises(sa.ModelError, match="rounds x to float32"):
+        count_to(2**24 + 1)
+
+
+def test_float16_is_refused():
+    with pytest.raises(sa.ModelError, match="float16"):
+        observed(np.float16, state={"x": [-1, 1]}, actions={"a": {"u": "-x"}})
+
+
+def test_a_sure_proof_is_not_exchanged_for_one_by_chance():
+    tables = {"noise": {"n": {"uniform": [-1, 1]}}, "step": {"x": "x + u + n"}}
+    with pytest.raises(sa.ModelError, match="only by chance"):
+        observed(state={"x": [-1, 1]}, actions={"a": {"u": "-x"}}, **tables)
+
+
+def test_the_rounding_just_above_a_power_of_two_is_covered():
+    env, x = observed(state={"x": [-1, 1.00000008]}, actions={"a": {"u": "-x"}}), 1.000000059
+    assert env.shield.formulation.core.states[0].sensor >= x - float(np.float32(x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "law", "low", "proposal"),
+    [(np.float32, 0, -1, np.float64([0.1 - 1e-12])), (np.float64, 0.0999999999, 0.099999999, np.float32([0.5]))],
+)
+def test_inputs_are_checked_in_the_type_that_the_environment_takes(dtype, law, low, proposal):
+    tables = {"state": {"x": [low, 0.1]}, "input": {"u": [-1, 1]}, "step": {"x": "u"}}
+    formulation = sa.Formulation(actions={"a": {"u": law}}, task={}, **tables)
+    space = gymnasium.spaces.Box(-1, 1, (1,), dtype)
+    env = gymnasium.wrappers.TransformAction(FormulationEnv(formulation, continuous=True), dtype, space)
+    env = ShieldWrapper(env, Shield(sa.verify(formulation, jobs=1).certificate), check=False)
+    env.reset(seed=0)
+    assert env.step(proposal)[0][0] <= 0.1
+
+
 def test_a_wrapped_environment_resumes_from_a_pickle():
     env = make("Pendulum-v1")
     env.reset(seed=0)

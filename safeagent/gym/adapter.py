@@ -36,7 +36,9 @@ def as_it_is(observation: Any) -> Any:
 
 def _has_singles(space: spaces.Space[Any]) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return any(map(_has_singles, space.values() if isinstance(space, spaces.Dict) else space))
+        return sum(map(_has_singles, space.values() if isinstance(space, spaces.Dict) else space)) > 0
+    if space.dtype == np.float16:
+        raise ModelError(f"no proof covers the rounding in {space}. Have the environment use float32 or float64.")
     return space.dtype is None or space.dtype == np.float32  # With no type, the shorter is the safe guess.
 
 
@@ -97,6 +99,13 @@ class Adapter:
                 "the certificate is about continuous feedback, and this environment holds each input for a step. "
                 "Add that step as [timing] period, and prove it again."
             )
+
+    def proposal(self, action: np.ndarray) -> np.ndarray:
+        """The agent's inputs in the environment's type, so that what is checked is not rounded afterwards."""
+        if not self.continuous or action.dtype == self._dtype or action.dtype.kind in "SU":
+            return action
+        with np.errstate(over="ignore"):
+            return action.astype(self._dtype)
 
     def order(self, inputs: np.ndarray) -> Any:
         """The environment's action for these inputs."""

@@ -1,5 +1,6 @@
 """In float32 an observation is a rounded state, and an action a rounded law. The proof has to cover both."""
 
+import math
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -11,7 +12,7 @@ from safeagent.certificate import Certificate
 from safeagent.check.obligations import in_need
 from safeagent.gym.adapter import Adapter, as_it_is
 from safeagent.model import graph as g
-from safeagent.model.core import Variable
+from safeagent.model.core import Core, Variable
 from safeagent.model.errors import ModelError
 from safeagent.model.program import bounded_noise
 
@@ -28,12 +29,12 @@ def covering(shield: Any, adapter: Adapter) -> Any:
         return shield
     # Under continuous feedback no proof is about a law that the wrapper runs.
     drives = adapter.takes_inputs and certificate.formulation.core.time != "continuous"
-    seen = _in_states(certificate, adapter.state is as_it_is, drives) if adapter.single else ()
+    seen = _in_states(certificate, adapter, drives) if adapter.single else ()
     sent = _in_inputs(certificate) if adapter.rounds_inputs and drives else ()
     if not seen and not sent:
         return shield
     try:
-        return shield.with_certificate(_proved_with(certificate, seen, sent))
+        shield = shield.with_certificate(_proved_with(certificate, seen, sent))
     except ModelError as error:
         tables = " and ".join(["[sensor]"] * bool(seen) + ["[actuator]"] * bool(sent))
         raise ModelError(
@@ -41,6 +42,7 @@ def covering(shield: Any, adapter: Adapter) -> Any:
             f"cover that. Declare the error under {tables} and prove it again, or have the environment use float64. "
             f"With the rounding added: {error}"
         ) from None
+    return covering(shield, adapter)  # The new proof may look up cells where the old one did not.
 
 
 def _spacing(certificate: Certificate, variable: Variable, values: list[g.Expr]) -> float:
@@ -55,38 +57,46 @@ def _spacing(certificate: Certificate, variable: Variable, values: list[g.Expr])
         sets = [(variables, [in_need(core, t, p.level)]) for t, p in zip(core.tasks, certificate.tasks, strict=False)]
         bounds = [upper_bound(sets, g.call("abs", value), Effort(), 2).value for value in values]
         size = max(np.inf if bound is None else float(bound) for bound in bounds)
-    return float(np.spacing(np.float32(size * (1 - 2.0**-23)))) if size < 1e38 else np.inf
+    return 2.0 ** (math.frexp(math.nextafter(max(size, 2.0**-125), 0))[1] - 24) if size < 1e38 else np.inf
 
 
-def _in_states(certificate: Certificate, direct: bool, drives: bool) -> Errors:
+def _in_states(certificate: Certificate, adapter: Adapter, drives: bool) -> Errors:
     """The rounding that neither the sensor errors cover, nor the cells' margins while nothing else reads the state.
 
-    Unless the observation is `direct`, or on an endless range, a declared sensor error is taken on trust.
+    Behind `state=`, or on an endless range, a declared sensor error is taken on trust.
     """
-    core = certificate.formulation.core
+    core, direct = certificate.formulation.core, adapter.state is as_it_is
     parts = [part for action in core.actions for part in (action.when, *(action.law if drives else ()))]
+    if core.property == "reaches" or certificate.tasks[0].method != "table":  # Otherwise the rank tells the goal.
+        parts += [task.goal for task in core.tasks if task.goal]
     looked_up = [proof.cells for proof in certificate.tasks if len(proof.cells.tree) > 1]
-    if not (read := not all(x.integer for x in g.variables(*parts))) and not looked_up:
+    if not (read := g.variables(*parts)) and not looked_up:
         return ()
+    queue_is_exact = not _rounded_laws(core) and (adapter.rounds_inputs or not adapter.continuous)
     errors = {}
     for x in core.states:
-        trusted = x.integer or (x.sensor and not (direct and np.isfinite(x.box).all()))
-        errors[x] = 0.0 if trusted else _spacing(certificate, x, [x.symbol]) / (2 if direct else 1)
+        trusted = (x.delayed and queue_is_exact) or (x.sensor and not (direct and np.isfinite(x.box).all()))
+        gap = 0.0 if trusted else _spacing(certificate, x, [x.symbol])
+        errors[x] = 0.0 if x.integer and gap <= 1 else gap / 2 if direct and not x.delayed else gap
     each = np.array(list(errors.values())).clip(max=1e300)
-    if not read and all(((each if c.axes is None else abs(c.axes) @ each) <= c.slack).all() for c in looked_up):
+    within = all(((each if c.axes is None else abs(c.axes) @ each) <= c.slack).all() for c in looked_up)
+    if within and not any(error for x, error in errors.items() if x.symbol in read):
         return ()
-    return tuple((x, error) for x, error in errors.items() if error > x.sensor and not x.delayed)
+    return tuple((x, error) for x, error in errors.items() if error > x.sensor)
 
 
 def _in_inputs(certificate: Certificate) -> Errors:
     """The rounding of the laws that no actuator error covers. At a limit it is inward, and so by a whole gap."""
     core = certificate.formulation.core
-    declared, found = {w.name: w.box[1] for w in core.disturbances}, []
-    for u, *laws in zip(core.inputs, *(action.law for action in core.actions), strict=True):
-        exact = all(_is_single(law, np.abs(u.box).max() <= 2**24) for law in laws)
-        if not exact and (error := _spacing(certificate, u, laws)) > declared.get(u.error.name, 0):
-            found.append((u, error))
-    return tuple(found)
+    declared = {w.name: w.box[1] for w in core.disturbances}
+    errors = [(u, _spacing(certificate, u, laws)) for u, laws in _rounded_laws(core).items()]
+    return tuple((u, error) for u, error in errors if error > declared.get(u.error.name, 0))
+
+
+def _rounded_laws(core: Core) -> dict[Variable, list[g.Expr]]:
+    """The laws of each input that float32 may not hold exactly."""
+    rows = zip(core.inputs, *(action.law for action in core.actions), strict=True)
+    return {u: laws for u, *laws in rows if not all(_is_single(law, np.abs(u.box).max() <= 2**24) for law in laws)}
 
 
 def _is_single(law: g.Expr, small: bool) -> bool:
@@ -118,4 +128,6 @@ def _proved_with(certificate: Certificate, seen: Errors, sent: Errors) -> Certif
         verdict = safeagent.verify(formulation.replace(**errors, task=task), timeout=_TIMEOUT)
     if not isinstance(verdict, safeagent.Proved):
         raise ModelError(str(verdict))
+    if verdict.certificate.deviations is not None and certificate.deviations is None:
+        raise ModelError("the task holds only by chance.")
     return verdict.certificate

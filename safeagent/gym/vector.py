@@ -92,7 +92,9 @@ class VectorShieldWrapper(VectorWrapper):
         if proposed.shape != self._shape:
             raise ModelError(f"expected actions of shape {self.action_space.shape}, and got {proposed.shape}.")
         # An environment that has ended takes this step to reset, and drops its action.
-        executed, intervened = episodes.filter(proposed - adapter.first if adapter.first else proposed, live)
+        executed, intervened = episodes.filter(
+            proposed - adapter.first if adapter.first else adapter.proposal(proposed), live
+        )
         executed = executed + adapter.first if adapter.first else executed
         order = (
             adapter.order(episodes.inputs(live)) if adapter.takes_inputs and not adapter.continuous else executed.copy()

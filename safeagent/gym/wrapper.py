@@ -95,7 +95,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
             raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
         if adapter.continuous:
             action = np.array(action, ndmin=1)
-            executed = episode.filter(action)
+            executed = episode.filter(adapter.proposal(action))
             order = executed.copy()
         else:
             try:
