@@ -18,17 +18,17 @@ from safeagent.model.program import can_integrate, program, within_limits
 Point = Mapping[Expr, Fraction]
 
 
-def _satisfies(variables: Sequence[Variable], point: Point, predicate: Expr) -> bool:
+def satisfies(variables: Sequence[Variable], point: Point, predicate: Expr) -> bool:
     whole = all(point[v.symbol].denominator == 1 for v in variables if v.integer)
     return whole and exact.holds(g.all_of(predicate, *(v.contains() for v in variables)), point) is True
 
 
 def refutes(ob: Obligation, point: Point) -> bool:
-    return _satisfies(ob.variables, point, g.negate(ob.statement))
+    return satisfies(ob.variables, point, g.negate(ob.statement))
 
 
 def needs_action(core: Core, task: Task, level: Fraction | None, point: Point) -> bool:
-    return _satisfies(core.states, point, g.all_of(task.defined, o.in_need(core, task, level)))
+    return satisfies(core.states, point, g.all_of(task.defined, o.in_need(core, task, level)))
 
 
 def defeats(
@@ -44,7 +44,7 @@ def defeats(
 
     `level` may be any number at or above the true one.
     """
-    if not _satisfies(disturbances, point, g.TRUE):
+    if not satisfies(disturbances, point, g.TRUE):
         return None
     if exact.holds(action.when, point) is False:
         return "is not offered"
