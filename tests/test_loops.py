@@ -1,5 +1,6 @@
 """Loops as they are deployed, with all that is uncertain in them: each is proved and checked, and its twin refuted."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,16 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 STIFF = sa.load(CASES / "pd-100-hz.toml")
 QUADROTOR = sa.load(EXAMPLES / "quadrotor.toml")
 HOVER = "clip(9.81 + lift, 0, 20)", "clip(lean, -60, 60)"
+_GYM = sa.load("gym-cartpole").tables()
+CART = sa.Formulation(
+    state=_GYM["state"] | {"theta": [-0.4, 0.4]},
+    input={"force": [-50, 50]},
+    define=_GYM["define"] | {"V": _GYM["task"]["lyapunov"]},
+    flow={"x": "v", "v": "push - 0.05 * alpha * cos(theta) / 1.1", "theta": "omega", "omega": "alpha"},
+    timing={"period": 0.02, "duration": 0.2},
+    task={"lyapunov": "V", "goal": "V <= 0.05", "level": 1, "start": "V <= 1"},
+    actions={"hold": {"force": 0}},
+)
 
 
 def stiff(rate="15 * sin(theta) + 3 * u", **tables):
@@ -131,6 +142,10 @@ LOOPS = {
         ),
         (0.3, 3.2),
     ),
+    "four states, sampled, in a long thin region": (
+        lambda gain: CART.replace(actions={"hold": {"force": f"22.5 * x + 21.5 * v + 100 * theta + {gain} * omega"}}),
+        (22, 12),
+    ),
     "six states, with a limit that is met": (
         lambda most: QUADROTOR.replace(
             actions={"gentle": {"thrust": HOVER[0], "torque": f"clip(lean, -{most}, {most})"}, "brisk": None}
@@ -179,6 +194,20 @@ def test_a_fall_through_the_floor_in_the_last_step_before_a_bounce_is_refuted():
         task={"lyapunov": "energy", "goal": "energy <= 1", "safe": "h >= -0.1 or v >= 0", "start": {"h": 2, "v": 0}},
     )
     assert "leaves the safe set" in sa.verify(ball).reason
+
+
+def test_cells_along_the_axes_of_the_function_promise_no_more_than_a_simulation_gives():
+    formulation = LOOPS["four states, sampled, in a long thin region"][0](22)
+    certificate = sa.verify(formulation).certificate
+    shield, cells = sa.Shield(certificate), certificate.tasks[0].cells
+    for state in np.linalg.solve(cells.axes, np.random.default_rng(0).uniform(-0.49, 0.49, (4, 40))).T:
+        episode, run = shield.start(state), sa.simulate(formulation, "hold", state, repeat=1)
+        assert run.outcome == "goal" or run.lyapunov[0] - run.lyapunov[-1] >= certificate.delta
+        episode.filter("hold")
+        episode.observe(run.states[-1])  # The monitor holds it to both bounds of its cell.
+    with pytest.raises(sa.InvalidCertificate, match="does not do as stated"):
+        overstated = replace(certificate.tasks[0], cells=replace(cells, least=cells.least * 2))
+        sa.check_certificate(replace(certificate, tasks=(overstated,)), workers=1)
 
 
 def test_a_rule_for_sampled_flows_promises_no_more_than_a_simulation_gives():

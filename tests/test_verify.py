@@ -198,3 +198,8 @@ def test_the_certificate_does_not_depend_on_the_threads_or_the_process(verdict_o
     subprocess.run(command, check=True, capture_output=True)
     assert (tmp_path / "cert").read_bytes() == verdict_of(name).certificate.to_bytes()
     assert sa.verify(sa.load(CASES / f"{name}.toml"), jobs=3).certificate.to_bytes() == (tmp_path / "cert").read_bytes()
+
+
+def test_a_disturbance_outside_its_range_refutes_nothing():
+    tables = {"state": {"x": [-1, 1]}, "uncertain": {"w": ["pi", "pi"]}, "step": {"x": "x / 2 + (5 if w < pi else 0)"}}
+    assert sa.verify(sa.Formulation(task={}, **tables), method="flow", jobs=1).status != "refuted"

@@ -21,11 +21,11 @@ from safeagent.check.pointwise import leaves
 from safeagent.model import algebra, exact
 from safeagent.model import graph as g
 from safeagent.model.branches import is_tautology
-from safeagent.model.calculus import difference
+from safeagent.model.calculus import Derivative, difference
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.graph import ZERO, Expr
-from safeagent.model.program import can_integrate, near_seams, program
-from safeagent.model.shear import sheared
+from safeagent.model.program import Program, can_integrate, near_seams, program
+from safeagent.model.shear import along_axes, sheared
 from safeagent.model.switches import lifted, sharp
 
 MAX_PARTS = 4096
@@ -54,8 +54,7 @@ def frame(core: Core, task: Task, level: Fraction | None, axes: np.ndarray | Non
     require(not any(s.periodic or s.saturate for s in core.states), "these states allow no change of axes")
     variables, back = rotated(core.states, axes)
     size = np.abs([state.box for state in core.states]).max(1) + slack
-    raw = g.substitute([L], back)[0]
-    tidy = raw if (terms := algebra.polynomial(raw)) is None else algebra.expression(terms)
+    tidy = algebra.expanded(g.substitute([L], back)[0])
     c, others = o.level_of(task, level), g.substitute([o.in_need(core, replace(task, lyapunov=None), None)], back)[0]
     need = g.all_of(g.TRUE if c is None else g.le(tidy, c), others)
     return Frame(variables, up(abs(axes) @ (slack + 2.0**-23 * size)) * (1 + 2.0**-40), need, back, tidy)
@@ -77,6 +76,17 @@ def step_roots(
         found = g.substitute([*conditions, change], view.back | {L: view.lyapunov, change: moved})
         roots += lifted(o.assume(g.conjuncts(view.need), found), 3)
     return roots
+
+
+def flow_of(
+    core: Core, plan: Program, view: Frame, axes: np.ndarray | None, shear: bool, derivative: Derivative
+) -> Program:
+    """`plan` as it is run from the cells of `view`, whose coordinates it calls by the names of the states."""
+    if axes is None:
+        return sheared(core, plan, derivative) if shear else plan
+    names = {z.symbol: x for z, x in zip(view.variables, core.symbols, strict=True)}
+    back = dict(zip(view.back, g.substitute(list(view.back.values()), names), strict=True))
+    return along_axes(core, plan, axes.tolist(), back, derivative)
 
 
 def never_above(core: Core, L: Expr, c: float) -> bool:
@@ -182,10 +192,10 @@ def _by_map(batch: _Batch, view: Frame, actions: list[int]) -> Iterator[tuple[in
             yield a, (keeps.sure | descends.sure, np.where(enters.sure, np.inf, drop), -change.low)
 
 
-def _by_flow(batch: _Batch, a: int, L: Any) -> Found:
+def _by_flow(batch: _Batch, view: Frame, a: int, L: Any) -> Found:
     core, task, proof, disturbances, low, high = batch
     plan = program(core, task, core.actions[a], disturbances, derivative)
-    moved = sheared(core, plan, derivative) if proof.shear else plan
+    moved = flow_of(core, plan, view, proof.cells.axes, proof.shear, derivative)
     c = np.inf if (level := o.level_of(task, proof.level)) is None else exact.bounds(level)[0]
     unset, parts = np.zeros((len(plan.law.targets), 2)), flow_pieces(disturbances, proof.parts)
     boxes = [joined(low, high, np.vstack([unset, rest])) for rest in parts]
@@ -243,7 +253,7 @@ def _confirm_flow(batch: _Batch, view: Frame, a: int, rows: np.ndarray, low: np.
     for halvings in range(3):
         part = batch._replace(low=low, high=high)
         (L,) = part.enclose(view, [view.lyapunov], pieces_of(batch.disturbances, ())[0])
-        if not (left := ~_as_stated(batch.proof, a, rows, _by_flow(part, a, L))).any():
+        if not (left := ~_as_stated(batch.proof, a, rows, _by_flow(part, view, a, L))).any():
             return
         if halvings == 2 or left.sum() * 2 ** int(real.sum()) > MAX_PARTS / 8:
             _require_rows(batch, a, rows[left])
@@ -261,7 +271,7 @@ def jobs_for(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Varia
     require(cells.slack.shape == view.slack.shape and (cells.slack >= view.slack).all(), "the margin is too small")
     if np.delete(cells.keeps, list(proof.ruled), axis=1).any():
         one_step = core.time == "step" and core.samples == 1
-        integrable = can_integrate(core) and task.decay is None and cells.axes is None and 0 < proof.substeps <= 4096
+        integrable = can_integrate(core) and task.decay is None and 0 < proof.substeps <= 4096
         require(one_step if proof.method == "map" else integrable, "the method does not suit the model")
     low, high = with_margin(view.variables, cells.slack, low, high)
     for part in batches(len(low), 2000 * len(core.actions) if proof.method == "map" else 2500 * math.prod(proof.parts)):

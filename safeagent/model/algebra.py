@@ -102,12 +102,17 @@ def expression(terms: Polynomial) -> Expr:
     return g.total((weight, product(monomial)) for monomial, weight in terms.items())
 
 
+def expanded(root: Expr) -> Expr:
+    """`root` multiplied out, unless that has too many terms."""
+    return root if (terms := polynomial(root)) is None else expression(terms)
+
+
 def shortened(root: Expr) -> Expr:
     """`root` multiplied out, if terms cancel so that it gets no longer."""
     size = len(g.order([root]))
     if (terms := polynomial(root, most=size)) is None:
         return root
-    return expanded if len(g.order([expanded := expression(terms)])) <= size else root
+    return tidy if len(g.order([tidy := expression(terms)])) <= size else root
 
 
 def defined_with(known: Sequence[Expr], others: Sequence[Expr]) -> bool:

@@ -1,13 +1,14 @@
-"""An action in coordinates in which its law switches along the axes.
+"""An action in better coordinates: those in which its law switches along the axes, or those of L.
 
 Pieces of a set that meet are merged into their box, which forgets on which side of an oblique switch they lay. A law
 that slides along such a switch does that at every sample. So where a gap is a * (x + rest), and `rest` does not read
 the state x, the flow may follow x + rest in place of x. This is one to one, whatever `rest` is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 
-from safeagent.model import calculus
+from safeagent.model import algebra, calculus
 from safeagent.model import graph as g
 from safeagent.model.branches import Branch
 from safeagent.model.core import Core
@@ -26,6 +27,30 @@ def sheared(core: Core, plan: Program, derivative: calculus.Derivative = calculu
         free.remove(choice[0])
         plan = _shifted(core.symbols, plan, *choice, derivative)
     return plan
+
+
+def along_axes(
+    core: Core, plan: Program, axes: Sequence[Sequence[float]], back: Mapping[Expr, Expr],
+    derivative: calculus.Derivative = calculus.derivative,
+) -> Program:  # fmt: skip
+    """`plan` from boxes of axes @ state, of which `back` gives the states. Triangular axes are followed to scale.
+
+    In its own axes a quadratic L is enclosed far better than its rate, so its change is read from its two values.
+    """
+    for k, row in enumerate(axes):
+        later = zip(row[k + 1 :], core.symbols[k + 1 :], strict=True)
+        rest = g.total((Fraction(weight) / Fraction(row[k] or 1), x) for weight, x in later)
+        plan = _shifted(core.symbols, plan, k, rest, derivative)
+    L = algebra.expanded(plan.lyapunov)
+    (goal,) = g.substitute([plan.goal], {a: g.atom(a.op, algebra.expanded(a.args[0])) for a in g.atoms(plan.goal)})
+    return plan._replace(
+        entry=tuple(g.substitute(plan.entry, back)),
+        field=plan.field and (*plan.field[:-1], ZERO),
+        jump=plan.jump._replace(gain=ZERO),
+        remainder=L,
+        lyapunov=L,
+        goal=goal,
+    )
 
 
 def _oblique(core: Core, plan: Program, free: list[int]) -> tuple[int, Expr] | None:

@@ -57,7 +57,7 @@ class CellSearch:
         self.spent, self._optional, self._strikes, self._relaxed = 0.0, 0.0, 0, _PATIENT
         self._leaves: list[tuple[np.ndarray, ...]] = []
         self._wanted = np.ones((1, len(setting.core.actions)), bool)
-        self._open, self._cost, self._crowd = np.ones(1, bool), 0.0, _PROBES
+        self._open, self._cost, self._crowd, self._most = np.ones(1, bool), 0.0, _PROBES, 1
         self.seen = self._zoomed = np.inf  # The least drop seen from a single state.
 
     def undecided(self) -> Boxes:
@@ -69,6 +69,11 @@ class CellSearch:
             middle, radius = (low + high) @ back.T / 2, (high - low) @ abs(back).T / 2
             low, high = middle - radius, middle + radius
         return Boxes(tuple(state.name for state in self.setting.core.states), low, high)
+
+    @property
+    def ebbing(self) -> bool:
+        """The open cells are far fewer than they once were, so the end is probably near."""
+        return 4 * len(self.frontier) < self._most
 
     def advance(self, work: float) -> bool:
         """Go on until done, or until `work` is spent in all. Raises Refutation, Undecided or Blurred."""
@@ -99,7 +104,7 @@ class CellSearch:
         )
 
     def _level(self) -> None:
-        frontier = self.frontier
+        frontier, self._most = self.frontier, max(self._most, len(self.frontier))
         boxes = np.hstack([frontier.low, self._wanted])
         enough = float(self.setting.delta or -np.inf) if self.setting.task.require == "all" else None
         judge, cost = partial(_judge, self.judge, enough), self._cost or self.judge.cost
@@ -147,7 +152,7 @@ class CellSearch:
         points = frontier.middles(frontier.low[picked], frontier.high[picked])
         if len(chosen) > self._crowd and not self.shrink:  # The hard cells tell best which coordinates suit.
             self._crowd, width = 8 * len(chosen), np.nan_to_num((frontier.high - frontier.low)[picked], posinf=0)
-            if (other := survey.with_best_coordinates(setting, points, width / 8)) is not setting:
+            if (other := survey.with_best_shear(setting, points, width / 8)) is not setting:
                 raise Blurred(other)
         if frontier.depth % 4 == 0:
             points = np.vstack([points, simplest_points(frontier.low[picked], frontier.high[picked])])

@@ -12,9 +12,9 @@ from safeagent.check import cells
 from safeagent.check import obligations as o
 from safeagent.model import exact
 from safeagent.model import graph as g
+from safeagent.model.calculus import derivative
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.program import near_seams, program
-from safeagent.model.shear import sheared
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
@@ -101,11 +101,12 @@ class Judge:
             self.cost += cost(self._step) * len(self._pieces)
         else:
             plans = [program(core, task, core.actions[a], setting.disturbances) for a in self.actions]
-            plans = [sheared(core, plan) for plan in plans] if setting.shear else plans
+            plans = [cells.flow_of(core, plan, view, setting.axes, setting.shear, derivative) for plan in plans]
             self._flows = {a: Flow(plan, setting.substeps) for a, plan in zip(self.actions, plans, strict=True)}
             level = o.level_of(task, setting.level)
             self._level = np.inf if level is None else exact.bounds(level)[0]
-            self._level = np.inf if cells.never_above(core, view.lyapunov, self._level) else self._level
+            L = view.lyapunov if setting.axes is None else task.lyapunov or g.ZERO
+            self._level = np.inf if cells.never_above(core, L, self._level) else self._level
             self._pieces = cells.flow_pieces(setting.disturbances, setting.parts)
             self.cost += sum(flow.cost for flow in self._flows.values()) * len(self._pieces)
 
@@ -161,7 +162,10 @@ class Judge:
     @cached_property
     def _gains(self) -> np.ndarray:
         """How far a change in each state moves the end of an action, measured by the ranges. This guides the cuts."""
-        core = self.setting.core
+        core, view = self.setting.core, self.setting.frame
+        if self.setting.axes is not None:  # The ranges of such axes are far wider than the region.
+            points = sampling.sample(core.states, o.in_need(core, self.setting.task, self.setting.level), 64)
+            return 1 / np.ptp(points @ self.setting.axes.T, axis=0) if len(points) > 1 else np.ones(len(core.states))
         widths = np.array([s.box[1] - s.box[0] for s in core.states])
         scale = np.where(np.isfinite(widths) & (widths > 0), widths, 1.0)
         still = np.array(
@@ -170,7 +174,7 @@ class Judge:
         if not still.any():
             return 1 / scale
         # A state that never moves, such as a parameter, matters only through the others.
-        points, n = sampling.sample(core.states, self.setting.frame.need, 16), len(scale)
+        points, n = sampling.sample(core.states, view.need, 16), len(scale)
         moved = (points[:, None] + 1e-6 * np.vstack([np.zeros(n), np.diag(scale)])).reshape(-1, n)
         flow, rest = self._flows[min(self._flows)], self._pieces[0].mean(1, keepdims=True).repeat(2, 1)
         ends = flow.push(moved, moved, rest).end_low.reshape(-1, n + 1, n)

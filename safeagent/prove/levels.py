@@ -13,7 +13,7 @@ from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.model.program import bounded_noise
-from safeagent.prove import rewrite, sampling, survey
+from safeagent.prove import sampling, survey
 from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort, Method, Stopped
 from safeagent.prove.extremes import Summit, decimal_above, value_at
@@ -145,13 +145,12 @@ class _TaskLevel(_Level):
         if setting.task.goal is None or setting.core.time == "continuous":
             return level
         setting = replace(setting, level=level)
-        if setting.one_step:
-            setting = replace(setting, axes=rewrite.own_axes([self.function], setting.core.states))
         points = sampling.sample(setting.core.states, o.in_need(setting.core, setting.task, level), 256)
-        setting = survey.with_best_coordinates(survey.with_fine_steps(setting, points), points)
-        rows = Judge(replace(setting, axes=None))(points, points)
+        setting = survey.with_best_shear(survey.with_fine_steps(setting, points), points)
+        rows = Judge(setting)(points, points)
         failing = survey.needed_drop(setting, rows) < float(setting.task.min_drop)
         level = min(level, Fraction(float(np.min(rows.value[failing], initial=float(level)))))
+        setting = survey.with_best_axes(setting, points)
         search = CellSearch(replace(setting, level=level), None, self._effort, shrink=True)
         search.advance(self._effort.patience)
         return search.setting.level or level

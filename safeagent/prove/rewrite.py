@@ -94,10 +94,11 @@ def quadratic_part(node: Expr, symbols: Sequence[Expr]) -> np.ndarray | None:
 
 
 def own_axes(
-    functions: Sequence[Expr], variables: Sequence[Variable], points: np.ndarray | None = None
+    functions: Sequence[Expr], variables: Sequence[Variable], points: np.ndarray | None = None, skew: float = 0.3
 ) -> np.ndarray | None:
-    """Axes in which the first positive definite quadratic among `functions` is a sum of squares, if that helps.
+    """Axes in which the first positive definite quadratic among `functions` is a sum of squares.
 
+    There are none unless its least eigenvalue, with the diagonal scaled to 1, is below `skew`.
     For a polynomial of higher degree, they are those in which `points`, a uniform sample of its set, is round.
     """
     if any(v.integer or v.periodic or v.saturate or not np.isfinite(v.box).all() for v in variables):
@@ -112,7 +113,7 @@ def own_axes(
         block = matrix[np.ix_(used, used)]
         if (np.diag(block) > 0).all():
             spectrum = np.linalg.eigvalsh(block / np.sqrt(np.outer(np.diag(block), np.diag(block))))
-            if 1e-9 < spectrum[0] < 0.3:
+            if 1e-9 < spectrum[0] < skew:
                 axes = np.eye(len(variables))
                 # Short entries keep the exact inverse short, and the result the same on every machine.
                 mantissa, exponent = np.frexp(np.linalg.cholesky(block).T)

@@ -13,7 +13,7 @@ from safeagent.model import graph as g
 from safeagent.model.program import program
 from safeagent.model.shear import sheared
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove import sampling
+from safeagent.prove import rewrite, sampling
 from safeagent.prove.extremes import decimal_above
 from safeagent.prove.judges import Judge, Rows, Setting
 from safeagent.prove.outcomes import Refutation
@@ -100,16 +100,44 @@ def with_fine_steps(setting: Setting, points: np.ndarray) -> Setting:
     return setting
 
 
-def with_best_coordinates(setting: Setting, points: np.ndarray, width: Any = None) -> Setting:
-    """The setting with the shear, if more boxes of this width around these states gain by it than lose."""
+def _gains(first: Setting, second: Setting, *boxes: tuple[np.ndarray, np.ndarray]) -> bool:
+    """Whether the second setting clearly beats the first, each on its own boxes, given as middles and radii."""
+    old, new = (
+        drops(setting, Judge(setting)(middle - radius, middle + radius)).clip(0)
+        for setting, (middle, radius) in zip((first, second), boxes, strict=True)
+    )
+    return bool((new > 1.25 * old).sum() > 2 * (old > 1.25 * new).sum())
+
+
+def with_best_shear(setting: Setting, points: np.ndarray, width: Any = None) -> Setting:
+    """The setting with the shear, if boxes of this width around these states gain by it."""
     core = setting.core
+    if setting.one_step or setting.shear or setting.axes is not None or not len(points):
+        return setting
     plans = (program(core, setting.task, action, setting.disturbances) for action in core.actions)
-    if setting.one_step or setting.shear or not len(points) or not any(sheared(core, plan).entry for plan in plans):
+    if not any(sheared(core, plan).entry for plan in plans):
         return setting
     width = np.ptp(points, axis=0) / 512 if width is None else width
-    radius, options = width / 2 * [not state.integer for state in core.states], (setting, replace(setting, shear=True))
-    plain, turned = (drops(option, Judge(option)(points - radius, points + radius)).clip(0) for option in options)
-    return options[int((turned > 1.25 * plain).sum() > 2 * (plain > 1.25 * turned).sum())]
+    boxes, other = (points, width / 2 * [not state.integer for state in core.states]), replace(setting, shear=True)
+    return other if _gains(setting, other, boxes, boxes) else setting
+
+
+def with_best_axes(setting: Setting, points: np.ndarray) -> Setting:
+    """The setting with cells along the axes of L, if it has any. `points` is a uniform sample of the region.
+
+    A flow gets them from three states up, if boxes of the same volume gain by it.
+    """
+    core, L = setting.core, setting.task.lyapunov
+    if L is None or not (setting.one_step or (len(core.states) > 2 and len(points) > 1)):
+        return setting
+    axes = rewrite.own_axes([L], core.states, points, 0.3 if setting.one_step else np.inf)
+    other = replace(setting, axes=axes, shear=False)
+    if axes is None or setting.one_step:
+        return setting if axes is None else other
+    turned = points @ axes.T
+    radius, across = np.ptp(points, axis=0) / 64, np.ptp(turned, axis=0)
+    across *= (abs(np.linalg.det(axes)) * radius.prod() / across.prod()) ** (1 / len(axes))
+    return other if _gains(setting, other, (points, radius), (turned, across)) else setting
 
 
 def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: int) -> None:

@@ -10,13 +10,13 @@ from safeagent.certificate import Cells, Proof, TaskProof, Tree
 from safeagent.certificate.evidence import single_above
 from safeagent.check import obligations as o
 from safeagent.check.obligations import Obligation
-from safeagent.check.refutation import needs_action
+from safeagent.check.refutation import needs_action, satisfies
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.errors import ModelError
 from safeagent.model.program import can_integrate
-from safeagent.prove import rewrite, sampling, survey
+from safeagent.prove import sampling, survey
 from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.extremes import decimal_above, upper_bound
@@ -180,7 +180,7 @@ class TaskProver:
         """The setting for the cells, and the rows of the sampled states. Raises if the task fails at one of those."""
         core, task, sampled = self.core, self.task, len(points.points)
         setting = survey.with_fine_steps(replace(setting, delta=task.min_drop if task.goal else None), points.points)
-        setting = survey.with_best_coordinates(setting, points.points)
+        setting = survey.with_best_shear(setting, points.points)
         suspects = [[completed(core.states, point)[x] for x in core.symbols] for point in rules.suspects]
         tried = np.vstack([points.points, np.array(suspects, float).reshape(-1, len(core.states))])
         rows = (judge := Judge(setting))(tried, tried)
@@ -204,9 +204,7 @@ class TaskProver:
         core, works = self.core, survey.drops(setting, rows)
         fails = rows.offered & (rows.doomed | (rows.best <= 0))
         promising = np.flatnonzero(~fails.any(0)).tolist()
-        if setting.one_step and self.task.lyapunov is not None:
-            axes = rewrite.own_axes([self.task.lyapunov], core.states, points.points[: points.uniform])
-            setting = replace(setting, axes=axes)
+        setting = survey.with_best_axes(setting, points.points[: points.uniform])
         if core.noises and self._search is not None and not self._search.frontier.jammed:
             search = self._search.calmed(setting.disturbances)
         else:
@@ -220,7 +218,7 @@ class TaskProver:
                     return self._proof(replace(search.setting, delta=delta), cells, {})
             except Undecided as error:
                 trouble = error
-            turn = self.effort.method != "flow" and (trouble or work == _SOON < patience)
+            turn = self.effort.method != "flow" and (trouble or (work == _SOON < patience and not search.ebbing))
             try:
                 ruled = turn and rules.attempt(promising, (20_000 if trouble else 1000) * MILLISECOND)
             except (Stopped, KeyboardInterrupt):
@@ -239,7 +237,8 @@ class TaskProver:
         core, depth = setting.core, len(self.effort.stuck)
         exactly = replace(core, states=tuple(replace(x, sensor=Fraction(0)) for x in core.states))
         for corner in sampling.corners(setting.disturbances, 4)[: 0 if core.noises else -1]:
-            at = exact_point(setting.disturbances, corner)
+            if not satisfies(setting.disturbances, at := exact_point(setting.disturbances, corner), g.TRUE):
+                continue  # A range such as [pi, pi] holds no rational.
             held = tuple(
                 replace(w, low=g.const(at[w.symbol]), high=g.const(at[w.symbol])) for w in setting.disturbances
             )
