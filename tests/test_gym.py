@@ -298,6 +298,25 @@ def test_an_integer_state_that_float32_cannot_hold_is_refused():
         count_to(2**24 + 1)
 
 
+def test_the_rounding_of_a_state_that_leaves_its_range_within_an_action_is_covered():
+    tables = {"state": {"x": [0, 1]}, "input": {"u": [-2000, 2000]}, "timing": {"duration": 2}}
+    tables |= {"task": {"safe": "abs(x) <= 2000", "start": {"x": [0, 1]}}, "actions": {"a": {"u": "x"}}}
+
+    def excursion(by):
+        return observed(step={"x": f"x + {by} if x < 2 else 0.5 + 1e5 * (u - x)"}, **tables)
+
+    assert excursion(2.5).shield.formulation.core.states[0].sensor >= 2.0**-23
+    with pytest.raises(sa.ModelError, match="rounds x to float32"):
+        excursion(1000)  # There float32 is off by 3e-5.
+
+
+def test_a_law_of_several_samples_on_an_endless_range_is_covered_and_keeps_the_other_ranges_as_safe():
+    tables = {"state": {"x": ["-inf", "inf"], "y": [-2, "pi"]}, "step": {"x": "x + u", "y": "y / 2"}}
+    task = {"lyapunov": "x**2 + y**2", "level": 1, "start": {"x": 0, "y": 0}}
+    env = observed(**tables, task=task, timing={"duration": 3}, actions={"a": {"u": "-x / 2"}})
+    assert env.shield.formulation.tables()["task"]["safe"] == "y >= (-2) and y <= (pi) and abs(x) <= 8"
+
+
 def test_float16_is_refused():
     with pytest.raises(sa.ModelError, match="float16"):
         observed(np.float16, state={"x": [-1, 1]}, actions={"a": {"u": "-x"}})
@@ -326,6 +345,8 @@ def test_inputs_are_checked_in_the_type_that_the_environment_takes(dtype, law, l
     env = ShieldWrapper(env, Shield(sa.verify(formulation, jobs=1).certificate), check=False)
     env.reset(seed=0)
     assert env.step(proposal)[0][0] <= 0.1
+    env.reset(options={"state": [0.1]})
+    assert dtype is np.float64 or env.step(np.float64([0.0123]))[-1]["executed_action"].tolist() == [0.0123]
 
 
 def test_a_wrapped_environment_resumes_from_a_pickle():

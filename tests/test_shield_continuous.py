@@ -164,3 +164,9 @@ def test_after_a_violation_the_fallback_rules_in_the_goal_too():
 
 def test_with_no_shield_a_flow_takes_any_input_within_the_limits():
     assert Shield.unrestricted(sa.load(CASES / "pendulum-mea.toml")).start([1, 0]).filter([0.1]).tolist() == [0.1]
+
+
+def test_a_law_that_only_a_double_holds_is_not_rounded_for_a_float32_proposal():
+    tables = {"state": {"x": [0.0999999999, 0.1000000001]}, "input": {"u": [-1, 1]}, "step": {"x": "u"}, "task": {}}
+    shield = sa.Shield(sa.verify(sa.Formulation(**tables, actions={"hold": {"u": 0.1}})).certificate)
+    assert shield.start([0.1]).filter(np.float32([0.5])).tolist() == [0.1]

@@ -50,6 +50,7 @@ class Adapter:
     command: Reader | None
     single: bool  # The observations are float32.
     rounds_inputs: bool  # The actions are.
+    rounds: bool  # The shield must allow for float32 at each step.
     takes_inputs: bool  # The environment takes the inputs. Otherwise it takes an action, and runs its law itself.
     continuous: bool  # The agent proposes inputs.
     first: int  # The environment's number for the first action.
@@ -81,6 +82,7 @@ class Adapter:
         self.single, self.rounds_inputs = _has_singles(observations), _has_singles(actions)
         self.takes_inputs = command is not None or not isinstance(actions, spaces.Discrete)
         self.continuous = isinstance(actions, spaces.Box) and command is None and not menu
+        self.rounds = self.single or (self.continuous and self.rounds_inputs)
         self.first = int(actions.start) if isinstance(actions, spaces.Discrete) and command is None else 0
         self.action_space = actions if self.continuous or not self.takes_inputs else spaces.Discrete(len(core.actions))
         self._dtype = actions.dtype
@@ -101,11 +103,8 @@ class Adapter:
             )
 
     def proposal(self, action: np.ndarray) -> np.ndarray:
-        """The agent's inputs in the environment's type, so that what is checked is not rounded afterwards."""
-        if not self.continuous or action.dtype == self._dtype or action.dtype.kind in "SU":
-            return action
-        with np.errstate(over="ignore"):
-            return action.astype(self._dtype)
+        """The agent's inputs. They stay float32 only where the proof covers a law that is rounded to that."""
+        return action.astype(float) if action.dtype == np.float32 and not self.rounds_inputs else action
 
     def order(self, inputs: np.ndarray) -> Any:
         """The environment's action for these inputs."""

@@ -14,9 +14,11 @@ from safeagent.gym.adapter import Adapter, as_it_is
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
 from safeagent.model.errors import ModelError
+from safeagent.model.formulation import Formulation
 from safeagent.model.program import bounded_noise
 
 _TIMEOUT = 120
+_ROOM = 4  # How many times its size a state may grow to during an action. The new proof shows that it stays so.
 Errors = tuple[tuple[Variable, float], ...]  # How far each state or input may be rounded.
 
 
@@ -34,7 +36,7 @@ def covering(shield: Any, adapter: Adapter) -> Any:
     if not seen and not sent:
         return shield
     try:
-        shield = shield.with_certificate(_proved_with(certificate, seen, sent))
+        shield = shield.with_certificate(_proved_with(certificate, seen, sent, drives))
     except ModelError as error:
         tables = " and ".join(["[sensor]"] * bool(seen) + ["[actuator]"] * bool(sent))
         raise ModelError(
@@ -60,6 +62,18 @@ def _spacing(certificate: Certificate, variable: Variable, values: list[g.Expr])
     return 2.0 ** (math.frexp(math.nextafter(max(size, 2.0**-125), 0))[1] - 24) if size < 1e38 else np.inf
 
 
+def _straying(core: Core) -> list[Variable]:
+    """The states with no declared error that may leave their ranges, or the certified region, during an action."""
+    walls = set(g.conjuncts(core.tasks[0].safe))
+    return [
+        x
+        for x in core.states
+        if core.samples > 1
+        and not (x.sensor or x.periodic or x.saturate or x.delayed)
+        and not (x.low and x.high and walls.issuperset(g.conjuncts(x.contains())))
+    ]
+
+
 def _in_states(certificate: Certificate, adapter: Adapter, drives: bool) -> Errors:
     """The rounding that neither the sensor errors cover, nor the cells' margins while nothing else reads the state.
 
@@ -77,6 +91,8 @@ def _in_states(certificate: Certificate, adapter: Adapter, drives: bool) -> Erro
     for x in core.states:
         trusted = (x.delayed and queue_is_exact) or (x.sensor and not (direct and np.isfinite(x.box).all()))
         gap = 0.0 if trusted else _spacing(certificate, x, [x.symbol])
+        if drives and x in _straying(core):
+            gap *= _ROOM
         errors[x] = 0.0 if x.integer and gap <= 1 else gap / 2 if direct and not x.delayed else gap
     each = np.array(list(errors.values())).clip(max=1e300)
     within = all(((each if c.axes is None else abs(c.axes) @ each) <= c.slack).all() for c in looked_up)
@@ -110,22 +126,37 @@ def _is_single(law: g.Expr, small: bool) -> bool:
     return g.fold([law], visit, lambda node: node.op != "ite")[0]
 
 
+def _safe_set(formulation: Formulation) -> list[str]:
+    """The conditions of `safe`, as text. By default they are the ranges that can be left."""
+    if (stated := formulation.tables()["task"].get("safe")) is not None:
+        return [f"({stated})"]
+    return [
+        f"{x.name} {relation} ({text})"
+        for x, entry in zip(formulation.core.states, formulation.document.state.values(), strict=False)
+        for end, relation, text in zip((x.low, x.high), (">=", "<="), entry.range, strict=True)
+        if end and not (x.periodic or x.saturate)
+    ]
+
+
 @lru_cache(8)
-def _proved_with(certificate: Certificate, seen: Errors, sent: Errors) -> Certificate:
+def _proved_with(certificate: Certificate, seen: Errors, sent: Errors, drives: bool) -> Certificate:
     """The same task, with at least the same δ, under these further errors."""
     formulation, proof = certificate.formulation, certificate.tasks[0]
     if endless := [v.name for v, error in seen + sent if error == np.inf]:
-        raise ModelError(f"{endless[0]} has no bound on the certified region, and so its rounding has none.")
+        raise ModelError(f"{endless[0]} has no known bound, and so its rounding has none.")
     declared = {w.name: Fraction(w.box[1]) for w in formulation.core.disturbances if np.isfinite(w.box[1])}
     errors = {
         table: {v.name: declared.get(v.error.name, 0) + Fraction(error) for v, error in found}
         for table, found in (("sensor", seen), ("actuator", sent))
     }
-    if proof.method == "table":
-        verdict = safeagent.synthesize(formulation.replace(**errors), timeout=_TIMEOUT)
-    else:
-        task = {"min_drop": proof.delta} if proof.delta else {}
-        verdict = safeagent.verify(formulation.replace(**errors, task=task), timeout=_TIMEOUT)
+    task: dict[str, Any] = {"min_drop": proof.delta} if proof.delta and proof.method != "table" else {}
+    straying = [x for x in _straying(formulation.core) if drives and x.name in errors["sensor"]]
+    if bounds := [
+        f"abs({x.name}) <= {_ROOM * 2**24 * Fraction(_spacing(certificate, x, [x.symbol]))}" for x in straying
+    ]:
+        task["safe"] = " and ".join([*_safe_set(formulation), *bounds])
+    prove = safeagent.synthesize if proof.method == "table" else safeagent.verify
+    verdict = prove(formulation.replace(**errors, task=task), timeout=_TIMEOUT)
     if not isinstance(verdict, safeagent.Proved):
         raise ModelError(str(verdict))
     if verdict.certificate.deviations is not None and certificate.deviations is None:

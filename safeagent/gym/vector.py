@@ -50,7 +50,7 @@ class VectorShieldWrapper(VectorWrapper):
             self.action_space = batch_space(adapter.action_space, env.num_envs)
         shield = covering(shield, adapter)
         self.shield, self.record = shield, Record()
-        self.episodes = Episodes(shield, env.num_envs, self.record, adapter.single)
+        self.episodes = Episodes(shield, env.num_envs, self.record, adapter.rounds)
         self._mode = autoreset_mode(env)
         self._shape = self.action_space.shape
         self._all = np.arange(env.num_envs)

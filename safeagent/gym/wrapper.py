@@ -79,7 +79,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         if seed is not None:
             self._rng = coins(seed)
         state = self.adapter.state(observation)
-        self.episode = self.shield.start(state, rng=self._rng, record=self.record, single=self.adapter.single)
+        self.episode = self.shield.start(state, rng=self._rng, record=self.record, single=self.adapter.rounds)
         return observation, info
 
     def action_masks(self) -> np.ndarray:
@@ -96,6 +96,8 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         if adapter.continuous:
             action = np.array(action, ndmin=1)
             executed = episode.filter(adapter.proposal(action))
+            if executed.dtype is not action.dtype and action.dtype == np.float32:
+                executed = adapter.order(executed)
             order = executed.copy()
         else:
             try:

@@ -22,6 +22,7 @@ from safeagent.numeric.compile import Compiled
 from safeagent.numeric.tape import Tape, record
 from safeagent.shield import segment
 from safeagent.shield.machine import FLOAT32, Room, entry_point
+from safeagent.shield.memory import ACTION, HELD
 from safeagent.shield.rule import MAX_TURNS
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class Holder:
         if not core.inputs:
             raise ModelError(f"{core.name!r} has no inputs. Propose one of its actions, by index or by name.")
         self._tables, self._proofs, self._shape = shield.tables, rule.proofs, (len(core.inputs),)
+        self._law = slice(rule.layout.inputs.start, rule.layout.inputs.stop)
         # The search keeps every candidate within the limits, so the enclosures need not.
         self._core = replace(core, inputs=tuple(replace(u, low=None, high=None) for u in core.inputs))
         self._loose = bounded_noise(core, shield.certificate.deviations if shield.certificate else None)
@@ -130,7 +132,10 @@ class Holder:
         return FlowSearch(self._tables, self._setup, phases, self._core.time == "continuous")
 
     def filter(self, memory: Array, proposal: Any) -> tuple[Array, bool]:
-        """Start a sample. Returns its inputs, float32 if the proposal is, and whether they differ from the proposal."""
+        """Start a sample. Returns its inputs, and whether they differ from the proposal.
+
+        They are float32 if the proposal is, unless that would round a law of the menu.
+        """
         try:
             inputs = np.array(proposal, float)
         except (TypeError, ValueError, OverflowError):
@@ -143,10 +148,14 @@ class Holder:
             )
         single = getattr(proposal, "dtype", None) == FLOAT32
         changed = self._search(self._room.array, memory, inputs, single)
-        return inputs.astype(FLOAT32) if single else inputs, changed
+        if not single:
+            return inputs, changed
+        if memory[ACTION] != HELD and ((law := memory[self._law].clip(*self._setup.limits[:2])) != inputs).any():
+            return law, True
+        return inputs.astype(FLOAT32), changed
 
     def filter_rows(self, memories: Array, proposals: Array, rows: Array) -> Array:
-        """As `filter`, for these rows of a batch. The other rows come back as they are."""
+        """As `filter`, for these rows of a batch, but always in the proposals' type. Other rows stay as they are."""
         inputs, single = np.array(proposals, float, order="C"), proposals.dtype == FLOAT32
         if inputs.shape != (len(memories), *self._shape):
             raise ModelError(f"expected {len(memories)} rows of {self._shape[0]} inputs, and got {inputs.shape}.")

@@ -147,7 +147,8 @@ def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
         for lane in range(LANES):
             share = lane / (LANES - 1)
             u = near if lane == 0 or near == far else _fit(setup, single, k, near * (1 - share) + far * share)
-            line[CANDIDATES + lane, k] = box[low + lane] = box[low + LANES + lane] = u
+            rounded = float(np.float32(u)) if memory[ROUNDING] else u  # A plant in float32 may round what it is sent.
+            line[CANDIDATES + lane, k], box[low + lane], box[low + LANES + lane] = u, min(u, rounded), max(u, rounded)
 
 
 @lean_inline
