@@ -203,12 +203,14 @@ class CellSearch:
     def _zoom(self, point: np.ndarray, drop: float, width: np.ndarray) -> np.ndarray:
         """A nearby state with a smaller drop, by random search in a shrinking box."""
         rng, root, idle, width = np.random.default_rng(0), self.frontier.root, 0, np.minimum(width, self.frontier.scale)
-        while idle < 5 and drop >= float(self.setting.task.min_drop) / 4:
+        pace = 2 / max(2, len(point))  # In more dimensions, fewer tries are better by luck.
+        while idle * pace < 5 and drop >= float(self.setting.task.min_drop) / 4:
             self.effort.check_time()
             near = np.clip(point + width * rng.uniform(-1, 1, (LANES, len(point))), *root)
             near = np.where(self.frontier.whole, np.round(near), near)
             drops = self._measure(near)[1]
-            idle, width = 0 if drops.min() < 0.9 * drop else idle + 1, width * (0.8 if drops.min() < drop else 0.5)
+            idle = 0 if drops.min() < 0.9 * drop else idle + 1
+            width = width * (0.8 if drops.min() < drop else 0.5) ** pace
             point, drop = (near[drops.argmin()], drops.min()) if drops.min() < drop else (point, drop)
         self._zoomed = drop
         return point

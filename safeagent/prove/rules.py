@@ -90,8 +90,11 @@ class Rules:
                 found[f"action {a}: {name}"] = result
         return "" if parts is None else found
 
-    def attempt(self, actions: Sequence[int], work: float) -> bool:
-        """Try these actions, with `work` for each lemma. True if those proved are enough for the task."""
+    def attempt(self, actions: Sequence[int], work: float, briefly: bool = False) -> bool:
+        """Try these actions, with `work` for each lemma. True if those proved are enough for the task.
+
+        `briefly` gives up at the first lemma that is left undecided.
+        """
         setting, task = self.setting, self.setting.task
         deltas: list[Fraction | None] = [None]
         self._stuck = 0
@@ -110,6 +113,8 @@ class Rules:
             results: dict[int, dict[str, Proof] | str] = {}
             for a in actions:
                 results[a] = self._prove(a, delta, work * share)
+                if briefly and self._stuck:
+                    return False
                 if task.require == "all" and isinstance(results[a], str):
                     break
             ruled = tuple(a for a, result in results.items() if not isinstance(result, str))

@@ -25,7 +25,7 @@ from safeagent.prove.outcomes import BLURRED, TIGHT, TOO_NOISY, Refutation, Unde
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 from safeagent.prove.rules import Rules, present_drops
 
-_SOON, _LATE = 1000 * MILLISECOND, 5000 * MILLISECOND  # When slow cells give the rules a turn, and then refutation.
+_SOON, _LATE = 1000 * MILLISECOND, 5000 * MILLISECOND  # When slow cells give the other tactics a turn.
 _SIDE_FAULTS = {
     "start": "This start is unsafe, out of range, or above the level.",
     "defined": "The Lyapunov function is undefined at this safe state. Leave such states out of `safe`.",
@@ -218,15 +218,16 @@ class TaskProver:
                     return self._proof(replace(search.setting, delta=delta), cells, {})
             except Undecided as error:
                 trouble = error
-            turn = self.effort.method != "flow" and (trouble or (work == _SOON < patience and not search.ebbing))
+            turn = self.effort.method != "flow" and (trouble or (work < patience and not search.ebbing))
             try:
-                ruled = turn and rules.attempt(promising, (20_000 if trouble else 1000) * MILLISECOND)
+                briefly = work == _SOON and not (trouble or setting.one_step)
+                ruled = turn and rules.attempt(promising, 20 * _SOON if trouble else _SOON, briefly)
             except (Stopped, KeyboardInterrupt):
                 self.effort.stuck.append(search)  # The open cells say better than a lemma where the trouble is.
                 raise
             if ruled:
                 return self._with_rules(rules, points, True)
-            if trouble or work == _LATE:
+            if trouble or (work == _LATE and not search.ebbing):
                 self._refute_undisturbed(search.setting)
             if trouble:
                 raise trouble
