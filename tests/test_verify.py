@@ -203,3 +203,11 @@ def test_the_certificate_does_not_depend_on_the_threads_or_the_process(verdict_o
 def test_a_disturbance_outside_its_range_refutes_nothing():
     tables = {"state": {"x": [-1, 1]}, "uncertain": {"w": ["pi", "pi"]}, "step": {"x": "x / 2 + (5 if w < pi else 0)"}}
     assert sa.verify(sa.Formulation(task={}, **tables), method="flow", jobs=1).status != "refuted"
+
+
+@pytest.mark.parametrize("timing", [{"duration": 0.1}, {"period": 0.1, "duration": 0.1}])
+def test_a_disturbance_with_no_bound_can_pull_a_state_through_a_wall_on_which_the_field_vanishes(timing):
+    """From x = 0, x = -k * t is a solution under w = 3 / t, where k = tanh(3 * k)**2 is about 0.99."""
+    tables = {"state": {"x": [0, 1]}, "flow": {"x": "-tanh(w * x)**2"}, "timing": timing, "task": {}}
+    assert sa.verify(sa.Formulation(uncertain={"w": [0, 3]}, **tables), jobs=1)
+    assert not sa.verify(sa.Formulation(uncertain={"w": [0, "inf"]}, **tables), jobs=1, timeout=1)

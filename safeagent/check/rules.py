@@ -11,6 +11,7 @@ from safeagent.model.branches import branches, unkinked, uses
 from safeagent.model.calculus import Derivative, differentiable, off_poles
 from safeagent.model.core import Action, Core, Task, Variable, apparent, seen
 from safeagent.model.graph import TRUE, ZERO, Expr
+from safeagent.model.persistence import reads_endless
 from safeagent.model.program import within_limits
 
 GROWTH = 10**6
@@ -121,6 +122,7 @@ def _continuous(
         found["limits in the band"] = obligation(variables, band, lawful)
     # A Lipschitz field may also run along the faces of a closed polyhedron, if all else that ends a path is strict.
     lipschitz = len(fields) == 1 and not limits_of(core) and all(differentiable(v) is TRUE for v in loop)
+    lipschitz &= not reads_endless(loop, variables[len(core.states) :])
     flat = all(wall.op == "le" and g.is_affine(wall.args[0]) for wall in g.conjuncts(walls))
     strict = (c is None or delta is not None) and outside is _relaxed(outside, "lt")
     inward = "le" if lipschitz and flat and strict else "lt"

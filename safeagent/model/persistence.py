@@ -1,14 +1,23 @@
 """When a predicate that holds at the start of a path still holds, although the box around the path is not within it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from safeagent.model import algebra, calculus
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
+from safeagent.model.core import Variable
 from safeagent.model.graph import Expr
 
 
-def persists(predicate: Expr, field: Mapping[Expr, Expr], derivative: calculus.Derivative) -> Expr:
+def reads_endless(rates: Sequence[Expr], disturbances: Sequence[Variable]) -> bool:
+    """Whether a disturbance in `rates` may grow without bound in time. Then no one Lipschitz constant need serve."""
+    read = g.variables(*rates)
+    return any(w.symbol in read and not w.constant and None in (w.low, w.high) for w in disturbances)
+
+
+def persists(
+    predicate: Expr, field: Mapping[Expr, Expr], disturbances: Sequence[Variable], derivative: calculus.Derivative
+) -> Expr:
     """On one box, a predicate that held at first still holds if no comparison in it can turn false.
 
     That is so if its gap does not grow, or if it is settled on the whole box. Only an enclosure may judge this.
@@ -18,7 +27,7 @@ def persists(predicate: Expr, field: Mapping[Expr, Expr], derivative: calculus.D
         rate = algebra.shortened(derivative(atom.args[0], field))
         return g.all_of(calculus.differentiable(atom.args[0]), g.le(rate))
 
-    parts, faces = [], _faces(predicate, field)
+    parts, faces = [], _faces(predicate, field, disturbances)
     for part in g.conjuncts(predicate):
         if not uses([part], "inv", "log"):
             settled = [(a, g.negate(a)) if a is not part else () for a in g.atoms(part)]
@@ -28,7 +37,7 @@ def persists(predicate: Expr, field: Mapping[Expr, Expr], derivative: calculus.D
     return g.all_of(*parts)
 
 
-def _faces(predicate: Expr, field: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
+def _faces(predicate: Expr, field: Mapping[Expr, Expr], disturbances: Sequence[Variable]) -> dict[Expr, Expr]:
     """For each closed bound on a state, Nagumo's condition: the field does not point out on that face of their box.
 
     Take the sum of the amounts by which a path has passed these bounds. The nearest point of their box lies on each
@@ -52,4 +61,5 @@ def _faces(predicate: Expr, field: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
             g.le(weight * g.substitute([field[x]], nearest | {x: end})[0]),
         )
         for wall, (x, weight, end) in bounds.items()
+        if not reads_endless([field[x]], disturbances)
     }

@@ -154,10 +154,10 @@ def program(
             remainder, field[-1] = ZERO, algebra.shortened(derivative(apparent, rates))
             gain = calculus.difference(apparent, {s: y - s for s, y in zip(x, reset, strict=True)})
         along, allowed = (
-            g.all_of(defined, persists(core.seen([safe])[0], rates, derivative), clear),
+            g.all_of(defined, persists(core.seen([safe])[0], rates, disturbances, derivative), clear),
             g.all_of(defined, *core.seen([safe])),
         )
-        stays = FALSE if jumps else persists(core.seen([in_range])[0], rates, derivative)
+        stays = FALSE if jumps else persists(core.seen([in_range])[0], rates, disturbances, derivative)
     return Program(
         coordinates=(*core.states, *held, *(w for w in disturbances if w.constant)),
         loose=tuple(w for w in disturbances if not w.constant),
