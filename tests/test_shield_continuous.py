@@ -170,3 +170,10 @@ def test_a_law_that_only_a_double_holds_is_not_rounded_for_a_float32_proposal():
     tables = {"state": {"x": [0.0999999999, 0.1000000001]}, "input": {"u": [-1, 1]}, "step": {"x": "u"}, "task": {}}
     shield = sa.Shield(sa.verify(sa.Formulation(**tables, actions={"hold": {"u": 0.1}})).certificate)
     assert shield.start([0.1]).filter(np.float32([0.5])).tolist() == [0.1]
+
+
+def test_a_double_that_float32_would_round_past_its_limit_is_moved_inside():
+    tables = {"state": {"x": [-1, 1]}, "input": {"u": [-0.1, 0.1]}, "step": {"x": "u"}, "task": {}}
+    shield = sa.Shield(sa.verify(sa.Formulation(**tables, actions={"rest": {"u": 0}}), jobs=1).certificate)
+    assert shield.start([0]).filter([0.1 - 1e-12]).tolist() == [0.1 - 1e-12]
+    assert 0.0999999 < float(np.float32(shield.start([0], single=True).filter([0.1 - 1e-12])[0])) < 0.1

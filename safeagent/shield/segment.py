@@ -148,6 +148,9 @@ def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
             share = lane / (LANES - 1)
             u = near if lane == 0 or near == far else _fit(setup, single, k, near * (1 - share) + far * share)
             rounded = float(np.float32(u)) if memory[ROUNDING] else u  # A plant in float32 may round what it is sent.
+            if rounded < setup.limits[0, k] or rounded > setup.limits[1, k]:  # As 0.1 does, past a limit of 0.1.
+                u = _fit(setup, False, k, _fit(setup, True, k, u))
+                rounded = float(np.float32(u)) if memory[ROUNDING] else u
             line[CANDIDATES + lane, k], box[low + lane], box[low + LANES + lane] = u, min(u, rounded), max(u, rounded)
 
 
