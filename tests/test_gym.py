@@ -302,12 +302,26 @@ def test_the_rounding_of_a_state_that_leaves_its_range_within_an_action_is_cover
     tables = {"state": {"x": [0, 1]}, "input": {"u": [-2000, 2000]}, "timing": {"duration": 2}}
     tables |= {"task": {"safe": "abs(x) <= 2000", "start": {"x": [0, 1]}}, "actions": {"a": {"u": "x"}}}
 
-    def excursion(by):
-        return observed(step={"x": f"x + {by} if x < 2 else 0.5 + 1e5 * (u - x)"}, **tables)
+    def excursion(by, **more):
+        return observed(step={"x": f"x + {by} if x < 2 else 0.5 + 1e5 * (u - x)"}, **tables, **more)
 
     assert excursion(2.5).shield.formulation.core.states[0].sensor >= 2.0**-23
     with pytest.raises(sa.ModelError, match="rounds x to float32"):
         excursion(1000)  # There float32 is off by 3e-5.
+    with pytest.raises(sa.ModelError, match="rounds x to float32"):
+        excursion(1000, sensor={"x": 1e-12})
+
+
+def test_an_integer_that_outgrows_float32_within_an_action_is_refused():
+    tables = {"state": {"x": {"range": [0, 1], "integer": True}}, "input": {"u": [0, 1e8]}, "timing": {"duration": 2}}
+    tables |= {"task": {"safe": "abs(x) <= 1e8", "start": {"x": [0, 1]}}, "actions": {"a": {"u": "x"}}}
+
+    def excursion(to):
+        return observed(step={"x": f"{to} if x < 2 else (0 if u > x - 0.5 else 7)"}, **tables)
+
+    excursion(2**24)
+    with pytest.raises(sa.ModelError, match="rounds x to float32"):
+        excursion(2**24 + 1)
 
 
 def test_a_law_of_several_samples_on_an_endless_range_is_covered_and_keeps_the_other_ranges_as_safe():

@@ -19,6 +19,7 @@ from safeagent.model.program import bounded_noise
 
 _TIMEOUT = 120
 _ROOM = 4  # How many times its size a state may grow to during an action. The new proof shows that it stays so.
+_WHOLE = 2**24  # float32 holds every whole number up to this.
 Errors = tuple[tuple[Variable, float], ...]  # How far each state or input may be rounded.
 
 
@@ -63,13 +64,15 @@ def _spacing(certificate: Certificate, variable: Variable, values: list[g.Expr])
 
 
 def _straying(core: Core) -> list[Variable]:
-    """The states with no declared error that may leave their ranges, or the certified region, during an action."""
+    """The states that may leave their ranges, or the certified region, during an action."""
     walls = set(g.conjuncts(core.tasks[0].safe))
     return [
         x
         for x in core.states
         if core.samples > 1
-        and not (x.sensor or x.periodic or x.saturate or x.delayed)
+        and not (
+            x.periodic or x.saturate or x.delayed or (x.integer and g.le(g.call("abs", x.symbol), _WHOLE) in walls)
+        )
         and not (x.low and x.high and walls.issuperset(g.conjuncts(x.contains())))
     ]
 
@@ -87,18 +90,19 @@ def _in_states(certificate: Certificate, adapter: Adapter, drives: bool) -> Erro
     if not (read := g.variables(*parts)) and not looked_up:
         return ()
     queue_is_exact = not _rounded_laws(core) and (adapter.rounds_inputs or not adapter.continuous)
-    errors = {}
+    errors, straying = {}, _straying(core) if drives else []
     for x in core.states:
         trusted = (x.delayed and queue_is_exact) or (x.sensor and not (direct and np.isfinite(x.box).all()))
         gap = 0.0 if trusted else _spacing(certificate, x, [x.symbol])
-        if drives and x in _straying(core):
+        if x in straying and not x.integer:
             gap *= _ROOM
         errors[x] = 0.0 if x.integer and gap <= 1 else gap / 2 if direct and not x.delayed else gap
     each = np.array(list(errors.values())).clip(max=1e300)
     within = all(((each if c.axes is None else abs(c.axes) @ each) <= c.slack).all() for c in looked_up)
-    if within and not any(error for x, error in errors.items() if x.symbol in read):
+    counters = [x for x in straying if x.integer and x.symbol in read]  # They are exact only once they have a bound.
+    if within and not counters and not any(error for x, error in errors.items() if x.symbol in read):
         return ()
-    return tuple((x, error) for x, error in errors.items() if error > x.sensor)
+    return tuple((x, error) for x, error in errors.items() if error > x.sensor or x in counters)
 
 
 def _in_inputs(certificate: Certificate) -> Errors:
@@ -112,7 +116,7 @@ def _in_inputs(certificate: Certificate) -> Errors:
 def _rounded_laws(core: Core) -> dict[Variable, list[g.Expr]]:
     """The laws of each input that float32 may not hold exactly."""
     rows = zip(core.inputs, *(action.law for action in core.actions), strict=True)
-    return {u: laws for u, *laws in rows if not all(_is_single(law, np.abs(u.box).max() <= 2**24) for law in laws)}
+    return {u: laws for u, *laws in rows if not all(_is_single(law, np.abs(u.box).max() <= _WHOLE) for law in laws)}
 
 
 def _is_single(law: g.Expr, small: bool) -> bool:
@@ -151,9 +155,8 @@ def _proved_with(certificate: Certificate, seen: Errors, sent: Errors, drives: b
     }
     task: dict[str, Any] = {"min_drop": proof.delta} if proof.delta and proof.method != "table" else {}
     straying = [x for x in _straying(formulation.core) if drives and x.name in errors["sensor"]]
-    if bounds := [
-        f"abs({x.name}) <= {_ROOM * 2**24 * Fraction(_spacing(certificate, x, [x.symbol]))}" for x in straying
-    ]:
+    gaps = {x.name: 1 if x.integer else _ROOM * Fraction(_spacing(certificate, x, [x.symbol])) for x in straying}
+    if bounds := [f"abs({name}) <= {_WHOLE * gap}" for name, gap in gaps.items()]:
         task["safe"] = " and ".join([*_safe_set(formulation), *bounds])
     prove = safeagent.synthesize if proof.method == "table" else safeagent.verify
     verdict = prove(formulation.replace(**errors, task=task), timeout=_TIMEOUT)
