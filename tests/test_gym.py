@@ -282,6 +282,19 @@ def test_a_state_that_float32_rounds_into_the_goal_is_still_shielded():
     assert env.action_masks().tolist() == [True, False]
 
 
+def test_a_proof_without_cells_or_sampled_laws_needs_no_second_proof_for_its_goal():
+    tables = {"state": {"x": [-1, 1]}, "flow": {"x": "-x"}, "task": {"lyapunov": "x**2", "goal": "abs(x) <= 0.25"}}
+    formulation = sa.Formulation(**tables)
+    shield = Shield(sa.verify(formulation).certificate)
+    assert (
+        ShieldWrapper(gymnasium.wrappers.DtypeObservation(FormulationEnv(formulation), np.float32), shield).shield
+        is shield
+    )
+    rounded = shield.start(np.float32([0.25 + 1e-9]))
+    assert rounded.perhaps_done and not rounded.done
+    assert shield.start([0.25]).done and shield.start(np.float32([0.2499])).done
+
+
 def test_the_rounding_of_a_delayed_input_is_covered():
     tables = {"state": {"x": [-1, 1]}, "step": {"x": "u"}, "timing": {"delay": 1}, "task": {"safe": "abs(u_1) <= 0.2"}}
     assert observed(actions={"a": {"u": "5 if u_1 > 0.3 else 0.1"}}, **tables).shield.formulation.core.states[1].sensor

@@ -84,7 +84,7 @@ def _in_states(certificate: Certificate, adapter: Adapter, drives: bool) -> Erro
     """
     core, direct = certificate.formulation.core, adapter.state is as_it_is
     parts = [part for action in core.actions for part in (action.when, *(action.law if drives else ()))]
-    if core.property == "reaches" or certificate.tasks[0].method != "table":  # Otherwise the rank tells the goal.
+    if len(certificate.tasks) > 1:  # The goal then decides which task applies.
         parts += [task.goal for task in core.tasks if task.goal]
     looked_up = [proof.cells for proof in certificate.tasks if len(proof.cells.tree) > 1]
     if not (read := g.variables(*parts)) and not looked_up:

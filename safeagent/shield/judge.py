@@ -69,6 +69,8 @@ class _Judgement:
             goal = assume(g.conjuncts(known), [goal])[0]
         # Between two tasks, rounding alone leaves nothing open: the computed value decides.
         surely, doubt = rule.sensed.surely(goal), rule.near if self.ends else rule.sensed
+        if self.ends:  # A state that float32 rounded into the goal does not end the promise.
+            surely = g.all_of(surely, g.implies(on(rule[m.ROUNDING]), rule.wary.surely(goal)))
         return rule.here(surely), rule.here(doubt.possibly(goal)), rule.here(rule.lenient.possibly(goal))
 
     def task_region(self, index: int) -> tuple[Expr, Expr]:
