@@ -50,7 +50,7 @@ class Rules:
         self.setting, self.effort, self._points, self._attempts = setting, effort, points, attempts
         self.lemmas: dict[str, Proof] = {}
         self.suspects: list[dict[g.Expr, Fraction]] = []
-        self._stuck = 0  # Lemmas that were left undecided in this attempt.
+        self.stuck = 0  # Lemmas that were left undecided in this attempt.
 
     def _decide(self, ob: Obligation, work: float) -> Proof | Counterexample | None:
         if ob not in self._attempts:
@@ -84,7 +84,7 @@ class Rules:
             result = self._decide(ob, work)
             if not isinstance(result, Proof):
                 self.suspects += [result.point] if result else []
-                self._stuck += result is None
+                self.stuck += result is None
                 return name
             if ob.show is not g.TRUE:
                 found[f"action {a}: {name}"] = result
@@ -97,7 +97,7 @@ class Rules:
         """
         setting, task = self.setting, self.setting.task
         deltas: list[Fraction | None] = [None]
-        self._stuck = 0
+        self.stuck = 0
         if task.goal is not None:
             least = {a: self._least_drop(a) for a in actions}
             actions = [a for a in actions if least[a] >= float(task.min_drop) * (1 - 1e-9)]
@@ -113,7 +113,7 @@ class Rules:
             results: dict[int, dict[str, Proof] | str] = {}
             for a in actions:
                 results[a] = self._prove(a, delta, work * share)
-                if briefly and self._stuck:
+                if briefly and self.stuck:
                     return False
                 if task.require == "all" and isinstance(results[a], str):
                     break
@@ -131,6 +131,6 @@ class Rules:
                 self.setting = replace(setting, ruled=ruled, delta=delta)
                 return True
             curable = any(isinstance(name, str) and name.startswith(("rate", "part")) for name in results.values())
-            if not curable or self._stuck > (1 + setting.one_step) * len(actions):
+            if not curable or self.stuck > (1 + setting.one_step) * len(actions):
                 break
         return False

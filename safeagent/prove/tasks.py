@@ -166,6 +166,8 @@ class TaskProver:
             self._estimate(points, replace(setting, delta=task.min_drop), present_drops(setting, points.points))
             if core.noises and core.time == "continuous" and len(core.states) > 4:
                 raise Undecided(*TOO_NOISY)
+            if rules.stuck and self.effort.limit and core.time == "continuous" and len(core.states) > 3:
+                raise Undecided("The rate of L was not decided, and cells would cost more than this try may.", TIGHT)
         if not can_integrate(core) or not (by_cells or task.decay):
             raise Undecided(
                 "No pointwise rule proves it, and cells are not available for this model or this method.",
