@@ -252,3 +252,19 @@ def test_a_law_cannot_read_the_error_of_an_actuator():
     assert missing.core.actions == exactly.core.actions
     with pytest.raises(sa.ModelError, match="uncertain value u error"):
         sa.Formulation(actions={"a": {"u": "-next(x)"}}, actuator={"u": 0.1}, timing={"delay": 1}, **tables)
+
+
+@pytest.mark.parametrize(
+    ("errors", "message"),
+    [
+        ({"actuator": {"v": 0.1}}, "actuator.v: there is no such input"),
+        ({"actuator": {"u": -0.1}}, "actuator.u: an error cannot be negative"),
+        ({"sensor": {"a": 1}}, "half a period or more"),
+    ],
+)
+def test_an_error_that_makes_no_sense_is_refused(errors, message):
+    tables = {"state": {"a": {"range": [0, 2], "periodic": True}}, "input": {"u": [-1, 1]}, "step": {"a": "a + u"}}
+    tables |= {"task": {}, "actions": {"rest": {"u": 0}}}
+    sa.Formulation(**tables, actuator={"u": 0.1}, sensor={"a": 0.99})
+    with pytest.raises(sa.ModelError, match=message):
+        sa.Formulation(**tables, **errors)

@@ -49,8 +49,7 @@ def frame(core: Core, task: Task, level: Fraction | None, axes: np.ndarray | Non
     slack = np.array([-exact.float_below(-state.sensor) for state in core.states])
     need, L = near_seams(core, [o.in_need(core, task, level), task.lyapunov or ZERO])
     if axes is None:
-        (need,) = g.substitute([need], {a: g.atom(a.op, sharp(a.args[0])) for a in g.atoms(need)})
-        return Frame(core.states, slack, need, {}, sharp(L))
+        return Frame(core.states, slack, g.with_gaps(need, sharp), {}, sharp(L))
     require(not any(s.periodic or s.saturate for s in core.states), "these states allow no change of axes")
     variables, back = rotated(core.states, axes)
     size = np.abs([state.box for state in core.states]).max(1) + slack

@@ -108,9 +108,13 @@ def _in_states(certificate: Certificate, adapter: Adapter, drives: bool) -> Erro
 def _in_inputs(certificate: Certificate) -> Errors:
     """The rounding of the laws that no actuator error covers. At a limit it is inward, and so by a whole gap."""
     core = certificate.formulation.core
-    declared = {w.name: w.box[1] for w in core.disturbances}
     errors = [(u, _spacing(certificate, u, laws)) for u, laws in _rounded_laws(core).items()]
-    return tuple((u, error) for u, error in errors if error > declared.get(u.error.name, 0))
+    return tuple((u, error) for u, error in errors if error > _declared(core, u))
+
+
+def _declared(core: Core, variable: Variable) -> float:
+    """The sensor error of a state, or the actuator error of an input."""
+    return next((w.box[1] for w in core.disturbances if w.name == variable.error.name), 0.0)
 
 
 def _rounded_laws(core: Core) -> dict[Variable, list[g.Expr]]:
@@ -148,9 +152,8 @@ def _proved_with(certificate: Certificate, seen: Errors, sent: Errors, drives: b
     formulation, proof = certificate.formulation, certificate.tasks[0]
     if endless := [v.name for v, error in seen + sent if error == np.inf]:
         raise ModelError(f"{endless[0]} has no known bound, and so its rounding has none.")
-    declared = {w.name: Fraction(w.box[1]) for w in formulation.core.disturbances if np.isfinite(w.box[1])}
     errors = {
-        table: {v.name: declared.get(v.error.name, 0) + Fraction(error) for v, error in found}
+        table: {v.name: Fraction(_declared(formulation.core, v)) + Fraction(error) for v, error in found}
         for table, found in (("sensor", seen), ("actuator", sent))
     }
     task: dict[str, Any] = {"min_drop": proof.delta} if proof.delta and proof.method != "table" else {}

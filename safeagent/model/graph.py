@@ -371,6 +371,11 @@ def substitute(roots: Sequence[Expr], replacement: Mapping[Expr, Expr]) -> list[
     return fold(roots, visit, replacement.__contains__) if replacement else list(roots)
 
 
+def with_gaps(predicate: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
+    """`predicate`, with the gap of each comparison rewritten."""
+    return substitute([predicate], {a: atom(a.op, rewrite(a.args[0])) for a in atoms(predicate)})[0]
+
+
 def variables(*roots: Expr) -> list[Expr]:
     return [node for node in order(roots) if node.op == "var"]
 

@@ -153,11 +153,10 @@ def program(
         if not (rough or any(s.stops for s in core.states) or uses([apparent], "ite", "floor")):
             remainder, field[-1] = ZERO, algebra.shortened(derivative(apparent, rates))
             gain = calculus.difference(apparent, {s: y - s for s, y in zip(x, reset, strict=True)})
-        along, allowed = (
-            g.all_of(defined, persists(core.seen([safe])[0], rates, disturbances, derivative), clear),
-            g.all_of(defined, *core.seen([safe])),
-        )
-        stays = FALSE if jumps else persists(core.seen([in_range])[0], rates, disturbances, derivative)
+        seen_safe, seen_in_range = core.seen([safe, in_range])
+        along = g.all_of(defined, persists(seen_safe, rates, disturbances, derivative), clear)
+        allowed = g.all_of(defined, seen_safe)
+        stays = FALSE if jumps else persists(seen_in_range, rates, disturbances, derivative)
     return Program(
         coordinates=(*core.states, *held, *(w for w in disturbances if w.constant)),
         loose=tuple(w for w in disturbances if not w.constant),

@@ -31,7 +31,7 @@ def sheared(core: Core, plan: Program, derivative: calculus.Derivative = calculu
 
 def along_axes(
     core: Core, plan: Program, axes: Sequence[Sequence[float]], back: Mapping[Expr, Expr],
-    derivative: calculus.Derivative = calculus.derivative,
+    derivative: calculus.Derivative,
 ) -> Program:  # fmt: skip
     """`plan` from boxes of axes @ state, of which `back` gives the states. Triangular axes are followed to scale.
 
@@ -42,14 +42,13 @@ def along_axes(
         rest = g.total((Fraction(weight) / Fraction(row[k] or 1), x) for weight, x in later)
         plan = _shifted(core.symbols, plan, k, rest, derivative)
     L = algebra.expanded(plan.lyapunov)
-    (goal,) = g.substitute([plan.goal], {a: g.atom(a.op, algebra.expanded(a.args[0])) for a in g.atoms(plan.goal)})
     return plan._replace(
         entry=tuple(g.substitute(plan.entry, back)),
         field=plan.field and (*plan.field[:-1], ZERO),
         jump=plan.jump._replace(gain=ZERO),
         remainder=L,
         lyapunov=L,
-        goal=goal,
+        goal=g.with_gaps(plan.goal, algebra.expanded),
     )
 
 

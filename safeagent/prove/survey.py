@@ -10,6 +10,7 @@ import numpy as np
 from safeagent.check import obligations as o
 from safeagent.check.refutation import defeats, needs_action
 from safeagent.model import graph as g
+from safeagent.model.branches import uses
 from safeagent.model.program import program
 from safeagent.model.shear import sheared
 from safeagent.numeric.enclose import enclose, record
@@ -114,7 +115,8 @@ def with_best_shear(setting: Setting, points: np.ndarray, width: Any = None) -> 
     core = setting.core
     if setting.one_step or setting.shear or setting.axes is not None or not len(points):
         return setting
-    plans = (program(core, setting.task, action, setting.disturbances) for action in core.actions)
+    switching = (action for action in core.actions if uses(action.law, "ite", "floor"))
+    plans = (program(core, setting.task, action, setting.disturbances) for action in switching)
     if not any(sheared(core, plan).entry for plan in plans):
         return setting
     width = np.ptp(points, axis=0) / 512 if width is None else width
