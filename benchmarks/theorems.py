@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import safeagent as sa
-from safeagent.certificate.chance import chance_of
+from safeagent.check.rules.chance import chance_of
 
 PROOFS = Path(__file__).parents[1] / "proofs"
 

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from safeagent.certificate import Certificate as Certificate
     from safeagent.certificate import InvalidCertificate as InvalidCertificate
     from safeagent.check.checker import check_certificate as check_certificate
+    from safeagent.ll.learner import LL as LL
+    from safeagent.ll.learner import LLE as LLE
+    from safeagent.ll.learner import NoLyapunovFunction as NoLyapunovFunction
+    from safeagent.ll.shield import LearningShield as LearningShield
     from safeagent.loading import load as load
     from safeagent.model.ecosystem import from_control as from_control
     from safeagent.model.ecosystem import from_mechanics as from_mechanics
@@ -33,10 +37,6 @@ if TYPE_CHECKING:
     from safeagent.shield import OutsideRegion as OutsideRegion
     from safeagent.shield import Shield as Shield
     from safeagent.shield import Violation as Violation
-    from safeagent.shield.ll import LL as LL
-    from safeagent.shield.ll import LLE as LLE
-    from safeagent.shield.ll import NoLyapunovFunction as NoLyapunovFunction
-    from safeagent.shield.ll_shield import LearningShield as LearningShield
     from safeagent.training import NotProved as NotProved
     from safeagent.training import Stopped as Stopped
     from safeagent.training import train as train
@@ -73,10 +73,10 @@ _HOMES = {
     "OutsideRegion": "shield",
     "Shield": "shield",
     "Violation": "shield",
-    "LL": "shield.ll",
-    "LLE": "shield.ll",
-    "NoLyapunovFunction": "shield.ll",
-    "LearningShield": "shield.ll_shield",
+    "LL": "ll.learner",
+    "LLE": "ll.learner",
+    "NoLyapunovFunction": "ll.learner",
+    "LearningShield": "ll.shield",
     "NotProved": "training",
     "Stopped": "training",
     "train": "training",

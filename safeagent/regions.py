@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from safeagent.certificate import Certificate, TaskProof
-from safeagent.check import obligations as o
+from safeagent.check.rules import obligations as o
 from safeagent.loading import load
 from safeagent.model import exact
 from safeagent.model import graph as g

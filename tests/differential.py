@@ -10,11 +10,12 @@ from fractions import Fraction
 
 import safeagent as sa
 from safeagent.certificate import Proof
-from safeagent.check import obligations, pointwise, smt
+from safeagent.check.rules import obligations
+from safeagent.check.steps import pointwise, smt
 from safeagent.model import graph as g
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.pointwise import Attempt, Counterexample
-from tests import reference
+from tests import graph_reference as reference
 
 
 def compare(seed):

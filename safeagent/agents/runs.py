@@ -20,13 +20,13 @@ from safeagent.agents.settings import Settings, read_settings, require_count, re
 from safeagent.agents.spread import spread, threads
 from safeagent.agents.world import Runs, World, incident
 from safeagent.certificate.file import loads
+from safeagent.ll.learner import LLE
+from safeagent.ll.rule import Beliefs
 from safeagent.model.archive import read_archive, restore, write_archive
 from safeagent.model.errors import ModelError, located
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.lean import lean_kernel
 from safeagent.shield import Event, Shield
-from safeagent.shield.ll import LLE
-from safeagent.shield.ll_rule import Beliefs
 
 KIND = "safeagent training"
 _FEWEST, _MOST = 8, 32  # Runs that share the simulator's vector lanes. Fewer are no quicker, and more no cheaper.

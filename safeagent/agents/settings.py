@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat, ValidationError
 
+from safeagent.ll.settings import Bins, LLSettings, Ranges
 from safeagent.model.archive import MAX_BYTES
 from safeagent.model.document import Table, explain
 from safeagent.model.errors import ModelError
-from safeagent.shield.ll_settings import Bins, LLSettings, Ranges
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[FiniteFloat, Field(gt=0)]

@@ -15,6 +15,9 @@ from safeagent.agents import chance, driver
 from safeagent.agents.driver import Batch, Course, Progress
 from safeagent.agents.exchange import Exchange, new_exchange
 from safeagent.agents.tiles import Axis
+from safeagent.ll.learner import LLE, DoesNotApply
+from safeagent.ll.rule import Beliefs, new_beliefs
+from safeagent.ll.settings import LLSettings
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
@@ -23,9 +26,6 @@ from safeagent.numeric.compile import Compiled
 from safeagent.numeric.simulator import Simulator
 from safeagent.numeric.starts import point_starts, start_states
 from safeagent.shield import Breach, Event, Shield, Status
-from safeagent.shield.ll import LLE, DoesNotApply
-from safeagent.shield.ll_rule import Beliefs, new_beliefs
-from safeagent.shield.ll_settings import LLSettings
 from safeagent.shield.memory import REASONS
 
 USUAL_HORIZON = 1_000  # Actions.

@@ -97,7 +97,7 @@ class TaskProof:
     shards: int = 1  # Into how many pieces a cell is cut, with its margin, along each axis that has one.
     substeps: int = 1  # Validated steps for each sample of a flow.
     parts: tuple[int, ...] = ()  # Into how many pieces the range of each disturbance is cut.
-    shear: bool = False  # The flow is followed in the coordinates of model/shear.py.
+    shear: bool = False  # The flow is followed in the coordinates of check/rules/shear.py.
 
     def __post_init__(self) -> None:
         if self.delta is not None and self.delta <= 0:

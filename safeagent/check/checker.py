@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from safeagent.certificate import Certificate, InvalidCertificate
-from safeagent.check import cells, jobs, pointwise, table
-from safeagent.check.derivative import derivative
-from safeagent.check.statements import statements
+from safeagent.check import jobs
+from safeagent.check.rules.program import bounded_noise
+from safeagent.check.rules.statements import statements
+from safeagent.check.steps import cells, pointwise, table
+from safeagent.check.steps.derivative import derivative
 from safeagent.model import graph as g
 from safeagent.model.formulation import Formulation
 from safeagent.model.lowering import lower
-from safeagent.model.program import bounded_noise
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from fractions import Fraction
 
 import numpy as np
 
-from safeagent.check import obligations as o
-from safeagent.check.derivative import derivative
-from safeagent.check.flow import Run
-from safeagent.check.obligations import Obligation
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.obligations import Obligation
+from safeagent.check.rules.program import can_integrate, program, within_limits
+from safeagent.check.steps.derivative import derivative
+from safeagent.check.steps.flow import Run
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.model.graph import Expr
-from safeagent.model.program import can_integrate, program, within_limits
 
 Point = Mapping[Expr, Fraction]
 

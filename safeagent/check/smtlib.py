@@ -8,9 +8,9 @@ from typing import Any
 import z3
 
 from safeagent.certificate import Certificate
-from safeagent.check import smt
-from safeagent.check.derivative import derivative
-from safeagent.check.statements import statements
+from safeagent.check.rules.statements import statements
+from safeagent.check.steps import smt
+from safeagent.check.steps.derivative import derivative
 from safeagent.model import graph as g
 from safeagent.model.lowering import lower
 from safeagent.model.storage import write_atomically

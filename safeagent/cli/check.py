@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from safeagent.certificate import Certificate, InvalidCertificate
-from safeagent.certificate.chance import chance_of
 from safeagent.check.checker import check_certificate
+from safeagent.check.rules.chance import chance_of
 from safeagent.cli import common
 from safeagent.model.errors import ModelError
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from safeagent.certificate.chance import chance_of
 from safeagent.certificate.file import save_failure
+from safeagent.check.rules.chance import chance_of
 from safeagent.cli import common
 from safeagent.prove import levels, verification
 from safeagent.prove.effort import Method

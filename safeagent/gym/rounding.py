@@ -9,13 +9,13 @@ import numpy as np
 
 import safeagent
 from safeagent.certificate import Certificate
-from safeagent.check.obligations import in_need
+from safeagent.check.rules.obligations import in_need
+from safeagent.check.rules.program import bounded_noise
 from safeagent.gym.adapter import Adapter, as_it_is
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
-from safeagent.model.program import bounded_noise
 
 _TIMEOUT = 120
 _ROOM = 4  # How many times its size a state may grow to during an action. The new proof shows that it stays so.

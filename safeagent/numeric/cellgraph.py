@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.numeric.jit import inline, kernel
+from safeagent.jit import inline, kernel
 
 
 class Graph(NamedTuple):

@@ -24,12 +24,12 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from safeagent.jit import kernel
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 from safeagent.numeric import vectormath
 from safeagent.numeric.assembly import REAL, TRUTH, Code, MachineCode, Value, register_lanes
-from safeagent.numeric.jit import kernel
 
 
 def evaluate(code: Code, roots: Sequence[Expr], known: Mapping[Expr, Value], fast: bool = True) -> list[Value]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safeagent.check.rules.program import Program, Stage
 from safeagent.model import graph as g
-from safeagent.model.program import Program, Stage
 from safeagent.numeric import push as k
 from safeagent.numeric import zonotope as z
 from safeagent.numeric.enclose import enclose

@@ -6,7 +6,7 @@ With some forty arrays in tuples, that counting was half of a learner's running 
 from collections.abc import Callable
 from typing import Any
 
-from safeagent.numeric.jit import inline, kernel
+from safeagent.jit import inline, kernel
 
 
 def lean_kernel(function: Callable[..., Any]) -> Any:

@@ -31,10 +31,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeagent.jit import inline, kernel
 from safeagent.model.core import Core, Variable
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import call
-from safeagent.numeric.jit import inline, kernel
 from safeagent.numeric.stepping import GOAL as GOAL
 from safeagent.numeric.stepping import HOLDING as HOLDING
 from safeagent.numeric.stepping import INADMISSIBLE as INADMISSIBLE

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from safeagent.jit import kernel
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.model.storage import write_atomically
 from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.jit import kernel
 from safeagent.numeric.simulator import GOAL, NOT_OFFERED, OUT_OF_RANGE, Simulator, advance
 from safeagent.numeric.starts import read_numbers, read_state
 

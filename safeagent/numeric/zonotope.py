@@ -5,7 +5,7 @@ keeps the correlations, such as that of a held input with the state it was compu
 generators at each step, and only after AGES samples, when the dynamics have shrunk it, is it boxed again.
 
 A piece is a flat array of rows. It starts with the box in the layout that `affine.run` reads, so that it can be
-passed as one. The last coordinate is the tally of model/program.py. A loose disturbance may take a new value at any
+passed as one. The last coordinate is the tally of its `Program`. A loose disturbance may take a new value at any
 moment, so it has no generator, and no guard ever narrows it.
 """
 

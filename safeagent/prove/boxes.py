@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from safeagent.certificate import Proof
-from safeagent.check.obligations import Obligation
+from safeagent.check.rules.obligations import Obligation
 from safeagent.model import graph as g
 from safeagent.numeric.bisect import bisect, simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record

@@ -8,7 +8,7 @@ import numpy as np
 
 from safeagent.certificate import Cells
 from safeagent.certificate.evidence import single_above
-from safeagent.check.cells import offered
+from safeagent.check.steps.cells import offered
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.bisect import simplest_points

@@ -9,9 +9,9 @@ from fractions import Fraction
 import numpy as np
 
 from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
-from safeagent.check import pointwise
-from safeagent.check.matrices import quadratic
-from safeagent.check.obligations import Obligation, weighted
+from safeagent.check.rules.obligations import Obligation, weighted
+from safeagent.check.steps import pointwise
+from safeagent.check.steps.matrices import quadratic
 from safeagent.model import algebra, exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative

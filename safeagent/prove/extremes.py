@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.certificate import Proof
-from safeagent.check.obligations import Obligation, obligation
 from safeagent.check.refutation import refutes
+from safeagent.check.rules.obligations import Obligation, obligation
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safeagent.check.obligations import Obligation
+from safeagent.check.rules.obligations import Obligation
 from safeagent.model import graph as g
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.tape import cost

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.check import cells
-from safeagent.check import obligations as o
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.program import near_seams, program
+from safeagent.check.steps import cells
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.model.core import Core, Task, Variable
-from safeagent.model.program import near_seams, program
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost

@@ -8,11 +8,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from safeagent.check import obligations as o
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
-from safeagent.model.program import bounded_noise
 from safeagent.prove import sampling, survey
 from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort, Method, Stopped

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from safeagent.certificate import Proof
-from safeagent.check import pointwise as steps
-from safeagent.check.obligations import Obligation
 from safeagent.check.refutation import refutes
+from safeagent.check.rules.obligations import Obligation
+from safeagent.check.steps import pointwise as steps
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
@@ -222,7 +222,7 @@ class Attempt:
         return 0.02 * MILLISECOND * len(g.order([self.ob.statement])) ** 2
 
     def _z3(self, share: float) -> Proof | Counterexample | None:
-        from safeagent.check import smt
+        from safeagent.check.steps import smt
 
         answer = smt.decide(self.ob, int(smt.PROVING_EFFORT * min(share, 1.0)), self.effort.seconds_left())
         self.spent += 1000 * MILLISECOND * share

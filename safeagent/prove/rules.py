@@ -1,4 +1,4 @@
-"""Prove actions on the whole region at once, by the pointwise rules of check/rules.py."""
+"""Prove actions on the whole region at once, by the pointwise rules of check/rules/actions.py."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,10 +7,10 @@ from fractions import Fraction
 import numpy as np
 
 from safeagent.certificate import Proof
-from safeagent.check import obligations as o
-from safeagent.check.obligations import Obligation
-from safeagent.check.rules import rule
-from safeagent.check.statements import offered_by
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.actions import rule
+from safeagent.check.rules.obligations import Obligation
+from safeagent.check.rules.statements import offered_by
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.numeric.enclose import enclose, record

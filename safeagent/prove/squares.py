@@ -11,9 +11,9 @@ from fractions import Fraction
 import numpy as np
 
 from safeagent.certificate import InvalidCertificate, Proof
-from safeagent.check.obligations import Obligation
-from safeagent.check.pointwise import with_axes
-from safeagent.check.squares import check_squares, in_ellipsoid, last_option, without_squares
+from safeagent.check.rules.obligations import Obligation
+from safeagent.check.steps.pointwise import with_axes
+from safeagent.check.steps.squares import check_squares, in_ellipsoid, last_option, without_squares
 from safeagent.model import graph as g
 from safeagent.model.graph import ONE, Expr
 from safeagent.numeric.enclose import enclose, record

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from safeagent.check import obligations as o
 from safeagent.check.refutation import defeats, needs_action
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.program import program
+from safeagent.check.rules.shear import sheared
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
-from safeagent.model.program import program
-from safeagent.model.shear import sheared
 from safeagent.numeric.enclose import enclose, record
 from safeagent.prove import rewrite, sampling
 from safeagent.prove.extremes import decimal_above

@@ -8,14 +8,14 @@ import numpy as np
 
 from safeagent.certificate import Cells, Proof, TaskProof, Tree
 from safeagent.certificate.evidence import single_above
-from safeagent.check import obligations as o
-from safeagent.check.obligations import Obligation
 from safeagent.check.refutation import needs_action, satisfies
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.obligations import Obligation
+from safeagent.check.rules.program import can_integrate
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.errors import ModelError
-from safeagent.model.program import can_integrate
 from safeagent.prove import sampling, survey
 from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort, Stopped

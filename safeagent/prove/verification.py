@@ -11,13 +11,13 @@ from typing import Any, get_args
 import numpy as np
 
 from safeagent.certificate import Certificate, Proof, TaskProof
-from safeagent.check import obligations as o
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.program import bounded_noise
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Claim, Core
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.model.program import bounded_noise
 from safeagent.prove.effort import MILLISECOND, Effort, Method, Stopped, sharing
 from safeagent.prove.outcomes import TIGHT, Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample

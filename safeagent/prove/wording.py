@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 
 from safeagent.certificate import Certificate
-from safeagent.certificate.chance import chance_of
+from safeagent.check.rules.chance import chance_of
 from safeagent.model.core import Core
 
 _SYSTEMS = {

@@ -16,7 +16,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from safeagent.certificate import Certificate
-from safeagent.certificate.chance import chance_of
+from safeagent.check.rules.chance import chance_of
 from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
 from safeagent.numeric.trajectory import Trajectory

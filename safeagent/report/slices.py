@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from safeagent.certificate import Certificate
+from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.core import Claim, Core
 from safeagent.model.errors import ModelError, suggest
-from safeagent.model.program import bounded_noise
 from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.starts import read_numbers

@@ -1,4 +1,4 @@
-"""What is allowed, the monitor, LL and the C export."""
+"""What is allowed, the monitor and the C export."""
 
 from safeagent.shield.memory import Breach, Status
 from safeagent.shield.record import Event, OutsideRegion, Record, Violation

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from safeagent.check import obligations
+from safeagent.check.rules import obligations
+from safeagent.check.rules.program import bounded_noise, program
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.model.errors import ModelError
-from safeagent.model.program import bounded_noise, program
 from safeagent.numeric import affine
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.tape import Tape, record

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safeagent.jit import inline
 from safeagent.model.errors import ModelError
-from safeagent.numeric.jit import inline
 from safeagent.shield import memory as m
 from safeagent.shield.kernels import WHOLE_ACTION, act, drive, look, put
 from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, brief_kernel, entry_point

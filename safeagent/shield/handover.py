@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.certificate import Tree
-from safeagent.check.cells import offered
-from safeagent.check.matrices import rotated
+from safeagent.check.steps.cells import offered
+from safeagent.check.steps.matrices import rotated
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.numeric.bisect import bisect

@@ -7,7 +7,7 @@ is allowed only if it serves for every state that the measurement may come from.
 from fractions import Fraction
 from functools import cached_property
 
-from safeagent.check.obligations import assume, level_of
+from safeagent.check.rules.obligations import assume, level_of
 from safeagent.model import graph as g
 from safeagent.model.graph import FALSE, ONE, TRUE, ZERO, Expr
 from safeagent.shield import memory as m

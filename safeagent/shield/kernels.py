@@ -22,8 +22,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from safeagent.jit import inline
 from safeagent.numeric.compile import call
-from safeagent.numeric.jit import inline
 from safeagent.shield.memory import ACTION, ALLOWED, ELAPSED, HELD, PROPOSAL, STATUS, Layout
 from safeagent.shield.table import Table
 

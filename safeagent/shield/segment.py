@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safeagent.jit import inline
 from safeagent.numeric import affine
 from safeagent.numeric.compile import call
-from safeagent.numeric.jit import inline
 from safeagent.numeric.lanes import LANES, load, store
 from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import Tape

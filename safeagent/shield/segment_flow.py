@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from safeagent.jit import inline
 from safeagent.numeric import push
 from safeagent.numeric.flow import Flow
-from safeagent.numeric.jit import inline
 from safeagent.numeric.lanes import LANES
 from safeagent.shield import segment
 from safeagent.shield.kernels import STATES

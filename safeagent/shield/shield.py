@@ -63,7 +63,7 @@ class Shield:
     def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
         if candidates is None:
             return super().__new__(cls)
-        from safeagent.shield.ll_shield import LearningShield
+        from safeagent.ll.shield import LearningShield
 
         return LearningShield(cls(*arguments, **settings), candidates)
 

@@ -15,10 +15,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis.strategies import SearchStrategy
 
+from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
-from safeagent.model.program import bounded_noise
 from safeagent.numeric.simulator import UNDEFINED, Simulator
 from safeagent.prove import sampling
 from safeagent.regions import Regions, Subject, regions_of

@@ -15,9 +15,9 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
+from safeagent.check.rules.program import bounded_noise
 from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
-from safeagent.model.program import bounded_noise
 from safeagent.numeric.simulator import ends_of, nominal
 from safeagent.regions import Regions, Subject, regions_of
 from safeagent.testing import adversaries

@@ -23,9 +23,9 @@ from safeagent.agents.neural.learner import Learners, Rule, compile_step
 from safeagent.agents.neural.lookahead import Design
 from safeagent.agents.settings import NeuralSettings
 from safeagent.agents.world import World
+from safeagent.ll.settings import require_states
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import Compiled
-from safeagent.shield.ll_settings import require_states
 
 _LANES = 16
 _CHECKPOINTS = 4  # Of each evaluator in a round. Each is the mean of its weights at

@@ -12,13 +12,13 @@ import numpy as np
 
 from safeagent.agents.search.heuristics import Derivation
 from safeagent.agents.search.space import Array, Estimate
+from safeagent.check.rules.program import can_integrate, program
+from safeagent.jit import inline, kernel
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Variable, seen
 from safeagent.model.graph import TRUE, ZERO
-from safeagent.model.program import can_integrate, program
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
-from safeagent.numeric.jit import inline, kernel
 from safeagent.numeric.simulator import Simulator
 
 MAX_STATES = 4

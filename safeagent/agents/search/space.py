@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeagent.jit import kernel
 from safeagent.model import graph as g
 from safeagent.model.document import as_text
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.jit import kernel
 from safeagent.numeric.simulator import GOAL, INADMISSIBLE, Simulator
 from safeagent.numeric.starts import read_state
 from safeagent.shield import kernels

@@ -12,11 +12,11 @@ from typing import Any, Literal, get_args
 import tomli_w
 
 from safeagent.certificate import TaskProof
-from safeagent.check import table
+from safeagent.check.rules.program import bounded_noise, can_integrate
+from safeagent.check.steps import table
 from safeagent.model.core import Core
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.model.program import bounded_noise, can_integrate
 from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.synthesis.tables import TableSearch, race, searches

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from safeagent.check import obligations as o
+from safeagent.check.rules import obligations as o
 from safeagent.model import graph as g
 from safeagent.prove import sampling
 from safeagent.prove.effort import Effort

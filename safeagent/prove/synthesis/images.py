@@ -1,4 +1,4 @@
-"""Where each action may take the states of a cell: the boxes that check/table.py will find, or larger ones."""
+"""Where each action may take the states of a cell: the boxes that check/steps/table.py will find, or larger ones."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.check import table
-from safeagent.check.cells import flow_pieces, joined, pieces_of
-from safeagent.check.obligations import region
+from safeagent.check.rules.obligations import region
+from safeagent.check.rules.program import program
+from safeagent.check.steps import table
+from safeagent.check.steps.cells import flow_pieces, joined, pieces_of
 from safeagent.model import exact
 from safeagent.model.core import Core, Variable
-from safeagent.model.program import program
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost

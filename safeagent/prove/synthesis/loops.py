@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, optimize
 
-from safeagent.check import obligations as o
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.program import bounded_noise, within_limits
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
-from safeagent.model.program import bounded_noise, within_limits
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record
 from safeagent.numeric.simulator import HOLDING, Simulator

@@ -11,15 +11,15 @@ from itertools import compress
 
 import numpy as np
 
-from safeagent.check import obligations as o
-from safeagent.check import table
-from safeagent.check.cells import flow_pieces, joined
-from safeagent.check.derivative import derivative
-from safeagent.check.flow import Run
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.program import program
+from safeagent.check.steps import table
+from safeagent.check.steps.cells import flow_pieces, joined
+from safeagent.check.steps.derivative import derivative
+from safeagent.check.steps.flow import Run
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
-from safeagent.model.program import program
 from safeagent.numeric.cellgraph import Graph
 from safeagent.prove import sampling
 from safeagent.prove.effort import Effort

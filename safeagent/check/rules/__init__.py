@@ -1,0 +1,1 @@
+"""One function for each theorem, which turns a task into obligations."""

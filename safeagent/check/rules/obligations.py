@@ -1,0 +1,160 @@
+"""What has to be shown, derived from the formulation alone. The prover reads its work from here too."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from safeagent.check.jobs import require
+from safeagent.check.rules.program import bounded_noise, within_limits
+from safeagent.model import graph as g
+from safeagent.model.calculus import difference
+from safeagent.model.core import Action, Claim, Core, Start, Task, Variable
+from safeagent.model.functions import decide
+from safeagent.model.graph import TRUE, ZERO, Expr
+
+
+class Obligation(NamedTuple):
+    """For all values of `variables` in their ranges: if every `given` holds, `show` does."""
+
+    variables: tuple[Variable, ...]
+    given: tuple[Expr, ...]
+    show: Expr
+
+    @property
+    def constraints(self) -> list[Expr]:
+        return [part for part in self.given if g.is_atom(part)]
+
+    @property
+    def statement(self) -> Expr:
+        return g.any_of(g.negate(g.all_of(*self.given)), self.show)
+
+
+def assume(facts: Sequence[Expr], predicates: Sequence[Expr]) -> list[Expr]:
+    """`predicates`, less the comparisons that `facts` settle as they stand. Rounding could never settle those."""
+    known: dict[Expr, Expr] = {}
+    for fact in filter(g.is_atom, facts):
+        known |= {fact: TRUE, g.le(fact.args[0]): TRUE, g.negate(fact): g.FALSE, g.lt(-fact.args[0]): g.FALSE}
+    predicates = g.substitute(predicates, known)
+    return g.substitute(
+        predicates, {node: decide(node) for node in g.order(predicates) if node.constant and g.is_atom(node)}
+    )
+
+
+def obligation(variables: Sequence[Variable], given: Sequence[Expr], show: Expr) -> Obligation:
+    """An obligation in its simplest form: fixed variables replaced, plain facts used, unused variables dropped."""
+    fixed = {v.symbol: v.low for v in variables if v.low is not None and v.low is v.high}
+    ranges = [part for v in variables for part in g.conjuncts(v.contains())]
+    condition, show = assume(ranges, g.substitute([g.all_of(*given), show], fixed))
+    show = TRUE if condition is g.FALSE else assume(g.conjuncts(condition), [show])[0]
+    used = set(g.variables(condition, show))
+    given = g.conjuncts(condition)
+    return Obligation(tuple(narrowed(v, given) for v in variables if v.symbol in used), given, show)
+
+
+def narrowed(v: Variable, given: Sequence[Expr]) -> Variable:
+    """The range of `v`, cut by the givens that compare it with a number inside it."""
+    for part in filter(g.is_atom, given):
+        offset, weights = g.terms(part.args[0])
+        if list(weights) == [v.symbol] and not v.integer:
+            bound = g.const(-offset / weights[v.symbol])
+            if bound not in (v.low, v.high) and decide(v.contains(bound)) is TRUE:
+                v = replace(v, high=bound) if weights[v.symbol] > 0 else replace(v, low=bound)
+    return v
+
+
+def weighted(ob: Obligation, gap: Expr, multipliers: Sequence[tuple[int, Fraction]]) -> Expr:
+    """Something that is at least `gap` wherever the givens hold."""
+    constraints = ob.constraints
+    require(all(0 <= k < len(constraints) and m > 0 for k, m in multipliers), "a multiplier is not valid")
+    return g.total([(1, gap), *((-m, constraints[k].args[0]) for k, m in multipliers)])
+
+
+def for_claim(core: Core, claim: Claim) -> Obligation:
+    return obligation((*core.states, *bounded_noise(core, None)), claim.given, claim.show)
+
+
+def level_of(task: Task, level: Fraction | None) -> Expr | None:
+    """The stated level, or else the one that the prover chose."""
+    return None if task.lyapunov is None else task.level or (None if level is None else g.const(level))
+
+
+def region(core: Core, task: Task, level: Fraction | None) -> Expr:
+    """The certified region."""
+    c = level_of(task, level)
+    return g.all_of(core.in_range, task.safe, TRUE if c is None or task.lyapunov is None else g.le(task.lyapunov, c))
+
+
+def in_need(core: Core, task: Task, level: Fraction | None) -> Expr:
+    """The certified states that need an action."""
+    inside = region(core, task, level)
+    return g.all_of(inside, *assume(g.conjuncts(inside), [task.where, g.negate(task.goal or g.FALSE)]))
+
+
+def starts_of(core: Core, task: Task) -> tuple[Start, ...]:
+    return (Start(core.states, task.safe),) if task.starts is None else task.starts
+
+
+def side_conditions(
+    core: Core, task: Task, level: Fraction | None, floor: Fraction | None, top: Fraction | None
+) -> dict[str, Obligation]:
+    """Everything a task asks, apart from what its actions must do."""
+    L, goal, found = task.lyapunov or ZERO, task.goal or g.FALSE, {}
+    for number, start in enumerate(starts_of(core, task), 1):
+        inside = g.all_of(task.safe, *(state.contains() for state in core.states))
+        certified = g.all_of(task.defined, region(core, task, level))
+        found[f"start {number}"] = obligation(
+            start.ranges, [start.condition], g.all_of(inside, g.any_of(goal, certified))
+        )
+        if top is not None:
+            found[f"top {number}"] = obligation(start.ranges, [start.condition, g.negate(goal)], g.le(L, top))
+    found["defined"] = obligation(core.states, [task.safe, g.negate(goal)], task.defined)
+    if floor is not None:
+        found["floor"] = obligation(core.states, [in_need(core, task, level)], g.lt(g.const(floor), L))
+    if task.decay is not None:
+        distance = task.distance or ZERO
+        found["distance"] = obligation(core.states, [region(core, task, level)], g.le(distance, L))
+        found["sign"] = obligation(core.states, [region(core, task, level)], g.le(-distance))
+    return found
+
+
+class Step(NamedTuple):
+    """One step of a map under an action, from a certified state where it is offered."""
+
+    keeps: Expr
+    descends: Expr
+    enters: Expr  # The goal.
+
+
+def successor(core: Core, action: Action) -> list[Expr]:
+    return core.closed(action, core.at(core.at(core.dynamics, core.reset), core.settle))
+
+
+def step_conditions(
+    core: Core, task: Task, action: Action, level: Fraction | None, delta: Fraction | None, L: Expr, change: Expr
+) -> Step:
+    """`L` and `change` stand for the Lyapunov function and its change, in whatever form suits the caller."""
+    after, c = successor(core, action), level_of(task, level)
+    moved = dict(zip(core.symbols, after, strict=True))
+    for state, value in zip(core.states, after, strict=True):  # Lets a clipped state be in range exactly.
+        for bound in (
+            Variable(state.name, state.low, None, state.integer),
+            Variable(state.name, None, state.high, state.integer),
+        ):
+            if g.is_atom(atom := bound.contains()):
+                moved[atom] = TRUE if state.delayed else bound.contains(value)
+    safe, enters, in_range = g.substitute([task.safe, task.goal or g.FALSE, core.in_range], moved)
+    defined = core.closed(action, [core.defined, *core.at(core.dynamics, [core.reset_defined])])
+    admissible = g.all_of(within_limits(core, action), *defined, safe, g.any_of(enters, in_range))
+    # Since L <= c, each of these gives L + change <= c. They lose different amounts to wide boxes.
+    below = TRUE if c is None else g.any_of(g.le(change), g.le(change + L - c), g.le(change + (L - c) / 8))
+    if task.decay is not None:
+        below = g.le(change + task.decay * L)  # L >= 0 is a side condition.
+    keeps = g.all_of(admissible, g.any_of(enters, below))
+    descends = keeps if delta is None else g.all_of(admissible, g.any_of(enters, g.le(change, -delta)))
+    return Step(keeps, descends, enters)
+
+
+def change_of(core: Core, task: Task, action: Action) -> Expr:
+    step = {x: y - x for x, y in zip(core.symbols, successor(core, action), strict=True)}
+    return difference(task.lyapunov or ZERO, step)

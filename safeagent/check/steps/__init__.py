@@ -1,0 +1,1 @@
+"""Arithmetic, and the replay of each kind of evidence."""

@@ -1,0 +1,167 @@
+"""The steps that prove a pointwise obligation: change of axes, rewrite, multiplier, definite, split and enclose."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+
+from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
+from safeagent.check.jobs import Job, batches, require
+from safeagent.check.rules.obligations import Obligation, weighted
+from safeagent.check.steps.arithmetic import enclose
+from safeagent.check.steps.derivative import derivative
+from safeagent.check.steps.matrices import pivots, quadratic, rotated
+from safeagent.check.steps.squares import check_squares, in_ellipsoid, without_squares
+from safeagent.model import algebra
+from safeagent.model import graph as g
+from safeagent.model.branches import uses
+from safeagent.model.calculus import differentiable, off_poles
+from safeagent.model.core import Variable
+from safeagent.model.graph import TRUE, ZERO, Expr
+
+
+def with_axes(ob: Obligation, axes: np.ndarray | None) -> Obligation:
+    if axes is None:
+        return ob
+    variables, back = rotated(ob.variables, axes)
+    *given, show = g.substitute([*ob.given, ob.show], back)
+    # The ranges go in as one predicate, on which no multiplier is tried.
+    return Obligation(variables, (*given, *g.substitute([g.all_of(*(x.contains() for x in ob.variables))], back)), show)
+
+
+def with_rewrites(ob: Obligation, rewrites: Sequence[Expr]) -> Obligation:
+    *given, show = g.substitute([*ob.given, ob.show], dict(zip(rewrites[::2], rewrites[1::2], strict=False)))
+    return Obligation(ob.variables, tuple(given), show)
+
+
+def with_multipliers(ob: Obligation, multipliers: Sequence[tuple[int, Fraction]]) -> Obligation:
+    """The last comparison of `show` also holds if it does with any one multiplier."""
+    if not multipliers:
+        return ob
+    last = g.atoms(ob.show)[-1]
+    options = [g.atom(last.op, weighted(ob, last.args[0], [pair])) for pair in multipliers]
+    return ob._replace(show=_widen(ob.show, last, g.any_of(*options)))
+
+
+def _widen(show: Expr, atom: Expr, extra: Expr) -> Expr:
+    """`show` with `atom or extra` for `atom`. Predicates have no negation, so this is sound if extra implies atom."""
+    return g.fold(
+        [show], lambda n, args: g.any_of(n, extra) if n is atom else g.build(n.op, None, args) if args else n, g.is_atom
+    )[0]
+
+
+def neighbourhood(ob: Obligation, equilibrium: Equilibrium) -> list[Variable]:
+    """The variables, with those of the equilibrium cut down to its box."""
+    point, radius = equilibrium.point, equilibrium.radius
+    require(point.keys() == radius.keys() and all(r > 0 for r in radius.values()), "an equilibrium is malformed")
+    ends = {name: (g.const(point[name] - radius[name]), g.const(point[name] + radius[name])) for name in point}
+    return [Variable(v.name, *ends[v.name], v.integer) if v.name in ends else v for v in ob.variables]
+
+
+def with_equilibrium(ob: Obligation, equilibrium: Equilibrium | None) -> Obligation:
+    if equilibrium is None:
+        return ob
+    inside = g.all_of(*(v.contains() for v in neighbourhood(ob, equilibrium) if v.name in equilibrium.point))
+    return ob._replace(show=_widen(ob.show, g.atoms(ob.show)[-1], inside))
+
+
+def smooth(gap: Expr) -> Expr:
+    """Where `gap` is defined and has every derivative."""
+    kinked = uses([gap], "abs", "min", "max", "ite", "floor")
+    return g.FALSE if kinked else g.all_of(differentiable(gap), *off_poles([gap]))
+
+
+def check_equilibrium(ob: Obligation, equilibrium: Equilibrium) -> None:
+    """By Taylor's theorem, a gap with a double zero and a negative definite Hessian on a box is negative elsewhere."""
+    atom, around = g.atoms(ob.show)[-1], neighbourhood(ob, equilibrium)
+    point = {v.symbol: g.const(equilibrium.point[v.name]) for v in around if v.name in equilibrium.point}
+    require(not any(x.integer for x in point), "an equilibrium needs real variables")
+    gradient = [derivative(atom.args[0], {x: g.ONE}) for x in point]
+    *values, at_point = g.substitute([atom.args[0], *gradient, ob.statement], point)
+    require(all(algebra.identical(value, ZERO) for value in values), "the gap has no double zero at the equilibrium")
+    require(atom.op == "le" or at_point is TRUE, "a strict claim fails at the equilibrium")
+    xs, box = list(point), np.array([v.box for v in around]).T[:, :, None]
+    (regular,) = enclose([smooth(atom.args[0])], [v.symbol for v in around], box[0], box[1], len(around))
+    require(regular.sure[0], "the gap is not smooth around the equilibrium")
+    pairs = [[sorted((i, j)) for j in range(len(xs))] for i in range(len(xs))]
+    found = _pivots([[-derivative(gradient[i], {xs[j]: g.ONE}) for i, j in row] for row in pairs], around)
+    require(found and min(found) > 0, "the Hessian is not definite around the equilibrium")
+
+
+def is_definite(ob: Obligation, proof: Proof) -> bool:
+    """The S-procedure: the gap, less its multiples of the givens, is a quadratic that is nowhere positive."""
+    if not g.is_atom((ob := in_ellipsoid(ob, proof.ellipsoid)).show):
+        return False
+    gap = -weighted(ob, ob.show.args[0], proof.multipliers)
+    symbols = [v.symbol for v in ob.variables if v.name not in proof.parameters]
+    strict = any(ob.constraints[k].op == "lt" for k, _ in proof.multipliers)
+    for divide in (False, True):
+        terms = algebra.polynomial(gap, divide)
+        found = None if terms is None else _pivots(quadratic(terms, symbols), ob.variables)
+        if found is not None and (ob.show.op == "le" or strict or found[-1] > 0):
+            return True
+    return False
+
+
+def _pivots(matrix: list[list[Expr]], variables: Sequence[Variable]) -> list[Fraction] | None:
+    """Pivots that show `matrix` to be semidefinite throughout the ranges of `variables`, or None."""
+    entries = [entry for row in matrix for entry in row]
+    box = np.array([v.box for v in variables]).reshape(-1, 2).T[:, :, None]
+    forms = enclose(entries, [v.symbol for v in variables], box[0], box[1], len(variables))
+    if not all(np.isfinite(form.high - form.low) for form in forms):
+        return None
+    ends = {
+        x: [x.data if x.op == "const" else Fraction(end[0]) for end in f[:2]]
+        for x, f in zip(entries, forms, strict=True)
+    }
+    return pivots(*([[ends[x][side] for x in row] for row in matrix] for side in (0, 1)))
+
+
+def leaves(tree: Tree | None, variables: Sequence[Variable]) -> tuple[np.ndarray, np.ndarray]:
+    """The boxes of a tree that covers the ranges of `variables`."""
+    if tree is None:
+        raise InvalidCertificate("a proof by boxes has no boxes.")
+    low, high = tree.leaves(np.array([v.integer for v in variables], bool))
+    covered = all(a <= v.box[0] and v.box[1] <= b for a, b, v in zip(tree.low, tree.high, variables, strict=True))
+    require(covered, "the tree of boxes does not cover the region")
+    return low, high
+
+
+def _check_boxes(ob: Obligation, low: np.ndarray, high: np.ndarray) -> None:
+    symbols = [v.symbol for v in ob.variables]
+    (truth,) = enclose([ob.statement], symbols, low.T, high.T, len(symbols), ob.constraints)
+    worst = np.argmin(truth.sure)
+    require(truth.sure.all(), f"it does not hold on the box from {low[worst].tolist()} to {high[worst].tolist()}")
+
+
+def _check_z3(ob: Obligation) -> None:
+    from safeagent.check.steps import smt
+
+    require(smt.decide(ob, smt.CHECKING_EFFORT).holds, "z3 does not confirm it")
+
+
+def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
+    """Check `proof`. The slow parts are handed back as jobs, all of which must still be run."""
+    if ob.show is TRUE:
+        return
+    if proof is None:
+        raise InvalidCertificate("its proof is missing.")
+    if proof.method == "z3":
+        yield partial(_check_z3, ob)
+    elif proof.method == "definite":
+        require(is_definite(ob, proof), "the quadratic form is not definite")
+    elif proof.method == "squares":
+        check_squares(ob := in_ellipsoid(with_axes(ob, proof.axes), proof.ellipsoid), proof)
+        yield from jobs_for(without_squares(ob, proof), proof.inner)
+    else:
+        ob = with_axes(in_ellipsoid(ob, proof.ellipsoid), proof.axes)
+        pairs = zip(proof.rewrites[::2], proof.rewrites[1::2], strict=False)
+        require(all(algebra.identical(a, b) for a, b in pairs), "a rewrite is not an identity")
+        ob = with_rewrites(ob, proof.rewrites)
+        if proof.equilibrium is not None:
+            check_equilibrium(ob, proof.equilibrium)
+        ob = with_equilibrium(ob, proof.equilibrium) if proof.equilibrium else with_multipliers(ob, proof.multipliers)
+        low, high = leaves(proof.tree, ob.variables)
+        for part in batches(len(low), len(g.order([ob.statement])) * (len(ob.variables) + 4)):
+            yield partial(_check_boxes, ob, low[part], high[part])
