@@ -29,6 +29,7 @@ Set = Annotated[
     list[str] | None, Parameter(name="--set", negative=(), help="Override a constant, as name=value. May be repeated.")
 ]
 Define = Annotated[Path | None, Parameter(name="--define", help="A TOML file of constants to override.")]
+Check = Annotated[bool, Parameter(help="Have the independent checker confirm a proof before it is reported.")]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object.")]
 
 

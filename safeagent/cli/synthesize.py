@@ -24,6 +24,7 @@ def synthesize(
     controller: Annotated[bool, Parameter(negative=())] = False,
     refine: float = 10,
     memory: float = 2.0,
+    check: common.Check = False,
     set_: common.Set = None,
     define: common.Define = None,
     json: common.Json = False,
@@ -58,7 +59,7 @@ def synthesize(
     with common.progress_bar("synthesized") as progress:
         verdict = synthesis.synthesize(
             formulation, timeout, jobs=jobs, method=method, degree=degree, terms=term or (), controller=controller,
-            refine=refine, memory=memory * 1e9, progress=progress,
+            refine=refine, memory=memory * 1e9, check=check, progress=progress,
         )  # fmt: skip
     found = {key: getattr(verdict, key, None) for key in ("method", "volume", "keys")}
     return conclude(verdict, time.perf_counter() - began, out, report, json, **found)

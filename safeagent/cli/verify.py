@@ -26,6 +26,7 @@ def verify(
     method: Method = "auto",
     memory: float = 2.0,
     largest_level: Annotated[bool, Parameter(negative=())] = False,
+    check: common.Check = False,
     set_: common.Set = None,
     define: common.Define = None,
     json: common.Json = False,
@@ -53,7 +54,9 @@ def verify(
     formulation = common.open_formulation(file, set_, define)
     with common.progress_bar("decided") as progress:
         prove = levels.largest_level if largest_level else verification.verify
-        verdict = prove(formulation, timeout, jobs=jobs, method=method, memory=memory * 1e9, progress=progress)
+        verdict = prove(
+            formulation, timeout, jobs=jobs, method=method, memory=memory * 1e9, check=check, progress=progress
+        )
     return conclude(verdict, time.perf_counter() - began, out, report, json)
 
 

@@ -22,7 +22,7 @@ from safeagent.prove.outcomes import Undecided
 from safeagent.prove.pointwise import Counterexample
 from safeagent.prove.rules import change_under
 from safeagent.prove.verdict import Proved, Refuted, Verdict
-from safeagent.prove.verification import attempting, decide
+from safeagent.prove.verification import attempting, checked, decide
 
 _MARGIN = Fraction(3, 10_000)
 _TRIES = 24
@@ -36,6 +36,7 @@ def largest_level(
     jobs: int | Executor | None = None,
     method: Method = "auto",
     memory: float = 2e9,
+    check: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Verdict:
     """`verify`, with the level raised or lowered as far as a proof allows. The verdict's `largest_level` gives it.
@@ -65,6 +66,7 @@ def largest_level(
                 min(failure, failure if lower is None else lower),
                 margin * (6 if lower is None else Fraction(3, 2)),
             )
+    verdict = checked(verdict) if check else verdict
     return replace(verdict, largest_level=float(level) if verdict else None, seconds=time.perf_counter() - began)
 
 

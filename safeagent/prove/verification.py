@@ -10,7 +10,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from safeagent.certificate import Certificate, Proof, TaskProof
+from safeagent.certificate import Certificate, InvalidCertificate, Proof, TaskProof
+from safeagent.check.checker import check_certificate
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import bounded_noise
 from safeagent.model import exact
@@ -37,6 +38,7 @@ def verify(
     jobs: int | Executor | None = None,
     method: Method = "auto",
     memory: float = 2e9,
+    check: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Verdict:
     """Prove the claims and the task of `formulation`, or refute one of them.
@@ -47,7 +49,19 @@ def verify(
     certificate does not depend on it. `method` forces one tactic. Raises ModelError if the question is empty.
     """
     with attempting(formulation, timeout, jobs, method, memory, progress) as effort:
-        return decide(formulation, effort)
+        verdict = decide(formulation, effort)
+        return checked(verdict) if check else verdict
+
+
+def checked(verdict: Verdict) -> Verdict:
+    """`verdict`, unless it is a proof that the checker cannot follow."""
+    try:
+        if isinstance(verdict, Proved):
+            check_certificate(verdict.certificate)
+    except InvalidCertificate as error:
+        reason = f"A proof was found, but the checker could not follow it: {error}"
+        return Unknown(formulation=verdict.formulation, seconds=verdict.seconds, reason=reason, advice=TIGHT)
+    return verdict
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
 from safeagent.prove.verdict import Proved, Unknown, Verdict
-from safeagent.prove.verification import attempting, decide
+from safeagent.prove.verification import attempting, checked, decide
 
 Method = Literal["auto", "table", "template"]
 Proofs = tuple[tuple[TaskProof, ...], Fraction | None]
@@ -67,6 +67,7 @@ def synthesize(
     controller: bool = False,
     refine: float = 10,
     memory: float = 2e9,
+    check: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Verdict:
     """Find a Lyapunov function for the task of `formulation`, and prove the task and the claims with it.
@@ -93,7 +94,8 @@ def synthesize(
     certificate = replace(verdict.certificate, formulation=found, own=search.own)
     common: dict[str, Any] = {each.name: getattr(verdict, each.name) for each in fields(verdict)}
     common.update(formulation=found, certificate=certificate)
-    return Synthesized(**common, keys=search.keys, volume=search.volume)
+    verdict = Synthesized(**common, keys=search.keys, volume=search.volume)
+    return checked(verdict) if check else verdict
 
 
 def _chosen(formulation: Formulation, method: str, degree: Any, terms: Any, controller: bool, refine: Any) -> str:
