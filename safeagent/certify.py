@@ -22,8 +22,8 @@ def certify(
     """A certificate for the task, which the checker has confirmed. Raises NotProved if none is found.
 
     A task with a Lyapunov function is verified, and a goal without one is synthesized. A safe set without one is
-    verified as it stands, and failing that a part of it is synthesized. With `table`, the certificate is always a table.
-    `timeout` is in seconds, for each of these attempts.
+    verified as it stands, and failing that a part of it is synthesized. With `table`, the certificate is always a
+    table. `timeout` is in seconds, for each of these attempts.
     """
     core = formulation.core
     if not core.tasks:
