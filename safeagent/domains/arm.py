@@ -84,6 +84,7 @@ def _arm(name: str, descending: bool, noisy: bool) -> Formulation:
         **tables,
         timing={"duration": "duration"},
         task={
+            "property": "reaches_by_chance" if noisy else None,
             "lyapunov": "joint(q1, w1) + joint(q2, w2) + joint(q3, w3)",
             "goal": "q1**2 + q2**2 + q3**2 + w1**2 + w2**2 + w3**2 <= radius**2",
             "start": _STARTS,

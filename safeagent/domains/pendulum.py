@@ -134,7 +134,7 @@ def pendulum_noisy_descending() -> Formulation:
     return _noisy(
         "pendulum-noisy-descending",
         {action: f"{torque} if upright else to_two" for action, torque in _THREE.items()},
-        property="returns",
+        property="returns_by_chance",
         lyapunov="abs(energy - 2)",
         goal="upright or abs(energy - 2) <= 0.01",  # Wider than `slack`, which one sample can step across.
         level=8,  # Every state.

@@ -22,6 +22,7 @@ _SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
     "atan": lambda x, y: g.call("inv", 1 + x**2),
     "asin": lambda x, y: g.call("inv", g.call("sqrt", 1 - x**2)),
     "floor": lambda x, y: ZERO,
+    "erf": lambda x, y: 2 * (g.call("inv", g.call("sqrt", g.PI)) * g.call("exp", -(x**2))),
 }
 
 

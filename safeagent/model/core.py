@@ -37,6 +37,9 @@ class Variable:
     stops: str | None = None  # The state that is zeroed when this one saturates.
     constant: bool = False  # An uncertain value that does not vary in time.
     delayed: bool = False  # A state that holds an earlier input.
+    parameter: bool = False  # A state that never changes in an episode: an entry of [parameter] or [setpoint].
+    clock: bool = False  # The state `time`. It starts at 0, and its rate, or its change in a step, is 1.
+    hidden: bool = False  # A state that is not measured. No law reads it.
     sensor: Fraction = Fraction(0)  # How far a measurement of this state may be from the truth.
     deviation: Fraction | None = None  # Gaussian noise has this, and no bounds. Other noise is uniform.
 
@@ -118,6 +121,32 @@ class Claim:
     show: Expr
     defined: Expr  # The part of `show` that says so.
     action: str | None = None
+    # What it ranges over besides the model's own variables: the time, and the disturbances of later steps.
+    variables: tuple[Variable, ...] = ()
+
+
+@dataclass(frozen=True)
+class Promise:
+    """Which of the five properties is asked for, as what it demands. With no task, it demands nothing."""
+
+    name: str = ""  # For messages.
+    has_goal: bool = False
+    ends_at_goal: bool = False  # Nothing is promised once the goal is entered.
+    keeps_goal: bool = False  # Once entered, the goal is never left.
+    returns_to_goal: bool = False  # The goal may be left, and is then entered again.
+    decays: bool = False  # L shrinks at a stated rate.
+
+
+PROMISES = {
+    promise.name: promise
+    for promise in (
+        Promise("remains"),
+        Promise("reaches", has_goal=True, ends_at_goal=True),
+        Promise("reaches_and_remains", has_goal=True, keeps_goal=True),
+        Promise("returns", has_goal=True, returns_to_goal=True),
+        Promise("approaches", decays=True),
+    )
+}
 
 
 @dataclass(frozen=True)
@@ -134,9 +163,10 @@ class Cost:
 class Core:
     name: str
     time: Literal["step", "sampled", "continuous"]
-    states: tuple[Variable, ...]  # Delayed inputs come last.
+    states: tuple[Variable, ...]  # Those of [state], then delayed inputs, parameters, setpoints and the clock.
     inputs: tuple[Variable, ...]
-    disturbances: tuple[Variable, ...]
+    disturbances: tuple[Variable, ...]  # Those of [uncertain], then the errors of sensors and actuators.
+    uncertain: tuple[Variable, ...]  # Those of [uncertain] alone.
     noises: tuple[Variable, ...]  # Drawn afresh for each sample, and held for it.
     dynamics: tuple[Expr, ...]  # Empty in a file that has only claims about functions.
     defined: Expr  # Where the dynamics have a value.
@@ -146,6 +176,9 @@ class Core:
     period: Fraction
     samples: int
     property: str | None
+    promise: Promise
+    by_chance: bool  # Only this is asked: that each action does its part with some probability above zero.
+    within: Fraction | None  # The promise covers the times from 0 to this, inclusive. A map counts steps.
     tasks: tuple[Task, ...]  # The second, if any, applies once the first one's goal is entered.
     candidates: dict[str, Expr]
     claims: tuple[Claim, ...]
@@ -159,6 +192,16 @@ class Core:
     @cached_property
     def duration(self) -> Fraction:
         return self.period * self.samples
+
+    @cached_property
+    def within_samples(self) -> int | None:
+        """How many samples the promise covers. Under continuous feedback the last may end after `within`."""
+        return None if self.within is None else math.ceil(self.within / self.period)
+
+    @cached_property
+    def clock(self) -> Variable | None:
+        """The last state, if anything but a claim reads `time`."""
+        return self.states[-1] if self.states[-1].clock else None
 
     @cached_property
     def symbols(self) -> tuple[Expr, ...]:
@@ -203,8 +246,8 @@ class Core:
 
 
 def in_range(states: Sequence[Variable]) -> Expr:
-    """The ranges that can be left. Periodic and saturating states are always in theirs."""
-    return g.all_of(*(state.contains() for state in states if not state.periodic and not state.saturate))
+    """The ranges that can be left. Periodic and saturating states are always in theirs, and so is the clock."""
+    return g.all_of(*(state.contains() for state in states if not (state.periodic or state.saturate or state.clock)))
 
 
 def apparent(states: Sequence[Variable]) -> dict[Expr, Expr]:

@@ -115,7 +115,8 @@ class Task(Table):
     level: Text | None = None
     require: Literal["some", "all"] = "some"
     min_drop: Text = "1e-9"
-    property: Literal["remains", "reaches", "reaches_and_remains", "returns", "approaches"] | None = None
+    property: str | None = None
+    within: Text | None = None
     hold: Text | None = None
     decay: Text | None = None
     distance: Text | None = None

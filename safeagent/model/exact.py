@@ -1,17 +1,32 @@
 """The value of an expression at one point: a rational where possible, else an Arb ball that contains it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from flint import arb, ctx, fmpq
+from flint import arb, fmpq
 
+from safeagent.floating import arb_precision
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 
 _PRECISIONS = (128, 2048)
 _EXACT_BITS = 100_000  # Longer rationals become balls, so that nested powers stay cheap.
+_BALL_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "inv": lambda x: 1 / x,
+    "sqrt": arb.sqrt,
+    "exp": arb.exp,
+    "log": arb.log,
+    "sin": arb.sin,
+    "cos": arb.cos,
+    "tanh": arb.tanh,
+    "atan": arb.atan,
+    "asin": arb.asin,
+    "abs": abs,
+    "floor": arb.floor,
+    "erf": arb.erf,
+}
 
 
 def ball(number: Any) -> Any:
@@ -29,8 +44,7 @@ def _function(op: str, x: Any) -> Any:
     value = g.rational_value(op, Fraction(int(x.p), int(x.q))) if isinstance(x, fmpq) else None
     if value is not None:
         return fmpq(*value.as_integer_ratio())
-    x = arb(x)
-    return 1 / x if op == "inv" else abs(x) if op == "abs" else getattr(x, op)()
+    return _BALL_FUNCTIONS[op](arb(x))
 
 
 def _power(x: Any, n: int) -> Any:
@@ -71,7 +85,7 @@ def _visit(node: Expr, args: list[Any]) -> Any:
 def evaluate(node: Expr, point: Mapping[Expr, Fraction] | None = None, precision: int = _PRECISIONS[0]) -> Any:
     """A rational or a ball for a number; True, False or None (undecided) for a predicate."""
     values = {x: fmpq(*value.as_integer_ratio()) for x, value in (point or {}).items()}
-    with ctx.workprec(precision):
+    with arb_precision(precision):
         return g.fold([node], lambda n, args: values[n] if n.op == "var" else _visit(n, args))[0]
 
 
@@ -101,7 +115,7 @@ def bounds(node: Expr, point: Mapping[Expr, Fraction] | None = None) -> tuple[fl
         return float_below(value), -float_below(-value)
     if not value.is_finite():
         return -math.inf, math.inf
-    with ctx.workprec(_PRECISIONS[0]):
+    with arb_precision(_PRECISIONS[0]):
         low, high = float(value.lower()), float(value.upper())
         return (
             low if arb(low) <= value else math.nextafter(low, -math.inf),
@@ -113,5 +127,5 @@ def nearest(node: Expr) -> float:
     """The double nearest to a constant expression."""
     if node.op == "const" and abs(node.data) < 2**1023:
         return float(node.data)
-    with ctx.workprec(_PRECISIONS[0]):
+    with arb_precision(_PRECISIONS[0]):
         return float(arb(evaluate(node)))

@@ -13,12 +13,16 @@ from typing import Any
 
 import tomli_w
 
-from safeagent.model import document
+from safeagent.floating import ieee
+from safeagent.model import calculus, document
 from safeagent.model import graph as g
+from safeagent.model.core import Core
 from safeagent.model.errors import ModelError, located, suggest
 from safeagent.model.lowering import lower
+from safeagent.model.reader import Reader
 from safeagent.model.storage import write_atomically
 from safeagent.model.syntax import identifier
+from safeagent.model.written import Written
 
 _MAX_NESTING = 8
 _CONDITIONS = ("show", "given", "goal", "safe", "start", "when")
@@ -33,6 +37,7 @@ class Formulation:
         Formulation(state={x: [-1, 1]}, flow={x: -x}, task={"lyapunov": x**2, "goal": abs(x) <= 0.1})
     """
 
+    @ieee()
     def __init__(self, /, **tables: Any) -> None:
         self._read(*_plain(_with_networks(tables)))
 
@@ -58,10 +63,48 @@ class Formulation:
         """The names of the actions, in the order of every mask."""
         return tuple(action.name for action in self.core.actions)
 
+    @property
+    def learning(self) -> dict[str, Any]:
+        """The [learning] table. The learners own its keys, and check them."""
+        return self.document.learning
+
+    @cached_property
+    def written(self) -> Written:
+        doc, task = self.document, self.document.task or document.Task()
+        entries = {identifier(name): entry.range for name, entry in (doc.state | doc.input).items()}
+        return Written(
+            definitions=doc.define,
+            ranges={
+                x.name: (x.low and entries[x.name][0], x.high and entries[x.name][1])
+                for x in (*self.core.states, *self.core.inputs)
+                if x.name in entries
+            },
+            laws={
+                name: {identifier(u): law for u, law in (action.model_extra or {}).items()}
+                for name, action in doc.actions.items()
+                if action.descend is None
+            },
+            lyapunov=task.lyapunov,
+            candidates=task.candidates,
+            safe=task.safe,
+            level=task.level,
+            givens=tuple(tuple(claim.given) for claim in doc.claims),
+            duration=doc.timing.duration,
+        )
+
+    def reader(self) -> Reader:
+        """Reads further expressions in this formulation's names."""
+        return Reader(self.document, [state.name for state in self.core.states if state.delayed])
+
+    def lowered(self, derivative: calculus.Derivative) -> Core:
+        """The core model afresh, with every rate taken by `derivative`."""
+        return lower(self.document, derivative)
+
     def tables(self) -> dict[str, Any]:
         """A fresh copy of the tables, from which `Formulation(**tables)` builds an equal formulation."""
         return dict(json.loads(json.dumps(document.plain(self.document))))
 
+    @ieee()
     def replace(self, /, **tables: Any) -> Formulation:
         """A copy with some keys changed. Tables are merged key by key, and None removes a key or a table."""
         merged = self.tables()
@@ -115,7 +158,7 @@ class Formulation:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of everything a proof depends on. Layout, comments, costs and learning settings do not count."""
+        """A hash of all that a proof or a shield reads. Layout, comments, costs and learning settings do not count."""
         nodes: list[g.Expr] = []
 
         def spell(value: Any) -> Any:
@@ -127,8 +170,8 @@ class Formulation:
             return [spell(item) for item in value] if isinstance(value, tuple) else str(value)
 
         proved = "time states inputs disturbances noises dynamics defined reset reset_defined actions tasks claims"
-        timing = "duration" if self.core.time == "continuous" and not self.core.noises else "duration period"
-        shape = [spell(getattr(self.core, field)) for field in f"{proved} {timing}".split()]
+        fields = f"{proved} promise by_chance within period samples step tolerance".split()
+        shape = [spell(getattr(self.core, field)) for field in fields]
         return hashlib.sha256(json.dumps([shape, g.encode(nodes)]).encode()).hexdigest()
 
     def answers(self, question: Formulation) -> bool:

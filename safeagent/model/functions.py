@@ -128,7 +128,7 @@ def _extreme(op: str, *args: Term) -> Term:
 
 
 BUILT_IN: dict[str, tuple[int, Callable[..., Term]]] = {
-    **{op: (1, partial(_total, op)) for op in ("abs", "floor", "exp", "sin", "cos", "tanh", "atan")},
+    **{op: (1, partial(_total, op)) for op in ("abs", "floor", "exp", "sin", "cos", "tanh", "atan", "erf")},
     **{op: (2, partial(_extreme, op)) for op in ("min", "max")},
     "clip": (3, lambda x, low, high: Term(g.clip(x.value, low.value, high.value))),
     "sign": (1, lambda x: Term(g.ite(g.lt(x.value), -ONE, g.ite(g.lt(-x.value), ONE, ZERO)))),

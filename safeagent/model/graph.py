@@ -4,7 +4,7 @@ Equal expressions are one object, so `is` compares them. Each arithmetic is a ta
 
     const (data: a Fraction)    pi    var (data: name, integer?)
     sum (data: offset, weights; one row of an affine layer)    mul    pow (data: a whole number >= 2)
-    inv sqrt exp log sin cos tanh atan asin abs floor    min max    ite (condition, then, otherwise)
+    inv sqrt exp log sin cos tanh atan asin erf abs floor    min max    ite (condition, then, otherwise)
     le lt (the argument is <= 0, < 0)    and or (with no arguments: true, false)
 
 Predicates hold no negation. A node's value means nothing where it is undefined; the parser records those
@@ -14,6 +14,7 @@ places separately, which leaves the constructors free to cancel terms.
 from __future__ import annotations
 
 import math
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
@@ -25,15 +26,21 @@ from safeagent.model.errors import ModelError
 Rational = int | Fraction
 T = TypeVar("T")
 
-FUNCTIONS = ("inv", "sqrt", "exp", "log", "sin", "cos", "tanh", "atan", "asin", "abs", "floor")
+FUNCTIONS = ("inv", "sqrt", "exp", "log", "sin", "cos", "tanh", "atan", "asin", "abs", "floor", "erf")
 PREDICATES = ("le", "lt", "and", "or")
-OPERATIONS = ("const", "pi", "var", "sum", "mul", "pow", *FUNCTIONS, "min", "max", "ite", *PREDICATES)
+# An operation's place here goes into the order of terms, on which stored certificates rest. Add new ones at the end.
+OPERATIONS = (
+    "const", "pi", "var", "sum", "mul", "pow",
+    "inv", "sqrt", "exp", "log", "sin", "cos", "tanh", "atan", "asin", "abs", "floor",
+    "min", "max", "ite", *PREDICATES, "erf",
+)  # fmt: skip
 MAX_BITS = 20_000
 MAX_POWER = 1_000
 
 _CODE = {op: code for code, op in enumerate(OPERATIONS)}
 _NOTHING, _UNIT = Fraction(0), Fraction(1)
 _nodes: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_adding = threading.RLock()  # Two threads that build one expression at once must get one node.
 
 
 class Expr:
@@ -86,7 +93,8 @@ def _node(op: str, args: tuple[Expr, ...], data: Any = None, tag: tuple[int, ...
         node.op, node.args, node.data, node.integer = op, args, data, integer
         node.key = hash((_CODE[op], tag, *[arg.key for arg in args]))
         node.constant = op != "var" and all(arg.constant for arg in args)
-        _nodes[identity] = node
+        with _adding:
+            node = _nodes.setdefault(identity, node)
     return node
 
 
@@ -191,20 +199,40 @@ def power(base: Expr, exponent: int) -> Expr:
     return total([(scale**exponent, raised)])
 
 
+def _rational_root(x: Fraction) -> Fraction | None:
+    root = Fraction(math.isqrt(abs(x.numerator)), math.isqrt(x.denominator))
+    return root if root * root == x else None
+
+
+def _only_at(point: int, value: int) -> Callable[[Fraction], int | None]:
+    return lambda x: value if x == point else None
+
+
+_RATIONAL_VALUES: dict[str, Callable[[Fraction], Rational | None]] = {
+    "inv": lambda x: 1 / x if x else None,
+    "sqrt": _rational_root,
+    "exp": _only_at(0, 1),
+    "log": _only_at(1, 0),
+    "sin": _only_at(0, 0),
+    "cos": _only_at(0, 1),
+    "tanh": _only_at(0, 0),
+    "atan": _only_at(0, 0),
+    "asin": _only_at(0, 0),
+    "abs": abs,
+    "floor": math.floor,
+    "erf": _only_at(0, 0),
+}
+
+
 def rational_value(op: str, x: Fraction) -> Rational | None:
     """One of FUNCTIONS at `x`, if that is a rational."""
-    if op == "sqrt" and x >= 0:
-        root = Fraction(math.isqrt(x.numerator), math.isqrt(x.denominator))
-        return root if root * root == x else None
-    if op in ("abs", "floor"):
-        return abs(x) if op == "abs" else math.floor(x)
-    if op in ("inv", "log"):
-        return 1 / x if op == "inv" and x else 0 if x == 1 else None
-    return int(op in ("exp", "cos")) if x == 0 else None
+    return _RATIONAL_VALUES[op](x)
 
 
 def call(op: str, x: Expr) -> Expr:
     """One of FUNCTIONS, applied to `x`."""
+    if op not in FUNCTIONS:
+        raise ValueError(f"unknown function {op!r}")
     if x.op == "const" and (value := rational_value(op, x.data)) is not None:
         return const(value)
     scale, inner = _unscaled(x)

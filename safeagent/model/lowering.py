@@ -5,9 +5,11 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Literal
 
+from safeagent.floating import ieee
 from safeagent.model import calculus, document, exact
 from safeagent.model import graph as g
-from safeagent.model.core import Action, Claim, Core, Cost, Variable, apparent, seen
+from safeagent.model.clock import with_clock
+from safeagent.model.core import Action, Claim, Core, Cost, Promise, Variable, apparent, seen
 from safeagent.model.errors import ModelError, located, suggest
 from safeagent.model.functions import Term
 from safeagent.model.graph import TRUE, ZERO, Expr
@@ -23,6 +25,7 @@ MAX_TIME = 10**20  # With its inverse: no power of a step that a proof takes can
 ANYTHING = ("state", "input", "uncertain", "noise")
 
 
+@ieee()
 def lower(doc: document.Document, derivative: calculus.Derivative = calculus.derivative) -> Core:
     """The core model of `doc`, in which every rate is taken with `derivative`."""
     if len(doc.state) > MAX_STATES or len(doc.actions) > MAX_ACTIONS:
@@ -71,17 +74,18 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
 
     core = Core(
         name=doc.name, time=time, states=states, inputs=inputs,
-        disturbances=(*uncertain, *(s.error for s in sensed), *misses.values()),
+        disturbances=(*uncertain, *(s.error for s in sensed), *misses.values()), uncertain=uncertain,
         noises=noises, dynamics=tuple(dynamics), defined=defined, reset=tuple(reset),
         reset_defined=g.substitute([g.all_of(*(t.defined for t in jumps if t is not None))], applied)[0],
-        actions=(), period=period, samples=samples, property=None, tasks=(), candidates={}, claims=(),
+        actions=(), period=period, samples=samples, property=None, promise=Promise(), by_chance=False,
+        within=_within(read, doc, time, period), tasks=(), candidates={}, claims=(),
         cost=_cost(read, doc.cost), heuristic=None, definitions={},
         step=read.optional_positive("simulation.step", doc.simulation.step),
         tolerance=read.optional_positive("simulation.tolerance", doc.simulation.tolerance),
         horizon=read.optional_positive("simulation.horizon", doc.simulation.horizon),
     )  # fmt: skip
     if dynamics:
-        read.scope.operators["next" if time == "step" else "rate"] = lambda term: _onward(core, term, derivative)
+        read.scope.operators["next" if time == "step" else "rate"] = lambda term: _onward(read, core, term, derivative)
     if doc.task is not None:
         core = lower_task(read, core, doc.task)
     actions = _actions(read, doc, core, derivative)
@@ -91,11 +95,12 @@ def lower(doc: document.Document, derivative: calculus.Derivative = calculus.der
     heuristic = doc.search.heuristic
     if time != "step" and dynamics:
         *dynamics, defined = seen(states, [*dynamics, defined])
-    return replace(
+    core = replace(
         core, claims=claims, dynamics=tuple(dynamics), defined=defined,
         heuristic=None if heuristic is None else read.number("search.heuristic", heuristic).value,
         definitions={name: term.value for name, term in read.scope.plain_definitions().items()},
     )  # fmt: skip
+    return core if read.time is None else with_clock(core, read.time)
 
 
 def _delay(doc: document.Document) -> int:
@@ -184,6 +189,17 @@ def _timing(read: Reader, doc: document.Document) -> tuple[Literal["step", "samp
     return time, period, int(samples)
 
 
+def _within(read: Reader, doc: document.Document, time: str, period: Fraction) -> Fraction | None:
+    within = read.optional_positive("task.within", doc.task and doc.task.within)
+    if within is not None and within > MAX_TIME:
+        raise ModelError(f"task.within: it may be at most {MAX_TIME:g}. For a promise with no end, leave it out.")
+    if within is not None and time != "continuous" and (within / period).denominator != 1:
+        unit = "a whole number of steps" if time == "step" else f"a multiple of the period {float(period):g}"
+        nearest = max(1, round(within / period)) * period
+        raise ModelError(f"task.within: {float(within):g} is not {unit}. Try {float(nearest):g}.")
+    return within
+
+
 def _require_states(section: str, names: Iterable[str], states: list[Variable]) -> None:
     known = [state.name for state in states]
     for name in names:
@@ -197,16 +213,18 @@ def _per_state(read: Reader, section: str, lines: dict[str, str], states: list[V
     return [found.get(state.name) for state in states]
 
 
-def _onward(core: Core, term: Term, derivative: calculus.Derivative) -> Term:
+def _onward(read: Reader, core: Core, term: Term, derivative: calculus.Derivative) -> Term:
     """next(term) for a map, rate(term) for a flow, with the inputs still open."""
+    clock = [] if read.time is None else [read.time]
     if core.time == "step":
-        reset = core.at(core.dynamics, core.reset)
-        value, defined = core.at(core.at(reset, core.settle), term)
-        return Term(value, g.all_of(core.defined, *core.at(core.dynamics, [core.reset_defined]), defined))
-    steady = {*core.symbols, *(w.symbol for w in core.disturbances if w.constant)}
+        later = {t: t + 1 for t in clock}
+        *reset, reset_defined = core.at(core.dynamics, g.substitute([*core.reset, core.reset_defined], later))
+        value, defined = core.at(core.at(reset, core.settle), g.substitute(term, later))
+        return Term(value, g.all_of(core.defined, reset_defined, defined))
+    steady = {*core.symbols, *clock, *(w.symbol for w in core.disturbances if w.constant)}
     if moving := [x.data[0] for x in g.variables(term.value) if x not in steady]:
         raise ModelError(f"rate() of an expression in {moving[0]}, whose own rate is unknown. Use states only.")
-    rates = dict(zip(core.symbols, core.dynamics, strict=True))
+    rates = dict(zip(core.symbols, core.dynamics, strict=True)) | dict.fromkeys(clock, g.ONE)
     smooth = calculus.differentiable(term.value, [x for x in steady if rates.get(x, ZERO) is ZERO])
     return Term(derivative(term.value, rates), g.all_of(term.defined, smooth, core.defined))
 
@@ -249,7 +267,7 @@ def _descending(
         raise ModelError(f"there is no action {rule.fallback}. {suggest(rule.fallback, menu)}")
     if not core.tasks or (L := core.tasks[0].lyapunov) is None:
         raise ModelError("this needs task.lyapunov.")
-    onward, defined = core.closed(action, _onward(core, Term(L, core.tasks[0].defined), derivative))
+    onward, defined = core.closed(action, _onward(read, core, Term(L, core.tasks[0].defined), derivative))
     change = onward - L if core.time == "step" else onward
     calm = {n.symbol: ZERO if n.low is None or n.high is None else (n.low + n.high) / 2 for n in core.noises}
     change, defined = g.substitute([change, defined], calm | {u.error.symbol: ZERO for u in core.inputs})

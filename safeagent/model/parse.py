@@ -35,7 +35,7 @@ _COMPARISONS: dict[type, Callable[[Expr, Expr], Expr]] = {
 
 _FOREIGN = {
     "e": "Write exp(1).",
-    "t": "For time, declare a state t whose rate is 1.",
+    "t": "The time since the start is `time`.",
     "inf": "inf may only be a bound of a range.",
     "ln": "Write log.",
     "pow": "Write a ** b.",
@@ -56,7 +56,11 @@ class _Postponed(Exception):
 class Scope:
     """The names of one formulation. Definitions are read on first use, so they may come in any order."""
 
-    def __init__(self, names: Mapping[str, Expr], definitions: Mapping[str, str]) -> None:
+    def __init__(
+        self, names: Mapping[str, Expr], definitions: Mapping[str, str], usual: Mapping[str, Expr] | None = None
+    ) -> None:
+        """`usual` holds names that, like pi, have their meaning only if the user has given them no other."""
+        self._constants = _CONSTANTS | dict(usual or {})
         self.operators: dict[str, Callable[[Term], Term]] = {}  # rate and next, once there are dynamics.
         self._names = {name: Term(node) for name, node in names.items()}
         self._definitions: dict[str, tuple[tuple[str, ...], str]] = {}
@@ -123,8 +127,8 @@ class Scope:
             return local.get(name) or self._names[name]
         if name in self._definitions and (args is None or self._definitions[name][0] or name not in BUILT_IN):
             return self._expand(name, args or ())
-        if args is None and name in _CONSTANTS:
-            return Term(_CONSTANTS[name])
+        if args is None and name in self._constants:
+            return Term(self._constants[name])
         if args is not None and (name in BUILT_IN or name in self.operators):
             count, function = BUILT_IN.get(name) or (1, self.operators[name])
             if len(args) != count and not (name in ("min", "max") and len(args) > 1):
@@ -143,7 +147,7 @@ class Scope:
     def _unknown(self, name: str, called: bool, local: Mapping[str, Term]) -> ModelError:
         if called and name in ("rate", "next"):
             return ModelError("rate(e) needs [flow] and next(e) needs [step], and the dynamics cannot use them.")
-        if called and (name in local or name in self._names or name in _CONSTANTS):
+        if called and (name in local or name in self._names or name in self._constants):
             return ModelError(f"{name} is not a function. Write {name} alone, or {name} * (...) for a product.")
         if name in BUILT_IN:
             return ModelError(f"{name} is a function. Write {name}(...).")

@@ -12,6 +12,7 @@ from safeagent.model.functions import Term, decide
 from safeagent.model.graph import Expr
 from safeagent.model.parse import Scope, identifier
 
+TIME = "time"
 _KINDS = {"state": "the state", "input": "the input", "uncertain": "the uncertain value", "noise": "the noise"}
 
 
@@ -27,8 +28,10 @@ class Reader:
                     raise ModelError(f"{name} is declared twice. Rename one of them.")
             self._kinds[name] = kind
             names[name] = g.var(name, getattr(entry, "integer", False))
-        self._declared = set(self._kinds.values())
-        self.scope = Scope(names, doc.define)
+        self._declared = {"state", *self._kinds.values()}
+        self.time = None if TIME in names else g.var(TIME, integer=doc.step is not None)
+        self._kinds.setdefault(TIME, "state")
+        self.scope = Scope(names, doc.define, {} if self.time is None else {TIME: self.time})
 
     def require_only(self, node: Expr, kinds: tuple[str, ...]) -> None:
         if node.constant or self._declared.issubset(kinds):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from safeagent.model import document, exact
 from safeagent.model import graph as g
-from safeagent.model.core import Core, Start, Task, Variable
+from safeagent.model.core import PROMISES, Core, Start, Task, Variable
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.functions import Term, decide
 from safeagent.model.graph import TRUE, Expr
@@ -14,6 +14,7 @@ from safeagent.model.parse import identifier
 from safeagent.model.reader import Reader
 
 MAX_STARTS = 10_000
+BY_CHANCE = "_by_chance"
 
 
 def lower_task(read: Reader, core: Core, task: document.Task) -> Core:
@@ -22,7 +23,15 @@ def lower_task(read: Reader, core: Core, task: document.Task) -> Core:
         value, defined = read.predicate(f"task.{key}", text)
         return g.all_of(defined, value)
 
-    name = task.property or ("reaches" if task.goal is not None else "remains" if task.decay is None else "approaches")
+    asked = task.property or ("reaches" if task.goal is not None else "remains" if task.decay is None else "approaches")
+    name = asked.removesuffix(BY_CHANCE)
+    if name not in PROMISES:
+        known = [*PROMISES, *(each + BY_CHANCE for each in PROMISES if core.noises)]
+        raise ModelError(f"task.property: there is no property {asked:.80}. {suggest(asked, known)}")
+    if asked != name and not core.noises:
+        raise ModelError(f'task.property: "{asked}" is a statement about [noise], and there is none. Write "{name}".')
+    if asked != name and task.within is not None:
+        raise ModelError(f'task.within: "{asked}" is about one action, so it has no end. Remove one of the two.')
     _require_keys(task, name)
     candidates = {key: read.number(f"task.candidates.{key}", text) for key, text in task.candidates.items()}
     function: Term | None = next(iter(candidates.values()), None)
@@ -57,7 +66,10 @@ def lower_task(read: Reader, core: Core, task: document.Task) -> Core:
             second = replace(first, goal=None, starts=(), safe=g.all_of(safe, goal), level=hold)
         below = TRUE if L is None or second.level is None else g.all_of(first.defined, g.le(L, second.level))
         tasks = (replace(first, goal=g.all_of(goal, core.in_range, below)), second)
-    return replace(core, property=name, tasks=tasks, candidates={key: term.value for key, term in candidates.items()})
+    return replace(
+        core, property=name, promise=PROMISES[name], by_chance=asked != name, tasks=tasks,
+        candidates={key: term.value for key, term in candidates.items()},
+    )  # fmt: skip
 
 
 def _require_keys(task: document.Task, name: str) -> None:
@@ -77,6 +89,7 @@ def _require_keys(task: document.Task, name: str) -> None:
         "state the level c of the set L <= c that is to be kept.": (
             has_function
             and task.level is None
+            and task.within is None
             and (name == "remains" or (name == "returns" and task.start is not None))
         ),
         "start is empty. Give at least one state, or leave it out to mean every safe state.": task.start == [],
