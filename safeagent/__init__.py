@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from safeagent.floating import ieee
+
 if TYPE_CHECKING:
     from safeagent.agents.agent import Agent as Agent
     from safeagent.agents.finite import FiniteProblem as FiniteProblem
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from safeagent.agents.search import SearchProblem as SearchProblem
     from safeagent.certificate import Certificate as Certificate
     from safeagent.certificate import InvalidCertificate as InvalidCertificate
+    from safeagent.certify import NotProved as NotProved
     from safeagent.check.checker import check_certificate as check_certificate
     from safeagent.ll.learner import LL as LL
     from safeagent.ll.learner import LLE as LLE
@@ -37,7 +40,6 @@ if TYPE_CHECKING:
     from safeagent.shield import OutsideRegion as OutsideRegion
     from safeagent.shield import Shield as Shield
     from safeagent.shield import Violation as Violation
-    from safeagent.training import NotProved as NotProved
     from safeagent.training import Stopped as Stopped
     from safeagent.training import train as train
     from safeagent.training import train_neural as train_neural
@@ -77,7 +79,7 @@ _HOMES = {
     "LLE": "ll.learner",
     "NoLyapunovFunction": "ll.learner",
     "LearningShield": "ll.shield",
-    "NotProved": "training",
+    "NotProved": "certify",
     "Stopped": "training",
     "train": "training",
     "train_neural": "training",
@@ -88,7 +90,8 @@ __all__ = sorted(_HOMES)
 def _load(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'safeagent' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"safeagent.{_HOMES[name]}"), name)
+    with ieee():  # Python reads the numbers in a module in whatever floating-point mode it finds.
+        value = globals()[name] = getattr(import_module(f"safeagent.{_HOMES[name]}"), name)
     return value
 
 

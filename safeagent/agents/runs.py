@@ -19,7 +19,7 @@ from safeagent.agents.exchange import Exchange
 from safeagent.agents.settings import Settings, read_settings, require_count, require_memory
 from safeagent.agents.spread import spread, threads
 from safeagent.agents.world import Runs, World, incident
-from safeagent.certificate.file import loads
+from safeagent.certificate import Certificate
 from safeagent.ll.learner import LLE
 from safeagent.ll.rule import Beliefs
 from safeagent.model.archive import read_archive, restore, write_archive
@@ -224,6 +224,6 @@ def _world(header: Mapping[str, Any]) -> tuple[World, Settings]:
     if header["certificate"] is None:
         shield = Shield.unrestricted(Formulation(**header["model"]))
     else:
-        shield = Shield(loads(header["certificate"]), **header["shield"])
+        shield = Shield(Certificate.from_bytes(header["certificate"]), **header["shield"])
     ll = settings.ll if header["ll"] else None
     return World(shield, Formulation(**header["plant"]), require_count("seed", header["seed"], 0), ll), settings

@@ -4,15 +4,16 @@ import hashlib
 import json
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from safeagent.certificate.evidence import Certificate
 from safeagent.certificate.fields import InvalidCertificate, entries
 from safeagent.model.document import explain
 from safeagent.model.errors import located
 from safeagent.model.storage import read_text, write_atomically
+
+T = TypeVar("T")
 
 FORMAT = 1
 KIND = "safeagent certificate"
@@ -22,8 +23,8 @@ _HEAD = ("kind", "format", "sha256")
 
 
 @cache
-def _adapter() -> TypeAdapter[Certificate]:
-    return TypeAdapter(Certificate)
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _compact(value: Any) -> str:
@@ -34,8 +35,8 @@ def _checksum(body: Any) -> str:
     return hashlib.sha256(_compact(body).encode()).hexdigest()
 
 
-def dumps(certificate: Certificate) -> bytes:
-    body = _adapter().dump_python(certificate, mode="json")
+def dumps(certificate: Any) -> bytes:
+    body = _adapter(type(certificate)).dump_python(certificate, mode="json")
     fields = {"kind": KIND, "format": FORMAT, "sha256": _checksum(body)} | body
     lines = [
         f'"{key}": {json.dumps(v, indent=1) if key == "formulation" else _compact(v)}' for key, v in fields.items()
@@ -43,7 +44,7 @@ def dumps(certificate: Certificate) -> bytes:
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def loads(text: str | bytes) -> Certificate:
+def loads(text: str | bytes, kind: type[T]) -> T:
     counts: list[int] = []
 
     def counted(table: dict[str, Any]) -> dict[str, Any]:
@@ -68,13 +69,9 @@ def loads(text: str | bytes) -> Certificate:
             f"its arrays are beyond the limit of {MAX_ENTRIES:,} numbers. Prove it with fewer cells."
         )
     try:
-        return _adapter().validate_python(body)
+        return _adapter(kind).validate_python(body)
     except ValidationError as error:
         raise InvalidCertificate(f"the certificate is malformed: {explain(error)}") from None
-
-
-def save(certificate: Certificate, path: str | Path) -> None:
-    write_atomically(path, dumps(certificate))
 
 
 def save_failure(verdict: str, path: str | Path, details: dict[str, Any]) -> None:
@@ -83,10 +80,10 @@ def save_failure(verdict: str, path: str | Path, details: dict[str, Any]) -> Non
     write_atomically(path, json.dumps({"kind": KIND, "format": FORMAT, "verdict": verdict} | kept, indent=1).encode())
 
 
-def load(path: str | Path) -> Certificate:
+def load(path: str | Path, kind: type[T]) -> T:
     with located(str(path)):
         text = read_text(path, MAX_BYTES)
     try:
-        return loads(text)
+        return loads(text, kind)
     except InvalidCertificate as error:
         raise InvalidCertificate(f"{path}: {error}") from None

@@ -1,5 +1,6 @@
 """Confirm a certificate."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from safeagent.check.steps.derivative import derivative
 from safeagent.model import graph as g
 from safeagent.model.formulation import Formulation
 from safeagent.model.lowering import lower
+
+_confirmed: set[bytes] = set()
 
 
 @dataclass(frozen=True)
@@ -68,3 +71,10 @@ def check_certificate(
             add(f"task {number}, cells", cells.jobs_for(core, task, proof, disturbances))
     jobs.run(work, workers, progress)
     return Checked(tuple(trusted))
+
+
+def require_checked(certificate: Certificate) -> None:
+    """Raise InvalidCertificate unless the certificate is valid. Each is checked once, and remembered by its digest."""
+    if (digest := hashlib.sha256(certificate.to_bytes()).digest()) not in _confirmed:
+        check_certificate(certificate, workers=1)
+        _confirmed.add(digest)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.check.rules.program import Program, Stage
+from safeagent.lanes import LANES
 from safeagent.model import graph as g
 from safeagent.numeric import push as k
 from safeagent.numeric import zonotope as z
 from safeagent.numeric.enclose import enclose
-from safeagent.numeric.lanes import LANES
 from safeagent.numeric.tape import Tape, cost, record
 
 

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from safeagent.certificate import Cells
-from safeagent.certificate.evidence import single_above
+from safeagent.certificate import DropCells
+from safeagent.certificate.descent import single_above
 from safeagent.check.steps.cells import offered
+from safeagent.lanes import LANES
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.bisect import simplest_points
-from safeagent.numeric.lanes import LANES
 from safeagent.prove import survey
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.frontier import Frontier
@@ -220,11 +220,11 @@ class CellSearch:
         if self.setting.one_step or "level" in changes:
             self.judge = Judge(self.setting)
 
-    def finish(self) -> tuple[Cells, Fraction | None]:
+    def finish(self) -> tuple[DropCells, Fraction | None]:
         """The cells, and the delta that they prove."""
         keeps, enough, least, most = (np.concatenate(column) for column in zip(*self._leaves, strict=True))
         setting, delta = self.setting, self.setting.delta
-        cells = Cells(self.frontier.tree(), setting.frame.slack, keeps, axes=setting.axes)
+        cells = DropCells(self.frontier.tree(), setting.frame.slack, keeps, axes=setting.axes)
         if delta is None:
             return cells, None
         allowed = keeps & (enough | (least >= single_above(delta)))

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from safeagent.numeric.lanes import LANES
+from safeagent.lanes import LANES
 
 T = TypeVar("T")
 Method = Literal["auto", "algebra", "z3", "boxes", "flow", "equilibrium"]

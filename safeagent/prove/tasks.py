@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from safeagent.certificate import Cells, Proof, TaskProof, Tree
-from safeagent.certificate.evidence import single_above
+from safeagent.certificate import Descent, DropCells, Proof, Tree
+from safeagent.certificate.descent import single_above
 from safeagent.check.refutation import needs_action, satisfies
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.obligations import Obligation
@@ -135,7 +135,7 @@ class TaskProver:
                 lemmas[name] = self._sides[ob] = result
         return lemmas
 
-    def prove(self, disturbances: tuple[Variable, ...], patience: float) -> TaskProof:
+    def prove(self, disturbances: tuple[Variable, ...], patience: float) -> Descent:
         """Raises Refutation or Undecided."""
         try:
             self.side_lemmas(None, None)
@@ -153,7 +153,7 @@ class TaskProver:
             )
         return replace(proof, floor=floor, top=top, lemmas=self.side_lemmas(floor, top) | proof.lemmas)
 
-    def _actions(self, setting: Setting, patience: float) -> TaskProof:
+    def _actions(self, setting: Setting, patience: float) -> Descent:
         core, task, method = self.core, self.task, self.effort.method
         points = survey.Survey(setting, 512 if setting.one_step else 96)
         bounded = all(np.isfinite(s.box).all() for s in core.states)
@@ -199,9 +199,7 @@ class TaskProver:
             survey.refute(judge, tried[failing][::-1], self.certain, 3)
         return setting, rows
 
-    def _by_cells(
-        self, setting: Setting, points: survey.Survey, rows: Rows, rules: Rules, patience: float
-    ) -> TaskProof:
+    def _by_cells(self, setting: Setting, points: survey.Survey, rows: Rows, rules: Rules, patience: float) -> Descent:
         """If the cells take long or get stuck, the rules have a turn, and then the search for a counterexample."""
         core, works = self.core, survey.drops(setting, rows)
         fails = rows.offered & (rows.doomed | (rows.best <= 0))
@@ -261,7 +259,7 @@ class TaskProver:
                     raise Undecided(*BLURRED, search.undecided()) from None
                 search = CellSearch(blurred.setting, self.certain, self.effort)
 
-    def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> TaskProof:
+    def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> Descent:
         """The rules suffice. Cells can still allow the other actions, where there are few enough dimensions."""
         setting, core = rules.setting, self.core
         if by_cells and len(setting.ruled) < len(core.actions) and len(core.states) <= 4:
@@ -272,17 +270,25 @@ class TaskProver:
             return self._proof(setting, search.finish()[0], rules.lemmas)
         self._estimate(points, setting, present_drops(setting, points.points))
         keeps = np.isin(np.arange(len(core.actions)), setting.ruled)[None]
-        cells = Cells(Tree.whole(*np.array([s.box for s in core.states]).T), setting.frame.slack, keeps)
+        cells = DropCells(Tree.whole(*np.array([s.box for s in core.states]).T), setting.frame.slack, keeps)
         if setting.delta is not None:
             least = np.where(keeps, single_above(setting.delta), -np.inf).astype(np.float32)
             cells = replace(cells, least=least, most=np.full_like(least, np.inf))
         return self._proof(setting, cells, rules.lemmas)
 
-    def _proof(self, setting: Setting, cells: Cells, lemmas: dict[str, Proof]) -> TaskProof:
-        return TaskProof(
-            "map" if setting.one_step else "flow", cells, self.level, setting.delta, lemmas=lemmas, ruled=setting.ruled,
-            shards=setting.shards, substeps=setting.substeps, parts=setting.parts, shear=setting.shear,
-        )  # fmt: skip
+    def _proof(self, setting: Setting, cells: DropCells, lemmas: dict[str, Proof]) -> Descent:
+        return Descent(
+            method="map" if setting.one_step else "flow",
+            cells=cells,
+            level=self.level,
+            delta=setting.delta,
+            lemmas=lemmas,
+            ruled=setting.ruled,
+            shards=setting.shards,
+            substeps=setting.substeps,
+            parts=setting.parts,
+            shear=setting.shear,
+        )
 
     def _estimate(self, points: survey.Survey, setting: Setting, works: np.ndarray) -> None:
         if self.task is self.core.tasks[0]:

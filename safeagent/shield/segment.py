@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.jit import inline
+from safeagent.lanes import LANES, load, store
 from safeagent.numeric import affine
 from safeagent.numeric.compile import call
-from safeagent.numeric.lanes import LANES, load, store
 from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import Tape
 from safeagent.shield.kernels import ACTIONS, AXIS_BITS, AXIS_MASK, COUNT, FIRST_TABLE, STATES, act, drive, hold, real

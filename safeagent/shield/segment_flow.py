@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from safeagent.jit import inline
+from safeagent.lanes import LANES
 from safeagent.numeric import push
 from safeagent.numeric.flow import Flow
-from safeagent.numeric.lanes import LANES
 from safeagent.shield import segment
 from safeagent.shield.kernels import STATES
 from safeagent.shield.machine import brief_kernel, entry_point

@@ -13,8 +13,8 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import safeagent as sa
-from safeagent.certificate import Cells, Equilibrium, Proof, TaskProof, Tree
-from safeagent.certificate.file import _checksum, loads
+from safeagent.certificate import Descent, DropCells, Equilibrium, Proof, Tree
+from safeagent.certificate.file import _checksum
 from safeagent.check.rules.actions import rule
 from safeagent.check.rules.obligations import for_claim
 from safeagent.check.rules.sampled import as_map
@@ -29,6 +29,8 @@ from safeagent.prove import boxes, frontier
 from tests.conftest import CASES
 from tests.prove.test_properties import PAIRS
 from tests.prove.test_verify import VAN_DER_POL, claim
+
+loads = sa.Certificate.from_bytes
 
 # x' = 0.9 x + u + w, with L = |x|: every row of its certificate can be judged in closed form.
 MAP = sa.Formulation(
@@ -170,7 +172,7 @@ def test_a_switch_on_an_undefined_comparison_excuses_neither_branch():
         task={},
     )
     by_n = Tree(np.array([-1.0, 0.0]), np.ones(2), np.array([1, -1, -1], np.int8), np.zeros(1))
-    forged = TaskProof("map", Cells(by_n, np.zeros(2), np.ones((2, 1), bool)))
+    forged = Descent(method="map", cells=DropCells(by_n, np.zeros(2), np.ones((2, 1), bool)))
     with pytest.raises(sa.InvalidCertificate, match="does not do as stated"):
         sa.check_certificate(sa.Certificate(formulation, tasks=(forged,)))
 

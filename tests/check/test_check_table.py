@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import safeagent as sa
-from safeagent.certificate import Cells, Certificate, Proof, TaskProof, Tree
+from safeagent.certificate import Certificate, Proof, RankCells, Ranks, Tree
 
 TREE = Tree(np.zeros(1), np.full(1, 8.0), np.array([0] * 7 + [-1] * 8, np.int8), np.array([4.0, 2, 6, 1, 3, 5, 7]))
 WALK = sa.Formulation(
@@ -29,8 +29,8 @@ STARTS = {"start 1": Proof("boxes", Tree.whole(np.full(1, 0.5), np.full(1, 3.0))
 
 def table(formulation=WALK, rank=RANK, after=AFTER, slack=0.01, tree=TREE, **changes):
     after = np.array(after, np.int32)
-    cells = Cells(tree, np.array([slack]), after >= 0, rank=np.array(rank, np.int32), after=after)
-    proof = TaskProof("table", cells, delta=Fraction(1), floor=Fraction(0), top=Fraction(5), lemmas=STARTS)
+    cells = RankCells(tree, np.array([slack]), after >= 0, rank=np.array(rank, np.int32), after=after)
+    proof = Ranks(cells=cells, delta=Fraction(1), floor=Fraction(0), top=Fraction(5), lemmas=STARTS)
     return Certificate(formulation, (), (replace(proof, **changes),))
 
 

@@ -283,8 +283,8 @@ def body_of(certificate):
 def test_a_damaged_certificate_is_read_or_refused(verdict_of, name):
     certificate = verdict_of(name).certificate
     data, body = certificate.to_bytes(), body_of(certificate)
-    assert outcomes(lambda rng: certificate_file.loads(damaged(data, rng)), 200)[0] > 150
-    assert all(outcomes(lambda rng: certificate_file.loads(sealed(altered(body, rng))), 400))
+    assert outcomes(lambda rng: sa.Certificate.from_bytes(damaged(data, rng)), 200)[0] > 150
+    assert all(outcomes(lambda rng: sa.Certificate.from_bytes(sealed(altered(body, rng))), 400))
 
 
 def test_arrays_that_unpack_to_too_much_are_refused_before_they_are_unpacked(verdict_of):
@@ -292,10 +292,10 @@ def test_arrays_that_unpack_to_too_much_are_refused_before_they_are_unpacked(ver
     zeros = base64.b64encode(zlib.compress(bytes(10**6))).decode()
     body["tasks"][0]["cells"]["keeps"] = {"shape": [10], "data": zeros}
     with pytest.raises(sa.InvalidCertificate, match="does not fit its shape"):
-        certificate_file.loads(sealed(body))
+        sa.Certificate.from_bytes(sealed(body))
     body["tasks"][0]["cells"]["keeps"]["shape"] = [10**6]
     with pytest.raises(sa.InvalidCertificate, match="beyond the limit"):
-        certificate_file.loads(sealed(body | {"tasks": body["tasks"] * 101}))
+        sa.Certificate.from_bytes(sealed(body | {"tasks": body["tasks"] * 101}))
 
 
 @pytest.mark.parametrize("kind", ["Agent", "LLE", "Training"])

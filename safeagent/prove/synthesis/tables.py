@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from safeagent.certificate import Cells, TaskProof
+from safeagent.certificate import RankCells, Ranks
 from safeagent.model.core import Core, Variable
 from safeagent.numeric.enclose import enclose, record
 from safeagent.prove import sampling
@@ -116,15 +116,15 @@ class TableSearch:
         volume = float((high - low + whole)[safe].prod(1).sum())
         return volume if np.isfinite(volume) else None
 
-    def proof(self) -> TaskProof:
+    def proof(self) -> Ranks:
         assert self.best is not None
         flags, game, (tree, order) = self.best.cells.flags, self.best.game, self.best.cells.tree()
         rank, after = game.solution
         keeps = (after >= 0) & (flags.needed & (rank >= 0))[:, None]
-        cells = Cells(
+        cells = RankCells(
             tree, self.mapper.slack, keeps[order], rank=rank[order], after=np.where(keeps, after, -1)[order],
         )  # fmt: skip
-        proof = TaskProof("table", cells, substeps=self.mapper.substeps)
+        proof = Ranks(cells=cells, substeps=self.mapper.substeps)
         top = Fraction(int(rank[flags.start].max(initial=0)))
         return proof if game.kind == "remains" else replace(proof, delta=Fraction(1), floor=Fraction(0), top=top)
 

@@ -1,0 +1,43 @@
+"""Evidence for one pointwise obligation: hints that let the checker confirm it without searching."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from safeagent.certificate.fields import Doubles, Exact, Graph
+from safeagent.certificate.tree import Tree
+
+
+@dataclass(frozen=True)
+class Equilibrium:
+    """A point at which a gap and its gradient vanish, and a box around it on which its Hessian is definite."""
+
+    point: dict[str, Exact]
+    radius: dict[str, Exact]
+
+
+@dataclass(frozen=True, eq=False)
+class Proof:
+    """Evidence for one pointwise obligation.
+
+    "boxes"     the obligation holds on each leaf of `tree`, by one affine form for each comparison
+    "definite"  with `multipliers`, its gap is a negative semidefinite quadratic form
+    "squares"   with `multipliers`, and less some squares, it is a smaller obligation, which `inner` proves
+    "z3"        z3 finds no counterexample; the checker asks it again, and says so
+    """
+
+    method: Literal["boxes", "definite", "squares", "z3"]
+    tree: Tree | None = None
+    axes: Doubles | None = None  # The tree divides z = axes @ x.
+    rewrites: Graph = ()  # In pairs: an expression, and an identical one to enclose in its place.
+    multipliers: tuple[tuple[int, Exact], ...] = ()  # Which given comparison, and its weight.
+    equilibrium: Equilibrium | None = None
+    ellipsoid: int | None = None  # A given that confines the variables, whose ranges are cut to it first.
+    parameters: tuple[str, ...] = ()  # Variables that count as coefficients of the quadratic form.
+    squares: Graph = ()  # A, S, B, T with gap = A - S, the ellipsoid's gap = B + T, and sums of squares S and T.
+    inner: Proof | None = None
+
+    @property
+    def trusts_z3(self) -> bool:
+        return self.method == "z3" or (self.inner is not None and self.inner.trusts_z3)
