@@ -145,9 +145,18 @@ def _function(op: int, n: int, a: Any, b: Any) -> Any:
         at_a, at_b, kinked = abs(a), abs(b), (a < 0.0) & (b > 0.0)
         low, high = where(kinked, 0.0, smaller(at_a, at_b)), larger(at_a, at_b)
         least, most = zero, where(kinked, -16.0 * (a / (b - a)) * (b / (b - a)) / (b - a) + TINY, 0.0)  # Same sag.
-    else:
+    elif op == t.ERF:
+        at_a, at_b, slack = elementary.erf(a), elementary.erf(b), spread(elementary.ERF_ERROR)
+        low, high = larger(at_a - slack, where(a < 0.0, -1.0, 0.0)), smaller(at_b + slack, where(b > 0.0, 1.0, 0.0))
+        # erf'' has its extremes, of size 0.96788..., at x = +-0.70710...
+        bend_a, bend_b = elementary.erf_bend(a), elementary.erf_bend(b)
+        least = where((a < 0.7072) & (b > 0.7071), -0.968, smaller(bend_a, bend_b) - slack)
+        most = where((a < -0.7071) & (b > -0.7072), 0.968, larger(bend_a, bend_b) + slack)
+    elif op == t.FLOOR:
         at_a, at_b = floor(a), floor(b)
         low, high = at_a, at_b
+    else:
+        raise NotImplementedError("the prover's arithmetic has no entry for this operation")
     return at_a, at_b, slack, low, high, least, most
 
 

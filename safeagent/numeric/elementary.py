@@ -2,7 +2,7 @@
 
 Write u = 2**-53. Horner's rule of degree n errs by at most (2n + 1) u times the sum of the terms' sizes, counting
 the rounding of the coefficients, and far less when the terms shrink quickly, as the k-th passes through only
-2k + 2 roundings. Each bound below is under 40 u, and ERROR is 128 u.
+2k + 2 roundings. Each bound below, but that of erf, is under 40 u, and ERROR is 128 u.
 """
 
 import math
@@ -12,10 +12,13 @@ from safeagent.lanes import exponent, floor, larger, power_of_two, smaller, spre
 from safeagent.numeric.lean import lean_inline
 
 ERROR = 2.0**-46
+ERF_ERROR = 16 * ERROR
 
 _EXP = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 _SIN = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(10, -1, -1))
 _ATANH = tuple(1 / (2 * k + 1) for k in range(11, -1, -1))
+_ERF = tuple(1 / math.prod(range(1, 2 * k + 2, 2)) for k in range(105, -1, -1))
+_ERF_FLAT = 6.0  # Past this, erf is within u / 5 of its limit, and its second derivative within 30 u of zero.
 _LOG2_HEAD, _LOG2_TAIL = float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
 
 
@@ -73,3 +76,21 @@ def atan(x: Any) -> Any:
 def asin(x: Any) -> Any:
     """For |x| <= 1, to an absolute error of ERROR."""
     return 2.0 * atan(x / (1.0 + sqrt((1.0 - x) * (1.0 + x))))
+
+
+@lean_inline
+def erf(x: Any) -> Any:
+    """To an absolute error of ERF_ERROR, as 2 / sqrt(pi) * x * exp(-x**2) * the sum of (2 x**2)**k / (2k + 1)!!.
+
+    No term is negative, so relative errors add: 320 u for the sum, 128 u for exp and 36 u for its argument. The terms
+    that are left out are less than u / 1000 of the sum.
+    """
+    x = smaller(larger(x, -_ERF_FLAT), _ERF_FLAT)
+    return (2 / math.sqrt(math.pi)) * x * exp(-(x * x)) * _horner(_ERF, 2.0 * (x * x))
+
+
+@lean_inline
+def erf_bend(x: Any) -> Any:
+    """The second derivative of erf, to an absolute error of ERF_ERROR."""
+    x = smaller(larger(x, -_ERF_FLAT), _ERF_FLAT)
+    return (-4 / math.sqrt(math.pi)) * x * exp(-(x * x))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.jit import kernel
 from safeagent.lanes import LANES, larger, load, smaller, some, store, where
 from safeagent.numeric import tape as t
@@ -12,6 +13,9 @@ from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import FIRST, LAST, OP, Tape, record
 
 __all__ = ["Bounds", "Tape", "enclose", "record"]
+
+_BRIEF = 10**7  # With fewer operands than this over all boxes, a call is too short to need the budget's alarm.
+_NO_ALARM = np.zeros(1, np.int64)
 
 
 class Bounds(NamedTuple):
@@ -23,13 +27,22 @@ class Bounds(NamedTuple):
     blame: np.ndarray  # (input, box): how much each input's width blurs the last root, if asked for.
 
 
+def workspace_bytes(tape: Tape) -> int:
+    return len(tape.code) * (SLOPE + tape.symbols) * LANES * 8
+
+
 def enclose(tape: Tape, low: np.ndarray, high: np.ndarray, forms: bool = False, blame: bool = False) -> Bounds:
     """Bound the tape's roots on each box. `low` and `high` are (boxes, inputs), and may be infinite."""
     low, high = np.ascontiguousarray(low, float), np.ascontiguousarray(high, float)
     if low.shape != high.shape or low.shape[1] != np.count_nonzero(tape.code[:, OP] == t.VAR):
         raise ValueError(f"boxes of shape {low.shape} and {high.shape} do not fit the tape")
-    bounds, form, blamed = _enclose(tape, low, high, forms, blame)
     count = len(low)
+    results = len(tape.roots) * (2 + forms * (2 + tape.symbols)) + blame * low.shape[1]
+    budget.reserve(workspace_bytes(tape) + 8 * count * results)
+    alarm = budget.alarm() if count * len(tape.args) > _BRIEF else _NO_ALARM
+    bounds, form, blamed = _enclose(tape, low, high, forms, blame, alarm)
+    if alarm[0]:
+        raise budget.OutOfTime
     return Bounds(bounds[0, :, :count], bounds[1, :, :count], form[..., :count], blamed[:, :count])
 
 
@@ -43,13 +56,17 @@ def fill(box: np.ndarray, low: np.ndarray, high: np.ndarray, start: int) -> None
 
 
 @kernel
-def _enclose(tape: Tape, low: np.ndarray, high: np.ndarray, forms: bool, blame: bool) -> tuple[np.ndarray, ...]:
+def _enclose(
+    tape: Tape, low: np.ndarray, high: np.ndarray, forms: bool, blame: bool, alarm: np.ndarray
+) -> tuple[np.ndarray, ...]:
     roots, inputs, blocks, fields = len(tape.roots), low.shape[1], -(-len(low) // LANES), 2 + tape.symbols
     bounds = np.empty((2, roots, blocks * LANES))
     form = np.empty((roots if forms else 0, fields, blocks * LANES))
     blamed = np.zeros((inputs if blame else 0, blocks * LANES))
     work, box, weight = workspace(tape), np.empty(2 * inputs * LANES), np.empty(len(tape.code) * LANES)
     for block in range(blocks):
+        if alarm[0]:
+            break
         fill(box, low, high, block * LANES)
         run(tape, box, work)
         for root in range(roots):

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.check.rules.program import Program, Stage
 from safeagent.lanes import LANES
 from safeagent.model import graph as g
 from safeagent.numeric import push as k
 from safeagent.numeric import zonotope as z
-from safeagent.numeric.enclose import enclose
+from safeagent.numeric.enclose import enclose, workspace_bytes
 from safeagent.numeric.tape import Tape, cost, record
 
 
@@ -50,8 +51,10 @@ class Flow:
         others = cost(self._law.tape) + cost(self._jump.tape) + cost(self._tests)
         self.cost = program.samples * (others + substeps * (2 * cost(self._field) + self._shape.rows))  # For a box.
         steps = (float(program.period / Fraction(substeps)), substeps if program.field else 0, program.samples)
-        # The arguments of `push_boxes` that come before the boxes.
-        self.fixed = (self._shape, self._law, self._field, self._jump, self._tests, *steps, np.array(program.fine))
+        self._model = (self._shape, self._law, self._field, self._jump, self._tests, *steps, np.array(program.fine))
+        self.fixed = (*self._model, np.zeros(1, np.int64))  # What `push_boxes` takes before the boxes, with no budget.
+        tapes = (self._field, self._tests, self._law.tape, self._law.tape, self._jump.tape, self._jump.tape)
+        self._bytes = sum(map(workspace_bytes, tapes)) + (2 * k.MAX_PIECES + 4) * self._shape.rows * LANES * 8
 
     def _record(self, roots: list[g.Expr]) -> Tape:
         return record(roots, self._inputs)
@@ -86,11 +89,13 @@ class Flow:
         )
         if low.shape != high.shape or low.shape[1] != len(self._inputs):
             raise ValueError(f"each box needs {program.states} coordinates")
+        budget.reserve(self._bytes + len(low) * 8 * (k.END + 2 * program.states * (1 + k.MAX_PIECES * pieces)))
         ends = np.full((len(low), k.MAX_PIECES * pieces, program.states, 2), np.nan)
         if program.entry:
             start = enclose(self._entry, low, high)
             low[:, : program.states], high[:, : program.states] = start.low.T, start.high.T
-        found = k.push_boxes(*self.fixed, low, high, ends)
+        found = k.push_boxes(*self._model, budget.alarm(), low, high, ends)
+        budget.consult()
         work, found = int(found[k.STEPS, ::LANES].sum()) * LANES * self.cost // program.samples, found[:, : len(low)]
         flags = found[k.FAILED] == 0, found[k.DOOMED] > 0, found[k.CUT] == 0, found[k.TOUCHED] > 0
         bounds = found[k.CHANGE_LOW], found[k.CHANGE_HIGH], found[k.AFTER_LOW], found[k.AFTER_HIGH]

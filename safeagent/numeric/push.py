@@ -292,8 +292,10 @@ def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, resul
 @kernel
 def push_boxes(
     shape: Layout, law: CompiledStage, field: Tape, jump: CompiledStage, tests: Tape, h: float,
-    substeps: int, samples: int, fine: np.ndarray, low: np.ndarray, high: np.ndarray, ends: np.ndarray,
+    substeps: int, samples: int, fine: np.ndarray, alarm: np.ndarray, low: np.ndarray, high: np.ndarray,
+    ends: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
+    """The rows of the result, by box. Once the budget's `alarm` rings, it gives up, and every box has failed."""
     blocks, fields, size = -(-len(low) // LANES), END + 2 * shape.states, shape.rows * LANES
     found, result = np.empty((fields, blocks * LANES)), np.empty(fields * LANES)
     piece, first, second = np.zeros(size), np.zeros(size), np.zeros(size)
@@ -325,6 +327,8 @@ def push_boxes(
             for slot in range(holding):
                 if _fetch(shape, held, slot, piece, result):
                     for substep in range(substeps):
+                        if alarm[0]:
+                            break
                         if substep:
                             z.age(shape, piece, sample + 1, False)
                         _advance(shape, field, for_field, h, piece, first, second, result)
@@ -334,6 +338,8 @@ def push_boxes(
                 if _fetch(shape, bank, slot, piece, result):
                     _test(shape, tests, for_tests, sample == samples - 1, piece, first, result)
                 z.copy(piece, 0, bank, slot * shape.rows, shape.rows)
+            if alarm[0]:
+                return np.ones_like(found)
             if not used:
                 break
         for k in range(fields):

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 
 (CONST, VAR, SUM, MUL, MIN, MAX, ITE, LE, LT, AND, OR) = range(11)
-(POW, INV, SQRT, EXP, LOG, SIN, COS, TANH, ATAN, ASIN, ABS, FLOOR) = range(11, 23)
+(POW, INV, SQRT, EXP, LOG, SIN, COS, TANH, ATAN, ASIN, ABS, FLOOR, ERF) = range(11, 24)
 _CODES = {
-    name: code
-    for code, name in enumerate(
-        ["const", "var", "sum", "mul", "min", "max", "ite", "le", "lt", "and", "or", "pow", *g.FUNCTIONS]
-    )
-}
+    "mul": MUL, "min": MIN, "max": MAX, "ite": ITE, "le": LE, "lt": LT, "and": AND, "or": OR, "pow": POW, "inv": INV,
+    "sqrt": SQRT, "exp": EXP, "log": LOG, "sin": SIN, "cos": COS, "tanh": TANH, "atan": ATAN, "asin": ASIN, "abs": ABS,
+    "floor": FLOOR, "erf": ERF,
+}  # fmt: skip
 
 # Endpoints and weights are zero or at least TINY in size, so no product of two of them underflows.
 TINY = 2.0**-500
@@ -48,6 +48,7 @@ def record(
 
     The comparisons in `given` may be assumed when the comparisons among `roots` are decided, except in themselves.
     """
+    budget.consult()
     code: list[tuple[int, int, int, int, bool]] = []
     numbers: list[tuple[float, float, float]] = []
     args: list[int] = []
@@ -93,7 +94,10 @@ def record(
         elif node.op == "var":
             raise ValueError(f"{node.data[0]} is not among the inputs")
         elif node.op == "sum":
+            budget.consult()
             slot[node] = emit_sum(node)
+        elif node.op not in _CODES:
+            raise NotImplementedError(f"the prover's arithmetic has no entry for {node.op}")
         else:
             extra = node.data if node.op == "pow" else len(given) if node in helped else 0
             slot[node] = emit(_CODES[node.op], [slot[arg] for arg in node.args], extra, node.integer)

@@ -12,9 +12,9 @@ from safeagent.check.rules.obligations import Obligation
 from safeagent.model import graph as g
 from safeagent.numeric.bisect import bisect, simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record
+from safeagent.numeric.frontier import Frontier
 from safeagent.numeric.tape import cost
 from safeagent.prove.effort import Effort
-from safeagent.prove.frontier import Frontier
 
 _LEVEL = 60_000  # The work of one level, apart from its boxes.
 _CUT = 300  # The work of cutting one box, which counts once a level outgrows the cache.

@@ -13,9 +13,9 @@ from safeagent.lanes import LANES
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.bisect import simplest_points
+from safeagent.numeric.frontier import Frontier
 from safeagent.prove import survey
 from safeagent.prove.effort import MILLISECOND, Effort
-from safeagent.prove.frontier import Frontier
 from safeagent.prove.judges import Judge, Rows, Setting
 from safeagent.prove.outcomes import TIGHT, TOO_NOISY, Undecided
 from safeagent.prove.verdict import Boxes

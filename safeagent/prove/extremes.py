@@ -14,7 +14,7 @@ from safeagent.check.rules.obligations import Obligation, obligation
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
-from safeagent.prove import sampling
+from safeagent.numeric import sampling
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.hunt import Climber
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point

@@ -7,21 +7,8 @@ import numpy as np
 from safeagent.check.rules.obligations import Obligation
 from safeagent.model import graph as g
 from safeagent.numeric.enclose import enclose, record
+from safeagent.numeric.sampling import margin
 from safeagent.numeric.tape import cost
-
-
-def margin(predicate: g.Expr) -> g.Expr:
-    """A number that is negative where `predicate` holds with room to spare, and positive where it fails."""
-
-    def visit(node: g.Expr, args: list[g.Expr]) -> g.Expr:
-        if g.is_atom(node) or not args:
-            return node.args[0] if node.args else g.const(-1 if node is g.TRUE else 1)
-        result = args[0]
-        for arg in args[1:]:
-            result = g.extreme("max" if node.op == "and" else "min", result, arg)
-        return result
-
-    return g.fold([predicate], visit, g.is_atom)[0]
 
 
 class Climber:

@@ -15,10 +15,10 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.model.core import Core, Task, Variable
+from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
-from safeagent.prove import sampling
 
 
 @dataclass(frozen=True, eq=False)

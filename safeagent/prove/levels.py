@@ -13,7 +13,8 @@ from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
-from safeagent.prove import sampling, survey
+from safeagent.numeric import sampling
+from safeagent.prove import survey
 from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort, Method, Stopped
 from safeagent.prove.extremes import Summit, decimal_above, value_at

@@ -14,10 +14,11 @@ from safeagent.check.steps import pointwise as steps
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
+from safeagent.numeric.sampling import margin
 from safeagent.prove import definite, rewrite, squares
 from safeagent.prove.boxes import Boxes
 from safeagent.prove.effort import MILLISECOND, Effort
-from safeagent.prove.hunt import Climber, hunt, margin
+from safeagent.prove.hunt import Climber, hunt
 from safeagent.prove.verdict import Boxes as Region
 
 TRIVIAL = Proof("definite")

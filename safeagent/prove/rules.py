@@ -13,8 +13,8 @@ from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.statements import offered_by
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
+from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove import sampling
 from safeagent.prove.effort import Effort
 from safeagent.prove.extremes import Summit
 from safeagent.prove.judges import Setting

@@ -16,8 +16,9 @@ from safeagent.check.steps.pointwise import with_axes
 from safeagent.check.steps.squares import check_squares, in_ellipsoid, last_option, without_squares
 from safeagent.model import graph as g
 from safeagent.model.graph import ONE, Expr
+from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove import rewrite, sampling
+from safeagent.prove import rewrite
 
 _MOST_NODES = 3000
 _MOST_REMAINDERS = 60

@@ -13,8 +13,9 @@ from safeagent.check.rules.program import program
 from safeagent.check.rules.shear import sheared
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
+from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove import rewrite, sampling
+from safeagent.prove import rewrite
 from safeagent.prove.extremes import decimal_above
 from safeagent.prove.judges import Judge, Rows, Setting
 from safeagent.prove.outcomes import Refutation

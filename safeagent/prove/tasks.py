@@ -16,7 +16,8 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.errors import ModelError
-from safeagent.prove import sampling, survey
+from safeagent.numeric import sampling
+from safeagent.prove import survey
 from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.extremes import decimal_above, upper_bound

@@ -25,7 +25,8 @@ from safeagent.check.steps.squares import in_ellipsoid
 from safeagent.model import calculus, exact
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
-from safeagent.prove import boxes, frontier
+from safeagent.numeric import frontier
+from safeagent.prove import boxes
 from tests.conftest import CASES
 from tests.prove.test_properties import PAIRS
 from tests.prove.test_verify import VAN_DER_POL, claim

@@ -13,7 +13,7 @@ from scipy import optimize
 
 from safeagent.check.rules import obligations as o
 from safeagent.model import graph as g
-from safeagent.prove import sampling
+from safeagent.numeric import sampling
 from safeagent.prove.effort import Effort
 from safeagent.prove.synthesis.loops import Function, Linear, Loops, short
 

@@ -13,10 +13,10 @@ from safeagent.check.steps import table
 from safeagent.check.steps.cells import flow_pieces, joined, pieces_of
 from safeagent.model import exact
 from safeagent.model.core import Core, Variable
+from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
-from safeagent.prove import sampling
 
 _ROOM = 1 + 2.0**-6  # The checker rounds in its own way, so the prover allows for a wider margin than it states.
 _SHARP = 3e-4  # As a share of the ranges: how wide the image of a single state may be.

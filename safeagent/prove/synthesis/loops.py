@@ -12,11 +12,11 @@ from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import bounded_noise, within_limits
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
+from safeagent.numeric import sampling
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record
+from safeagent.numeric.sampling import margin
 from safeagent.numeric.simulator import HOLDING, Simulator
-from safeagent.prove import sampling
-from safeagent.prove.hunt import margin
 from safeagent.prove.synthesis.images import one_step
 
 Function = Callable[[np.ndarray], np.ndarray]

@@ -8,8 +8,8 @@ import numpy as np
 
 from safeagent.certificate import RankCells, Ranks
 from safeagent.model.core import Core, Variable
+from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove import sampling
 from safeagent.prove.effort import MILLISECOND, Effort, Stopped
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import unreachable

@@ -20,8 +20,8 @@ from safeagent.check.steps.flow import Run
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
+from safeagent.numeric import sampling
 from safeagent.numeric.cellgraph import Graph
-from safeagent.prove import sampling
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation
 from safeagent.prove.pointwise import exact_point
