@@ -1,0 +1,221 @@
+"""An ONNX graph as a network. An output that needs anything unsupported is refused by name, never approximated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from safeagent.budget import consult
+from safeagent.model.errors import ModelError, suggest
+from safeagent.model.networks.layers import Circuit
+from safeagent.model.networks.onnx_operators import FLOATS, INTEGERS, OPERATORS, Node, result_type
+from safeagent.model.networks.tensors import Recorder, Tensor, require_small
+from safeagent.model.storage import read_bytes
+
+MAX_BYTES = 50_000_000
+_STANDARD = ("", "ai.onnx")
+_WITHOUT_EFFECT = ("consumed_inputs",)  # The first opsets' hint for reusing memory.
+_DAMAGE = (DecodeError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+
+Shape = tuple[int, ...]
+
+
+class Value(NamedTuple):
+    tensor: Tensor
+    type: int  # Of its elements.
+
+
+class Unread(NamedTuple):
+    """A value that could not be read. That is an error only once an output in use depends on it."""
+
+    reason: str
+
+
+def read_circuit(path: str | Path, outputs: Sequence[str] | None) -> Circuit:
+    data = read_bytes(path, MAX_BYTES)
+    try:
+        model = onnx.load_model_from_string(data)
+        with np.errstate(all="ignore"):
+            return _File(model, Path(path).parent, outputs).circuit()
+    except ModelError:
+        raise
+    except (*_DAMAGE, onnx.checker.ValidationError) as error:
+        raise ModelError(f"this is not an ONNX file, or it is damaged ({str(error)[:200]}). Export it again.") from None
+
+
+class _File:
+    def __init__(self, model: Any, folder: Path, outputs: Sequence[str] | None) -> None:
+        self.opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
+        if not self.opset or not model.graph.output:
+            raise ModelError("this is not an ONNX model, or it has no output. Export it again.")
+        self.graph = (onnx.inliner.inline_local_functions(model) if model.functions else model).graph
+        self.folder = folder
+        weights = {tensor.name for tensor in self.graph.initializer}
+        self.inputs = [value for value in self.graph.input if value.name not in weights]
+        declared = {value.name: value for value in self.graph.output}
+        for name in outputs or ():
+            if name not in declared:
+                raise ModelError(f"it has no output {name}. {suggest(name, declared)}")
+        self.outputs = [declared[name] for name in outputs] if outputs else list(self.graph.output)
+        for value in self.inputs:
+            if value.type.tensor_type.elem_type not in (*FLOATS, *INTEGERS, onnx.TensorProto.BOOL):
+                raise ModelError(f"its input {value.name} must be a tensor of floating-point or whole numbers.")
+        if not self.inputs:
+            raise ModelError("it has no input.")
+
+    def circuit(self) -> Circuit:
+        """The network for one sample."""
+        shapes = [_declared_shape(value) or self._shape_from_weights(value) for value in self.inputs]
+        if self._has_fixed_batch(shapes):
+            shapes = _batched(shapes, 1)
+        recorder, results = self._run(shapes)
+        parts: list[Tensor | str] = []
+        for declared, result in zip(self.outputs, results, strict=True):
+            if isinstance(result, Value):
+                parts.append(result.tensor)
+                continue
+            shape = _declared_shape(declared)
+            require_small(shape or ())
+            parts += [f"the output {declared.name} cannot be read: {result.reason}"] * math.prod(shape or ())
+            if shape is None:  # Those that follow could not be numbered.
+                break
+        if all(isinstance(part, str) for part in parts):
+            others = [out.name for out, result in zip(self.outputs, results, strict=True) if isinstance(result, Value)]
+            raise ModelError(f"{parts[0]}{f' To read the others, give outputs = {others}.' if others else ''}")
+        return recorder.circuit(parts)
+
+    def _shape_from_weights(self, value: Any) -> Shape:
+        """An input that declares no shape is one row, as long as the first matrix takes."""
+        if value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim:
+            return ()
+        matrices = {tensor.name: tensor.dims for tensor in self.graph.initializer if len(tensor.dims) == 2}
+        for node in self.graph.node:
+            if node.op_type in ("Gemm", "MatMul") and node.input[1] in matrices and len(self.inputs) == 1:
+                transposed = any(setting.name == "transB" and setting.i for setting in node.attribute)
+                return (1, matrices[node.input[1]][transposed])
+        raise ModelError(f"its input {value.name} has no shape. Export it with one.")
+
+    def _has_fixed_batch(self, shapes: list[Shape]) -> bool:
+        """Whether the first axis counts samples, as it does after an export with several as the example.
+
+        It does if the graph takes one row and gives one, takes two and gives two, and keeps those two apart.
+        """
+        if any(len(shape) < 2 or shape[0] != shapes[0][0] or shape[0] == 1 for shape in shapes):
+            return False
+        for rows in (1, 2):
+            recorder, results = self._run(_batched(shapes, rows))
+            tensors = [result.tensor for result in results if isinstance(result, Value)]
+            if not tensors or any(tensor.shape[:1] != (rows,) for tensor in tensors):
+                return False
+        input_rows = np.concatenate([np.repeat([0, 1], math.prod(shape[1:])) for shape in shapes])
+        for row in (0, 1):
+            circuit = recorder.circuit([tensor[row] for tensor in tensors])
+            read = circuit.feeding([int(unit) for unit in circuit.outputs])[: circuit.inputs]
+            if (input_rows[read] != row).any():
+                return False
+        return True
+
+    def _run(self, shapes: list[Shape]) -> tuple[Recorder, list[Value | Unread]]:
+        sizes = [math.prod(shape) for shape in shapes]
+        recorder = Recorder(sum(sizes))
+        values: dict[str, Value | Unread] = {}
+        for value, shape, size, end in zip(self.inputs, shapes, sizes, np.cumsum(sizes), strict=True):
+            values[value.name] = Value(
+                recorder.inputs[end - size : end].reshape(shape), value.type.tensor_type.elem_type
+            )
+        _Interpreter(recorder, self.opset, self.folder).run(self.graph, values)
+        return recorder, [values[output.name] for output in self.outputs]
+
+
+def _declared_shape(value: Any) -> Shape | None:
+    """An axis of any length counts samples, and is given one. None if no length at all is declared."""
+    lengths = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+    if any(length > 0 for length in lengths) or len(lengths) == 1:
+        return tuple(max(length, 1) for length in lengths)
+    return None
+
+
+def _batched(shapes: list[Shape], rows: int) -> list[Shape]:
+    return [(rows, *shape[1:]) for shape in shapes]
+
+
+class _Interpreter:
+    def __init__(self, recorder: Recorder, opset: int, folder: Path) -> None:
+        self.recorder, self.opset, self.folder = recorder, opset, folder
+        self.softmax_input: dict[Tensor, tuple[Tensor, int]] = {}
+
+    def run(self, graph: Any, values: dict[str, Value | Unread]) -> None:
+        """Add to `values` all that `graph` holds and computes."""
+        for tensor in graph.initializer:
+            try:
+                values[tensor.name] = Value(self.recorder.constant(self._array(tensor)), tensor.data_type)
+            except ModelError as error:
+                values[tensor.name] = Unread(str(error))
+        for node in graph.node:
+            consult()
+            operator = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+            given = [values[name] if name else None for name in node.input]
+            results: list[Value | Unread] = []
+            rest = next((value for value in given if isinstance(value, Unread)), None)
+            if rest is None and operator not in (*OPERATORS, "If"):
+                rest = Unread(f"the operator {operator} is not supported. Export the network without it.")
+            if rest is None:
+                try:
+                    results = self._branch(node, values) if operator == "If" else self._apply(operator, node, given)
+                    rest = Unread(f"only the first output of {operator} is supported.")
+                except _DAMAGE as error:
+                    rest = Unread(f"this use of {operator} is not supported: {str(error)[:200].rstrip('.')}.")
+            values.update({name: results[k] if k < len(results) else rest for k, name in enumerate(node.output)})
+
+    def _array(self, tensor: Any) -> np.ndarray:
+        """torch keeps weights in a second file. onnx refuses one that is outside the folder."""
+        require_small(tensor.dims)
+        try:
+            return np.asarray(onnx.numpy_helper.to_array(tensor, str(self.folder)))
+        except (onnx.checker.ValidationError, OSError) as error:
+            raise ModelError(f"cannot read its weights ({error}). Keep its .data file beside it.") from None
+
+    def _apply(self, operator: str, node: Any, given: list[Any]) -> list[Value | Unread]:
+        attributes = {
+            setting.name: self._array(setting.t) if setting.HasField("t") else onnx.helper.get_attribute_value(setting)
+            for setting in node.attribute
+            if setting.name not in _WITHOUT_EFFECT
+        }
+        tensors, types = [value and value.tensor for value in given], [value and value.type for value in given]
+        outputs = sum(map(bool, node.output))
+        use = Node(self.recorder, self.opset, tensors, types, dict(attributes), outputs, self.softmax_input)
+        result = OPERATORS[operator](use)
+        if use.attributes:
+            raise ModelError(f"it has the attribute {', '.join(use.attributes)}")
+        element = result_type(operator, types, attributes)
+        if element not in (*FLOATS, *INTEGERS, onnx.TensorProto.BOOL):
+            raise ModelError(f"it computes in {onnx.TensorProto.DataType.Name(element)}. Export without quantisation")
+        return [Value(tensor, element) for tensor in (result if isinstance(result, list) else [result])]
+
+    def _branch(self, node: Any, values: dict[str, Any]) -> list[Value | Unread]:
+        """If. Exporters use it to test shapes, and scripted models to switch between laws."""
+        test: Tensor = values[node.input[0]].tensor.reshape([])
+        graphs = {setting.name: setting.g for setting in node.attribute}
+        sides = []
+        for name in ("then_branch", "else_branch"):
+            inner = dict(values)
+            self.run(graphs[name], inner)
+            sides.append([inner[output.name] for output in graphs[name].output])
+        if test.known:
+            return sides[0 if test.array else 1]
+        results: list[Value | Unread] = []
+        for then, otherwise in zip(*sides, strict=True):
+            if isinstance(then, Unread) or isinstance(otherwise, Unread):
+                results.append(then if isinstance(then, Unread) else otherwise)
+            elif then.tensor.shape != otherwise.tensor.shape:
+                raise ModelError("its branches have different shapes")
+            else:
+                results.append(Value(test.choose(then.tensor, otherwise.tensor), then.type))
+        return results
