@@ -5,6 +5,7 @@ import mpmath as mp
 from safeagent.model import graph as g
 
 _PLAIN = {"sin": mp.sin, "cos": mp.cos, "tanh": mp.tanh, "atan": mp.atan, "abs": abs, "floor": mp.floor, "exp": mp.exp}
+_PLAIN |= {"erf": mp.erf}
 
 
 def _number(ratio):
