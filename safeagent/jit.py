@@ -1,40 +1,116 @@
-"""The one way a kernel is compiled."""
+"""The one way a kernel is compiled, and kept on disk."""
 
+import hashlib
+import os
 import sys
-import zlib
+import uuid
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from pickle import loads
 from typing import Any
 
 import numba
+from numba.core import config
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+from numba.core.serialize import dumps
 
+from safeagent.fingerprint import fingerprint
+from safeagent.floating import ieee
 
-@cache
-def _sources(name: str) -> frozenset[int]:
-    """Checksums of a module, and of every module of compiled code that it draws on."""
-    module = sys.modules[name]
-    homes = {
-        value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-        for value in vars(module).values()
-    }
-    rooms = ("safeagent.check.", "safeagent.numeric.", "safeagent.ll.", "safeagent.shield.", "safeagent.agents.")
-    used = [_sources(home) for home in homes if isinstance(home, str) and home.startswith(rooms) and home != name]
-    return frozenset({zlib.crc32(Path(module.__file__ or "").read_bytes())}).union(*used)
+_STRICT = {"nopython": True, "fastmath": False, "error_model": "numpy"}
+# With some forty arrays in tuples, counting references was half of a learner's running time and of its compile time.
+_LEAN = {"_nrt": False, "no_cfunc_wrapper": True}
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` with strict IEEE arithmetic, without the GIL, and keep the result on disk."""
-    options = {"nogil": True, "fastmath": False, "error_model": "numpy"}
-    # numba notices a change only in the kernel's own file. The name of its cache entry covers its callees' files.
-    function.__qualname__ += f"_{sum(_sources(function.__module__)):x}"
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
-        return numba.njit(**options)(function)
+    compiled = _Kernel(function, targetoptions=_STRICT | {"nogil": True})
+    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder can be written.
+        compiled._cache = _Cache(compiled)
+    return compiled
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """A small scalar function that kernels call. It is compiled into them, so that their loops vectorise."""
-    return numba.njit(fastmath=False, error_model="numpy", forceinline=True)(function)
+    return _Kernel(function, targetoptions=_STRICT | {"forceinline": True})
+
+
+def lean_kernel(function: Callable[..., Any]) -> Any:
+    """As `kernel`, but it counts no references to its arrays, and so cannot make or return one."""
+    compiled = kernel(function)
+    compiled.targetoptions.update(_LEAN)
+    return compiled
+
+
+def summing_kernel(function: Callable[..., Any]) -> Any:
+    """As `lean_kernel`, but its sums may be reordered and fused, so that they vectorise.
+
+    It is for a loop that calls nothing, and whose error bound holds in any order.
+    """
+    compiled = lean_kernel(function)
+    compiled.targetoptions.update(fastmath={"reassoc", "contract"})
+    return compiled
+
+
+def lean_inline(function: Callable[..., Any]) -> Any:
+    """As `inline`, for lean kernels alone: Python cannot call it."""
+    compiled = inline(function)
+    compiled.targetoptions.update(_LEAN, no_cpython_wrapper=True)
+    return compiled
+
+
+class _Kernel(CPUDispatcher):
+    """Compiled even under NUMBA_DISABLE_JIT, which is for the user's own functions: ours use vectors and addresses."""
+
+    def compile(self, signature: Any) -> Any:
+        with global_compiler_lock, ieee():
+            config.reload_config()
+            disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+            try:
+                return super().compile(signature)
+            finally:
+                config.DISABLE_JIT = disabled
+
+
+class _Cache(FunctionCache):
+    """One file for each compiled form of a kernel, in the folder that numba chooses.
+
+    numba's own entries go stale when a callee or a constant in another file changes, are run even if damaged, and
+    share an index that two processes can mix up. Here a file's name covers all that was compiled in, and the file
+    starts with a checksum. One that cannot be read or written costs only the time to compile.
+    """
+
+    def __init__(self, compiled: _Kernel) -> None:
+        super().__init__(compiled.py_func)
+        self._kernel = compiled
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        tools = (numba.__version__, sys.implementation.cache_tag, codegen.magic_tuple())
+        name = fingerprint(self._kernel, tuple(signature), tools)
+        return Path(self.cache_path, f"{self._kernel.__name__}-{name}.nbc")
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        try:
+            stored = self._path(signature, context.codegen()).read_bytes()
+        except OSError:
+            return None
+        digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        return self._impl.rebuild(context, loads(payload)) if hashlib.sha256(payload).digest() == digest else None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not self._impl.check_cachable(result):
+            return
+        path, payload = self._path(signature, result.codegen), dumps(self._impl.reduce(result))
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+                os.replace(draft, path)
+            finally:
+                draft.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safeagent.numeric.lean import lean_inline
+from safeagent.jit import lean_inline
 
 # Each use of chance has its own stream.
 LEARNER, WEIGHTS, WORLD, NOISE, STARTS, TESTS = range(6)

@@ -10,10 +10,10 @@ import numpy as np
 
 from safeagent.agents.chance import uniform
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, TIMED_OUT, Exchange
+from safeagent.jit import lean_inline
 from safeagent.ll import rule as ll_rule
 from safeagent.ll.rule import Beliefs
 from safeagent.numeric.compile import call
-from safeagent.numeric.lean import lean_inline
 from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, UNSAFE, advance
 from safeagent.shield import kernels
 from safeagent.shield.memory import ALLOWED, BREACH, COIN, PROMISED, Status

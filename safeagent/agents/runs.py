@@ -20,12 +20,12 @@ from safeagent.agents.settings import Settings, read_settings, require_count, re
 from safeagent.agents.spread import spread, threads
 from safeagent.agents.world import Runs, World, incident
 from safeagent.certificate import Certificate
+from safeagent.jit import lean_kernel
 from safeagent.ll.learner import LLE
 from safeagent.ll.rule import Beliefs
 from safeagent.model.archive import read_archive, restore, write_archive
 from safeagent.model.errors import ModelError, located
 from safeagent.model.formulation import Formulation
-from safeagent.numeric.lean import lean_kernel
 from safeagent.shield import Event, Shield
 
 KIND = "safeagent training"

@@ -10,8 +10,8 @@ import numpy as np
 
 from safeagent.agents import chance
 from safeagent.agents.settings import Settings
+from safeagent.jit import lean_inline
 from safeagent.ll.settings import bins_of, require_states
-from safeagent.numeric.lean import lean_inline
 
 _ENDLESS = 1e30  # Gymnasium writes a missing bound as the largest float32.
 

@@ -96,6 +96,16 @@ class Value:
         name = code.declare(vector, f"llvm.{function}.v{code.width}f64", [vector] * len(arguments))
         return code.pure(REAL, f"call {vector} {name}({', '.join(map(str, arguments))})")
 
+    def call_library(self, function: str) -> Value:
+        """A function of the C library that LLVM has no intrinsic for, lane by lane."""
+        code, result = self.code, self
+        name = code.declare(REAL, function, [REAL])
+        for lane in range(code.width):
+            argument = code.write(f"extractelement {self}, i64 {lane}")
+            value = code.write(f"call {REAL} {name}({REAL} {argument})")
+            result = code.pure(REAL, f"insertelement {result}, {REAL} {value}, i64 {lane}")
+        return result
+
     def at_most(self, limit: Operand) -> Value:
         """The lesser of the two. A NaN on the left stays."""
         return (self > limit).select(self.like(limit), self)
@@ -238,10 +248,20 @@ class MachineCode:
 
 
 @cache
+def processor() -> tuple[str, llvm.FeatureMap]:
+    """The name and the features of the processor that code is made for."""
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+
+
 def register_lanes() -> int:
     """How many doubles one of this processor's vector registers holds."""
-    features = llvm.get_host_cpu_features()
+    features = processor()[1]
     return 8 if features.get("avx512f") else 4 if features.get("avx") else 2
+
+
+def has_fma() -> bool:
+    """Whether the processor multiplies and adds with one rounding. Only x86 lists this, since only there may it not."""
+    return bool(processor()[1].get("fma", True))
 
 
 @lru_cache(maxsize=64)
@@ -249,8 +269,9 @@ def _assemble(text: str) -> MachineCode:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     level = 2 if text.count("\n") < _LONGEST else 0
+    name, features = processor()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=level, jit=True
+        cpu=name, features=features.flatten(), opt=level, jit=True
     )
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

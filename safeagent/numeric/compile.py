@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property, reduce
 from typing import Any
@@ -30,6 +30,16 @@ from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 from safeagent.numeric import vectormath
 from safeagent.numeric.assembly import REAL, TRUTH, Code, MachineCode, Value, register_lanes
+
+_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
+    "inv": lambda x: x.like(1) / x,
+    "abs": operator.methodcaller("call", "fabs"),
+    "erf": operator.methodcaller("call_library", "erf"),
+    **{
+        op: operator.methodcaller("call", op)
+        for op in ("sqrt", "exp", "log", "sin", "cos", "tanh", "atan", "asin", "floor")
+    },
+}
 
 
 def evaluate(code: Code, roots: Sequence[Expr], known: Mapping[Expr, Value], fast: bool = True) -> list[Value]:
@@ -86,8 +96,6 @@ def _operation(node: Expr, values: Mapping[Expr, Value], fast: bool) -> Value:
             for bit in bin(node.data)[3:]:
                 result = result * result * x if bit == "1" else result * result
             return result
-        case "inv":
-            return x.like(1) / x
         case "min" | "max":
             x, y = args[::-1] if node.args[0].constant else args
             return y.equals(y).select(x.at_most(y) if node.op == "min" else x.at_least(y), y)
@@ -99,7 +107,9 @@ def _operation(node: Expr, values: Mapping[Expr, Value], fast: bool) -> Value:
             return reduce(operator.and_ if node.op == "and" else operator.or_, args)
     if fast and node.op in vectormath.FUNCTIONS:
         return vectormath.FUNCTIONS[node.op](x)
-    return x.call("fabs" if node.op == "abs" else node.op)
+    if node.op not in _FUNCTIONS:
+        raise NotImplementedError(f"the compiler has no operation {node.op!r}")
+    return _FUNCTIONS[node.op](x)
 
 
 def _sum(node: Expr, args: Sequence[Value], fast: bool) -> Value:

@@ -1,16 +1,21 @@
 """Elementary functions without branches or calls, so that all lanes advance together.
 
-They are for simulation, not for proof. sin, exp, log and tanh are within 4 ulp, and cos within 4e-16 in absolute
-terms. Beyond 1e15, where doubles are too sparse to have a phase, sin and cos return some number in [-1, 1].
+They are for simulation: no proof, and none of the shield's error bounds, rests on them. sin, exp, log and tanh are
+within 4 ulp, and cos within 5e-16 in absolute terms. Beyond 1e15, where doubles are too sparse to have a phase, sin
+and cos give NaN or some number in [-1, 1].
+
+Taking multiples of pi from an angle needs a fused multiply-add. On a processor without one, sin and cos are instead the
+C library's, with its accuracy.
 """
 
 import math
 from collections.abc import Sequence
 
-from safeagent.numeric.assembly import REAL, WHOLE, Operand, Value
+from safeagent.numeric.assembly import REAL, WHOLE, Operand, Value, has_fma
 
 _ROUNDER = 1.5 * 2.0**52  # Adding this rounds to a whole number, and leaves that number in the lowest bits.
 _PI_REST = 1.2246467991473532e-16  # pi - math.pi
+_PI_LAST = -2.9947698097183397e-33  # pi - math.pi - _PI_REST
 _LN2, _LN2_REST = 0.6931471803691238, 1.9082149292705877e-10  # The first has 21 spare bits: its multiples are exact.
 
 
@@ -43,12 +48,18 @@ def _alternate(y: Value, half_turns: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
+    if not has_fma():
+        return x.call("sin")
     r, half_turns = _reduce(x, math.pi, _PI_REST)
     series = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11)])
-    return _alternate(fused(r * (r * r), series, r), half_turns)
+    # The last part of pi matters only where r is tiny, so the series need not wait for it.
+    linear = fused(half_turns.cast("bitcast", REAL) - _ROUNDER, -_PI_LAST, r)
+    return _alternate(fused(r * (r * r), series, linear), half_turns)
 
 
 def cos(x: Value) -> Value:
+    if not has_fma():
+        return x.call("cos")
     r, half_turns = _reduce(x, math.pi, _PI_REST)
     series = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in range(1, 11)])
     return _alternate(fused(r * r, series, 1), half_turns)

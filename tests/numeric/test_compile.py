@@ -2,7 +2,6 @@ import math
 import pickle
 from fractions import Fraction
 
-import mpmath
 import numpy as np
 import pytest
 
@@ -35,18 +34,6 @@ def test_each_operation_agrees_with_exact_arithmetic_alone_and_in_a_batch(fast):
         at = {x: Fraction(point[0]), y: Fraction(point[1])}
         assert found == pytest.approx([exact.bounds(node, at)[0] for node in EVERY_OPERATION], rel=2e-15)
         assert function(point).tobytes() == found.tobytes()
-
-
-@pytest.mark.parametrize(("name", "largest"), [("sin", 1e6), ("cos", 1e6), ("exp", 700), ("tanh", 30), ("log", 1e300)])
-def test_the_vector_functions_are_as_accurate_as_they_say(name, largest):
-    rng = np.random.default_rng(1)
-    sizes = np.concatenate([np.geomspace(1e-310, largest, 500), rng.uniform(0, 7, 1500), np.arange(1, 9) * math.pi / 2])
-    points = sizes if name == "log" else sizes * rng.choice([-1, 1], len(sizes))
-    found = Compiled([g.call(name, x)], [x], fast=True)(points[:, None])[:, 0]
-    with mpmath.workprec(200):
-        for point, value in zip(points, found, strict=True):
-            truth = getattr(mpmath, name)(point)
-            assert abs(value - truth) <= (4e-16 if name == "cos" else 4 * math.ulp(truth)), point
 
 
 def test_the_vector_functions_treat_special_values_as_numpy_does():

@@ -19,13 +19,13 @@ from safeagent.agents.driver import Batch, Course, Progress
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, Exchange
 from safeagent.agents.neural.lookahead import VALUE, Design, definitions, score
 from safeagent.agents.world import Runs, World, in_words, incident
+from safeagent.jit import lean_inline, lean_kernel
 from safeagent.ll.rule import Beliefs
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.model.core import Core
 from safeagent.model.parse import Scope
 from safeagent.numeric.compile import Compiled, call
-from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.shield import Violation
 from safeagent.shield.memory import STATUS
 
