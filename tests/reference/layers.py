@@ -1,0 +1,110 @@
+"""One formulation, taken through the layers of the product."""
+
+import random
+import traceback
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+
+import safeagent as sa
+from tests.reference.compare.exported_c import compare_c
+from tests.reference.compare.lowering import compare_lowering
+from tests.reference.compare.shield import compare_shield, random_shield
+from tests.reference.compare.simulator import compare_simulator
+from tests.reference.compare.trial import Disagreement, Trial, expect
+from tests.reference.compare.verdict import Promise, compare_verdict, verdict_on
+from tests.reference.compare.wrappers import compare_wrappers
+from tests.reference.generate.routes import ROUTES
+from tests.reference.meaning import flow
+from tests.reference.meaning.arithmetic import precise
+
+# Of the formulations that get so far, how many in a hundred go through a layer. The dearer ones see fewer.
+SHARES = {"lowering": 100, "simulator": 8, "verdict": 70, "shield": 35, "wrapper": 35, "vector wrapper": 25, "C": 20}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`seed` decides all that is random from here on: the details of the route, the layers, and the probes."""
+
+    tables: dict
+    route: str = "directly"
+    seed: int = 0
+
+
+@dataclass
+class Result:
+    counts: Counter = field(default_factory=Counter)
+    layer: str = "loading"  # The last that was entered.
+    failure: str | None = None  # Its first line says what kind it is.
+
+
+def examine(case, layers=None):
+    """Compare a case in `layers`, by default a random choice. What fails on a flow is first tried more accurately."""
+    if layers is None:
+        rng = random.Random(case.seed)
+        layers = {layer for layer, share in SHARES.items() if rng.randrange(100) < share}
+    result = _attempt(case, layers, flow.COARSE)
+    return _attempt(case, layers, flow.FINE) if result.failure and "flow" in case.tables else result
+
+
+def _attempt(case, layers, accuracy):
+    result = Result()
+    try:
+        with precise(), warnings.catch_warnings(action="ignore"):
+            _compare(case, layers, accuracy, result)
+    except Disagreement as disagreement:
+        result.failure = str(disagreement)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1].name
+        result.failure = f"{type(error).__name__} in {place}\n{traceback.format_exc(limit=-6)}"
+    return result
+
+
+def _compare(case, layers, accuracy, result):
+    try:
+        formulation = ROUTES[case.route](random.Random(case.seed), case.tables)
+    except sa.ModelError as error:
+        result.counts["refused"] += 1
+        return expect(case.route == "in_sympy" or _is_refused(case.tables), "only this route is refused", error=error)
+    trial = Trial(case.tables, formulation, case.seed, accuracy)
+    trial.counts = result.counts
+    result.counts[f"route: {case.route}"] += 1
+
+    def enters(layer):
+        if layer in layers:
+            result.layer = layer
+            result.counts[f"layer: {layer}"] += 1
+            trial.rng.seed(f"{case.seed} {layer}")
+        return layer in layers
+
+    if enters("lowering"):
+        compare_lowering(trial)
+    if "task" in case.tables and enters("simulator"):
+        compare_simulator(trial)
+    if not enters("verdict"):
+        return None
+    try:
+        verdict = verdict_on(formulation)
+    except sa.ModelError:
+        result.counts["verdict: an empty question"] += 1
+        return None
+    result.counts[f"verdict: {'a task' if 'task' in case.tables else 'a claim'} {verdict.status}"] += 1
+    compare_verdict(trial, verdict)
+    if verdict and "task" in case.tables and "candidates" not in case.tables["task"] and enters("shield"):
+        promise = Promise(trial, verdict.certificate)
+        if (shield := random_shield(trial, verdict.certificate)) is not None:
+            compare_shield(promise, shield)
+            for layer in ("wrapper", "vector wrapper"):
+                if trial.system.kind != "continuous" and enters(layer):
+                    compare_wrappers(promise, shield, vector=layer != "wrapper")
+            if enters("C"):
+                compare_c(promise, shield)
+    return None
+
+
+def _is_refused(tables):
+    try:
+        ROUTES["directly"](None, tables)
+    except sa.ModelError:
+        return True
+    return False

@@ -1,0 +1,267 @@
+"""The expressions of docs/format.md: Python's syntax, with exact numbers and numpy's arrays."""
+
+import ast
+import keyword
+import operator
+import re
+import unicodedata
+from fractions import Fraction
+from functools import lru_cache, reduce
+
+import numpy as np
+from flint import arb, fmpq
+
+from tests.reference.meaning import arithmetic as a
+from tests.reference.meaning.arithmetic import Undefined
+
+IN_PRINT = {"−": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "π": "pi", "^": "**"}
+IN_PRINT |= {"²": "**2", "³": "**3"}
+FREE_KEYWORDS = set(keyword.kwlist) - {"and", "or", "not", "if", "else", "for", "in", "True", "False"}
+COMPARISONS = {ast.Lt: (-1,), ast.LtE: (-1, 0), ast.Eq: (0,), ast.NotEq: (-1, 1), ast.GtE: (0, 1), ast.Gt: (1,)}
+
+
+def spelled(name):
+    """The one spelling of a name, as Python has it."""
+    return unicodedata.normalize("NFKC", name)
+
+
+@lru_cache(4096)
+def _parse(text):
+    text = re.sub("#.*", "", text).translate(str.maketrans(IN_PRINT))
+    text = re.sub(rf"\b({'|'.join(FREE_KEYWORDS)})\b", r"\1__", " ".join(text.split()))
+    tree = ast.parse(text, mode="eval").body
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = node.id.removesuffix("__")
+        if isinstance(node, ast.Constant) and not isinstance(node.value, bool):
+            node.number = a.exact(Fraction(text.encode()[node.col_offset : node.end_col_offset].decode()))
+    return tree
+
+
+def parse(entry):
+    """The syntax tree of an entry of a table: text, a number, or a list of those."""
+    if isinstance(entry, list | tuple):
+        return ast.List([parse(element) for element in entry])
+    return _parse(str(entry))
+
+
+def elementwise(function, *arguments):
+    if np.ndarray in map(type, arguments):
+        return np.frompyfunc(lambda *row: function(*map(as_number, row)), len(arguments), 1)(*map(boxed, arguments))
+    return function(*map(as_number, arguments))
+
+
+def boxed(value):
+    return np.asarray(value, object)
+
+
+def as_number(value):
+    """A condition used as a number is 1 or 0."""
+    return fmpq(int(value)) if type(value) is bool else value
+
+
+def total(values):
+    return reduce(lambda left, right: elementwise(operator.add, left, right), values, a.ZERO)
+
+
+class Scope:
+    """What the names mean at one moment.
+
+    `sides` collects the side of each jump that an evaluation took, so two evaluations can be told to lie across one.
+    With `rounding`, each fraction is widened by that share, which leaves undecided whatever doubles might get wrong.
+    """
+
+    def __init__(self, definitions, values, rounding=0.0, sides=None):
+        self.definitions, self.values, self.rounding = definitions, values, rounding
+        self.sides, self._known = [] if sides is None else sides, {}
+
+    def number(self, entry):
+        return elementwise(lambda x: x, self.value(parse(entry), {}))
+
+    def holds(self, entry):
+        return self.truth(parse(entry), {})
+
+    def satisfies(self, entry):
+        """A state where a condition is undefined does not satisfy it."""
+        try:
+            return self.holds(entry)
+        except Undefined:
+            return False
+
+    def value(self, node, bound):
+        """`bound` gives, for each argument of a definition, its expression and what that in turn has bound."""
+        return getattr(self, type(node).__name__)(node, bound)
+
+    def truth(self, node, bound):
+        value = self.value(node, bound)
+        return value if type(value) is bool else self.side(a.sign(value) != 0)
+
+    def side(self, taken):
+        self.sides.append(taken)
+        return taken
+
+    def rounded(self, x):
+        return x * a.ball(1, self.rounding) if self.rounding else x
+
+    def lookup(self, name):
+        if name in self.values:
+            return self.values[name]
+        if name not in self._known:
+            is_pi = name == "pi" and name not in self.definitions
+            self._known[name] = self.rounded(arb.pi()) if is_pi else self.value(self.definitions[name], {})
+        return self._known[name]
+
+    def Constant(self, node, bound):
+        if isinstance(node.value, bool):
+            return node.value
+        return node.number if node.number.q == 1 else self.rounded(node.number)
+
+    def Name(self, node, bound):
+        return self.value(*bound[node.id]) if node.id in bound else self.lookup(node.id)
+
+    def List(self, node, bound):
+        return np.array([self.value(element, bound) for element in node.elts], object)
+
+    def Attribute(self, node, bound):
+        assert node.attr == "T"
+        return self.value(node.value, bound).T
+
+    def Subscript(self, node, bound):
+        def index(part):
+            if isinstance(part, ast.Tuple):
+                return tuple(map(index, part.elts))
+            if isinstance(part, ast.Slice):
+                return slice(*(end and index(end) for end in (part.lower, part.upper, part.step)))
+            return int(self.value(part, bound))
+
+        return self.value(node.value, bound)[index(node.slice)]
+
+    def UnaryOp(self, node, bound):
+        if isinstance(node.op, ast.Not):
+            return not self.truth(node.operand, bound)
+        return elementwise(
+            operator.neg if isinstance(node.op, ast.USub) else operator.pos, self.value(node.operand, bound)
+        )
+
+    def BoolOp(self, node, bound):
+        return (all if isinstance(node.op, ast.And) else any)(self.truth(part, bound) for part in node.values)
+
+    def IfExp(self, node, bound):
+        return self.value(node.body if self.truth(node.test, bound) else node.orelse, bound)
+
+    def Compare(self, node, bound):
+        left, result = self.value(node.left, bound), True
+        for relation, term in zip(node.ops, node.comparators, strict=True):
+            right, signs = self.value(term, bound), COMPARISONS[type(relation)]
+            result = result & elementwise(lambda x, y, signs=signs: self.side(a.sign(x - y) in signs), left, right)
+            if result is False:
+                break
+            left = right
+        return result
+
+    def BinOp(self, node, bound):
+        left, right = self.value(node.left, bound), self.value(node.right, bound)
+        match node.op:
+            case ast.Add():
+                return elementwise(operator.add, left, right)
+            case ast.Sub():
+                return elementwise(operator.sub, left, right)
+            case ast.Mult():
+                return elementwise(operator.mul, left, right)
+            case ast.Div():
+                return elementwise(lambda x, y: self.rounded(a.divide(x, y)), left, right)
+            case ast.FloorDiv():
+                return elementwise(lambda x, y: self.floor(a.divide(x, y)), left, right)
+            case ast.Mod():
+                return elementwise(lambda x, y: x - y * self.floor(a.divide(x, y)), left, right)
+            case ast.Pow():
+                return elementwise(a.power, left, right)
+            case ast.MatMult():
+                return elementwise(operator.pos, left) @ elementwise(operator.pos, right)
+        raise NotImplementedError(node.op)
+
+    def floor(self, x):
+        return self.side(a.floor(x))
+
+    def wrap(self, x, low, high):
+        return x - (high - low) * self.floor((x - low) / (high - low))
+
+    def atan2(self, y, x):
+        angle = a.atan2(y, x)
+        self.side(x < 0 and y < 0 and abs(y) < abs(x))  # It jumps across the negative axis.
+        return self.rounded(angle)
+
+    def Call(self, node, bound):
+        name = node.func.id
+        if name in self.definitions:
+            return self.definitions[name].call(self, node.args, bound)
+        if name in ("rate", "next"):
+            return getattr(self, name)(node.args[0], bound)
+        if isinstance(node.args[0], ast.GeneratorExp):
+            return self.reduce(name, self.rows(node.args[0], bound))
+        arguments = [self.value(argument, bound) for argument in node.args]
+        if name in ("sum", "all", "any", "norm", "min", "max"):
+            return self.reduce(name, arguments if len(arguments) > 1 else boxed(arguments[0]).flat)
+        if name in a.CONTINUOUS:
+            return elementwise(a.CONTINUOUS[name], *arguments)
+        jumping = {
+            "sign": lambda x: fmpq(self.side(a.sign(x))),
+            "floor": self.floor,
+            "ceil": lambda x: -self.floor(-x),
+            "wrap": lambda x: self.wrap(x, -arb.pi(), arb.pi()),
+            "atan2": self.atan2,
+        }
+        return elementwise(jumping[name], *arguments)
+
+    def rows(self, generator, bound):
+        (clause,) = generator.generators
+        for k in range(len(self.value(clause.iter, bound))):
+            row = ast.Subscript(clause.iter, parse(k))
+            yield self.value(generator.elt, bound | {clause.target.id: (row, bound)})
+
+    def reduce(self, name, values):
+        if name in ("all", "any"):
+            return (all if name == "all" else any)(values)
+        if name in ("min", "max"):
+            return reduce(lambda x, y: elementwise(a.smaller if name == "min" else a.larger, x, y), values)
+        return total(values) if name == "sum" else a.sqrt(total(x * x for x in values))
+
+
+class Function:
+    """A definition with arguments. It is written out where it is called."""
+
+    def __init__(self, parameters, body):
+        self.parameters, self.body = parameters, body
+
+    def call(self, scope, arguments, bound):
+        return scope.value(self.body, {p: (node, bound) for p, node in zip(self.parameters, arguments, strict=True)})
+
+
+class Layers:
+    """A dense network, whose weights stand for their exact binary values. Its last layer is linear."""
+
+    def __init__(self, weights, biases, activation, output):
+        to_exact = np.frompyfunc(a.exact, 1, 1)
+        self.layers = [(to_exact(np.array(w)), to_exact(np.array(b))) for w, b in zip(weights, biases, strict=True)]
+        self.activation, self.output = a.CONTINUOUS[activation], output
+
+    def call(self, scope, arguments, bound):
+        signal = np.concatenate([boxed(scope.value(node, bound)).ravel() for node in arguments])
+        for depth, (weights, biases) in enumerate(self.layers):
+            signal = weights @ elementwise(self.activation if depth else operator.pos, signal) + biases
+        return signal[self.output]
+
+
+def read_definitions(tables):
+    definitions = {}
+    for key, entry in tables.get("define", {}).items():
+        head = parse(key)
+        if isinstance(head, ast.Call):
+            definitions[head.func.id] = Function([argument.id for argument in head.args], parse(entry))
+        else:
+            definitions[head.id] = parse(entry)
+    for name, network in tables.get("networks", {}).items():
+        outputs = len(network["biases"][-1])
+        for k in range(outputs):
+            definitions[spelled(name) if outputs == 1 else f"{spelled(name)}_{k + 1}"] = Layers(**network, output=k)
+    return definitions
