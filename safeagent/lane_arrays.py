@@ -4,6 +4,7 @@
 tuple of them, without that axis. Fewer indices than axes give a view. No bounds are checked.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -21,10 +22,19 @@ _STORED = {VECTOR: VECTOR.llvm, MASK: ir.VectorType(ir.IntType(8), LANES)}
 
 def allocate(*shape: int, dtype: type = float) -> np.ndarray:
     """Zeros, of doubles or of flags, that begin on a cache line."""
-    size = int(np.prod(shape)) * LANES * np.dtype(dtype).itemsize
+    size = math.prod(shape) * LANES * np.dtype(dtype).itemsize
     memory = np.zeros(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(*shape, LANES)
+
+
+def in_blocks(rows: np.ndarray) -> np.ndarray:
+    """A (count, columns) array as blocks of LANES rows, one in each lane. The last row fills what is left over."""
+    count, columns = rows.shape
+    blocks = allocate(-(-count // LANES), columns)
+    padded = np.concatenate([rows, rows[-1:].repeat(-count % LANES, axis=0)])
+    blocks[...] = padded.reshape(len(blocks), LANES, columns).transpose(0, 2, 1)
+    return blocks
 
 
 class _LaneArray(types.Type):

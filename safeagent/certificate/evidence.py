@@ -56,6 +56,10 @@ class Certificate:
                 f"{self.formulation.difference(formulation)}. Prove the present one again."
             )
 
+    def digest(self) -> str:
+        """A hash of all that it holds now. Unlike `to_bytes`, it compresses nothing."""
+        return file.digest(self)
+
     def to_bytes(self) -> bytes:
         return file.dumps(self)
 

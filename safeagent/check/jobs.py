@@ -1,17 +1,22 @@
-"""Independent parts of a check, run on all cores."""
+"""Independent parts of a check, and the threads that run them."""
 
+import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from safeagent.certificate import InvalidCertificate
+from safeagent import budget
+from safeagent.certificate import InvalidCertificate, TaskProof
+from safeagent.model.core import Core
 
 Job = Callable[[], None]  # Raises InvalidCertificate, or returns.
 
-_NUMBERS_PER_JOB = 10_000_000
-_WORTH_SHARING = 3.0  # Seconds.
+_WORK_PER_JOB = 500_000_000  # In the steps of arithmetic that `enclosure.work_of` counts.
+_FEWEST_BOXES, _MOST_BOXES = 64, 16_384
+_WORTH_SHARING = 0.05  # Seconds.
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -19,33 +24,60 @@ def require(condition: object, otherwise: str) -> None:
         raise InvalidCertificate(f"{otherwise}.")
 
 
-def batches(count: int, numbers_each: int) -> list[slice]:
-    size = max(64, min(8192, _NUMBERS_PER_JOB // numbers_each))
+def batches(count: int, work_each: int) -> list[slice]:
+    size = max(_FEWEST_BOXES, min(_MOST_BOXES, _WORK_PER_JOB // work_each // _FEWEST_BOXES * _FEWEST_BOXES))
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
+class Replay(ABC):
+    """The check of a proof whose rows say, for each cell, which actions keep.
+
+    A row that cannot be confirmed makes the proof invalid if this is `strict`. Otherwise it is struck out, and the
+    proof must hold without it.
+    """
+
+    def __init__(self, core: Core, keeps: np.ndarray, strict: bool) -> None:
+        self.struck, self._actions, self._strict = np.zeros(keeps.shape, bool), core.actions, strict
+
+    def strike(self, cell: int, action: int, low: np.ndarray, high: np.ndarray) -> None:
+        name = self._actions[action].name
+        require(not self._strict, f"{name} does not do as stated on the cell from {low.tolist()} to {high.tolist()}")
+        self.struck[cell, action] = True
+
+    @abstractmethod
+    def jobs(self) -> Iterator[Job]:
+        """All of which must be run."""
+
+    @abstractmethod
+    def confirmed(self) -> TaskProof:
+        """Once every job has returned: the proof, less the rows that were struck out."""
+
+
+def run(jobs: Sequence[tuple[str, Job]], threads: int | None, progress: Callable[[float], None] | None) -> None:
+    """Run labelled jobs, on one thread for each core unless `threads` says otherwise."""
+    for done, _ in enumerate(_results(jobs, threads or os.cpu_count() or 1), 1):
+        if progress is not None:
+            progress(done / len(jobs))
+
+
 @np.errstate(all="ignore")
-def _labelled(label: str, job: Job) -> Any:
+def _run_one(labelled: tuple[str, Job]) -> None:
+    label, job = labelled
+    budget.consult()
     try:
         job()
     except InvalidCertificate as error:
         raise InvalidCertificate(f"{label}: {error}") from None
 
 
-def run(jobs: Sequence[tuple[str, Job]], workers: int | None, progress: Callable[[float], None] | None) -> None:
-    for done, _ in enumerate(_results(jobs, workers), 1):
-        if progress is not None:
-            progress(done / len(jobs))
-
-
-def _results(jobs: Sequence[tuple[str, Job]], workers: int | None) -> Iterator[None]:
-    """Other processes are started only once the jobs left seem to be worth it."""
+def _results(jobs: Sequence[tuple[str, Job]], threads: int) -> Iterator[None]:
+    """Other threads are started only once the jobs left seem to be worth it."""
     began = time.perf_counter()
     for done, job in enumerate(jobs):
         left = (time.perf_counter() - began) / max(done, 1) * (len(jobs) - done)
-        if workers != 1 and left > _WORTH_SHARING and done + 1 < len(jobs):
-            from joblib import Parallel, delayed
-
-            yield from Parallel(workers or -1, return_as="generator")(delayed(_labelled)(*job) for job in jobs[done:])
+        if threads > 1 and left > _WORTH_SHARING and done + 1 < len(jobs):
+            with ThreadPoolExecutor(threads) as pool, budget.limited():  # Leaving the budget stops what still runs.
+                yield from pool.map(budget.carried(_run_one), jobs[done:])
             return
-        yield _labelled(*job)
+        _run_one(job)
+        yield None

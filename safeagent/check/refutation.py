@@ -9,13 +9,21 @@ from safeagent.check.rules import obligations as o
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.program import can_integrate, program, within_limits
 from safeagent.check.steps.derivative import derivative
-from safeagent.check.steps.flow import Run
+from safeagent.check.steps.flow import ValidatedFlow
+from safeagent.check.steps.sample import Fault
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.model.graph import Expr
 
 Point = Mapping[Expr, Fraction]
+
+_FAULTS = {
+    Fault.NONE: None,
+    Fault.UNDEFINED: "is undefined, or asks for an input beyond its limits",
+    Fault.UNSAFE: "leaves the safe set",
+    Fault.OUT_OF_RANGE: "ends outside the ranges",
+}
 
 
 def satisfies(variables: Sequence[Variable], point: Point, predicate: Expr) -> bool:
@@ -70,16 +78,15 @@ def defeats(
     if not can_integrate(core):
         return None
     plan = program(core, task, action, disturbances, derivative)
-    ends = np.array([exact.bounds(g.const(point.get(v.symbol, 0))) for v in (*plan.coordinates, *plan.loose)])
-    run = Run(plan, substeps, ends[None, :, 0], ends[None, :, 1], refute=True)
-    if run.broken[0]:
-        return None
-    if not run.pieces.tags.size:
-        return run.fault
-    c = o.level_of(task, level)
-    fails = (
-        run.change[0] > -exact.float_below(delta)
-        if delta
-        else run.after[0] > (np.inf if c is None else exact.bounds(c)[1])
+    states, rest = (
+        np.array([exact.bounds(g.const(point[v.symbol])) for v in variables]).reshape(-1, 2)
+        for variables in (core.states, sorted(disturbances, key=lambda w: not w.constant))
     )
-    return None if not fails.all() else "raises L" if delta and (run.change[0] > 0).all() else too_little
+    paths = ValidatedFlow(plan, substeps, refute=True).follow(states[None, :, 0], states[None, :, 1], rest)
+    if paths.undecided[0]:
+        return None
+    if not len(paths.ends.source):
+        return _FAULTS[Fault(int(paths.fault[0]))]
+    c, change, after = o.level_of(task, level), paths.change.low[0], paths.after.low[0]
+    fails = change > -exact.float_below(delta) if delta else after > (np.inf if c is None else exact.bounds(c)[1])
+    return None if not fails else "raises L" if delta and change > 0 else too_little

@@ -12,7 +12,6 @@ from safeagent.check.rules.statements import statements
 from safeagent.check.steps import smt
 from safeagent.check.steps.derivative import derivative
 from safeagent.model import graph as g
-from safeagent.model.lowering import lower
 from safeagent.model.storage import write_atomically
 
 # Solvers with transcendental functions, such as cvc5, know these names. z3 had to declare them.
@@ -33,7 +32,7 @@ def _exactly(op: str, t: Any, x: Any, context: Any) -> Any:
 
 def export(certificate: Certificate, folder: str | Path) -> list[Path]:
     """Write one file for each obligation that is not true on its face. Each is unsatisfiable if that holds."""
-    core = lower(certificate.formulation.document, derivative)
+    core = certificate.formulation.lowered(derivative)
     paths: list[Path] = []
     for label, ob, _ in statements(core, certificate):
         if ob.show is not g.TRUE:

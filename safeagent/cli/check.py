@@ -29,7 +29,7 @@ def check(
     against
         Also require that it is about this formulation, with --set and --define applied.
     jobs
-        The number of processes. By default, one for each core.
+        The number of threads. By default, one for each core.
     """
     if against is None and (set_ or define):
         raise ModelError("--set and --define change the formulation of --against, so give that too.")
@@ -41,7 +41,7 @@ def check(
     try:
         loaded, code = Certificate.load(certificate), common.REFUTED
         with common.progress_bar("checked") as progress:
-            trusted = check_certificate(loaded, formulation, workers=jobs, progress=progress).trusted
+            trusted = check_certificate(loaded, formulation, jobs=jobs, progress=progress).trusted
         result, code = {"valid": True, "trusted": trusted, "sure": chance_of(loaded) is None}, common.PROVED
     except (InvalidCertificate, ModelError) as error:
         result["error"] = str(error)

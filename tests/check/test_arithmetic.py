@@ -10,8 +10,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from safeagent.check.steps import arithmetic
+from safeagent.check.steps import elementary
+from safeagent.check.steps.affine import forms_for
 from safeagent.check.steps.derivative import derivative as checkers_derivative
+from safeagent.check.steps.enclosure import Enclosure
+from safeagent.jit import lean_kernel
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative, difference
 from safeagent.model.parse import Scope
@@ -42,8 +45,10 @@ def by_prover(node, low, high):
 
 
 def by_checker(node, low, high):
-    forms = arithmetic.enclose([node, x, y], [x, y], np.array([low]).T, np.array([high]).T, 2)
-    return forms[0].low[0], forms[0].high[0], [[f.centre[0], f.error[0], *f.slopes[:, 0]] for f in forms]
+    enclosure = Enclosure([node, x, y], [x, y])
+    found, *_ = enclosure.on(np.array([low]), np.array([high]), forms := forms_for(enclosure.tape))
+    rows = [[forms.centre[f, 0], forms.error[f, 0], *forms.slopes[f, :, 0]] for f in enclosure.tape.roots]
+    return found.low[0], found.high[0], rows
 
 
 BOTH = pytest.mark.parametrize("bound", [by_prover, by_checker])
@@ -92,8 +97,8 @@ def test_a_nan_bound_means_no_bound(bound, name):
 @pytest.mark.parametrize("op", g.FUNCTIONS)
 @pytest.mark.parametrize("top", [0.0, 1.0])
 def test_the_sign_of_a_zero_bound_changes_no_enclosure(op, top):
-    low, high = np.zeros((1, 64)), np.full((1, 64), top)  # numpy treats -0.0 differently in long arrays.
-    plain, signed = arithmetic.enclose([g.call(op, x), g.call(op, g.extreme("min", x, g.const(2)))], [x], low, high, 1)
+    enclosure = Enclosure([g.call(op, x), g.call(op, g.extreme("min", x, g.const(2)))], [x])
+    plain, signed = enclosure.on(np.array([[0.0], [-0.0]]), np.full((2, 1), top))
     assert (signed.low <= signed.high).all()
     assert all(np.allclose(a, b) for a, b in zip(plain, signed, strict=True))
 
@@ -103,6 +108,27 @@ def test_the_sign_of_a_zero_bound_changes_no_enclosure(op, top):
 def test_a_point_is_enclosed_to_twelve_digits(bound, name):
     low, high, _ = bound(OPERATIONS[name], [0.7, 1.3], [0.7, 1.3])
     assert high - low <= 1e-12 * max(1, abs(high))
+
+
+@lean_kernel
+def elementary_values(x):
+    functions = elementary.exp(x), elementary.tanh(x), elementary.sin(x), elementary.log(abs(x)), elementary.atan(x)
+    return (*functions, elementary.asin(x / (1 + abs(x))), elementary.erf(x))
+
+
+def test_the_checkers_elementary_functions_err_by_less_than_they_state():
+    rng = np.random.default_rng(0)
+    points = [*rng.uniform(-7, 7, 300), *(rng.normal(size=300) * 10.0 ** rng.uniform(-30, 2.3, 300))]
+    points += [k * math.pi / 2 for k in range(1, 50)] + [(k + 0.5) * math.log(2) / 2 for k in range(9)] + [1 + 2**-52]
+    with mp.workdps(60):
+        for point in points:
+            at = mp.mpf(point)
+            true = mp.exp(at), mp.tanh(at), mp.sin(at), mp.log(abs(at)), mp.atan(at)
+            true += mp.asin(point / (1 + abs(point))), mp.erf(at)
+            allowed = [elementary.ERROR * abs(value) for value in true]
+            allowed[2], allowed[-1] = elementary.ERROR * abs(at), elementary.ERF_ERROR * abs(true[-1])
+            for found, value, error in zip(elementary_values(point), true, allowed, strict=True):
+                assert abs(found - value) <= error / 2
 
 
 @BOTH

@@ -66,7 +66,7 @@ def rejects_different(count, forge):
         if (data := (forged := forge()).to_bytes()) not in seen:
             seen.add(data)
             with pytest.raises(sa.InvalidCertificate):
-                sa.check_certificate(forged, workers=1)
+                sa.check_certificate(forged, jobs=1)
 
 
 def corrupt(certificate, rng, move):
@@ -332,8 +332,8 @@ def test_a_certificate_is_tied_to_its_formulation(verdict_of):
 def test_a_damaged_file_gets_a_clear_error(verdict_of):
     data, rng = verdict_of("pd-100-hz").certificate.to_bytes(), random.Random(0)
     assert loads(data).to_bytes() == data == loads(data.replace(b"\n", b"\r\n")).to_bytes()
-    with pytest.raises(sa.InvalidCertificate, match="format 2"):
-        loads(data.replace(b'"format": 1', b'"format": 2', 1))
+    with pytest.raises(sa.InvalidCertificate, match="format 3"):
+        loads(data.replace(b'"format": 2', b'"format": 3', 1))
     for _ in range(200):
         cut = rng.choice([k for k in range(len(data) - 2) if data[k : k + 1].isalnum()])
         for damaged in (data[:cut], data[:cut] + b"#" + data[cut + 1 :]):
@@ -361,13 +361,13 @@ def test_any_entry_may_be_nonsense_without_a_traceback(verdict_of, name):
     assert refused > 100
 
 
-def test_the_checker_loads_neither_numba_nor_the_prover(verdict_of, tmp_path):
+def test_the_checker_loads_nothing_of_the_prover(verdict_of, tmp_path):
     verdict_of("grid").certificate.save(tmp_path / "cert")
     script = "import sys, safeagent.cli as c; assert c.run(['check', sys.argv[1]]) == 0; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script, tmp_path / "cert"], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert not {"numba", "llvmlite", "safeagent.prove", "safeagent.numeric"} & set(loaded)
+    assert not {"safeagent.prove", "safeagent.numeric"} & set(loaded)
 
 
 def ask_cvc5(path, milliseconds=1500):

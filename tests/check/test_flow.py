@@ -10,7 +10,7 @@ from scipy.integrate import solve_ivp
 import safeagent as sa
 from safeagent.check.rules.program import program
 from safeagent.check.rules.shear import sheared
-from safeagent.check.steps.flow import Run
+from safeagent.check.steps.flow import ValidatedFlow
 from safeagent.numeric.flow import Flow
 from tests.conftest import CASES
 
@@ -26,10 +26,11 @@ def by_prover(plan, low, high, substeps=1):
 
 
 def by_checker(plan, low, high, substeps=1):
-    rest = np.array([v.box for v in (*plan.coordinates, *plan.loose)[plan.states :]]).reshape(-1, 2)
-    run = Run(plan, substeps, np.array([[*low, *rest[:, 0]]]), np.array([[*high, *rest[:, 1]]]))
-    ends = np.array([run.by_cell(run.pieces.low[k], run.pieces.high[k]) for k in range(plan.states)])[..., 0]
-    return not run.broken[0], ends[:, 0], ends[:, 1], np.array(run.by_cell(*run.change))[:, 0]
+    disturbances = (*plan.coordinates, *plan.loose)[plan.states + len(plan.law.targets) :]
+    rest = np.array([w.box for w in disturbances]).reshape(-1, 2)
+    paths = ValidatedFlow(plan, substeps).follow(np.array([low], float), np.array([high], float), rest)
+    ends = paths.ends.low.min(0, initial=np.inf), paths.ends.high.max(0, initial=-np.inf)
+    return not paths.undecided[0], *ends, np.array(paths.change)[:, 0]
 
 
 BOTH = pytest.mark.parametrize("push", [by_prover, by_checker])

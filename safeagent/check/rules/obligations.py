@@ -71,7 +71,7 @@ def weighted(ob: Obligation, gap: Expr, multipliers: Sequence[tuple[int, Fractio
 
 
 def for_claim(core: Core, claim: Claim) -> Obligation:
-    return obligation((*core.states, *bounded_noise(core, None)), claim.given, claim.show)
+    return obligation((*core.states, *bounded_noise(core, None), *claim.variables), claim.given, claim.show)
 
 
 def level_of(task: Task, level: Fraction | None) -> Expr | None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.check.steps.arithmetic import down, enclose, up
+from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.check.steps.pointwise import smooth
 from safeagent.model import graph as g
 from safeagent.model.calculus import Derivative, difference
@@ -46,7 +46,7 @@ def as_map(core: Core, disturbances: Sequence[Variable], derivative: Derivative)
     box = ranges.copy()
 
     def largest(roots: list[Expr]) -> np.ndarray:
-        found = enclose(roots, [v.symbol for v in variables], box[0, :, None], box[1, :, None], len(variables))
+        found = Enclosure(roots, [v.symbol for v in variables]).on(box[:1], box[1:])
         return np.array([max(-form.low[0], form.high[0]) for form in found])
 
     for _ in range(6):  # No solution leaves a box B if x + [0, h] f(B) is strictly inside it.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fractions import Fraction
 
-from safeagent.certificate import Certificate, InvalidCertificate, Proof, TaskProof
+from safeagent.certificate import CellProof, Certificate, Descent, InvalidCertificate, Proof, Ranks, TaskProof
 from safeagent.check.jobs import require
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
@@ -22,7 +22,9 @@ def offered_by(core: Core, task: Task, level: Fraction | None, actions: tuple[in
     return o.obligation((*core.states, *core.disturbances), [o.in_need(core, task, level)], some)
 
 
-def _lemmas(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Variable, ...]) -> dict[str, Obligation]:
+def _descent_lemmas(
+    core: Core, task: Task, proof: Descent, disturbances: tuple[Variable, ...]
+) -> dict[str, Obligation]:
     if task.goal is None:
         require(proof.delta is proof.floor is proof.top is None, "a task with no goal has no step bound")
     else:
@@ -45,13 +47,34 @@ def _lemmas(core: Core, task: Task, proof: TaskProof, disturbances: tuple[Variab
     return found
 
 
+def _task_lemmas(
+    core: Core, proofs: tuple[TaskProof, ...], disturbances: tuple[Variable, ...]
+) -> Iterator[tuple[str, Obligation, Proof | None]]:
+    """A proof that uses the formulation's function is about one task. Any other kind stands alone, for all of them."""
+    one_each = all(proof.uses_lyapunov for proof in proofs)
+    require(
+        len(proofs) == (len(core.tasks) if one_each else min(1, len(core.tasks))), "the proofs do not match the task"
+    )
+    for number, (task, proof) in enumerate(zip(core.tasks, proofs, strict=False), 1):
+        if isinstance(proof, CellProof):  # Its step bound says nothing of the deadline.
+            require(core.within is None or not core.promise.has_goal, "this kind of proof does not cover `within`")
+        if isinstance(proof, Descent):
+            lemmas = _descent_lemmas(core, task, proof, disturbances)
+        elif isinstance(proof, Ranks):
+            lemmas = table.start_conditions(core)
+        else:
+            raise InvalidCertificate("this kind of proof is not known.")
+        for name, ob in lemmas.items():
+            yield f"task {number}, {name}", ob, proof.lemmas.get(name)
+
+
 def statements(core: Core, certificate: Certificate) -> Iterator[tuple[str, Obligation, Proof | None]]:
+    """Each obligation, with a label for it and the evidence that is offered."""
     require(len(certificate.claims) == len(core.claims), "the proofs do not match the claims")
     for claim, evidence in zip(core.claims, certificate.claims, strict=True):
         yield claim.name, o.for_claim(core, claim), evidence
     require(certificate.deviations is None or certificate.deviations > 0, "the bound on the noise is not positive")
     disturbances = bounded_noise(core, certificate.deviations)
-    for number, (task, proof) in enumerate(zip(core.tasks, certificate.tasks, strict=False), 1):
-        lemmas = table.start_conditions(core) if proof.method == "table" else _lemmas(core, task, proof, disturbances)
-        for name, ob in lemmas.items():
-            yield f"task {number}, {name}", ob, proof.lemmas.get(name)
+    yield from _task_lemmas(core, certificate.tasks, disturbances)
+    if certificate.own:
+        yield from _task_lemmas(core, certificate.own, disturbances)

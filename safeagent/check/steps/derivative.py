@@ -26,6 +26,7 @@ def derivative(function: Expr, direction: Mapping[Expr, Expr]) -> Expr:
             "tanh": lambda: (1 - f**2) * d[0],
             "atan": lambda: d[0] / (1 + x**2),
             "asin": lambda: d[0] / g.call("sqrt", 1 - x**2),
+            "erf": lambda: 2 * g.call("inv", g.call("sqrt", g.PI)) * g.call("exp", -(x**2)) * d[0],
             "abs": lambda: g.ite(g.lt(x), -d[0], g.ite(g.lt(ZERO, x), d[0], g.call("abs", d[0]))),
             "min": lambda: g.ite(g.lt(x, y), d[0], g.ite(g.lt(y, x), d[1], g.extreme("min", *d))),
             "max": lambda: g.ite(g.lt(y, x), d[0], g.ite(g.lt(x, y), d[1], g.extreme("max", *d))),

@@ -1,16 +1,18 @@
 """The steps that prove a pointwise obligation: change of axes, rewrite, multiplier, definite, split and enclose."""
 
+import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import partial
 
 import numpy as np
 
-from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
+from safeagent.certificate import Equilibrium, InvalidCertificate, Proof
 from safeagent.check.jobs import Job, batches, require
 from safeagent.check.rules.obligations import Obligation, weighted
-from safeagent.check.steps.arithmetic import enclose
+from safeagent.check.steps.covers import leaves, unconfirmed
 from safeagent.check.steps.derivative import derivative
+from safeagent.check.steps.enclosure import Enclosure, enclose_ranges, work_of
 from safeagent.check.steps.matrices import pivots, quadratic, rotated
 from safeagent.check.steps.squares import check_squares, in_ellipsoid, without_squares
 from safeagent.model import algebra
@@ -81,9 +83,8 @@ def check_equilibrium(ob: Obligation, equilibrium: Equilibrium) -> None:
     *values, at_point = g.substitute([atom.args[0], *gradient, ob.statement], point)
     require(all(algebra.identical(value, ZERO) for value in values), "the gap has no double zero at the equilibrium")
     require(atom.op == "le" or at_point is TRUE, "a strict claim fails at the equilibrium")
-    xs, box = list(point), np.array([v.box for v in around]).T[:, :, None]
-    (regular,) = enclose([smooth(atom.args[0])], [v.symbol for v in around], box[0], box[1], len(around))
-    require(regular.sure[0], "the gap is not smooth around the equilibrium")
+    xs, (regular,) = list(point), enclose_ranges([smooth(atom.args[0])], around)
+    require(regular.sure, "the gap is not smooth around the equilibrium")
     pairs = [[sorted((i, j)) for j in range(len(xs))] for i in range(len(xs))]
     found = _pivots([[-derivative(gradient[i], {xs[j]: g.ONE}) for i, j in row] for row in pairs], around)
     require(found and min(found) > 0, "the Hessian is not definite around the equilibrium")
@@ -106,33 +107,19 @@ def is_definite(ob: Obligation, proof: Proof) -> bool:
 
 def _pivots(matrix: list[list[Expr]], variables: Sequence[Variable]) -> list[Fraction] | None:
     """Pivots that show `matrix` to be semidefinite throughout the ranges of `variables`, or None."""
-    entries = [entry for row in matrix for entry in row]
-    box = np.array([v.box for v in variables]).reshape(-1, 2).T[:, :, None]
-    forms = enclose(entries, [v.symbol for v in variables], box[0], box[1], len(variables))
-    if not all(np.isfinite(form.high - form.low) for form in forms):
-        return None
-    ends = {
-        x: [x.data if x.op == "const" else Fraction(end[0]) for end in f[:2]]
-        for x, f in zip(entries, forms, strict=True)
-    }
+    entries = {entry for row in matrix for entry in row}
+    ends = {entry: (entry.data, entry.data) for entry in entries if entry.op == "const"}
+    varying = [entry for entry in entries if entry not in ends]
+    for entry, (low, high) in zip(varying, enclose_ranges(varying, variables) if varying else (), strict=True):
+        if not math.isfinite(high - low):
+            return None
+        ends[entry] = (Fraction(low), Fraction(high))
     return pivots(*([[ends[x][side] for x in row] for row in matrix] for side in (0, 1)))
 
 
-def leaves(tree: Tree | None, variables: Sequence[Variable]) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes of a tree that covers the ranges of `variables`."""
-    if tree is None:
-        raise InvalidCertificate("a proof by boxes has no boxes.")
-    low, high = tree.leaves(np.array([v.integer for v in variables], bool))
-    covered = all(a <= v.box[0] and v.box[1] <= b for a, b, v in zip(tree.low, tree.high, variables, strict=True))
-    require(covered, "the tree of boxes does not cover the region")
-    return low, high
-
-
-def _check_boxes(ob: Obligation, low: np.ndarray, high: np.ndarray) -> None:
-    symbols = [v.symbol for v in ob.variables]
-    (truth,) = enclose([ob.statement], symbols, low.T, high.T, len(symbols), ob.constraints)
-    worst = np.argmin(truth.sure)
-    require(truth.sure.all(), f"it does not hold on the box from {low[worst].tolist()} to {high[worst].tolist()}")
+def _check_boxes(ob: Obligation, statement: Enclosure, low: np.ndarray, high: np.ndarray) -> None:
+    for box in unconfirmed(lambda _, low, high: statement.on(low, high)[0].sure, low, high, ob.variables):
+        raise InvalidCertificate(f"it does not hold on the box from {low[box].tolist()} to {high[box].tolist()}.")
 
 
 def _check_z3(ob: Obligation) -> None:
@@ -163,5 +150,6 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
             check_equilibrium(ob, proof.equilibrium)
         ob = with_equilibrium(ob, proof.equilibrium) if proof.equilibrium else with_multipliers(ob, proof.multipliers)
         low, high = leaves(proof.tree, ob.variables)
-        for part in batches(len(low), len(g.order([ob.statement])) * (len(ob.variables) + 4)):
-            yield partial(_check_boxes, ob, low[part], high[part])
+        statement = Enclosure([ob.statement], [v.symbol for v in ob.variables], ob.constraints)
+        for part in batches(len(low), work_of(statement.tape)):
+            yield partial(_check_boxes, ob, statement, low[part], high[part])

@@ -14,9 +14,9 @@ import numpy as np
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import program
 from safeagent.check.steps import table
-from safeagent.check.steps.cells import flow_pieces, joined
+from safeagent.check.steps.cells import flow_pieces
 from safeagent.check.steps.derivative import derivative
-from safeagent.check.steps.flow import Run
+from safeagent.check.steps.flow import ValidatedFlow
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
@@ -61,11 +61,11 @@ class _Confirmer(Mapper):
     def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
         for a, action in enumerate(self.core.actions):
             plan = program(self.core, table.motion(self.core), action, self.disturbances, derivative)
-            rest = np.vstack([np.zeros((len(plan.law.targets), 2)), *flow_pieces(self.disturbances, ())])
-            run = Run(plan, self.substeps, *joined(low, high, rest), refute=True)
-            flags.doomed[:, a], flags.escapes[:, a] = ~wanted[:, a], wanted[:, a] & run.broken
-            left = run.pieces.take((wanted[:, a] & ~run.broken)[run.pieces.tags[0]])
-            yield Ends(left.low[: plan.states].T, left.high[: plan.states].T, left.tags[0] * wanted.shape[1] + a)
+            flow = ValidatedFlow(plan, self.substeps, refute=True)
+            paths = flow.follow(low, high, flow_pieces(self.disturbances, ())[0])
+            flags.doomed[:, a], flags.escapes[:, a] = ~wanted[:, a], wanted[:, a] & paths.undecided
+            ends, left = paths.ends, (wanted[:, a] & ~paths.undecided)[paths.ends.source]
+            yield Ends(ends.low[left], ends.high[left], ends.source[left] * wanted.shape[1] + a)
 
 
 def _starts_in(core: Core, cells: Partition, among: np.ndarray) -> Iterator[tuple[int, dict[g.Expr, Fraction]]]:

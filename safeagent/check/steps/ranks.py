@@ -1,0 +1,200 @@
+"""Replay of `Ranks`: a Lyapunov function that is a table (Perkins 2002, Theorem 5.9).
+
+A state may be measured in any cell within `slack` of it. So cells are widened by that, and so are their images.
+
+Theorem. Suppose that the cells cover the ranges, and that
+
+  1. every start lies in cells whose rank is from 0 to `top`, and a cell of rank 0 lies in the set that ends the task
+     or is to be kept;
+  2. every action that is said to keep is admissible from its cell, and ends in the goal or in cells whose rank is from
+     0 to `after`;
+  3. each state in a cell with a rank is offered an action whose `after` is below that rank, or 0 from rank 0.
+
+Then such actions lead from any start to rank 0 within `top` actions, and stay there.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from safeagent.certificate import Ranks, Tree
+from safeagent.check.jobs import Job, Replay, batches, require
+from safeagent.check.rules.program import can_integrate, program
+from safeagent.check.steps.cells import some_offered
+from safeagent.check.steps.covers import flow_pieces, joined, leaves, pieces_of, unconfirmed
+from safeagent.check.steps.derivative import derivative
+from safeagent.check.steps.enclosure import Enclosure, Truth, work_of
+from safeagent.check.steps.flow import MAX_SUBSTEPS, Ends, ValidatedFlow
+from safeagent.check.steps.table import around, cell_tests, motion, step_tests
+from safeagent.jit import kernel
+from safeagent.model.core import Action, Core, Variable
+
+MAX_RANK = 2**24 - 1  # A shield holds ranks in single precision.
+
+
+class _StepImage:
+    """Where one step of a map leads. A held cell leads to held cells, and those are in the goal."""
+
+    def __init__(self, core: Core, action: Action, disturbances: tuple[Variable, ...]) -> None:
+        inputs = [v.symbol for v in (*core.states, *disturbances)]
+        self._branches = [Enclosure(roots, inputs) for roots in step_tests(core, action)]
+        self._disturbances = pieces_of(disturbances, ())[0]
+        self.work = sum(work_of(branch.tape) for branch in self._branches)
+
+    def of(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, Ends]:
+        """Whether the action is admissible from each box, and where it ends outside the goal."""
+        boxes, fine, ends = joined(low, high, self._disturbances), np.ones(len(low), bool), []
+        for branch in self._branches:
+            applies, admissible, enters, *successor = branch.on(*boxes)
+            fine &= admissible.sure | ~applies.possible
+            rows = np.flatnonzero(applies.possible & ~enters.sure)
+            ends.append(Ends(*np.transpose(successor, (1, 2, 0))[:, rows], rows))
+        return fine, Ends(*map(np.concatenate, zip(*ends, strict=True)))
+
+
+class _FlowImage:
+    """Where any other action leads, by the validated flow."""
+
+    def __init__(self, core: Core, action: Action, disturbances: tuple[Variable, ...], held: bool, steps: int) -> None:
+        self._flow = ValidatedFlow(program(core, motion(core, held), action, disturbances, derivative), steps)
+        self._disturbances = flow_pieces(disturbances, ())[0]
+        self.work = self._flow.work
+
+    def of(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, Ends]:
+        paths = self._flow.follow(low, high, self._disturbances)
+        return ~paths.undecided, paths.ends
+
+
+@kernel
+def _highest_under(axes: np.ndarray, numbers: np.ndarray, rank: np.ndarray) -> np.ndarray:
+    """For each node of a tree, the highest rank of its leaves, where a leaf with none counts as infinitely high."""
+    highest = np.empty(len(axes))
+    for node in range(len(axes) - 1, -1, -1):  # Children come after their parent.
+        if axes[node] < 0:
+            highest[node] = rank[numbers[node]] if rank[numbers[node]] >= 0 else np.inf
+        else:
+            highest[node] = max(highest[2 * numbers[node] + 1], highest[2 * numbers[node] + 2])
+    return highest
+
+
+@kernel
+def _meet_only(
+    axes: np.ndarray,
+    numbers: np.ndarray,
+    cuts: np.ndarray,
+    highest: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    bound: np.ndarray,
+) -> np.ndarray:
+    """Whether each box meets only cells whose rank is at most its bound. It goes down the tree as a lookup does."""
+    fine, waiting = np.ones(len(low), np.bool_), np.empty(len(cuts) + 1, np.int64)
+    for box in range(len(low)):
+        waiting[0], count = 0, 1
+        while count and fine[box]:
+            count -= 1
+            node = waiting[count]
+            if highest[node] <= bound[box]:
+                continue
+            axis, cut = axes[node], numbers[node]
+            fine[box] = axis >= 0
+            if axis >= 0 and not low[box, axis] > cuts[cut]:
+                waiting[count], count = 2 * cut + 1, count + 1
+            if axis >= 0 and not high[box, axis] <= cuts[cut]:
+                waiting[count], count = 2 * cut + 2, count + 1
+    return fine
+
+
+class RanksReplay(Replay):
+    def __init__(self, core: Core, proof: Ranks, disturbances: tuple[Variable, ...], strict: bool) -> None:
+        super().__init__(core, proof.cells.keeps, strict)
+        self.core, self.proof, self.disturbances = core, proof, disturbances
+        self._tests = Enclosure(cell_tests(core), [v.symbol for v in (*core.states, *disturbances)])
+        self._images: dict[tuple[int, bool], _StepImage | _FlowImage] = {}  # By action, and whether the rank is 0.
+        self._highest = np.empty(0)
+
+    def jobs(self) -> Iterator[Job]:
+        core, cells = self.core, self.proof.cells
+        low, high = leaves(cells.tree, core.states)
+        self._require_well_formed(len(low))
+        self._highest = _highest_under(*_walkable(cells.tree)[:2], np.array(cells.rank, np.int64))
+        for a, action in enumerate(core.actions):
+            for held in np.unique(cells.rank[cells.keeps[:, a]] == 0).tolist():
+                if core.time == "step" and core.samples == 1:
+                    self._images[a, held] = self._images.get((a, False)) or _StepImage(core, action, self.disturbances)
+                else:
+                    self._images[a, held] = _FlowImage(core, action, self.disturbances, held, self.proof.substeps)
+        work = work_of(self._tests.tape) + sum(image.work for image in self._images.values())
+        for part in batches(len(low), work):
+            yield partial(self._check, np.arange(len(low))[part], low[part], high[part])
+
+    def confirmed(self) -> Ranks:
+        cells = replace(self.proof.cells, keeps=self.proof.cells.keeps & ~self.struck)
+        return replace(self.proof, cells=cells) if self.struck.any() else self.proof
+
+    def _require_well_formed(self, count: int) -> None:
+        core, proof, cells, task = self.core, self.proof, self.proof.cells, self.core.tasks[0]
+        fits = cells.rank.shape == (count,) and cells.keeps.shape == cells.after.shape == (count, len(core.actions))
+        require(fits and (cells.after[cells.keeps] >= 0).all(), "the rows do not match the cells")
+        require(max(cells.rank.max(), cells.after.max()) <= MAX_RANK, "a rank is too high")
+        require(cells.axes is None and proof.level is None, "the rows do not suit a table")
+        suits = task.decay is None and can_integrate(core) and 0 < proof.substeps <= MAX_SUBSTEPS
+        require(suits, "no table suits the model")
+        margins = zip(cells.slack.tolist(), core.states, strict=True)
+        require(all(margin >= state.sensor for margin, state in margins), "too small a margin")
+        counts = (proof.delta, proof.floor) == (1, 0) and proof.top is not None
+        holds = proof.delta is proof.floor is proof.top is None and cells.rank.max() <= 0
+        require(holds if task.goal is None else counts, "delta, floor, top or the ranks do not suit the task")
+
+    def _check(self, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        core, cells = self.core, self.proof.cells
+        low, high, owner = around(core.states, cells.slack, low, high)
+        rows, rank = rows[owner], cells.rank[rows[owner]]
+        need, final, start, *whens = self._tests.on(*joined(low, high, pieces_of(self.disturbances, ())[0]))
+        offered, needed = Truth(*np.transpose(whens, (1, 2, 0))), need.possible & (rank >= 0)
+
+        # Hypothesis 1.
+        require((rank[start.possible] >= 0).all(), "a start is not certified")
+        highest_start = int(rank[start.possible].max(initial=0))
+        require(highest_start <= (self.proof.top or 0), "a start has a rank above the stated top")
+        require(final.sure[rank == 0].all(), "a cell of rank 0 is not inside the goal, or the set to be kept")
+
+        for (a, held), image in self._images.items():
+            chosen = needed & cells.keeps[rows, a] & offered.possible[:, a] & ((rank == 0) == held)
+            self._confirm_rows(a, image, rows[chosen], low[chosen], high[chosen])
+
+        # Hypothesis 3. From a goal that may be left again, any action that keeps will do.
+        free = (rank == 0) & core.promise.returns_to_goal
+        descends = (self.proof.descends[rows] | (cells.keeps[rows] & free[:, None])) & ~self.struck[rows]
+        harmless = (descends | ~offered.possible)[needed]
+        covered = some_offered(core, harmless, offered.sure[needed])
+        require(covered.all(), "some certified states are left without an action")
+        require(core.tasks[0].require == "some" or harmless.all(), "not every action descends")
+
+    def _confirm_rows(
+        self, a: int, image: _StepImage | _FlowImage, rows: np.ndarray, low: np.ndarray, high: np.ndarray
+    ) -> None:
+        """Hypothesis 2, for one action."""
+        cells = self.proof.cells
+
+        def holds(which: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+            fine, ends = image.of(low, high)
+            end_low, end_high, end = around(self.core.states, cells.slack, ends.low, ends.high)
+            source = ends.source[end]
+            bound = cells.after[rows[which[source]], a].astype(float)
+            end_low, end_high = np.ascontiguousarray(end_low), np.ascontiguousarray(end_high)
+            fine[source[~_meet_only(*_walkable(cells.tree), self._highest, end_low, end_high, bound)]] = False
+            return fine
+
+        for box in unconfirmed(holds, low, high, self.core.states):
+            self.strike(rows[box], a, low[box], high[box])
+
+
+def _walkable(tree: Tree) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The arrays of a tree, read-only whether or not they came from a file, so that one kernel serves both."""
+    arrays = tree.axes.view(), tree.ranks.view(), tree.cuts.view()
+    for array in arrays:
+        array.flags.writeable = False
+    return arrays
