@@ -98,7 +98,8 @@ def _replays(
     core: Core, proofs: tuple[TaskProof, ...], certificate: Certificate, strict: bool, work: list[tuple[str, Job]]
 ) -> list[Replay]:
     """The replay of each proof, by its kind. Their jobs are added to `work`."""
-    disturbances, replays = bounded_noise(core, certificate.deviations), []
+    disturbances = bounded_noise(core, certificate.deviations)
+    replays: list[Replay] = []
     for number, (task, proof) in enumerate(zip(core.tasks, proofs, strict=False), 1):
         with _labelled(label := f"task {number}, cells"):
             replay: Replay

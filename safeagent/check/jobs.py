@@ -39,9 +39,9 @@ class Replay(ABC):
     def __init__(self, core: Core, keeps: np.ndarray, strict: bool) -> None:
         self.struck, self._actions, self._strict = np.zeros(keeps.shape, bool), core.actions, strict
 
-    def strike(self, cell: int, action: int, low: np.ndarray, high: np.ndarray) -> None:
+    def strike(self, cell: int, action: int, fault: str, low: np.ndarray, high: np.ndarray) -> None:
         name = self._actions[action].name
-        require(not self._strict, f"{name} does not do as stated on the cell from {low.tolist()} to {high.tolist()}")
+        require(not self._strict, f"{name} {fault} on the cell from {low.tolist()} to {high.tolist()}")
         self.struck[cell, action] = True
 
     @abstractmethod

@@ -130,7 +130,7 @@ class DescentReplay(Replay):
             return np.all([self._as_stated(a, rows[which], found) for found in find(a, low, high)], axis=0)
 
         for box in unconfirmed(holds, low, high, self.view.variables):
-            self.strike(rows[box], a, low[box], high[box])
+            self.strike(rows[box], a, "does not do as stated", low[box], high[box])
 
     def _as_stated(self, a: int, rows: np.ndarray, found: _Found) -> np.ndarray:
         cells = self.proof.cells

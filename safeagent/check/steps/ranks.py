@@ -189,7 +189,9 @@ class RanksReplay(Replay):
             return fine
 
         for box in unconfirmed(holds, low, high, self.core.states):
-            self.strike(rows[box], a, low[box], high[box])
+            (admissible,), _ = image.of(low[box][None], high[box][None])
+            fault = "may end in a cell that is not certified, or is above the stated rank,"
+            self.strike(rows[box], a, fault if admissible else "is not admissible", low[box], high[box])
 
 
 def _walkable(tree: Tree) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
