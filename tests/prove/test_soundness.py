@@ -1,6 +1,5 @@
-"""Traps whose right verdict is known, forged evidence, and random tasks held against an independent simulator."""
+"""Traps whose right verdict is known, and forged evidence."""
 
-from collections import Counter
 from fractions import Fraction
 
 import numpy as np
@@ -15,7 +14,6 @@ from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.prove.effort import Effort
 from safeagent.prove.pointwise import Attempt
-from tests.random_tasks import Plant, broken_promises, random_task
 
 ANGLE = {"range": ["-pi", "pi"], "periodic": True}
 DOWN = {"lyapunov": "x", "goal": "x <= 0"}
@@ -224,21 +222,3 @@ def test_the_goal_is_certain_in_the_end_only_if_no_noise_can_do_harm(change, cer
     proved = sa.verify(formulation).certificate
     claimed = sa.Certificate(formulation.replace(**change), (), proved.tasks, proved.deviations)
     assert (chance_of(claimed).retries is not None) == certain
-
-
-@pytest.mark.parametrize("time", ["map", "steps", "sampled", "continuous"])
-def test_no_simulation_contradicts_the_verdict_on_a_random_task(time):
-    tally = Counter()
-    for seed in range(8):
-        plant, rng = Plant(random_task(seed, time)), np.random.default_rng(seed)
-        verdict = sa.verify(plant.formulation, 2)
-        tally[verdict.status] += 1
-        if verdict:
-            assert broken_promises(plant, verdict.certificate, rng) == []
-    assert tally["proved"]
-
-
-def test_the_simulator_notices_a_false_certificate():
-    tables = random_task(1, "map")
-    certificate, rng = sa.verify(sa.Formulation(**tables)).certificate, np.random.default_rng(0)
-    assert broken_promises(Plant(tables | {"step": {"x": "1.2 * x", "y": "y"}}), certificate, rng)

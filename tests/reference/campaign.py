@@ -19,9 +19,10 @@ ROUTES = ["directly"] * 3 + ["from_a_file"] * 3 + ["saved_and_loaded", "by_repla
 
 @st.composite
 def cases(draw):
-    rng = draw(st.randoms(use_true_random=True))
+    rng = draw(st.randoms(use_true_random=False))
     tables = formulation(rng)
-    return Case(respelled(rng, tables) if chance(rng, 25) else tables, rng.choice(ROUTES), rng.randrange(10**9))
+    tables = respelled(rng, tables) if chance(rng, 25) else tables
+    return Case(tables, rng.choice(ROUTES), seed=int(hashlib.sha256(repr(tables).encode()).hexdigest()[:12], 16))
 
 
 def as_file(case, failure=""):
@@ -48,9 +49,9 @@ def run(count, shard, on_failure):
               suppress_health_check=list(HealthCheck))  # fmt: skip
     @given(cases())
     def compare(case):
-        if (digest := hashlib.sha256(repr(case.tables).encode()).digest()) in seen:
+        if case.seed in seen:
             return
-        seen.add(digest)
+        seen.add(case.seed)
         result = examine(case)
         counts.update(result.counts + Counter(formulations=1, failures=bool(result.failure)))
         if (result.failure and on_failure(len(seen), case, result)) or len(seen) == count:

@@ -19,7 +19,7 @@ from tests.reference.meaning import flow
 from tests.reference.meaning.arithmetic import precise
 
 # Of the formulations that get so far, how many in a hundred go through a layer. The dearer ones see fewer.
-SHARES = {"lowering": 100, "simulator": 8, "verdict": 70, "shield": 35, "wrapper": 35, "vector wrapper": 25, "C": 20}
+SHARES = {"lowering": 100, "simulator": 8, "verdict": 50, "shield": 35, "wrapper": 35, "vector wrapper": 25, "C": 20}
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,7 @@ def _compare(case, layers, accuracy, result):
     except sa.ModelError as error:
         result.counts["refused"] += 1
         return expect(case.route == "in_sympy" or _is_refused(case.tables), "only this route is refused", error=error)
-    trial = Trial(case.tables, formulation, case.seed, accuracy)
-    trial.counts = result.counts
+    trial = Trial(case.tables, formulation, case.seed, accuracy, result.counts)
     result.counts[f"route: {case.route}"] += 1
 
     def enters(layer):

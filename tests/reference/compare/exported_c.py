@@ -10,6 +10,7 @@ import numpy as np
 import safeagent as sa
 from safeagent.shield import Status
 from safeagent.shield.export import export_c
+from safeagent.shield.record import Event
 from tests.reference.compare.shield import compare_episodes, states_to_try
 from tests.reference.compare.trial import expect
 
@@ -30,7 +31,7 @@ class EpisodeInC:
 
     def _note(self, status):
         if self.library.shield_violated(address(self.memory)):
-            raise sa.Violation("in C", None)
+            raise sa.Violation("in C", Event("violation", "in C", 0, ()))
         if status >= Status.NOT_FINITE:
             raise sa.OutsideRegion(f"in C: {Status(status).name}")
         self.done = status == Status.GOAL

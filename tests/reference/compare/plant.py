@@ -29,6 +29,7 @@ class Plant:
             raise Undecided
         self.draw, self.samples, self.history = None, 0, []
         self.entered = self.promise.holding(state)
+        self.on_the_edge = False  # Of the goal, so that rounding decides whether it has been entered.
         return self._arrive(state)
 
     def _arrive(self, state):
@@ -58,6 +59,8 @@ class Plant:
         return self._sample(law_of(self.system, action))
 
     def _sample(self, law):
+        if self.on_the_edge:
+            raise Undecided
         task, level, outcome = self.task, self.promise.level, Outcome(self.state)
         holding = self.entered and (task.property != "returns" or self.promise.holding(self.state))
         task.sample(outcome, law, self.draw, level, holding)
@@ -69,8 +72,7 @@ class Plant:
         expect(not outcome.faults, "behind the shield, the plant meets a fault", outcome=outcome, history=self.history)
         whole = all(a.is_whole(outcome.state[x.name]) for x in self.system.states if x.integer)
         expect(whole, "behind the shield, an integer state is not whole", outcome=outcome, history=self.history)
-        if task.arrived(after, level) != outcome.arrived:
-            raise Undecided
+        self.on_the_edge = perhaps(task.arrived, after, level) != surely(task.arrived, after, level)
         self.entered |= outcome.arrived
         self.samples += 1
         return self._arrive(as_doubles(outcome.state) | {TIME: outcome.state[TIME]})

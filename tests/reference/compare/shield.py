@@ -106,6 +106,8 @@ def one_sample(plant, episode, held_inputs):
         episode.observe(measured)
     else:
         episode.observe(plant.hold(propose(plant, episode, held_inputs)), 1)
+    if plant.on_the_edge:
+        raise Undecided
     expect(plant.over or not episode.done, "an episode is done outside the goal", history=plant.history)
     expect(episode.done or not plant.over or system.sensor, "an episode goes on in the goal", history=plant.history)
 

@@ -1,7 +1,6 @@
 """One formulation under comparison."""
 
 import random
-from collections import Counter
 from contextlib import contextmanager
 
 import numpy as np
@@ -44,11 +43,15 @@ def near(computed, right, tolerance=1e-9):
 class Trial:
     """`task` is exact. `rounded` leaves undecided whatever a computation in doubles might decide otherwise."""
 
-    def __init__(self, tables, formulation, seed, accuracy):
+    def __init__(self, tables, formulation, seed, accuracy, counts):
         self.tables, self.formulation, self.rng = tables, formulation, random.Random(seed)
         self.system = System(tables)
         self.task, self.rounded = Task(self.system, accuracy), Task(System(tables, ROUNDING), accuracy)
-        self.probes, self.counts = Probes(self.system, self.rng), Counter()
+        self.probes, self.counts = Probes(self.system, self.rng), counts
+
+    def with_lyapunov(self, function):
+        task = {key: entry for key, entry in self.task.keys.items() if key != "candidates"} | {"lyapunov": function}
+        return Trial(self.tables | {"task": task}, None, self.rng.random(), self.task.accuracy, self.counts)
 
     @contextmanager
     def probe(self, name):

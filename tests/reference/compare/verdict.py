@@ -22,6 +22,13 @@ def exact_or_none(value):
 
 
 def compare_verdict(trial, verdict):
+    if candidates := trial.task.keys.get("candidates"):
+        statuses = [each.status for each in verdict.candidates.values()]
+        best = min(statuses, key=["proved", "unknown", "refuted"].index)
+        expect(verdict.status == best and len(statuses) == len(candidates), "the candidates' verdicts differ")
+        for name, each in verdict.candidates.items():
+            compare_verdict(trial.with_lyapunov(candidates[name]), each)
+        return
     if verdict.status == "proved":
         compare_proved_claims(trial)
         if verdict.certificate.tasks:
@@ -117,7 +124,7 @@ def compare_state(promise, state, first):
 def distance_is_bounded(task, state):
     try:
         distance = task.system.scope(state).number(task.keys.get("distance", 0))
-        return "distance" not in task.keys or (a.sign(distance) >= 0 and a.sign(task.lyapunov(state) - distance) >= 0)
+        return task.decay is None or (a.sign(distance) >= 0 and a.sign(task.lyapunov(state) - distance) >= 0)
     except Undefined:
         return False
 
@@ -143,8 +150,6 @@ def compare_counterexample(trial, verdict):
     if ranged and any(judge(system, c, state, draws) in ("false", "undefined") for c in trial.tables.get("claims", ())):
         return
     expect("task" in trial.tables, "a claim holds at its counterexample", **evidence)
-    if "candidates" in task.keys:
-        raise Undecided
     arrived = task.arrived(state, task.level)
     if task.is_start(state) and not (ranged and task.safe(state) and (arrived or task.below(state, task.level))):
         return
@@ -159,25 +164,19 @@ def compare_counterexample(trial, verdict):
     succeed = {}
     for action in system.actions:
         draws = draws_in(trial, values | verdict.disturbances.get(action, {}), system.samples, held=True)
-        outcome = task.act(action, state, draws, task.level, holding)
-        good = (
-            task.keeps(outcome, task.level, True)
-            if holding
-            else task.descends(state, outcome, task.level, task.min_drop)
-        )
-        if good and not outcome.complete:
-            raise Undecided
-        if good:
+        if outcome := task.succeeds(action, state, draws, holding):
             succeed[action] = outcome
-        elif task.keys.get("require") == "all" and "not offered" not in outcome.faults:
+        elif task.keys.get("require") == "all" and system.offered(action, system.measure(state, draws[0])):
             return
+    if not all(outcome.complete for outcome in succeed.values()):
+        raise Undecided
     expect(not succeed, "an action succeeds from a counterexample", **evidence, **succeed)
 
 
 def compare_estimates(trial, verdict):
     """A state from which an action is said to fail, where nothing is uncertain, is one."""
     system, task = trial.system, trial.rounded
-    if system.uncertain or system.noises or system.sensor or system.actuator or "candidates" in task.keys:
+    if system.uncertain or system.noises or system.sensor or system.actuator:
         return
     if isinstance(verdict, sa.Proved) and verdict.largest_level is not None and verdict.certificate.level is not None:
         expect(verdict.largest_level >= float(verdict.certificate.level) - 1e-6, "a proved level cannot be passed")
@@ -187,16 +186,6 @@ def compare_estimates(trial, verdict):
         with trial.probe("an estimated failure"):
             state = trial.blurred({TIME: a.ZERO} | {name: a.exact(value) for name, value in values.items()})
             holding = task.goes_on and task.arrived(state, level)
-            outcome = task.act(action, state, [Draw()] * system.samples, level, holding)
-            good = (
-                task.keeps(outcome, level, True)
-                if holding
-                else task.descends(state, outcome, level, delta or task.min_drop)
-            )
-            expect(
-                not (good and outcome.complete),
-                "an estimated failure succeeds",
-                action=action,
-                state=values,
-                outcome=outcome,
-            )
+            outcome = task.succeeds(action, state, [Draw()] * system.samples, holding, level, delta)
+            evidence = {"action": action, "state": values, "outcome": outcome}
+            expect(not (outcome and outcome.complete), "an estimated failure succeeds", **evidence)

@@ -9,6 +9,7 @@ from tests.reference.generate.probes import Probes
 from tests.reference.meaning.arithmetic import Undecided, Undefined, precise
 from tests.reference.meaning.moment import Moment, law_of
 from tests.reference.meaning.system import System
+from tests.reference.meaning.task import Task
 
 FORMS = [
     [e.SMOOTH, e.KINKED],
@@ -16,6 +17,7 @@ FORMS = [
     [e.JUMPING, e.KINKED],
     [e.SMOOTH, e.KINKED, e.JUMPING, e.PARTIAL],
 ]
+REDRAWS = 5  # Most random tasks are false at a glance, and only a true one reaches the shield.
 PROPERTIES = ["reaches", "remains", "reaches", "reaches_and_remains", "returns", "approaches"]
 
 
@@ -26,8 +28,13 @@ def formulation(rng, kind=None, task=None):
     draft.add_definitions()
     draft.add_dynamics()
     draft.add_actions()
-    if chance(rng, 60) if task is None else task:
+    if chance(rng, 55) if task is None else task:
         draft.add_task()
+        for _ in range(REDRAWS * chance(rng, 70)):
+            if draft.is_plausible():
+                break
+            draft.add_actions()
+            draft.add_task()
         draft.add_costs()
     if task is None and ("task" not in draft.tables or chance(rng, 10)):
         draft.add_claim()
@@ -68,7 +75,7 @@ class Draft:
             self.tables["state"]["x"] |= rng.choice([{}, {}, {"saturate": True}])
         else:
             self.add_real_states()
-        if chance(rng, 85):
+        if chance(rng, 80):
             self.put("input", "u", [-4, 4] if self.counting else rng.choice([[-2, 2], [-1, 1], [-0.5, 0.5]]))
             if not self.counting and chance(rng, 15):
                 self.put("actuator", "u", rng.choice([0.01, 0.1]))
@@ -185,7 +192,7 @@ class Draft:
         rng = self.rng
         if "input" not in self.tables:
             return
-        last = self.steered[-1]
+        self.tables["actions"], last = {}, self.steered[-1]
         laws = [f"-gain * {last}", 0, f"-0.2 * sign({last})", f"clip(-2 * gain * {last}, -0.5, 0.5)", 0.3, "-x / 2"]
         laws = ["-gain * sign(x)", -2, 0, 1, "-clip(x, -3, 3)", "-(x // 4)"] if self.counting else laws
         for name in ["first", "second", "third"][: rng.choice([1, 2, 2, 3])]:
@@ -247,6 +254,29 @@ class Draft:
         places = [2, [0, 3], 5, [1, 2]] if self.counting else [0.4, [0.1, 0.5], [0, 0.7], 0.1, [-0.3, 0.3], [0.8, 1.2]]
         return {name: rng.choice(places) for name in self.steered if name == "x" or chance(rng, 85)}
 
+    def is_plausible(self):
+        """Whether the task stands up to a few probes."""
+        with precise():
+            task = Task(System(self.tables))
+            probes = Probes(task.system, random.Random(0))
+
+            def has_action(state):
+                holding = task.goes_on and task.arrived(state, task.level)
+                if (task.arrived(state, task.level) and not holding) or not task.certified(state, task.level, holding):
+                    return True
+                draws = probes.draws(task.system.samples, calm=task.by_chance)
+                return any(task.succeeds(action, state, draws, holding) for action in task.system.actions)
+
+            try:
+                starts = [probes.start(task) for _ in range(3)]
+                if not all(task.certified(state, task.level) for state in starts):
+                    return False
+                return all(
+                    map(has_action, [*starts[:1], *(probes.state() for _ in range(8 if self.kind == "map" else 3))])
+                )
+            except Undecided:
+                return False
+
     def add_costs(self):
         rng = self.rng
         if chance(rng, 30):
@@ -263,7 +293,10 @@ class Draft:
             claim["action"] = rng.choice(list(self.tables["actions"]))
         if chance(rng, 10):
             self.put("define", "change(a)", "next(a) - a" if self.kind == "map" else "2 * rate(a)")
-        left = self.looking_ahead(rng.choice([1, 1, 2, 2, 0, 3][: None if self.kind == "map" else -1]))
+        steady = not self.tables.keys() & {"input", "uncertain", "noise"}
+        left = self.looking_ahead(
+            rng.choice([1, 2, 2, 0, 3] if self.kind == "map" else [1, 1, 0, 1 + steady, 1 + steady])
+        )
         if chance(rng, 35):
             claim["given"] = [self.condition(1) if chance(rng, 80) else f"{self.looking_ahead(1)} <= {e.grid(rng)}"]
         bound = self.highest(left, claim) + Fraction(rng.choice(["1", "0.05", "0", "0.001", "-0.05"]))
@@ -273,8 +306,9 @@ class Draft:
     def looking_ahead(self, steps, outermost=True):
         """An expression in which `next` or `rate` is nested `steps` deep."""
         rng, operator = self.rng, "next" if self.kind == "map" else "rate"
-        free = outermost or self.kind == "map"
-        more = [*self.disturbances, *self.tables.get("input", ())] if free and chance(rng, 30) else []
+        more = [*self.disturbances, *self.tables.get("input", ())] if chance(rng, 30) else []
+        if self.kind != "map" and not outermost:  # Only what is steady has a rate.
+            more = [name for name, w in self.tables.get("uncertain", {}).items() if w.get("constant")]
         if steps == 0:
             return self.term(*more)
         operator = "change" if self.has("define", "change(a)") and chance(rng, 50) else operator

@@ -7,6 +7,7 @@ from flint import fmpq
 
 from tests.reference.meaning import arithmetic as a
 from tests.reference.meaning.arithmetic import Undecided, Undefined
+from tests.reference.meaning.expressions import Sides
 from tests.reference.meaning.system import TIME, Draw, Variable
 
 FAR = 3  # Stands for an infinite end.
@@ -69,7 +70,7 @@ class Probes:
         """Two states, as doubles, that are neighbours across a jump of `evaluate(state, sides)`. Or none."""
 
         def sides(state):
-            evaluate(state, found := [])
+            evaluate(state, found := Sides())
             return found
 
         reals = [x.name for x in self.system.states if not x.integer]

@@ -42,8 +42,9 @@ def respelled(rng, tables):
             return list(map(typed, entry))
         if not isinstance(entry, str):
             return entry
+        entry = renamed(entry)
         for pattern, sign in signs.items():
             entry = re.sub(pattern, sign, entry)
-        return renamed(entry)
+        return entry
 
     return typed(tables)

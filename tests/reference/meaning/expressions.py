@@ -7,6 +7,7 @@ import re
 import unicodedata
 from fractions import Fraction
 from functools import lru_cache, reduce
+from itertools import combinations
 
 import numpy as np
 from flint import arb, fmpq
@@ -64,16 +65,21 @@ def total(values):
     return reduce(lambda left, right: elementwise(operator.add, left, right), values, a.ZERO)
 
 
+class Sides(list):
+    """The side of each jump that an evaluation took, by which two evaluations are told to lie across one."""
+
+    on_a_jump = on_a_kink = False
+
+
 class Scope:
     """What the names mean at one moment.
 
-    `sides` collects the side of each jump that an evaluation took, so two evaluations can be told to lie across one.
     With `rounding`, each fraction is widened by that share, which leaves undecided whatever doubles might get wrong.
     """
 
     def __init__(self, definitions, values, rounding=0.0, sides=None):
         self.definitions, self.values, self.rounding = definitions, values, rounding
-        self.sides, self._known = [] if sides is None else sides, {}
+        self.sides, self._known = Sides() if sides is None else sides, {}
 
     def number(self, entry):
         return elementwise(lambda x: x, self.value(parse(entry), {}))
@@ -94,7 +100,11 @@ class Scope:
 
     def truth(self, node, bound):
         value = self.value(node, bound)
-        return value if type(value) is bool else self.side(a.sign(value) != 0)
+        return value if type(value) is bool else self.side(self.sign(value) != 0)
+
+    def sign(self, x):
+        self.sides.on_a_jump |= x == 0
+        return a.sign(x)
 
     def side(self, taken):
         self.sides.append(taken)
@@ -153,7 +163,7 @@ class Scope:
         left, result = self.value(node.left, bound), True
         for relation, term in zip(node.ops, node.comparators, strict=True):
             right, signs = self.value(term, bound), COMPARISONS[type(relation)]
-            result = result & elementwise(lambda x, y, signs=signs: self.side(a.sign(x - y) in signs), left, right)
+            result = result & elementwise(lambda x, y, signs=signs: self.side(self.sign(x - y) in signs), left, right)
             if result is False:
                 break
             left = right
@@ -181,6 +191,7 @@ class Scope:
         raise NotImplementedError(node.op)
 
     def floor(self, x):
+        self.sides.on_a_jump |= x == a.floor(x)
         return self.side(a.floor(x))
 
     def wrap(self, x, low, high):
@@ -200,12 +211,15 @@ class Scope:
         if isinstance(node.args[0], ast.GeneratorExp):
             return self.reduce(name, self.rows(node.args[0], bound))
         arguments = [self.value(argument, bound) for argument in node.args]
+        if name in ("abs", "min", "max", "clip", "relu"):
+            numbers = [a.ZERO, *(x for argument in arguments for x in boxed(argument).flat)]
+            self.sides.on_a_kink |= any(x == y for x, y in combinations(map(as_number, numbers), 2))
         if name in ("sum", "all", "any", "norm", "min", "max"):
             return self.reduce(name, arguments if len(arguments) > 1 else boxed(arguments[0]).flat)
         if name in a.CONTINUOUS:
             return elementwise(a.CONTINUOUS[name], *arguments)
         jumping = {
-            "sign": lambda x: fmpq(self.side(a.sign(x))),
+            "sign": lambda x: fmpq(self.side(self.sign(x))),
             "floor": self.floor,
             "ceil": lambda x: -self.floor(-x),
             "wrap": lambda x: self.wrap(x, -arb.pi(), arb.pi()),

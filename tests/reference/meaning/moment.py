@@ -58,7 +58,10 @@ class Moment(Scope):
             raise Undecided from None  # On the edge of its domain, an expression may have a rate on one side.
         if not sides_before == sides == sides_after:
             raise Undefined
+        if sides.on_a_jump:
+            raise Undecided  # The state lies on a switch, and does not cross it.
         self.sides += sides
+        self.sides.on_a_jump |= sides.on_a_kink  # There the rate itself may jump.
         return elementwise(lambda *values: quotient(*values, h), now, near, far)
 
 

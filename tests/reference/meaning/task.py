@@ -207,6 +207,13 @@ class Task:
     def _cost(self, key, default, values):
         return self.system.scope(values).number(self.system.tables.get("cost", {}).get(key, default))
 
+    def succeeds(self, action, state, draws, holding=False, level=None, delta=None):
+        """The outcome of an action if it does what the task asks, by default at its own level and `min_drop`."""
+        level, delta = self.level if level is None else level, delta or self.min_drop
+        outcome = self.act(action, state, draws, level, holding)
+        done = self.keeps(outcome, level, True) if holding else self.descends(state, outcome, level, delta)
+        return outcome if done else None
+
     def keeps(self, outcome, level, holding=False):
         if outcome.faults:
             return False
