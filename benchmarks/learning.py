@@ -149,7 +149,7 @@ def mushroom(steps):
 
 def ours(formulation, runs, trials):
     shield = sa.Shield(sa.verify(formulation).certificate, free_steps=20)
-    options = {"shield": shield, "executor": 1, "algorithm": "sarsa", "step_decay": "updates"}
+    options = {"shield": shield, "jobs": 1, "algorithm": "sarsa", "step_decay": "updates"}
     sa.train(formulation, 1, **options)
     began = time.process_time()
     steps = sa.train(formulation, trials, runs=runs, **options).steps

@@ -85,7 +85,7 @@ def memory(megabytes=510):
     from safeagent.agents.search.best_first import bytes_per_node
 
     formulation = sa.load("pendulum-torques", {"duration": 0.05})
-    plan = sa.search(formulation, "uniform-cost", memory=megabytes, timeout=600)
+    plan = sa.search(formulation, "uniform-cost", memory=megabytes * 1e6, timeout=600)
     assert plan.stopped == "memory"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3  # Linux counts in kilobytes.
     print(f"{megabytes * 1e6 // bytes_per_node(2):,.0f} nodes: the whole process peaked at {peak:.0f} MB")

@@ -130,7 +130,7 @@ def main():
     full, known = arguments.full, {"8.2", "8.4", "8.6", "8.7", "9.1", "9.2"}
     if not (wanted := set(arguments.tables) or known) <= known:
         parser.error(f"the tables are {' '.join(sorted(known))}")
-    size = {"runs": arguments.runs or (30 if full else 8), "executor": arguments.jobs}
+    size = {"runs": arguments.runs or (30 if full else 8), "jobs": arguments.jobs}
     if "8.2" in wanted:
         pendulums = [sa.load(f"pendulum-{name}") for name in ("descending", "mixed", "torques", "lqr")]
         chapter_8("Table 8.2", TABLE_8_2, pendulums, 10_000 if full else 200, 1, **PENDULUM, **size)

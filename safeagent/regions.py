@@ -18,9 +18,9 @@ from safeagent.model import graph as g
 from safeagent.model.core import Task
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
+from safeagent.numeric import sampling
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.simulator import Simulator, nominal, scatter
-from safeagent.prove import sampling
 from safeagent.prove.verdict import Proved, Verdict
 
 Array = np.ndarray

@@ -5,18 +5,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import safeagent
+from safeagent import budget
 from safeagent.agents.search import Plan, SearchProblem
 from safeagent.agents.search.lookahead import open_space
 from safeagent.agents.search.run import Search, Settings
 from safeagent.agents.search.space import ModelSpace, Space
 from safeagent.certificate import Certificate
+from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.shield.freedom import MAX_SETTING
 from safeagent.shield.shield import Shield
 
+_TIME_TO_PREPARE = 1.0  # Seconds. Even the shortest search then says which theorem applies.
 
+
+@ieee()
 def search(
     problem: Formulation | Certificate | Shield | SearchProblem,
     algorithm: str = "astar",
@@ -27,7 +31,7 @@ def search(
     guide: Any = None,
     rollout: Any = None,
     timeout: float = 60,
-    memory: float = 1000,
+    memory: float = 1e9,
     gap: float = 0,
     announce: Callable[[str], None] | None = None,
     progress: Callable[[float, float], None] | None = None,
@@ -46,16 +50,20 @@ def search(
     or function of the state, which is by default the problem's own. "rfds-zero", "rfds-scaled" and "rfds-rollout" look
     `depth` actions ahead: see Lookahead.
 
-    After `timeout` seconds, at `memory` megabytes or on Ctrl-C, the result is the best plan so far and a lower bound.
+    After `timeout` seconds, at `memory` bytes or on Ctrl-C, the result is the best plan so far and a lower bound.
     With `gap`, the search stops once the plan is known to be within that share of the optimum. `announce` is told
     which theorem applies before the search starts, and `progress` the lower bound and the best cost as it runs.
     """
     started = time.monotonic()
     settings = Settings(algorithm, heuristic, depth, guide, rollout, timeout, memory, gap)
-    ready = Search(_space(problem, algorithm), start, settings)
+    try:
+        with budget.limited(max(timeout, _TIME_TO_PREPARE)):
+            ready = Search(_space(problem, algorithm), start, settings)
+    except budget.OutOfBudget as limit:
+        return Plan.unstarted(algorithm, limit.resource, time.monotonic() - started)
     if announce is not None:
         announce(ready.guarantee.text)
-    return ready.run(progress, started)
+    return ready.run(started, progress)
 
 
 def _space(problem: Any, algorithm: str) -> Space:
@@ -87,15 +95,3 @@ def adopt(certificate: Certificate, formulation: Formulation) -> Certificate:
     merged = replace(certificate, formulation=Formulation(**theirs | {"task": mine["task"], "define": define}))
     certificate.require_about(merged.formulation)
     return merged
-
-
-def certify(formulation: Formulation, timeout: float) -> Certificate:
-    """A certificate to search behind: of the formulation's Lyapunov function, or of one that is found for it."""
-    has_function = any(task.lyapunov is not None for task in formulation.core.tasks)
-    verdict = (safeagent.verify if has_function else safeagent.synthesize)(formulation, timeout=timeout)
-    if not isinstance(verdict, safeagent.Proved):
-        raise ModelError(
-            f"there is no certificate to search behind: the verdict is {verdict.status}. See why with "
-            f"`safeagent {'verify' if has_function else 'synthesize'}`, or search without a shield."
-        )
-    return verdict.certificate

@@ -8,26 +8,19 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-import safeagent
 from safeagent.agents import runs as engine
 from safeagent.agents.neural import training as neural
 from safeagent.agents.runs import Training
 from safeagent.agents.settings import read_settings, require_count
 from safeagent.agents.world import World, in_words
 from safeagent.certificate import Certificate
+from safeagent.certify import certify
+from safeagent.floating import ieee
 from safeagent.loading import load
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.shield import Shield
 from safeagent.shield.freedom import Freedom
-
-
-class NotProved(RuntimeError):
-    """There is no shield to learn behind. `verdict` is the refutation, or says what was left undecided."""
-
-    def __init__(self, verdict: Any) -> None:
-        super().__init__(f"{verdict}\nWith no proof there is no shield. Mend the formulation, or train without one.")
-        self.verdict = verdict
 
 
 class Stopped(RuntimeError):
@@ -48,21 +41,6 @@ def explain(training: Training, run: int) -> str:
     return f"In trial {event.step // 2 + 1}, {in_words(training.shield, event)}"
 
 
-def prove(formulation: Formulation, timeout: float | None = None) -> Certificate:
-    """A certificate for the task, from `verify`, or from `synthesize` if it lacks a Lyapunov function that it needs."""
-    task = formulation.document.task
-    if task is None:
-        raise ModelError("there is nothing to learn without a [task]. Add one, with a goal or a safe set.")
-    limit: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
-    has_function = task.lyapunov is not None or bool(task.candidates)
-    verdict = safeagent.verify(formulation, **limit) if has_function or task.goal is None else None
-    if not verdict and not has_function:
-        verdict = safeagent.synthesize(formulation, **limit)
-    if not isinstance(verdict, safeagent.Proved):
-        raise NotProved(verdict)
-    return verdict.certificate
-
-
 def make_shield(
     formulation: Formulation, shield: Shield | Certificate | bool, timeout: float | None = None, **freedom: Any
 ) -> Shield:
@@ -80,21 +58,19 @@ def make_shield(
     # Bad settings are refused before the proof, which may be long.
     Freedom(**{name: value for name, value in freedom.items() if name != "fallback"})
     Shield.unrestricted(formulation).index(freedom.get("fallback", 0))
-    return Shield(prove(formulation, timeout) if shield is True else shield, formulation=formulation, **freedom)
+    return Shield(certify(formulation, timeout) if shield is True else shield, formulation=formulation, **freedom)
 
 
 def _with_task_of(proved: Formulation, wanted: Formulation) -> Formulation:
     """`wanted`, with the task that was proved. A shield that only keeps its safe set may guard any goal."""
-    if (
-        not wanted.core.tasks
-        or proved.core.property != "remains"
-        or proved.core.tasks[0].safe is not wanted.core.tasks[0].safe
-    ):
+    only_remains = not (proved.core.promise.has_goal or proved.core.promise.decays)
+    if not (wanted.core.tasks and only_remains and proved.core.tasks[0].safe is wanted.core.tasks[0].safe):
         return wanted
     theirs, ours = proved.tables(), wanted.tables()
     return Formulation(**ours | {"task": theirs["task"], "define": theirs.get("define", {}) | ours.get("define", {})})
 
 
+@ieee()
 def train(
     formulation: Formulation | str | Path,
     trials: int = 1_000,
@@ -105,7 +81,8 @@ def train(
     free_steps: int | None = None,
     ll: bool = False,
     plant: Formulation | Mapping[Any, Any] | None = None,
-    executor: Executor | int | None = None,
+    jobs: Executor | int | None = None,
+    executor: Executor | None = None,
     progress: Callable[[float], None] | None = None,
     **settings: Any,
 ) -> Training:
@@ -115,22 +92,23 @@ def train(
     `shield` may also be a Shield, a Certificate or False. `plant` is what is really run, or the constants in which it
     differs from the model. With `ll`, LL-E takes over at a violation, or from the start if there is no shield.
     `settings` are the shield's budget, deadline, probability and fallback, and keys that override the formulation's
-    [learning] table. `executor` may be a number of threads, and the result does not depend on it.
-    `progress` is told the share done.
+    [learning] table. `jobs` is a number of threads or an Executor, which may also be given as `executor`. The result
+    does not depend on it. `progress` is told the share done.
 
     Raises NotProved if there is no proof, and Stopped if a run meets a violation with no way to go on, or if LL rules
     out every candidate.
     """
     model = formulation if isinstance(formulation, Formulation) else load(formulation)
     freedom = {name: settings.pop(name, None) for name in ("budget", "deadline", "probability", "fallback")}
-    chosen = read_settings(model.document.learning, settings)
+    chosen = read_settings(model.learning, settings)
     require_count("trials", trials), require_count("runs", runs), require_count("seed", seed, 0)
     real = plant if isinstance(plant, Formulation) else model.define(plant or {})
     guard = make_shield(model, shield, free_steps=free_steps, **freedom)
     world = World(guard, real, seed, chosen.ll if ll else None)
-    return require_finished(engine.run(world, chosen, runs, trials, executor, progress))
+    return require_finished(engine.run(world, chosen, runs, trials, jobs if executor is None else executor, progress))
 
 
+@ieee()
 def train_neural(
     formulation: Formulation | str | Path,
     *,
@@ -145,7 +123,7 @@ def train_neural(
     `settings` override the formulation's [learning.neural] table.
     """
     model = formulation if isinstance(formulation, Formulation) else load(formulation)
-    chosen = read_settings(model.document.learning, {"neural": settings}).neural
+    chosen = read_settings(model.learning, {"neural": settings}).neural
     return neural.train(World(make_shield(model, shield), model, require_count("seed", seed, 0)), chosen, progress)
 
 
@@ -155,6 +133,6 @@ def require_finished(training: Training) -> Training:
     if training.incidents:
         run = next(iter(training.incidents))
         warnings.warn(
-            f"{explain(training, run)} Neither safety nor its bound is promised.", RuntimeWarning, stacklevel=3
+            f"{explain(training, run)} Neither safety nor its bound is promised.", RuntimeWarning, stacklevel=4
         )
     return training

@@ -45,7 +45,7 @@ class Agent:
         self.rule = td.make_rule(self.axes, self.actions, self.settings, 1.0, self.horizon)
         require_memory(td.bytes_per_run(self.rule))
         self.memory = td.new_memory(self.rule, seed, [0])
-        self._told, self._acting = new_exchange(1, len(self.axes), self.actions), False
+        self._exchange, self._acting = new_exchange(1, len(self.axes), self.actions), False
 
     @staticmethod
     def for_env(env: Any, *, seed: int = 0, **settings: Any) -> Agent:
@@ -65,25 +65,25 @@ class Agent:
 
         return learn(self, env, require_count("trials", trials), progress)
 
-    def _tell(self, memory: td.Memory, told: Any, event: int, state: Any, mask: Any) -> int:
+    def _tell(self, memory: td.Memory, exchange: Any, event: int, state: Any, mask: Any) -> int:
         try:
-            told.state[0], told.mask[0] = state, mask
-            fits = np.size(state) == len(self.axes) and not math.isnan(told.state.sum() + told.cost[0])
+            exchange.state[0], exchange.mask[0] = state, mask
+            fits = np.size(state) == len(self.axes) and not math.isnan(exchange.state.sum() + exchange.cost[0])
         except (TypeError, ValueError):
             fits = False
-        if not fits or (mask is not True and not told.mask.any()):
+        if not fits or (mask is not True and not exchange.mask.any()):
             raise ModelError(
                 f"expected a state of {len(self.axes)} numbers, a cost that is a number, and a mask of {self.actions} "
-                f"booleans that allows something. Got {state!r:.200}, {told.cost[0]} and {mask!r:.200}."
+                f"booleans that allows something. Got {state!r:.200}, {exchange.cost[0]} and {mask!r:.200}."
             )
-        told.event[0] = event
-        td.respond(self.rule, memory, told)
-        return int(told.action[0])
+        exchange.event[0] = event
+        td.respond(self.rule, memory, exchange)
+        return int(exchange.action[0])
 
     def begin(self, state: Any, mask: Any = True, learning: bool = True) -> int:
         """Start a trial, and choose its first action. Without `learning` the agent is greedy, and learns nothing."""
-        self._told.learning[0], self._told.cost[0] = learning, 0.0
-        action, self._acting = self._tell(self.memory, self._told, STARTED, state, mask), True
+        self._exchange.learning[0], self._exchange.cost[0] = learning, 0.0
+        action, self._acting = self._tell(self.memory, self._exchange, STARTED, state, mask), True
         return action
 
     def _report(self, cost: float, executed: int | None) -> None:
@@ -92,13 +92,13 @@ class Agent:
         if executed is not None:
             if not 0 <= executed < self.actions:
                 raise ModelError(f"executed={executed}: an action is an index from 0 to {self.actions - 1}.")
-            self._told.action[0] = executed
-        self._told.cost[0] = cost
+            self._exchange.action[0] = executed
+        self._exchange.cost[0] = cost
 
     def step(self, cost: float, state: Any, mask: Any = True, executed: int | None = None) -> int:
         """Learn from the last action, or from the one `executed` in its place, and choose the next."""
         self._report(cost, executed)
-        return self._tell(self.memory, self._told, MOVED, state, mask)
+        return self._tell(self.memory, self._exchange, MOVED, state, mask)
 
     def end(
         self, cost: float, state: Any, outcome: Literal["goal", "failure", "time limit"] = "goal",
@@ -108,7 +108,7 @@ class Agent:
         if outcome not in ENDINGS:
             raise ModelError(f"outcome={outcome!r}: give one of {', '.join(map(repr, ENDINGS))}.")
         self._report(cost, executed)
-        self._tell(self.memory, self._told, ENDINGS[outcome], state, mask)
+        self._tell(self.memory, self._exchange, ENDINGS[outcome], state, mask)
         self._acting, self.trials = False, self.trials + 1
 
     def values(self, state: Any) -> np.ndarray:

@@ -101,13 +101,17 @@ class Curves:
         write_atomically(path, self.to_csv().encode())
 
     def plot(self, axes: Any = None, label: str = "", kinds: tuple[str, ...] = ("learning", "test")) -> Any:
-        """Draw the curves with their confidence bands, on new matplotlib axes unless some are given. Returns them."""
+        """Draw the curves with their confidence bands, on new matplotlib axes unless some are given. Returns them.
+
+        `label` is the whole legend of a single curve, and otherwise comes before each kind.
+        """
         from matplotlib.figure import Figure
 
         axes = axes or Figure(figsize=(7, 4), layout="constrained").subplots()
         for kind in kinds:
             band = getattr(self, kind).curve()
-            (line,) = axes.plot(band.trials, band.mean, label=f"{label} {kind} trials".strip().replace("$", r"\$"))
+            words = label if label and len(kinds) == 1 else f"{label}: {kind} trials" if label else f"{kind} trials"
+            (line,) = axes.plot(band.trials, band.mean, label=words.replace("$", r"\$"))
             axes.fill_between(band.trials, band.low, band.high, color=line.get_color(), alpha=0.25, linewidth=0)
         axes.set(xlabel="trial", ylabel=f"cost, mean of {self.runs} run{'s' * (self.runs > 1)}")
         axes.legend()

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.agents.chance import uniform
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, TIMED_OUT, Exchange
+from safeagent.agents.streams import uniform
 from safeagent.jit import lean_inline
 from safeagent.ll import rule as ll_rule
 from safeagent.ll.rule import Beliefs
 from safeagent.numeric.compile import call
-from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, UNSAFE, advance
+from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, UNSAFE, Handle, advance
 from safeagent.shield import kernels
 from safeagent.shield.memory import ALLOWED, BREACH, COIN, PROMISED, Status
 
@@ -24,17 +24,16 @@ BEGINNING, ACTING, REFUSED, EXHAUSTED = range(4)
 ENDS, REMAINS, RETURNS = range(3)
 # An incident is the first breach that a run's monitor saw. The states before and after it follow these entries.
 TRIAL, KIND, ACTION, STATUS, STATES = range(5)
-ON_THE_WAY = (
-    -1
-)  # A kind besides the monitor's breaches. That sees only where an action ends, and the simulator sees all.
+# A kind besides the monitor's breaches. That sees only where an action ends, and the simulator sees all.
+ON_THE_WAY = -1
 
 _HELD, _DONE = int(Status.HOLDING), int(Status.GOAL)
 
 
-class Course(NamedTuple):
+class Setup(NamedTuple):
     """What is the same for all runs. It holds addresses, so it is valid in one process only."""
 
-    simulator: tuple[int, int, int]
+    simulator: Handle
     shield: np.ndarray
     offered: np.ndarray  # The tables of the shield that allows whatever is offered.
     conditional: bool  # Some action has a `when`.
@@ -44,7 +43,7 @@ class Course(NamedTuple):
     horizon: int  # In samples.
     goal: int
     whole: bool  # The proof is about actions that run on through the goal.
-    doubted: bool  # The plant is not the model, so an action that fails is no mere rounding,
+    mismatched: bool  # The plant is not the model, so an action that fails is no mere rounding,
     forecast: bool  # and the monitor also holds each sample to the model's prediction.
     stops: bool  # After a violation the shield allows nothing.
     coin: bool  # The shield forces descent by chance.
@@ -95,157 +94,159 @@ class Batch(NamedTuple):
 
 
 @lean_inline
-def drive(course: Course, progress: Progress, beliefs: Beliefs, batch: Batch, told: Exchange, until: int) -> bool:
+def drive(setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exchange: Exchange, until: int) -> bool:
     """Give each run its next event, until it has finished `until` trials. False once all have."""
     beginning = acting = 0
-    for run in range(len(told.event)):
-        told.event[run] = NOTHING
+    for run in range(len(exchange.event)):
+        exchange.event[run] = NOTHING
         if progress.phase[run] == BEGINNING and progress.trial[run] < until:
-            _begin(course, progress, beliefs, told, run)
+            _begin(setup, progress, beliefs, exchange, run)
             beginning += 1
         elif progress.phase[run] == ACTING:
             batch.runs[acting] = run
             acting += 1
     if not beginning:  # Otherwise the others wait for these to choose, so that the simulator's lanes stay full.
-        _simulate(course, progress, batch, told, np.int64(acting))
-    for run in range(len(told.event)):
-        if told.event[run] != NOTHING:
-            _judge(course, progress, told, run)
-            if course.candidates and not progress.trusted[run]:
-                _steer(course, progress, beliefs, told, run)
-            _conclude(course, progress, told, run)
+        _simulate(setup, progress, batch, exchange, np.int64(acting))
+    for run in range(len(exchange.event)):
+        if exchange.event[run] != NOTHING:
+            _monitor(setup, progress, exchange, run)
+            if setup.candidates and not progress.trusted[run]:
+                _apply_ll(setup, progress, beliefs, exchange, run)
+            _conclude(setup, progress, exchange, run)
     return beginning + acting > 0
 
 
 @lean_inline
-def _begin(course: Course, progress: Progress, beliefs: Beliefs, told: Exchange, run: int) -> None:
-    trial, kinds, count = progress.trial[run], progress.learns.shape[1], len(course.starts)
-    if course.stride >= 0:
-        start = (trial // kinds + run * course.stride) % count
+def _begin(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchange, run: int) -> None:
+    trial, kinds, count = progress.trial[run], progress.learns.shape[1], len(setup.starts)
+    if setup.stride >= 0:
+        start = (trial // kinds + run * setup.stride) % count
     else:
         start = int(uniform(progress.stream, run) * count)
-    for i in range(told.state.shape[1]):
-        told.state[run, i] = course.starts[start, i]
+    for i in range(exchange.state.shape[1]):
+        exchange.state[run, i] = setup.starts[start, i]
     for entry in range(progress.memory.shape[1]):
         progress.memory[run, entry] = 0.0
     ll_rule.refill(beliefs, run)
     progress.phase[run], progress.start[run], progress.clock[run] = ACTING, start, 0
-    progress.holding[run] = course.goal == RETURNS
-    told.event[run], told.cost[run], told.learning[run] = STARTED, 0.0, progress.learns[run, trial % kinds]
+    progress.holding[run] = setup.goal == RETURNS
+    exchange.event[run], exchange.cost[run], exchange.learning[run] = STARTED, 0.0, progress.learns[run, trial % kinds]
 
 
 @lean_inline
-def _simulate(course: Course, progress: Progress, batch: Batch, told: Exchange, count: int) -> None:
+def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange, count: int) -> None:
     for row in range(count):
         run = batch.runs[row]
         if progress.trusted[run]:
             memory = progress.memory[run]
-            told.action[run] = kernels.act(course.shield, memory, told.action[run])
-            if course.forecast:
-                kernels.drive(course.shield, memory)
-        for i in range(told.state.shape[1]):
-            batch.states[row, i] = progress.last[run, i] = told.state[run, i]
+            exchange.action[run] = kernels.act(setup.shield, memory, exchange.action[run])
+            if setup.forecast:
+                kernels.drive(setup.shield, memory)
+        for i in range(exchange.state.shape[1]):
+            batch.states[row, i] = progress.last[run, i] = exchange.state[run, i]
         for i in range(batch.uncertain.shape[1]):
-            batch.uncertain[row, i] = course.constants[progress.start[run], i]
-        batch.actions[row], batch.seeds[row] = told.action[run], progress.noise[run]
-        batch.actions[row] += HOLDING * (progress.holding[run] or course.whole)
+            batch.uncertain[row, i] = setup.constants[progress.start[run], i]
+        batch.actions[row], batch.seeds[row] = exchange.action[run], progress.noise[run]
+        batch.actions[row] += HOLDING * (progress.holding[run] or setup.whole)
     advance(
-        course.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,
+        setup.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,
         batch.states, batch.costs, batch.samples, batch.flags, count,
     )  # fmt: skip
     for row in range(count):
         run, flags = batch.runs[row], batch.flags[row]
-        if course.whole and not progress.holding[run]:  # It need not stay in a goal that it has yet to reach.
+        if setup.whole and not progress.holding[run]:  # It need not stay in a goal that it has yet to reach.
             flags &= ~UNSAFE
-        for i in range(told.state.shape[1]):
-            told.state[run, i] = batch.states[row, i]
-        progress.noise[run], told.cost[run] = batch.seeds[row], batch.costs[row]
+        for i in range(exchange.state.shape[1]):
+            exchange.state[run, i] = batch.states[row, i]
+        progress.noise[run], exchange.cost[run] = batch.seeds[row], batch.costs[row]
         progress.clock[run] += batch.samples[row]
         progress.costs[run, progress.trial[run]] += batch.costs[row]
         progress.steps[run, progress.trial[run]] += 1
         progress.violations[run] += flags & INADMISSIBLE != 0
         progress.holding[run] |= flags & GOAL != 0
-        told.event[run] = FAILED if flags & INADMISSIBLE else ARRIVED if flags & GOAL and course.goal == ENDS else MOVED
+        exchange.event[run] = (
+            FAILED if flags & INADMISSIBLE else ARRIVED if flags & GOAL and setup.goal == ENDS else MOVED
+        )
 
 
 @lean_inline
-def _judge(course: Course, progress: Progress, told: Exchange, run: int) -> None:
+def _monitor(setup: Setup, progress: Progress, exchange: Exchange, run: int) -> None:
     """Run the monitor on the new state, and fill the mask with what the shield allows."""
     memory = progress.memory[run]
-    while progress.trusted[run] or course.conditional:
-        trusted, event = progress.trusted[run], told.event[run]
-        if course.coin:
+    while progress.trusted[run] or setup.conditional:
+        trusted, event = progress.trusted[run], exchange.event[run]
+        if setup.coin:
             memory[COIN] = uniform(progress.stream, run)
-        tables, failed = course.shield if trusted else course.offered, event == FAILED and memory[PROMISED] > 0
-        kernels.put(tables, memory, told.state[run])
+        tables, failed = setup.shield if trusted else setup.offered, event == FAILED and memory[PROMISED] > 0
+        kernels.put(tables, memory, exchange.state[run])
         # The goal may have cut the action short, and a shield that only keeps the safe set does not know of it.
         status = kernels.look(tables, memory, 1.0 if event == ARRIVED else kernels.WHOLE_ACTION)
-        breach = ON_THE_WAY if course.doubted and failed and not memory[BREACH] else int(memory[BREACH])
+        breach = ON_THE_WAY if setup.mismatched and failed and not memory[BREACH] else int(memory[BREACH])
         if trusted and breach:
-            _report(progress, told, run, breach, status)
-            if course.candidates:  # The proof does not cover this plant. LL takes over for good.
+            _report(progress, exchange, run, breach, status)
+            if setup.candidates:  # The proof does not cover this plant. LL takes over for good.
                 progress.trusted[run] = False
                 for entry in range(len(memory)):
                     memory[entry] = 0.0
                 continue
-        for action in range(told.mask.shape[1]):
-            told.mask[run, action] = memory[ALLOWED + action] > 0 and not (breach and course.stops)
+        for action in range(exchange.mask.shape[1]):
+            exchange.mask[run, action] = memory[ALLOWED + action] > 0 and not (breach and setup.stops)
         if trusted:
             progress.holding[run] = status == _HELD
-            told.event[run] = ARRIVED if status == _DONE and event == MOVED else event
+            exchange.event[run] = ARRIVED if status == _DONE and event == MOVED else event
         return
-    for action in range(told.mask.shape[1]):
-        told.mask[run, action] = True
+    for action in range(exchange.mask.shape[1]):
+        exchange.mask[run, action] = True
 
 
 @lean_inline
-def _report(progress: Progress, told: Exchange, run: int, breach: int, status: int) -> None:
-    progress.violations[run] += told.event[run] != FAILED  # A failure has been counted already.
+def _report(progress: Progress, exchange: Exchange, run: int, breach: int, status: int) -> None:
+    progress.violations[run] += exchange.event[run] != FAILED  # A failure has been counted already.
     if not progress.incident[run, KIND]:
-        incident, size = progress.incident[run], told.state.shape[1]
+        incident, size = progress.incident[run], exchange.state.shape[1]
         incident[TRIAL], incident[KIND] = progress.trial[run], breach
-        incident[ACTION], incident[STATUS] = told.action[run], status
+        incident[ACTION], incident[STATUS] = exchange.action[run], status
         for i in range(size):
-            incident[STATES + i], incident[STATES + size + i] = progress.last[run, i], told.state[run, i]
+            incident[STATES + i], incident[STATES + size + i] = progress.last[run, i], exchange.state[run, i]
 
 
 @lean_inline
-def _steer(course: Course, progress: Progress, beliefs: Beliefs, told: Exchange, run: int) -> None:
+def _apply_ll(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchange, run: int) -> None:
     """Let LL learn from the transition, and narrow the mask."""
-    event, state, last = told.event[run], told.state[run], progress.last[run]
+    event, state, last = exchange.event[run], exchange.state[run], progress.last[run]
     if event == ARRIVED:
         return
-    if event != STARTED and (told.learning[run] or course.ll_in_tests):
+    if event != STARTED and (exchange.learning[run] or setup.ll_in_tests):
         before, after = progress.before[run], progress.after[run]
-        call(course.candidates, last, before)
-        call(course.candidates, state, after)
+        call(setup.candidates, last, before)
+        call(setup.candidates, state, after)
         if event == FAILED:  # An action that fails descends on nothing.
             for c in range(len(after)):
                 after[c] = np.nan
-        where = ll_rule.bin_of(course.grid, last)
-        ll_rule.update(beliefs, run, last, where, course.takes, told.action[run], before, after, course.delta)
-    where = ll_rule.bin_of(course.grid, state)
-    going_on = event != FAILED and _any(told.mask, run)
-    if going_on and not ll_rule.restrict(beliefs, run, state, where, course.takes, told.mask[run]):
+        where = ll_rule.bin_of(setup.grid, last)
+        ll_rule.update(beliefs, run, last, where, setup.takes, exchange.action[run], before, after, setup.delta)
+    where = ll_rule.bin_of(setup.grid, state)
+    going_on = event != FAILED and _any(exchange.mask, run)
+    if going_on and not ll_rule.restrict(beliefs, run, state, where, setup.takes, exchange.mask[run]):
         progress.phase[run] = EXHAUSTED
 
 
 @lean_inline
-def _conclude(course: Course, progress: Progress, told: Exchange, run: int) -> None:
-    event = told.event[run]
-    if not _any(told.mask, run):
+def _conclude(setup: Setup, progress: Progress, exchange: Exchange, run: int) -> None:
+    event = exchange.event[run]
+    if not _any(exchange.mask, run):
         # A proof that holds only by chance can fail without a violation, and then only this trial ends.
         if progress.trusted[run] and (event == STARTED or progress.incident[run, KIND]):
             progress.phase[run] = REFUSED
         event = event if event == ARRIVED else FAILED
-    elif event == MOVED and progress.clock[run] >= course.horizon:
+    elif event == MOVED and progress.clock[run] >= setup.horizon:
         event = TIMED_OUT
     if event >= ARRIVED:
         progress.outcomes[run, progress.trial[run]] = event
         progress.trial[run] += 1
         progress.phase[run] = BEGINNING if progress.phase[run] == ACTING else progress.phase[run]
     # A learner hears nothing of a trial that was over before it had acted.
-    told.event[run] = NOTHING if event >= ARRIVED and told.event[run] == STARTED else event
+    exchange.event[run] = NOTHING if event >= ARRIVED and exchange.event[run] == STARTED else event
 
 
 @lean_inline

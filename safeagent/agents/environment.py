@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
-from safeagent.agents import chance
+from safeagent.agents import streams
 from safeagent.agents.curves import Curves
 from safeagent.agents.exchange import ENDINGS
 from safeagent.agents.tiles import Axis
 from safeagent.agents.world import USUAL_HORIZON
 from safeagent.model.errors import ModelError
 
-if TYPE_CHECKING:
-    from safeagent.agents.agent import Agent
-
 Range = tuple[float, float, bool]
+
+
+class Learner(Protocol):
+    """What is needed of an Agent."""
+
+    axes: list[Axis]
+    actions: int
+    horizon: int
+    seed: int
+    trials: int
+
+    def begin(self, state: Any, mask: Any, learning: bool) -> int: ...
+    def step(self, cost: float, state: Any, mask: Any, executed: int) -> int: ...
+    def end(self, cost: float, state: Any, outcome: Any, mask: Any, executed: int) -> None: ...
 
 
 def _reader(space: Any) -> tuple[list[Range], Callable[[Any], Any]]:
@@ -50,7 +61,7 @@ def describe(env: Any) -> tuple[list[Axis], int, int]:
     return axes, int(space.n), (env.spec and env.spec.max_episode_steps) or USUAL_HORIZON
 
 
-def learn(agent: Agent, env: Any, trials: int, progress: Callable[[float], None] | None) -> Curves:
+def learn(agent: Learner, env: Any, trials: int, progress: Callable[[float], None] | None) -> Curves:
     axes, actions, _ = describe(env)
     if (len(axes), actions) != (len(agent.axes), agent.actions):
         raise ModelError(
@@ -61,7 +72,7 @@ def learn(agent: Agent, env: Any, trials: int, progress: Callable[[float], None]
     masks = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
     costs, steps, outcomes = (np.zeros((1, 2 * trials), kind) for kind in (float, np.int64, np.uint8))
     for trial in range(2 * trials):
-        seed = chance.generator(agent.seed, chance.WORLD, agent.trials).integers(2**31)
+        seed = streams.generator(agent.seed, streams.WORLD, agent.trials).integers(2**31)
         seen, info = env.reset(seed=int(seed))
         action = agent.begin(read(seen), masks() if masks else info.get("action_mask", True), trial % 2 == 0)
         total = 0.0

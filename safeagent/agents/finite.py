@@ -17,6 +17,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 from scipy.sparse.linalg import MatrixRankWarning, spsolve
 
+from safeagent import budget
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
@@ -64,8 +65,15 @@ class FiniteProblem:
         """
         core, simulator = formulation.core, Simulator(formulation.core)
         variables, actions = (*core.states, *simulator.uncertain), len(core.actions)
-        if core.property not in ("reaches", "remains") or not all(v.integer and not v.constant for v in variables):
-            raise ModelError("a finite problem has a plain task, and only integer states and integer disturbances.")
+        promise = core.promise
+        plain = (
+            core.tasks and core.within is None and (promise.ends_at_goal or not (promise.has_goal or promise.decays))
+        )
+        if not plain or core.within is not None or not all(v.integer and not v.constant for v in variables):
+            raise ModelError(
+                'a finite problem has the property "reaches" or "remains", no `within`, and only integer states and '
+                "integer disturbances."
+            )
         size = actions * math.prod(v.box[1] - v.box[0] + 1 for v in variables)
         if not size <= MAX_TRANSITIONS or (simulator.uncertain and core.samples > 1):
             raise ModelError(f"it may have {MAX_TRANSITIONS} transitions, each with one draw of the disturbances.")
@@ -137,6 +145,7 @@ def value_iteration(problem: FiniteProblem, tolerance: float = 1e-12, sweeps: in
     finite, policy = problem.proper_policy()
     values = problem.evaluate(policy, finite)
     for _ in range(sweeps):
+        budget.consult()
         before, values = values[finite], problem.action_values(values).min(axis=1)
         if np.all(abs(values[finite] - before) <= tolerance * abs(before).max(initial=1)):
             return _greedy(problem, values)

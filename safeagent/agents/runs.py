@@ -14,12 +14,13 @@ import numpy as np
 from safeagent.agents import driver, td
 from safeagent.agents.agent import Agent
 from safeagent.agents.curves import FINAL, Curves
-from safeagent.agents.driver import Batch, Course, Progress
+from safeagent.agents.driver import Batch, Progress, Setup
 from safeagent.agents.exchange import Exchange
+from safeagent.agents.parallel import finish_all, threads
 from safeagent.agents.settings import Settings, read_settings, require_count, require_memory
-from safeagent.agents.spread import spread, threads
 from safeagent.agents.world import Runs, World, incident
 from safeagent.certificate import Certificate
+from safeagent.floating import ieee
 from safeagent.jit import lean_kernel
 from safeagent.ll.learner import LLE
 from safeagent.ll.rule import Beliefs
@@ -39,13 +40,13 @@ Report = Callable[[float], None] | None
 
 @lean_kernel
 def _learn(
-    course: Course, progress: Progress, beliefs: Beliefs, batch: Batch, told: Exchange,
+    setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exchange: Exchange,
     rule: td.Rule, memory: td.Memory, until: int,
 ) -> bool:  # fmt: skip
     for _ in range(_TICKS):
-        if not driver.drive(course, progress, beliefs, batch, told, until):
+        if not driver.drive(setup, progress, beliefs, batch, exchange, until):
             return True
-        td.respond(rule, memory, told)
+        td.respond(rule, memory, exchange)
     return False
 
 
@@ -66,9 +67,9 @@ class Group:
         restore(fresh, {name: array[self.numbers[0] : self.numbers[-1] + 1] for name, array in arrays.items()})
 
     def advance(self, seconds: float) -> Self:
-        runs, course, end = self.runs, self.world.course, time.monotonic() + seconds
+        runs, setup, end = self.runs, self.world.setup, time.monotonic() + seconds
         progress, until = runs.progress, runs.progress.costs.shape[1]
-        while not _learn(course, progress, runs.beliefs, runs.batch, runs.told, self.rule, self.memory, until):
+        while not _learn(setup, progress, runs.beliefs, runs.batch, runs.exchange, self.rule, self.memory, until):
             if time.monotonic() > end:
                 self.share = float(progress.trial.mean() / (until + 1))
                 return self
@@ -95,8 +96,9 @@ def _completed(settings: Settings, world: World) -> Settings:
     )
 
 
+@ieee()
 def run(
-    world: World, settings: Settings, runs: int, trials: int, executor: Executor | int | None = None,
+    world: World, settings: Settings, runs: int, trials: int, jobs: Executor | int | None = None,
     progress: Report = None, earlier: Training | None = None,
 ) -> Training:  # fmt: skip
     """Make `trials` learning trials in each run, after those of `earlier`."""
@@ -104,12 +106,12 @@ def run(
     began, done = time.perf_counter(), earlier.trials if earlier else 0
     runs, trials = require_count("runs", runs), done + require_count("trials", trials)
     # An executor does not tell how many workers it has, so it gets groups of the middling size.
-    workers = -(-runs // (2 * _FEWEST)) if isinstance(executor, Executor) else threads(executor)
+    workers = -(-runs // (2 * _FEWEST)) if isinstance(jobs, Executor) else threads(jobs)
     groups = _groups(world, settings, runs, trials, workers)
     for group in groups if earlier else ():
         group.take(earlier.arrays, done)  # type: ignore[union-attr]
-    groups[0].world.course  # noqa: B018  Compiled here, once, where threads would each do it.
-    groups = spread(groups, executor, progress)
+    groups[0].world.setup  # noqa: B018  Compiled here, once, where threads would each do it.
+    groups = finish_all(groups, jobs, progress)
     return Training(groups[0].world, settings, _joined(groups), time.perf_counter() - began)
 
 
@@ -125,14 +127,9 @@ class Training(Curves):
     """
 
     def __init__(self, world: World, settings: Settings, arrays: Arrays, seconds: float) -> None:
-        super().__init__(*(arrays[name] for name in _BY_TRIAL), has_goal=world.plant.core.property == "reaches")  # type: ignore[misc, arg-type]
-        self.world, self.shield, self.settings, self.arrays, self.seconds = (
-            world,
-            world.shield,
-            settings,
-            arrays,
-            seconds,
-        )
+        super().__init__(arrays["costs"], arrays["steps"], arrays["outcomes"], world.plant.core.promise.ends_at_goal)
+        self.world, self.shield, self.settings = world, world.shield, settings
+        self.arrays, self.seconds = arrays, seconds
         self.violations = int(arrays["violations"].sum())
 
     @property
@@ -177,9 +174,9 @@ class Training(Curves):
         restore(ll.beliefs._asdict(), self._row("ll_", run))
         return ll
 
-    def resume(self, trials: int, executor: Executor | int | None = None, progress: Report = None) -> Training:
+    def resume(self, trials: int, jobs: Executor | int | None = None, progress: Report = None) -> Training:
         """These runs after `trials` more trials, exactly as if they had never paused."""
-        return run(self.world, self.settings, self.runs, trials, executor, progress, self)
+        return run(self.world, self.settings, self.runs, trials, jobs, progress, self)
 
     def save(self, path: str | Path) -> None:
         """Write the runs, with their formulation and certificate, to a file that runs no code."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.agents import chance
+from safeagent.agents import streams
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, Exchange
 from safeagent.agents.settings import Settings
 from safeagent.agents.tiles import Axis, Tiling, draw_offsets, locate, make_tiling
@@ -86,8 +86,8 @@ def new_memory(rule: Rule, seed: int, runs: Sequence[int]) -> Memory:
     steps = int((rule.fade ** np.arange(_LONGEST_TRACE) >= _FAINTEST_TRACE).sum())
     return Memory(
         weights=np.zeros((count, tiling.size * rule.actions, 2), np.float32),
-        offsets=np.array([draw_offsets(tiling, chance.generator(seed, chance.WEIGHTS, run)) for run in runs]),
-        stream=chance.streams(seed, chance.LEARNER, runs),
+        offsets=np.array([draw_offsets(tiling, streams.generator(seed, streams.WEIGHTS, run)) for run in runs]),
+        stream=streams.new(seed, streams.LEARNER, runs),
         dearest=np.zeros(count),
         ring=np.zeros((count, steps, tiling.layers), np.uint32),
         taken=np.zeros(count, np.int64),
@@ -97,39 +97,39 @@ def new_memory(rule: Rule, seed: int, runs: Sequence[int]) -> Memory:
 
 
 @lean_kernel
-def respond(rule: Rule, memory: Memory, told: Exchange) -> None:
+def respond(rule: Rule, memory: Memory, exchange: Exchange) -> None:
     """Learn from each run's event, and choose its next action."""
     values = memory.values
-    for run in range(len(told.event)):
-        event, learning = told.event[run], told.learning[run]
+    for run in range(len(exchange.event)):
+        event, learning = exchange.event[run], exchange.learning[run]
         if event == NOTHING:
             continue
         if event == STARTED:
             memory.taken[run] = 0
         elif learning:
-            _remember(rule, memory, run, told.action[run])
-            memory.dearest[run] = max(memory.dearest[run], abs(told.cost[run]))
+            _remember(rule, memory, run, exchange.action[run])
+            memory.dearest[run] = max(memory.dearest[run], abs(exchange.cost[run]))
         ahead = 0.0
         if event == FAILED:
             ahead = rule.lifetime * memory.dearest[run] if math.isnan(rule.failure_cost) else rule.failure_cost
         elif event != ARRIVED:
-            _appraise(rule, memory, told.state, run)
-            action = chance.choose(values, told.mask, rule.exploration if learning else 0.0, memory.stream, run)
-            told.action[run] = action
+            _evaluate_actions(rule, memory, exchange.state, run)
+            action = streams.choose(values, exchange.mask, rule.exploration if learning else 0.0, memory.stream, run)
+            exchange.action[run] = action
             ahead = values[run, action]
             if rule.off_policy:
                 for other in range(rule.actions):
-                    ahead = min(ahead, values[run, other]) if told.mask[run, other] else ahead
+                    ahead = min(ahead, values[run, other]) if exchange.mask[run, other] else ahead
         if learning and event != STARTED:
             # To Q(λ) a failure is the last action's fault alone, until it finds that there was no better one.
             reach = 1 if event == FAILED and rule.off_policy else memory.taken[run]
-            _update(rule, memory, run, told.cost[run] + rule.discount * ahead, reach)
-            if event == MOVED and values[run, told.action[run]] > ahead:  # Q(λ) has left the greedy path.
+            _update(rule, memory, run, exchange.cost[run] + rule.discount * ahead, reach)
+            if event == MOVED and values[run, exchange.action[run]] > ahead:  # Q(λ) has left the greedy path.
                 memory.taken[run] = 0
 
 
 @lean_inline
-def _appraise(rule: Rule, memory: Memory, states: np.ndarray, run: int) -> None:
+def _evaluate_actions(rule: Rule, memory: Memory, states: np.ndarray, run: int) -> None:
     locate(rule.tiling, memory.offsets, states, memory.tiles, run)
     for action in range(rule.actions):
         total = 0.0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.agents import chance
+from safeagent.agents import streams
 from safeagent.agents.settings import Settings
 from safeagent.jit import lean_inline
 from safeagent.ll.settings import bins_of, require_states
@@ -56,7 +56,7 @@ def make_tiling(axes: Sequence[Axis], settings: Settings) -> Tiling:
     if size <= settings.capacity:
         strides = np.cumprod([1, *counts]).astype(np.uint64)
     else:
-        strides = chance.streams(0, chance.WEIGHTS, range(len(axes) + 1))
+        strides = streams.new(0, streams.WEIGHTS, range(len(axes) + 1))
     scale = np.where(exact, 1.0, bins / np.where(exact, 1.0, high - low))
     shifted = ~exact & (layers > 1)
     return Tiling(
@@ -82,6 +82,6 @@ def locate(tiling: Tiling, offsets: np.ndarray, states: np.ndarray, tiles: np.nd
             tiles[run, layer] += np.uint64(np.int64(place + offsets[run, i, layer])) * stride
     for layer in range(tiling.layers):
         if tiling.hashed:
-            share = chance.scramble(tiles[run, layer]) >> np.uint64(32)
+            share = streams.scramble(tiles[run, layer]) >> np.uint64(32)
             tiles[run, layer] = share * np.uint64(tiling.size) >> np.uint64(32)
         tiles[run, layer] = min(tiles[run, layer], np.uint64(tiling.size - 1))

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from safeagent.agents import chance, driver
-from safeagent.agents.driver import Batch, Course, Progress
+from safeagent.agents import driver, streams
+from safeagent.agents.driver import Batch, Progress, Setup
 from safeagent.agents.exchange import Exchange, new_exchange
 from safeagent.agents.tiles import Axis
 from safeagent.ll.learner import LLE, DoesNotApply
@@ -54,7 +54,7 @@ class World:
     seed: int = 0
     ll: LLSettings | None = None
     starts: np.ndarray | None = field(default=None, repr=False)  # In place of the task's.
-    stride: int = -1  # How those are taken: see Course.
+    stride: int = -1  # How those are taken: see Setup.
     rows: int | None = None  # How many runs share the simulator. This changes only its speed.
 
     def __post_init__(self) -> None:
@@ -89,7 +89,7 @@ class World:
     def discount(self) -> float:
         """The task's own. A task without an end needs one below 1, or its values would be infinite."""
         core = self.plant.core
-        return float(core.cost.discount) if core.cost.discount < 1 or core.property == "reaches" else 0.99
+        return float(core.cost.discount) if core.cost.discount < 1 or core.promise.ends_at_goal else 0.99
 
     @cached_property
     def fresh_ll(self) -> LLE | None:
@@ -108,14 +108,14 @@ class World:
         return Shield.unrestricted(self.plant)
 
     @cached_property
-    def course(self) -> Course:
-        core, ll = self.plant.core, self.fresh_ll
-        rng = chance.generator(self.seed, chance.STARTS)
+    def setup(self) -> Setup:
+        core, promise, ll = self.plant.core, self.plant.core.promise, self.fresh_ll
+        rng = streams.generator(self.seed, streams.STARTS)
         starts, stride = self._starts(rng)
         conditional = any(action.when is not g.TRUE for action in core.actions)
-        doubted = self.shield.sure and _physics(core) != _physics(self.shield.formulation.core)
+        mismatched = self.shield.sure and _physics(core) != _physics(self.shield.formulation.core)
         none = np.empty(0, np.int64)
-        return Course(
+        return Setup(
             simulator=self.simulator.handle,
             shield=none if self.shield.certificate is None else self.shield.tables,
             offered=self._open.tables if conditional else none,
@@ -124,10 +124,10 @@ class World:
             constants=self.simulator.draw(rng, len(starts)).astype(float),
             stride=stride,
             horizon=min(self.horizon * core.samples, 2**62),
-            goal={"reaches": driver.ENDS, "returns": driver.RETURNS}.get(core.property or "", driver.REMAINS),
+            goal=driver.ENDS if promise.ends_at_goal else driver.RETURNS if promise.returns_to_goal else driver.REMAINS,
             whole=core.samples > 1 and self.shield.certificate is not None and not self.shield.stops_at_goal,
-            doubted=doubted,
-            forecast=doubted and core.samples == 1,
+            mismatched=mismatched,
+            forecast=mismatched and core.samples == 1,
             stops=self.shield.fallback is None and self.shield.on_violation == "stop",
             coin=self.shield.freedom.probability is not None,
             candidates=ll.candidates.compiled.address if ll else 0,
@@ -150,7 +150,7 @@ class World:
     def _draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """The task's starts, less those with nothing left to do."""
         core, starts = self.plant.core, start_states(self.plant.core, rng, count)
-        if core.property == "reaches" and (goal := core.tasks[0].goal) is not None:
+        if core.promise.ends_at_goal and (goal := core.tasks[0].goal) is not None:
             starts = starts[Compiled([goal], core.symbols, fast=True)(starts)[:, 0] == 0]
         if not len(starts):
             raise ModelError("task.start: every start is in the goal already, so there is nothing to learn.")
@@ -158,7 +158,9 @@ class World:
 
     def test_starts(self, count: int) -> np.ndarray:
         """Starts of the task, from a stream that no training reads."""
-        return np.resize(self._draw(chance.generator(self.seed, chance.TESTS), 2 * count + 64), (count, len(self.axes)))
+        return np.resize(
+            self._draw(streams.generator(self.seed, streams.TESTS), 2 * count + 64), (count, len(self.axes))
+        )
 
 
 def incident(row: np.ndarray) -> Event | None:
@@ -191,13 +193,13 @@ class Runs:
             return np.zeros((count, *shape), kind)
 
         self.beliefs: Beliefs = new_beliefs(count, bins, options, candidates, size)
-        self.told: Exchange = new_exchange(count, size, len(world.plant.actions))
+        self.exchange: Exchange = new_exchange(count, size, len(world.plant.actions))
         self.progress = Progress(
             phase=zeros(kind=np.int64),
             trial=zeros(kind=np.int64),
             trusted=np.full(count, world.shield.certificate is not None),
-            stream=chance.streams(world.seed, chance.WORLD, numbers),
-            noise=chance.streams(world.seed, chance.NOISE, numbers),
+            stream=streams.new(world.seed, streams.WORLD, numbers),
+            noise=streams.new(world.seed, streams.NOISE, numbers),
             violations=zeros(kind=np.int64),
             incident=zeros(driver.STATES + 2 * size),
             costs=zeros(trials),

@@ -59,12 +59,12 @@ def demo(*, out: Path = Path("safeagent-demo.png"), trials: int = 2000) -> int:
         print(
             f"   {label:10} {found.timeouts:4} time-outs; the swing-up takes {found.final_test_cost:.2f} s in the end."
         )
-        found.plot(right, label=f"{label}: {found.timeouts} time-outs", kinds=("test",))
+        found.plot(right, label=f"{label} ({found.timeouts} time-outs)", kinds=("test",))
     print(f"   The shield leaves {_FREE_STEPS} actions free, and every trial ends within {found.shield.step_bound}.")
 
     report.plot_region(stalls, left).set_title("Refuted: the obvious pump stalls")
     report.plot_action(proof, "plus", middle).set_title("Proved: where pushing right descends")
-    right.set_title("Learning")
+    right.set_title("Learning: the cost of test trials")
     picture = BytesIO()
     figure.savefig(picture, format="png", dpi=110)
     write_atomically(out, picture.getvalue())

@@ -14,9 +14,11 @@ from safeagent import searching
 from safeagent.agents.search import Plan
 from safeagent.agents.search.run import Settings
 from safeagent.certificate import Certificate
+from safeagent.certify import NotProved, certify
 from safeagent.cli.common import REFUTED, UNKNOWN, Define, File, Json, Set, emit, open_formulation, progress_bar
 from safeagent.cli.simulate import Duration, Out, Start, read_start, with_duration
-from safeagent.model.errors import located
+from safeagent.model.errors import ModelError, located
+from safeagent.model.formulation import Formulation
 from safeagent.numeric.trajectory import require_suffix
 from safeagent.shield.shield import Shield
 
@@ -74,7 +76,9 @@ def search(
         gap: Stop once the plan is within this share of the optimum, such as 0.01.
     """
     started = time.monotonic()
-    settings = Settings(algorithm, heuristic, depth, guide, rollout, timeout, memory, gap)
+    if not 1 <= memory <= 100_000:
+        raise ModelError(f"--memory {memory:g}: give megabytes, from 1 to 100000.")
+    settings = Settings(algorithm, heuristic, depth, guide, rollout, timeout, memory * 1e6, gap)
     for path in out or ():
         require_suffix(path)
     values = read_start(start)[0]
@@ -87,7 +91,7 @@ def search(
         if certificate is not None:
             problem = searching.adopt(Certificate.load(certificate), formulation)
         elif prove or shield or freedom:
-            problem = searching.certify(formulation, timeout)
+            problem = _certificate(formulation, timeout)
         problem = Shield(problem, **freedom) if shield or freedom else problem
         with progress_bar("closing the gap") as draw:
             plan = searching.search(
@@ -106,9 +110,19 @@ def search(
     return 0 if plan else REFUTED if plan.lower_bound == math.inf else UNKNOWN
 
 
+def _certificate(formulation: Formulation, timeout: float) -> Certificate:
+    try:
+        return certify(formulation, timeout)
+    except NotProved as error:
+        raise ModelError(
+            f"there is no certificate to search behind: the verdict is {error.verdict.status}. See why with "
+            f"`safeagent verify` or `safeagent synthesize`, or search without a shield."
+        ) from None
+
+
 def _describe(plan: Plan, shielded: bool) -> None:
-    start = plan.to_dict()["start"]
-    print(f"start      {', '.join(f'{name} = {value:.6g}' for name, value in start.items())}")
+    if start := plan.to_dict().get("start"):
+        print(f"start      {', '.join(f'{name} = {value:.6g}' for name, value in start.items())}")
     if plan:
         runs = [(name, len(list(run))) for name, run in itertools.groupby(plan.actions)]
         steps = ", ".join(name if count == 1 else f"{count} × {name}" for name, count in runs)
@@ -122,6 +136,8 @@ def _describe(plan: Plan, shielded: bool) -> None:
         print(f"cost       {plan.cost:.6g}, not proved optimal{bound}" if plan else f"No plan was found{bound}.")
     if plan.rests_on:
         print(f"That it is optimal rests on {plan.rests_on}.")
+    if plan.unchecked and (plan.optimal or plan.lower_bound > 0):
+        print("The lower bound rests on the prover's arithmetic, which the checker has not confirmed.")
     print(f"heuristic  {plan.heuristic}")
     print(f"search     {plan.algorithm}, {plan.expansions:,} expansions, {plan.seconds:.2f} s")
     if plan.stopped in _ADVICE:

@@ -33,7 +33,7 @@ _ROWS = 24
 def with_duration(formulation: Formulation, duration: str | None) -> Formulation:
     if duration is None:
         return formulation
-    if formulation.document.timing.duration == "duration":
+    if formulation.written.duration == "duration":
         return formulation.define({"duration": duration})
     return formulation.replace(timing={"duration": duration})
 

@@ -107,6 +107,7 @@ def train(
     from safeagent.agents.runs import Training
     from safeagent.agents.settings import read_settings, require_count
     from safeagent.certificate import Certificate
+    from safeagent.certify import NotProved
     from safeagent.model.errors import ModelError, located
 
     began, model = time.perf_counter(), open_formulation(file, set_, define)
@@ -114,7 +115,7 @@ def train(
     for name, count, least in (("runs", runs, 1), ("trials", trials, 1), ("jobs", jobs, 1), ("seed", seed, 0)):
         require_count(f"--{name}", least if count is None else count, least)
     with located(file):
-        read_settings(model.document.learning)
+        read_settings(model.learning)
     with located("--plant"):
         real = model.define(assignments("--plant", plant))
     if plot is not None:
@@ -139,13 +140,13 @@ def train(
             shield = api.make_shield(model, source, timeout, fallback=fallback, **freedom)
             with _learning() as report:
                 training = api.train(
-                    model, trials, runs=runs or 1, seed=seed or 0, shield=shield, ll=ll, plant=real, executor=jobs,
+                    model, trials, runs=runs or 1, seed=seed or 0, shield=shield, ll=ll, plant=real, jobs=jobs,
                     progress=report, **settings,
                 )  # fmt: skip
         trouble = ""
     except api.Stopped as error:
         training, trouble = error.training, str(error)
-    except api.NotProved as error:
+    except NotProved as error:
         message = f"{error} For that, add --no-shield."
         emit({"verdict": error.verdict.status, "error": message}) if json else print(message)
         return REFUTED if error.verdict.status == "refuted" else UNKNOWN

@@ -174,6 +174,12 @@ class Code:
         slot.set(value)
         return slot
 
+    def return_if(self, address: str) -> None:
+        """Leave the function at once if the integer at this address, which another thread may set, is not zero."""
+        flag = self.write(f"load volatile i64, ptr {address}")
+        raised, label = self.write(f"icmp ne i64 {flag}, 0"), f"leave{len(self.lines)}"
+        self.lines += [f"br i1 {raised}, label %{label}, label %{label}.not", f"{label}:", "ret void", f"{label}.not:"]
+
     @contextmanager
     def repeat(self, running: Slot) -> Iterator[None]:
         """Repeat the body for as long as `running` is true in some lane."""

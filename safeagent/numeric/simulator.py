@@ -21,20 +21,25 @@ The flags of a row are a sum of:
 
 INADMISSIBLE is all but the first. A fault does not stop the action. With HOLDING added to an action's index, it
 runs under the task that applies once the goal has been entered: it lasts in full, and has no terminal cost.
+With k * CUT_AFTER added, it lasts at most k samples.
 """
 
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeagent import budget
+from safeagent.floating import ieee
 from safeagent.jit import inline, kernel
 from safeagent.model.core import Core, Variable
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import call
+from safeagent.numeric.stepping import CUT_AFTER as CUT_AFTER
 from safeagent.numeric.stepping import GOAL as GOAL
 from safeagent.numeric.stepping import HOLDING as HOLDING
 from safeagent.numeric.stepping import INADMISSIBLE as INADMISSIBLE
@@ -47,17 +52,21 @@ from safeagent.numeric.stepping import ends_of, write_simulator
 from safeagent.numeric.stepping import nominal as nominal
 
 MAX_SUBSTEPS = 1 << 15
+_MAX_STATED_SUBSTEPS = 10**9
 _ACCURACY = 1e-6  # Sought over one action, relative to 1 + |x|.
 _PROBES = 256
 _KINKS = 0.05  # The share of probes that may straddle a switch, where no step is short enough.
 _AT_KINKS = 1e-2  # The error allowed to those in one sample. More is taken for instability.
 
+_SILENT = np.zeros(1, np.int64)  # An alarm that never rings.
+
 Array = np.ndarray
+Handle = tuple[int, int, int, int]  # The code's address, the samples in an action, substeps, and an alarm's address.
 
 
 @inline
 def advance(
-    handle: tuple[int, int, int], states: Array, actions: Array, uncertain: Array, seeds: Array,
+    handle: Handle, states: Array, actions: Array, uncertain: Array, seeds: Array,
     ends: Array, costs: Array, samples: Array, flags: Array, n: int,
 ) -> None:  # fmt: skip
     """In a kernel, run the first n rows. All arrays are C-contiguous, and nothing checks their types or shapes.
@@ -71,11 +80,11 @@ def advance(
     samples    int64 (n), written: the time taken is this times core.period
     flags      int64 (n), written
     """
-    call(handle[0], states, actions, uncertain, seeds, ends, costs, samples, flags, n, handle[1], handle[2])
+    call(handle[0], states, actions, uncertain, seeds, ends, costs, samples, flags, n, handle[1], handle[2], handle[3])
 
 
 @kernel
-def _run(handle: tuple[int, int, int], states: Array, actions: Array, uncertain: Array, seeds: Array) -> Any:
+def _run(handle: Handle, states: Array, actions: Array, uncertain: Array, seeds: Array) -> Any:
     n = len(states)
     ends, costs, samples, flags = np.empty_like(states), np.empty(n), np.empty(n, np.int64), np.empty(n, np.int64)
     advance(handle, states, actions, uncertain, seeds, ends, costs, samples, flags, n)
@@ -108,17 +117,26 @@ class Simulator:
     `rows`, the usual size of a batch, chooses how many lanes run at once. It changes no result.
     """
 
+    @ieee()
     def __init__(self, core: Core, rows: int | None = None) -> None:
         if not core.dynamics or not core.actions:
             raise ModelError("there is nothing to simulate. Add [flow] or [step], and [actions] to set the inputs.")
         self.core, self._rows = core, rows
         self.uncertain = (*core.disturbances, *core.noises)
         self._code, self.lanes = write_simulator(core, rows)
+        self._probed: dict[int, Array] = {}
 
     @cached_property
-    def handle(self) -> tuple[int, int, int]:
-        """For `advance`: an address, the samples in an action, and `substeps`. Never store or pickle it."""
-        return self._code.address, self.core.samples, self.substeps
+    def handle(self) -> Handle:
+        """For `advance`, whose caller then answers for the budget. Never store or pickle it."""
+        return self._code.address, self.core.samples, self.substeps, _SILENT.ctypes.data
+
+    def within_budget(self, kernel: Any, samples: int, substeps: int, *arguments: Any) -> Any:
+        """`kernel(handle, *arguments)`. If time runs out, its calls of `advance` return at once, and this raises."""
+        alarm = budget.alarm()
+        result = kernel((self._code.address, samples, substeps, alarm.ctypes.data), *arguments)
+        budget.consult()
+        return result
 
     @cached_property
     def nominal(self) -> Array:
@@ -129,6 +147,7 @@ class Simulator:
         """Rows of `uncertain` for n random episodes: unknown constants are drawn now, and the rest are NaN."""
         return np.where([w.constant for w in self.uncertain], scatter(self.uncertain, rng, n), np.nan)
 
+    @ieee()
     def run(
         self, states: Any, actions: Any, uncertain: Any = None, seeds: Array | None = None, samples: int | None = None
     ) -> Outcome:
@@ -144,20 +163,20 @@ class Simulator:
         chosen, values = np.empty(n, np.int64), np.empty((n, len(self.uncertain)))
         chosen[:] = actions
         values[:] = uncertain if uncertain is not None else self.nominal if seeds is None else np.nan
-        if n and (chosen & ~HOLDING).view(np.uint64).max() >= menu:
+        if n and (chosen.min() < 0 or (chosen % HOLDING).max() >= menu):
             raise ModelError(f"an action is an index from 0 to {menu - 1}.")
         seeds = np.arange(n, dtype=np.uint64) if seeds is None else seeds
         if seeds.dtype != np.uint64 or seeds.shape != (n,) or not seeds.flags.c_contiguous:
             raise ModelError("seeds must be a contiguous uint64 array, with one for each state.")
-        address, whole, substeps = self.handle
-        return Outcome(*_run((address, whole if samples is None else samples, substeps), states, chosen, values, seeds))
+        samples = self.core.samples if samples is None else samples
+        return Outcome(*self.within_budget(_run, samples, self.substeps, states, chosen, values, seeds))
 
     @cached_property
     def substeps(self) -> int:
         """From `[simulation] step`, or else the least power of two at which halving the step changes little."""
         core = self.core
         if core.time == "step" or core.step is not None:
-            return 1 if core.time == "step" or core.step is None else math.ceil(core.period / core.step)
+            return 1 if core.time == "step" or core.step is None else _stated_substeps(core.period, core.step)
         errors = [self._errors(1)]
         for power in range(MAX_SUBSTEPS.bit_length() - 1):
             errors.append(self._errors(2 << power))
@@ -189,19 +208,30 @@ class Simulator:
 
     def _errors(self, substeps: int) -> Array:
         """For each probe, what halving the step changes in one sample."""
-        core, rng = self.core, np.random.default_rng(0)
-        states, values = scatter(core.states, rng, _PROBES), scatter(self.uncertain, rng, _PROBES)
-        actions, seeds = np.arange(_PROBES) % len(core.actions), np.arange(_PROBES, dtype=np.uint64)
-        coarse, fine = (
-            _run((self._code.address, 1, count), states, actions + HOLDING, values, seeds.copy())[0]
-            for count in (substeps, 2 * substeps)
-        )
+        coarse, fine = self._probe(substeps), self._probe(2 * substeps)
         with np.errstate(invalid="ignore", over="ignore"):
             errors = (np.abs(coarse - fine) / (1 + np.abs(fine))).max(axis=1)
         return np.where(np.isfinite(errors), errors, np.inf)
 
+    def _probe(self, substeps: int) -> Array:
+        """Where one sample takes some random states, which are the same every time."""
+        if substeps not in self._probed:
+            core, rng = self.core, np.random.default_rng(0)
+            states, values = scatter(core.states, rng, _PROBES), scatter(self.uncertain, rng, _PROBES)
+            actions, seeds = np.arange(_PROBES) % len(core.actions) + HOLDING, np.arange(_PROBES, dtype=np.uint64)
+            self._probed[substeps] = self.within_budget(_run, 1, substeps, states, actions, values, seeds)[0]
+        return self._probed[substeps]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Simulator, (self.core, self._rows)
+
+
+def _stated_substeps(period: Fraction, step: Fraction) -> int:
+    if (count := math.ceil(period / step)) > _MAX_STATED_SUBSTEPS:
+        raise ModelError(
+            f"simulation.step: it cuts a sample into over {_MAX_STATED_SUBSTEPS} steps. Give a longer one."
+        )
+    return count
 
 
 def _resolved(errors: Array, finer: Array, samples: int) -> bool:

@@ -12,7 +12,6 @@ from safeagent.model.document import as_text
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.model.parse import identifier
-from safeagent.model.reader import Reader
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.simulator import nominal, scatter
 
@@ -56,7 +55,7 @@ def point_starts(core: Core) -> list[np.ndarray]:
 
 def read_numbers(formulation: Formulation, key: str, values: Mapping[Any, Any]) -> dict[str, float]:
     """The doubles nearest to numbers or expressions of constants, such as "1/3" or "pi - u_max"."""
-    reader, numbers = Reader(formulation.document, []), {}
+    reader, numbers = formulation.reader(), {}
     for name, value in values.items():
         try:
             text = as_text(value.item() if isinstance(value, np.generic) else value)

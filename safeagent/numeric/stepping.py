@@ -18,12 +18,15 @@ from safeagent.numeric.vectormath import fused
 GOAL, UNSAFE, INPUT_LIMIT, UNDEFINED, OUT_OF_RANGE, NOT_OFFERED = (1 << bit for bit in range(6))
 INADMISSIBLE = UNSAFE | INPUT_LIMIT | UNDEFINED | OUT_OF_RANGE | NOT_OFFERED
 HOLDING = 1 << 8
+_CUT_BIT = 9
+CUT_AFTER = 1 << _CUT_BIT
 
 _PARAMETERS = (
     "ptr %states, ptr %actions, ptr %uncertain, ptr %seeds, ptr %ends, ptr %costs, ptr %counts, ptr %flags, "
-    "i64 %n, i64 %samples, i64 %substeps"
+    "i64 %n, i64 %samples, i64 %substeps, i64 %alarm"
 )
 _ACTION, _HOLDING = g.var("the action", True), g.var("the task", True)  # No user's name has a space.
+_TICK = 1e-9  # A clock this close to a whole number of periods, relative to that number, differs by rounding.
 _SMALL = 200  # Below this many nodes a sample waits on latency, which more registers of lanes hide.
 
 
@@ -88,8 +91,11 @@ class _Lanes:
             _ACTION: (action & (HOLDING - 1)).cast("sitofp", REAL),
             _HOLDING: self.holding.cast("uitofp", REAL),
         }
+        cut, whole = action >> _CUT_BIT, code.spread("%samples")
+        self.samples = (cut > 0).select(cut.at_most(whole), whole)
+        self.alarm = code.write("inttoptr i64 %alarm to ptr")
         self.flags = code.slot(code.constant(0, WHOLE))
-        self.running = code.slot(code.spread("%samples") > 0)
+        self.running = code.slot(self.samples > 0)
         laws = [(*a.law, g.all_of(*map(Variable.contains, core.inputs, a.law)), a.defined) for a in core.actions]
         self.law = [_by_action(choices) for choices in zip(*laws, strict=True)]
         self.law = core.seen(self.law) if core.time == "continuous" else self.law
@@ -114,6 +120,7 @@ class _Lanes:
         arrived = code.slot(code.constant(False, TRUTH))
         self.require(self.at([x.get() for x in state], [self.safe])[0], UNSAFE)
         with code.repeat(self.running):
+            code.return_if(self.alarm)
             running, x = self.running.get(), [slot.get() for slot in state]
             for variable, value in zip(uncertain, given, strict=True):
                 draw, following = _draw(variable, seed.get())
@@ -127,7 +134,7 @@ class _Lanes:
             cost.set(running.select(cost.get() + spent, cost.get()))
             count.set(count.get() + running.cast("zext", WHOLE))
             arrived.set(running.select(self.at(y, [self.goal])[0], arrived.get()))
-            self.running.set(running & (self.holding | ~arrived.get()) & (count.get() < code.spread("%samples")))
+            self.running.set(running & (self.holding | ~arrived.get()) & (count.get() < self.samples))
 
         end, stopped = [slot.get() for slot in state], arrived.get() & ~self.holding
         self.running.set(code.constant(True, TRUTH))
@@ -156,6 +163,7 @@ class _Lanes:
             self.require(defined, UNDEFINED)
         else:
             y, spent = self.integrate(x, rate)
+            y[-1] = self.on_the_tick(y[-1]) if core.clock else y[-1]
         if core.time == "continuous":
             self.apply_law(y, check=True)
         *y, defined = self.at(y, [*core.reset, core.reset_defined])
@@ -164,6 +172,13 @@ class _Lanes:
         safe, extra = self.at(y, [self.safe, core.cost.sample])
         self.require(safe, UNSAFE)
         return y, spent + extra
+
+    def on_the_tick(self, time: Value) -> Value:
+        """The double nearest to a whole number of periods, so that `time >= 0.3` holds after three samples of 0.1."""
+        top, bottom = map(float, self.core.period.as_integer_ratio())
+        periods = time * (bottom / top)
+        whole = (periods + 0.5).call("floor")
+        return ((periods - whole).call("fabs") <= whole * _TICK).select(whole * top / bottom, time)
 
     def apply_law(self, x: Sequence[Value], check: bool) -> None:
         core = self.core
@@ -189,6 +204,7 @@ class _Lanes:
             return self.at(x[:-1], [*core.dynamics, rate])
 
         with code.count("%substeps"):
+            code.return_if(self.alarm)
             x = [slot.get() for slot in slots]
             slopes = [slope(x, first=True)]
             for step in (half, half, h):

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from safeagent.floating import ieee
 from safeagent.jit import kernel
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
@@ -22,7 +23,7 @@ from safeagent.model.formulation import Formulation
 from safeagent.model.storage import write_atomically
 from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.simulator import GOAL, NOT_OFFERED, OUT_OF_RANGE, Simulator, advance
+from safeagent.numeric.simulator import GOAL, NOT_OFFERED, OUT_OF_RANGE, Handle, Simulator, advance
 from safeagent.numeric.starts import read_numbers, read_state
 
 FORMAT = 1
@@ -134,7 +135,7 @@ def require_suffix(path: str | Path) -> str:
 
 
 @kernel
-def _trace(handle: tuple[int, int, int], state: np.ndarray, action: int, uncertain: np.ndarray) -> Any:
+def _trace(handle: Handle, state: np.ndarray, action: int, uncertain: np.ndarray) -> Any:
     """One action, a sample at a time: the states, the costs, and the flags of the whole action."""
     states, costs = np.empty((len(uncertain) + 1, len(state))), np.empty(len(uncertain))
     actions, seeds, taken, flags = np.full(1, action), np.zeros(1, np.uint64), np.empty(1, np.int64), np.full(1, 0)
@@ -142,13 +143,14 @@ def _trace(handle: tuple[int, int, int], state: np.ndarray, action: int, uncerta
         states[0, j] = state[j]
     whole = count = 0
     while count < len(uncertain) and not whole & GOAL:
-        one, here, there = (handle[0], 1, handle[2]), states[count:], states[count + 1 :]
-        advance(one, here, actions, uncertain[count:], seeds, there, costs[count:], taken, flags, 1)
+        here, there = states[count:], states[count + 1 :]
+        advance(handle, here, actions, uncertain[count:], seeds, there, costs[count:], taken, flags, 1)
         whole = (whole & ~OUT_OF_RANGE) | (flags[0] & ~NOT_OFFERED if count else flags[0])
         count += 1
     return states[1 : count + 1], costs[:count], whole
 
 
+@ieee()
 def simulate(
     formulation: Formulation,
     action: str | Sequence[str] | None = None,
@@ -187,7 +189,7 @@ def simulate(
         outcome, schedule = "goal", []
     for index in schedule:
         rows = np.where(np.isnan(fixed), sim.scatter(simulator.uncertain, rng, core.samples), fixed)
-        path, spent, flags = _trace(simulator.handle, states[-1][-1], index, rows)
+        path, spent, flags = simulator.within_budget(_trace, 1, simulator.substeps, states[-1][-1], index, rows)
         for whole, part in ((states, path), (costs, spent), (values, rows[: len(path)])):
             whole.append(part)
         taken.append(index)

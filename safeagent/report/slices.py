@@ -17,11 +17,11 @@ from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.core import Claim, Core
 from safeagent.model.errors import ModelError, suggest
+from safeagent.numeric import sampling
 from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.starts import read_numbers
 from safeagent.numeric.trajectory import Trajectory
-from safeagent.prove import sampling
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
 

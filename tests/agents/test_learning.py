@@ -137,9 +137,9 @@ def noisy(trials=2, **options):
 
 
 def test_a_run_depends_on_the_seed_and_not_on_its_company_or_the_workers():
-    reference = noisy(executor=1)
+    reference = noisy(jobs=1)
     with ThreadPoolExecutor(3) as threads, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes:
-        assert same(reference, noisy(executor=threads)) and same(reference, noisy(executor=processes))
+        assert same(reference, noisy(jobs=threads)) and same(reference, noisy(executor=processes))
     assert np.array_equal(noisy(runs=3).arrays["agent_weights"], reference.arrays["agent_weights"][:3])
     assert not same(reference, noisy(seed=6))
 

@@ -242,7 +242,7 @@ def test_a_limit_returns_a_plan_and_a_bound_around_the_optimum(algorithm):
 def test_time_memory_and_gap_each_stop_a_search():
     formulation = sa.load("pendulum-mixed")
     assert sa.search(formulation, timeout=0).stopped == "time"
-    plan = sa.search(formulation, "uniform-cost", memory=1)
+    plan = sa.search(formulation, "uniform-cost", memory=1e6)
     assert plan.stopped == "memory"
     assert 5 < plan.lower_bound < 19.33 < plan.cost < 25
     plan = sa.search(formulation, gap=0.1)
@@ -253,7 +253,7 @@ def test_time_memory_and_gap_each_stop_a_search():
 def test_an_endless_problem_of_functions_stops_at_the_memory_limit():
     endless = sa.SearchProblem(1, lambda n: {"a": 2 * n, "b": 2 * n + 1}, lambda n: False)
     for algorithm in ("astar", "dfbnb", "idastar"):
-        plan = sa.search(endless, algorithm, memory=1)
+        plan = sa.search(endless, algorithm, memory=1e6)
         assert (plan.stopped, bool(plan)) == ("memory", False)
 
 

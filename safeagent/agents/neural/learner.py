@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.agents import chance, driver
+from safeagent import budget
+from safeagent.agents import driver, streams
 from safeagent.agents.curves import Trials
-from safeagent.agents.driver import Batch, Course, Progress
+from safeagent.agents.driver import Batch, Progress, Setup
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, Exchange
 from safeagent.agents.neural.lookahead import VALUE, Design, definitions, score
 from safeagent.agents.world import Runs, World, in_words, incident
@@ -52,7 +53,7 @@ def compile_step(core: Core, design: Design) -> Compiled:
         return [g.var(f"net_{label}{k}") for k in range(count)]
 
     weights, before = variables("weight", design.weights), variables("before", len(core.states))
-    cost, discount, rate = told = variables("told", 3)
+    cost, discount, rate = terms = variables("term", 3)
     scores = variables("old", len(core.actions))
     names = {x.data[0]: x for x in (*weights, *core.symbols)}
     scope = Scope(names, definitions(core.states, design, [w.data[0] for w in weights]))
@@ -61,16 +62,16 @@ def compile_step(core: Core, design: Design) -> Compiled:
     step = rate * (g.extreme("min", g.ONE, cost + discount * now) - earlier)
     taught = [w + step * derivative(earlier, {w: g.ONE}) for w in weights]
     ahead = [scope.number(score(action)).value for action in range(len(scores))]
-    outputs = [*taught, *core.symbols, *core.symbols, *told, *ahead]
-    return Compiled(outputs, [*weights, *before, *core.symbols, *told, *scores], fast=True)
+    outputs = [*taught, *core.symbols, *core.symbols, *terms, *ahead]
+    return Compiled(outputs, [*weights, *before, *core.symbols, *terms, *scores], fast=True)
 
 
 @lean_inline
-def _respond(rule: Rule, memory: Memory, told: Exchange) -> None:
-    rows, size = memory.rows, told.state.shape[1]
-    now, lesson = rule.weights + size, rule.weights + 2 * size
+def _respond(rule: Rule, memory: Memory, exchange: Exchange) -> None:
+    rows, size = memory.rows, exchange.state.shape[1]
+    now, target = rule.weights + size, rule.weights + 2 * size
     for run in range(len(rows)):
-        event, cost, discount, rate = told.event[run], told.cost[run] * rule.unit, rule.discount, rule.rate
+        event, cost, discount, rate = exchange.event[run], exchange.cost[run] * rule.unit, rule.discount, rule.rate
         if event == NOTHING:
             rate = 0.0
         elif event == STARTED:  # The row's state before is still the last trial's final one.
@@ -80,40 +81,40 @@ def _respond(rule: Rule, memory: Memory, told: Exchange) -> None:
         if event != NOTHING:
             memory.ending[run] = 0.0 if event == ARRIVED else 1.0 if event == FAILED else -1.0
             if event != STARTED and memory.noted[0] < len(memory.seen):
-                _note(memory, told, run, rows[run, rule.weights : now])
+                _note(memory, exchange, run, rows[run, rule.weights : now])
             for i in range(size):
-                x = told.state[run, i]
+                x = exchange.state[run, i]
                 rows[run, now + i] = x if abs(x) < 1e100 else 0.0  # A state that is not finite would spoil the weights.
-        rows[run, lesson], rows[run, lesson + 1] = cost if abs(cost) < 1e100 else 1.0, discount
-        rows[run, lesson + 2] = rate if told.learning[run] else 0.0
+        rows[run, target], rows[run, target + 1] = cost if abs(cost) < 1e100 else 1.0, discount
+        rows[run, target + 2] = rate if exchange.learning[run] else 0.0
     if rule.address:
         call(rule.address, rows, rows, len(rows))
     for run in range(len(rows)):
         for i in range(0 if rule.address else size):
             rows[run, rule.weights + i] = rows[run, now + i]
-        if told.event[run] in (STARTED, MOVED):
-            exploration = rule.exploration if told.learning[run] else 0.0
-            told.action[run] = chance.choose(rows[:, lesson + 3 :], told.mask, exploration, memory.stream, run)
+        if exchange.event[run] in (STARTED, MOVED):
+            exploration = rule.exploration if exchange.learning[run] else 0.0
+            exchange.action[run] = streams.choose(rows[:, target + 3 :], exchange.mask, exploration, memory.stream, run)
 
 
 @lean_inline
-def _note(memory: Memory, told: Exchange, run: int, before: np.ndarray) -> None:
+def _note(memory: Memory, exchange: Exchange, run: int, before: np.ndarray) -> None:
     row, size = memory.seen[memory.noted[0]], len(before)
     for i in range(size):
-        row[i], row[size + i] = before[i], told.state[run, i]
-    row[-3], row[-2], row[-1] = told.cost[run], told.action[run], told.event[run]
+        row[i], row[size + i] = before[i], exchange.state[run, i]
+    row[-3], row[-2], row[-1] = exchange.cost[run], exchange.action[run], exchange.event[run]
     memory.noted[0] += 1
 
 
 @lean_kernel
 def _go(
-    course: Course, progress: Progress, beliefs: Beliefs, batch: Batch, told: Exchange,
+    setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exchange: Exchange,
     rule: Rule, memory: Memory, until: int, ticks: int,
 ) -> bool:  # fmt: skip
     for _ in range(ticks):
-        if not driver.drive(course, progress, beliefs, batch, told, until):
+        if not driver.drive(setup, progress, beliefs, batch, exchange, until):
             return True
-        _respond(rule, memory, told)
+        _respond(rule, memory, exchange)
     return False
 
 
@@ -128,7 +129,7 @@ class Learners:
         self.runs = Runs(world, range(count), trials, [learning])
         self.memory = Memory(
             rows=np.hstack([weights, np.zeros((count, 2 * size + 3 + len(world.plant.actions)))]),
-            stream=chance.streams(world.seed, chance.LEARNER, range(count)),
+            stream=streams.new(world.seed, streams.LEARNER, range(count)),
             ending=np.full(count, -1.0),
             seen=np.zeros((notes, 2 * size + 3)),
             noted=np.zeros(1, np.int64),
@@ -140,9 +141,10 @@ class Learners:
 
     def advance(self, steps: int) -> bool:
         """Take about this many steps in each run. True once all their trials are over."""
-        runs, course = self.runs, self.world.course
+        budget.consult()
+        runs, setup = self.runs, self.world.setup
         return _go(
-            course, runs.progress, runs.beliefs, runs.batch, runs.told, self.rule, self.memory, self.trials, steps
+            setup, runs.progress, runs.beliefs, runs.batch, runs.exchange, self.rule, self.memory, self.trials, steps
         )
 
     def record(self) -> Trials:
@@ -151,7 +153,7 @@ class Learners:
         for run in np.flatnonzero(progress.phase == driver.REFUSED):
             if event := incident(progress.incident[run]):
                 raise Violation(in_words(shield, event), event)
-            shield.require_fallback(self.runs.told.state[run], int(progress.memory[run, STATUS]))
+            shield.require_fallback(self.runs.exchange.state[run], int(progress.memory[run, STATUS]))
         return Trials(np.where(progress.outcomes > 0, progress.costs, np.nan), progress.steps, progress.outcomes)
 
     def finish(self) -> None:

@@ -6,15 +6,16 @@ from typing import Any
 from safeagent.agents.neural.lookahead import PREFIX, score
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
+from safeagent.model.graph import TRUE
 
 
 def close_loop(question: Formulation, networks: Mapping[str, str], guard: float | None) -> Formulation:
-    core, document, count = question.core, question.document, len(question.actions)
+    core, written, count = question.core, question.written, len(question.actions)
     if core.samples != 1 or core.time == "continuous":
         raise ModelError("a law chooses afresh at each sample, so it can stand only for actions of one sample.")
-    if any(action.when or action.descend for action in document.actions.values()):
+    if len(written.laws) < count or any(action.when is not TRUE for action in core.actions):
         raise ModelError("a law cannot stand for a choice among actions that have `when` or `descend`.")
-    if taken := [name for name in (*document.define, *document.state) if name.startswith(PREFIX)]:
+    if taken := [name for name in (*written.definitions, *question.states) if name.startswith(PREFIX)]:
         raise ModelError(f"names that begin with {PREFIX} are the networks'. Rename {taken[0]}.")
     define: dict[str, Any] = dict(networks)
 
@@ -28,8 +29,8 @@ def close_loop(question: Formulation, networks: Mapping[str, str], guard: float 
     if guard is not None:
         define |= {f"{PREFIX}guard": guard} | _ends(question)
     law = {}
-    for name in document.input:
-        *others, text = (f"({(action.model_extra or {})[name]})" for action in document.actions.values())
+    for name in (u.name for u in core.inputs):
+        *others, text = (f"({laws[name]})" for laws in written.laws.values())
         for a, choice in reversed(list(enumerate(others))):
             text = f"{choice} if {' and '.join(no_worse(a, b) for b in range(a + 1, count))} else {text}"
         law[name] = text

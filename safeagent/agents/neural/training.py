@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safeagent.agents import chance
+from safeagent.agents import streams
 from safeagent.agents.curves import Trials
 from safeagent.agents.exchange import ARRIVED
 from safeagent.agents.neural import plant
@@ -54,8 +54,8 @@ class _Trainer:
     def __init__(self, world: World, settings: NeuralSettings) -> None:
         require_states("learning.neural.scales", settings.scales, world.plant.states)
         self.world, self.settings, self.core = world, settings, world.plant.core
-        self.rng = chance.generator(world.seed, chance.WEIGHTS)
-        self._validation = replace(world, seed=int(self.rng.integers(2**32))).course.starts
+        self.rng = streams.generator(world.seed, streams.WEIGHTS)
+        self._validation = replace(world, seed=int(self.rng.integers(2**32))).setup.starts
         self.counts: Counter[str] = Counter()
 
     def record(self, learners: Learners) -> Trials:
@@ -90,12 +90,12 @@ class _Trainer:
         unit = 1 / ((self.world.horizon + 1) * (abs(seen[:, -2]).mean() or 1))  # A time-out is just short of a failure.
         return Design(model, np.where(given > 0, 0, features.mean(axis=0)), scale, unit, settings.hidden), error
 
-    def lessons(self) -> World:
+    def training_world(self) -> World:
         """The world to learn in. If the starts surround the goal they are drawn towards it, for early successes."""
-        starts, goal = self.world.course.starts, self.core.tasks[0].goal
+        starts, goal = self.world.setup.starts, self.core.tasks[0].goal
         assert goal is not None
         middle, arrived = (starts.min(axis=0) + starts.max(axis=0)) / 2, Compiled([goal], self.core.symbols)
-        if self.world.course.stride >= 0 or not arrived(middle)[0] or any(state.integer for state in self.core.states):
+        if self.world.setup.stride >= 0 or not arrived(middle)[0] or any(state.integer for state in self.core.states):
             return self.world
         nearer = middle + self.rng.random((len(starts), 1)) * (starts - middle)
         usable = (arrived(nearer)[:, 0] == 0) & self.world.shield.certified(nearer)
@@ -105,7 +105,7 @@ class _Trainer:
         """The best checkpoints of every round, and the learning trials."""
         settings, count = self.settings, self.settings.population
         learners = Learners(
-            self.lessons(), rule, self.rng.uniform(-0.5, 0.5, (count, rule.weights)), settings.trials, True
+            self.training_world(), rule, self.rng.uniform(-0.5, 0.5, (count, rule.weights)), settings.trials, True
         )
         steps = -(-settings.steps // (settings.rounds * _CHECKPOINTS * _AVERAGED))
         best, finalists = learners.weights[:0], []
@@ -148,7 +148,7 @@ class _Trainer:
 
 def train(world: World, settings: NeuralSettings, progress: Callable[[float], None] | None = None) -> NeuralTraining:
     began, core, report = time.perf_counter(), world.plant.core, progress or (lambda share: None)
-    if core.property != "reaches":
+    if not core.promise.ends_at_goal:
         raise ModelError(
             'the neural controller learns to reach a goal, so it needs a task with the property "reaches".'
         )

@@ -6,10 +6,11 @@ waiting node could beat the best plan, and a node that is reached more cheaply i
 
 import numpy as np
 
-from safeagent.agents.search.ledger import TIE, Ledger, Stopped
-from safeagent.agents.search.scouts import weighted
+from safeagent.agents.search.beam import weighted
+from safeagent.agents.search.incumbent import TIE, Incumbent
 from safeagent.agents.search.space import Array, Estimate
 from safeagent.agents.search.store import Queue, Seen
+from safeagent.budget import OutOfMemory
 
 _MAX_NODES = 2**31 - 1
 _CHUNK = 1 << 16
@@ -24,14 +25,14 @@ def bytes_per_node(width: int) -> int:
 class BestFirst:
     """Expands nodes in the order of cost + `order`, which is the admissible `heuristic` by default."""
 
-    def __init__(self, ledger: Ledger, heuristic: Estimate, order: Estimate | None = None) -> None:
-        self.ledger, self.heuristic, self.order = ledger, heuristic, order
-        self._node_bytes = bytes_per_node(width := ledger.root.shape[1])
-        capacity = int(min(max(ledger.memory // self._node_bytes, 1), _MAX_NODES))
+    def __init__(self, incumbent: Incumbent, heuristic: Estimate, order: Estimate | None = None) -> None:
+        self.incumbent, self.heuristic, self.order = incumbent, heuristic, order
+        self._node_bytes = bytes_per_node(width := incumbent.root.shape[1])
+        capacity = int(min(max(incumbent.memory // self._node_bytes, 1), _MAX_NODES))
         self.seen, self.queue = Seen(width, capacity), Queue(capacity)
         self._parents, self._actions = np.empty(capacity, np.int32), np.empty(capacity, np.int32)
         self._expanded = 0
-        self._add(ledger.root, np.zeros(1), np.full(1, -1), np.full(1, -1))
+        self._add(incumbent.root, np.zeros(1), np.full(1, -1), np.full(1, -1))
 
     def _path(self, node: int) -> list[int]:
         actions = []
@@ -42,9 +43,9 @@ class BestFirst:
 
     def _add(self, rows: Array, costs: Array, parents: Array, actions: Array, wanted: Array | bool = True) -> None:
         bounds = costs + self.heuristic(rows)
-        kept = np.flatnonzero(wanted & (bounds < self.ledger.cutoff))
+        kept = np.flatnonzero(wanted & (bounds < self.incumbent.cutoff))
         if max(self.seen.count, self.queue.size) + len(kept) > self.seen.capacity:
-            raise Stopped("memory")
+            raise OutOfMemory
         nodes = self.seen.admit(rows.take(kept, axis=0), costs[kept])
         kept, nodes = kept[nodes >= 0], nodes[nodes >= 0]
         self._parents[nodes], self._actions[nodes] = parents[kept], actions[kept]
@@ -63,28 +64,32 @@ class BestFirst:
 
     def run(self) -> None:
         """Search until no waiting node comes before the best plan."""
-        ledger, queue = self.ledger, self.queue
+        incumbent, queue = self.incumbent, self.queue
         while True:
             if self.order is None or not queue.size:
-                ledger.bound(queue.least)
-            if queue.least >= ledger.cutoff:
+                incumbent.bound(queue.least)
+            if queue.least >= incumbent.cutoff:
                 return
-            ledger.check(self.seen.count * self._node_bytes)
+            incumbent.poll(self.seen.count * self._node_bytes)
             # A batch grows with the work done and the queue, so that few of its nodes are expanded in vain.
-            self._expand(queue.pop(min(ledger.space.batch, 4 + min(self._expanded, queue.size) // 8), ledger.cutoff))
+            self._expand(
+                queue.pop(min(incumbent.space.batch, 4 + min(self._expanded, queue.size) // 8), incumbent.cutoff)
+            )
 
     def _expand(self, nodes: Array) -> None:
-        ledger, rows, costs = self.ledger, self.seen.rows.take(nodes, axis=0), self.seen.costs[nodes]
+        incumbent, rows, costs = self.incumbent, self.seen.rows.take(nodes, axis=0), self.seen.costs[nodes]
         self._expanded += len(nodes)
-        children = ledger.space.expand(rows)
+        children = incumbent.space.expand(rows)
         totals = costs[children.parent] + children.cost
-        ledger.offer_goals(children, totals, lambda i: self._path(nodes[i]))
+        incumbent.offer_goals(children, totals, lambda i: self._path(nodes[i]))
         self._add(children.rows, totals, nodes[children.parent], children.action, ~children.goal)
 
 
-def lean_on_guide(ledger: Ledger, heuristic: Estimate, guide: Estimate) -> None:
+def weighted_searches(incumbent: Incumbent, heuristic: Estimate, guide: Estimate) -> None:
     """Searches that give the guide less and less weight, for better and better plans (Perkins 2002, section 7.5)."""
     for weight in _WEIGHTS:
-        if ledger.settled:
+        if incumbent.settled:
             return
-        ledger.within(_PER_WEIGHT, BestFirst(ledger, heuristic, weighted(ledger, heuristic, guide, weight)).run)
+        incumbent.within(
+            _PER_WEIGHT, BestFirst(incumbent, heuristic, weighted(incumbent, heuristic, guide, weight)).run
+        )

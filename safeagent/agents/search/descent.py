@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from safeagent.agents.search.ledger import Ledger
+from safeagent.agents.search.incumbent import Incumbent
 from safeagent.agents.search.space import Array, Children, Estimate, Space
 
 
@@ -40,5 +40,5 @@ def roll_out(
     return totals, lambda row: [int(action) for who, actions in history for action in actions[who == row]]
 
 
-def quickest_descent(ledger: Ledger, guide: Estimate | None) -> None:
-    ledger.offer(*roll_out(ledger.space, ledger.root, guide, ledger.steps, ledger.check))
+def quickest_descent(incumbent: Incumbent, guide: Estimate | None) -> None:
+    incumbent.offer(*roll_out(incumbent.space, incumbent.root, guide, incumbent.steps, incumbent.poll))

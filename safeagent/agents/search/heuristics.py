@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.agents.search.boxes import Array, Samples
+from safeagent.agents.search.sample_bounds import Array, SampleBounds
 from safeagent.model import calculus
 from safeagent.model import graph as g
 from safeagent.model.formulation import Formulation
@@ -39,7 +39,7 @@ class Derivation:
     """What can be proved about the costs of one formulation. Each part is worked out when it is first asked for."""
 
     def __init__(self, formulation: Formulation) -> None:
-        self.core, self.samples = formulation.core, Samples(formulation.core)
+        self.core, self.samples = formulation.core, SampleBounds(formulation.core)
         self._period = float(self.core.period)
         self._costs = [self.samples.now(self.core.cost.rate), self.samples.after(self.core.cost.sample)]
 

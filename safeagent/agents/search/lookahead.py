@@ -10,7 +10,7 @@ import numpy as np
 
 from safeagent.agents.search.callables import CallableSpace, SearchProblem
 from safeagent.agents.search.descent import first_of_each, roll_out
-from safeagent.agents.search.ledger import TIE, Ledger, Stopped
+from safeagent.agents.search.incumbent import TIE, Incumbent, Stopped
 from safeagent.agents.search.space import Array, Children, ModelSpace, Space
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
@@ -101,16 +101,16 @@ class Lookahead:
         action = int(choice.action[0])
         return action if isinstance(space, ModelSpace) else space.label(root[0], action)
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, incumbent: Incumbent) -> None:
         """Act until the goal."""
-        root, cost, path = ledger.root, np.zeros(1), list[int]()
-        while len(path) < ledger.steps:
-            if (choice := self._choose(root, ledger.check)) is None:
+        root, cost, path = incumbent.root, np.zeros(1), list[int]()
+        while len(path) < incumbent.steps:
+            if (choice := self._choose(root, incumbent.poll)) is None:
                 raise Stopped("dead end")
             root, cost = choice.rows, cost + choice.cost
             path.append(int(choice.action[0]))
             if choice.goal[0]:
-                ledger.offer(cost, lambda _: path)
+                incumbent.offer(cost, lambda _: path)
                 return
         raise Stopped("steps")
 
@@ -127,7 +127,7 @@ class Lookahead:
     def _choose(self, root: Array, check: Callable[[], None]) -> Children | None:
         """The child of `root` to move to."""
         layer = _Layer(root, np.zeros(1), np.zeros(1, bool), np.zeros((1, self.depth), np.int32))
-        leaves, lessons, options = [], [], None
+        leaves, ratios_seen, options = [], [], None
         for depth in range(self.depth):
             inner = _Layer(*(part[~layer.goal] for part in layer))
             if not len(inner.rows) or not len((children := self._expand(inner.rows, check)).rows):
@@ -135,7 +135,7 @@ class Lookahead:
             options = options or children
             leaves.append(_Layer(*(part[layer.goal] for part in layer)))
             if self.leaf == "scaled":
-                lessons.append(self._lessons(inner, children))
+                ratios_seen.append(self._cost_per_drop(inner, children))
             paths = inner.paths[children.parent]
             paths[:, depth] = children.action + 1
             layer = _Layer(children.rows, inner.costs[children.parent] + children.cost, children.goal, paths)
@@ -144,7 +144,7 @@ class Lookahead:
         ends = _Layer(*map(np.concatenate, zip(*leaves, layer, strict=True)))
         if len(layer.paths) and not layer.paths[0, -1] and ends.goal.any():
             ends = _Layer(*(part[ends.goal] for part in ends))
-        values = ends.costs + self._leaf_values(ends, lessons, check)
+        values = ends.costs + self._leaf_values(ends, ratios_seen, check)
         if values.min() == np.inf and self._guide is not None:  # No roll-out arrived.
             values = self._height(ends.rows, ends.goal)
         best = ends.paths[values <= values.min() + TIE * abs(values.min()), 0].min() - 1
@@ -154,7 +154,7 @@ class Lookahead:
         assert self._guide is not None
         return np.where(goal, 0, np.fmax(self._guide(rows) - self._floor, 0))
 
-    def _lessons(self, inner: _Layer, children: Children) -> tuple[Array, Array]:
+    def _cost_per_drop(self, inner: _Layer, children: Children) -> tuple[Array, Array]:
         """The nodes whose first action descends, and the cost of that action for each unit of drop.
 
         With a certificate, "first" is among the actions that descend.
@@ -165,7 +165,7 @@ class Lookahead:
         chosen = chosen[drops[chosen] > 0]
         return inner.paths[children.parent[chosen]], children.cost[chosen] / drops[chosen]
 
-    def _leaf_values(self, ends: _Layer, lessons: list[tuple[Array, Array]], check: Callable[[], None]) -> Array:
+    def _leaf_values(self, ends: _Layer, ratios_seen: list[tuple[Array, Array]], check: Callable[[], None]) -> Array:
         values, open_ = np.zeros(len(ends.rows)), np.flatnonzero(~ends.goal)
         if self.leaf == "rollout":
             for first in range(0, len(open_), self.rollouts.batch):
@@ -174,7 +174,7 @@ class Lookahead:
                 values[part] = roll_out(self.rollouts, ends.rows[part], guide, self._steps, check)[0]
         elif self.leaf == "scaled":
             # Each leaf is valued with the scale that a depth-first traversal would have on reaching it.
-            paths, ratios = map(np.concatenate, zip(*lessons, (ends.paths, values), strict=True))
+            paths, ratios = map(np.concatenate, zip(*ratios_seen, (ends.paths, values), strict=True))
             order, scales = np.lexsort(paths.T[::-1]), []
             for ratio in ratios[order].tolist():
                 self.scale = ratio + _INCREMENT if self.scale < ratio else self.scale

@@ -27,6 +27,9 @@ class Plan:
     one. It is true only where that was derived or proved. If the plan is optimal under an assumption, `rests_on` says
     which, and `lower_bound` then holds without it, or is minus infinity.
 
+    `unchecked` says that `optimal` and `lower_bound` rest on bounds from the prover's interval arithmetic, which the
+    independent checker has not confirmed. That is so of every search of a formulation. The plan itself does not.
+
     `stopped` is "finished", or else "time", "memory", "steps", "dead end" or "interrupt".
     """
 
@@ -38,6 +41,7 @@ class Plan:
     stopped: str
     algorithm: str
     heuristic: str
+    unchecked: bool
     guarantee: Guarantee
     expansions: int
     effort: float  # The time simulated, as the thesis counts it. For a SearchProblem, the successors made.
@@ -45,6 +49,16 @@ class Plan:
     states: tuple[Any, ...] = field(repr=False)  # The start, and the state after each action.
     costs: tuple[float, ...] = field(repr=False)  # The total at each of those.
     formulation: Formulation | None = field(repr=False)
+
+    @staticmethod
+    def unstarted(algorithm: str, stopped: str, seconds: float) -> Plan:
+        """No plan and no bound, since the budget ran out before the problem was ready."""
+        return Plan(
+            actions=(), cost=math.inf, lower_bound=-math.inf, optimal=False, rests_on=None, stopped=stopped,
+            algorithm=algorithm, heuristic="zero", unchecked=False,
+            guarantee=Guarantee(False, (), "The search did not start."),
+            expansions=0, effort=0.0, seconds=seconds, states=(), costs=(), formulation=None,
+        )  # fmt: skip
 
     def __bool__(self) -> bool:
         return self.cost < math.inf
@@ -63,8 +77,18 @@ class Plan:
         """Plain data for JSON, with None for an infinite cost or bound."""
         cost, lower = (value if math.isfinite(value) else None for value in (self.cost, self.lower_bound))
         data: dict[str, Any] = {"format": FORMAT, "cost": cost, "lower_bound": lower, "actions": list(self.actions)}
-        for key in ("optimal", "rests_on", "stopped", "algorithm", "heuristic", "expansions", "effort", "seconds"):
-            data[key] = getattr(self, key)
+        fields = (
+            "optimal",
+            "rests_on",
+            "unchecked",
+            "stopped",
+            "algorithm",
+            "heuristic",
+            "expansions",
+            "effort",
+            "seconds",
+        )
+        data |= {key: getattr(self, key) for key in fields}
         data["guarantee"] = self.guarantee._asdict()
         if self.formulation is None:
             return data | {"states": list(self.states), "costs": list(self.costs)}

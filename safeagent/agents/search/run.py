@@ -12,19 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from safeagent.agents.search.best_first import BestFirst, lean_on_guide
+from safeagent import budget
+from safeagent.agents.search.beam import Beams, coarse_search
+from safeagent.agents.search.best_first import BestFirst, weighted_searches
 from safeagent.agents.search.depth_first import branch_and_bound, iterative_deepening
 from safeagent.agents.search.descent import quickest_descent
 from safeagent.agents.search.guarantee import ALGORITHMS, Guarantee, guarantee
-from safeagent.agents.search.ladder import HEURISTICS, Ladder
-from safeagent.agents.search.ledger import TIE, Ledger, Stopped
+from safeagent.agents.search.hierarchy import HEURISTICS, Hierarchy
+from safeagent.agents.search.incumbent import TIE, Incumbent, Stopped
 from safeagent.agents.search.lookahead import Lookahead, step_limit
 from safeagent.agents.search.plan import Plan
-from safeagent.agents.search.scouts import Beams, coarse_search
 from safeagent.agents.search.space import Estimate, ModelSpace, Space
 from safeagent.model.errors import ModelError, suggest
 
-_SECOND_OPINION = 1_000_000  # Expansions spent on confirming a plan that a heuristic without proof has found.
+_CONFIRMATION = 1_000_000  # Expansions spent on confirming a plan that a heuristic without proof has found.
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,17 @@ class Settings:
     guide: Any = None
     rollout: Any = None
     timeout: float = 60
-    memory: float = 1000
+    memory: float = 1e9
     gap: float = 0
 
     def __post_init__(self) -> None:
         for key, known in (("algorithm", ALGORITHMS), ("heuristic", HEURISTICS)):
             if not isinstance(name := getattr(self, key), str) or name not in known:
                 raise ModelError(f"there is no {key} {name}. {suggest(str(name), known)}")
-        ranges = {"timeout": (0, math.inf, "seconds"), "memory": (1, 100_000, "megabytes"), "gap": (0, 1, "a share")}
+        ranges = {"timeout": (0, math.inf, "seconds"), "memory": (1e6, 1e11, "bytes"), "gap": (0, 1, "a share")}
         for key, (low, high, unit) in ranges.items():
             if not (isinstance(value := getattr(self, key), Real) and low <= float(value) <= high):
-                raise ModelError(f"{key}={value!r}: give {unit}, from {low} to {high}.")
+                raise ModelError(f"{key}={value!r}: give {unit}, from {low:g} to {high:g}.")
         if self.rollout is not None and self.algorithm != "rfds-rollout":
             raise ModelError(f"rollout belongs to the algorithm rfds-rollout, and this is {self.algorithm}.")
 
@@ -67,7 +68,7 @@ class Search:
         if name.startswith("rfds-"):
             self._lookahead = Lookahead(space, settings.depth, name[5:], settings.guide, settings.rollout)
         plain = name == "uniform-cost" or (not ALGORITHMS[name][1] and settings.heuristic == "auto")
-        self._ladder = Ladder(space, "zero" if plain else settings.heuristic)
+        self._hierarchy = Hierarchy(space, "zero" if plain else settings.heuristic)
         self._used, self._assumed, self._trusted_cost = "zero", "", math.inf
         self._tree: BestFirst | None = None
         self.guarantee = self._guarantee()
@@ -81,95 +82,98 @@ class Search:
         if settings.rollout is not None and shield and shield.certificate:
             table, menu = shield.certificate.tasks[0].descends, space.formulation.actions
             descends = settings.rollout in menu and bool(table[table.any(axis=1), menu.index(settings.rollout)].all())
-        found = guarantee(settings.algorithm, shield, space.prunes, self._ladder.least_cost, descends)
+        found = guarantee(settings.algorithm, shield, space.prunes, self._hierarchy.least_cost, descends)
         if space.core.cost.discount != 1:
             return found._replace(text=f"{found.text} Costs are added up without cost.discount.")
         return found
 
-    def run(self, progress: Callable[[float, float], None] | None = None, started: float | None = None) -> Plan:
+    def run(self, started: float, progress: Callable[[float, float], None] | None = None) -> Plan:
         """`progress` is told the lower bound and the best cost now and then. The time limit counts from `started`."""
         space, settings = self.space, self.settings
-        ledger = Ledger(
-            space, self.root, settings.timeout, settings.memory * 1e6, settings.gap, step_limit(space), progress
-        )
-        ledger.started, stopped = started or ledger.started, "finished"
+        incumbent = Incumbent(space, self.root, settings.memory, settings.gap, step_limit(space), progress)
+        stopped = "finished"
         try:
             if space.in_goal(self.root)[0]:
-                ledger.cost, ledger.path, ledger.lower = 0.0, [], 0.0
+                incumbent.cost, incumbent.path, incumbent.lower = 0.0, [], 0.0
             else:
-                ledger.bound(self._ladder.floor)
-                self._search(ledger)
-        except Stopped as limit:
-            stopped = str(limit)
+                incumbent.bound(self._hierarchy.floor)
+                with budget.limited(started + settings.timeout - time.monotonic()):
+                    self._search(incumbent)
+        except budget.OutOfBudget as limit:
+            stopped = limit.resource
+        except Stopped as stop:
+            stopped = stop.reason
         except KeyboardInterrupt:
             stopped = "interrupt"
-        return self._plan(ledger, stopped)
+        return self._plan(incumbent, stopped, started)
 
-    def _search(self, ledger: Ledger) -> None:
+    def _search(self, incumbent: Incumbent) -> None:
         name = self.settings.algorithm
         if ALGORITHMS[name][1]:
-            self._optimise(ledger)
+            self._optimise(incumbent)
             return
-        *_, last = self._ladder.rungs(ledger)
+        *_, last = self._hierarchy.levels(incumbent)
         self._used = last.name
-        ledger.bound(last.estimate(self.root)[0])
+        incumbent.bound(last.estimate(self.root)[0])
         if self._lookahead is not None:
-            self._lookahead.run(ledger)
+            self._lookahead.run(incumbent)
         elif name == "best-first":
-            BestFirst(ledger, last.estimate, self._order).run()
+            BestFirst(incumbent, last.estimate, self._order).run()
             followed = "the guide" if self.settings.guide is not None else "the stated heuristic"
             self._assumed = f"{'L' if self._order is self.space.lyapunov else followed} never overestimating"
-            self._trusted_cost = ledger.cost
+            self._trusted_cost = incumbent.cost
         else:
-            quickest_descent(ledger, self._guide)
-            if ledger.path is None:
-                raise Stopped("steps" if self.space.expansions >= ledger.steps else "dead end")
+            quickest_descent(incumbent, self._guide)
+            if incumbent.path is None:
+                raise Stopped("steps" if self.space.expansions >= incumbent.steps else "dead end")
 
-    def _trust(self, ledger: Ledger, proved: Estimate) -> None:
+    def _trust(self, incumbent: Incumbent, proved: Estimate) -> None:
         """Run the optimal algorithm with the stated heuristic as it stands. Its plan is kept, but not its bound."""
-        stated, lower, self._tree = self.space.stated or proved, ledger.lower, None
+        stated, lower, self._tree = self.space.stated or proved, incumbent.lower, None
         try:
-            self._attempt(ledger, lambda rows: np.fmax(proved(rows), np.nan_to_num(stated(rows), posinf=1e300)))
+            self._attempt(incumbent, lambda rows: np.fmax(proved(rows), np.nan_to_num(stated(rows), posinf=1e300)))
         finally:
-            ledger.lower, self._tree = min(lower, ledger.cost), None
-        self._assumed, self._trusted_cost = "the stated heuristic never overestimating", ledger.cost
+            incumbent.lower, self._tree = min(lower, incumbent.cost), None
+        self._assumed, self._trusted_cost = "the stated heuristic never overestimating", incumbent.cost
 
-    def _optimise(self, ledger: Ledger) -> None:
+    def _optimise(self, incumbent: Incumbent) -> None:
         """Run an optimal algorithm, and give it a dearer heuristic each time it has run for long."""
-        name, allowance, beams = self.settings.algorithm, math.inf, Beams(ledger, self._guide)
+        name, allowance, beams = self.settings.algorithm, math.inf, Beams(incumbent, self._guide)
         # These first plans are also the leftmost branch that Theorem 7.7 asks for.
         if name in ("dfbnb", "anytime") or self.space.lyapunov is not None:
-            ledger.within(math.inf if name == "dfbnb" else 2000, partial(quickest_descent, ledger, self._guide))
-        for rung in self._ladder.rungs(ledger):
-            self._used, ledger.aside = rung.name, partial(beams, rung.estimate)
-            ledger.bound(rung.estimate(self.root)[0])
-            if rung.unproved and not self._assumed and not ledger.settled:
-                self._trust(ledger, rung.estimate)
-                if ledger.path is not None:
-                    allowance = _SECOND_OPINION if isinstance(self.space, ModelSpace) else 0
-            if ledger.settled or not allowance:
+            incumbent.within(math.inf if name == "dfbnb" else 2000, partial(quickest_descent, incumbent, self._guide))
+        for level in self._hierarchy.levels(incumbent):
+            self._used, incumbent.aside = level.name, partial(beams, level.estimate)
+            incumbent.bound(level.estimate(self.root)[0])
+            if level.unproved and not self._assumed and not incumbent.settled:
+                self._trust(incumbent, level.estimate)
+                if incumbent.path is not None:
+                    allowance = _CONFIRMATION if isinstance(self.space, ModelSpace) else 0
+            if incumbent.settled or not allowance:
                 return
             try:
-                if rung.grid is not None:
-                    ledger.within(2 * rung.grid.size, partial(coarse_search, ledger, rung.estimate, rung.grid))
-                if ledger.within(min(rung.expansions, allowance), partial(self._attempt, ledger, rung.estimate)):
+                if level.grid is not None:
+                    incumbent.within(2 * level.grid.size, partial(coarse_search, incumbent, level.estimate, level.grid))
+                if incumbent.within(
+                    min(level.expansions, allowance), partial(self._attempt, incumbent, level.estimate)
+                ):
                     return
-            except Stopped as limit:
-                if str(limit) != "memory" or rung.expansions == math.inf:
+            except budget.OutOfMemory:
+                if level.expansions == math.inf:
                     raise
                 self._tree = None
 
-    def _attempt(self, ledger: Ledger, heuristic: Estimate) -> None:
+    def _attempt(self, incumbent: Incumbent, heuristic: Estimate) -> None:
         name = self.settings.algorithm
         if name == "anytime" and self._guide is not None:
-            lean_on_guide(ledger, heuristic, self._guide)
+            weighted_searches(incumbent, heuristic, self._guide)
         if name == "dfbnb":
-            branch_and_bound(ledger, heuristic)
+            branch_and_bound(incumbent, heuristic)
         elif name == "idastar":
-            iterative_deepening(ledger, heuristic)
+            iterative_deepening(incumbent, heuristic)
         else:
             if self._tree is None:
-                self._tree = BestFirst(ledger, heuristic)
+                self._tree = BestFirst(incumbent, heuristic)
             else:
                 self._tree.improve(heuristic)
             self._tree.run()
@@ -188,32 +192,34 @@ class Search:
             steps.append(float(child.cost[0]))
         return actions, states, steps
 
-    def _plan(self, ledger: Ledger, stopped: str) -> Plan:
+    def _plan(self, incumbent: Incumbent, stopped: str, started: float) -> Plan:
         space = self.space
         expansions, effort = space.expansions, space.effort
         if self._lookahead is not None and (rollouts := self._lookahead.rollouts) is not space:
             expansions, effort = expansions + rollouts.expansions, effort + rollouts.effort
-        actions, states, steps = self._retrace(ledger.path or [])
-        cost = math.inf if ledger.path is None else math.fsum(steps)
-        closed = cost < math.inf and ledger.lower >= cost - 4 * TIE * abs(cost)
-        unsure = self._ladder.assumption if ledger.path != [] else ""
+        actions, states, steps = self._retrace(incumbent.path or [])
+        cost = math.inf if incumbent.path is None else math.fsum(steps)
+        closed = cost < math.inf and incumbent.lower >= cost - 4 * TIE * abs(cost)
+        path_needed = incumbent.path != []
+        unsure = self._hierarchy.assumption if path_needed else ""
         # A plan cheaper than the one that a trusted heuristic called best shows that the trust was misplaced.
-        trusted = not closed and not self.settings.gap and ledger.cost == self._trusted_cost < math.inf
+        trusted = not closed and not self.settings.gap and incumbent.cost == self._trusted_cost < math.inf
         assumptions = [self._assumed, unsure] if trusted else [unsure] if closed else []
         on_trust = trusted and ALGORITHMS[self.settings.algorithm][1]
         return Plan(
             actions=tuple(actions),
             cost=cost,
-            lower_bound=-math.inf if unsure else cost if closed else min(ledger.lower, cost),
+            lower_bound=-math.inf if unsure else cost if closed else min(incumbent.lower, cost),
             optimal=closed and not unsure,
             rests_on=" and ".join(filter(None, assumptions)) or None,
             stopped=stopped,
             algorithm=self.settings.algorithm,
             heuristic="the stated one, without proof" if on_trust else self._used,
+            unchecked=self._hierarchy.rests_on_prover and path_needed,
             guarantee=self.guarantee,
             expansions=expansions,
             effort=effort,
-            seconds=time.monotonic() - ledger.started,
+            seconds=time.monotonic() - started,
             states=tuple(states),
             costs=tuple(np.cumsum(steps).tolist()),
             formulation=space.formulation if isinstance(space, ModelSpace) else None,

@@ -9,7 +9,7 @@ import numpy as np
 
 from safeagent.agents.search.cells import MAX_STATES, Grid, cell_heuristic, has_cells
 from safeagent.agents.search.heuristics import derive
-from safeagent.agents.search.ledger import Ledger
+from safeagent.agents.search.incumbent import Incumbent
 from safeagent.agents.search.space import Estimate, ModelSpace, Space
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
@@ -23,7 +23,7 @@ _CELL_WORK = (1e9, 8e9)
 _MAX_COARSE = 1e6
 
 
-class Rung(NamedTuple):
+class Level(NamedTuple):
     name: str
     estimate: Estimate
     expansions: float  # How long to try it before the next.
@@ -31,13 +31,14 @@ class Rung(NamedTuple):
     grid: Grid | None = None  # Where to look for a good plan first.
 
 
-class Ladder:
+class Hierarchy:
     def __init__(self, space: Space, choice: str) -> None:
         self.space, self.choice = space, choice
         self.least_cost, self.floor, self.assumption = 0.0, 0.0, ""
         if choice in ("stated", "lyapunov") and getattr(space, choice) is None:
             missing = "[search] heuristic" if choice == "stated" else "Lyapunov function"
             raise ModelError(f"heuristic={choice}: this problem has no {missing}.")
+        self.rests_on_prover = isinstance(space, ModelSpace)  # Even with no heuristic: that no cost is negative.
         if not isinstance(space, ModelSpace):
             if choice in ("lyapunov", "cells"):
                 raise ModelError(f"heuristic={choice} is derived from a model, so it needs a Formulation.")
@@ -53,20 +54,20 @@ class Ladder:
             self.assumption = "no cost being negative"
             self.floor = 0.0 if self.floor == -math.inf else self.floor
 
-    def rungs(self, ledger: Ledger) -> Iterator[Rung]:
+    def levels(self, incumbent: Incumbent) -> Iterator[Level]:
         """Each is worked out only when it is asked for. The last has no limit on its expansions."""
         space, choice = self.space, self.choice
         names, parts = list[str](), [lambda rows: np.full(len(rows), self.floor)]
 
-        def rung(work: float, unproved: bool = False) -> Rung:
+        def level(work: float, unproved: bool = False) -> Level:
             chosen = tuple(parts)
             expansions = work / space.work_per_expansion if isinstance(space, ModelSpace) else math.inf
             name = "; ".join(names) or "zero"
-            return Rung(name, lambda rows: reduce(np.fmax, [part(rows) for part in chosen]), expansions, unproved)
+            return Level(name, lambda rows: reduce(np.fmax, [part(rows) for part in chosen]), expansions, unproved)
 
         wants_stated = space.stated is not None and choice in ("auto", "stated")
         if choice == "zero" or self.assumption or not isinstance(space, ModelSpace):
-            yield rung(math.inf, wants_stated)
+            yield level(math.inf, wants_stated)
             return
         derivation = derive(space.formulation)
         graphs = list(_CELL_WORK) if choice in ("auto", "cells") and has_cells(space.core) else []
@@ -75,20 +76,22 @@ class Ladder:
             return Grid(space.core.states, min(work / space.work_per_expansion / 32, _MAX_COARSE))
 
         if choice == "auto":
-            yield rung(_FIRST_TRY)
+            yield level(_FIRST_TRY)
         proved = []
         if wants_stated and (found := derivation.stated):
             names.append(f"the stated one, proved as {found.describe('h')}")
             proved.append(found.expression)
-        ledger.check()
+        incumbent.poll()
         if choice in ("auto", "lyapunov") and (found := derivation.lyapunov):
             names.append(f"{found.describe('L')} by Theorem 7.8")
             proved.append(found.expression)
         parts += [space.compiled(reduce(lambda a, b: g.extreme("max", a, b), proved))] if proved else []
-        weak = wants_stated and space.stated and rung(0).estimate(ledger.root)[0] < space.stated(ledger.root)[0] / 2
+        weak = (
+            wants_stated and space.stated and level(0).estimate(incumbent.root)[0] < space.stated(incumbent.root)[0] / 2
+        )
         if choice != "cells":
-            yield rung([*graphs, math.inf][0], bool(weak))._replace(grid=grid(_CELL_WORK[0]) if graphs else None)
+            yield level([*graphs, math.inf][0], bool(weak))._replace(grid=grid(_CELL_WORK[0]) if graphs else None)
         names.append("the graph of cells")
         for index, work in enumerate(graphs):
-            parts.append(cell_heuristic(derivation, space.simulator, work, ledger.check))
-            yield rung([*graphs, math.inf][index + 1])._replace(grid=grid(4 * work))
+            parts.append(cell_heuristic(derivation, space.simulator, work, incumbent.poll))
+            yield level([*graphs, math.inf][index + 1])._replace(grid=grid(4 * work))

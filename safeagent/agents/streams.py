@@ -6,7 +6,7 @@ import numpy as np
 
 from safeagent.jit import lean_inline
 
-# Each use of chance has its own stream.
+# Each use of random numbers has its own stream.
 LEARNER, WEIGHTS, WORLD, NOISE, STARTS, TESTS = range(6)
 
 
@@ -14,7 +14,7 @@ def generator(seed: int, use: int, run: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, use, run])
 
 
-def streams(seed: int, use: int, runs: Sequence[int]) -> np.ndarray:
+def new(seed: int, use: int, runs: Sequence[int]) -> np.ndarray:
     return np.array([generator(seed, use, run).integers(2**64, dtype=np.uint64) for run in runs], np.uint64)
 
 

@@ -1,19 +1,23 @@
-"""What a search has established so far, and the limits on it. Every algorithm writes to one of these."""
+"""The incumbent, which is the best plan so far, with the lower bound and the limits. Every algorithm updates one."""
 
 import math
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.agents.search.space import Array, Children, Space
 
 TIE = 1e-10  # Costs closer than this, relative to their size, differ only by rounding.
 
 
 class Stopped(Exception):
-    """A limit was reached. The argument says which."""
+    """The search cannot go on. `reason` is as for `Plan.stopped`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class _Paused(Exception):
@@ -21,10 +25,9 @@ class _Paused(Exception):
 
 
 @dataclass
-class Ledger:
+class Incumbent:
     space: Space
     root: Array
-    seconds: float
     memory: float  # In bytes.
     gap: float
     steps: int  # The most actions in a roll-out, or in a plan made one action at a time.
@@ -32,9 +35,8 @@ class Ledger:
     cost: float = math.inf  # Of the best plan so far,
     path: list[int] | None = None  # and its actions.
     lower: float = -math.inf  # No plan costs less.
-    aside: Callable[[], None] | None = None  # Called at each check, to look for better plans.
+    aside: Callable[[], None] | None = None  # Called at each poll, to look for better plans.
     _pause: float = math.inf
-    started: float = field(default_factory=time.monotonic)
 
     @property
     def cutoff(self) -> float:
@@ -73,14 +75,13 @@ class Ledger:
             self._pause = outer
         return True
 
-    def check(self, in_use: float = 0) -> None:
-        """Raise Stopped if the time is up, or if `in_use` bytes are too many."""
+    def poll(self, in_use: float = 0) -> None:
+        """Raise OutOfBudget if the time is up, or if `in_use` bytes are too many."""
         if self.progress is not None:
             self.progress(self.lower, self.cost)
-        if time.monotonic() - self.started > self.seconds:
-            raise Stopped("time")
+        budget.consult()
         if in_use + self.space.bytes > self.memory:
-            raise Stopped("memory")
+            raise budget.OutOfMemory
         if self.aside is not None:
             self.aside()
         if self.space.expansions > self._pause:

@@ -24,7 +24,7 @@ _ROUNDS = 80
 _PAD = 1e-12  # Covers the rounding of the few operations that are done here and not by `enclose`.
 
 
-class Samples:
+class SampleBounds:
     """Bounds over every admissible sample of every action, from a safe state outside the goal.
 
     A root is an expression of the state and the inputs. For a map it is read where the sample starts, and for a flow

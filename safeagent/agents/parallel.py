@@ -8,7 +8,9 @@ from typing import Protocol, Self, TypeVar
 
 from joblib import cpu_count
 
+from safeagent import budget
 from safeagent.agents.settings import require_count
+from safeagent.floating import ieee
 
 # Threads share their work, so they can report often. Other workers send all of it back after each slice, which took
 # Dask's client 0.3 s for 35 MB. So their slices grow, to a share of the time so far.
@@ -28,23 +30,24 @@ class Work(Protocol):
 W = TypeVar("W", bound=Work)
 
 
+@ieee()
 def _advance(work: W, seconds: float) -> W:
     return work.advance(seconds)
 
 
 def threads(asked: int | None) -> int:
-    return cpu_count() if asked is None else require_count("executor", asked)
+    return cpu_count() if asked is None else require_count("jobs", asked)
 
 
-def spread(
-    works: Sequence[W], executor: Executor | int | None, progress: Callable[[float], None] | None = None
+def finish_all(
+    works: Sequence[W], jobs: Executor | int | None, progress: Callable[[float], None] | None = None
 ) -> list[W]:
-    """Finish each of `works`, on `executor`, or on that many threads, or else on a thread for each core.
+    """Finish each of `works`, on the executor `jobs`, or on that many threads, or else on a thread for each core.
 
     A worker that dies loses only its present slice, if the executor runs that again as Dask does.
     """
     works = list(works)
-    with nullcontext(executor) if isinstance(executor, Executor) else ThreadPoolExecutor(threads(executor)) as pool:
+    with nullcontext(jobs) if isinstance(jobs, Executor) else ThreadPoolExecutor(threads(jobs)) as pool:
         near, began = isinstance(pool, ThreadPoolExecutor), time.monotonic()
 
         def submit(work: W) -> Future[W]:
@@ -54,6 +57,7 @@ def spread(
         pending = {submit(work): index for index, work in enumerate(works)}
         try:
             while pending:
+                budget.consult()
                 for future in wait(pending, return_when=FIRST_COMPLETED).done:
                     index = pending.pop(future)
                     works[index] = future.result()

@@ -1,4 +1,4 @@
-"""Quick searches for good plans, which give an optimal search something to prune by and to return.
+"""Beam searches for good plans, which give an optimal search something to prune by and to return.
 
 Both go forward a layer at a time and keep only some nodes. Their plans are real, and they prove nothing.
 """
@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from safeagent.agents.search.cells import Grid
-from safeagent.agents.search.ledger import Ledger
+from safeagent.agents.search.incumbent import Incumbent
 from safeagent.agents.search.space import Array, Estimate
 from safeagent.agents.search.store import Recent
 
@@ -28,17 +28,17 @@ def path_through(layers: list[tuple[Array, Array]], nodes: Array, which: int) ->
     return actions[::-1]
 
 
-def _by_layers(ledger: Ledger, heuristic: Estimate, choose: Callable[[Array, Array], Array]) -> None:
+def _by_layers(incumbent: Incumbent, heuristic: Estimate, choose: Callable[[Array, Array], Array]) -> None:
     """`choose` takes the rows and costs of a layer, and gives the indices of those to go on from."""
-    space, rows, costs, layers = ledger.space, ledger.root, np.zeros(1), list[tuple[Array, Array]]()
+    space, rows, costs, layers = incumbent.space, incumbent.root, np.zeros(1), list[tuple[Array, Array]]()
     while len(rows):
         found = []
         for nodes in np.array_split(np.arange(len(rows)), -(-len(rows) // space.batch)):
-            ledger.check()
+            incumbent.poll()
             children = space.expand(rows[nodes])
             totals = costs[nodes][children.parent] + children.cost
-            ledger.offer_goals(children, totals, partial(path_through, layers, nodes))
-            kept = ~children.goal & (totals + heuristic(children.rows) < ledger.cutoff)
+            incumbent.offer_goals(children, totals, partial(path_through, layers, nodes))
+            kept = ~children.goal & (totals + heuristic(children.rows) < incumbent.cutoff)
             found.append((children.rows[kept], totals[kept], nodes[children.parent[kept]], children.action[kept]))
         layer = [np.concatenate(part) for part in zip(*found, strict=True)]
         chosen = choose(*layer[:2])
@@ -46,17 +46,17 @@ def _by_layers(ledger: Ledger, heuristic: Estimate, choose: Callable[[Array, Arr
         layers.append((parents, actions))
 
 
-def coarse_search(ledger: Ledger, heuristic: Estimate, grid: Grid) -> None:
+def coarse_search(incumbent: Incumbent, heuristic: Estimate, grid: Grid) -> None:
     """Go on only from a state that is the cheapest so far in its cell. This needs no Lyapunov function."""
-    visited = Recent(len(grid.shape), ledger.memory, 2 * grid.size)
-    _by_layers(ledger, heuristic, lambda rows, costs: visited.improved(grid.cell(rows).astype(float), costs))
+    visited = Recent(len(grid.shape), incumbent.memory, 2 * grid.size)
+    _by_layers(incumbent, heuristic, lambda rows, costs: visited.improved(grid.cell(rows).astype(float), costs))
 
 
-def weighted(ledger: Ledger, heuristic: Estimate, guide: Estimate | None, weight: float) -> Estimate:
+def weighted(incumbent: Incumbent, heuristic: Estimate, guide: Estimate | None, weight: float) -> Estimate:
     """The heuristic plus a multiple of the guide. At weight 1 that equals the best plan's cost at the start."""
     if guide is None:
         return heuristic
-    missing, height = ledger.cost - heuristic(ledger.root)[0], abs(guide(ledger.root)[0])
+    missing, height = incumbent.cost - heuristic(incumbent.root)[0], abs(guide(incumbent.root)[0])
     scale = weight * (missing / height if 0 < missing < math.inf and 0 < height < math.inf else 1)
     return lambda rows: heuristic(rows) + scale * guide(rows)
 
@@ -64,23 +64,23 @@ def weighted(ledger: Ledger, heuristic: Estimate, guide: Estimate | None, weight
 class Beams:
     """Beam searches of growing width, to be run now and then beside another search."""
 
-    def __init__(self, ledger: Ledger, guide: Estimate | None) -> None:
-        self.ledger, self.guide, self._count, self._due = ledger, guide, 0, 2000.0
+    def __init__(self, incumbent: Incumbent, guide: Estimate | None) -> None:
+        self.incumbent, self.guide, self._count, self._due = incumbent, guide, 0, 2000.0
 
     def __call__(self, heuristic: Estimate) -> None:
-        ledger, before = self.ledger, self.ledger.space.expansions
+        incumbent, before = self.incumbent, self.incumbent.space.expansions
         if before < self._due:
             return
         width = min(8 << (self._count * 2 // 3), _WIDEST)
-        order = weighted(ledger, heuristic, self.guide, _WEIGHTS[self._count % len(_WEIGHTS)])
-        visited = Recent(ledger.root.shape[1], ledger.memory, 64 * width)
+        order = weighted(incumbent, heuristic, self.guide, _WEIGHTS[self._count % len(_WEIGHTS)])
+        visited = Recent(incumbent.root.shape[1], incumbent.memory, 64 * width)
 
         def choose(rows: Array, costs: Array) -> Array:
             fresh = visited.improved(rows, costs)
             return fresh[np.argsort(costs[fresh] + order(rows[fresh]), kind="stable")[:width]]
 
         self._due, self._count = math.inf, self._count + 1
-        depth = max(200, before // (_SHARE * width)) if ledger.path is None else 2 * len(ledger.path)
-        ledger.within(width * depth, partial(_by_layers, ledger, heuristic, choose))
-        after = ledger.space.expansions
+        depth = max(200, before // (_SHARE * width)) if incumbent.path is None else 2 * len(incumbent.path)
+        incumbent.within(width * depth, partial(_by_layers, incumbent, heuristic, choose))
+        after = incumbent.space.expansions
         self._due = after + max(_SHARE * (after - before), after // 4)
