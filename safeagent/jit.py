@@ -19,6 +19,7 @@ from numba.core.serialize import dumps
 
 from safeagent.fingerprint import fingerprint
 from safeagent.floating import ieee
+from safeagent.link_only import LinkOnly
 
 _STRICT = {"nopython": True, "fastmath": False, "error_model": "numpy"}
 # With some forty arrays in tuples, counting references was half of a learner's running time and of its compile time.
@@ -58,9 +59,15 @@ def summing_kernel(function: Callable[..., Any]) -> Any:
 
 def lean_inline(function: Callable[..., Any]) -> Any:
     """As `inline`, for lean kernels alone: Python cannot call it."""
-    compiled = inline(function)
-    compiled.targetoptions.update(_LEAN, no_cpython_wrapper=True)
+    compiled = subroutine(function)
+    compiled.targetoptions.update(forceinline=True)
     return compiled
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A larger function for lean kernels alone, which they call and do not inline. Python cannot call it."""
+    options = _STRICT | _LEAN | {"no_cpython_wrapper": True, "forceinline": False}
+    return _Kernel(function, targetoptions=options, pipeline_class=LinkOnly)
 
 
 class _Kernel(CPUDispatcher):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from safeagent.check.steps.intervals import EPS, INF, TINY, curve, domain, down, middle_of, product, up, widened
 from safeagent.check.steps.tape import Op, Tape
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.jit import lean_inline, subroutine
 from safeagent.lane_arrays import allocate
 from safeagent.lanes import ceil, floor, larger, smaller, some, spread, where
 
@@ -224,7 +224,7 @@ def _connective(forms: Forms, f: int, node: Any, operands: Any) -> None:
         forms.possible[f] = forms.possible[f] & possible if every else forms.possible[f] | possible
 
 
-@lean_kernel
+@subroutine
 def evaluate(tape: Tape, low: Any, high: Any, forms: Forms) -> None:
     """Fill in `forms`, on the boxes whose input k runs from low[k] to high[k]."""
     operands = tape.operands

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from safeagent.check.steps import elementary
 from safeagent.check.steps.elementary import ERF_ERROR, ERROR, EXP_LIMIT, LOG_LIMIT
 from safeagent.check.steps.tape import Op
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.jit import lean_inline, subroutine
 from safeagent.lanes import filled, floor, larger, smaller, sqrt, where
 
 EPS = 2.0**-50  # Eight roundings.
@@ -239,7 +239,7 @@ def domain(op: int, low: Any, high: Any) -> Any:
     return elementary.clipped(low, least, most) + 0.0, elementary.clipped(high, least, most) + 0.0
 
 
-@lean_kernel
+@subroutine
 def curve(op: int, n: int, a: Any, b: Any) -> Curve:
     """The primitive `op` on [a, b], which `domain` gave. A power has the exponent n."""
     if op == Op.POW:

@@ -23,7 +23,7 @@ from safeagent.check.steps.affine import Forms, evaluate
 from safeagent.check.steps.intervals import EPS, TINY, down, middle_of, up
 from safeagent.check.steps.tape import Tape
 from safeagent.check.steps.zonotope import Zonotope
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.jit import lean_inline, subroutine
 from safeagent.lanes import larger, smaller, some, where
 
 _TRIES = 5  # At finding B, and one more for each state, since a chain of integrators passes its margins along.
@@ -66,7 +66,7 @@ def _enclose_paths(field: Field, forms: Forms, z: Zonotope, box: Zonotope, alive
     return enclosed
 
 
-@lean_kernel
+@subroutine
 def advance(field: Field, forms: Forms, z: Zonotope, alive: Any, scratch: Zonotope, middle: Zonotope) -> Any:
     """Move the set on by one step. Returns the lanes in which the theorem applied; `forms` then hold on whole paths."""
     h = field.h

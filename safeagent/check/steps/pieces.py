@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from safeagent.check.rules.program import SEAMS
 from safeagent.check.steps import zonotope
 from safeagent.check.steps.zonotope import Zonotope, one_of, zonotopes
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.jit import lean_inline, subroutine
 from safeagent.lane_arrays import allocate
 from safeagent.lanes import floor, larger, smaller, some, where
 
@@ -70,7 +70,7 @@ def note_branch(history: History, slot: int, stage: int, label: int, wraps: int,
             history.across[slot, seam] = ~history.across[slot, seam]
 
 
-@lean_kernel
+@subroutine
 def copy_history(source: History, old: int, target: History, new: int, lanes: Any) -> None:
     for stage in range(len(source.label[old])):
         target.label[new, stage] = where(lanes, source.label[old, stage], target.label[new, stage])
@@ -97,7 +97,7 @@ def _have_equal_histories(history: History, a: int, b: int) -> Any:
     return same
 
 
-@lean_kernel
+@subroutine
 def _merge(pieces: Pieces, new: int, old: int, lanes: Any, lasting: int) -> None:
     """In these lanes the old piece becomes the box around both, and the new one is gone."""
     lanes &= pieces.alive[new] & pieces.alive[old]
@@ -123,7 +123,7 @@ def _move(pieces: Pieces, new: int, old: int) -> None:
         pieces.alive[new] &= ~lanes
 
 
-@lean_kernel
+@subroutine
 def settle(pieces: Pieces, used: int, lasting: int) -> int:
     """Find a place for the piece that was made in slot `used`, and return how many slots are then in use."""
     for old in range(used):

@@ -20,7 +20,7 @@ from safeagent.check.steps.ode import Field
 from safeagent.check.steps.pieces import JUMP, LAW, Pieces
 from safeagent.check.steps.tape import Tape
 from safeagent.check.steps.zonotope import Zonotope, one_of
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.jit import lean_inline, subroutine
 from safeagent.lanes import larger, smaller, some, where
 
 AGES = 4  # For how many steps an error stays a generator.
@@ -104,7 +104,7 @@ def _require(shape: Shape, found: Outcome, block: int, alive: Any, sure: Any, po
     return alive & ~found.undecided[block]
 
 
-@lean_kernel
+@subroutine
 def _keep_where(
     tape: Tape, comparison: int, forms: Forms, z: Zonotope, alive: Any, lasting: int, spare: Zonotope
 ) -> Any:
@@ -129,7 +129,7 @@ def _assign(stage: Stage, branch: int, z: Zonotope, forms: Forms, new: Zonotope)
         zonotope.copy_row(new, i, z, stage.targets[i])
 
 
-@lean_kernel
+@subroutine
 def _apply(
     stage: Stage,
     which: int,
@@ -187,7 +187,7 @@ def _age(shape: Shape, z: Zonotope, turn: int, between_samples: bool) -> None:
         zonotope.renew_generators(z, n, oldest, oldest + n, oldest)
 
 
-@lean_kernel
+@subroutine
 def _flow(
     flow: Flow, shape: Shape, sample: int, held: Pieces, slot: int, scratch: Scratch, found: Outcome, block: int
 ) -> None:
@@ -210,7 +210,7 @@ def _flow(
     held.alive[slot] = alive
 
 
-@lean_kernel
+@subroutine
 def _test(
     tests: Tests, shape: Shape, last: bool, current: Pieces, slot: int, scratch: Scratch, found: Outcome, block: int
 ) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safeagent.check.steps.affine import Forms
 from safeagent.check.steps.intervals import EPS, INF, TINY, down, middle_of, up
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.jit import lean_inline, subroutine
 from safeagent.lane_arrays import allocate
 from safeagent.lanes import larger, smaller, some, spread, where
 
@@ -39,7 +39,7 @@ def one_of(sets: Zonotope, index: int) -> Zonotope:
     return Zonotope(sets.low[index], sets.high[index], sets.middle[index], sets.slack[index], sets.generators[index])
 
 
-@lean_kernel
+@subroutine
 def copy_row(source: Zonotope, i: int, target: Zonotope, k: int) -> None:
     target.low[k], target.high[k] = source.low[i], source.high[i]
     target.middle[k], target.slack[k] = source.middle[i], source.slack[i]
@@ -54,7 +54,7 @@ def copy(source: Zonotope, target: Zonotope) -> None:
         copy_row(source, k, target, k)
 
 
-@lean_kernel
+@subroutine
 def take_lanes(source: Zonotope, target: Zonotope, lanes: Any) -> None:
     """Copy only these lanes."""
     for k in range(len(source.low)):
@@ -91,7 +91,7 @@ def is_inhabited(z: Zonotope) -> Any:
     return found
 
 
-@lean_kernel
+@subroutine
 def forget(z: Zonotope, k: int, lanes: Any, own_generator: bool) -> None:
     """In these lanes, row k becomes its side of the box: as generator k, which no other row may use, or as slack."""
     middle, radius = middle_of(z.low[k], z.high[k])
@@ -125,7 +125,7 @@ def clear(z: Zonotope, k: int) -> None:
         z.generators[k, j] = 0.0
 
 
-@lean_kernel
+@subroutine
 def add_to_row(target: Zonotope, k: int, factor: float, forms: Forms, f: int, source: Zonotope) -> None:
     """Add to row k of `target` a factor times the affine form of node f, taken at the zonotope of `source`.
 
@@ -149,7 +149,7 @@ def add_to_row(target: Zonotope, k: int, factor: float, forms: Forms, f: int, so
     target.middle[k], target.slack[k] = middle, slack + EPS * (1 + inputs / 4) * size + TINY
 
 
-@lean_kernel
+@subroutine
 def add(target: Zonotope, k: int, factor: float, forms: Forms, f: int, source: Zonotope) -> None:
     """Add a factor times node f to coordinate k of `target`: to its row as `add_to_row` does, and to its box."""
     least, most = (forms.low[f], forms.high[f]) if factor > 0 else (forms.high[f], forms.low[f])
@@ -158,7 +158,7 @@ def add(target: Zonotope, k: int, factor: float, forms: Forms, f: int, source: Z
     narrow(target, k, low, high)
 
 
-@lean_kernel
+@subroutine
 def assign(target: Zonotope, k: int, forms: Forms, f: int, source: Zonotope) -> None:
     """Coordinate k of `target` becomes node f, taken at `source`."""
     clear(target, k)
@@ -166,7 +166,7 @@ def assign(target: Zonotope, k: int, forms: Forms, f: int, source: Zonotope) -> 
     narrow(target, k, forms.low[f], forms.high[f])
 
 
-@lean_kernel
+@subroutine
 def renew_generators(z: Zonotope, states: int, first: int, last: int, fresh: int) -> None:
     """Turn the generators from `first` to before `last` into slack. Then each state's slack becomes a generator.
 
@@ -205,7 +205,7 @@ def _shorten(z: Zonotope, j: int, share: Any, from_above: Any) -> None:
         z.generators[k, j] = generator * share
 
 
-@lean_kernel
+@subroutine
 def cut(z: Zonotope, forms: Forms, gap: int, lasting: int, scratch: Zonotope) -> None:
     """Shrink the set toward its points with gap <= 0, none of which is lost. Only `lasting` coordinates are cut.
 
