@@ -136,8 +136,6 @@ def _describe(plan: Plan, shielded: bool) -> None:
         print(f"cost       {plan.cost:.6g}, not proved optimal{bound}" if plan else f"No plan was found{bound}.")
     if plan.rests_on:
         print(f"That it is optimal rests on {plan.rests_on}.")
-    if plan.unchecked and (plan.optimal or plan.lower_bound > 0):
-        print("The lower bound rests on the prover's arithmetic, which the checker has not confirmed.")
     print(f"heuristic  {plan.heuristic}")
     print(f"search     {plan.algorithm}, {plan.expansions:,} expansions, {plan.seconds:.2f} s")
     if plan.stopped in _ADVICE:

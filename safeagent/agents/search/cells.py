@@ -1,6 +1,6 @@
 """An admissible heuristic from a graph of cells, read optimistically.
 
-The validated flow bounds where each action can take each cell of a grid, and how little that can cost. An agent
+The checker's validated flow bounds where each action can take each cell of a grid, and how little that can cost. An agent
 that may land in whichever of those cells it likes does at least as well as the real one, so its cost is a lower bound.
 """
 
@@ -11,14 +11,14 @@ from dataclasses import replace
 import numpy as np
 
 from safeagent.agents.search.heuristics import Derivation
+from safeagent.agents.search.sample_bounds import ends_on
 from safeagent.agents.search.space import Array, Estimate
 from safeagent.check.rules.program import can_integrate, program
+from safeagent.check.steps.flow import MAX_SUBSTEPS, Ends, ValidatedFlow
 from safeagent.jit import inline, kernel
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Variable, seen
 from safeagent.model.graph import TRUE, ZERO
-from safeagent.numeric.enclose import enclose, record
-from safeagent.numeric.flow import Flow
 from safeagent.numeric.simulator import Simulator
 
 MAX_STATES = 4
@@ -26,6 +26,7 @@ _MAX_EDGES = 2_000_000
 _CHUNK = 512
 _SIDES = np.array([-1, 1])[:, None, None]
 _MARGIN = 1e-9  # Of a cell's width. It covers the rounding of a look-up.
+_STEPS_PER_NANOSECOND = 8  # Of the steps that `ValidatedFlow.work` counts.
 _WIDEST = 256  # An edge to more cells than this is taken to lead anywhere.
 
 
@@ -74,6 +75,7 @@ class Grid:
 def _relaxed(core: Core) -> Core:
     """The model with no safe set, ranges or input limits, which can only make plans cheaper.
 
+    The goal counts as unsafe in its place, so that the flow is undecided wherever a path may enter the goal.
     Angles are left to run on where that changes nothing, so that a box across a seam stays small.
     """
     unwind = core.reset == core.symbols and (core.time != "step" or core.samples == 1)
@@ -83,25 +85,34 @@ def _relaxed(core: Core) -> Core:
     ]
     wrapped = angles if core.samples > 1 or core.time == "continuous" else []
     task = core.tasks[0]
+    outside = g.negate(seen(angles, [task.goal or g.FALSE])[0])
     return replace(
         core,
         states=tuple(free),
         inputs=tuple(Variable(u.name, None, None) for u in core.inputs),
         actions=tuple(Action(action.name, tuple(seen(wrapped, action.law))) for action in core.actions),
-        tasks=(replace(task, safe=TRUE, lyapunov=None, defined=TRUE, goal=seen(angles, [task.goal or g.FALSE])[0]),),
+        tasks=(replace(task, safe=outside, lyapunov=None, defined=TRUE, goal=None),),
         defined=TRUE,
         reset_defined=TRUE,
     )
 
 
-def _flow(core: Core, relaxed: Core, index: int, substeps: int) -> Flow:
+def _flow(core: Core, relaxed: Core, index: int, substeps: int) -> ValidatedFlow:
     """The action's validated flow, with the running cost of a flow in the place of L."""
     action = relaxed.actions[index]
     steps = program(relaxed, relaxed.tasks[0], action, (*core.disturbances, *core.noises))
     if steps.field:
         rate = core.closed(core.actions[index], [core.cost.rate]) if core.time == "continuous" else [core.cost.rate]
         steps = steps._replace(field=(*steps.field[:-1], *core.seen(rate)), remainder=ZERO)
-    return Flow(steps, substeps)
+    return ValidatedFlow(steps, min(substeps, MAX_SUBSTEPS))
+
+
+def _hulls(ends: Ends, count: int) -> Array:
+    """(2, count, states): the corners of a box around the ends of each start's paths."""
+    hulls = np.tile(-_SIDES * np.inf, (1, count, ends.low.shape[1]))
+    np.minimum.at(hulls[0], ends.source, ends.low)
+    np.maximum.at(hulls[1], ends.source, ends.high)
+    return hulls
 
 
 def cell_heuristic(derivation: Derivation, simulator: Simulator, work: float, check: Callable[[], None]) -> Estimate:
@@ -109,35 +120,34 @@ def cell_heuristic(derivation: Derivation, simulator: Simulator, work: float, ch
     core, menu, d = derivation.core, len(derivation.core.actions), len(derivation.core.states)
     relaxed = _relaxed(core)
     flows = [_flow(core, relaxed, index, simulator.substeps) for index in range(menu)]
-    trial = Grid(core.states, 32**d)
-    pilot = trial.boxes(np.linspace(0, trial.size - 1, 64).astype(np.int64))
-    each = sum(flow.push(*pilot).work / 64 + 300 * d for flow in flows)
+    each = sum(flow.work / _STEPS_PER_NANOSECOND + 300 * d for flow in flows)
     grid = Grid(core.states, min(work / each, _MAX_EDGES / menu))
 
-    task, fixed = core.tasks[0], derivation.samples.fixed
+    task, plan = core.tasks[0], flows[0].program
+    uncertain = [w.box for w in (*(w for w in plan.coordinates[d:] if w.constant), *plan.loose)]
     live = g.all_of(task.safe, g.negate(task.goal or g.FALSE))
     rate = core.cost.rate if core.time == "step" else ZERO
     first_sample = rate + (derivation.samples.after(core.cost.sample) if core.time == "step" else ZERO)
     roots = [part for a in core.actions for part in (g.all_of(live, a.when), *core.closed(a, [first_sample]))]
-    at_start = record(g.substitute(roots, fixed), core.symbols)
+    at_start = derivation.samples.enclosure(roots, inputs=False)
     least, extra = derivation.least_cost, 0.0 if core.time == "step" else derivation.least_sample_cost
 
     finish, costs = np.full(grid.size, np.inf), np.empty((grid.size, menu))
     firsts, counts = np.zeros((2, grid.size, menu, d), np.int32)
     for cells in np.array_split(np.arange(grid.size), -(-grid.size // (_CHUNK * (1 + 16 // core.samples)))):
         low, high = grid.boxes(cells)
-        bounds = enclose(at_start, low, high)
+        lows, highs = ends_on(at_start, low, high)
         for index, flow in enumerate(flows):
             check()
-            on = np.flatnonzero(bounds.high[2 * index] > 0)
+            on = np.flatnonzero(highs[2 * index] > 0)
             if not len(on):
                 continue
-            outcome, here = flow.push(low[on], high[on]), cells[on]
-            begin, lost = np.fmax(bounds.low[2 * index + 1, on], least), ~outcome.admissible
-            finish[here] = np.minimum(finish[here], np.where(outcome.touched | lost, begin, np.inf))
+            paths, here = flow.follow(low[on], high[on], np.reshape(uncertain, (-1, 2))), cells[on]
+            begin, lost = np.fmax(lows[2 * index + 1, on], least), paths.undecided
+            finish[here] = np.minimum(finish[here], np.where(lost, begin, np.inf))
             whole = begin + (core.samples - 1) * least
-            costs[here, index] = np.fmax(whole, np.where(lost, 0, outcome.change_low + core.samples * extra))
-            ends = np.clip([outcome.end_low, outcome.end_high], -1e300, 1e300)
+            costs[here, index] = np.fmax(whole, np.where(lost, 0, paths.change.low + core.samples * extra))
+            ends = np.clip(_hulls(paths.ends, len(on)), -1e300, 1e300)
             ends += _SIDES * simulator.tolerance * (1 + np.abs(ends))
             firsts[here, index], counts[here, index] = grid.covering(*np.where(lost[:, None], _SIDES * np.inf, ends))
 

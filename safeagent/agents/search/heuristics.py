@@ -1,9 +1,9 @@
 """Admissible heuristics, derived from the model.
 
 Take any function f of the state. If no sample lowers f by more than r times its cost, and f / r - terminal cost is at
-most m wherever a plan can enter the goal, then the cost to go is at least f / r - m. Branch and bound proves an r and
-an m. For f = L this is Theorem 7.8 of Perkins (2002), a sample at a time. For a heuristic that the formulation states,
-it is the part of that heuristic that can be proved, so a wrong one can slow the search but not mislead it.
+most m wherever a plan can enter the goal, then the cost to go is at least f / r - m. Branch and bound, in the checker's
+arithmetic, proves an r and an m. For f = L this is Theorem 7.8 of Perkins (2002), a sample at a time. For a heuristic
+that the formulation states, it is the part that can be proved, so a wrong one can slow the search but not mislead it.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.agents.search.sample_bounds import Array, SampleBounds
+from safeagent.check.steps.derivative import derivative
 from safeagent.model import calculus
 from safeagent.model import graph as g
 from safeagent.model.formulation import Formulation
@@ -89,7 +90,7 @@ class Derivation:
         if samples.flows:
             if not samples.joins_at_seams(function):
                 return math.inf
-            rate = calculus.derivative(now, dict(zip(core.symbols, core.dynamics, strict=True)))
+            rate = derivative(now, dict(zip(core.symbols, core.dynamics, strict=True)))
             smooth = g.all_of(smooth, calculus.differentiable(now))
 
         def measure(low: Array, high: Array) -> Array:

@@ -38,7 +38,6 @@ class Hierarchy:
         if choice in ("stated", "lyapunov") and getattr(space, choice) is None:
             missing = "[search] heuristic" if choice == "stated" else "Lyapunov function"
             raise ModelError(f"heuristic={choice}: this problem has no {missing}.")
-        self.rests_on_prover = isinstance(space, ModelSpace)  # Even with no heuristic: that no cost is negative.
         if not isinstance(space, ModelSpace):
             if choice in ("lyapunov", "cells"):
                 raise ModelError(f"heuristic={choice} is derived from a model, so it needs a Formulation.")

@@ -27,9 +27,6 @@ class Plan:
     one. It is true only where that was derived or proved. If the plan is optimal under an assumption, `rests_on` says
     which, and `lower_bound` then holds without it, or is minus infinity.
 
-    `unchecked` says that `optimal` and `lower_bound` rest on bounds from the prover's interval arithmetic, which the
-    independent checker has not confirmed. That is so of every search of a formulation. The plan itself does not.
-
     `stopped` is "finished", or else "time", "memory", "steps", "dead end" or "interrupt".
     """
 
@@ -41,7 +38,6 @@ class Plan:
     stopped: str
     algorithm: str
     heuristic: str
-    unchecked: bool
     guarantee: Guarantee
     expansions: int
     effort: float  # The time simulated, as the thesis counts it. For a SearchProblem, the successors made.
@@ -55,7 +51,7 @@ class Plan:
         """No plan and no bound, since the budget ran out before the problem was ready."""
         return Plan(
             actions=(), cost=math.inf, lower_bound=-math.inf, optimal=False, rests_on=None, stopped=stopped,
-            algorithm=algorithm, heuristic="zero", unchecked=False,
+            algorithm=algorithm, heuristic="zero",
             guarantee=Guarantee(False, (), "The search did not start."),
             expansions=0, effort=0.0, seconds=seconds, states=(), costs=(), formulation=None,
         )  # fmt: skip
@@ -80,8 +76,7 @@ class Plan:
         fields = (
             "optimal",
             "rests_on",
-            "unchecked",
-            "stopped",
+                "stopped",
             "algorithm",
             "heuristic",
             "expansions",

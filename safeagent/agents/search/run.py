@@ -200,8 +200,7 @@ class Search:
         actions, states, steps = self._retrace(incumbent.path or [])
         cost = math.inf if incumbent.path is None else math.fsum(steps)
         closed = cost < math.inf and incumbent.lower >= cost - 4 * TIE * abs(cost)
-        path_needed = incumbent.path != []
-        unsure = self._hierarchy.assumption if path_needed else ""
+        unsure = self._hierarchy.assumption if incumbent.path != [] else ""
         # A plan cheaper than the one that a trusted heuristic called best shows that the trust was misplaced.
         trusted = not closed and not self.settings.gap and incumbent.cost == self._trusted_cost < math.inf
         assumptions = [self._assumed, unsure] if trusted else [unsure] if closed else []
@@ -215,7 +214,6 @@ class Search:
             stopped=stopped,
             algorithm=self.settings.algorithm,
             heuristic="the stated one, without proof" if on_trust else self._used,
-            unchecked=self._hierarchy.rests_on_prover and path_needed,
             guarantee=self.guarantee,
             expansions=expansions,
             effort=effort,

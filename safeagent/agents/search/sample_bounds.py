@@ -1,4 +1,7 @@
-"""Rigorous bounds on what one sample can do, over every state that a plan can pass through."""
+"""Rigorous bounds on what one sample can do, over every state that a plan can pass through.
+
+Every enclosure is computed in the checker's arithmetic.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,14 +9,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from safeagent.agents.search.paths import PathBounds
+from safeagent.check.steps.enclosure import Enclosure, work_of
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, seen
 from safeagent.model.graph import FALSE, ZERO, Expr
 from safeagent.numeric.bisect import bisect
-from safeagent.numeric.enclose import Tape, enclose, record
 from safeagent.numeric.simulator import nominal
-from safeagent.numeric.tape import cost
 
 Array = np.ndarray
 Measure = Callable[[Array, Array], Array]  # From lower and upper bounds on some roots, an upper bound on a quantity.
@@ -21,7 +24,19 @@ Target = Callable[[float], float]
 
 _SPLITS = 1024  # The worst boxes are split, this many in a round.
 _ROUNDS = 80
-_PAD = 1e-12  # Covers the rounding of the few operations that are done here and not by `enclose`.
+_PAD = 1e-12  # Covers the rounding of the few operations that are done here and not by the checker.
+_OVERHEAD = 200  # The work on a box besides enclosing, in about nanoseconds.
+_STEPS_PER_NANOSECOND = 8  # Of the steps that `work_of` counts.
+
+
+def ends_on(enclosure: Enclosure, low: Array, high: Array) -> tuple[Array, Array]:
+    """Lower and upper bounds, as (roots, boxes). A predicate's are 1 if it surely holds, and 0 if it surely fails."""
+    least, most = zip(*enclosure.on(low, high), strict=True)
+    return np.array(least, float), np.array(most, float)
+
+
+def _nanoseconds(enclosure: Enclosure) -> float:
+    return work_of(enclosure.tape) / _STEPS_PER_NANOSECOND
 
 
 class SampleBounds:
@@ -33,6 +48,7 @@ class SampleBounds:
 
     def __init__(self, core: Core) -> None:
         self.core, self.task = core, core.tasks[0]
+        self._variables = [*core.symbols, *(u.symbol for u in core.inputs)]
         self.flows = core.time != "step"
         self.fixed = {w.symbol: g.const(nominal(w)) for w in (*core.disturbances, *core.noises)}
         angles = {x.symbol for x in core.states if x.periodic}
@@ -73,51 +89,46 @@ class SampleBounds:
 
         return all(at(x.symbol, x.low) is at(x.symbol, x.high) for x in self.core.states if x.periodic)
 
-    def _record(self, roots: Sequence[Expr], inputs: bool = True) -> Tape:
-        variables = [*self.core.symbols, *(u.symbol for u in self.core.inputs if inputs)]
-        return record(g.substitute(roots, self.fixed), variables, len(self.core.states))
+    def enclosure(self, roots: Sequence[Expr], inputs: bool = True) -> Enclosure:
+        """`roots` as functions of the states, and of the inputs if so asked."""
+        return Enclosure(g.substitute(roots, self.fixed), self._variables if inputs else self.core.symbols)
 
     @cached_property
-    def _choices(self) -> Tape:
-        live = g.all_of(self.task.safe, g.negate(self.task.goal or FALSE))
+    def _live(self) -> Enclosure:
+        return self.enclosure([g.all_of(self.task.safe, g.negate(self.task.goal or FALSE))], inputs=False)
+
+    @cached_property
+    def _laws(self) -> Enclosure:
         laws = [u for action in self.core.actions for u in action.law]
-        return self._record([live, *(self.core.seen(laws) if self.core.time == "continuous" else laws)], inputs=False)
+        return self.enclosure(self.core.seen(laws) if self.core.time == "continuous" else laws, inputs=False)
 
     @cached_property
-    def _field(self) -> Tape:
-        return self._record(self.core.dynamics)
+    def _paths(self) -> list[PathBounds]:
+        """One for each action under continuous feedback. Held inputs need only one."""
+        core = self.core
+        fields = [core.dynamics]
+        if core.time == "continuous":
+            fields = [core.closed(replace(a, law=tuple(core.seen(a.law))), core.dynamics) for a in core.actions]
+        period = -exact.float_below(-core.period)
+        return [PathBounds(g.substitute(field, self.fixed), self._variables, period) for field in fields]
 
     def _inputs(self, low: Array, high: Array, actions: Array) -> tuple[Array, Array]:
         """The boxes with each one's action's inputs appended. An input beyond its limits is not admissible."""
-        bounds, count = enclose(self._choices, low, high), len(self.core.inputs)
-        places = (1 + actions[:, None] * count + np.arange(count), np.arange(len(low))[:, None])
-        least, most = np.array([u.box for u in self.core.inputs]).reshape(-1, 2).T
-        inputs = [np.clip(side[places], least, most) for side in (bounds.low, bounds.high)]
+        if not (count := len(self.core.inputs)):
+            return low.copy(), high.copy()
+        places = (actions[:, None] * count + np.arange(count), np.arange(len(low))[:, None])
+        least, most = np.array([u.box for u in self.core.inputs]).T
+        inputs = [np.clip(side[places], least, most) for side in ends_on(self._laws, low, high)]
         return np.hstack([low, inputs[0]]), np.hstack([high, inputs[1]])
 
     def _sweep(self, low: Array, high: Array, actions: Array) -> tuple[Array, Array]:
-        """Boxes of states and inputs that hold the flow for a period. B does if it holds x + [0, period] f(B)."""
-        d, period = len(self.core.states), float(self.core.period) * (1 + _PAD)
-        trial, found = (low, high), np.zeros(len(low), bool)
-        best = [np.tile(wall, (len(low), 1)) for wall in self._walls]
-        held = self._inputs(low, high, actions)
-
-        def with_inputs(low: Array, high: Array) -> tuple[Array, Array]:
-            if self.core.time == "continuous":
-                return self._inputs(low, high, actions)
-            return np.hstack([low, held[0][:, d:]]), np.hstack([high, held[1][:, d:]])
-
-        for _ in range(5):
-            rates = enclose(self._field, *with_inputs(*trial))
-            down, up = period * np.minimum(rates.low.T, 0), period * np.maximum(rates.high.T, 0)
-            reach = low + down - _PAD * np.abs(low), high + up + _PAD * np.abs(high)
-            inside = ((trial[0] <= reach[0]) & (reach[1] <= trial[1])).all(axis=1) & ~found
-            best[0][inside], best[1][inside] = reach[0][inside], reach[1][inside]
-            if (found := found | inside).all():
-                break
-            spare = (up - down) / 8 + period * self._sizes / 1000
-            trial = np.fmax(reach[0] - spare, -np.inf), np.fmin(reach[1] + spare, np.inf)
-        return with_inputs(np.clip(best[0], *self._walls), np.clip(best[1], *self._walls))
+        """Boxes of states and inputs that hold the flow for a period."""
+        d, (low, high) = len(self.core.states), self._inputs(low, high, actions)
+        for index, paths in enumerate(self._paths):
+            rows = actions == index if len(self._paths) > 1 else slice(None)
+            low[rows], high[rows] = paths.on(low[rows], high[rows])
+        low[:, :d], high[:, :d] = np.clip(low[:, :d], *self._walls), np.clip(high[:, :d], *self._walls)
+        return self._inputs(low[:, :d], high[:, :d], actions) if self.core.time == "continuous" else (low, high)
 
     def _turn(self, low: Array, high: Array, owners: Array) -> tuple[Array, Array, Array]:
         """Move what is past a seam back into range, as further boxes."""
@@ -130,8 +141,8 @@ class SampleBounds:
             high[:, j] = np.clip(high[:, j] + shift + _PAD * turn, least, most)
         return low, high, owners
 
-    def _upper(self, tape: Tape, measure: Measure, low: Array, high: Array) -> Array:
-        live, count = np.flatnonzero(enclose(self._choices, low, high).high[0] > 0), len(self.core.actions)
+    def _upper(self, roots: Enclosure, measure: Measure, low: Array, high: Array) -> Array:
+        live, count = np.flatnonzero(self._live.on(low, high)[0].possible), len(self.core.actions)
         result, owners, actions = np.full(len(low), -np.inf), live.repeat(count), np.tile(np.arange(count), len(live))
         if not len(live):
             return result
@@ -139,11 +150,11 @@ class SampleBounds:
         paths = np.arange(len(low))
         if self._turns:
             low, high, paths = self._turn(low, high, paths)
-        bounds = enclose(tape, low, high)
+        lows, highs = ends_on(roots, low, high)
         # Each root is bounded over the whole path, since two of them may be read at different moments of it.
-        least, most = bounds.low[:, : len(actions)].copy(), bounds.high[:, : len(actions)].copy()
-        np.minimum.at(least.T, paths[len(actions) :], bounds.low.T[len(actions) :])
-        np.maximum.at(most.T, paths[len(actions) :], bounds.high.T[len(actions) :])
+        least, most = lows[:, : len(actions)].copy(), highs[:, : len(actions)].copy()
+        np.minimum.at(least.T, paths[len(actions) :], lows.T[len(actions) :])
+        np.maximum.at(most.T, paths[len(actions) :], highs.T[len(actions) :])
         result[live] = np.fmin(measure(least, most), np.inf).reshape(-1, count).max(axis=1)
         return result
 
@@ -151,20 +162,21 @@ class SampleBounds:
         """An upper bound on `measure` over all samples, by branch and bound.
 
         It is refined until it is at most `good_enough` of the greatest value seen at a point, or for about `work`
-        nanoseconds as `tape.cost` counts them.
+        nanoseconds.
         """
-        tape = self._record(roots)
-        each = len(self.core.actions) * (cost(tape) + cost(self._choices) + self.flows * 3 * cost(self._field) + 200)
-        return self._refine(partial(self._upper, tape, measure), self._domain, good_enough, work / each)
+        enclosure = self.enclosure(roots)
+        sweep = 3 * work_of(self._paths[0].field.tape) / _STEPS_PER_NANOSECOND if self.flows else 0
+        each = len(self.core.actions) * (_nanoseconds(enclosure) + _nanoseconds(self._laws) + sweep + _OVERHEAD)
+        return self._refine(partial(self._upper, enclosure, measure), self._domain, good_enough, work / each)
 
     def greatest_anywhere(self, roots: Sequence[Expr], measure: Measure, good_enough: Target, work: float) -> float:
         """As `greatest`, over every state that a sample might end in, whether or not one does."""
-        tape = self._record(roots, inputs=False)
+        enclosure = self.enclosure(roots, inputs=False)
         return self._refine(
-            lambda low, high: np.fmin(measure(*enclose(tape, low, high)[:2]), np.inf),
+            lambda low, high: np.fmin(measure(*ends_on(enclosure, low, high)), np.inf),
             self._ends,
             good_enough,
-            work / (cost(tape) + 200),
+            work / (_nanoseconds(enclosure) + _OVERHEAD),
         )
 
     def _refine(self, upper: Measure, box: tuple[Array, Array], good_enough: Target, boxes: float) -> float:
