@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safeagent.floating import ieee
+from safeagent.jit import lean_kernel
 from safeagent.model.errors import ModelError
-from safeagent.numeric.lean import lean_kernel
 from safeagent.shield import memory as m
 from safeagent.shield.episode import BREACH_UNIT, begin, explain, report, require_finite, see
-from safeagent.shield.kernels import WHOLE_ACTION
-from safeagent.shield.memory import OUTSIDE
+from safeagent.shield.memory import OUTSIDE, WHOLE_ACTION
 from safeagent.shield.record import Record
 
 if TYPE_CHECKING:
@@ -46,6 +46,11 @@ class Episodes:
         self._troubled = False
         self._before, self._executed = np.empty(0), np.empty(0)
         self.seen = np.empty(0)  # The states last given, for all rows.
+        self._feedback = not all(shield.rule.holdable)
+        nothing = np.empty(0, np.int64)  # What a step needs is compiled now, and not in the first one.
+        _begin_all(shield.tables, self._memories, nothing, nothing)
+        if inputs := len(shield.formulation.core.inputs):
+            shield.held_inputs.filter_rows(self._memories, np.zeros((count, inputs)), nothing)
 
     def _read(self, entries: range) -> Array:
         return self._memories[:, entries.start : entries.stop]
@@ -55,18 +60,25 @@ class Episodes:
         return self._memories[:, m.BROKEN] > 0
 
     @property
+    def statuses(self) -> Array:
+        """The Status of each row, as its number."""
+        return self._codes % BREACH_UNIT
+
+    @property
     def actions(self) -> Array:
         """The action under way in each row, or HELD."""
         return self._memories[:, m.ACTION].astype(int)
 
     def inputs(self, rows: Array) -> Array:
         inputs = self._read(self.shield.rule.layout.inputs).copy()
-        self._require_finite(inputs, rows)
+        self._require_applicable(inputs, rows)
         return inputs
 
-    def _require_finite(self, inputs: Array, rows: Array) -> None:
+    def _require_applicable(self, inputs: Array, rows: Array) -> None:
         for row in rows[~np.isfinite(inputs[rows]).all(axis=1)]:
             require_finite(self.shield, inputs[row].tolist(), self._before[row])
+        for row in rows if self._feedback else ():
+            self.shield.held_inputs.require_holdable(self._memories[row])
 
     def allowed(self) -> Array:
         return self._read(self.shield.rule.layout.allowed) > 0
@@ -79,6 +91,7 @@ class Episodes:
         for row in rows if self.shield.freedom.deadline is not None else ():
             self.shield.require_in_time(self._memories[row])
 
+    @ieee()
     def observe(self, states: Any, rows: Array, samples: int | None) -> None:
         shield, states = self.shield, self.shield.read(states, singles=True)
         if states.shape[:-1] != self._codes.shape:
@@ -105,14 +118,15 @@ class Episodes:
             self.shield.require_fallback(self._before[row], statuses[row])
         return refused
 
+    @ieee()
     def filter(self, proposals: Array, rows: Array) -> tuple[Array, Array]:
         """What to execute for a vector of indices or a matrix of inputs, and where that differs from the proposal."""
-        shield, statuses = self.shield, self._codes % BREACH_UNIT
+        shield, statuses = self.shield, self.statuses
         self._before = self._read(shield.rule.layout.state).copy()
         refused = self._refused(statuses, rows) if self._troubled else np.zeros(len(statuses), bool)
         if proposals.ndim == 2:
-            executed = shield.holder.filter_rows(self._memories, proposals, rows)
-            self._require_finite(executed, rows)
+            executed = shield.held_inputs.filter_rows(self._memories, proposals, rows)
+            self._require_applicable(executed, rows)
             changed = np.zeros(len(executed), bool)
             changed[rows] = (executed != proposals).any(axis=1)[rows]
         else:

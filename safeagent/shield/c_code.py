@@ -1,23 +1,23 @@
-"""Graphs as straight-line C. The compiler's own walk drives it, so both round in the same order."""
+"""The shield's functions as straight-line C. They write it as they write machine code, so both round alike."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any, cast
 
-from safeagent.model.graph import Expr
 from safeagent.numeric.assembly import REAL, TRUTH
-from safeagent.numeric.compile import evaluate
+from safeagent.shield.program import Function
 
 _TYPES = {REAL: "double", TRUTH: "int"}
 
 
 def literal(number: float) -> str:
     """A C constant with exactly this value."""
+    if math.isnan(number):
+        return "NAN"
     if math.isinf(number):
         return "INFINITY" if number > 0 else "-INFINITY"
     whole = number.is_integer() and abs(number) < 2**24
@@ -45,6 +45,7 @@ class _Value:
         return self.code.write(kind, f"{self.name} {sign} {self.like(other).name}")
 
     __add__ = partialmethod(_apply, "+", REAL)
+    __sub__ = partialmethod(_apply, "-", REAL)
     __mul__ = partialmethod(_apply, "*", REAL)
     __truediv__ = partialmethod(_apply, "/", REAL)
     __and__ = partialmethod(_apply, "&", TRUTH)
@@ -53,17 +54,28 @@ class _Value:
     __le__ = partialmethod(_apply, "<=", TRUTH)
     equals = partialmethod(_apply, "==", TRUTH)
 
-    def select(self, then: _Value, otherwise: _Value) -> _Value:
-        return self.code.write(then.kind, f"{self.name} ? {then.name} : {otherwise.name}")
+    def __neg__(self) -> _Value:
+        return self.code.write(REAL, f"-({self.name})")
 
-    def call(self, function: str) -> _Value:
-        return self.code.write(REAL, f"{function}({self.name})")
+    def __invert__(self) -> _Value:
+        return self.code.write(TRUTH, f"!{self.name}")
 
-    def at_most(self, limit: _Value) -> _Value:
-        return (limit < self).select(limit, self)
+    def __gt__(self, other: _Value | float) -> _Value:
+        return self.like(other) < self
 
-    def at_least(self, limit: _Value) -> _Value:
-        return (self < limit).select(limit, self)
+    def select(self, then: _Value, otherwise: _Value | float) -> _Value:
+        return self.code.write(then.kind, f"{self.name} ? {then.name} : {then.like(otherwise).name}")
+
+    def call(self, function: str, *others: _Value) -> _Value:
+        return self.code.write(REAL, f"{function}({', '.join(value.name for value in (self, *others))})")
+
+    call_library = call
+
+    def at_most(self, limit: _Value | float) -> _Value:
+        return (self > limit).select(self.like(limit), self)
+
+    def at_least(self, limit: _Value | float) -> _Value:
+        return (self < limit).select(self.like(limit), self)
 
 
 class _Code:
@@ -79,14 +91,14 @@ class _Code:
         return _Value(self, kind, literal(float(number)) if kind == REAL else str(int(number)))
 
 
-def statements(update: Mapping[int, Expr], variables: Sequence[Expr]) -> list[str]:
-    """The body of a function that updates `double *m`, whose entries are `variables`. All reads come first."""
+def statements(function: Function, entries: int) -> list[str]:
+    """The body of a C function that updates `double *m`, which has so many entries. All reads come first."""
     code = _Code()
-    known = {x: code.write(REAL, f"m[{entry}]") for entry, x in enumerate(variables)}
-    changes = {entry: value for entry, value in sorted(update.items()) if value is not variables[entry]}
-    results = evaluate(cast(Any, code), list(changes.values()), cast(Any, known), fast=False)
-    lines = [f"m[{entry}] = {value.name};" for entry, value in zip(changes, results, strict=True)][::-1]
-    used = {value.name for value in results}
+    memory = [code.write(REAL, f"m[{entry}]") for entry in range(entries)]
+    results = sorted(function(cast(Any, code), cast(Any, memory)).items())
+    changes = {entry: value.name for entry, value in results if value.name != memory[entry].name}
+    lines = [f"m[{entry}] = {name};" for entry, name in changes.items()][::-1]
+    used = set(changes.values())
     for expression, own in reversed(code.values.items()):
         if own.name in used:
             lines.append(f"const {_TYPES[own.kind]} {own.name} = {expression};")

@@ -7,28 +7,32 @@ from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from safeagent.check.rules import obligations
 from safeagent.check.rules.program import bounded_noise, program
+from safeagent.floating import ieee
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.model.errors import ModelError
 from safeagent.numeric import affine
 from safeagent.numeric.compile import Compiled
+from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import Tape, record
+from safeagent.shield import memory as m
 from safeagent.shield import segment
+from safeagent.shield.exact_values import doubles_within
 from safeagent.shield.machine import FLOAT32, Room, entry_point
-from safeagent.shield.memory import ACTION, HELD
-from safeagent.shield.rule import MAX_TURNS
-
-if TYPE_CHECKING:
-    from safeagent.shield.shield import Shield
+from safeagent.shield.memory import ACTION, HELD, Status
+from safeagent.shield.rule import MAX_TURNS, Rule
+from safeagent.shield.segment_flow import FlowSearch
+from safeagent.shield.table import UNBOUNDED
 
 Array = np.ndarray
+_CHANGED, _WRONG_MODE = segment.CHANGED, segment.WRONG_MODE
 _NO_TASK = Task(g.TRUE, None, None, g.TRUE, None, None, "some", Fraction(1))
 
 
@@ -49,46 +53,60 @@ def with_held_inputs(core: Core) -> Core:
 
 def limits(inputs: tuple[Variable, ...]) -> Array:
     """The lowest and the highest doubles within each input's limits, and then the same for singles."""
-    low = np.array([-math.inf if u.low is None else exact.bounds(u.low)[1] for u in inputs])
-    high = np.array([math.inf if u.high is None else exact.bounds(u.high)[0] for u in inputs])
+    low, high = np.array([doubles_within(u) for u in inputs]).reshape(-1, 2).T
     with np.errstate(over="ignore"):
         a, b = low.astype(np.float32), high.astype(np.float32)
     a = np.where(a < low, np.nextafter(a, np.float32(np.inf)), a)
     return np.array([low, high, a, np.where(b > high, np.nextafter(b, np.float32(-np.inf)), b)])
 
 
-class Holder:
+def whole_inputs(core: Core) -> list[bool] | None:
+    """By input, whether it must be whole for the integer states to stay so. None if not even that will do."""
+    counts = [k for k, x in enumerate(core.states) if x.integer]
+    changes = [core.dynamics[k] for k in counts]
+    if core.time != "step" and any(rate is not g.ZERO for rate in changes):
+        return None
+    nexts = [y for y in (*changes, *(core.reset[k] for k in counts)) if not y.integer]
+    read = g.variables(*nexts)
+    whole = g.substitute(nexts, {u.symbol: g.var(u.name, True) for u in core.inputs})
+    return [u.symbol in read for u in core.inputs] if all(y.integer for y in whole) else None
+
+
+class HeldInputs:
     """Filters inputs for one shield. Nothing carries over from one call to the next."""
 
-    def __init__(self, shield: Shield) -> None:
-        rule, core = shield.rule, shield.formulation.core
-        if not core.inputs:
-            raise ModelError(f"{core.name!r} has no inputs. Propose one of its actions, by index or by name.")
-        self._tables, self._proofs, self._shape = shield.tables, rule.proofs, (len(core.inputs),)
+    def __init__(self, rule: Rule, tables: Array, deviations: Fraction | None) -> None:
+        core, self._rule = rule.core, rule
+        self._tables, self._proofs, self._shape = tables, rule.proofs, (len(core.inputs),)
         self._law = slice(rule.layout.inputs.start, rule.layout.inputs.stop)
         # The search keeps every candidate within the limits, so the enclosures need not.
         self._core = replace(core, inputs=tuple(replace(u, low=None, high=None) for u in core.inputs))
-        self._loose = bounded_noise(core, shield.certificate.deviations if shield.certificate else None)
-        self._ranked = bool(rule.proofs) and rule.proofs[0].cells.rank is not None
+        if not core.inputs:
+            return
+        self._loose, self._ranked = bounded_noise(core, deviations), rule.by_cells
+        self._whole = whole_inputs(core) if rule.proofs else [False] * len(core.inputs)
         self._laws = Compiled([rule.here(u) for action in core.actions for u in action.law], rule.layout.variables)
         axes = rule.proofs[0].cells.axes if self._ranked else None
         geometry = np.hstack([[_geometry(x) for x in core.states], np.eye(len(core.states)) if axes is None else axes])
         self._setup = segment.Setup(
             self._laws.address,
-            limits(core.inputs),
+            np.vstack([limits(core.inputs), self._whole or [False] * len(core.inputs)]),
             geometry,
             np.array([w.box for w in self._loose], float).reshape(-1, 2),
-            int(core.property == "reaches") if self._ranked else -1,
-            2**31 if core.property == "returns" else 0,
+            int(core.promise.ends_at_goal) if self._ranked else -1,
+            2**31 if core.promise.returns_to_goal else 0,
             rule.persist,
         )
         self._is_map = core.time == "step"
         size = segment.scratch_size(len(core.states), len(core.inputs), len(core.actions), len(self._loose))
         self._room = Room(size + (len(affine.workspace.py_func(self._tape)) if self._is_map else 0))
+        self._search = self._compiled()
 
     def _task(self, phase: int) -> tuple[Task, Fraction | None]:
         """What must be kept in a phase, and the level. A table's ranks are read apart from that."""
         tasks = self._core.tasks
+        if self._whole is None:  # Only the laws of the menu are known to keep the integer states whole.
+            return replace(_NO_TASK, safe=g.FALSE), None
         phase = min(phase, len(tasks) - 1)
         if not self._ranked:
             return tasks[phase], self._proofs[phase].level
@@ -114,22 +132,18 @@ class Holder:
         wide = any(high - low > 1e-5 for low, high in self._setup.loose)
         return record(roots, inputs, len(inputs) if wide else 0)
 
-    @cached_property
-    def _search(self) -> Callable[..., bool]:
-        """From the room, a memory, inputs that it overwrites and whether they are float32, to whether they changed."""
+    def _compiled(self) -> Callable[..., int]:
+        """From the room, a memory, inputs that it overwrites and whether they are float32, to what became of them."""
         if self._is_map:
             fixed = (self._tables, self._setup, self._tape)
             return partial(entry_point(segment.filter_on_map, *fixed, *[np.empty(0)] * 3, False), *fixed)
-        from safeagent.numeric.flow import Flow
-        from safeagent.shield.segment_flow import FlowSearch
-
-        core, steps, phases = with_held_inputs(self._core), max((p.substeps for p in self._proofs), default=1), []
+        core, steps, phases = with_held_inputs(self._core), self._rule.substeps, []
         for task, level in map(self._task, range(len(core.tasks))) if self._proofs else [(_NO_TASK, None)]:
             limit = obligations.level_of(task, level)
             share = -math.expm1(-float((task.decay or 0) * core.period)) * (1 + 2.0**-40)
             flow = Flow(program(core, task, core.actions[0], self._loose), steps)
             phases.append((flow, math.inf if limit is None else exact.bounds(limit)[0], share))
-        return FlowSearch(self._tables, self._setup, phases, self._core.time == "continuous")
+        return FlowSearch(self._tables, self._setup, phases)
 
     def filter(self, memory: Array, proposal: Any) -> tuple[Array, bool]:
         """Start a sample. Returns its inputs, and whether they differ from the proposal.
@@ -140,14 +154,19 @@ class Holder:
             inputs = np.array(proposal, float)
         except (TypeError, ValueError, OverflowError):
             inputs = np.empty(0)
-        if inputs.shape != self._shape:
+        if inputs.shape != self._shape or not inputs.size:
+            if not self._core.inputs:
+                raise ModelError(f"{self._core.name!r} has no inputs. Propose one of its actions, by index or by name.")
             names = ", ".join(u.name for u in self._core.inputs)
             raise ModelError(
                 f"a proposal is an action's index or name, or a sequence with a number for each input ({names}). "
                 f"This is {proposal!r:.200}."
             )
         single = getattr(proposal, "dtype", None) == FLOAT32
-        changed = self._search(self._room.array, memory, inputs, single)
+        if (outcome := self._search(self._room.array, memory, inputs, single)) == _WRONG_MODE:
+            with ieee():
+                return self.filter(memory, proposal)
+        changed = outcome == _CHANGED
         if not single:
             return inputs, changed
         if memory[ACTION] != HELD and ((law := memory[self._law].clip(*self._setup.limits[:2])) != inputs).any():
@@ -157,7 +176,7 @@ class Holder:
     def filter_rows(self, memories: Array, proposals: Array, rows: Array) -> Array:
         """As `filter`, for these rows of a batch, but always in the proposals' type. Other rows stay as they are."""
         inputs, single = np.array(proposals, float, order="C"), proposals.dtype == FLOAT32
-        if inputs.shape != (len(memories), *self._shape):
+        if inputs.shape != (len(memories), *self._shape) or not self._core.inputs:
             raise ModelError(f"expected {len(memories)} rows of {self._shape[0]} inputs, and got {inputs.shape}.")
         if self._is_map:
             segment.filter_rows_on_map(
@@ -167,6 +186,27 @@ class Holder:
             for row in rows:
                 self._search(self._room.array, memories[row], inputs[row], single)
         return inputs.astype(FLOAT32) if single else inputs
+
+    @ieee()
+    def require_holdable(self, memory: Array) -> None:
+        """Under continuous feedback, raise ModelError unless the inputs of the law under way may be held for a sample.
+
+        They must be safe and keep the certified region. In the action's last sample they must leave L where it was
+        proved to end.
+        """
+        action = int(memory[ACTION])
+        if action == HELD or not memory[m.PROMISED] or self._rule.holdable[action] or not self._core.inputs:
+            return
+        trial, inputs = memory.copy(), memory[self._law].copy()
+        trial[m.REQUIRED] = max(memory[m.VALUE] - memory[m.CEILING] if memory[m.LEFT] == 1 else -math.inf, UNBOUNDED)
+        trial[m.LEFT], trial[m.STATUS] = 0, Status.CERTIFIED
+        trial[self._rule.layout.allowed] = np.arange(len(self._core.actions)) == action
+        if self._search(self._room.array, trial, inputs, False) != segment.UNCHANGED or trial[ACTION] != HELD:
+            raise ModelError(
+                f"{self._core.actions[action].name} is proved as continuous feedback, and to hold its inputs for "
+                f"{float(self._core.period):g} cannot be shown to keep the guarantee here. State the period of your "
+                f"control loop as [timing] period, and prove it again."
+            )
 
 
 def _geometry(state: Variable) -> list[float]:

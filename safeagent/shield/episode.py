@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safeagent.floating import ieee
 from safeagent.jit import inline
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
-from safeagent.shield.kernels import WHOLE_ACTION, act, drive, look, put
+from safeagent.shield.kernels import act, drive, look, put, rounds_as_usual
 from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, brief_kernel, entry_point
-from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, ROUNDING, SINGLE, Breach, Status
+from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, ROUNDING, SINGLE, WHOLE_ACTION, Breach, Status
 from safeagent.shield.record import Event, OutsideRegion, Record, Violation
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 Array = np.ndarray
 
 BREACH_UNIT = 8  # `see` returns a Status plus this times a Breach.
+WRONG_MODE = 1024  # From a kernel that did nothing, since the floating-point mode is not the default one.
 _FLOATS: frozenset[np.dtype[Any]] = frozenset([FLOAT64, FLOAT32])
 _RUNNING, _GOAL = int(Status.RUNNING), int(Status.GOAL)
 
@@ -48,12 +50,12 @@ def begin(tables: Array, memory: Array, proposal: int) -> int:
 
 @brief_kernel
 def _see(tables: Array, memory: Array, state: Array, samples: float) -> int:
-    return see(tables, memory, state, samples)
+    return see(tables, memory, state, samples) if rounds_as_usual(tables) else WRONG_MODE
 
 
 @brief_kernel
 def _begin(tables: Array, memory: Array, proposal: int) -> int:
-    return begin(tables, memory, proposal)
+    return begin(tables, memory, proposal) if rounds_as_usual(tables) else WRONG_MODE
 
 
 def explain(fell_back: bool, status: int) -> tuple[str, str]:
@@ -67,7 +69,10 @@ def explain(fell_back: bool, status: int) -> tuple[str, str]:
 
 def require_finite(shield: Shield, inputs: list[float], state: Array) -> None:
     if not all(map(math.isfinite, inputs)):
-        raise OutsideRegion(f"the action's law has no value at {shield.describe(state)}.")
+        raise OutsideRegion(
+            f"the action's law has no value at {shield.describe(state)}, or is too near a jump or a pole there for "
+            f"doubles to vouch for one. Move the jump away from this state, or make the law continuous across it."
+        )
 
 
 def report(shield: Shield, record: Record, code: int, step: int, before: Any, executed: Any, after: Any) -> None:
@@ -106,6 +111,7 @@ class Episode:
     A loop that runs sample by sample applies `episode.inputs`, and passes `samples=1` to `observe`.
     """
 
+    @ieee()
     def __init__(self, shield: Shield, state: Any, rng: Any, record: Record, single: bool) -> None:
         self.shield, self.record = shield, record
         self._memory = shield.memory()
@@ -122,16 +128,18 @@ class Episode:
         self._highest = self._memory[m.HIGHEST] if self._status < OUTSIDE else math.inf
         shield.require_in_time(self._memory)
 
+    @ieee()
     def _attach(self) -> None:
         layout, self._tables = self.shield.rule.layout, self.shield.tables
         self._allowed, self._state, self._inputs = (
             self._memory[entries.start : entries.stop] for entries in (layout.allowed, layout.state, layout.inputs)
         )
         self._see, self._begin = _entry_points()
+        self._held, self._feedback = self.shield.held_inputs, not all(self.shield.rule.holdable)
         self._shape, self._actions = self._state.shape, len(self._allowed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(["_tables", "_see", "_begin"])
+        return vars(self) | dict.fromkeys(["_tables", "_see", "_begin", "_held"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -154,7 +162,7 @@ class Episode:
     @property
     def perhaps_done(self) -> bool:
         """As `done`, or else a sensor has left it open."""
-        return self.shield.formulation.core.property == "reaches" and bool(self._memory[m.ARRIVED])
+        return self.shield.formulation.core.promise.ends_at_goal and bool(self._memory[m.ARRIVED])
 
     @property
     def action(self) -> int | None:
@@ -180,10 +188,15 @@ class Episode:
 
     @property
     def inputs(self) -> Array:
-        """After `filter`: the inputs to apply for the next sample. They are within their limits."""
+        """After `filter`: the inputs to apply for the next sample. They are within their limits.
+
+        A proof about continuous feedback does not cover holding them, so that is checked now, or raises ModelError.
+        """
         if not self._waiting:
             raise ModelError("no action is under way. Call `filter` first, before each sample.")
         require_finite(self.shield, self._inputs.tolist(), self._state)
+        if self._feedback:
+            self._held.require_holdable(self._memory)
         return self._inputs.copy()
 
     def allowed(self) -> Array:
@@ -207,9 +220,12 @@ class Episode:
         before = self._state.tolist()
         if type(proposal) is int:
             result: Any = self._begin(self._tables, self._memory, proposal)
+            if result == WRONG_MODE:
+                with ieee():
+                    result = self._begin(self._tables, self._memory, proposal)
             executed, changed = result, result != proposal
         else:
-            result, changed = self.shield.holder.filter(self._memory, proposal)
+            result, changed = self._held.filter(self._memory, proposal)
             executed = result.tolist()
         self._waiting, self.intervened, self._before, self._executed = True, changed, before, executed
         if changed or self._refused:
@@ -219,6 +235,8 @@ class Episode:
             self.record.add((*explain(self._refused, self._status), self._decisions, before, proposal, executed))
         self.record.steps += 1
         self._decisions += 1
+        if self._feedback and type(result) is not int:
+            self._held.require_holdable(self._memory)
         return result
 
     def _read(self, proposal: Any) -> Any:
@@ -241,6 +259,9 @@ class Episode:
         code = self._see[state.itemsize](self._tables, self._memory, state, samples or WHOLE_ACTION)
         self._waiting, self._status = False, code
         if code >= OUTSIDE or self._refused:
+            if code == WRONG_MODE:
+                with ieee():
+                    code = self._see[state.itemsize](self._tables, self._memory, state, samples or WHOLE_ACTION)
             self._trouble(code)
 
     def _trouble(self, code: int) -> None:

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from safeagent.model import exact
+from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
 from safeagent.shield import memory
 from safeagent.shield.c_code import literal, quoted, statements
-from safeagent.shield.kernels import WHOLE_ACTION
 from safeagent.shield.shield import Shield
 from safeagent.shield.table import Table, levels
 
@@ -62,27 +61,26 @@ def _arrays(table: Table) -> dict[str, Any]:
     }
 
 
+@ieee()
 def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Export:
     """Write `prefix`.h and `prefix`.c, with the shield's settings built in. Every public name begins with `prefix`."""
     if not re.fullmatch(r"[A-Za-z]\w{0,40}", prefix, re.ASCII):
         raise ModelError(f"the prefix {prefix!r} is not a name in C. Use letters, digits and underscores.")
     if not isinstance(shield, Shield) or shield.certificate is None:
         raise ModelError("only a plain Shield of a certificate can be written as C.")
-    layout, descent, deadline = shield.rule.layout, shield.rule.descent, shield.freedom.deadline
-    functions = {name: statements(update, layout.variables) for name, update in shield.functions.items()}
+    layout, (program, steps) = shield.rule.layout, shield.program
+    written = {name: function for name, function in program._asdict().items() if function and name != "mask"}
+    functions = {name: statements(function, layout.size) for name, function in written.items()}
     tables = [_arrays(table) for table in shield.cells]
     report = Export(
         files=[Path(folder) / f"{prefix}.{suffix}" for suffix in "hc"],
         sha256=hashlib.sha256(shield.certificate.to_bytes()).hexdigest(),
         cells=sum(table["count"] + 1 for table in tables),
         depth=sum(table["depth"] for table in tables),
-        operations=sum(map(len, functions.values())),
+        operations=sum(len(lines) * (steps if name == "advance" else 1) for name, lines in functions.items()),
         table_bytes=sum(table["bytes"] for table in tables),
         episode_bytes=8 * layout.size,
     )
-    in_time = None
-    if deadline is not None and descent is not None:
-        in_time = literal(exact.float_below(descent.floor + int(deadline) * descent.delta))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("safeagent.shield"),
         undefined=jinja2.StrictUndefined,
@@ -92,8 +90,7 @@ def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Expo
     templates.filters["quoted"] = quoted
     values = {
         "p": prefix, "P": prefix.upper(), "shield": shield, "core": shield.formulation.core, "m": memory,
-        "layout": layout, "functions": functions, "tables": tables, "report": report, "in_time": in_time,
-        "whole_action": WHOLE_ACTION,
+        "layout": layout, "functions": functions, "tables": tables, "report": report, "steps": steps,
     }  # fmt: skip
     for path in report.files:
         write_atomically(path, templates.get_template(f"shield{path.suffix}.jinja").render(values).encode())

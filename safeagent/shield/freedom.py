@@ -9,20 +9,20 @@ from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from safeagent.certificate import InvalidCertificate, TaskProof
+from safeagent.certificate import CellProof
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
 from safeagent.model.graph import FALSE, Expr
-from safeagent.shield.doubt import larger, smaller
+from safeagent.shield.error_bound import larger, smaller
 from safeagent.shield.table import UNBOUNDED
 
 MAX_SETTING = 10**15  # Counts up to this are exact as doubles.
 ANY = g.const(2 * UNBOUNDED)  # A required drop that every action that keeps has.
 
 
-class Descent(NamedTuple):
+class Progress(NamedTuple):
     """What a proof says of the way to the goal. A bound of None is infinite."""
 
     delta: Fraction
@@ -32,17 +32,14 @@ class Descent(NamedTuple):
     steps_from: Callable[[Fraction | None], int | None]
 
 
-def descent_of(core: Core, proof: TaskProof) -> Descent | None:
+def progress_of(core: Core, proof: CellProof) -> Progress | None:
     """None if the first task, of which this is the proof, has no goal."""
-    if core.tasks[0].goal is None:
-        return None
     if proof.delta is None or proof.floor is None:
-        raise InvalidCertificate("the certificate has a goal, but no δ or no floor. Prove it again.")
-    highest = proof.top if core.tasks[0].starts is None else proof.level
-    if proof.cells.rank is not None:
-        highest = Fraction(int(proof.cells.rank.max()))
-    top = highest if core.property == "returns" else proof.top
-    return Descent(proof.delta, proof.floor, top, highest, proof.steps_from)
+        return None
+    all_start = core.tasks[0].starts is None and proof.uses_lyapunov  # Every safe state is a start.
+    highest = proof.top if all_start else proof.highest
+    top = highest if core.promise.returns_to_goal else proof.top
+    return Progress(proof.delta, proof.floor, top, highest, proof.steps_from)
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ class Freedom:
         lucky = g.le(g.const(float(self.probability or 1)), coin) if self._by_chance else FALSE
         return g.any_of(g.le(end, int(self.free_steps)) if self.free_steps else FALSE, lucky)
 
-    def required(self, descent: Descent, due: Fraction, end: Expr, spent: Expr, coin: Expr, value: Expr) -> Expr:
+    def required(self, progress: Progress, due: Fraction, end: Expr, spent: Expr, coin: Expr, value: Expr) -> Expr:
         """The least drop allowed to an action that owes the drop `due`, from a state where L <= `value`."""
         least = owed = above(due)
         if self.budget:
@@ -88,30 +85,30 @@ class Freedom:
         least = g.ite(self.is_free(end, coin), ANY, least)
         if self.deadline is None:
             return least
-        affordable = descent.floor + (int(self.deadline) - end) * descent.delta  # From here descent is still in time.
+        affordable = progress.floor + (int(self.deadline) - end) * progress.delta  # From here descent is still in time.
         needed = value - affordable
-        if descent.highest is not None:
-            needed = g.ite(g.le(g.const(descent.highest), affordable), ANY, needed)
+        if progress.highest is not None:
+            needed = g.ite(g.le(g.const(progress.highest), affordable), ANY, needed)
         # A whole action that descends is as much in time as the state it starts from.
-        return larger(least, smaller(needed, owed) if due == descent.delta else needed)
+        return larger(least, smaller(needed, owed) if due == progress.delta else needed)
 
-    def _with_budget(self, descent: Descent, value: Fraction | None) -> int | None:
-        return descent.steps_from(None if value is None else value + Fraction(float(self.budget or 0)))
+    def _with_budget(self, progress: Progress, value: Fraction | None) -> int | None:
+        return progress.steps_from(None if value is None else value + Fraction(float(self.budget or 0)))
 
-    def bound(self, descent: Descent, value: Fraction | None) -> int | None:
+    def bound(self, progress: Progress, value: Fraction | None) -> int | None:
         """How many actions reach the goal from a state with L <= `value`, whatever the agent does."""
-        steps = self._with_budget(descent, descent.highest if self.free_steps else value)
+        steps = self._with_budget(progress, progress.highest if self.free_steps else value)
         granted = None if steps is None or self._by_chance else int(self.free_steps) + steps
-        if self.deadline is None or (strict := descent.steps_from(value)) is None:
+        if self.deadline is None or (strict := progress.steps_from(value)) is None:
             return granted
         deadline = max(int(self.deadline), strict)
         return deadline if granted is None or self == Freedom(deadline=self.deadline) else min(deadline, granted)
 
-    def tail(self, descent: Descent, steps: int) -> float:
+    def tail(self, progress: Progress, steps: int) -> float:
         """A bound on the chance of not being in the goal after `steps` actions (Perkins 2002, Theorem 8.2)."""
-        if (bound := self.bound(descent, descent.top)) is not None and steps >= bound:
+        if (bound := self.bound(progress, progress.top)) is not None and steps >= bound:
             return 0.0
-        run = self._with_budget(descent, descent.highest)
+        run = self._with_budget(progress, progress.highest)
         if self.probability is None or not self._by_chance or not run:
             return 1.0
         # Any `run` forced descents in a row reach the goal.

@@ -13,35 +13,51 @@
             status = observe(tables, memory, state)
             ...                                 # memory[BREACH] is not 0 if that contradicts the proof.
 
-Nothing here raises, or checks a length. Where no action is allowed, all of memory[ALLOWED:][:actions] is 0.
+Nothing here raises, or checks a length or the floating-point mode: call under `safeagent.floating.ieee`.
+ Where no action is allowed, all of memory[ALLOWED:][:actions] is 0.
 A search keeps memory[:CARRIED] in each node. To expand one, put that into a zeroed memory and `observe`; then for each
 child `act` on a copy, and keep its first CARRIED entries. `tables` holds addresses: pickle the Shield, never it.
 """
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 
 from safeagent.jit import inline
 from safeagent.numeric.compile import call
-from safeagent.shield.memory import ACTION, ALLOWED, ELAPSED, HELD, PROPOSAL, STATUS, Layout
+from safeagent.shield.memory import (
+    ACTION,
+    ALLOWED,
+    ELAPSED,
+    FORECAST,
+    HELD,
+    PROPOSAL,
+    STATUS,
+    UNSETTLED,
+    WHOLE_ACTION,
+    Layout,
+)
 from safeagent.shield.table import Table
 
 Array = np.ndarray
 
-# The header of `tables`. Each table then has three words: where its point, its row and its root are.
-PLACE, JUDGE, ACT, DRIVE, GLANCE, SIZE, STATES, ACTIONS, COUNT, FIRST_TABLE = range(10)
+# The header of `tables`: the addresses of a Program's functions, with 0 for none, and then some numbers.
+PLACE, TEST, RETEST, OBSERVE, MASK, ACT, LAW, RELAW, DEPART, ADVANCE, ARRIVE = range(11)
+STEPS, SIZE, STATES, ACTIONS, COUNT, ONE, FIRST_TABLE = range(11, 18)
+# Each table then has three words: where its point, its row and its root are.
 AXIS_BITS = 7
 AXIS_MASK = (1 << AXIS_BITS) - 1
-WHOLE_ACTION = 1e18
+_LEAST_NORMAL, _EPSILON = sys.float_info.min, sys.float_info.epsilon
 
 
-def pack(addresses: Sequence[int], layout: Layout, tables: Sequence[Table]) -> Array:
+def pack(addresses: Sequence[int], steps: int, layout: Layout, tables: Sequence[Table]) -> Array:
     """Everything a kernel needs as one array of words, which is the cheapest thing to pass to it.
 
     A node is a cut and a link. The link is the place of its children above its axis, or the complement of a row's.
     """
-    header = [*addresses, layout.size, len(layout.state), len(layout.allowed), len(tables)]
+    header = [*addresses, steps, layout.size, len(layout.state), len(layout.allowed), len(tables)]
+    header.append(int(np.float64(1).view(np.int64)))
     parts, start = [], len(header) + 3 * len(tables)
     for table, point, row in zip(tables, layout.points, layout.rows, strict=True):
         header += [point.start, row.start, start]
@@ -60,9 +76,26 @@ def real(tables: Array, index: int) -> float:
 
 
 @inline
+def rounds_as_usual(tables: Array) -> bool:
+    """As `safeagent.floating.is_ieee`, in a few cycles. The 1 is read from memory, so the compiler cannot know it."""
+    one = real(tables, ONE)
+    subnormal = one * (1.5 * _LEAST_NORMAL) - _LEAST_NORMAL
+    return (subnormal > 0) & (one + _EPSILON / 4 == one) & (one + 3 * _EPSILON / 4 > one)
+
+
+@inline
+def _work_out(tables: Array, memory: Array, quick: int, thorough: int) -> None:
+    if tables[quick]:
+        call(tables[quick], memory)
+        if memory[UNSETTLED] > 0:
+            call(tables[thorough], memory)
+
+
+@inline
 def find(tables: Array, memory: Array) -> None:
-    """Look up the rows for the state that is in the memory."""
+    """Work out the tests, and look up the rows, for the state that is in the memory."""
     call(tables[PLACE], memory)
+    _work_out(tables, memory, TEST, RETEST)
     for entry in range(FIRST_TABLE, FIRST_TABLE + 3 * tables[COUNT], 3):
         point, row, node = tables[entry], tables[entry + 1], tables[entry + 2]
         link = tables[node + 1]
@@ -75,10 +108,10 @@ def find(tables: Array, memory: Array) -> None:
 
 @inline
 def look(tables: Array, memory: Array, samples: float) -> int:
-    """Judge the state that is in the memory, `samples` samples after the last one. Returns a Status."""
+    """Assess the state that is in the memory, `samples` samples after the last one. Returns a Status."""
     memory[ELAPSED] = samples
     find(tables, memory)
-    call(tables[JUDGE], memory)
+    call(tables[OBSERVE], memory)
     return int(memory[STATUS])
 
 
@@ -90,7 +123,7 @@ def put(tables: Array, memory: Array, state: Array) -> None:
 
 @inline
 def observe(tables: Array, memory: Array, state: Array) -> int:
-    """Judge the first state of an episode, or the one at the end of an action. Returns a Status."""
+    """Assess the first state of an episode, or the one at the end of an action. Returns a Status."""
     put(tables, memory, state)
     return look(tables, memory, WHOLE_ACTION)
 
@@ -113,4 +146,11 @@ def hold(tables: Array, memory: Array) -> None:
 @inline
 def drive(tables: Array, memory: Array) -> None:
     """After `act`: work out the inputs for one sample, and have the monitor hold that sample to the model."""
-    call(tables[DRIVE], memory)
+    if memory[ACTION] != HELD:
+        _work_out(tables, memory, LAW, RELAW)
+    if tables[DEPART]:
+        call(tables[DEPART], memory)
+    if tables[STEPS] and memory[FORECAST] > 0:
+        for _ in range(tables[STEPS]):
+            call(tables[ADVANCE], memory)
+        call(tables[ARRIVE], memory)

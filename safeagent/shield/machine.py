@@ -1,7 +1,7 @@
 """The rule's functions as machine code, and kernels called without the cost of dispatch or allocation."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -9,28 +9,23 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from safeagent.model.graph import Expr
+from safeagent.jit import lean_kernel
 from safeagent.numeric.assembly import REAL, Code, MachineCode, Value
-from safeagent.numeric.compile import evaluate
-from safeagent.numeric.lean import lean_kernel
-from safeagent.shield.rule import Update
+from safeagent.shield.program import Function
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _LINE = 8  # Doubles in a line of the cache. Vectors that straddle two are slower.
 
 
-def assemble(update: Update, variables: Sequence[Expr], width: int = 1) -> MachineCode:
+def assemble(function: Function, entries: int, width: int = 1) -> MachineCode:
     """For `call(address, memory)`. All reads come first, and the entries that do not change are not touched.
 
     With a `width`, the memory is (entries, width): so many memories side by side.
     """
     code = Code("ptr %memory", width)
-    places = [code.write(f"getelementptr double, ptr %memory, i64 {entry * width}") for entry in range(len(variables))]
-    known = {
-        x: Value(code, REAL, code.write(f"load {code.vector(REAL)}, ptr {place}, align 8"))
-        for x, place in zip(variables, places, strict=True)
-    }
-    for entry, value in zip(update, evaluate(code, list(update.values()), known, fast=False), strict=True):
+    places = [code.write(f"getelementptr double, ptr %memory, i64 {entry * width}") for entry in range(entries)]
+    memory = [Value(code, REAL, code.write(f"load {code.vector(REAL)}, ptr {place}, align 8")) for place in places]
+    for entry, value in function(code, memory).items():
         code.lines.append(f"store {value}, ptr {places[entry]}, align 8")
     return code.finish()
 

@@ -37,14 +37,17 @@ LEFT = 17  # The samples that the action has still to run.
 ELAPSED = 18  # The samples between the last two observations.
 PROMISED = 19  # 1 if the proof covers it.
 CEILING, FLOOR = 20, 21  # Bounds on L at its end.
-FORECAST = 22  # 1 if `expected` and `spread` bound the next sample.
+FORECAST = 22  # 1 if the box from `low` to `high` holds the next sample.
 
-ALLOWED = 23  # memory[ALLOWED + a] is 1 if the action a is allowed, and 0 if not. The state follows.
+UNSETTLED = 23  # 1 if intervals left a test or a law open, so that it must be worked out thoroughly.
+TOO_FAR = 24  # 1 if an episode that began here could miss the deadline.
+
+ALLOWED = 25  # memory[ALLOWED + a] is 1 if the action a is allowed, and 0 if not. The state follows.
 
 HELD = -1  # In place of an action: the inputs in the memory, for one sample.
-SINGLE = (
-    2.0**-23
-)  # ROUNDING for float32. It is twice the unit roundoff, which covers an angle from its sine and cosine.
+WHOLE_ACTION = 1e18  # In place of a number of samples.
+# ROUNDING for float32. It is twice the unit roundoff, which covers an angle from its sine and cosine.
+SINGLE = 2.0**-23
 
 
 class Status(IntEnum):
@@ -69,6 +72,7 @@ class Breach(IntEnum):
     FELL = 3
     STRAYED = 4
     ESCAPED = 5
+    OVERRAN = 6
 
 
 OUTSIDE = int(Status.NOT_FINITE)
@@ -82,18 +86,20 @@ REASONS: dict[str, str] = {
     Breach.ROSE.name: "the Lyapunov function ended higher than was proved",
     Breach.FELL.name: "the Lyapunov function ended lower than was proved",
     Breach.STRAYED.name: "the state is not one that the model can reach",
+    Breach.OVERRAN.name: "the action or the inputs ran for more samples than was proved",
 }
 
 
 class Layout:
     """Where the vectors lie that follow the fixed entries, and a variable for each entry."""
 
-    def __init__(self, states: int, inputs: int, actions: int, tables: int) -> None:
+    def __init__(self, states: int, inputs: int, actions: int, tables: int, tests: int) -> None:
         self.size = ALLOWED
         self.allowed = self._take(actions)
         self.state = self._take(states)
         self.inputs = self._take(inputs)
-        self.expected, self.spread = self._take(states), self._take(states)
+        self.low, self.high = self._take(states), self._take(states)  # The forecast.
+        self.tests = self._take(tests)  # Comparisons and floors at the state, as exact arithmetic has them.
         self.points = [self._take(states) for _ in range(tables)]  # What is looked up in each table,
         self.rows = [self._take(1 + 2 * actions) for _ in range(tables)]  # and what is found: see Table.
 

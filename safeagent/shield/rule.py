@@ -1,12 +1,6 @@
-"""The shield and its monitor, as functions from an episode's memory to the entries that change.
+"""A certificate and its settings, as graphs over an episode's memory. See program.py for the functions made of them.
 
-    place   from the measured state to the points to look up
-    judge   from the state and the rows found to a status, a breach and the actions allowed (judge.py)
-    act     from a proposal to the action taken, the clock, the budget, and what the action promises
-    drive   from the action to its inputs, and to where the model says that they lead (forecast.py)
-
-They are graphs, which the compiler and the C export both print. Every test asks for evidence in the positive, and
-is used through `ite`, so that NaN passes none.
+Every test asks for evidence in the positive, and is used through `ite`, so that NaN passes none.
 """
 
 from __future__ import annotations
@@ -16,14 +10,17 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
-from safeagent.certificate import TaskProof
+from safeagent.certificate import CellProof
+from safeagent.check.rules.obligations import assume
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.graph import FALSE, ONE, TRUE, ZERO, Expr
 from safeagent.numeric.compile import cleared
 from safeagent.shield import memory as m
-from safeagent.shield.doubt import ROUNDOFF, Doubt, larger, size
-from safeagent.shield.freedom import ANY, Descent, Freedom, above, descent_of
+from safeagent.shield.double_double import is_jump
+from safeagent.shield.error_bound import ROUNDOFF, ErrorBound, larger, size
+from safeagent.shield.exact_values import OPEN, Measurement
+from safeagent.shield.freedom import ANY, Freedom, Progress, above, progress_of
 from safeagent.shield.memory import Layout, Status
 
 Update = dict[int, Expr]
@@ -64,7 +61,7 @@ class Rule:
     """With no `proofs` this is no shield: it allows whatever is offered, and monitors nothing."""
 
     core: Core
-    proofs: tuple[TaskProof, ...]
+    proofs: tuple[CellProof, ...]
     freedom: Freedom
     fallback: int | None
     persist: bool  # Keep to the tables after a breach.
@@ -73,7 +70,8 @@ class Rule:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(len(self.core.states), len(self.core.inputs), len(self.core.actions), len(self.proofs))
+        core, tests = self.core, len(self._jumps) + len(self._offers)
+        return Layout(len(core.states), len(core.inputs), len(core.actions), len(self.proofs), tests)
 
     def __getitem__(self, entry: int) -> Expr:
         return self.layout.variables[entry]
@@ -82,12 +80,14 @@ class Rule:
     def state(self) -> list[Expr]:
         return self.layout.read(self.layout.state)
 
+    def as_measured(self, expressions: Sequence[Expr]) -> list[Expr]:
+        """Laws and their `when` read a state plus its sensor's error, which is what was measured."""
+        return g.substitute(expressions, {x.error.symbol: ZERO for x in self.core.states if x.sensor})
+
     def here(self, expression: Expr) -> Expr:
-        """An expression of the model at the measured state, which is all that a law or its `when` reads."""
-        errors = {state.error.symbol: ZERO for state in self.core.states if state.sensor}
-        return g.substitute(
-            self.sharpened([expression]), errors | dict(zip(self.core.symbols, self.state, strict=True))
-        )[0]
+        """An expression of the model at the measured state, as doubles compute it."""
+        (measured,) = self.as_measured(self.sharpened([expression]))
+        return g.substitute([measured], dict(zip(self.core.symbols, self.state, strict=True)))[0]
 
     def sharpened(self, roots: list[Expr]) -> list[Expr]:
         """With comparisons of whole numbers made exact now, since the memory does not say which numbers are whole."""
@@ -97,49 +97,152 @@ class Rule:
 
         return g.fold(roots, visit) if any(state.integer for state in self.core.states) else roots
 
-    def _doubt(self, roundings: int, tolerance: Fraction = Fraction(0), reach: Doubt | None = None) -> Doubt:
+    def _error_bound(
+        self, roundings: int, tolerance: Fraction = Fraction(0), reach: ErrorBound | None = None
+    ) -> ErrorBound:
         """How far each true state may be from the measured one."""
         relative, states = roundings * (self[m.ROUNDING] + ROUNDOFF) + tolerance, self.core.states
         radii = {x.symbol: ZERO if x.integer else relative * size(x.symbol) + (x.sensor + tolerance) for x in states}
-        return Doubt(radii, ROUNDOFF * bool(roundings), [x for x in states if x.periodic], reach)
+        return ErrorBound(radii, ROUNDOFF * bool(roundings), [x for x in states if x.periodic], reach)
 
     @cached_property
-    def sensed(self) -> Doubt:
-        """Sensor error alone. With none, the computed value decides."""
-        return self._doubt(0)
-
-    @cached_property
-    def near(self) -> Doubt:
+    def near(self) -> ErrorBound:
         """What excuses a state: sensor error, and rounding that crosses no jump."""
-        return self._doubt(1, reach=self.sensed)
+        return self._error_bound(1, reach=self._error_bound(0))
 
     @cached_property
-    def wary(self) -> Doubt:
+    def wary(self) -> ErrorBound:
         """All that sensor error and rounding can hide."""
-        return self._doubt(1)
+        return self._error_bound(1)
 
     @cached_property
-    def lenient(self) -> Doubt:
-        """The monitor's doubt. A plant that computes in float32 rounds several times in a step."""
-        return self._doubt(8, self.tolerance)
+    def lenient(self) -> ErrorBound:
+        """What the monitor excuses. A plant that computes in float32 rounds several times in a step."""
+        return self._error_bound(8, self.tolerance)
 
     @cached_property
-    def descent(self) -> Descent | None:
-        return descent_of(self.core, self.proofs[0]) if self.proofs else None
+    def progress(self) -> Progress | None:
+        return progress_of(self.core, self.proofs[0]) if self.proofs else None
 
     @cached_property
-    def rank(self) -> Expr | None:
-        return self[self.layout.rows[0][0]] if self.proofs and self.proofs[0].cells.rank is not None else None
+    def by_cells(self) -> bool:
+        """Whether L is a number in each cell, which then also says where the goal is kept. If not, it is a formula."""
+        return bool(self.proofs) and not self.proofs[0].uses_lyapunov
+
+    @property
+    def substeps(self) -> int:
+        return max((proof.substeps for proof in self.proofs), default=1)
 
     @property
     def stops_at_goal(self) -> bool:
-        return self.rank is None or len(self.core.tasks) == 1
+        return not self.by_cells or len(self.core.tasks) == 1
+
+    def cell_value(self, table: int) -> Expr:
+        return self[self.layout.rows[table][0]]
+
+    def certified(self, index: int, cell_value: Expr = ZERO) -> Expr:
+        """What a safe state in range needs besides, to be in a task's certified region."""
+        task = self.core.tasks[index]
+        if self.by_cells:
+            return self.proofs[0].certified(task, cell_value)
+        return TRUE if task.lyapunov is None else g.all_of(task.defined, self.proofs[index].certified(task, cell_value))
+
+    @cached_property
+    def goal(self) -> Expr | None:
+        """The goal, where the shield has to test for it."""
+        core = self.core
+        if self.progress is None or (goal := core.tasks[0].goal) is None:
+            return None
+        if core.promise.ends_at_goal:
+            return goal
+        # The true state is safe, and ends each action in range. A measurement casts no doubt on that.
+        known = g.all_of(core.tasks[0].safe, core.in_range if core.samples == 1 else TRUE)
+        return None if self.by_cells else assume(g.conjuncts(known), [goal])[0]
+
+    def is_sensed(self, expression: Expr) -> bool:
+        """Whether it reads a state that a sensor measures with an error."""
+        return not {x.symbol for x in self.core.states if x.sensor}.isdisjoint(g.variables(expression))
+
+    def _outermost_jumps(self, root: Expr, walls: bool) -> list[Expr]:
+        """The jumps in `root` that no sensor blurs. With `walls`, its own comparisons of real states are left out."""
+
+        def is_exact(node: Expr) -> bool:
+            return is_jump(node) and not node.constant and not self.is_sensed(node)
+
+        roots = [root]
+        if walls and root.op in g.PREDICATES:
+            roots = [a if all(x.integer for x in g.variables(a)) else a.args[0] for a in g.atoms(root)]
+        return list(filter(is_exact, g.order(roots, is_exact)))
+
+    @cached_property
+    def _jumps(self) -> list[Expr]:
+        """The jumps that are worked out exactly, since doubles could take the wrong side of one."""
+        found = [] if self.goal is None else [*self._outermost_jumps(self.goal, False)]
+        regions = [] if self.goal is None else [self.goal]
+        for index, task in enumerate(self.core.tasks if self.proofs else ()):
+            regions += [task.safe, self.certified(index)]
+        return list(dict.fromkeys(found + [jump for root in regions for jump in self._outermost_jumps(root, True)]))
+
+    @cached_property
+    def _offers(self) -> list[Expr]:
+        whens = self.as_measured([action.when for action in self.core.actions])
+        return list(dict.fromkeys(when for when in whens if when.args))
+
+    @cached_property
+    def jumps(self) -> dict[int, Expr]:
+        return dict(zip(self.layout.tests, self._jumps, strict=False))
+
+    @cached_property
+    def offers(self) -> dict[int, Expr]:
+        return dict(zip(self.layout.tests[len(self._jumps) :], self._offers, strict=True))
+
+    @cached_property
+    def offered(self) -> list[Expr]:
+        """By action, whether its `when` surely holds."""
+        found = {when: g.le(ONE, self[entry]) for entry, when in self.offers.items()}
+        return [found.get(when, when) for when in self.as_measured([action.when for action in self.core.actions])]
+
+    def exactly(self, root: Expr, *, walls: bool, surely: bool = False) -> Expr:
+        """`root` with its jumps read from the memory. A comparison that was left open holds, but not `surely`."""
+        entries, least = {jump: entry for entry, jump in self.jumps.items()}, g.const(OPEN * (1.5 if surely else 0.5))
+        found = {jump: self[entries[jump]] for jump in self._outermost_jumps(root, walls)}
+        return g.substitute([root], {jump: g.le(least, x) if g.is_atom(jump) else x for jump, x in found.items()})[0]
+
+    def measurement(self, acting: bool) -> Measurement:
+        """For the tests, which come before the state is judged, or for the laws, which come after."""
+        core, entries = self.core, dict(zip(self.core.symbols, self.layout.state, strict=True))
+        entries |= {self[entry]: entry for entry in (m.ROUNDING, m.ARRIVED, m.STATUS)}
+        if not self.proofs:
+            return Measurement(entries, (), ZERO, TRUE, ())
+        running = g.equal(self[m.STATUS], g.const(Status.RUNNING)) if acting else FALSE
+        regions, walls = [], []
+        for index, task in enumerate(core.tasks):
+            always, at_ends = (
+                [part for part in g.conjuncts(whole) if not self.is_sensed(part)]
+                for whole in (task.safe, g.all_of(*(x.contains() for x in core.states), self.certified(index)))
+            )
+            regions.append(g.all_of(*always, g.any_of(running, g.all_of(*at_ends))))
+            walls += [part for part in (*always, *at_ends) if g.is_atom(part) and not part.constant]
+        certified = g.any_of(regions[0], regions[-1] if self.goal is None else g.all_of(core.tasks[0].safe, self.goal))
+        if core.promise.keeps_goal:
+            certified = g.ite(g.le(ONE, self[m.ARRIVED]), regions[-1], certified)
+        rounded = [x.symbol for x in core.states if not x.integer and not x.sensor]
+        return Measurement(entries, rounded, 8 * (self[m.ROUNDING] + ROUNDOFF), certified, walls)
+
+    @cached_property
+    def holdable(self) -> list[bool]:
+        """By action, whether its proof covers holding its inputs from one sample to the next."""
+        core = self.core
+        if core.time != "continuous" or not self.proofs:
+            return [True] * len(core.actions)
+        return [not core.promise.has_goal and all(u.constant for u in action.law) for action in core.actions]
 
     def drops(self, table: int) -> tuple[list[Expr], list[Expr]]:
         row, count = self.layout.read(self.layout.rows[table]), len(self.core.actions)
         return row[1 : 1 + count], row[1 + count :]
 
     def place(self) -> Update:
+        """The state with its angles wrapped, and the point to look up in each table."""
         core, point = self.core, []
         for x, state, settled in zip(self.state, core.states, core.settle, strict=True):
             if state.periodic and state.low is not None and state.high is not None:
@@ -157,9 +260,10 @@ class Rule:
     @cached_property
     def value(self) -> Expr:
         """L, or the rank. Outside the goal of a plain task no rank counts as less than 1."""
-        if self.rank is not None:
-            return larger(self.rank, ONE) if self.core.property == "reaches" else self.rank
-        return ZERO if self.descent is None or (L := self.core.tasks[0].lyapunov) is None else L
+        if self.progress is None and not self.by_cells:
+            return ZERO
+        value = self.proofs[0].value(self.core.tasks[0], self.cell_value(0)) or ZERO
+        return larger(value, ONE) if self.by_cells and self.core.promise.ends_at_goal else value
 
     def count(self, step: Expr, held: Expr) -> Expr:
         """The clock in whole actions. Held inputs count by their share of one, rounded up."""
@@ -198,12 +302,12 @@ class Rule:
         coin = self.coin(holds, self[m.SAMPLES_HELD])
         if self.freedom.probability is not None:
             update[m.COIN] = coin
-        if self.descent is not None:
+        if self.progress is not None:
             seeking = g.le(self[m.PHASE])
             update[m.CEILING] = g.ite(seeking, self[m.HIGHEST] - drop, HUGE)
             update[m.FLOOR] = g.ite(g.all_of(seeking, unless(holds)), self[m.LOWEST] - pick(action, most), -HUGE)
             if self.freedom.budget:
-                due = g.ite(holds, above(self.descent.delta / core.samples), above(self.descent.delta))
+                due = g.ite(holds, above(self.progress.delta / core.samples), above(self.progress.delta))
                 free = g.any_of(self.freedom.is_free(self.count(step, held), coin), g.le(ONE, self[m.PHASE]))
                 update[m.SPENT] = self[m.SPENT] + g.ite(free, ZERO, larger(due - drop, ZERO))
         return {entry: g.ite(on(self[m.LEFT]), self[entry], value) for entry, value in update.items()}

@@ -10,13 +10,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.jit import inline
+from safeagent.jit import inline, lean_inline, lean_kernel
 from safeagent.lanes import LANES, load, store
 from safeagent.numeric import affine
 from safeagent.numeric.compile import call
-from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import Tape
-from safeagent.shield.kernels import ACTIONS, AXIS_BITS, AXIS_MASK, COUNT, FIRST_TABLE, STATES, act, drive, hold, real
+from safeagent.shield.kernels import (
+    ACTIONS,
+    AXIS_BITS,
+    AXIS_MASK,
+    COUNT,
+    FIRST_TABLE,
+    STATES,
+    act,
+    drive,
+    hold,
+    real,
+    rounds_as_usual,
+)
 from safeagent.shield.machine import brief_kernel
 from safeagent.shield.memory import ALLOWED, BROKEN, DROP, PHASE, REQUIRED, ROUNDING, STATUS, VALUE, Status
 from safeagent.shield.table import UNBOUNDED
@@ -33,11 +44,14 @@ NEAR, FAR, BEST, CANDIDATES = range(4)
 SENSOR, SEAM_LOW, SEAM_HIGH, AXES = range(4)
 _HOLDING, _GOAL = int(Status.HOLDING), int(Status.GOAL)
 _STACK = 64
+WHOLE = 4  # The last row of `Setup.limits`.
+UNCHANGED, CHANGED, WRONG_MODE = range(3)  # What became of a proposal. With the last, nothing was done.
 
 
 class Setup(NamedTuple):
     laws: int  # The address of a function from a memory to every action's inputs.
-    limits: Array  # (4, inputs): the lowest and highest doubles within the limits, then the same for singles.
+    # (5, inputs): the lowest and highest doubles within the limits, the same for singles, and 1 if it must be whole.
+    limits: Array
     geometry: Array  # (states, AXES + states). Only an angle has finite seams.
     loose: Array  # (disturbances, 2)
     least_rank: int  # What any state outside the goal counts as, or -1 if L is a formula.
@@ -147,6 +161,9 @@ def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
         for lane in range(LANES):
             share = lane / (LANES - 1)
             u = near if lane == 0 or near == far else _fit(setup, single, k, near * (1 - share) + far * share)
+            if setup.limits[WHOLE, k]:
+                u = min(max(np.rint(u), np.ceil(setup.limits[0, k])), np.floor(setup.limits[1, k]))
+                u = u if setup.limits[0, k] <= u and abs(u) <= 2.0**24 else math.nan  # float32 holds it too.
             rounded = float(np.float32(u)) if memory[ROUNDING] else u  # A plant in float32 may round what it is sent.
             if rounded < setup.limits[0, k] or rounded > setup.limits[1, k]:  # As 0.1 does, past a limit of 0.1.
                 u = _fit(setup, False, k, _fit(setup, True, k, u))
@@ -155,7 +172,7 @@ def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
 
 
 @lean_inline
-def _holder(tables: Array, node: int, low: Array, high: Array) -> int:
+def _enclosing(tables: Array, node: int, low: Array, high: Array) -> int:
     """The deepest node, from this one down, that holds all of a box."""
     link = tables[node + 1]
     while link >= 0:
@@ -174,7 +191,7 @@ def _highest_rank(tables: Array, root: int, low: Array, high: Array, stack: Arra
     stack[0], depth, highest = root, 1, 0.0
     while depth:
         depth -= 1
-        link = tables[_holder(tables, int(stack[depth]), low, high) + 1]
+        link = tables[_enclosing(tables, int(stack[depth]), low, high) + 1]
         if link < 0 and real(tables, ~link) >= 0:
             highest = max(highest, real(tables, ~link))
         elif link < 0 or depth + 2 > _STACK:
@@ -239,7 +256,7 @@ def choose(tables: Array, setup: Setup, memory: Array, scratch: Scratch) -> bool
         lane = (bad + good + 1) // 2 if bad >= 0 else 0
         if lane == LANES // 2 and setup.least_rank >= 0:  # The way down that all candidates share is gone once.
             low, high = _measured(setup, memory, scratch, np.int64(1), np.int64(LANES))
-            root = _holder(tables, root, low, high)
+            root = _enclosing(tables, root, low, high)
         drop = _drop(tables, setup, memory, scratch, lane, root)
         passes = drop >= memory[REQUIRED]
         for k in range(line.shape[1]):
@@ -276,8 +293,10 @@ def finish(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single:
 @brief_kernel
 def filter_on_map(
     tables: Array, setup: Setup, tape: Tape, room: Array, memory: Array, inputs: Array, single: bool
-) -> bool:
+) -> int:
     """The whole search, for a map. `inputs` is the proposal, and becomes the result."""
+    if not rounds_as_usual(tables):
+        return WRONG_MODE
     scratch = carve(tables, setup, room)
     action = aim(tables, setup, memory, scratch, single, inputs, np.int64(0))
     for side in range(2 * len(setup.loose)):
@@ -295,7 +314,7 @@ def filter_on_map(
             )
         if not choose(tables, setup, memory, scratch):
             break
-    return finish(tables, setup, memory, scratch, single, action, inputs)
+    return CHANGED if finish(tables, setup, memory, scratch, single, action, inputs) else UNCHANGED
 
 
 @lean_kernel

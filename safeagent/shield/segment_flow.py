@@ -1,11 +1,11 @@
 """The search of segment.py where the model is a flow: each round of candidates goes through the validated flow."""
 
 import math
-import warnings
 from functools import partial
 
 import numpy as np
 
+from safeagent.floating import ieee
 from safeagent.jit import inline
 from safeagent.lanes import LANES
 from safeagent.numeric import push
@@ -68,8 +68,8 @@ def _finish(tables: Array, setup: Setup, room: Array, memory: Array, single: boo
 class FlowSearch:
     """Called as `segment.filter_on_map` is. For each phase there is a flow, a level, and the share that must decay."""
 
-    def __init__(self, tables: Array, setup: Setup, phases: list[tuple[Flow, float, float]], continuous: bool) -> None:
-        self._phases, self._continuous = phases, continuous
+    def __init__(self, tables: Array, setup: Setup, phases: list[tuple[Flow, float, float]]) -> None:
+        self._phases = phases
         vector, matrix, cube = np.empty(0), np.empty((0, 0)), np.empty((0, 0, 0))
         self._open, self._weigh, self._finish = (
             partial(entry_point(kernel, tables, setup, vector, vector, False, *others), tables, setup)
@@ -85,7 +85,8 @@ class FlowSearch:
         corners = np.vstack([np.zeros((first.program.states, 2)), first.rest]).T
         self._boxes = np.ascontiguousarray(corners[:, None].repeat(LANES, axis=1))
 
-    def __call__(self, room: Array, memory: Array, inputs: Array, single: bool) -> bool:
+    @ieee()
+    def __call__(self, room: Array, memory: Array, inputs: Array, single: bool) -> int:
         boxes, tried = self._boxes.copy(), 0
         action, searches = self._open(room, memory, single, boxes, inputs, tried)
         nearest, (held, level, share) = action, self._phases[int(memory[PHASE])]
@@ -99,11 +100,4 @@ class FlowSearch:
                 break
             tried |= np.int64(1) << action
             action, searches = self._open(room, memory, single, boxes, inputs, tried)
-        if action < 0 and self._continuous:
-            warnings.warn(
-                "No held input could be proved to keep the guarantee, so an action of the menu has started. The "
-                "proof covers it only as continuous feedback, not with its inputs held between samples.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-        return bool(self._finish(room, memory, single, nearest, inputs))
+        return segment.CHANGED if self._finish(room, memory, single, nearest, inputs) else segment.UNCHANGED

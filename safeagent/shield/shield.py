@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import asdict
 from fractions import Fraction
 from functools import cached_property, lru_cache
-from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from numbers import Integral, Real
+from typing import Any, Literal, cast
 
 import numpy as np
 
-from safeagent.certificate import Certificate, InvalidCertificate
+from safeagent.certificate import CellProof, Certificate
+from safeagent.check.checker import require_checked
+from safeagent.check.rules.handover import gap_in_handover
+from safeagent.floating import ieee
+from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.assembly import MachineCode
-from safeagent.numeric.simulator import Simulator
 from safeagent.shield import kernels
 from safeagent.shield import memory as m
+from safeagent.shield.continuous import HeldInputs
 from safeagent.shield.episode import Episode
-from safeagent.shield.forecast import drive
-from safeagent.shield.freedom import Descent, Freedom, descent_of
-from safeagent.shield.judge import judge, without_episode
+from safeagent.shield.freedom import Freedom, Progress, progress_of
 from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, assemble, entry_point
+from safeagent.shield.masks import BLOCK, WIDTH, fill_masks, mask_bits
 from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, Status
+from safeagent.shield.observation import undecided
+from safeagent.shield.program import Program, program
 from safeagent.shield.record import OutsideRegion, Record
-from safeagent.shield.rule import Rule, Update
-from safeagent.shield.survey import BLOCK, WIDTH, glance, survey
+from safeagent.shield.rule import Rule
 from safeagent.shield.table import Table, tabulate
 
-if TYPE_CHECKING:
-    from safeagent.shield.continuous import Holder
-
 Array = np.ndarray
+
+# How far the monitor lets a plant be from the model unless told otherwise: a map's rounding, an integrator's error.
+MAP_TOLERANCE, FLOW_TOLERANCE = Fraction(1, 10**9), Fraction(1, 10**6)
 
 
 class Shield:
@@ -51,14 +55,14 @@ class Shield:
     fallback for good. With on_violation="continue" it warns, and goes on by the tables, which then promise nothing.
     With `candidates` for a Lyapunov function it goes on under LL: see `LearningShield`.
 
-    `tolerance` is how far the monitor lets the plant be from the proved system, relative to 1 + |x|; by default the
-    simulator's. Given `formulation`, a certificate about another one raises InvalidCertificate. The shield takes the
-    certificate's word: confirm one from elsewhere with `safeagent check`.
+    `tolerance` is how far the monitor lets the plant be from the proved system, relative to 1 + |x|; by default
+    [simulation] tolerance, or 1e-9 for a map and 1e-6 for a flow. The certificate is checked first, once. One that is
+    not valid raises InvalidCertificate, and so does one about another model than `formulation`, if that is given.
     """
 
     certificate: Certificate | None
     formulation: Formulation
-    _descent: Descent | None = None
+    _progress: Progress | None = None
 
     def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
         if candidates is None:
@@ -67,6 +71,7 @@ class Shield:
 
         return LearningShield(cls(*arguments, **settings), candidates)
 
+    @ieee()
     def __init__(
         self,
         certificate: Certificate,
@@ -94,25 +99,37 @@ class Shield:
             raise ModelError(f'on_violation={on_violation!r}: give "stop" or "continue".')
         if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
             raise ModelError(f"tolerance={tolerance!r}: give a finite number that is not negative.")
+        _require_runnable(certificate)
         self.certificate, self.formulation = certificate, certificate.formulation
         self._prepare(Freedom(free_steps, budget, deadline, probability), fallback, on_violation, tolerance)
-        proof, tasks = certificate.tasks[0], self.formulation.core.tasks
-        by_table = len(certificate.tasks) == 1 and proof.cells.rank is not None
-        if not tasks or (len(certificate.tasks) != len(tasks) and not by_table):
-            raise InvalidCertificate("the certificate does not prove each task of its formulation. Prove it again.")
-        descent = self._descent = descent_of(self.formulation.core, proof)
-        if len(certificate.tasks) > 1:
-            from safeagent.shield.handover import require_handover
-
-            require_handover(self.rule)
+        require_checked(certificate)
+        progress = self._progress = progress_of(self.formulation.core, self.rule.proofs[0])
+        self._require_handover()
         if deadline is None:
             return
-        if descent is None:
+        if progress is None:
             raise ModelError(f"deadline={deadline}: this task has no goal. Leave the deadline out.")
-        if (least := descent.steps_from(descent.top)) is not None and deadline < least:
+        if (least := progress.steps_from(progress.top)) is not None and deadline < least:
             raise ModelError(
                 f"deadline={deadline}: this certificate promises the goal only within {least} actions. Give at least "
                 f"that, or get a tighter bound from `safeagent synthesize`."
+            )
+
+    def _require_handover(self) -> None:
+        """Where a sensor leaves open whether the goal was entered, some action must be proved for both cases."""
+        if (band := undecided(self.rule)) is g.FALSE:
+            return
+        core, advice = self.formulation.core, "`safeagent synthesize` gives a certificate that covers this."
+        opening = f'"{core.promise.name}" goes on in the goal, and the sensor can leave open whether that was entered.'
+        if core.samples > 1:
+            raise ModelError(
+                f"{opening} An action of {core.samples} samples would then run on past where its proof stops. Make "
+                f"timing.duration one sample, and prove it again. Or {advice}"
+            )
+        if (point := gap_in_handover(core, self.rule.proofs[0], self.rule.proofs[1], band)) is not None:
+            raise ModelError(
+                f"{opening} Near {self.describe(point)} no action is proved both to descend from outside it and to "
+                f"keep from inside. Add one that does both, and prove it again. Or {advice}"
             )
 
     @classmethod
@@ -125,13 +142,25 @@ class Shield:
 
     def with_certificate(self, certificate: Certificate) -> Shield:
         """A shield with these settings over another certificate."""
-        settings: dict[str, Any] = {"on_violation": self.on_violation, "tolerance": self._tolerance}
-        return Shield(certificate, **asdict(self.freedom), fallback=self.fallback, **settings)
+        return Shield(certificate, **self.settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As plain numbers and text, so that `Shield(certificate, **settings)` is this shield again."""
+        numbers = asdict(self.freedom) | {"tolerance": self.tolerance}
+        plain = {
+            name: x if x is None else int(x) if isinstance(x, Integral) else float(x) for name, x in numbers.items()
+        }
+        return plain | {"fallback": self.fallback, "on_violation": self.on_violation}
+
+    @property
+    def _tolerance(self) -> float | None:
+        return self.tolerance
 
     def _prepare(
         self, freedom: Freedom, fallback: int | str | None, on_violation: str, tolerance: float | None
     ) -> None:
-        self.freedom, self.on_violation, self._tolerance = freedom, on_violation, tolerance
+        self.freedom, self.on_violation, self.tolerance = freedom, on_violation, tolerance
         self.actions, self.states = self.formulation.actions, self.formulation.states
         self.fallback = None if fallback is None else self.index(fallback)
         self.record = Record()  # What its episodes in this process did, unless they were given their own.
@@ -167,65 +196,71 @@ class Shield:
 
         Under "returns" it also bounds each later stay outside the goal.
         """
-        return self.bound_from(self._descent.top) if self._descent else None
+        return self.bound_from(self._progress.top) if self._progress else None
 
     def bound_from(self, value: Fraction | None) -> int | None:
         """As `step_bound`, from the certified states with L <= `value`."""
-        if self._descent is None or not self.sure:
+        if self._progress is None or not self.sure:
             return None
-        known = [limit for limit in (value, self._descent.highest) if limit is not None]
-        return self.freedom.bound(self._descent, min(known, default=None))
+        known = [limit for limit in (value, self._progress.highest) if limit is not None]
+        return self.freedom.bound(self._progress, min(known, default=None))
 
     def chance_late(self, steps: int) -> float:
         """A bound on the chance that the goal is not reached from a start within `steps` actions."""
-        return self.freedom.tail(self._descent, steps) if self._descent and self.sure else 1.0
+        return self.freedom.tail(self._progress, steps) if self._progress and self.sure else 1.0
 
     @cached_property
+    @ieee()
     def rule(self) -> Rule:
-        core, proofs = self.formulation.core, self.certificate.tasks if self.certificate else ()
-        tolerance = Simulator(core).tolerance if self._tolerance is None else self._tolerance
-        persist = self.on_violation == "continue"
-        return Rule(core, proofs, self.freedom, self.fallback, persist, self.sure, Fraction(float(tolerance)))
-
-    @cached_property
-    def functions(self) -> dict[str, Update]:
-        rule = self.rule
-        return {"place": rule.place(), "judge": judge(rule), "act": rule.act(), "drive": drive(rule)}
-
-    @cached_property
-    def cells(self) -> list[Table]:
         core = self.formulation.core
-        return [tabulate(proof, len(core.states), len(core.actions), core.property) for proof in self.rule.proofs]
+        proofs = cast(tuple[CellProof, ...], self.certificate.tasks if self.certificate else ())
+        usual = core.tolerance or (MAP_TOLERANCE if core.time == "step" else FLOW_TOLERANCE)
+        tolerance = Fraction(float(usual if self.tolerance is None else self.tolerance))
+        return Rule(core, proofs, self.freedom, self.fallback, self.on_violation == "continue", self.sure, tolerance)
 
     @cached_property
-    def _mask_rule(self) -> Update:
-        return without_episode(self.rule, self.functions["judge"])
+    @ieee()
+    def program(self) -> tuple[Program, int]:
+        return program(self.rule)
 
     @cached_property
-    def _code(self) -> list[MachineCode]:
-        return [assemble(update, self.rule.layout.variables) for update in (*self.functions.values(), self._mask_rule)]
+    @ieee()
+    def cells(self) -> list[Table]:
+        return [tabulate(proof, self.formulation.core) for proof in self.rule.proofs]
+
+    @ieee()
+    def _assembled(self, names: Container[str], width: int) -> tuple[list[MachineCode | None], Array]:
+        """The machine code of these functions, which must be kept alive, and the addresses of all."""
+        code = [
+            assemble(function, self.rule.layout.size, width) if function and name in names else None
+            for name, function in self.program[0]._asdict().items()
+        ]
+        return code, np.array([own.address if own else 0 for own in code], np.int64)
 
     @cached_property
-    def _wide_code(self) -> list[MachineCode]:
-        updates = self.functions["place"], self._mask_rule
-        return [assemble(update, self.rule.layout.variables, WIDTH) for update in updates]
+    def _code(self) -> tuple[list[MachineCode | None], Array]:
+        return self._assembled(Program._fields, 1)
 
     @cached_property
-    def _glance(self) -> tuple[Callable[..., int], Callable[..., int], Array, Callable[[int], Array]]:
-        double, single = (entry_point(glance, self.tables, any_vector(t), 0.0, 0.0) for t in (FLOAT64, FLOAT32))
+    def _wide_code(self) -> tuple[list[MachineCode | None], Array]:
+        return self._assembled(("place", "test", "retest", "mask"), WIDTH)
+
+    @cached_property
+    def _one_mask(self) -> tuple[Callable[..., int], Callable[..., int], Array, Callable[[int], Array]]:
+        double, single = (entry_point(mask_bits, self.tables, any_vector(t), 0.0, 0.0) for t in (FLOAT64, FLOAT32))
         places = np.arange(len(self.actions))
         return double, single, self.tables, lru_cache(1024)(lambda bits: bits >> places & 1 > 0)
 
     @cached_property
     def tables(self) -> Array:
         """For the functions of `safeagent.shield.kernels`. It is valid in this process, while the shield lives."""
-        return kernels.pack([code.address for code in self._code], self.rule.layout, self.cells)
+        return kernels.pack(self._code[1].tolist(), self.program[1], self.rule.layout, self.cells)
 
     @cached_property
-    def holder(self) -> Holder:
-        from safeagent.shield.continuous import Holder
-
-        return Holder(self)
+    @ieee()
+    def held_inputs(self) -> HeldInputs:
+        """Everything that `filter` needs for inputs, compiled. An episode asks for it before its loop begins."""
+        return HeldInputs(self.rule, self.tables, self.certificate.deviations if self.certificate else None)
 
     def memory(self, episodes: int | None = None) -> Array:
         """A fresh memory for the kernels, or a row for each of several episodes."""
@@ -253,17 +288,17 @@ class Shield:
         Under `probability` these are the actions of a forced descent. Raises OutsideRegion, unless there is a fallback.
         """
         if type(state) is Array and state.dtype is FLOAT64 and state.ndim == 1:
-            look, _, tables, unpack = self._glance
+            look, _, tables, unpack = self._one_mask
             if bits := look(tables, state, step, spent):
                 return unpack(bits).copy()
         state = self.read(state, singles=True)
         if state.ndim == 1:
-            double, single, tables, unpack = self._glance
+            double, single, tables, unpack = self._one_mask
             if bits := (double if state.itemsize == 8 else single)(tables, state, step, spent):
                 return unpack(bits).copy()
         if not (step >= 0 and spent >= 0):
             raise ModelError(f"step={step} and spent={spent} cannot be negative.")
-        masks, outside = self._survey(state, float(step), float(spent))
+        masks, outside = self._masks(state, float(step), float(spent))
         if outside >= 0:
             self.require_fallback(np.atleast_2d(state)[outside // 8], outside % 8)
             masks[..., self.fallback] |= ~masks.any(axis=-1)
@@ -271,15 +306,16 @@ class Shield:
 
     def certified(self, state: Any) -> Any:
         """Whether the shield allows some action in a state, or in each of (n, d) states, with no fallback."""
-        return self._survey(self.read(state, singles=True), 0.0, 0.0)[0].any(axis=-1)
+        return self._masks(self.read(state, singles=True), 0.0, 0.0)[0].any(axis=-1)
 
-    def _survey(self, states: Array, step: float, spent: float) -> tuple[Array, int]:
+    @ieee()
+    def _masks(self, states: Array, step: float, spent: float) -> tuple[Array, int]:
         masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
         memories, paths = np.zeros((BLOCK // WIDTH, self.rule.layout.size, WIDTH)), np.empty((2, BLOCK), np.int64)
         memories[:, m.STEP], memories[:, m.SPENT] = step, spent
         memories[:, m.ROUNDING] = SINGLE * (states.itemsize == 4)
-        (place, judge), flat = self._wide_code, states.astype(float, copy=False).ravel()
-        return masks, survey(self.tables, place.address, judge.address, memories.ravel(), paths, flat, masks.ravel())
+        flat = states.astype(float, copy=False).ravel()
+        return masks, fill_masks(self.tables, self._wide_code[1], memories.ravel(), paths, flat, masks.ravel())
 
     def describe(self, state: Any) -> str:
         return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=True))
@@ -297,21 +333,37 @@ class Shield:
 
     def require_in_time(self, memory: Array) -> None:
         """Raise OutsideRegion if the first state of an episode is too far from the goal for the deadline."""
-        descent, deadline = self._descent, self.freedom.deadline
-        if descent is None or deadline is None or memory[m.STATUS] != Status.CERTIFIED:
-            return
-        if (needed := descent.steps_from(Fraction(memory[m.LOWEST])) or 0) > deadline:
+        if memory[m.TOO_FAR] > 0 and self._progress is not None:
             raise OutsideRegion(
-                f"from {self.describe(memory[self.rule.layout.state])} the goal is promised only within {needed} "
-                f"actions, and the deadline is {deadline}. Begin at one of the task's starts, or raise the deadline."
+                f"from {self.describe(memory[self.rule.layout.state])} the goal is promised only within "
+                f"{self._progress.steps_from(Fraction(memory[m.LOWEST]))} actions, and the deadline is "
+                f"{self.freedom.deadline}. Begin at one of the task's starts, or raise the deadline."
             )
 
     def start(self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False) -> Episode:
         """An episode from `state`. `rng`, a seed or a Generator, is read only under `probability`.
 
+        The first call compiles all that an episode can need, so that nothing is compiled in its loop.
         `single` says that the states will have passed through float32, as does any state of that type.
         """
         return Episode(self, state, rng, record or self.record, single)
 
     def __repr__(self) -> str:
         return f"<Shield for {self.formulation.name!r}: {self.freedom}, step_bound={self.step_bound}>"
+
+
+def _require_runnable(certificate: Certificate) -> None:
+    """Refuse what is proved, but not in a form that a shield can run."""
+    core = certificate.formulation.core
+    if not all(isinstance(proof, CellProof) for proof in certificate.tasks):
+        raise ModelError(
+            f"this certificate follows the closed loop of {core.name!r}, and does not say which actions are allowed in "
+            f"which states. A shield needs a proof by a Lyapunov function, or a table from `safeagent synthesize`."
+        )
+    if core.within is not None or core.clock is not None:
+        raise ModelError("a shield has no clock for a task with `within`. Prove the task without it.")
+    if hidden := [x.name for x in core.states if x.hidden]:
+        raise ModelError(
+            f"a shield must be told every state, and {hidden[0]} is not measured. Estimate it, and declare the error "
+            f"of the estimate under [sensor] in place of measured = false."
+        )

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.certificate import InvalidCertificate, TaskProof
+from safeagent.certificate import CellProof
+from safeagent.model.core import Core
 
 UNBOUNDED = -(2.0**127)  # The drop of an action that keeps, when no bound on it was proved.
 
@@ -22,39 +23,23 @@ class Table(NamedTuple):
     rows: np.ndarray
 
 
-def tabulate(proof: TaskProof, states: int, actions: int, property: str | None) -> Table:
-    """Raises InvalidCertificate if the arrays do not fit together, since kernels check no index."""
+def tabulate(proof: CellProof, core: Core) -> Table:
+    """The proof must have been checked, since kernels check no index."""
     cells = proof.cells
-    axes, count = cells.tree.axes, len(cells.tree)
-    inner = np.flatnonzero(axes >= 0)
-    wanted: list[tuple[np.ndarray | None, tuple[int, ...]]]
-    wanted = [(array, (count, actions)) for array in (cells.keeps, cells.least, cells.most, cells.after)]
-    wanted += [(cells.rank, (count,)), (axes, (2 * count - 1,)), (inner, (count - 1,)), (cells.axes, (states, states))]
-    misfit = any(array is not None and array.shape != shape for array, shape in wanted)
-    if misfit or axes.max() >= states or np.any(inner > 2 * np.arange(len(inner))):
-        raise InvalidCertificate("the certificate's cells do not fit its formulation. Prove it again.")
-    rows, row_of_leaf = _distinct(_rows(proof, property))
+    axes, inner = cells.tree.axes, np.flatnonzero(cells.tree.axes >= 0)
+    rows, row_of_leaf = _distinct(_rows(proof, core))
     cuts, links = np.zeros(len(axes)), np.empty(len(axes), np.int64)
     cuts[inner], links[inner], links[axes < 0] = cells.tree.cuts, 2 * np.arange(len(inner)) + 1, row_of_leaf
     return _merged(Table(axes.astype(np.int64), cuts, links, rows))
 
 
-def _rows(proof: TaskProof, property: str | None) -> np.ndarray:
-    cells = proof.cells
-    rank, least, most = np.zeros(len(cells.keeps)), np.full(cells.keeps.shape, np.inf), np.inf
-    if cells.rank is not None:
-        rank = cells.rank
-    if cells.rank is not None and cells.after is not None and proof.delta is not None:
-        least = (np.maximum(rank, 1)[:, None] - cells.after).astype(float)
-        if property != "reaches":  # Rank 0 is the goal, where the task goes on.
-            least[rank == 0] = np.where((cells.after[rank == 0] == 0) | (property == "returns"), np.inf, -np.inf)
-    elif proof.delta is not None:
-        if cells.least is None:
-            raise InvalidCertificate("the certificate's cells have no bounds on the drop. Prove it again.")
-        least = np.fmax(cells.least, UNBOUNDED)
-        most = np.inf if cells.most is None else np.fmin(cells.most, np.inf)
-    keeps = cells.keeps & (rank >= 0)[:, None]
-    return np.column_stack([rank, np.where(keeps, least, -np.inf), np.where(keeps, most, np.inf)]).astype(np.float32)
+def _rows(proof: CellProof, core: Core) -> np.ndarray:
+    values, drops = proof.cell_values, proof.drops(core)
+    keeps = proof.cells.keeps & (values >= 0)[:, None]
+    least, most = np.where(keeps, drops.least, -np.inf), np.where(keeps, np.fmin(drops.most, np.inf), np.inf)
+    if proof.uses_lyapunov:
+        least[keeps] = np.fmax(least[keeps], UNBOUNDED)
+    return np.column_stack([values, least, most]).astype(np.float32)
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, Simulator
 from safeagent.shield import OutsideRegion, Record, Shield, Status, Violation, kernels
-from safeagent.shield.doubt import Doubt
+from safeagent.shield.error_bound import ErrorBound
 
 CASES = Path(__file__).parents[1] / "cases"
 MOVES = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
@@ -411,14 +411,14 @@ shifts = st.fractions(-1, 1, max_denominator=4)
 @given(st.sampled_from(FUNCTIONS), numbers, numbers, shifts, shifts)
 def test_a_radius_covers_every_point_within_reach(function, x, y, s, t):
     reach = Fraction(1, 8)
-    doubt = Doubt({X: g.const(reach), Y: g.const(reach)})
+    bound = ErrorBound({X: g.const(reach), Y: g.const(reach)})
     moved = g.substitute([function], {X: X + s * reach, Y: Y + t * reach})[0]
-    gaps = g.call("abs", moved - function) - doubt.radius(function), doubt.lowest(function) - moved
-    for gap in (*gaps, moved - doubt.highest(function)):
+    gaps = g.call("abs", moved - function) - bound.radius(function), bound.lowest(function) - moved
+    for gap in (*gaps, moved - bound.highest(function)):
         assert exact.bounds(gap, {X: x, Y: y})[0] <= 0
 
 
 @pytest.mark.parametrize("function", [g.call("log", X), g.ONE / X, g.ONE / -X])
 def test_the_bounds_hold_right_beside_a_pole(function):
-    doubt, point = Doubt({X: X / 10}), {X: Fraction(1, 10**80)}
-    assert exact.holds(g.all_of(g.le(doubt.lowest(function), function), g.le(function, doubt.highest(function))), point)
+    bound, point = ErrorBound({X: X / 10}), {X: Fraction(1, 10**80)}
+    assert exact.holds(g.all_of(g.le(bound.lowest(function), function), g.le(function, bound.highest(function))), point)

@@ -7,83 +7,78 @@ is allowed only if it serves for every state that the measurement may come from.
 from fractions import Fraction
 from functools import cached_property
 
-from safeagent.check.rules.obligations import assume, level_of
 from safeagent.model import graph as g
 from safeagent.model.graph import FALSE, ONE, TRUE, ZERO, Expr
 from safeagent.shield import memory as m
-from safeagent.shield.doubt import larger, size, smaller
+from safeagent.shield.error_bound import larger, size, smaller
 from safeagent.shield.freedom import ANY, above
 from safeagent.shield.memory import Breach, Status
 from safeagent.shield.rule import HALF, HUGE, Rule, Update, bit, first, on, unless
 
-
-def judge(rule: Rule) -> Update:
-    return _Judgement(rule).update()
+LARGEST_WHOLE = 2**53 - 1  # A double beyond this may be the rounding of another whole number.
 
 
-def without_episode(rule: Rule, judged: Update) -> Update:
-    """The status and the mask of `judged`, in a memory that has only a clock, a budget and a state."""
+def observation(rule: Rule) -> Update:
+    return _Observation(rule).update()
+
+
+def without_episode(rule: Rule, observed: Update) -> Update:
+    """The status and the mask of `observed`, in a memory that has only a clock, a budget and a state."""
     fresh = {rule[entry]: ZERO for entry in range(m.ALLOWED) if entry not in (m.STEP, m.SPENT, m.ROUNDING)}
     entries = [m.STATUS, *rule.layout.allowed]
-    return dict(zip(entries, g.substitute([judged[entry] for entry in entries], fresh), strict=True))
+    return dict(zip(entries, g.substitute([observed[entry] for entry in entries], fresh), strict=True))
 
 
 def undecided(rule: Rule) -> Expr:
-    """The measured states at which either of two tasks may apply. It is FALSE if the sensor cannot blur the goal."""
-    if len(rule.proofs) < 2 or (case := _Judgement(rule)).perhaps is case.entered:
+    """The measurements at which either of two tasks may apply, in the names of the states. FALSE if there are none."""
+    if len(rule.proofs) < 2 or rule.goal is None or not rule.is_sensed(rule.goal):
         return FALSE
-    both = g.all_of(case.in_range, *case.task_region(0), *case.task_region(1))
-    return g.substitute([g.all_of(both, case.perhaps, g.negate(case.entered))], {rule[m.ROUNDING]: g.const(m.SINGLE)})[
-        0
-    ]
+    case = _Observation(rule)
+    both = g.all_of(case.in_range, *case.task_region(0), *case.task_region(1), case.perhaps, g.negate(case.entered))
+    meanings = {rule[entry]: bit(jump) if g.is_atom(jump) else jump for entry, jump in rule.jumps.items()}
+    meanings |= dict(zip(rule.state, rule.core.symbols, strict=True)) | {rule[m.ROUNDING]: g.const(m.SINGLE)}
+    return g.substitute([both], meanings)[0]
 
 
-class _Judgement:
+class _Observation:
     """Each attribute is a graph over the memory."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule, self.core = rule, rule.core
-        self.ends = rule.core.property == "reaches"  # The promise ends in the goal.
-        self.remains = rule.core.property == "reaches_and_remains"
+        self.ends, self.remains = rule.core.promise.ends_at_goal, rule.core.promise.keeps_goal
         self.finite = g.all_of(*(g.le(size(x), HUGE) for x in rule.state))
-        self.offered = [rule.here(action.when) for action in rule.core.actions]
+        self.offered = rule.offered
         self.arrived, self.promised = g.le(ONE, rule[m.ARRIVED]), on(rule[m.PROMISED])
         self.lowest, self.highest = (
             rule.here(rule.lenient.lowest(rule.value)),
             rule.here(rule.lenient.highest(rule.value)),
         )
-        self.entered, self.perhaps, self.excused = self._goal()
+        self.entered, self.perhaps, self.nearly, self.excused = self._goal()
         self.left = larger(rule[m.LEFT] - rule[m.ELAPSED], ZERO)
         stopped = g.all_of(self.entered, g.le(rule[m.PHASE])) if rule.stops_at_goal else FALSE
         self.running = g.all_of(on(self.left), unless(stopped))
 
-    def _goal(self) -> tuple[Expr, Expr, Expr]:
-        """Whether the goal is surely entered, whether it may be, and whether the monitor takes it that it may be."""
-        rule = self.rule
-        if rule.descent is None or (goal := self.core.tasks[0].goal) is None:
-            return FALSE, FALSE, FALSE
-        if rule.rank is not None and not self.ends:
-            return (g.equal(rule.rank, ZERO),) * 3
-        if not self.ends:  # The true state is safe, and ends each action in range. A sensor casts no doubt on that.
-            known = g.all_of(self.core.tasks[0].safe, self.core.in_range if self.core.samples == 1 else TRUE)
-            goal = assume(g.conjuncts(known), [goal])[0]
-        # Between two tasks, rounding alone leaves nothing open: the computed value decides.
-        surely, doubt = rule.sensed.surely(goal), rule.near if self.ends else rule.sensed
+    def _goal(self) -> tuple[Expr, Expr, Expr, Expr]:
+        """Whether the goal is entered: surely, perhaps, but for rounding, and for all that the monitor can tell."""
+        rule, goal = self.rule, self.rule.goal
+        if goal is None:
+            return (FALSE if rule.progress is None else g.equal(rule.cell_value(0), ZERO),) * 4
+        surely = rule.near.surely(rule.exactly(goal, walls=False, surely=True))
+        perhaps = rule.near.possibly(rule.exactly(goal, walls=False))
+        nearly = rule.near.possibly(rule.exactly(goal, walls=True))
         if self.ends:  # A state that float32 rounded into the goal does not end the promise.
-            surely = g.all_of(surely, g.implies(on(rule[m.ROUNDING]), rule.wary.surely(goal)))
-        return rule.here(surely), rule.here(doubt.possibly(goal)), rule.here(rule.lenient.possibly(goal))
+            surely, perhaps = g.all_of(surely, g.implies(on(rule[m.ROUNDING]), rule.wary.surely(goal))), nearly
+        return rule.here(surely), rule.here(perhaps), rule.here(nearly), rule.here(rule.lenient.possibly(goal))
 
     def task_region(self, index: int) -> tuple[Expr, Expr]:
         """Whether the true state may be safe for a task, and whether it may be below its level."""
-        rule, task = self.rule, self.core.tasks[index]
-        safe = rule.here(rule.near.possibly(task.safe))
-        if rule.rank is not None:
-            return safe, g.le(-rule.rank)
-        if task.lyapunov is None:
-            return safe, TRUE
-        level = level_of(task, rule.proofs[index].level)
-        below = TRUE if level is None else g.le(task.lyapunov, level)
-        return safe, rule.here(rule.near.possibly(g.all_of(task.defined, below)))
+        rule = self.rule
+
+        def possibly(predicate: Expr) -> Expr:
+            return rule.here(rule.near.possibly(rule.exactly(predicate, walls=True)))
+
+        below = rule.certified(index, rule.cell_value(0)) if rule.by_cells else possibly(rule.certified(index))
+        return possibly(self.core.tasks[index].safe), below
 
     def _permits(self, table: int, required: Expr) -> list[Expr]:
         return [
@@ -95,18 +90,19 @@ class _Judgement:
     def phase(self) -> Expr:
         """The task that the next action must serve, as memory[PHASE]."""
         rule = self.rule
-        if self.ends or rule.descent is None:
+        if self.ends or rule.progress is None:
             return ZERO
         cases: list[tuple[Expr, Expr]] = [(self.running, rule[m.PHASE]), (self.entered, ONE)]
         if len(rule.proofs) > 1:
             # Each task has an action wherever it applies. So where one has none, the state belongs to the other.
             seeks, holds = (
                 g.all_of(*self.task_region(task), g.any_of(*self._permits(task, required)))
-                for task, required in enumerate([above(rule.descent.delta), ANY])
+                for task, required in enumerate([above(rule.progress.delta), ANY])
             )
             cases += [
                 (g.all_of(self.arrived, *self.task_region(1)), ONE),
                 (self.perhaps, first([(unless(holds), 0), (seeks, HALF)], 1)),
+                (g.all_of(self.nearly, holds, unless(seeks)), ONE),
             ]
         return first(cases, ZERO)
 
@@ -117,19 +113,19 @@ class _Judgement:
     @cached_property
     def clock(self) -> Update:
         """Under "returns" the clock and the budget start again in the goal."""
-        again = self.holding if self.core.property == "returns" else FALSE
+        again = self.holding if self.core.promise.returns_to_goal else FALSE
         return {entry: g.ite(again, ZERO, self.rule[entry]) for entry in (m.STEP, m.SAMPLES_HELD, m.SPENT)}
 
     def _required(self, actions: int, samples: int) -> Expr:
         """The least drop allowed to one more action, or to an input held for one more sample."""
-        rule, descent = self.rule, self.rule.descent
-        if descent is None:
+        rule, progress = self.rule, self.rule.progress
+        if progress is None:
             return ANY
-        due = descent.delta * (actions + Fraction(samples, self.core.samples))
+        due = progress.delta * (actions + Fraction(samples, self.core.samples))
         end = rule.count(self.clock[m.STEP] + actions, self.clock[m.SAMPLES_HELD] + samples)
         coin = rule.coin(TRUE if samples else FALSE, self.clock[m.SAMPLES_HELD])
         highest = rule.here(rule.wary.highest(rule.value))
-        return rule.freedom.required(descent, due, end, self.clock[m.SPENT], coin, highest)
+        return rule.freedom.required(progress, due, end, self.clock[m.SPENT], coin, highest)
 
     @cached_property
     def allowed(self) -> list[Expr]:
@@ -147,7 +143,8 @@ class _Judgement:
     @cached_property
     def in_range(self) -> Expr:
         rule, states = self.rule, self.core.states
-        whole = [g.le(x, g.call("floor", x)) for x, state in zip(rule.state, states, strict=True) if state.integer]
+        counts = [x for x, state in zip(rule.state, states, strict=True) if state.integer]
+        whole = [g.all_of(g.le(x, g.call("floor", x)), g.le(size(x), LARGEST_WHOLE)) for x in counts]
         ranges = [x.contains() if x.periodic else rule.near.possibly(x.contains()) for x in states]  # See `place`.
         return g.all_of(*map(rule.here, ranges), *whole) if rule.proofs else TRUE
 
@@ -168,6 +165,7 @@ class _Judgement:
         measured = g.all_of(ended, unless(self.excused))
         escaped = g.all_of(self.arrived, unless(self.holding)) if self.remains else FALSE
         cases = [
+            (g.all_of(g.lt(rule[m.LEFT], rule[m.ELAPSED]), g.lt(rule[m.ELAPSED], int(m.WHOLE_ACTION))), Breach.OVERRAN),
             (unless(self.region[1]), Breach.LEFT),
             (escaped, Breach.ESCAPED),
             (g.all_of(measured, g.lt(rule[m.CEILING], self.lowest)), Breach.ROSE),
@@ -179,25 +177,27 @@ class _Judgement:
     def strayed(self) -> Expr:
         """The state after one sample is outside the forecast."""
         rule, layout, gaps = self.rule, self.rule.layout, []
-        for x, state, expected, spread in zip(
-            rule.state, self.core.states, layout.expected, layout.spread, strict=True
+        for x, state, low, high in zip(
+            rule.state, self.core.states, layout.read(layout.low), layout.read(layout.high), strict=True
         ):
-            gap = x - rule[expected]
+            radius = rule.here(rule.lenient.radius(state.symbol))
             if state.periodic and state.low is not None and state.high is not None:
                 period = state.high - state.low
-                gap = gap - period * g.call("floor", gap / period + HALF)
-            gaps.append(g.lt(rule[spread] + rule.here(rule.lenient.radius(state.symbol)), size(gap)))
+                x = x - period * g.call("floor", (x - (low + high) / 2) / period + HALF)
+            gaps += [g.lt(x + radius, low), g.lt(high, x - radius)]
         watched = g.all_of(on(rule[m.FORECAST]), unless(self.arrived) if self.ends else TRUE)
         return g.all_of(watched, g.le(smaller(rule[m.ELAPSED], rule[m.LEFT]), 1), g.any_of(*gaps))
 
     @cached_property
     def done(self) -> Expr:
-        """The promise has ended. Where the sensor left that open, trouble is the evidence that it has."""
+        """The promise has ended. Where the sensor or rounding left that open, trouble is the evidence that it has."""
         if not self.ends:
             return FALSE
         (safe, inside), before = self.region, on(self.rule[m.ARRIVED])
         trouble = g.any_of(unless(inside), on(self.broken_promise))
-        now = g.all_of(safe, g.any_of(self.entered, g.all_of(self.perhaps, self.in_range, trouble)))
+        # An action from outside the goal lowers L. One that did not began in the goal, or has entered it.
+        stalled = g.all_of(before, self.promised, unless(self.running), g.lt(self.rule[m.CEILING], self.lowest))
+        now = g.all_of(safe, g.any_of(self.entered, g.all_of(self.perhaps, self.in_range, g.any_of(trouble, stalled))))
         return g.all_of(self.finite, g.any_of(self.arrived, now, g.all_of(before, trouble)))
 
     @cached_property
@@ -227,6 +227,10 @@ class _Judgement:
             m.PROMISED: bit(g.all_of(self.promised, goes_on)),
             m.FORECAST: ZERO,
         }
+        if rule.progress is not None and rule.freedom.deadline is not None:
+            in_time = g.le(self.lowest, rule.progress.floor + int(rule.freedom.deadline) * rule.progress.delta)
+            seeks = g.all_of(g.equal(self.status, g.const(Status.CERTIFIED)), unless(self.nearly))
+            update[m.TOO_FAR] = bit(g.all_of(seeks, unless(in_time)))
         if self.ends:
             open_ = g.all_of(self.finite, self.in_range, self.perhaps)
             update[m.ARRIVED] = first([(done, ONE), (open_, HALF)], rule[m.ARRIVED])

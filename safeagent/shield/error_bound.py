@@ -19,6 +19,8 @@ from safeagent.numeric.compile import cleared
 ROUNDOFF = Fraction(1, 2**44)  # Some hundreds of roundings of a double.
 _TINY = g.const(2.0**-200)
 _STEEP = ("inv", "log", "sqrt", "asin", "exp", "floor", "ite")
+_RISING = ("sqrt", "log", "asin", "exp", "tanh", "atan", "erf")
+_SLOPES = {**dict.fromkeys(("sin", "cos", "tanh", "atan", "abs"), Fraction(1)), "erf": Fraction(113, 100)}
 _DOMAINS = {"log": (g.const(2.0**-1022), None), "sqrt": (ZERO, None), "asin": (-ONE, ONE)}
 
 size = partial(g.call, "abs")
@@ -32,11 +34,11 @@ def _sizes(low: Expr, high: Expr) -> Ends:
     return larger(larger(low, -high), ZERO), larger(-low, high)
 
 
-class Doubt:
+class ErrorBound:
     """Bounds on expressions, from `radii` of their variables, with `roundoff` times the terms of each sum.
 
     Both sides count of a jump, a pole or the seam of one of `angles`, if it is within `reach`. By default that is this
-    doubt itself. With a narrower one, a state that only rounding puts next to a jump is not excused by its height.
+    bound itself. With a narrower one, a state that only rounding puts next to a jump is not excused by its height.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Doubt:
         radii: Mapping[Expr, Expr],
         roundoff: Fraction = ROUNDOFF,
         angles: Sequence[Variable] = (),
-        reach: Doubt | None = None,
+        reach: ErrorBound | None = None,
     ) -> None:
         self._radii, self._roundoff, self._angles, self._reach = dict(radii), roundoff, angles, reach or self
         self._steep: dict[Expr, Ends] = {}
@@ -115,7 +117,9 @@ class Doubt:
                 return node.data * r * (size(x) + r) ** (node.data - 1)
             case "min" | "max":
                 return larger(*radii)
-        return r  # The slopes of sin, cos, tanh, atan and abs are at most 1.
+            case op if op in _SLOPES:
+                return r * _SLOPES[op]
+        raise NotImplementedError(f"the shield has no error bound for {node!r}")
 
     def _followed(self, node: Expr) -> Ends:
         """Interval arithmetic. A measurement may lie outside a function's domain, and then the nearest point counts."""
@@ -149,6 +153,8 @@ class Doubt:
                 return g.call("inv", g.ite(across, -gap, b)), g.call("inv", g.ite(across, gap, a))
             case "floor":
                 a, b = self._reach._ends(x)
+            case op if op not in _RISING:
+                raise NotImplementedError(f"the shield has no error bound for {node!r}")
         low, high = (g.call(node.op, g.clip(end, *_DOMAINS.get(node.op, (None, None)))) for end in (a, b))
         return low, high
 

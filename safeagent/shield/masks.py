@@ -2,50 +2,55 @@
 
 import numpy as np
 
+from safeagent.jit import lean_inline, lean_kernel
 from safeagent.numeric.compile import call
-from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.shield.kernels import (
     ACTIONS,
     AXIS_BITS,
     AXIS_MASK,
     COUNT,
     FIRST_TABLE,
-    GLANCE,
+    MASK,
+    PLACE,
+    RETEST,
     SIZE,
     STATES,
+    TEST,
     find,
     put,
     real,
+    rounds_as_usual,
 )
 from safeagent.shield.machine import brief_kernel, stack
-from safeagent.shield.memory import ALLOWED, OUTSIDE, ROUNDING, SINGLE, SPENT, STATUS, STEP
+from safeagent.shield.memory import ALLOWED, ARRIVED, OUTSIDE, ROUNDING, SINGLE, SPENT, STATUS, STEP, UNSETTLED
 
 Array = np.ndarray
-WIDTH = 8  # So many states are judged as one vector,
+WIDTH = 8  # So many states are assessed as one vector,
 BLOCK = 128  # and so many go down the tree side by side, which hides the wait for memory: 217 ns a state became 38.
 
 
 @brief_kernel
-def glance(tables: Array, state: Array, step: float, spent: float) -> int:
-    """The mask of one state, as bits. It is 0 outside the region, and if an argument makes no sense."""
-    if not (len(state) == tables[STATES] and step >= 0 and spent >= 0):
+def mask_bits(tables: Array, state: Array, step: float, spent: float) -> int:
+    """The mask of one state, as bits. It is 0 outside the region, and if it cannot be had this quickly."""
+    if not (len(state) == tables[STATES] and step >= 0 and spent >= 0 and rounds_as_usual(tables)):
         return 0
     bits, memory = 0, stack(tables[SIZE])
     memory[STEP], memory[SPENT], memory[ROUNDING] = step, spent, SINGLE * (state.itemsize == 4)
+    memory[ARRIVED] = memory[STATUS] = 0
     put(tables, memory, state)
     find(tables, memory)
-    call(tables[GLANCE], memory)
+    call(tables[MASK], memory)
     for action in range(tables[ACTIONS]):
         bits |= int(memory[ALLOWED + action]) << action
     return bits if memory[STATUS] < OUTSIDE else 0
 
 
 @lean_kernel
-def survey(tables: Array, place: int, judge: int, memories: Array, paths: Array, states: Array, masks: Array) -> int:
+def fill_masks(tables: Array, wide: Array, memories: Array, paths: Array, states: Array, masks: Array) -> int:
     """Fill the mask of each state, which is empty outside the region. Returns 8 * row + status of one such, or -1.
 
-    `memories` is (BLOCK / WIDTH, entries, WIDTH) with the clock and the budget set, and `place` and `judge` are the
-    addresses of those functions for that width. It, `states` and `masks` are flat. `paths` is (2, BLOCK) of scratch.
+    `memories` is (BLOCK / WIDTH, entries, WIDTH) with the clock and the budget set, and `wide` has the addresses
+    of the functions for that width. It, `states` and `masks` are flat. `paths` is (2, BLOCK) of scratch.
     """
     size, actions, outside, group = tables[STATES], tables[ACTIONS], -1, tables[SIZE] * WIDTH
     count = len(states) // size
@@ -55,11 +60,11 @@ def survey(tables: Array, place: int, judge: int, memories: Array, paths: Array,
             for k in range(size):
                 memories[_at(_home(lane, group), ALLOWED + actions + k)] = states[np.uint64((first + lane) * size + k)]
         for lane in range(0, lanes, WIDTH):
-            call(place, memories[_home(lane, group) :])
+            _place(wide, memories[_home(lane, group) :])
         for entry in range(FIRST_TABLE, FIRST_TABLE + 3 * tables[COUNT], 3):
             _descend(tables, entry, memories, paths, lanes)
         for lane in range(0, lanes, WIDTH):
-            call(judge, memories[_home(lane, group) :])
+            call(wide[MASK], memories[_home(lane, group) :])
         for lane in range(lanes):
             status = int(memories[_at(_home(lane, group), STATUS)])
             for action in range(actions):
@@ -68,6 +73,18 @@ def survey(tables: Array, place: int, judge: int, memories: Array, paths: Array,
             if status >= OUTSIDE and outside < 0:
                 outside = 8 * (first + lane) + status
     return outside
+
+
+@lean_inline
+def _place(wide: Array, memories: Array) -> None:
+    call(wide[PLACE], memories)
+    if wide[TEST]:
+        call(wide[TEST], memories)
+        unsettled = False
+        for lane in range(WIDTH):
+            unsettled |= memories[_at(lane, UNSETTLED)] > 0
+        if unsettled:
+            call(wide[RETEST], memories)
 
 
 @lean_inline

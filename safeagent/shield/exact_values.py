@@ -1,0 +1,195 @@
+"""Laws and tests at the measured state, as exact arithmetic has them. The proof is about those, not about doubles.
+
+Each is first enclosed in an interval of doubles, which nearly always settles it. If that leaves it open, a second,
+thorough pass works in pairs of doubles and without fractions. What is open even then is reported so, never guessed.
+
+A measurement may lie just outside of the certified region, as the double 0.1 lies above one tenth. It then stands for
+a certified state within rounding of it, so a law must not jump between the two.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Variable
+from safeagent.model.graph import Expr
+from safeagent.numeric.assembly import TRUTH, Code, Value
+from safeagent.numeric.compile import evaluate
+from safeagent.shield import memory as m
+from safeagent.shield.double_double import DoubleDoubles, is_jump
+from safeagent.shield.intervals import Interval, Intervals, Truth, size
+
+# How far an input may be from its law, relative to its size plus that of its range, or plus 1 if that is less.
+ROUGH = 2.0**-40  # Beyond this it is worked out again,
+REFUSED = 2.0**-24  # and beyond this, which is coarser than float32, there is no input.
+OPEN = 0.5  # In the memory, a test that is neither 1 nor 0.
+_LONGEST = 2_000  # Operands. More are not written out in pairs of doubles, which take some 40 instructions for each.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Where a function finds its variables, and how they may differ from those of a certified state."""
+
+    entries: Mapping[Expr, int]  # Each variable's place in the memory.
+    rounded: Sequence[Expr]  # The states that rounding alone may have moved.
+    rounding: Expr  # By this much, relative to their size.
+    certified: Expr  # Where this holds, the measurement is itself a state that the proof covers.
+    walls: Sequence[Expr]  # The comparisons that bound the certified region.
+
+
+def work_out_tests(
+    state: Measurement, jumps: Mapping[int, Expr], offers: Mapping[int, Expr], thorough: bool, code: Code,
+    memory: Sequence[Value],
+) -> dict[int, Value]:  # fmt: skip
+    """Entries for `jumps` at the measurement itself, and for `offers` at the state that it stands for."""
+    at = _Evaluation(code, state, memory, thorough)
+    near = _Evaluation(code, state, memory, thorough, excused=offers.values())
+    results, settled = {}, []
+    for evaluation, roots in ((at, jumps), (near, offers)):
+        for entry, root in roots.items():
+            found = evaluation.enclosure(root)
+            if isinstance(found, Truth):
+                doubtful = found.possible.select(code.constant(OPEN), code.constant(0.0))
+                results[entry] = found.sure.select(code.constant(1.0), doubtful)
+                settled.append(found.sure | ~found.possible)
+            else:
+                results[entry] = found.low
+                settled.append(found.low.equals(found.high))
+    return results | {m.UNSETTLED: _unless_all(code, settled)}
+
+
+def work_out_laws(
+    state: Measurement, inputs: Mapping[int, Variable], laws: Sequence[Sequence[Expr]], thorough: bool, code: Code,
+    memory: Sequence[Value],
+) -> dict[int, Value]:  # fmt: skip
+    """The inputs of the action under way, within their limits. One that cannot be vouched for is NaN."""
+    evaluation = _Evaluation(code, state, memory, thorough, excused=[law for row in laws for law in row])
+    results, settled = {}, []
+    for index, (entry, u) in enumerate(inputs.items()):
+        value, close = evaluation.law(laws[-1][index], u)
+        for action, row in enumerate(laws[:-1]):
+            own, chosen = evaluation.law(row[index], u), memory[m.ACTION].equals(float(action))
+            value, close = chosen.select(own[0], value), chosen.select(own[1], close)
+        low, high = doubles_within(u)
+        results[entry] = close.select(value.at_least(low).at_most(high), code.constant(math.nan))
+        settled.append(close)
+    return results | {m.UNSETTLED: _unless_all(code, settled)}
+
+
+def doubles_within(u: Variable) -> tuple[float, float]:
+    """The lowest and the highest double within an input's limits."""
+    return -math.inf if u.low is None else exact.bounds(u.low)[1], (
+        math.inf if u.high is None else exact.bounds(u.high)[0]
+    )
+
+
+def _unless_all(code: Code, truths: list[Value]) -> Value:
+    return reduce(operator.and_, truths, code.constant(True, TRUTH)).select(code.constant(0.0), code.constant(1.0))
+
+
+class _Arithmetics:
+    """Intervals and pairs of doubles over the same variables, some of which have a radius."""
+
+    def __init__(self, code: Code, values: Mapping[Expr, Value], radii: Mapping[Expr, Value]) -> None:
+        ends = {x: Interval(v - radii[x], v + radii[x]) if x in radii else Interval(v, v) for x, v in values.items()}
+        self.coarse = Intervals(code, ends)
+        self.fine = DoubleDoubles(code, {x: (value, radii.get(x)) for x, value in values.items()})
+
+    def settle(self, jump: Expr, found: Interval | Truth) -> None:
+        self.coarse.known[jump] = found
+        self.fine.settle(jump, found)
+
+
+class _Evaluation:
+    """One pass. The jumps in the `excused` expressions are decided for all the states that the measurement may be."""
+
+    def __init__(
+        self, code: Code, state: Measurement, memory: Sequence[Value], thorough: bool, excused: Iterable[Expr] = ()
+    ) -> None:
+        self._code, self._thorough = code, thorough
+        self._values = {x: memory[entry] for x, entry in state.entries.items()}
+        self._at = self._near = _Arithmetics(code, self._values, {})
+        self._jumps: dict[Expr, Interval | Truth] = {}
+        self._on_walls: dict[Expr, bool] = {}
+        read = g.variables(*filter(is_jump, g.order(excused)))
+        if rounded := [x for x in state.rounded if x in read]:
+            (share,) = evaluate(code, [state.rounding], self._values, fast=False)
+            if thorough:
+                certified = _Evaluation(code, state, memory, thorough).enclosure(state.certified).sure
+                share, self._on_walls = certified.select(code.constant(0.0), share), _on_walls(state.walls)
+                self._excused = ~certified
+            self._near = _Arithmetics(code, self._values, {x: size(self._values[x]) * share for x in rounded})
+
+    def enclosure(self, root: Expr) -> Any:
+        """An Interval for a number, and a Truth for a predicate."""
+        for node in g.order([root], lambda node: node.constant or node in self._jumps):
+            if is_jump(node) and not node.constant and node not in self._jumps:
+                found = self._jumps[node] = self._decided(node)
+                self._at.settle(node, found)
+                self._near.settle(node, found)
+        return self._at.coarse(root)
+
+    def law(self, law: Expr, u: Variable) -> tuple[Value, Value]:
+        """Its value, and whether that is close enough to the exact one. A whole number must be that very one."""
+        if law.constant:
+            return self._code.constant(exact.nearest(law)), self._code.constant(True, TRUTH)
+        ends, short = self.enclosure(law), self._is_short(law, self._at)
+        if self._thorough and short:
+            ball = self._at.fine(law)
+            value, ends = ball.high, ball.interval
+        else:
+            decided = {
+                jump: found.possible if isinstance(found, Truth) else found.low
+                for jump, found in (self._jumps if self._thorough else {}).items()
+            }
+            (value,) = evaluate(self._code, [law], self._values | decided, fast=False)
+        share = 0.0 if law.integer else ROUGH if short and not self._thorough else REFUSED
+        allowed = (size(value) + min(1.0, u.box[1] - u.box[0])) * share
+        return value, (value - ends.low <= allowed) & (ends.high - value <= allowed) & (size(value) < math.inf)
+
+    def _decided(self, jump: Expr) -> Interval | Truth:
+        if not (self._thorough and self._is_short(jump, self._near)):
+            found = self._near.coarse(jump)
+        else:
+            found = self._near.fine(jump)
+            found = found if isinstance(found, Truth) else found.interval
+        if isinstance(found, Truth) and (truth := self._on_walls.get(_normalised(jump))) is not None:
+            if truth:
+                return Truth(found.sure | (self._excused & found.possible), found.possible)
+            return Truth(found.sure, found.sure | (found.possible & ~self._excused))
+        return found
+
+    def _is_short(self, root: Expr, arithmetics: _Arithmetics) -> bool:
+        known = arithmetics.fine.known
+        nodes = g.order([root], lambda node: node.constant or node in known or node in self._jumps)
+        fresh = [node for node in nodes if node not in known and node not in self._jumps]
+        return arithmetics.fine.operands + sum(len(node.args) for node in fresh) <= _LONGEST
+
+
+def _normalised(atom: Expr) -> Expr:
+    """The same comparison, scaled so that its first weight is 1 or -1."""
+    first = next(iter(g.terms(atom.args[0])[1].values()))
+    return g.atom(atom.op, atom.args[0] * (1 / abs(first)))
+
+
+def _on_walls(walls: Iterable[Expr]) -> dict[Expr, bool]:
+    """How each comparison with a wall comes out at a state on that wall, or just inside it if the wall is open."""
+    found: dict[Expr, bool] = {}
+    for wall in walls:
+        offset, weights = g.terms(wall.args[0])
+        gaps = [wall.args[0]]
+        if [(term.op, weight > 0) for term, weight in weights.items()] == [("abs", True)]:
+            ((term, weight),) = weights.items()
+            gaps += [sign * weight * term.args[0] + offset for sign in (1, -1)]
+        for gap in (gap for gap in gaps if not gap.constant):
+            closed = wall.op == "le"
+            truths = {g.le(gap): True, g.lt(gap): not closed, g.le(-gap): closed, g.lt(-gap): False}
+            found |= {_normalised(atom): truth for atom, truth in truths.items()}
+    return found
