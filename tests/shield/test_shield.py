@@ -149,7 +149,7 @@ def test_a_certificate_about_another_formulation_is_refused():
 def test_cells_that_do_not_fit_are_refused_before_a_kernel_reads_them():
     proof = proved("grid").tasks[0]
     short = replace(proof, cells=replace(proof.cells, keeps=proof.cells.keeps[:, :3]))
-    with pytest.raises(sa.InvalidCertificate, match="do not fit"):
+    with pytest.raises(sa.InvalidCertificate, match="do not match"):
         Shield(replace(proved("grid"), tasks=(short,))).allowed([0, 0])
 
 

@@ -1,12 +1,15 @@
 """What a measurement leaves open: near a goal, a jump, a seam or a pole."""
 
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
 import safeagent as sa
 from safeagent.certificate import Tree
+from safeagent.check.rules.handover import gap_in_handover
+from safeagent.model import graph as g
 from safeagent.shield import Shield, Status
 
 ANGLE = {"range": ["-pi", "pi"], "periodic": True}
@@ -90,11 +93,12 @@ def test_the_two_tasks_are_held_against_each_other_cell_by_cell_in_any_axes(scal
         keeps = np.array([[False, True], [True, True]])[:: 1 if scale is None else -1]
         seek = replace(seek, cells=replace(seek.cells, keeps=seek.cells.keeps & [True, False]))
         hold = replace(hold, cells=replace(hold.cells, tree=tree, keeps=keeps, axes=axes))
-        return replace(certificate, tasks=(seek, hold))
+        return seek, hold
 
-    assert Shield(edited(-0.051)).allowed([[-0.06], [-0.04]]).tolist() == [[0, 1], [1, 0]]
-    with pytest.raises(sa.ModelError, match="no action"):
-        Shield(edited(-0.049))
+    core = certificate.formulation.core
+    band = g.le(g.call("abs", core.symbols[0]), Fraction(1, 20))
+    assert gap_in_handover(core, *edited(-0.051), band) is None
+    assert -0.05 <= gap_in_handover(core, *edited(-0.049), band)[0] <= -0.049
 
 
 def test_a_shield_is_refused_if_an_action_may_run_on_past_an_unseen_entry():

@@ -10,8 +10,8 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import CellProof, Cells, Tree
-from safeagent.check.steps.arithmetic import enclose
-from safeagent.check.steps.cells import offered
+from safeagent.check.steps.cells import some_offered
+from safeagent.check.steps.enclosure import Enclosure
 from safeagent.check.steps.matrices import rotated
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
@@ -52,16 +52,15 @@ def gap_in_handover(core: Core, seek: CellProof, hold: CellProof, undecided: Exp
     turned = g.substitute(_coordinates(core, hold.cells), back)
     second_low, second_high = _leaves(hold.cells, whole & (hold.cells.axes is None), np.inf)
 
-    def enclosed(roots: list[Expr], low: Array, high: Array) -> list:
-        return enclose(roots, symbols, low.T, high.T, len(symbols))
+    tested, located = Enclosure(tests, symbols), Enclosure(turned, symbols)
 
     def found_by_second(low: Array, high: Array) -> tuple[Array, Array]:
-        forms = enclosed(turned, low, high)
+        forms = located.on(low, high)
         return np.transpose([form.low for form in forms]), np.transpose([form.high for form in forms])
 
     # A measurement may lie outside of the ranges, by the sensor's error and by rounding.
     low, high = _leaves(seek.cells, whole, 2 * seek.cells.slack * [not z.periodic for z in variables])
-    first = np.flatnonzero(enclosed(tests[:1], low, high)[0].possible)
+    first = np.flatnonzero(tested.on(low, high)[0].possible)
     boxes, second = _meeting(hold.cells.tree, *found_by_second(low[first], high[first]))
     pairs, work = _Pairs(low[first[boxes]], high[first[boxes]], first[boxes], second), 0
     if same_axes := turned == symbols:
@@ -72,7 +71,7 @@ def gap_in_handover(core: Core, seek: CellProof, hold: CellProof, undecided: Exp
     scale = _scale(variables, [*tests, *([] if same_axes else turned)])
     while len(pairs.low):
         budget.consult()
-        band, *whens = enclosed(tests, pairs.low, pairs.high)
+        band, *whens = tested.on(pairs.low, pairs.high)
         least, most = found_by_second(pairs.low, pairs.high)
         meets = ~((least > second_high[pairs.second]) | (most < second_low[pairs.second])).any(axis=1)
         sure, possible = (np.transpose(truths) for truths in zip(*((w.sure, w.possible) for w in whens), strict=True))
@@ -91,10 +90,8 @@ def gap_in_handover(core: Core, seek: CellProof, hold: CellProof, undecided: Exp
 def _share_an_action(core: Core, seeks: Array, holds: Array, sure: Array, possible: Array) -> Array:
     """By box: wherever each task has an offered action, one serves both. All four are (boxes, actions)."""
     seeks, holds = seeks & possible, holds & possible
-    tests, index = offered(core, seeks & holds)
-    one_is_always_offered = np.array([test is g.TRUE for test in tests], bool)[index]
     nested = (seeks <= holds).all(axis=1) | (holds <= seeks).all(axis=1)
-    shared: Array = one_is_always_offered | (seeks & holds & sure).any(axis=1) | nested
+    shared: Array = some_offered(core, seeks & holds, sure) | nested
     return shared
 
 
