@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _LOOK_EVERY = 0.02  # Seconds between readings of the process's memory.
 _HEADROOM = 0.1  # The share of the memory that is kept for what is allocated between two readings.
+_LONGEST_WAIT = threading.TIMEOUT_MAX / 2
 _TRIFLE = 2**20  # Bytes that are not worth a reading.
 
 
@@ -89,7 +90,7 @@ def limited(seconds: float | None = None, memory: float | None = None) -> Iterat
 def seconds_left(share: float = 1) -> float | None:
     """That share of the time that is left. None if there is no limit."""
     deadline = _current.get().deadline
-    return None if deadline == math.inf else share * max(0.0, deadline - time.monotonic())
+    return None if deadline == math.inf else share * min(max(0.0, deadline - time.monotonic()), _LONGEST_WAIT)
 
 
 def consult() -> None:
@@ -125,7 +126,7 @@ def alarm() -> np.ndarray:
     limits = _current.get()
     with _timer_lock:
         if limits.timer is None and (left := seconds_left()) is not None:
-            limits.timer = threading.Timer(min(left, threading.TIMEOUT_MAX), limits.expire)
+            limits.timer = threading.Timer(left, limits.expire)
             limits.timer.daemon = True
             limits.timer.start()
     return limits.flag

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,11 +19,28 @@ from safeagent.model.graph import Expr
 
 Point = Mapping[Expr, Fraction]
 
+
+
+class Defeat(NamedTuple):
+    """How an action fails."""
+
+    kind: Literal[
+        "not offered", "undefined", "beyond limits", "unsafe", "leaves region", "rises", "falls too little",
+        "decays too slowly",
+    ]  # fmt: skip
+    words: str
+
+    @property
+    def inadmissible(self) -> bool:
+        """It fails whatever the Lyapunov function is."""
+        return self.kind in ("not offered", "undefined", "beyond limits", "unsafe")
+
+
 _FAULTS = {
     Fault.NONE: None,
-    Fault.UNDEFINED: "is undefined, or asks for an input beyond its limits",
-    Fault.UNSAFE: "leaves the safe set",
-    Fault.OUT_OF_RANGE: "ends outside the ranges",
+    Fault.UNDEFINED: Defeat("undefined", "is undefined, or asks for an input beyond its limits"),
+    Fault.UNSAFE: Defeat("unsafe", "leaves the safe set"),
+    Fault.OUT_OF_RANGE: Defeat("unsafe", "ends outside the ranges"),
 }
 
 
@@ -47,7 +65,7 @@ def defeats(
     disturbances: tuple[Variable, ...],
     point: Point,
     substeps: int,
-) -> str | None:
+) -> Defeat | None:
     """Why `action` surely fails from `point`, which also holds a value for each disturbance. None if it may not.
 
     `level` may be any number at or above the true one.
@@ -55,16 +73,22 @@ def defeats(
     if not satisfies(disturbances, point, g.TRUE):
         return None
     if exact.holds(action.when, point) is False:
-        return "is not offered"
-    if exact.holds(g.all_of(within_limits(core, action), *core.closed(action, [core.defined])), point) is False:
-        return "is undefined, or asks for an input beyond its limits"
-    delta = None if task.goal is None else task.min_drop
-    too_little = "leaves the certified region" if delta is None else f"lowers L by less than {float(delta):g}"
+        return Defeat("not offered", "is not offered")
+    if exact.holds(g.all_of(action.defined, *core.closed(action, [core.defined])), point) is False:
+        return Defeat("undefined", "is undefined")
+    if exact.holds(within_limits(core, action), point) is False:
+        return Defeat("beyond limits", "asks for an input beyond its limits")
+    delta, rises = None if task.goal is None else task.min_drop, Defeat("rises", "raises L")
+    too_little = (
+        Defeat("leaves region", "leaves the certified region")
+        if delta is None
+        else Defeat("falls too little", f"lowers L by less than {float(delta):g}")
+    )
     if task.decay is not None and core.time == "continuous":
         L = task.lyapunov or g.ZERO
         rate = derivative(L, dict(zip(core.symbols, core.closed(action, core.dynamics), strict=True)))
         if exact.holds(g.lt(-rate, task.decay * L), point) and not any(n.op == "ite" for n in g.order([rate])):
-            return "lets L decay too slowly"
+            return Defeat("decays too slowly", "lets L decay too slowly")
     if core.time == "step" and core.samples == 1:
         step = o.step_conditions(
             core, task, action, level, delta, task.lyapunov or g.ZERO, o.change_of(core, task, action)
@@ -73,8 +97,8 @@ def defeats(
             return None
         after = core.at(o.successor(core, action), [g.all_of(task.safe, g.any_of(task.goal or g.FALSE, core.in_range))])
         if exact.holds(after[0], point) is False:
-            return "leaves the safe set or the ranges"
-        return "raises L" if delta and exact.holds(g.lt(-o.change_of(core, task, action)), point) else too_little
+            return Defeat("unsafe", "leaves the safe set or the ranges")
+        return rises if delta and exact.holds(g.lt(-o.change_of(core, task, action)), point) else too_little
     if not can_integrate(core):
         return None
     plan = program(core, task, action, disturbances, derivative)
@@ -89,4 +113,4 @@ def defeats(
         return _FAULTS[Fault(int(paths.fault[0]))]
     c, change, after = o.level_of(task, level), paths.change.low[0], paths.after.low[0]
     fails = change > -exact.float_below(delta) if delta else after > (np.inf if c is None else exact.bounds(c)[1])
-    return None if not fails else "raises L" if delta and change > 0 else too_little
+    return None if not fails else rises if delta and change > 0 else too_little

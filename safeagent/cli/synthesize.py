@@ -1,14 +1,16 @@
 """`safeagent synthesize`."""
 
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from safeagent.cli import common
-from safeagent.cli.verify import conclude
+from safeagent.cli.verify import conclude, within_limits
+from safeagent.model.formulation import Formulation
 from safeagent.prove import synthesis
+from safeagent.prove.verdict import Verdict
 
 
 def synthesize(
@@ -52,14 +54,17 @@ def synthesize(
     refine
         Seconds' worth of work for a lower step bound and a larger region, once a table holds the starts.
     memory
-        The most memory to use, in GB.
+        The most memory that the process may hold, in GB.
     """
-    began = time.perf_counter()
-    formulation = common.open_formulation(file, set_, define)
-    with common.progress_bar("synthesized") as progress:
-        verdict = synthesis.synthesize(
-            formulation, timeout, jobs=jobs, method=method, degree=degree, terms=term or (), controller=controller,
+
+    def attempt(formulation: Formulation, progress: Callable[[float], None]) -> Verdict:
+        return synthesis.synthesize(
+            formulation, jobs=jobs, method=method, degree=degree, terms=term or (), controller=controller,
             refine=refine, memory=memory * 1e9, check=check, progress=progress,
         )  # fmt: skip
-    found = {key: getattr(verdict, key, None) for key in ("method", "volume", "keys")}
-    return conclude(verdict, time.perf_counter() - began, out, report, json, **found)
+
+    outcome = within_limits(
+        attempt, "synthesized", lambda: common.open_formulation(file, set_, define), timeout, jobs, memory
+    )
+    found = {key: getattr(outcome.verdict, key, None) for key in ("method", "volume", "keys")}
+    return conclude(outcome, out, report, json, **found)

@@ -1,19 +1,25 @@
 """`safeagent verify`."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from cyclopts import Parameter
 
+from safeagent import budget
 from safeagent.certificate.file import save_failure
 from safeagent.check.rules.chance import chance_of
 from safeagent.cli import common
-from safeagent.prove import levels, verification
+from safeagent.model.errors import ModelError
+from safeagent.model.formulation import Formulation
+from safeagent.model.storage import write_atomically
+from safeagent.prove import levels, verification, wording
 from safeagent.prove.effort import Method
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 
 _EXITS = {"proved": common.PROVED, "refuted": common.REFUTED, "unknown": common.UNKNOWN}
+_ALWAYS = ("delta", "step_bound", "level", "counterexample")  # Keys that the JSON of every verdict has.
 
 
 def verify(
@@ -46,51 +52,82 @@ def verify(
     method
         Force one tactic.
     memory
-        The most memory to use, in GB.
+        The most memory that the process may hold, in GB.
     largest_level
         Prove the highest level of the Lyapunov function that works, in place of the stated one.
     """
+    prove = levels.largest_level if largest_level else verification.verify
+
+    def attempt(formulation: Formulation, progress: Callable[[float], None]) -> Verdict:
+        return prove(formulation, jobs=jobs, method=method, memory=memory * 1e9, check=check, progress=progress)
+
+    outcome = within_limits(
+        attempt, "decided", lambda: common.open_formulation(file, set_, define), timeout, jobs, memory
+    )
+    return conclude(outcome, out, report, json)
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict | budget.OutOfBudget  # The latter if the file was not even read.
+    seconds: float
+
+
+def within_limits(
+    attempt: Callable[[Formulation, Callable[[float], None]], Verdict], label: str, load: Callable[[], Formulation],
+    timeout: float | None, jobs: int | None, gigabytes: float,
+) -> Outcome:  # fmt: skip
+    """Read the file and make the attempt under one budget. The memory is that of the whole process."""
+    verification.require_limits(timeout, jobs, gigabytes)
     began = time.perf_counter()
-    formulation = common.open_formulation(file, set_, define)
-    with common.progress_bar("decided") as progress:
-        prove = levels.largest_level if largest_level else verification.verify
-        verdict = prove(
-            formulation, timeout, jobs=jobs, method=method, memory=memory * 1e9, check=check, progress=progress
-        )
-    return conclude(verdict, time.perf_counter() - began, out, report, json)
+    if (room := gigabytes * 1e9 - budget.resident()) <= 0:
+        raise ModelError(f"--memory {gigabytes:g}: safeagent needs {budget.resident() / 1e9:.2g} GB to start.")
+    try:
+        with budget.limited(timeout, room), common.progress_bar(label) as progress:
+            return Outcome(attempt(load(), progress), time.perf_counter() - began)
+    except budget.OutOfBudget as stop:
+        return Outcome(stop, time.perf_counter() - began)
 
 
 def summary(verdict: Verdict) -> dict[str, Any]:
     """The verdict as plain data."""
-    found: dict[str, Any] = {"verdict": verdict.status, "seconds": verdict.seconds}
-    found |= dict.fromkeys(["delta", "step_bound", "level", "counterexample"])
+    found: dict[str, Any] = {"verdict": verdict.status, "seconds": verdict.seconds} | dict.fromkeys(_ALWAYS)
     if isinstance(verdict, Proved):
         level, chance = verdict.certificate.level, chance_of(verdict.certificate)
         found |= {"delta": verdict.delta, "step_bound": verdict.step_bound, "assumptions": verdict.assumptions}
         found |= {"level": None if level is None else float(level), "sure": chance is None}
+        found |= {"checked": verdict.checked, "kept": wording.kept_set(verdict.certificate)}
         found |= {} if chance is None else {"log10_p": chance.log10_p}
     elif isinstance(verdict, Refuted):
         found["counterexample"] = {name: str(value) for name, value in verdict.counterexample.items()}
         found |= {"reason": verdict.reason, "action": verdict.action}
     elif isinstance(verdict, Unknown):
         hull = verdict.undecided.hull() if verdict.undecided else None
-        found |= {"reason": verdict.reason, "advice": verdict.advice, "undecided": hull}
+        found |= {"reason": verdict.reason, "advice": verdict.advice, "undecided": hull, "stopped": verdict.stopped}
     found |= {"shares": verdict.shares, "failures": verdict.failures, "largest_level": verdict.largest_level}
     return found | {"candidates": {name: summary(each) for name, each in verdict.candidates.items()}}
 
 
-def conclude(verdict: Verdict, seconds: float, out: Path | None, report: Path | None, json: bool, **extra: Any) -> int:
+def conclude(outcome: Outcome, out: Path | None, report: Path | None, json: bool, **extra: Any) -> int:
     """Write the files that were asked for, print the verdict, and return its exit code."""
+    verdict, seconds = outcome
+    if isinstance(verdict, Verdict):
+        found, words = summary(verdict), str(verdict)
+    else:
+        reason, advice = f"{verdict} The file was still being read.", "Allow more with --timeout or --memory."
+        found = {"verdict": Unknown.status, "reason": reason, "advice": advice, "stopped": verdict.resource}
+        found, words = dict.fromkeys(_ALWAYS) | found, f"{Unknown.status}: {reason}\n  {advice}"
     if out is not None and isinstance(verdict, Proved):
         verdict.certificate.save(out)
     elif out is not None:
-        save_failure(verdict.status, out, summary(verdict))
-    if report is not None:
+        save_failure(found["verdict"], out, found)
+    if report is not None and isinstance(verdict, Verdict):
         from safeagent.report import save_report
 
         save_report(verdict, report)
+    elif report is not None:  # An older report must not pass for this one.
+        write_atomically(report, f"<!doctype html><title>unknown</title><pre>{words}</pre>".encode())
     if json:
-        common.emit(summary(verdict) | {"seconds": seconds} | extra)
+        common.emit(found | {"seconds": seconds} | extra)
     else:
-        print(f"{verdict}\n  Took {seconds:.3g} s.")
-    return _EXITS[verdict.status]
+        print(f"{words}\n  Took {seconds:.3g} s.")
+    return _EXITS[found["verdict"]]

@@ -61,9 +61,13 @@ class Frontier:
         _, axes, cuts = zip(*sorted(self._levels, key=lambda level: level[0]), strict=True)
         return Tree(*self.root, np.concatenate(axes), np.concatenate(cuts))
 
+    def bytes_for_level(self, each: int = 0) -> int:
+        """The memory that judging and cutting the next level may take, with `each` more bytes kept for every node."""
+        return len(self) * (len(self.variables) * 8 * 9 + 4 * each + 64)
+
     def bytes_needed(self, each: int = 0) -> int:
-        """The memory that the next level may take, with `each` more bytes kept for every node."""
-        return len(self) * (len(self.variables) * 8 * 9 + 4 * each + 64) + self.nodes * 2 * (5 + each)
+        """That, and what the tree holds so far."""
+        return self.bytes_for_level(each) + self.nodes * 2 * (5 + each)
 
     def open_boxes(self, about: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The corners of all that is still to be judged, or of an even sample of it."""

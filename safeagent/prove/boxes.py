@@ -58,7 +58,8 @@ class Boxes:
             self.inhabited |= bool(inside.any())
             frontier.accept(*halves)
             # The checker holds the corners of every leaf, which is far more than the tree takes here.
-            self.exhausted = frontier.jammed or frontier.nodes * 8 * (len(frontier.variables) + 1) > effort.memory
+            too_large = frontier.nodes * 8 * (len(frontier.variables) + 1) > effort.memory
+            self.exhausted = frontier.jammed or too_large
             if len(frontier) and (frontier.depth % 4 == 0 or self.exhausted):
                 yield from self._probe()
             if len(frontier) * self.cost > 10**6 and self.spent > 10**7:

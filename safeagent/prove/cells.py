@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.certificate import DropCells
 from safeagent.certificate.descent import single_above
 from safeagent.check.steps.cells import offered
@@ -14,10 +15,10 @@ from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.frontier import Frontier
-from safeagent.prove import survey
+from safeagent.prove import diagnosis, survey
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.judges import Judge, Rows, Setting
-from safeagent.prove.outcomes import TIGHT, TOO_NOISY, Undecided
+from safeagent.prove.outcomes import Undecided
 from safeagent.prove.verdict import Boxes
 
 _PROBES = 32
@@ -105,6 +106,7 @@ class CellSearch:
 
     def _level(self) -> None:
         frontier, self._most = self.frontier, max(self._most, len(self.frontier))
+        budget.reserve(frontier.bytes_for_level(60 * self._wanted.shape[1]))
         boxes = np.hstack([frontier.low, self._wanted])
         enough = float(self.setting.delta or -np.inf) if self.setting.task.require == "all" else None
         judge, cost = partial(_judge, self.judge, enough), self._cost or self.judge.cost
@@ -132,14 +134,14 @@ class CellSearch:
         )
         leaf = frontier.split(open_ | (optional & (self._optional < np.inf)), rows.blame.T, open_)
         if frontier.jammed:
-            raise Undecided("Cells shrank to the size of rounding errors without a decision.", TIGHT, self.undecided())
+            raise Undecided("Cells shrank to the size of rounding errors without a decision.", region=self.undecided())
         self._leaves.append(tuple(column[leaf] for column in (rows.keeps, rows.enough, rows.least, rows.most)))
         self._wanted, self._open = (
             (self._wanted & (~rows.doomed | open_[:, None]))[~leaf].repeat(2, 0),
             open_[~leaf].repeat(2),
         )
         if frontier.bytes_needed(60 * self._wanted.shape[1]) > self.effort.memory:
-            raise Undecided("The cells no longer fit in the memory allowed.", TIGHT, self.undecided())
+            raise Undecided("The cells no longer fit in the memory allowed.", region=self.undecided())
         self.effort.progress(1 - frontier.share_left())
 
     def _probe(self, rows: Rows, open_: np.ndarray) -> None:
@@ -182,16 +184,16 @@ class CellSearch:
             lowest = found.value[failing].min()
             self._change(level=Fraction(f"{lowest - 4e-4 * abs(lowest):.7g}"))
         elif setting.core.noises:
-            raise Undecided(*TOO_NOISY, self.undecided())
+            raise diagnosis.too_noisy(self.undecided())
         else:
             self._strikes += 1
             if setting.one_step or self._strikes.bit_count() == 1:
                 survey.refute(self.judge, points[failing], self.certain, 4 if setting.one_step else 1)
             hopeless = self._strikes >= 8 and failing.mean() > 0.5
             if hopeless or self._strikes == 4:
-                better = survey.finer(self.setting, points[failing], self.effort.check_time)
+                better = survey.finer(self.setting, points[failing])
                 if better is None and hopeless:
-                    survey.refute_closely(self.setting, points[failing], self.certain, self.effort.check_time)
+                    survey.refute_closely(self.setting, points[failing], self.certain)
                 if better is not None or hopeless:
                     raise Blurred(better)
 
@@ -205,7 +207,6 @@ class CellSearch:
         rng, root, idle, width = np.random.default_rng(0), self.frontier.root, 0, np.minimum(width, self.frontier.scale)
         pace = 2 / max(2, len(point))  # In more dimensions, fewer tries are better by luck.
         while idle * pace < 5 and drop >= float(self.setting.task.min_drop) / 4:
-            self.effort.check_time()
             near = np.clip(point + width * rng.uniform(-1, 1, (LANES, len(point))), *root)
             near = np.where(self.frontier.whole, np.round(near), near)
             drops = self._measure(near)[1]

@@ -1,77 +1,103 @@
-"""The limits on one proof attempt, and the threads that share its work."""
+"""How one proof attempt may go about its work, and the threads that share it.
+
+Time and memory are in `safeagent.budget`. Work is counted here, in nominal nanoseconds (numeric/tape.py), so that
+whatever depends on it is the same on every machine.
+"""
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 
+from safeagent import budget
+from safeagent.floating import ieee
 from safeagent.lanes import LANES
+from safeagent.prove import schedule
+from safeagent.prove.schedule import MILLISECOND as MILLISECOND
+from safeagent.prove.verdict import Boxes
 
 T = TypeVar("T")
 Method = Literal["auto", "algebra", "z3", "boxes", "flow", "equilibrium"]
 
-# Work is counted in nominal nanoseconds (numeric/tape.py), so that the result does not depend on the machine.
-MILLISECOND = 10**6
-PATIENCE = 120_000 * MILLISECOND  # With no timeout, an obligation is given up after this much.
-_CHUNK = 2 * MILLISECOND  # Less is not worth a thread's while.
-_LONGEST_CHUNK = 20 * MILLISECOND
+
+class OutOfWork(budget.OutOfBudget):
+    resource = "work"
 
 
-class Stopped(Exception):
-    """Time ran out."""
+class Search(Protocol):
+    def undecided(self) -> Boxes:
+        """What is still open. This must be quick, since it is asked once the budget has run out."""
+
+
+@dataclass
+class Allowance:
+    """The work that is left for the boxes of several obligations together."""
+
+    left: float = np.inf
+    spent: float = 0.0
+
+    def spend(self, work: float) -> None:
+        if work > self.left:
+            raise OutOfWork
+        self.left, self.spent = self.left - work, self.spent + work
 
 
 @dataclass
 class Effort:
-    deadline: float | None = None
-    memory: int = 2 * 10**9
+    memory: int = schedule.MEMORY  # The bytes that a search plans for.
     method: Method = "auto"
     progress: Callable[[float], None] = lambda share: None
     executor: Executor | None = None
-    workers: int = 1
+    jobs: int = 1
+    check: bool = False  # Whether a proof counts only once the checker has confirmed it.
     limit: float | None = None  # On the work for each obligation, if less than usual.
-    stuck: list[Any] = field(default_factory=list)  # What is being worked on, to say where it stopped.
+    allowance: Allowance = field(default_factory=Allowance)
+    stuck: list[Search] = field(default_factory=list)  # What is being worked on, to say where it stopped.
 
     @property
     def patience(self) -> float:
-        return self.limit or (PATIENCE if self.deadline is None else float("inf"))
+        """The work after which an obligation is given up."""
+        return self.limit or (schedule.PATIENCE if budget.seconds_left() is None else np.inf)
 
-    def seconds_left(self) -> float | None:
-        return None if self.deadline is None else self.deadline - time.monotonic()
-
-    def check_time(self) -> None:
-        if self.deadline is not None and time.monotonic() > self.deadline:
-            raise Stopped
+    def limited_to(self, work: float) -> "Effort":
+        """For a speculative attempt: OutOfWork is raised once all its boxes together have taken `work`."""
+        return replace(self, limit=work, allowance=Allowance(work), stuck=[])
 
     def map_boxes(
-        self, judge: Callable[[np.ndarray, np.ndarray], T], low: np.ndarray, high: np.ndarray, cost: float
+        self, function: Callable[[np.ndarray, np.ndarray], T], low: np.ndarray, high: np.ndarray, cost: float
     ) -> list[T]:
-        """`judge` on chunks of the boxes, in order. `cost` is the work for one box.
+        """`function` on chunks of the boxes, in order. `cost` is the work for one box.
 
         Chunks start at multiples of LANES, so each box has the same neighbours however the work is shared.
         """
-        self.check_time()
-        total = len(low) * cost
-        count = max(int(total / _LONGEST_CHUNK), min(6 * self.workers, int(total / _CHUNK)) if self.executor else 1, 1)
-        if count == 1:
-            return [judge(low, high)]
+        budget.consult()
+        self.allowance.spend(total := len(low) * cost)
+        shared = min(schedule.CHUNKS_PER_JOB * self.jobs, int(total / schedule.SHORTEST_CHUNK)) if self.executor else 1
+        if (count := max(int(total / schedule.LONGEST_CHUNK), shared, 1)) == 1:
+            return [function(low, high)]
         size = -(-len(low) // (count * LANES)) * LANES
         chunks = [(low[k : k + size], high[k : k + size]) for k in range(0, len(low), size)]
-        futures = [self.executor.submit(judge, *chunk) for chunk in chunks] if self.executor else []
+        if self.executor is None:
+            return [function(*chunk) for chunk in chunks]
+        elsewhere = budget.carried(partial(_guarded, function))
+        futures = [self.executor.submit(elsewhere, *chunk) for chunk in chunks]
         try:
-            results = []
-            for k, chunk in enumerate(chunks):
-                self.check_time()
-                results.append(futures[k].result() if futures else judge(*chunk))
-            return results
+            return [future.result(budget.seconds_left()) for future in futures]
+        except TimeoutError:  # The caller's executor is busy with other work.
+            raise budget.OutOfTime from None
         finally:
             for future in futures:
                 future.cancel()
+
+
+def _guarded(function: Callable[[np.ndarray, np.ndarray], T], low: np.ndarray, high: np.ndarray) -> T:
+    with ieee(), np.errstate(all="ignore"):
+        return function(low, high)
 
 
 @contextmanager

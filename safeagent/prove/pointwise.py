@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.certificate import Proof
 from safeagent.check.refutation import refutes
 from safeagent.check.rules.obligations import Obligation
@@ -57,7 +58,7 @@ class Attempt:
         """Go on until about `work` is spent in all. None if it is still open then, or every tactic has given up."""
         self.effort.stuck.append(self)
         while self.result is None and self.spent < (self.effort.patience if work is None else work):
-            self.effort.check_time()
+            budget.consult()
             try:
                 self.result = next(self._turns)
             except StopIteration:
@@ -155,7 +156,7 @@ class Attempt:
         turned = steps.with_axes(ob, axes)
         gaps = [atom.args[0] for atom in (*turned.constraints, *g.atoms(turned.show)) if not g.is_affine(atom.args[0])]
         for method in (rewrite.collected, rewrite.nested):
-            self.effort.check_time()
+            budget.consult()
             pairs = {gap: method(gap) for gap in gaps}
             rewrites = tuple(part for pair in pairs.items() if pair[0] is not pair[1] for part in pair)
             if (rewrites or (axes is not None and not forms)) and not any(
@@ -211,7 +212,7 @@ class Attempt:
         points = np.vstack([form.original(form.sample(256)) for form in self.forms])
         found = None
         for point in hunt(climber, np.clip(points, climber.low, climber.high), tries) if points.size else ():
-            self.effort.check_time()
+            budget.consult()
             if found := self._confirmed([point]):
                 break
         self.spent += climber.work - before
@@ -225,7 +226,7 @@ class Attempt:
     def _z3(self, share: float) -> Proof | Counterexample | None:
         from safeagent.check.steps import smt
 
-        answer = smt.decide(self.ob, int(smt.PROVING_EFFORT * min(share, 1.0)), self.effort.seconds_left())
+        answer = smt.decide(self.ob, int(smt.PROVING_EFFORT * min(share, 1.0)))
         self.spent += 1000 * MILLISECOND * share
         return Proof("z3") if answer.holds else self._confirmed([answer.hint] if answer.hint else [])
 

@@ -1,21 +1,21 @@
 """What the actions do from single states: a first guess at delta, estimates to report, and counterexamples."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.check.refutation import defeats, needs_action
+from safeagent.check.refutation import Defeat, defeats, needs_action
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import program
 from safeagent.check.rules.shear import sheared
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
+from safeagent.model.core import Action
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove import rewrite
+from safeagent.prove import diagnosis, rewrite
 from safeagent.prove.extremes import decimal_above
 from safeagent.prove.judges import Judge, Rows, Setting
 from safeagent.prove.outcomes import Refutation
@@ -60,16 +60,42 @@ class Survey:
             extra = np.vstack([extra, sampling.toward(points, centre, np.array([s.integer for s in core.states]))])
         self.points = np.vstack([points, extra[enclose(tape, extra, extra).low[0] > 0]])
 
-    def estimates(self, setting: Setting, works: np.ndarray) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
-        """From (points, actions) drops: each action's share of the region, and the state where it does worst."""
+    def estimates(self, setting: Setting, seen: "Seen") -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+        """Each action's share of the region, among the samples that were decided, and the state where it does worst."""
         shares, failures, core = {}, {}, setting.core
         for a, action in enumerate(core.actions if self.uniform else ()):
-            good = (works[:, a] >= float(setting.delta or 1)) | (a in setting.ruled)
-            shares[action.name] = float(good[: self.uniform].mean())
-            if not good.all():
-                worst = self.points[np.argmin(works[:, a])].tolist()
+            works = (seen.least[:, a] >= float(setting.delta or 1)) | (a in setting.ruled)
+            fails = ~works & (seen.most[:, a] < float(setting.delta or 1))
+            if 2 * (decided := (works | fails)[: self.uniform].sum()) >= self.uniform:
+                shares[action.name] = float(works[: self.uniform].sum() / decided)
+            if fails.any():
+                worst = self.points[np.argmin(np.where(fails, seen.most[:, a], np.inf))].tolist()
                 failures[action.name] = {state.name: x for state, x in zip(core.states, worst, strict=True)}
         return shares, failures
+
+
+class Seen(NamedTuple):
+    """By (point, action): bounds on the drop under the worst disturbance, as `drops` counts it."""
+
+    least: np.ndarray
+    most: np.ndarray
+
+
+def seen_from(judge: Judge, points: np.ndarray, rows: Rows) -> Seen:
+    """From the rows of these points. An action that they do not prove is tried under a few extreme disturbances."""
+    setting = judge.setting
+
+    def most(rows: Rows) -> np.ndarray:
+        return np.where(rows.doomed | rows.withheld, -np.inf, np.inf if setting.task.goal is None else rows.best)
+
+    seen = Seen(drops(setting, rows), most(rows))
+    doubtful = (seen.least <= 0) & (seen.most > 0)
+    doubtful[:, list(setting.ruled)] = False
+    chosen = np.flatnonzero(doubtful.any(1))
+    for values in sampling.corners(setting.disturbances, 4)[:-1] if len(chosen) else ():
+        tried = judge(points[chosen], points[chosen], values, doubtful[chosen])
+        seen.most[chosen] = np.minimum(seen.most[chosen], most(tried))
+    return seen
 
 
 def first_delta(setting: Setting, rows: Rows) -> Fraction:
@@ -143,15 +169,16 @@ def with_best_axes(setting: Setting, points: np.ndarray) -> Setting:
     return other if _gains(setting, other, (points, radius), (turned, across)) else setting
 
 
-def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: int) -> None:
+def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: int, only_safety: bool = False) -> None:
     """Raise a Refutation if the checker confirms that the task fails at one of `points`, given in the judge's frame.
 
-    States with L <= `certain` are surely certified.
+    States with L <= `certain` are surely certified. With `only_safety`, an action that is admissible does not fail.
     """
     setting = judge.setting
     core, task, options = setting.core, setting.task, sampling.corners(setting.disturbances, 16)
     found = [judge(points, points, values) for values in options]
-    weak = np.array([rows.best < (-np.inf if task.goal is None else float(task.min_drop)) for rows in found])
+    least = -np.inf if task.goal is None or only_safety else float(task.min_drop)
+    weak = np.array([rows.best < least for rows in found])
     hopeless = weak | np.array([rows.doomed | rows.withheld for rows in found])
     unsure = np.array([drops(setting, rows) < float(task.min_drop) for rows in found])
     offered = ~found[0].withheld if task.require == "all" else np.zeros_like(found[0].withheld)
@@ -171,7 +198,8 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
         point = exact_point(core.states, state)
         if not needs_action(core, task, certain, point):
             continue
-        reasons, disturbances = {}, {}
+        failed: list[tuple[Action, Defeat, diagnosis.Point]] = []
+        disturbances = {}
         measured: dict[g.Expr, Fraction] = {}  # One measurement decides what is offered, for all the actions.
         for a in np.argsort(~(hopeless[:, index].any(0) & offered[index]), kind="stable"):
             action = core.actions[a]
@@ -180,28 +208,19 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
             )
             measured = measured or {e: values[e] for e in g.variables(*(b.when for b in core.actions)) if e in values}
             values |= measured
-            reason = defeats(core, task, action, setting.level, setting.disturbances, point | values, setting.substeps)
-            if reason is None:
+            defeat = defeats(core, task, action, setting.level, setting.disturbances, point | values, setting.substeps)
+            if defeat is None or (only_safety and not defeat.inadmissible):
                 break
-            reasons[action.name], disturbances[action.name] = reason, {x.data[0]: v for x, v in values.items()}
-            if len(reasons) == len(core.actions) or (task.require == "all" and reason != "is not offered"):
-                told = "; ".join(f"{name} {why}" for name, why in reasons.items())
-                moral = (
-                    "So this Lyapunov function and level fail. The system itself may still be safe."
-                    if task.lyapunov
-                    else "So this set cannot be kept. A smaller one may be."
-                )
-                raise Refutation(
-                    point | values, f"From this certified state, {told}. {moral}", action.name, disturbances
-                )
+            failed.append((action, defeat, point | values))
+            disturbances[action.name] = {x.data[0]: v for x, v in values.items()}
+            if len(failed) == len(core.actions) or (task.require == "all" and defeat.kind != "not offered"):
+                reason, kinds = diagnosis.defeated(core, task, failed), tuple(each[1] for each in failed)
+                raise Refutation("actions", point | values, reason, action.name, disturbances, kinds)
 
 
-def refute_closely(
-    setting: Setting, points: np.ndarray, certain: Fraction | None, check_time: Callable[[], None]
-) -> None:
+def refute_closely(setting: Setting, points: np.ndarray, certain: Fraction | None) -> None:
     """`refute` with ever shorter steps, since a thin unsafe set shows only if a step ends in it."""
     while setting.core.time != "step" and 4 * setting.substeps <= _most_substeps(setting):
-        check_time()
         setting = replace(setting, substeps=4 * setting.substeps)
         refute(Judge(setting), points, certain, 1)
 
@@ -225,12 +244,11 @@ def refinements(setting: Setting) -> list[Setting]:
     return found
 
 
-def finer(setting: Setting, points: np.ndarray, check_time: Callable[[], None]) -> Setting | None:
+def finer(setting: Setting, points: np.ndarray) -> Setting | None:
     """A setting under which more of these single states get their action. None if refining does not help."""
 
     def merit(option: Setting) -> tuple[int, float]:
         """How many work, and how sharply the others are seen."""
-        check_time()
         rows = Judge(option).of_cells(points, points)
         blur = np.minimum(np.nan_to_num(rows.most - rows.least, nan=0, neginf=0), 1e30)[rows.keeps]
         works = needed_drop(option, rows) >= float(option.delta or 1)

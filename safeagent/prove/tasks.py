@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.certificate import Descent, DropCells, Proof, Tree
 from safeagent.certificate.descent import single_above
 from safeagent.check.refutation import needs_action, satisfies
@@ -17,18 +18,17 @@ from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.errors import ModelError
 from safeagent.numeric import sampling
-from safeagent.prove import survey
+from safeagent.prove import diagnosis, survey
 from safeagent.prove.cells import Blurred, CellSearch
-from safeagent.prove.effort import MILLISECOND, Effort, Stopped
+from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.extremes import decimal_above, upper_bound
 from safeagent.prove.judges import Judge, Rows, Setting
-from safeagent.prove.outcomes import BLURRED, TIGHT, TOO_NOISY, Refutation, Undecided
+from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
-from safeagent.prove.rules import Rules, present_drops
+from safeagent.prove.rules import Rules
 
 _SOON, _LATE = 1000 * MILLISECOND, 5000 * MILLISECOND  # When slow cells give the other tactics a turn.
 _SIDE_FAULTS = {
-    "start": "This start is unsafe, out of range, or above the level.",
     "defined": "The Lyapunov function is undefined at this safe state. Leave such states out of `safe`.",
     "distance": "The distance is greater than L at this certified state.",
     "sign": "L, or the distance, is negative at this certified state.",
@@ -121,20 +121,32 @@ class TaskProver:
         for name, ob in o.side_conditions(self.core, self.task, self.level, floor, top).items():
             attempt = Attempt(ob, self._aside)
             result = self._sides.get(ob) or attempt.decide()
-            kind, _, number = name.partition(" ")
-            if isinstance(result, Counterexample) and kind in _SIDE_FAULTS:
-                hint = ' With no `start`, every safe state is one: try start = "L <= level".' * (
-                    kind == "start" and self.task.starts is None
-                )
-                ranges = self.starts[int(number) - 1].ranges if number else self.core.states
-                point = completed(ranges, result.point)
-                if kind in ("start", "defined") or needs_action(self.core, self.task, self.certain, point):
-                    raise Refutation(point, _SIDE_FAULTS[kind] + hint)
+            if isinstance(result, Counterexample):
+                self._refute_side(name, result)
             if not isinstance(result, Proof):
-                raise Undecided(f"The condition {name!r} was not decided.", TIGHT, attempt.undecided())
+                raise Undecided(f"The condition {name!r} was not decided.", region=attempt.undecided())
             if ob.show is not g.TRUE:
                 lemmas[name] = self._sides[ob] = result
         return lemmas
+
+    def _refute_side(self, name: str, found: Counterexample) -> None:
+        """Raise a Refutation, unless the condition is only about a bound or a level that the prover chose."""
+        core, task, (kind, _, number) = self.core, self.task, name.partition(" ")
+        if kind == "start":
+            point = completed(self.starts[int(number) - 1].ranges, found.point)
+            raise Refutation("start", point, diagnosis.bad_start(core, task, self.level, point))
+        point = completed(core.states, found.point)
+        if kind == "defined":
+            cause = diagnosis.why_undefined([task.lyapunov or g.ZERO, task.distance or g.ZERO], point)
+            raise Refutation("function", point, diagnosis.sentences(_SIDE_FAULTS[kind], cause))
+        if kind in _SIDE_FAULTS and needs_action(core, task, self.certain, point):
+            raise Refutation("function", point, _SIDE_FAULTS[kind])
+
+    def refute_safety(self, disturbances: tuple[Variable, ...]) -> None:
+        """Raise a Refutation if, from a sampled state, these disturbances can leave no action admissible."""
+        setting = Setting(self.core, self.task, disturbances, self.level)
+        if len(points := survey.Survey(setting, 512 if setting.one_step else 96).points):
+            survey.refute(Judge(survey.with_fine_steps(setting, points)), points, self.certain, 8, only_safety=True)
 
     def prove(self, disturbances: tuple[Variable, ...], patience: float) -> Descent:
         """Raises Refutation or Undecided."""
@@ -164,22 +176,23 @@ class TaskProver:
         if method != "flow" and (rules_first or not by_cells):
             if rules.attempt(range(len(core.actions)), (500 if by_cells else 20_000) * MILLISECOND):
                 return self._with_rules(rules, points, by_cells)
-            self._estimate(points, replace(setting, delta=task.min_drop), present_drops(setting, points.points))
             if core.noises and core.time == "continuous" and len(core.states) > 4:
-                raise Undecided(*TOO_NOISY)
+                raise diagnosis.too_noisy()
             if rules.stuck and self.effort.limit and core.time == "continuous" and len(core.states) > 3:
-                raise Undecided("The rate of L was not decided, and cells would cost more than this try may.", TIGHT)
+                raise Undecided("The rate of L was not decided, and cells would cost more than this try may.")
         if not can_integrate(core) or not (by_cells or task.decay):
             raise Undecided(
                 "No pointwise rule proves it, and cells are not available for this model or this method.",
                 "Under continuous feedback, leave out [reset]. Otherwise let the method be chosen for you.",
             )
-        setting, rows = self._from_single_states(setting, points, rules)
+        setting, rows, seen = self._from_single_states(setting, points, rules)
         if not by_cells:
             raise Undecided("The rate of decay was not shown.", "It is proved only for maps and continuous feedback.")
-        return self._by_cells(setting, points, rows, rules, patience)
+        return self._by_cells(setting, points, rows, seen, rules, patience)
 
-    def _from_single_states(self, setting: Setting, points: survey.Survey, rules: Rules) -> tuple[Setting, Rows]:
+    def _from_single_states(
+        self, setting: Setting, points: survey.Survey, rules: Rules
+    ) -> tuple[Setting, Rows, survey.Seen]:
         """The setting for the cells, and the rows of the sampled states. Raises if the task fails at one of those."""
         core, task, sampled = self.core, self.task, len(points.points)
         setting = survey.with_fine_steps(replace(setting, delta=task.min_drop if task.goal else None), points.points)
@@ -187,22 +200,24 @@ class TaskProver:
         suspects = [[completed(core.states, point)[x] for x in core.symbols] for point in rules.suspects]
         tried = np.vstack([points.points, np.array(suspects, float).reshape(-1, len(core.states))])
         rows = (judge := Judge(setting))(tried, tried)
-        works = survey.drops(setting, rows)[:sampled]
+        seen = survey.Seen(*(bound[:sampled] for bound in survey.seen_from(judge, tried, rows)))
         if task.goal is not None:
             setting = replace(setting, delta=survey.first_delta(setting, rows))
-        self._estimate(points, setting, works)
+        self._estimate(points, setting, seen)
         self._estimate_level(setting)
         failing = survey.needed_drop(setting, rows) < float(task.min_drop)
         failing[sampled:] |= task.decay is not None and not setting.one_step
         if failing.any() and core.noises:
-            raise Undecided(*TOO_NOISY)
+            raise diagnosis.too_noisy()
         if failing.any():
             survey.refute(judge, tried[failing][::-1], self.certain, 3)
-        return setting, rows
+        return setting, rows, seen
 
-    def _by_cells(self, setting: Setting, points: survey.Survey, rows: Rows, rules: Rules, patience: float) -> Descent:
+    def _by_cells(
+        self, setting: Setting, points: survey.Survey, rows: Rows, seen: survey.Seen, rules: Rules, patience: float
+    ) -> Descent:
         """If the cells take long or get stuck, the rules have a turn, and then the search for a counterexample."""
-        core, works = self.core, survey.drops(setting, rows)
+        core = self.core
         fails = rows.offered & (rows.doomed | (rows.best <= 0))
         promising = np.flatnonzero(~fails.any(0)).tolist()
         setting = survey.with_best_axes(setting, points.points[: points.uniform])
@@ -215,7 +230,7 @@ class TaskProver:
             try:
                 if not len((search := self._advanced(search, work)).frontier):
                     cells, delta = search.finish()
-                    self._estimate(points, replace(setting, delta=delta), works[: len(points.points)])
+                    self._estimate(points, replace(setting, delta=delta), seen)
                     return self._proof(replace(search.setting, delta=delta), cells, {})
             except Undecided as error:
                 trouble = error
@@ -223,7 +238,7 @@ class TaskProver:
             try:
                 briefly = work == _SOON and not (trouble or setting.one_step)
                 ruled = turn and rules.attempt(promising, 20 * _SOON if trouble else _SOON, briefly)
-            except (Stopped, KeyboardInterrupt):
+            except (budget.OutOfBudget, KeyboardInterrupt):
                 self.effort.stuck.append(search)  # The open cells say better than a lemma where the trouble is.
                 raise
             if ruled:
@@ -232,7 +247,7 @@ class TaskProver:
                 self._refute_undisturbed(search.setting)
             if trouble:
                 raise trouble
-        raise Undecided("The cells did not settle it within the work allowed.", TIGHT, search.undecided())
+        raise Undecided("The cells did not settle it within the work allowed.", region=search.undecided())
 
     def _refute_undisturbed(self, setting: Setting) -> None:
         """Under all disturbances at once, blur hides the few states that truly fail. So try some, held constant."""
@@ -257,7 +272,7 @@ class TaskProver:
                 return search
             except Blurred as blurred:
                 if blurred.setting is None:
-                    raise Undecided(*BLURRED, search.undecided()) from None
+                    raise diagnosis.too_coarse(self.task, search.undecided()) from None
                 search = CellSearch(blurred.setting, self.certain, self.effort)
 
     def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> Descent:
@@ -267,9 +282,9 @@ class TaskProver:
             setting = survey.with_fine_steps(setting, points.points)
             search = CellSearch(setting, self.certain, self.effort)
             search.advance(np.inf)
-            self._estimate(points, setting, survey.drops(setting, search.judge(points.points, points.points)))
+            self._estimate_others(points, setting)
             return self._proof(setting, search.finish()[0], rules.lemmas)
-        self._estimate(points, setting, present_drops(setting, points.points))
+        self._estimate_others(points, setting)
         keeps = np.isin(np.arange(len(core.actions)), setting.ruled)[None]
         cells = DropCells(Tree.whole(*np.array([s.box for s in core.states]).T), setting.frame.slack, keeps)
         if setting.delta is not None:
@@ -291,9 +306,18 @@ class TaskProver:
             shear=setting.shear,
         )
 
-    def _estimate(self, points: survey.Survey, setting: Setting, works: np.ndarray) -> None:
+    def _estimate(self, points: survey.Survey, setting: Setting, seen: survey.Seen) -> None:
         if self.task is self.core.tasks[0]:
-            self.findings.shares, self.findings.failures = points.estimates(setting, works)
+            self.findings.shares, self.findings.failures = points.estimates(setting, seen)
+
+    def _estimate_others(self, points: survey.Survey, setting: Setting) -> None:
+        """The estimates, once rules have proved some actions everywhere."""
+        unknown = np.full((len(points.points), len(self.core.actions)), np.inf)
+        seen = survey.Seen(-unknown, unknown)
+        if len(setting.ruled) < len(self.core.actions) and can_integrate(self.core) and self.task is self.core.tasks[0]:
+            judge = Judge(setting)
+            seen = survey.seen_from(judge, points.points, judge(points.points, points.points))
+        self._estimate(points, setting, seen)
 
     def _estimate_level(self, setting: Setting) -> None:
         """The lowest L at which a sampled safe state has no descending action."""

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from safeagent.certificate import Certificate
 from safeagent.model.formulation import Formulation
 from safeagent.prove import wording
+
+# What a counterexample breaks: a claim, a condition on a start or on L, or what the actions must do from there.
+Fault = Literal["claim", "start", "function", "actions"]
+INTERRUPT = "interrupt"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +41,11 @@ class Verdict:
     formulation: Formulation
     seconds: float = 0.0
     # From sampled states, so estimates: on what share of the region each action descends, or keeps, and a state
-    # from which it does not.
+    # from which it does not. A sample that was not decided counts for neither.
     shares: dict[str, float] = field(default_factory=dict)
     failures: dict[str, dict[str, float]] = field(default_factory=dict)
-    largest_level: float | None = None  # An estimate from above. `largest_level()` proves one.
+    largest_level: float | None = None  # An estimate from above, unless it comes from `largest_level()`,
+    level_is_proved: bool = False  # which proves it.
     candidates: dict[str, Verdict] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
@@ -54,7 +59,12 @@ class Verdict:
     def explanation(self) -> list[str]:
         """The verdict in plain sentences."""
         lines = [f"candidate {name}: {verdict.status}" for name, verdict in self.candidates.items()]
-        return lines + wording.survey(self.formulation.core, self.shares, self.failures, self.largest_level)
+        lines += wording.survey(self.formulation.core, self.shares, self.failures)
+        if self.largest_level is not None and self.level_is_proved:
+            lines.append(f"The highest level that was proved is {self.largest_level:.7g}.")
+        elif self.largest_level is not None:
+            lines.append(f"Estimate: no level above {self.largest_level:.6g} can be certified.")
+        return lines
 
     def _repr_html_(self) -> str:
         from importlib import import_module
@@ -66,6 +76,7 @@ class Verdict:
 class Proved(Verdict):
     status: ClassVar[str] = "proved"
     certificate: Certificate
+    checked: bool = True  # False only if the caller asked for no check.
 
     @property
     def delta(self) -> float | None:
@@ -81,7 +92,8 @@ class Proved(Verdict):
 
     def explanation(self) -> list[str]:
         assumed = [f"Assumes: {line}" for line in self.assumptions]
-        return [*wording.promises(self.certificate), *super().explanation(), *assumed]
+        unchecked = ["Not checked: this rests on the prover's word until `safeagent check` confirms it."]
+        return [*wording.promises(self.certificate), *super().explanation(), *assumed, *unchecked * (not self.checked)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -91,6 +103,7 @@ class Refuted(Verdict):
     status: ClassVar[str] = "refuted"
     counterexample: dict[str, Fraction]  # Every state, and the uncertain values that matter.
     reason: str
+    fault: Fault = "actions"
     action: str | None = None  # One that fails there.
     disturbances: dict[str, dict[str, Fraction]] = field(default_factory=dict)  # What defeats each action.
 
@@ -105,10 +118,8 @@ class Refuted(Verdict):
 
         if self.action is None or not self.formulation.core.dynamics:
             return None
-        stated, values = (
-            self.formulation.document.uncertain,
-            self.counterexample | self.disturbances.get(self.action, {}),
-        )
+        core, values = self.formulation.core, self.counterexample | self.disturbances.get(self.action, {})
+        stated = {w.name for w in (*core.uncertain, *core.noises)}
         start = {name: float(values[name]) for name in self.formulation.states}
         uncertain = {name: float(value) for name, value in values.items() if name in stated}
         return simulate(self.formulation, self.action, start, repeat=1, uncertain=uncertain)
@@ -123,6 +134,11 @@ class Unknown(Verdict):
     reason: str
     advice: str
     undecided: Boxes | None = None
+    stopped: str | None = None  # "time", "memory", "work" or "interrupt", if it was cut short.
+
+    @property
+    def interrupted(self) -> bool:
+        return self.stopped == INTERRUPT
 
     def explanation(self) -> list[str]:
         where = [f"Undecided within {wording.box(self.undecided.hull())}."] if self.undecided else []

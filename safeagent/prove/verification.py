@@ -1,34 +1,36 @@
 """`verify`: every claim and every task of a formulation, brought to one verdict."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
-from fractions import Fraction
+from numbers import Integral, Real
 from typing import Any, get_args
 
 import numpy as np
 
-from safeagent.certificate import Certificate, InvalidCertificate, Proof, TaskProof
+from safeagent import budget
+from safeagent.certificate import Certificate, InvalidCertificate, Proof
 from safeagent.check.checker import check_certificate
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import bounded_noise
+from safeagent.floating import ieee
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.core import Claim, Core
+from safeagent.model.core import Claim, Core, Variable
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.prove.effort import MILLISECOND, Effort, Method, Stopped, sharing
-from safeagent.prove.outcomes import TIGHT, Refutation, Undecided
+from safeagent.prove import diagnosis, noise, schedule
+from safeagent.prove.effort import Effort, Method, sharing
+from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample
-from safeagent.prove.tasks import Findings, TaskProver, completed, is_empty
-from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
+from safeagent.prove.tasks import Findings, completed, is_empty
+from safeagent.prove.verdict import INTERRUPT, Proved, Refuted, Unknown, Verdict
 
-TaskMethod = Callable[[Core, Effort, Findings], tuple[tuple[TaskProof, ...], Fraction | None]]
-
-# The bounds on noise that are tried in turn, in deviations. Each smaller one is easier to prove, and less likely.
-_DEVIATIONS = (Fraction(4), Fraction(1), *(Fraction(1, 8**k) for k in range(1, 8)))
+# A way to prove the tasks. Its certificate lacks the claims. It raises Refutation or Undecided.
+TaskMethod = Callable[[Formulation, Effort, Findings], Certificate]
 
 
 def verify(
@@ -37,82 +39,80 @@ def verify(
     *,
     jobs: int | Executor | None = None,
     method: Method = "auto",
-    memory: float = 2e9,
+    memory: float = schedule.MEMORY,
     check: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Verdict:
     """Prove the claims and the task of `formulation`, or refute one of them.
 
-    Returns Proved with a certificate, Refuted with a confirmed state, or Unknown if `timeout` seconds, `memory`
-    bytes or precision run out, or on Ctrl-C. Without a timeout it gives up after a fixed amount of work, a few
-    minutes' worth. `jobs` is a number of threads, by default one for each core, or an executor of your own; the
-    certificate does not depend on it. `method` forces one tactic. Raises ModelError if the question is empty.
+    Returns Proved with a certificate that the checker has confirmed, unless `check` is false; Refuted with a confirmed
+    state; or Unknown if `timeout` seconds, `memory` bytes or precision run out, or on Ctrl-C. Both limits cover the
+    check. Without a timeout it gives up after a fixed amount of work, a few minutes' worth. `jobs` is a number of
+    threads, by default one for each core, or an executor of your own; the certificate does not depend on it. `method`
+    forces one tactic. Raises ModelError if the question is empty.
     """
-    with attempting(formulation, timeout, jobs, method, memory, progress) as effort:
-        verdict = decide(formulation, effort)
-        return checked(verdict) if check else verdict
+    with attempting(formulation, timeout, jobs, method, memory, check, progress) as effort:
+        return decide(formulation, effort)
 
 
-def checked(verdict: Verdict) -> Verdict:
-    """`verdict`, unless it is a proof that the checker cannot follow."""
-    try:
-        if isinstance(verdict, Proved):
-            check_certificate(verdict.certificate)
-    except InvalidCertificate as error:
-        reason = f"A proof was found, but the checker could not follow it: {error}"
-        return Unknown(formulation=verdict.formulation, seconds=verdict.seconds, reason=reason, advice=TIGHT)
-    return verdict
+def require_limits(timeout: Any, jobs: Any, memory: Any) -> None:
+    if not (timeout is None or (isinstance(timeout, Real) and float(timeout) > 0)):
+        raise ModelError(f"timeout={timeout!r:.40}: it must be positive, and a number of seconds.")
+    if not (jobs is None or hasattr(jobs, "submit") or (isinstance(jobs, Integral) and int(jobs) > 0)):
+        raise ModelError(f"jobs={jobs!r:.40}: it must be positive and whole, or an executor.")
+    if not (isinstance(memory, Real) and float(memory) > 0):
+        raise ModelError(f"memory={memory!r:.40}: it must be positive, and a number.")
 
 
 @contextmanager
 def attempting(
-    formulation: Formulation, timeout: float | None, jobs: int | Executor | None, method: Method = "auto",
-    memory: float = 2e9, progress: Callable[[float], None] | None = None,
+    formulation: Formulation, timeout: float | None, jobs: int | Executor | None, method: Method, memory: float,
+    check: bool, progress: Callable[[float], None] | None,
 ) -> Iterator[Effort]:  # fmt: skip
-    """The limits of one attempt, checked, and its threads."""
+    """The budget of one attempt, and its threads."""
     if not isinstance(formulation, Formulation):
         raise ModelError(f"expected a Formulation, and got {type(formulation).__name__}. Use safeagent.load(path).")
     if method not in get_args(Method):
         raise ModelError(f"there is no method {method}. {suggest(str(method), get_args(Method))}")
-    for name, value in {"timeout": timeout, "jobs": jobs, "memory": memory}.items():
-        if isinstance(value, int | float) and not value > 0:
-            raise ModelError(f"{name} must be positive.")
-    with sharing(jobs) as (executor, workers), np.errstate(all="ignore"):
-        deadline = None if timeout is None else time.monotonic() + timeout
-        yield Effort(deadline, int(min(memory, 1e18)), method, progress or (lambda share: None), executor, workers)
+    require_limits(timeout, jobs, memory)
+    # The budget ends first, which stops the threads' work before they are waited for.
+    with ieee(), np.errstate(all="ignore"), sharing(jobs) as (executor, width), budget.limited(timeout, memory):
+        yield Effort(int(min(memory, sys.maxsize)), method, progress or (lambda share: None), executor, width, check)
 
 
 def decide(formulation: Formulation, effort: Effort, tasks: TaskMethod | None = None) -> Verdict:
-    """`verify`, within limits that are already set, and if given with another way to prove the tasks."""
+    """`verify`, within a budget that is already set, and if given with another way to prove the tasks."""
     if formulation.core.candidates and tasks is None:
         return _best_candidate(formulation, effort)
     began, findings, core = time.perf_counter(), Findings(), formulation.core
-    if tasks is None and core.tasks and core.tasks[0].goal is not None and core.tasks[0].lyapunov is None:
-        raise ModelError("task: there is a goal but no Lyapunov function. Give one, or run `safeagent synthesize`.")
+    certificate: Certificate | None = None
 
     def common() -> dict[str, Any]:
         return {"formulation": formulation, "seconds": time.perf_counter() - began, **vars(findings)}
 
     try:
         with _interruptible():
-            return Proved(certificate=_certificate(formulation, effort, findings, tasks or _tasks), **common())
+            certificate = _certificate(formulation, effort, findings, tasks or _by_its_own_function)
+            certificate = _confirmed(certificate, effort) if effort.check else certificate
+        return Proved(certificate=certificate, checked=effort.check, **common())
     except Refutation as found:
         values = {x.data[0]: value for x, value in completed(core.states, found.point).items()}
-        return Refuted(
-            counterexample=values, reason=found.reason, action=found.action, disturbances=found.disturbances, **common()
-        )
+        details = {name: getattr(found, name) for name in ("fault", "reason", "action", "disturbances")}
+        return Refuted(counterexample=values, **details, **common())
     except Undecided as open_:
-        return Unknown(reason=open_.reason, advice=open_.advice, undecided=open_.region, **common())
-    except (Stopped, KeyboardInterrupt) as stop:
-        region = effort.stuck[-1].undecided() if effort.stuck else None
+        advice = open_.advice or diagnosis.if_tight(core)
+        return Unknown(reason=open_.reason, advice=advice, undecided=open_.region, **common())
+    except (budget.OutOfBudget, KeyboardInterrupt) as stop:
+        exhausted = isinstance(stop, budget.OutOfBudget)
+        cause, reason = getattr(stop, "resource", INTERRUPT), str(stop) if exhausted else "Interrupted."
+        region = effort.stuck[-1].undecided() if effort.stuck and certificate is None else None
         effort.stuck.clear()
-        effort.deadline = effort.deadline if isinstance(stop, Stopped) else 0.0
-        return Unknown(
-            reason="Time ran out." if isinstance(stop, Stopped) else "Interrupted.",
-            advice=TIGHT,
-            undecided=region,
-            **common(),
-        )
+    if certificate is not None:
+        advice = "Allow more with --timeout or --memory."
+        reason = f"{reason} A proof was found, but it was not checked to the end."
+    else:
+        advice = diagnosis.sentences(diagnosis.if_tight(core), "Allow more with --memory." * (cause == "memory"))
+    return Unknown(reason=reason, advice=advice, undecided=region, stopped=cause, **common())
 
 
 @contextmanager
@@ -127,14 +127,31 @@ def _interruptible() -> Iterator[None]:
         raise (cause if isinstance(cause, KeyboardInterrupt) else error) from None
 
 
+def _confirmed(certificate: Certificate, effort: Effort) -> Certificate:
+    try:
+        check_certificate(certificate, workers=effort.jobs)
+    except InvalidCertificate as error:
+        raise Undecided(f"A proof was found, but the checker could not follow it: {error}") from None
+    return certificate
+
+
+def _by_its_own_function(formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
+    core = formulation.core
+    if core.within is not None:
+        raise Undecided("No proof over a finite time was found.", "Leave out `within`.")
+    if core.tasks and core.tasks[0].goal is not None and core.tasks[0].lyapunov is None:
+        raise ModelError("task: there is a goal but no Lyapunov function. Give one, or run `safeagent synthesize`.")
+    return Certificate(formulation, (), *noise.prove_tasks(core, effort, findings))
+
+
 def _certificate(formulation: Formulation, effort: Effort, findings: Findings, prove: TaskMethod) -> Certificate:
     """Each part gets a short turn first, so that a hard one cannot hide an easy refutation of another."""
     core = formulation.core
     attempts = [(claim, Attempt(o.for_claim(core, claim), effort)) for claim in core.claims]
     for claim, attempt in attempts:
-        _claim(core, claim, attempt, 200 * MILLISECOND)
+        _claim(core, claim, attempt, schedule.FIRST_TURN_OF_A_CLAIM)
     try:
-        tasks, deviations = prove(core, effort, findings)
+        certificate = prove(formulation, effort, findings)
     except Undecided:
         for claim, attempt in attempts:
             _claim(core, claim, attempt, None)
@@ -142,51 +159,42 @@ def _certificate(formulation: Formulation, effort: Effort, findings: Findings, p
     proofs = [_claim(core, claim, attempt, None) for claim, attempt in attempts]
     for (claim, attempt), proof in zip(attempts, proofs, strict=True):
         if proof is None:
-            raise Undecided(f"The claim {claim.name!r} was not decided.", TIGHT, attempt.undecided())
-        if not attempt.inhabited and is_empty(
-            o.Obligation((*core.states, *bounded_noise(core, None)), claim.given, g.FALSE), effort
-        ):
+            raise Undecided(f"The claim {claim.name!r} was not decided.", region=attempt.undecided())
+        if not attempt.inhabited and is_empty(o.Obligation(_ranged_over(core, claim), claim.given, g.FALSE), effort):
             raise ModelError(f"claims.{claim.name}.given: no state in range satisfies it, so the claim says nothing.")
-    return Certificate(formulation, tuple(proof for proof in proofs if proof), tasks, deviations)
+    return replace(certificate, claims=tuple(proof for proof in proofs if proof))
+
+
+def _ranged_over(core: Core, claim: Claim) -> tuple[Variable, ...]:
+    return (*core.states, *bounded_noise(core, None), *claim.variables)
 
 
 def _claim(core: Core, claim: Claim, attempt: Attempt, work: float | None) -> Proof | None:
     result = attempt.decide(work)
     if not isinstance(result, Counterexample):
         return result
-    point = completed((*core.states, *bounded_noise(core, None)), result.point)
-    broken = any(exact.holds(part, point) is False for part in g.conjuncts(claim.defined))
+    point = completed(_ranged_over(core, claim), result.point)
+    reason = f"The claim {claim.name!r} is false there."
+    if any(exact.holds(part, point) is False for part in g.conjuncts(claim.defined)):
+        cause = diagnosis.why_undefined([*claim.given, claim.show], point)
+        reason = diagnosis.sentences(f"The claim {claim.name!r} is undefined there.", cause)
     action = claim.action or (core.actions[0].name if core.actions and not core.inputs else None)
-    raise Refutation(point, f"The claim {claim.name!r} is {'undefined' if broken else 'false'} there.", action)
-
-
-def _tasks(core: Core, effort: Effort, findings: Findings) -> tuple[tuple[TaskProof, ...], Fraction | None]:
-    provers = [TaskProver(core, task, effort, findings) for task in core.tasks]
-    options: list[Fraction | None] = [None]
-    if core.noises and provers:
-        gaussian = any(noise.deviation for noise in core.noises)
-        options = [*_DEVIATIONS] if gaussian else [None, Fraction(1, 2), *_DEVIATIONS[2:]]
-    for deviations in options:
-        patience = effort.patience if deviations is options[-1] else 20_000 * MILLISECOND
-        try:
-            return tuple(prover.prove(bounded_noise(core, deviations), patience) for prover in provers), deviations
-        except Undecided:
-            effort.stuck.clear()
-            if deviations is options[-1]:
-                raise
-    raise AssertionError("the last option returns or raises")
+    raise Refutation("claim", point, reason, action)
 
 
 def _best_candidate(formulation: Formulation, effort: Effort) -> Verdict:
     """A verdict for each candidate. The task is proved if one is, and refuted if all are."""
-    began, names, verdicts = time.perf_counter(), list(formulation.core.candidates), {}
+    began, names = time.perf_counter(), list(formulation.core.candidates)
+    verdicts: dict[str, Verdict] = {}
     for done, name in enumerate(names):
-        left = effort.seconds_left()
-        share = replace(
-            effort, deadline=None if left is None else time.monotonic() + left / (len(names) - done), stuck=[]
-        )
-        verdicts[name] = decide(formulation.candidate(name), share)
-        effort.deadline = 0.0 if share.deadline == 0.0 else effort.deadline  # Ctrl-C ends them all.
+        try:
+            if any(isinstance(verdict, Unknown) and verdict.interrupted for verdict in verdicts.values()):
+                raise budget.OutOfTime
+            with budget.limited(budget.seconds_left(1 / (len(names) - done))):
+                verdicts[name] = decide(formulation.candidate(name), replace(effort, stuck=[]))
+        except budget.OutOfBudget as stop:
+            advice = "Verify this candidate by itself."
+            verdicts[name] = Unknown(formulation=formulation, reason=str(stop), advice=advice, stopped=stop.resource)
 
     def merit(verdict: Verdict) -> tuple[int, float]:
         steps = verdict.step_bound if isinstance(verdict, Proved) else None

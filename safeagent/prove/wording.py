@@ -1,21 +1,19 @@
 """What a verdict promises and assumes, in plain sentences."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from safeagent.certificate import Certificate
+import numpy as np
+
+from safeagent.certificate import CellProof, Certificate
 from safeagent.check.rules.chance import chance_of
+from safeagent.model import exact
 from safeagent.model.core import Core
 
 _SYSTEMS = {
     "step": "the system is the map under [step].",
     "sampled": "the system is the exact solution of [flow], with inputs held for {period:g} at a time.",
     "continuous": "feedback is continuous (Filippov's solutions). A sampled controller needs timing.period.",
-}
-_AFTERWARDS = {
-    "reaches": "The promise ends on entering the goal.",
-    "reaches_and_remains": "From then on, some action always keeps the state in the goal.",
-    "returns": "From the goal some action keeps the state certified, so it returns to the goal for ever.",
 }
 
 
@@ -29,6 +27,10 @@ def point(values: Mapping[str, Fraction] | Mapping[str, float]) -> str:
 
 def box(ranges: Mapping[str, tuple[float, float]]) -> str:
     return ", ".join(f"{name} in [{low:.6g}, {high:.6g}]" for name, (low, high) in ranges.items())
+
+
+def either(options: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(options[:-1]), options[-1]]))
 
 
 def assumptions(core: Core) -> list[str]:
@@ -47,7 +49,7 @@ def promises(certificate: Certificate) -> list[str]:
         return lines
     task, proof = core.tasks[0], certificate.tasks[0]
     region = "the safe states in range" + ("" if proof.level is None else f" with L <= {float(proof.level):.7g}")
-    region = "the cells of a table" if proof.method == "table" else region
+    region = proof.region_in_words or region
     who = "every action" if task.require == "all" and not certificate.own else "some action"
     chance = chance_of(certificate)
     if chance is not None:
@@ -73,17 +75,43 @@ def promises(certificate: Certificate) -> list[str]:
         if steps is None
         else f"it takes at most {steps} actions"
     )
-    return [*lines, f"The goal is reached: {bound}. {_AFTERWARDS[core.property or 'reaches']}"]
+    return [*lines, f"The goal is reached: {bound}. {_afterwards(certificate)}"]
 
 
-def survey(
-    core: Core, shares: Mapping[str, float], failures: Mapping[str, Mapping[str, float]], level: float | None
-) -> list[str]:
+def kept_set(certificate: Certificate) -> str | None:
+    """The set that is entered and then never left, if the task has one. It may be less than the goal."""
+    core = certificate.formulation.core
+    if not core.promise.keeps_goal:
+        return None
+    proof = certificate.tasks[0]
+    if isinstance(proof, CellProof) and not proof.uses_lyapunov:
+        low, high = proof.cells.tree.leaves(np.array([state.integer for state in core.states]))
+        held = (proof.cell_values == 0) & proof.cells.keeps.any(1)
+        hull = zip(low[held].min(0, initial=np.inf), high[held].max(0, initial=-np.inf), strict=True)
+        ranges = box({state.name: ends for state, ends in zip(core.states, hull, strict=True)})
+        return f"the part of the goal where the table has rank 0, which lies within {ranges}"
+    hold = core.tasks[-1].level
+    return "the goal" if hold is None else f"the part of the goal with L <= {exact.nearest(hold):.7g}"
+
+
+def _afterwards(certificate: Certificate) -> str:
+    promise = certificate.formulation.core.promise
+    if promise.returns_to_goal:
+        return "From the goal some action keeps the state certified, so it returns to the goal for ever."
+    if not promise.keeps_goal:
+        return "The promise ends on entering the goal."
+    if not certificate.tasks[0].uses_lyapunov or certificate.formulation.core.tasks[-1].level is not None:
+        return (
+            f"Here that means the set that is kept: {kept_set(certificate)}. On the way there, the state may pass "
+            f"through the rest of the goal and leave it. From then on, some action always keeps it in the goal."
+        )
+    return "From then on, some action always keeps the state in the goal."
+
+
+def survey(core: Core, shares: Mapping[str, float], failures: Mapping[str, Mapping[str, float]]) -> list[str]:
     verb = "keeps" if core.tasks and core.tasks[0].goal is None else "descends"
     lines = []
     for name, share in shares.items():
         example = f"; not from {point(failures[name])}" if name in failures else ""
         lines.append(f"Estimate: {name} {verb} on {share:.1%} of the region{example}.")
-    if level is not None:
-        lines.append(f"Estimate: no level above {level:.6g} can be certified.")
     return lines

@@ -1,15 +1,21 @@
 """What a proof for small noise says about all noise (Perkins 2002, Definition 5.6 and Theorems 5.4 and 8.2)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from flint import arb
 
-from safeagent.certificate.evidence import Certificate
+from safeagent.certificate import Certificate, TaskProof
+from safeagent.check.jobs import require
 from safeagent.check.rules.program import within_limits
+from safeagent.floating import arb_precision
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core
+
+_PRECISION = 128  # Bits.
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,9 @@ class Chance:
         if not run:
             return 0.0
         tries = actions // run if self.retries else min(1, actions // run)
-        miss = (-(arb(self.log10_p) * run * arb(10).log()).exp()).log1p() / arb(10).log() * tries
-        return min(0.0, math.nextafter(float(miss.upper()), 0.0)) if miss.is_finite() else 0.0
+        with arb_precision(_PRECISION):
+            miss = (-(arb(self.log10_p) * run * arb(10).log()).exp()).log1p() / arb(10).log() * tries
+            return min(0.0, math.nextafter(float(miss.upper()), 0.0)) if miss.is_finite() else 0.0
 
     def tail(self) -> list[str]:
         if self.retries:
@@ -46,12 +53,40 @@ class Chance:
 
 def _withstands_any_noise(core: Core) -> bool:
     """Whether every state is a start, and every action ends in one, whatever the noise."""
-    task = core.tasks[0]
-    needed = [task.safe, core.in_range, core.defined, core.reset_defined]
+    needed = [*(task.safe for task in core.tasks), core.in_range, core.defined, core.reset_defined]
     if core.samples > 1 or core.time == "continuous":  # The law is then applied at states that were never proved.
         needed += [within_limits(core, action) for action in core.actions]
     may_escape = core.time != "step" and any(state.low is None or state.high is None for state in core.states)
-    return task.starts is None and g.all_of(*needed) is g.TRUE and not may_escape
+    return core.tasks[0].starts is None and g.all_of(*needed) is g.TRUE and not may_escape
+
+
+def small_noise_may_suffice(core: Core) -> bool:
+    """Whether a proof for small noise can answer the question. Any draw may break a rate of decay, or a time limit."""
+    return core.by_chance or (_withstands_any_noise(core) and not core.promise.decays and core.within is None)
+
+
+def proves_what_is_asked(core: Core, proofs: Sequence[TaskProof], deviations: Fraction | None) -> bool:
+    """Whether `proofs`, which hold for noise within `deviations`, prove the task under the noise as it is.
+
+    They do if they are about all the noise, or if the task asks only what one action does with some probability.
+    Otherwise (Theorem 5.4), suppose that every state is safe and a start, and that no noise can make an action
+    inadmissible. Then every state is certified, so no noise leaves the region, and safety is sure. Suppose also that
+    n descending actions reach the goal from every start. Each has small noise with probability p > 0, whatever came
+    before, so k n actions miss the goal with probability at most (1 - p**n)**k, and it is reached with probability one.
+    """
+    if deviations is None or not proofs or core.by_chance:
+        return True
+    arrives = not core.promise.has_goal or proofs[0].steps_from(proofs[0].top) is not None
+    return small_noise_may_suffice(core) and arrives
+
+
+def require_promise(core: Core, certificate: Certificate) -> None:
+    """Raise InvalidCertificate unless the certificate's bound on the noise leaves its formulation's promise whole."""
+    require(certificate.deviations is None or certificate.deviations > 0, "the bound on the noise is not positive")
+    require(
+        proves_what_is_asked(core, certificate.tasks, certificate.deviations),
+        "the task is proved only for small noise, which makes it neither sure nor reached with probability one",
+    )
 
 
 def chance_of(certificate: Certificate) -> Chance | None:
@@ -59,10 +94,14 @@ def chance_of(certificate: Certificate) -> Chance | None:
     core, k = certificate.formulation.core, certificate.deviations
     if k is None or not certificate.tasks:
         return None
-    draws = [
-        (exact.ball(k) / arb(2).sqrt()).erf() if noise.deviation else exact.ball(min(k, 1)) for noise in core.noises
-    ]
-    log10_p = sum((draw.log() for draw in draws), arb(0)) * core.samples / arb(10).log()
-    proof = certificate.tasks[0]
-    steps, closed = proof.steps_from(proof.top), proof.method != "table" and _withstands_any_noise(core)
-    return Chance(math.nextafter(float(log10_p.lower()), -math.inf), steps, steps if closed else None)
+    closed = _withstands_any_noise(core)
+    if closed and not core.promise.has_goal and not core.promise.decays:
+        return None
+    with arb_precision(_PRECISION):
+        draws = [
+            (exact.ball(k) / arb(2).sqrt()).erf() if noise.deviation else exact.ball(min(k, 1)) for noise in core.noises
+        ]
+        log10_p = sum((draw.log() for draw in draws), arb(0)) * core.samples / arb(10).log()
+        lowest = math.nextafter(float(log10_p.lower()), -math.inf)
+    steps = certificate.tasks[0].steps_from(certificate.tasks[0].top)
+    return Chance(lowest, steps, steps if closed else None)

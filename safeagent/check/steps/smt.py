@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import z3
 from flint import fmpq
 
+from safeagent import budget
 from safeagent.check.rules.obligations import Obligation
+from safeagent.check.steps import z3_process
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
@@ -42,6 +44,7 @@ def translate(ob: Obligation, exactly: Callable[[str, Any, Any, Any], Any] | Non
         return fresh.setdefault(node, z3.Real(f"t{len(fresh)}", context))
 
     def visit(node: Expr, args: list[Any]) -> Any:
+        budget.consult()
         x, y = (args or [0])[0], (args or [0])[-1]
         match node.op:
             case "var":
@@ -88,15 +91,9 @@ def translate(ob: Obligation, exactly: Callable[[str, Any, Any, Any], Any] | Non
     return solver, list(names.values())
 
 
-def decide(ob: Obligation, effort: int, seconds: float | None = None) -> Answer:
+def decide(ob: Obligation, effort: int) -> Answer:
+    """z3's answer within `effort`. Raises OutOfBudget."""
     solver, names = translate(ob)
-    solver.set(rlimit=effort)
-    if seconds is not None:
-        solver.set(timeout=max(1, int(min(seconds, 1e6) * 1000)))
-    if (result := solver.check()) != z3.sat:
-        if result == z3.unknown and "keyboard" in solver.reason_unknown():
-            raise KeyboardInterrupt
-        return Answer(result == z3.unsat, None)
-    values = [solver.model().eval(name, model_completion=True) for name in names]
-    values = [value.approx(40) if z3.is_algebraic_value(value) else value for value in values]
-    return Answer(False, tuple(Fraction(v.as_long()) if z3.is_int_value(v) else v.as_fraction() for v in values))
+    status, values = z3_process.ask(solver.sexpr(), effort)
+    hint = tuple(Fraction(values.get(str(name), 0)) for name in names) if status == "sat" else None
+    return Answer(status == "unsat", hint)

@@ -11,21 +11,22 @@ from typing import Any, Literal, get_args
 
 import tomli_w
 
-from safeagent.certificate import TaskProof
+from safeagent import budget
+from safeagent.certificate import Certificate, TaskProof
 from safeagent.check.rules.program import bounded_noise, can_integrate
 from safeagent.check.steps import table
 from safeagent.model.core import Core
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.prove.effort import MILLISECOND, Effort, Stopped
+from safeagent.prove import noise, schedule
+from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
 from safeagent.prove.verdict import Proved, Unknown, Verdict
-from safeagent.prove.verification import attempting, checked, decide
+from safeagent.prove.verification import attempting, decide
 
 Method = Literal["auto", "table", "template"]
-Proofs = tuple[tuple[TaskProof, ...], Fraction | None]
 
 _FIRST_TURN = 8000 * MILLISECOND  # For a table, before a template or less noise is tried.
 _MOST_TABLE_STATES = 4  # With fewer, a table may go first. With more, it is a last resort.
@@ -66,7 +67,7 @@ def synthesize(
     terms: Sequence[Any] = (),
     controller: bool = False,
     refine: float = 10,
-    memory: float = 2e9,
+    memory: float = schedule.MEMORY,
     check: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Verdict:
@@ -81,21 +82,18 @@ def synthesize(
     of your own `terms`. With `controller`, it comes with a new action, a linear regulator. Any of these three chooses
     a template. A formulation that has its own function gets a table, and so a tighter step bound.
     """
-    with attempting(formulation, timeout, jobs, "auto", memory, progress) as effort:
+    with attempting(formulation, timeout, jobs, "auto", memory, check, progress) as effort:
         chosen = _chosen(formulation, method, degree, terms, controller, refine)
         search = _Search(formulation, chosen, refine, (degree, tuple(terms), controller))
         verdict = decide(formulation, effort, search)
-    if isinstance(verdict, Unknown) and verdict.reason in ("Time ran out.", "Interrupted."):
+    if isinstance(verdict, Unknown) and verdict.stopped and not search.found:
         reason = f"{verdict.reason} No function was found, and no start was shown to be out of reach."
-        return replace(verdict, reason=reason, advice="Allow more time with --timeout, or ask for fewer starts.")
+        return replace(verdict, reason=reason, advice="Allow more with --timeout or --memory, or ask for fewer starts.")
     if not isinstance(verdict, Proved):
         return verdict
-    found = formulation.replace(**search.keys) if search.keys else formulation
-    certificate = replace(verdict.certificate, formulation=found, own=search.own)
     common: dict[str, Any] = {each.name: getattr(verdict, each.name) for each in fields(verdict)}
-    common.update(formulation=found, certificate=certificate)
-    verdict = Synthesized(**common, keys=search.keys, volume=search.volume)
-    return checked(verdict) if check else verdict
+    common.update(formulation=verdict.certificate.formulation)
+    return Synthesized(**common, keys=search.keys, volume=search.volume)
 
 
 def _chosen(formulation: Formulation, method: str, degree: Any, terms: Any, controller: bool, refine: Any) -> str:
@@ -118,7 +116,7 @@ def _chosen(formulation: Formulation, method: str, degree: Any, terms: Any, cont
         "degree, terms and controller shape a template. Leave them out for a table.": shaped and method == "table",
         "a controller sets inputs, and there is no [input].": controller and not core.inputs,
         'task: "approaches" is a statement about your own Lyapunov function. Use `verify`, or state a goal.': (
-            core.property == "approaches"
+            core.promise.decays
         ),
         "task: a template would replace the Lyapunov function. Remove lyapunov, candidates, level and hold first.": (
             own and (shaped or method == "template")
@@ -137,9 +135,18 @@ class _Search:
         self.keys: dict[str, Any] = {}
         self.own: tuple[TaskProof, ...] = ()
         self.volume: float | None = None
+        self.found = False
         self._tables: dict[Fraction | None, list[TableSearch]] = {}
 
-    def __call__(self, core: Core, effort: Effort, findings: Findings) -> Proofs:
+    def __call__(self, formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
+        if formulation.core.within is not None:
+            raise Undecided("No proof over a finite time was found.", "Leave out `within`.")
+        certificate = self._certificate(formulation.core, effort, findings)
+        self.found = True
+        self._tables.clear()  # The check needs the memory.
+        return certificate
+
+    def _certificate(self, core: Core, effort: Effort, findings: Findings) -> Certificate:
         self._lemmas = TaskProver(core, table.motion(core), effort, findings).side_lemmas(None, None)
         if core.tasks[0].require == "all" and core.tasks[0].lyapunov is not None and not core.noises:
             core = self._with_own_proof(core, effort)
@@ -153,8 +160,8 @@ class _Search:
             self._rivals(core, None, effort)[0].advance()
         try:
             return self._template(effort, 0.5 if size <= _MOST_TABLE_STATES else 0.9)
-        except Stopped:
-            reason, advice = "Templates ran out of time.", ""
+        except budget.OutOfBudget as stop:
+            reason, advice = f"Templates ran out of {stop.resource}.", None
         except Undecided as failure:
             reason, advice = failure.reason, failure.advice
         try:
@@ -174,28 +181,28 @@ class _Search:
             return core
         return replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
 
-    def _template(self, effort: Effort, share: float = 1) -> Proofs:
+    def _template(self, effort: Effort, share: float = 1) -> Certificate:
         from safeagent.prove.synthesis.templates import Options, TemplateSearch  # scipy takes a while to import.
 
         search = TemplateSearch(self.formulation, Options(*self.shape), effort, share)
         certificate, self.keys, self.volume = search.run()
-        return certificate.tasks, certificate.deviations
+        return replace(certificate, formulation=self.formulation.replace(**self.keys))
 
     def _rivals(self, core: Core, deviations: Fraction | None, effort: Effort) -> list[TableSearch]:
         if deviations not in self._tables:
             self._tables[deviations] = searches(core, bounded_noise(core, deviations), effort)
         return self._tables[deviations]
 
-    def _table(self, core: Core, effort: Effort, work: float) -> Proofs:
+    def _table(self, core: Core, effort: Effort, work: float) -> Certificate:
         if not can_integrate(core):
             raise Undecided("Under continuous feedback a table cannot follow [reset].", "State timing.period.")
-        # Noise that is bounded is first taken whole. Gaussian noise is cut to some deviations, as in `verify`.
-        options: list[Fraction | None] = [Fraction(4) if any(noise.deviation for noise in core.noises) else None]
-        options += [Fraction(1, 2), Fraction(1, 16)] * bool(core.noises)
+        smaller = [bound for bound in schedule.TABLE_BOUNDS if bound < 1 or noise.is_gaussian(core)]
+        options = list(noise.bounds_to_try(core, smaller))
         for deviations in options:
             rivals = self._rivals(core, deviations, effort)
             if search := race(rivals, work if deviations is options[-1] else _FIRST_TURN):
                 search.improve(self.refine * 1000 * MILLISECOND, effort)
-                self.volume = search.volume()
-                return (replace(search.proof(), lemmas=self._lemmas),), deviations
-        raise max(rivals, key=lambda search: search.share).failure()
+                self.volume, proofs = search.volume(), (replace(search.proof(), lemmas=self._lemmas),)
+                noise.require_enough(core, proofs, deviations)
+                return Certificate(self.formulation, (), proofs, deviations, self.own)
+        raise noise.not_sure(core, max(rivals, key=lambda search: search.share).failure())

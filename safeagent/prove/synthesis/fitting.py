@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
+from safeagent import budget
 from safeagent.check.rules import obligations as o
 from safeagent.model import graph as g
 from safeagent.numeric import sampling
-from safeagent.prove.effort import Effort
 from safeagent.prove.synthesis.loops import Function, Linear, Loops, short
 
 _FRESH, _KEPT, _BROOD = 600, 150, 4  # Samples of each kind: new ones, hard ones, and the offspring of each hard one.
@@ -55,10 +55,9 @@ class Fit:
         linear: Linear,
         terms: Function,
         degree: int | None,
-        effort: Effort,
         like: "Fit | None" = None,
     ) -> None:
-        core, self.loops, self._terms, self._effort = loops.core, loops, terms, effort
+        core, self.loops, self._terms = loops.core, loops, terms
         self._task, self._rng = core.tasks[0], np.random.default_rng(0)
         self._rate = linear.rate if self._task.goal or loops.gain > 1 else max(linear.rate, _ROOM / _DECAY)
         self._degree = degree
@@ -165,7 +164,7 @@ class Fit:
     def _done(self, points: np.ndarray) -> np.ndarray:
         """Where V need not fall. The first task of "reaches_and_remains" ends well inside the goal."""
         loops = self.loops
-        return loops.in_goal(loops.centre + points * (1.05 if loops.core.property == "reaches" else 2))[:, 0] > 0
+        return loops.in_goal(loops.centre + points * (1.05 if loops.core.promise.ends_at_goal else 2))[:, 0] > 0
 
     def _descent(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For the best action: by how much it falls short of its duty and of its limits; and the first as rows."""
@@ -284,7 +283,7 @@ class Fit:
     def improve(self, rounds: int, stride: float, free: bool = True) -> bool:
         """Take steps that shrink from `stride` to nothing. Unless `free`, V is only scaled. False if that failed."""
         for size in [*stride * np.geomspace(1, 0.02, rounds), *[0.0] * _SETTLING]:
-            self._effort.check_time()
+            budget.consult()
             try:
                 failure = self._step(size, free)
             except (np.linalg.LinAlgError, ValueError, RuntimeError):  # V has run off to where the samples say nothing.

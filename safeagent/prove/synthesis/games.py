@@ -7,7 +7,7 @@ import numpy as np
 
 from safeagent.model import graph as g
 from safeagent.model.branches import is_tautology
-from safeagent.model.core import Core
+from safeagent.model.core import Core, Promise
 from safeagent.numeric.cellgraph import Graph, Menu, propagate, traffic
 from safeagent.prove.synthesis.images import Flags
 
@@ -27,8 +27,8 @@ def covers_of(core: Core) -> np.ndarray:
 class Game:
     """`every` says that the agent may take any action that is offered, and not only the best."""
 
-    def __init__(self, kind: str, flags: Flags, graph: Graph, covers: np.ndarray, every: bool = False) -> None:
-        self.kind, self.flags, self.graph, self.degrees = kind, flags, graph, graph.degrees.astype(np.int32)
+    def __init__(self, promise: Promise, flags: Flags, graph: Graph, covers: np.ndarray, every: bool = False) -> None:
+        self.promise, self.flags, self.graph, self.degrees = promise, flags, graph, graph.degrees.astype(np.int32)
         sure, excused, spare = _bits(flags.offered), _bits(flags.withheld), ~_bits(np.ones_like(flags.offered[0]))
         self._all = Menu(0 * sure, excused | spare, np.array([-1]))
         self.menu, self.playable = Menu(sure, excused, covers), flags.needed
@@ -58,9 +58,9 @@ class Game:
     def solution(self) -> tuple[np.ndarray, np.ndarray]:
         """`rank` and `after`, which is -1 for an action that does not keep."""
         idle, final = ~self.flags.needed, self.flags.final
-        if self.kind == "reaches":
+        if self.promise.ends_at_goal:
             return self.reach(idle)
-        if self.kind == "returns":  # Drop each cell of the goal from which the goal cannot be reached again.
+        if self.promise.returns_to_goal:  # Drop each cell of the goal from which the goal cannot be reached again.
             while True:
                 rank, after = self.reach(final)
                 waits = np.where(after < 0, np.int32(-1), np.int32(0))
@@ -69,7 +69,7 @@ class Game:
                     return rank, after
                 final = final & again
         held, after_held = (np.where(life < 0, np.int32(0), np.int32(-1)) for life in self.lifetime)
-        if self.kind == "remains":
+        if not self.promise.has_goal:
             return held, after_held
         rank, after = self.reach(held == 0)
         return rank, np.where((held == 0)[:, None], after_held, after)
@@ -90,10 +90,10 @@ class Game:
     @cached_property
     def hopeless(self) -> np.ndarray:
         """The cells that lose, even if the agent chooses the next cell too. This is sure if `doomed` is."""
-        if self.kind == "remains":
+        if not self.promise.has_goal:
             return self.unholdable
         flags, (failing, unknown) = self.flags, self._failing
-        target = ~self.unholdable if self.kind == "reaches_and_remains" else flags.borders & (self.kind == "returns")
+        target = ~self.unholdable if self.promise.keeps_goal else flags.borders & self.promise.returns_to_goal
         waits = np.where(failing, np.int32(-1), (~unknown).astype(np.int32))
         any_action = Menu(np.full_like(self._all.sure, -1), self._all.excused, self._all.covers[:0])
         return propagate(self.graph, any_action, target & flags.needed, flags.needed, waits, False)[0] < 0

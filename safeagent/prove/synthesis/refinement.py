@@ -68,13 +68,13 @@ class Round:
             left = self.cells.volumes[doubtful].sum()
             return uncovered or (won >= _WORTH_DOUBLING * before and left > _WORTH_WINNING * won)
 
-        if game.kind in ("remains", "reaches_and_remains"):
+        if game.promise.keeps_goal or not game.promise.has_goal:
             lifetime = game.lifetime[0]
             if worthwhile(doubtful := (lifetime >= 0) & ~game.unholdable, now.held, earlier.held):
                 yield doubtful, size, 2
                 if not now.held:  # What lasts longest is nearest to what can be held.
                     yield doubtful, size * (1 + lifetime), 1
-        if game.kind == "remains":
+        if not game.promise.has_goal:
             return
         if worthwhile(doubtful := (rank < 0) & ~game.hopeless, now.region, earlier.region):
             yield doubtful, size, 1 + uncovered

@@ -6,17 +6,17 @@ from fractions import Fraction
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.certificate import RankCells, Ranks
 from safeagent.model.core import Core, Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove.effort import MILLISECOND, Effort, Stopped
+from safeagent.prove import schedule, wording
+from safeagent.prove.effort import MILLISECOND, Effort, OutOfWork
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import unreachable
 from safeagent.prove.synthesis.games import Game, covers_of
 from safeagent.prove.synthesis.images import Mapper, fine_enough
-from safeagent.prove.synthesis.partition import Partition
-from safeagent.prove.synthesis.rations import SPARING, part_of, rationed
 from safeagent.prove.synthesis.refinement import Progress, Round
 from safeagent.prove.synthesis.seeding import first_cells, shapes
 from safeagent.prove.verdict import Boxes
@@ -39,9 +39,11 @@ class TableSearch:
 
     def undecided(self) -> Boxes:
         """The starts that are not certified."""
-        cells = self.last.cells if self.last else Partition.whole(self.mapper, self._shape)
-        left = cells.flags.start & (self.last.rank < 0 if self.last else True)
-        return Boxes(tuple(state.name for state in self.core.states), cells.low[left], cells.high[left])
+        names = tuple(state.name for state in self.core.states)
+        if self.last is None:
+            return Boxes(names, *np.array([state.box for state in self.core.states]).T[:, None])
+        left = self.last.cells.flags.start & (self.last.rank < 0)
+        return Boxes(names, self.last.cells.low[left], self.last.cells.high[left])
 
     def advance(self) -> None:
         """One more round toward certifying every start. Raises Refutation."""
@@ -49,27 +51,27 @@ class TableSearch:
         self._step()
         if self.last and self.last.top is None and (len(self.last.cells) >= self._next_refutation or self.ended):
             self._next_refutation = 4 * len(self.last.cells)
-            ration = rationed(self.effort, _PLATEAU + 2 * self.spent)
-            with suppress(Stopped):
-                unreachable.refute(self.last, self.mapper, ration)
-            self.spent += sum(ration.spent)
+            part = self.effort.limited_to(_PLATEAU + 2 * self.spent)
+            with suppress(OutOfWork, budget.OutOfMemory):
+                unreachable.refute(self.last, self.mapper, part)
+            self.spent += part.allowance.spent
         self.effort.stuck.pop()
 
     def improve(self, work: float, effort: Effort) -> None:
-        """Spend up to `work` more on a lower bound and a larger region. Running out of time loses nothing."""
-        first, self.effort = self.spent, part_of(effort, SPARING)
-        try:
+        """Spend up to `work` more on a lower bound and a larger region. Running out of budget loses nothing."""
+        first, self.effort = self.spent, effort
+        with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(schedule.improving(effort.check))):
             while not self.ended and self.spent < first + work:
                 self._step()
                 self.effort.progress(min(1.0, (self.spent - first) / work))
-        except Stopped:
-            self.ended = "Time ran out."
+        self.last = None
 
     def _step(self) -> None:
-        self.effort.check_time()
+        budget.consult()
         if self.last is None:
             cells = first_cells(self.mapper, self._shape, self.effort)
         else:
+            budget.reserve(schedule.ROUND_PER_PARTITION * self.last.cells.bytes)
             earlier = [past for past in self._history if 2 * past.cells <= len(self.last.cells)][-1]
             chosen = self.last.worth_cutting(earlier if self.spent > _PLATEAU else self._history[0])
             cells = self.last.cells.split(chosen, self.mapper, self.effort)
@@ -83,10 +85,9 @@ class TableSearch:
             self.ended = "The cells no longer fit in the memory allowed."
             return
         self.spent += MILLISECOND + 25 * len(graph.targets) + 200 * flags.keeps.size
-        self.last = now = Round(
-            cells, Game(self.core.property or "", flags, graph, self._covers, self._every), self._lag
-        )
+        now = Round(cells, Game(self.core.promise, flags, graph, self._covers, self._every), self._lag)
         self._history.append(now.progress)
+        self.last = now
         if now.top is None:
             self.effort.progress(float((now.rank[flags.start] >= 0).mean()))
         elif self.best is None or now.top <= (self.best.top or 0):
@@ -98,11 +99,11 @@ class TableSearch:
         return self._history[-1].region
 
     def failure(self) -> Undecided:
+        less = ["fewer starts", *["a wider goal"] * self.core.promise.has_goal, "narrower ranges", "longer actions"]
         return Undecided(
             f"{self.ended or 'The work allowed ran out.'} Cells certify about {self.share:.2%} of the ranges, but not "
             f"every start, and no start was shown to be out of reach.",
-            "Allow more with --timeout or --memory, or ask for less: fewer starts, a wider goal, narrower ranges or "
-            "longer actions.",
+            f"Allow more with --timeout or --memory, or ask for less: {wording.either(less)}.",
             self.undecided(),
         )
 
@@ -126,7 +127,7 @@ class TableSearch:
         )  # fmt: skip
         proof = Ranks(cells=cells, substeps=self.mapper.substeps)
         top = Fraction(int(rank[flags.start].max(initial=0)))
-        return proof if game.kind == "remains" else replace(proof, delta=Fraction(1), floor=Fraction(0), top=top)
+        return replace(proof, delta=Fraction(1), floor=Fraction(0), top=top) if game.promise.has_goal else proof
 
 
 def searches(core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> list[TableSearch]:

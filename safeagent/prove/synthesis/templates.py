@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import combinations_with_replacement
 from math import comb
 from typing import Any, NamedTuple
@@ -9,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from safeagent import budget
 from safeagent.certificate import Certificate
 from safeagent.model.formulation import Formulation
-from safeagent.prove import wording
-from safeagent.prove.effort import MILLISECOND, Effort, Stopped
+from safeagent.prove import schedule, wording
+from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.fitting import Fit
-from safeagent.prove.synthesis.rations import SPARING, part_of, rationed
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.prove.verification import decide
 
@@ -64,10 +66,10 @@ def _count(states: int, degree: int) -> int:
 def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]:
     """An action for the regulator, clipped to the limits of the inputs."""
     offsets, law, name = _offsets(formulation.states, linear.centre), {}, "regulate"
-    for (u, entry), idle, gains in zip(formulation.document.input.items(), linear.inputs, linear.gain, strict=True):
+    for u, idle, gains in zip((u.name for u in formulation.core.inputs), linear.inputs, linear.gain, strict=True):
         law[u] = _sum(-loops.short(gains, abs(gains).max()), offsets, idle)
-        for bound, end in zip(("max", "min"), entry.range, strict=True):
-            law[u] = law[u] if end.strip("+- ") == "inf" else f"{bound}({law[u]}, {end})"
+        for bound, end in zip(("max", "min"), formulation.written.ranges[u], strict=True):
+            law[u] = law[u] if end is None else f"{bound}({law[u]}, {end})"
     while name in formulation.actions:
         name += "_"
     return {"actions": {name: law}}
@@ -78,24 +80,25 @@ class TemplateSearch:
 
     def __init__(self, formulation: Formulation, options: Options, effort: Effort, share: float = 1) -> None:
         self.formulation, self.options = formulation.replace(claims=None), options
-        self._whole, self.effort = effort, part_of(effort, share)
+        self.effort, self._share = effort, share
         self.best: Formula | None = None
         self._added: dict[str, Any] = {}
         self._undecided, self._obstacle = 0, "None of the functions that were fitted holds every start and falls."
 
     def run(self) -> Formula:
-        """Raises Undecided. If time runs out, the best so far is returned."""
-        try:
-            with threadpool_limits(1):  # On matrices this small, BLAS's threads made a busy machine 7 times slower.
-                for fit, terms in self._fits():
-                    self._prove(fit, terms)
-        except Stopped:
-            if self.best is None:
-                raise
+        """Raises Undecided. If the budget runs out, the best so far is returned."""
+        attempts = (verdict for fit, terms in self._fits() for verdict in self._prove(fit, terms))
+        with threadpool_limits(1):  # On matrices this small, BLAS's threads made a busy machine 7 times slower.
+            with budget.limited(budget.seconds_left(self._share)):
+                any(attempts)  # As far as the first proof.
+            share = schedule.improving(self.effort.check)
+            with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(share)):
+                list(attempts)
         if self.best is None:
             raise Undecided(
                 f"No template was proved. {self._obstacle}",
-                "Try fewer starts, a wider goal, a higher degree, terms of your own, or a controller.",
+                f"Try fewer starts, {'a wider goal, ' * self.formulation.core.promise.has_goal}a higher degree, terms "
+                f"of your own, or a controller.",
             )
         return self.best
 
@@ -121,7 +124,7 @@ class TemplateSearch:
             raise Undecided(f"The template would have more than {MAX_TERMS} terms.", "Give fewer terms of your own.")
         if terms:
             written = self._with_terms(terms).tables()  # sympy's terms become text, perhaps with new definitions.
-            known = self.formulation.document.define
+            known = self.formulation.written.definitions
             if new := {name: text for name, text in written.get("define", {}).items() if name not in known}:
                 self._add({"define": new})
             return [
@@ -151,21 +154,21 @@ class TemplateSearch:
             core = self._with_terms(terms).core
             basis = loops.function(list(core.candidates.values()), core.symbols)
             if number == 0:
-                fit = Fit(system, linear, basis, degree, self.effort)
-                if core.tasks[0].starts is None and core.property == "reaches" and self._attempt(fit, terms, None):
+                fit = Fit(system, linear, basis, degree)
+                if core.tasks[0].starts is None and core.promise.ends_at_goal and self._attempt(fit, terms, None):
                     return  # It holds every safe state.
                 if fit.improve(15, 0.3, free=False):
                     yield (sound := fit), terms
             if self._given_up():
                 return
-            fit = Fit(system, linear, basis, degree, self.effort, sound)
+            fit = Fit(system, linear, basis, degree, sound)
             if fit.improve(50, 0.3):
                 yield (sound := fit), terms
 
     def _given_up(self) -> bool:
         return self._undecided >= _SLOW_FAILURES // (1 + (self.best is not None))
 
-    def _prove(self, fit: Fit, terms: list[str]) -> None:
+    def _prove(self, fit: Fit, terms: list[str]) -> Iterator[Verdict]:
         """Try lower and lower levels. After a counterexample, mend the fit and try the same level again."""
         levels, mends = list(_LEVELS), 3
         while levels and not self._given_up():
@@ -175,6 +178,7 @@ class TemplateSearch:
             if not (fit.start_level < level and least < fit.volume(level) < np.inf):
                 return
             verdict = self._attempt(fit, terms, level, last_hope=level == lowest and self.best is None)
+            yield verdict
             if isinstance(verdict, Proved):
                 levels = [higher for higher in levels if higher > 1.1 * level]
             elif isinstance(verdict, Refuted) and mends:
@@ -195,20 +199,19 @@ class TemplateSearch:
         task: dict[str, Any] = {"lyapunov": _sum(weights, terms, offset)} | (
             {} if level is None else {"level": float(f"{level:.4g}")}
         )
-        if self.formulation.core.property == "reaches_and_remains":
+        if self.formulation.core.promise.keeps_goal:
             task["hold"] = float(f"{0.9 * fit.edge_level():.3g}")
-        tables = self._added | {"task": task}
-        work = max(_LAST_HOPE, (self.effort.seconds_left() or 0) * 300 * MILLISECOND) if last_hope else _WORK_EACH
-        verdict = decide(self.formulation.replace(**tables), rationed(self.effort, work))
+        tables, volume = self._added | {"task": task}, None if level is None else fit.volume(level)
+        work = max(_LAST_HOPE, (budget.seconds_left() or 0) * 300 * MILLISECOND) if last_hope else _WORK_EACH
+        verdict = decide(self.formulation.replace(**tables), replace(self.effort.limited_to(work), check=False))
         if isinstance(verdict, Proved):
             if self.best is None:
-                self.effort, self._undecided = part_of(self._whole, SPARING), min(self._undecided, 1)
-            self.best = Formula(verdict.certificate, tables, None if level is None else fit.volume(level))
+                self._undecided = min(self._undecided, 1)
+            self.best = Formula(verdict.certificate, tables, volume)
             return verdict
-        self.effort.check_time()
-        assert isinstance(verdict, Refuted | Unknown)
-        if verdict.reason == "Interrupted.":
+        if isinstance(verdict, Unknown) and verdict.interrupted:
             raise KeyboardInterrupt
+        budget.consult()
         self._undecided += not isinstance(verdict, Refuted)
         self._obstacle = "The prover could not decide the last one."
         if isinstance(verdict, Refuted):

@@ -19,7 +19,7 @@ from safeagent.check.steps.derivative import derivative
 from safeagent.check.steps.flow import ValidatedFlow
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.core import Core, Variable
+from safeagent.model.core import PROMISES, Core, Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.cellgraph import Graph
 from safeagent.prove.effort import Effort
@@ -31,12 +31,6 @@ from safeagent.prove.synthesis.partition import Partition, mapped
 from safeagent.prove.synthesis.refinement import Round
 
 _LONGEST, _WIDEST = 50, 128  # For following every sequence of actions from one start.
-_LOST = {
-    "reaches": "reaches the goal safely",
-    "returns": "keeps returning to the goal safely",
-    "reaches_and_remains": "reaches the goal safely and stays in it",
-    "remains": "stays safe for ever",
-}
 
 
 class _Scout(Mapper):
@@ -94,19 +88,19 @@ def _explored(mapper: Mapper, cells: Partition, new: np.ndarray, effort: Effort)
         return replace(cells, ends=ends.take(np.argsort(ends.rows))).graph(effort.memory // 24)
 
     flags = Flags(*(np.full_like(column, name in FOR_SOME_STATE) for name, column in cells.flags._asdict().items()))
-    seen, kind = np.zeros(len(cells), bool), mapper.core.property or ""
+    seen, promise = np.zeros(len(cells), bool), mapper.core.promise
     parts: list[Ends] = []
     while len(new):
         found, ends = mapped(mapper, cells.low[new], cells.high[new], new, effort)
         for column, rows in zip(flags, found, strict=True):
             column[new] = rows
         seen[new], parts = True, [*parts, ends]
-        if seen.all() or (kind == "reaches" and found.escapes.any()):  # Then the rest cannot show that it is lost.
+        if seen.all() or (promise.ends_at_goal and found.escapes.any()):  # The rest cannot then show it lost.
             break
         if (step := graph(ends)) is None:
             return None
         new = np.unique(step.targets[~seen[step.targets]])
-    return (whole := graph(Ends.joined(parts))) and Game(kind, flags, whole, np.empty(0, np.int64))
+    return (whole := graph(Ends.joined(parts))) and Game(promise, flags, whole, np.empty(0, np.int64))
 
 
 def _dead_ends(mapper: Mapper, starts: Sequence[dict[g.Expr, Fraction]], effort: Effort) -> np.ndarray:
@@ -134,7 +128,7 @@ def _gloomy(flags: Flags, core: Core) -> Flags:
 
 def _suspects(game: Game, core: Core) -> np.ndarray:
     """The cells that seem to be lost."""
-    return Game(game.kind, _gloomy(game.flags, core), game.graph, np.empty(0, np.int64)).hopeless
+    return Game(game.promise, _gloomy(game.flags, core), game.graph, np.empty(0, np.int64)).hopeless
 
 
 def _lost_soon(now: Round, mapper: Mapper, effort: Effort) -> dict[g.Expr, Fraction] | None:
@@ -173,8 +167,13 @@ def _fixed(disturbances: tuple[Variable, ...]) -> Iterator[tuple[dict[g.Expr, Fr
 
 
 def _reason(core: Core, uncertain: bool) -> str:
-    task, aim = core.tasks[0], _LOST[core.property or ""]
-    aim = "stays safe and below the level for ever" if task.goal is None and task.level is not None else aim
+    task, promise = core.tasks[0], core.promise
+    if promise.returns_to_goal:
+        aim = "keeps returning to the goal safely"
+    elif promise.has_goal:
+        aim = "reaches the goal safely" + " and stays in it" * promise.keeps_goal
+    else:
+        aim = "stays safe for ever" if task.level is None else "stays safe and below the level for ever"
     under = " with these uncertain values" * uncertain
     hint = " With no `start`, every safe state is one. Name a start to get the largest region around it."
     return f"From this start, no sequence of the actions {aim}{under}. No Lyapunov function exists." + hint * (
@@ -185,11 +184,13 @@ def _reason(core: Core, uncertain: bool) -> str:
 def refute(now: Round, mapper: Mapper, effort: Effort) -> None:
     """Raise a Refutation if these cells show that a start is lost."""
     core = mapper.core
-    if core.noises:
+    if core.by_chance:
         return
     if core.tasks[0].goal is not None and (core.samples > 1 or core.time == "continuous"):
-        core = replace(core, property="reaches")  # An action may stop on entering the goal, where a table goes on.
-    for lost in (_lost_soon, _lost_on_cells):
+        # An action may stop on entering the goal, where a table goes on.
+        core = replace(core, property="reaches", promise=PROMISES["reaches"])
+    # Noise can take any values for a while, but it does not keep them for ever. So it can only refute safety.
+    for lost in (_lost_soon,) if core.noises and core.promise.has_goal else (_lost_soon, _lost_on_cells):
         for chosen, fixed in _fixed(mapper.disturbances):
             if start := lost(now, Mapper(core, fixed, mapper.substeps), effort):
-                raise Refutation(start | chosen, _reason(core, bool(chosen)))
+                raise Refutation("start", start | chosen, _reason(core, bool(chosen)))
