@@ -77,8 +77,9 @@ def bad_start(core: Core, task: Task, level: Fraction | None, point: Point) -> s
     L = task.lyapunov or g.ZERO
     if exact.holds(task.defined, point) is False:
         return sentences("The Lyapunov function is undefined at this start.", why_undefined([L], point))
+    value = exact.bounds(L, point)[0]
     return sentences(
-        f"This start is above the level: L = {exact.bounds(L, point)[0]:.7g}, and the level is {float(level or 0):.7g}.",
+        f"This start is above the level: L = {value:.7g}, and the level is {float(level or 0):.7g}.",
         'With no `start`, every safe state is one: try start = "L <= level".' * (task.starts is None),
     )
 

@@ -67,7 +67,7 @@ def prove_tasks(core: Core, effort: Effort, findings: Findings) -> tuple[tuple[D
 
 
 def _for_all_noise(core: Core, effort: Effort, findings: Findings) -> tuple[Descent, ...]:
-    """The noise counts as a disturbance. A draw that only undoes progress refutes nothing: later ones may make it up."""
+    """The noise counts as a disturbance. A draw that only undoes progress refutes nothing, as later ones may help."""
     disturbed = replace(core, disturbances=bounded_noise(core, None), noises=())
     provers = [TaskProver(disturbed, task, effort, findings) for task in core.tasks]
     for prover in provers if can_integrate(core) else ():

@@ -275,7 +275,8 @@ def test_an_unsafe_start_and_a_false_claim_are_refuted():
 
 
 def test_under_gaussian_noise_there_is_no_sure_bound():
-    verdict = table_for(line("x + 0.1 * u + n", noise={"n": {"normal": 0.01}}, task={"goal": "x >= 0.5"}))
+    task = {"goal": "x >= 0.5", "property": "reaches_by_chance"}
+    verdict = table_for(line("x + 0.1 * u + n", noise={"n": {"normal": 0.01}}, task=task))
     assert verdict.certificate.deviations == 4 and verdict.step_bound is None
     sa.check_certificate(verdict.certificate)
 
