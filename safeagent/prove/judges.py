@@ -9,16 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent.check.rules import obligations as o
-from safeagent.check.rules.program import near_seams, program
+from safeagent.check.rules.program import near_seams, program, within_limits
 from safeagent.check.steps import cells
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
-from safeagent.model.core import Core, Task, Variable
+from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
+
+
+def lawful(core: Core, action: Action) -> g.Expr:
+    """The law and the dynamics under it are defined, and the inputs are within their limits."""
+    return g.all_of(within_limits(core, action), *core.closed(action, [core.defined]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.check.rules import obligations as o
-from safeagent.check.rules.program import bounded_noise, within_limits
+from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
@@ -22,7 +22,7 @@ from safeagent.prove import schedule, survey
 from safeagent.prove.cells import Blurred, CellSearch
 from safeagent.prove.effort import Effort, Method
 from safeagent.prove.extremes import Summit, decimal_above, value_at
-from safeagent.prove.judges import Judge, Setting
+from safeagent.prove.judges import Judge, Setting, lawful
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.pointwise import Counterexample
 from safeagent.prove.rules import change_under
@@ -199,14 +199,10 @@ class _TaskLevel(_Level):
         if task.goal is None or core.time == "continuous":  # The region must fit between the walls.
             walls = g.conjuncts(g.all_of(core.in_range, task.safe))
             failing += [[g.le(-wall.args[0])] if g.is_atom(wall) else [g.negate(wall)] for wall in walls]
-        lawful = [
-            g.all_of(within_limits(core, action), *core.closed(action, [core.defined])) for action in core.actions
-        ]
         if task.require == "all":
-            pairs = zip(core.actions, lawful, strict=True)
-            needed = [g.implies(action.when, part) for action, each in pairs for part in g.conjuncts(each)]
+            needed = [g.implies(a.when, part) for a in core.actions for part in g.conjuncts(lawful(core, a))]
         else:
-            needed = list(g.conjuncts(g.any_of(*lawful)))
+            needed = list(g.conjuncts(g.any_of(*(lawful(core, action) for action in core.actions))))
         failing += [[inside, g.negate(part)] for part in needed]
         if core.time == "continuous" and (task.goal is not None or task.decay is not None):
             slack = (task.decay or 0) * core.duration * self.function

@@ -17,7 +17,7 @@ from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
 from safeagent.prove import diagnosis, rewrite
 from safeagent.prove.extremes import decimal_above
-from safeagent.prove.judges import Judge, Rows, Setting
+from safeagent.prove.judges import Judge, Rows, Setting, lawful
 from safeagent.prove.outcomes import Refutation
 from safeagent.prove.pointwise import exact_point
 
@@ -169,6 +169,15 @@ def with_best_axes(setting: Setting, points: np.ndarray) -> Setting:
     return other if _gains(setting, other, (points, radius), (turned, across)) else setting
 
 
+def _unlawful(setting: Setting, points: np.ndarray, options: np.ndarray) -> np.ndarray:
+    """By (option, point, action): the action is undefined or beyond its limits at once, under these disturbances."""
+    core, view = setting.core, setting.frame
+    tests = g.substitute([lawful(core, action) for action in core.actions], view.back)
+    tape = record(tests, [v.symbol for v in (*view.variables, *setting.disturbances)], 0)
+    full = (np.hstack([points, np.tile(values, (len(points), 1))]) for values in options)
+    return np.array([enclose(tape, each, each).high.T == 0 for each in full])
+
+
 def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: int, only_safety: bool = False) -> None:
     """Raise a Refutation if the checker confirms that the task fails at one of `points`, given in the judge's frame.
 
@@ -179,7 +188,7 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
     found = [judge(points, points, values) for values in options]
     least = -np.inf if task.goal is None or only_safety else float(task.min_drop)
     weak = np.array([rows.best < least for rows in found])
-    hopeless = weak | np.array([rows.doomed | rows.withheld for rows in found])
+    hopeless = weak | np.array([rows.doomed | rows.withheld for rows in found]) | _unlawful(setting, points, options)
     unsure = np.array([drops(setting, rows) < float(task.min_drop) for rows in found])
     offered = ~found[0].withheld if task.require == "all" else np.zeros_like(found[0].withheld)
 

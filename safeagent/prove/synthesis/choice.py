@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 import tomli_w
 
 from safeagent import budget
-from safeagent.certificate import Certificate, TaskProof
+from safeagent.certificate import Certificate, Descent
 from safeagent.check.rules.program import bounded_noise, can_integrate
 from safeagent.check.steps import table
 from safeagent.model.core import Core
@@ -133,7 +133,7 @@ class _Search:
     def __init__(self, formulation: Formulation, method: str, refine: float, shape: tuple[Any, ...]) -> None:
         self.formulation, self.method, self.refine, self.shape = formulation, method, refine, shape
         self.keys: dict[str, Any] = {}
-        self.own: tuple[TaskProof, ...] = ()
+        self.own: tuple[Descent, ...] = ()
         self.volume: float | None = None
         self.found = False
         self._tables: dict[Fraction | None, list[TableSearch]] = {}
@@ -156,7 +156,7 @@ class _Search:
         if size < _MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1:
             with suppress(Undecided):
                 return self._table(core, effort, _FIRST_TURN)
-        elif can_integrate(core) and not core.noises:  # One round exposes a start that is plainly lost.
+        elif can_integrate(core) and not core.by_chance:  # One round exposes a start that is plainly lost.
             self._rivals(core, None, effort)[0].advance()
         try:
             return self._template(effort, 0.5 if size <= _MOST_TABLE_STATES else 0.9)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import linalg, optimize
 
 from safeagent.check.rules import obligations as o
-from safeagent.check.rules.program import bounded_noise, within_limits
+from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
 from safeagent.numeric import sampling
@@ -17,6 +17,7 @@ from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record
 from safeagent.numeric.sampling import margin
 from safeagent.numeric.simulator import HOLDING, Simulator
+from safeagent.prove.judges import lawful
 from safeagent.prove.synthesis.images import one_step
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -150,8 +151,8 @@ class Loops:
         self._extremes = self._extremes[:-1] if others else self._extremes
         self._names = [v.name for v in others]
         walls = g.all_of(task.safe, *(state.contains() for state in core.states))
-        lawful = [g.all_of(a.when, within_limits(core, a), *core.closed(a, [core.defined])) for a in core.actions]
-        self._walls, self._lawful = self._margins([walls], inputs), self._margins(lawful, inputs)
+        usable = [g.all_of(a.when, lawful(core, a)) for a in core.actions]
+        self._walls, self._lawful = self._margins([walls], inputs), self._margins(usable, inputs)
         self.in_goal = function([task.goal or g.FALSE], core.symbols)
         # The change in L over an action is `gain` times its change between a state and its `ends`.
         self.gain, self._simulator = 1.0, None
