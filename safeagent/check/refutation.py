@@ -20,7 +20,6 @@ from safeagent.model.graph import Expr
 Point = Mapping[Expr, Fraction]
 
 
-
 class Defeat(NamedTuple):
     """How an action fails."""
 

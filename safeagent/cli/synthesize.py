@@ -26,7 +26,7 @@ def synthesize(
     controller: Annotated[bool, Parameter(negative=())] = False,
     refine: float = 10,
     memory: float = 2.0,
-    check: common.Check = False,
+    check: common.Check = True,
     set_: common.Set = None,
     define: common.Define = None,
     json: common.Json = False,

@@ -32,7 +32,7 @@ def verify(
     method: Method = "auto",
     memory: float = 2.0,
     largest_level: Annotated[bool, Parameter(negative=())] = False,
-    check: common.Check = False,
+    check: common.Check = True,
     set_: common.Set = None,
     define: common.Define = None,
     json: common.Json = False,

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from safeagent.jit import inline
+from safeagent.jit import inline, lean_inline, lean_kernel
 from safeagent.lanes import LANES, ceil, floor, larger, load, smaller, some, spread, sqrt, store, where
 from safeagent.numeric import elementary
 from safeagent.numeric import tape as t
-from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import EXTRA, FIRST, LAST, OP, TINY, WHOLE, Tape
 
 # The rows of a node. REACH is the sum of its slopes' sizes; GAIN bounds a function's derivative, to choose splits.

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent import budget
-from safeagent.jit import kernel
+from safeagent.jit import kernel, lean_inline, lean_kernel
 from safeagent.lanes import LANES, larger, load, smaller, some, store, where
 from safeagent.numeric import tape as t
 from safeagent.numeric.affine import CENTRE, ERROR, GAIN, HIGH, LOW, SLOPE, row, run, workspace
-from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import FIRST, LAST, OP, Tape, record
 
 __all__ = ["Bounds", "Tape", "enclose", "record"]

@@ -17,12 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent.check.rules.program import SEAMS
-from safeagent.jit import kernel
+from safeagent.jit import kernel, lean_inline, lean_kernel
 from safeagent.lanes import LANES, floor, larger, load, smaller, some, spread, store, where
 from safeagent.numeric import zonotope as z
 from safeagent.numeric.affine import EPS, HIGH, INF, LOW, SLOPE, down, middle_of, row, run, up, workspace
 from safeagent.numeric.enclose import fill
-from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import CONST, FIRST, OP, TINY, Tape
 from safeagent.numeric.zonotope import Layout
 

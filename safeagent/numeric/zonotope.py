@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeagent.jit import lean_inline, lean_kernel
 from safeagent.lanes import larger, load, smaller, some, spread, store, where
 from safeagent.numeric.affine import CENTRE, EPS, ERROR, HIGH, LOW, REACH, SLOPE, down, middle_of, up
-from safeagent.numeric.lean import lean_inline, lean_kernel
 from safeagent.numeric.tape import TINY
 
 AGES = 4

@@ -9,9 +9,8 @@ import numpy as np
 from safeagent import budget
 from safeagent.certificate import DropCells
 from safeagent.certificate.descent import single_above
-from safeagent.check.steps.cells import offered
+from safeagent.check.steps.cells import some_offered
 from safeagent.lanes import LANES
-from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.frontier import Frontier
@@ -96,10 +95,7 @@ class CellSearch:
 
     def _covered(self, rows: Rows) -> np.ndarray:
         setting, descends = self.setting, self._descends(rows)
-        covered = (descends & rows.offered).any(1) | bool(setting.ruled)
-        if (doubtful := ~covered & ((descends & ~rows.withheld).sum(1) > 1)).any():
-            tests, index = offered(setting.core, descends[doubtful])
-            covered[doubtful] = np.array([test is g.TRUE for test in tests])[index]
+        covered = np.True_ if setting.ruled else some_offered(setting.core, descends & ~rows.withheld, rows.offered)
         return ~rows.needed | (
             covered & (descends | rows.withheld).all(1) if setting.task.require == "all" else covered
         )

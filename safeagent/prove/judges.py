@@ -10,7 +10,7 @@ import numpy as np
 
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import near_seams, program, within_limits
-from safeagent.check.steps import cells
+from safeagent.check.steps import cells, covers
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
@@ -94,7 +94,7 @@ class Judge:
         inputs = [v.symbol for v in (*view.variables, *setting.disturbances)]
         whens = g.substitute(near_seams(core, [action.when for action in core.actions]), view.back)
         self._region = record([view.need, view.lyapunov, *whens], inputs)
-        self._whole = cells.pieces_of(setting.disturbances, ())[0]
+        self._whole = covers.pieces_of(setting.disturbances, ())[0]
         self.cost = float(cost(self._region))
         if setting.one_step:
             roots = cells.step_roots(core, task, view, setting.axes, setting.level, setting.delta)
@@ -102,7 +102,7 @@ class Judge:
             focus = g.any_of(g.negate(view.need), (g.all_of if task.require == "all" else g.any_of)(*fine))
             chosen = [root for a in self.actions for root in roots[4 * a : 4 * a + 4]]
             self._step = record([*chosen, focus], inputs, given=view.constraints)
-            self._pieces = cells.pieces_of(setting.disturbances, setting.parts)
+            self._pieces = covers.pieces_of(setting.disturbances, setting.parts)
             self.cost += cost(self._step) * len(self._pieces)
         else:
             plans = [program(core, task, core.actions[a], setting.disturbances) for a in self.actions]
@@ -112,7 +112,7 @@ class Judge:
             self._level = np.inf if level is None else exact.bounds(level)[0]
             L = view.lyapunov if setting.axes is None else task.lyapunov or g.ZERO
             self._level = np.inf if cells.never_above(core, L, self._level) else self._level
-            self._pieces = cells.flow_pieces(setting.disturbances, setting.parts)
+            self._pieces = covers.flow_pieces(setting.disturbances, setting.parts)
             self.cost += sum(flow.cost for flow in self._flows.values()) * len(self._pieces)
 
     @np.errstate(all="ignore")
@@ -130,7 +130,7 @@ class Judge:
         `enough` only until one of them fails to lower L by that much.
         """
         setting, count = self.setting, len(low)
-        region = enclose(self._region, *cells.joined(low, high, self._whole))
+        region = enclose(self._region, *covers.joined(low, high, self._whole))
         shape, needed = (count, len(setting.core.actions)), region.high[0] > 0
         rows = Rows(
             needed, region.low[2:].T > 0, region.high[2:].T == 0, np.ones(shape, bool), np.ones(shape, bool),
@@ -159,8 +159,8 @@ class Judge:
     ) -> Rows:
         """The rows of these boxes with their margins, which is what a shield needs."""
         view = self.setting.frame
-        shards = cells.shards_of(
-            view.slack, self.setting.shards, *cells.with_margin(view.variables, view.slack, low, high)
+        shards = covers.shards_of(
+            view.slack, self.setting.shards, *covers.with_margin(view.variables, view.slack, low, high)
         )
         return Rows.shared([self(*shard, wanted=wanted, enough=enough) for shard in shards])
 
@@ -190,7 +190,7 @@ class Judge:
     def _by_enclosure(
         self, rows: Rows, chosen: np.ndarray, low: np.ndarray, high: np.ndarray, rest: np.ndarray
     ) -> None:
-        found = enclose(self._step, *cells.joined(low[chosen], high[chosen], rest), blame=True)
+        found = enclose(self._step, *covers.joined(low[chosen], high[chosen], rest), blame=True)
         for k, a in enumerate(self.actions):
             (keeps, descends, enters, change_low), highs = found.low[4 * k : 4 * k + 4], found.high[4 * k : 4 * k + 4]
             rows.keeps[chosen, a] &= keeps > 0

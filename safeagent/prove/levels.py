@@ -37,7 +37,7 @@ def largest_level(
     jobs: int | Executor | None = None,
     method: Method = "auto",
     memory: float = schedule.MEMORY,
-    check: bool = False,
+    check: bool = True,
     progress: Callable[[float], None] | None = None,
 ) -> Verdict:
     """`verify`, with the level raised or lowered as far as a proof allows. The verdict's `largest_level` gives it.

@@ -13,7 +13,7 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import Certificate, InvalidCertificate, Proof
-from safeagent.check.checker import check_certificate
+from safeagent.check.checker import confirmed_part
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import bounded_noise
 from safeagent.floating import ieee
@@ -40,7 +40,7 @@ def verify(
     jobs: int | Executor | None = None,
     method: Method = "auto",
     memory: float = schedule.MEMORY,
-    check: bool = False,
+    check: bool = True,
     progress: Callable[[float], None] | None = None,
 ) -> Verdict:
     """Prove the claims and the task of `formulation`, or refute one of them.
@@ -129,10 +129,9 @@ def _interruptible() -> Iterator[None]:
 
 def _confirmed(certificate: Certificate, effort: Effort) -> Certificate:
     try:
-        check_certificate(certificate, workers=effort.jobs)
+        return confirmed_part(certificate, effort.jobs)
     except InvalidCertificate as error:
         raise Undecided(f"A proof was found, but the checker could not follow it: {error}") from None
-    return certificate
 
 
 def _by_its_own_function(formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:

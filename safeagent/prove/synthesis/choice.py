@@ -68,7 +68,7 @@ def synthesize(
     controller: bool = False,
     refine: float = 10,
     memory: float = schedule.MEMORY,
-    check: bool = False,
+    check: bool = True,
     progress: Callable[[float], None] | None = None,
 ) -> Verdict:
     """Find a Lyapunov function for the task of `formulation`, and prove the task and the claims with it.

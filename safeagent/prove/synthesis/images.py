@@ -10,7 +10,7 @@ import numpy as np
 from safeagent.check.rules.obligations import region
 from safeagent.check.rules.program import program
 from safeagent.check.steps import table
-from safeagent.check.steps.cells import flow_pieces, joined, pieces_of
+from safeagent.check.steps.covers import flow_pieces, joined, pieces_of
 from safeagent.model import exact
 from safeagent.model.core import Core, Variable
 from safeagent.numeric import sampling

@@ -14,7 +14,7 @@ import numpy as np
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import program
 from safeagent.check.steps import table
-from safeagent.check.steps.cells import flow_pieces
+from safeagent.check.steps.covers import flow_pieces
 from safeagent.check.steps.derivative import derivative
 from safeagent.check.steps.flow import ValidatedFlow
 from safeagent.model import exact
