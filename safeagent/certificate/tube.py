@@ -1,0 +1,71 @@
+"""Proofs by tubes. They hold no sets but the first: the checker carries that through the samples again."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from safeagent.certificate.fields import Doubles, Graph, Integers
+from safeagent.certificate.proof import TaskProof
+from safeagent.certificate.tree import Tree
+
+NO_START = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """A start, cut into boxes over the states and then the unknown constants. A tube sets out from each."""
+
+    tree: Tree
+    samples: Integers  # For each leaf: how long its tube is, or NO_START if the start's condition fails throughout.
+    substeps: Integers
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TubeProof(TaskProof):
+    """One action, taken again and again, does the task from every start."""
+
+    action: int
+    generators: int
+    starts: tuple[Pieces, ...]  # One for each start of the task.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Horizon(TubeProof):
+    """The tubes are admissible until they are in the goal or, with no goal, until the time that `within` states.
+
+    With a goal, L counts the actions left: delta is 1, floor is 0, and top is the most that any tube takes.
+    """
+
+    method: Literal["horizon"] = "horizon"
+
+    region_in_words: ClassVar[str | None] = "the tubes that set out from the starts"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Returning(TubeProof):
+    """The tubes end in an ellipsoid, whose own tube is admissible and ends in it again after `samples` samples.
+
+    The ellipsoid is (x - centre) @ matrix @ (x - centre) <= 1, where x is the states that can change. Its centre may
+    depend on the others. Where it does, the starts' boxes are over x - centre.
+    """
+
+    method: Literal["returning"] = "returning"
+    centre: Graph
+    matrix: Doubles
+    samples: int
+    substeps: int
+
+    region_in_words: ClassVar[str | None] = "the tubes of the starts, and of an ellipsoid that returns into itself"
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Evidence that one sample of an action takes the whole certified region into itself.
+
+    If that is an ellipsoid, a tube sets out from its part in each leaf of `tree`. If it is a polytope, `duals` has a row
+    for each thing to be shown, with a weight for each face.
+    """
+
+    action: int
+    tree: Tree | None = None
+    substeps: int = 1
+    duals: Doubles | None = None

@@ -1,0 +1,147 @@
+"""Promises over a finite time: proved by tubes from the starts, and refuted by a tube around one run."""
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.certificate.tube import Horizon, TubeProof
+from safeagent.check.jobs import Job, require
+from safeagent.check.refutation import satisfies
+from safeagent.check.rules.horizon_setting import Leaf, Setting
+from safeagent.check.rules.obligations import starts_of
+from safeagent.check.rules.program import within_limits
+from safeagent.check.tube.loop import Conditions, Loop, closed_loop
+from safeagent.check.tube.sample import Fault, Outcome
+from safeagent.check.tube.tube import Tube, Zonotope
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Core
+from safeagent.model.graph import FALSE, TRUE, Expr
+
+_LEAVES_PER_JOB = 32
+_GENERATORS_OF_A_RUN = 40
+FAULTS = {
+    Fault.LIMITS: "is not offered, is undefined, or asks for an input beyond its limits",
+    Fault.BETWEEN: "leaves the safe set",
+    Fault.AFTER: "leaves the safe set or the ranges",
+    Fault.LOST: "has no solution, or one that is undefined",
+}
+
+
+def require_one_action_suffices(core: Core) -> None:
+    require(len(core.tasks) == 1 and not core.promise.decays, "a tube proves only `remains` and `reaches`")
+    require(core.tasks[0].level is None, "a tube says nothing of a level of the Lyapunov function")
+    require(core.tasks[0].require == "some" or len(core.actions) == 1, 'a tube does not prove require = "all"')
+
+
+def carried(tube: Tube, start: Zonotope, samples: int, substeps: int) -> Outcome:
+    """The tube from `start`, until so many samples are done, there is a fault, or it is in the goal."""
+    outcome = tube.begin(start)
+    return (
+        tube.advance(samples, substeps) if samples and outcome.fault == Fault.NONE and not outcome.arrived else outcome
+    )
+
+
+def require_admissible(outcome: Outcome) -> None:
+    if outcome.fault != Fault.NONE:
+        require(False, f"after {outcome.samples} samples it may be that the action {FAULTS[Fault(outcome.fault)]}")
+
+
+def in_batches(leaves: Sequence[Leaf]) -> Iterator[Sequence[Leaf]]:
+    return (leaves[first : first + _LEAVES_PER_JOB] for first in range(0, len(leaves), _LEAVES_PER_JOB))
+
+
+def actions_to_goal(core: Core, samples: int) -> int:
+    return math.ceil(Fraction(samples, core.samples))
+
+
+def require_no_bound(proof: TubeProof) -> None:
+    require(proof.delta is proof.floor is proof.top is None, "a task with no goal has no step bound")
+
+
+def horizon_jobs(core: Core, proof: Horizon) -> Iterator[Job]:
+    """If boxes cover the starts, and the tube from each is admissible to its end, then so is every run that far.
+
+    With a goal, each tube must end in it, by `within` if that is stated. With none, each must last until `within`.
+    """
+    require_one_action_suffices(core)
+    setting, has_goal, deadline = Setting(core, core.tasks[0]), core.promise.has_goal, core.within_samples
+    loop, leaves = setting.loop(proof.action), setting.leaves(proof.starts)
+    longest = max((leaf.samples for leaf in leaves), default=0)
+    require(proof.level is None, "a tube has no level")
+    if has_goal:
+        require(deadline is None or longest <= deadline, "a tube takes longer than `within` allows")
+        require((proof.delta, proof.floor, proof.top) == (1, 0, actions_to_goal(core, longest)), "the bound is wrong")
+    else:
+        require(deadline is not None, "a finite tube does not prove a promise without end")
+        require(all(leaf.samples == deadline for leaf in leaves), "a tube ends before `within` does")
+        require_no_bound(proof)
+
+    def confirm(batch: Sequence[Leaf]) -> None:
+        tube = Tube(loop, proof.generators)
+        for leaf in batch:
+            outcome = carried(tube, Zonotope.box(leaf.low, leaf.high), leaf.samples, leaf.substeps)
+            require_admissible(outcome)
+            require(outcome.arrived or not has_goal, "a tube does not end in the goal")
+
+    return (partial(confirm, batch) for batch in in_batches(leaves))
+
+
+class Run(NamedTuple):
+    """A start, with the unknown constants, and the value of every other disturbance during each sample in turn."""
+
+    start: dict[Expr, Fraction]
+    disturbances: Sequence[dict[Expr, Fraction]]
+
+
+class Failure(NamedTuple):
+    samples: int  # It has happened by the end of so many.
+    fault: Fault  # NONE: the goal was not entered in time.
+    tube: np.ndarray  # The tube's `spans`, which enclose the run.
+
+
+def refuting_loop(core: Core) -> Loop:
+    """Its conditions are necessary for the promise, where those of a Setting are sufficient."""
+    (action,), task = core.actions, core.tasks[0]
+    goal, continuous = task.goal or FALSE, core.time == "continuous"
+    ends_an_action = core.samples == 1 and not continuous
+    conditions = Conditions(
+        law=g.all_of(within_limits(core, action), action.when if ends_an_action else TRUE),
+        between=core.seen([task.safe])[0],
+        after=g.all_of(task.safe, g.any_of(goal, core.in_range) if ends_an_action else TRUE),
+        goal=goal,
+        assumed=core.seen([g.negate(goal)])[0] if continuous else TRUE,
+    )
+    return closed_loop(core, action, conditions)
+
+
+def _enclosed(values: Sequence[Fraction]) -> np.ndarray:
+    return np.array([(exact.float_below(value), -exact.float_below(-value)) for value in values]).reshape(-1, 2)
+
+
+def failure_of(core: Core, loop: Loop, run: Run, substeps: int) -> Failure | None:
+    """How the promise surely fails on `run`. None if it may not. `loop` is the `refuting_loop`.
+
+    There is one action, so no choice to make. If the tube around the run surely breaks a condition while it is surely
+    outside the goal, or is surely outside the goal until `within`, the promise is false. Noise is never chosen.
+    """
+    constants = loop.given[len(core.states) :]
+    starts = starts_of(core, core.tasks[0])
+    if core.noises or not any(satisfies((*s.ranges, *constants), run.start, s.condition) for s in starts):
+        return None
+    tube = Tube(loop, _GENERATORS_OF_A_RUN)
+    outcome, done = tube.begin(Zonotope.box(*_enclosed([run.start[v.symbol] for v in loop.given]).T)), 0
+    for values in run.disturbances[: core.within_samples]:
+        if outcome.certain or outcome.may_have_arrived or outcome.fault == Fault.LOST:
+            break
+        if not satisfies(loop.loose, values, TRUE):
+            return None
+        outcome, done = tube.advance(1, substeps, _enclosed([values[w.symbol] for w in loop.loose])), done + 1
+    if outcome.certain:
+        return Failure(done, Fault(outcome.fault), tube.spans)
+    late = core.promise.has_goal and done == core.within_samples
+    return Failure(done, Fault.NONE, tube.spans) if late and not outcome.may_have_arrived else None

@@ -1,0 +1,12 @@
+"""The tube: one rigorous step that carries a set of states through a sample, at a cost polynomial in the states.
+
+forms      affine forms, and their arithmetic with rounding
+evaluate   the expression graph on affine forms
+response   how a linear system responds over one step: an enclosure of the matrix exponential's integral
+flow       one step of a differential equation
+merging    fewer generators for a slightly larger set
+sample     law, flow, jump and tests, sample after sample
+loop       a model and an action, laid out for those kernels
+tube       what Python code holds: a start, and the set that it has become
+sets       ellipsoids and parallelotopes, and whether a tube has ended in one
+"""

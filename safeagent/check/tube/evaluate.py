@@ -1,0 +1,213 @@
+"""The expression graph on affine forms. If the inputs' rows enclose a point, every row then encloses its value there.
+
+A predicate's row is the interval [1, 1] if it surely holds, [0, 0] if it surely fails, and [0, 1] otherwise. As in the
+graph, a value means nothing where it is undefined, so the caller must also ask whether it is defined.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.check.steps.intervals import EPS, INF, curve, domain, down, product, up
+from safeagent.check.steps.tape import Op, Tape, record
+from safeagent.check.tube import forms as f
+from safeagent.check.tube.forms import BLUR, Forms, above
+from safeagent.jit import lean_inline, subroutine
+from safeagent.model.graph import Expr
+
+_PIECES = 4  # A function is compared with its chord on this many parts of its argument's range,
+_NEARLY_STRAIGHT = 2.0**-9  # unless on the whole it strays from the chord by less than this share of its own range.
+
+
+class Formulas(NamedTuple):
+    """The first roots of `tape` are values, and the rest are conditions."""
+
+    tape: Tape
+    read: np.ndarray  # For each input: whether anything reads it.
+    shared: np.ndarray  # For each node: whether its error can reach the values by two ways. Only a hint.
+
+
+class Operands(NamedTuple):
+    """Room for the rows and weights of one sum."""
+
+    rows: np.ndarray
+    weights: np.ndarray
+
+
+def formulas(values: Sequence[Expr], conditions: Sequence[Expr], inputs: Sequence[Expr]) -> Formulas:
+    tape = record([*values, *conditions], inputs)
+    nodes, operands = tape.nodes, tape.operands["node"]
+    # The values are recorded first, so the nodes up to the last of them are those that they are made of.
+    last = max(tape.roots[: len(values)], default=0)
+    readers = Counter([*operands[: nodes["last"][last]].tolist(), *tape.roots[: len(values)].tolist()])
+    if not values:
+        readers = Counter(operands.tolist())
+    shared = np.array([readers[node] > 1 for node in range(len(nodes))]) & (nodes["op"] != Op.CONST)
+    shared &= ~np.isin(nodes["op"], [Op.LE, Op.LT, Op.AND, Op.OR])
+    return Formulas(tape, np.isin(np.arange(len(inputs)), [*operands.tolist(), *tape.roots.tolist()]), shared)
+
+
+@lean_inline
+def _sum(tape: Tape, forms: Forms, operands: Operands, row: int) -> None:
+    node = tape.nodes[row]
+    low, high = node.low, node.high
+    centre, slack = low, high - low
+    size, low_size, high_size = abs(low), abs(low), abs(high)
+    count = width = 0
+    for k in range(node.first, node.last):
+        arg, weight = tape.operands[k].node, tape.operands[k].weight
+        x = forms.about[arg]
+        centre += weight * x.centre
+        slack += abs(weight) * x.slack
+        size += abs(weight) * x.size
+        least, most = (weight * x.low, weight * x.high) if weight > 0 else (weight * x.high, weight * x.low)
+        low, low_size, high, high_size = low + least, low_size + abs(least), high + most, high_size + abs(most)
+        if x.width:
+            operands.rows[count], operands.weights[count] = arg, weight
+            count, width = count + 1, max(width, x.width)
+    if not node.one_addition:
+        roundings = EPS * (node.last - node.first)
+        low, high = low - roundings * low_size, high + roundings * high_size
+    f.clear(forms, row)
+    f.add_rows(forms.terms[row], forms.terms, operands.rows, operands.weights, count, width)
+    forms.about[row].width = width
+    f.finish(forms, row, centre, above(slack + BLUR * size), down(low), up(high))
+
+
+@lean_inline
+def _product(forms: Forms, row: int, a: int, b: int) -> None:
+    """With X and Y the factors less their centres, a b is affine but for X Y.
+
+    For any p, q > 0 that is ((p X + q Y)**2 - (p X - q Y)**2) / (4 p q), which is small on one side if X and Y are alike.
+    """
+    x, y = forms.about[a], forms.about[b]
+    r, s = above(x.spread + x.slack), above(y.spread + y.slack)
+    most = above(r * s)
+    least = -most
+    if x.width and y.width and most < INF:
+        quarter = above(most / 4)
+        most = min(most, above(quarter * f.deviation(1 / r, forms, a, 1 / s, forms, b) ** 2))
+        least = max(least, -above(quarter * f.deviation(1 / r, forms, a, -1 / s, forms, b) ** 2))
+    corner = x.centre * y.centre
+    rounding = above(BLUR * abs(corner))
+    low, high = product(x.low, x.high, y.low, y.high)
+    least, most = down(least - rounding - corner), up(most + rounding - corner)
+    f.blend(forms, row, y.centre, forms, a, x.centre, forms, b, least, most, low, high)
+
+
+@lean_inline
+def _function(forms: Forms, row: int, op: int, exponent: int, arg: int) -> None:
+    """The slope of the chord times the argument, and bounds on what that leaves of the function."""
+    x = forms.about[arg]
+    a, b = domain(op, x.low, x.high)
+    whole = curve(op, exponent, a, b)
+    slope = (whole.at_b - whole.at_a) / (b - a)
+    if not (x.width and abs(slope) + whole.over + whole.under + whole.error < INF):
+        f.set_interval(forms, row, whole.low, whole.high)
+        return
+    exact = exponent == 2 or op == Op.ABS
+    pieces = 1 if exact or whole.over + whole.under < _NEARLY_STRAIGHT * (whole.high - whole.low) else _PIECES
+    least, most, left = INF, -INF, a
+    for k in range(1, pieces + 1):
+        right = b if k == pieces else min(b, a + (b - a) * k / pieces)
+        part = whole if pieces == 1 else curve(op, exponent, left, right)
+        first, last = part.at_a - slope * left, part.at_b - slope * right
+        sizes = abs(part.at_a) + abs(part.at_b) + abs(slope) * (abs(left) + abs(right))
+        over, under = above(part.error + part.over + BLUR * sizes), above(part.error + part.under + BLUR * sizes)
+        if not over + under < INF:
+            f.set_interval(forms, row, whole.low, whole.high)
+            return
+        least, most, left = min(least, down(min(first, last) - under)), max(most, up(max(first, last) + over)), right
+    f.blend(forms, row, slope, forms, arg, 0.0, forms, arg, least, most, whole.low, whole.high)
+
+
+@lean_inline
+def _difference(forms: Forms, a: int, b: int) -> tuple[float, float]:
+    """Bounds on a - b."""
+    x, y = forms.about[a], forms.about[b]
+    low, high = down(x.low - y.high), up(x.high - y.low)
+    if low < 0.0 < high and x.width and y.width:
+        centre, radius = x.centre - y.centre, f.deviation(1.0, forms, a, -1.0, forms, b)
+        low, high = max(low, down(centre - radius)), min(high, up(centre + radius))
+    return low, high
+
+
+@lean_inline
+def _extreme(forms: Forms, row: int, largest: bool, a: int, b: int) -> None:
+    """With d = a - b, max is b + relu(d) and min is a - relu(d). For t in [0, 1], relu(d) - t d is convex, least at 0."""
+    x, y = forms.about[a], forms.about[b]
+    least, most = _difference(forms, a, b)
+    if least >= 0.0 or most <= 0.0:
+        f.copy(forms, row, forms, a if (least >= 0.0) == largest else b)
+        form = forms.about[row]
+        form.low = max(x.low, y.low) if largest else form.low
+        form.high = form.high if largest else min(x.high, y.high)
+        return
+    t = most / (most - least)
+    gap = above(max(-t * least, (1 - t) * most)) if most - least < INF else INF
+    if largest:
+        f.blend(forms, row, t, forms, a, 1 - t, forms, b, 0.0, gap, max(x.low, y.low), max(x.high, y.high))
+    else:
+        f.blend(forms, row, 1 - t, forms, a, t, forms, b, -gap, 0.0, min(x.low, y.low), min(x.high, y.high))
+
+
+@lean_inline
+def _choice(forms: Forms, row: int, condition: int, a: int, b: int) -> None:
+    """If the condition is open, the value is the mean of the two, give or take half their difference."""
+    truth, x, y = forms.about[condition], forms.about[a], forms.about[b]
+    if truth.low == truth.high:
+        f.copy(forms, row, forms, a if truth.low == 1.0 else b)
+        return
+    gap = above((abs(x.centre - y.centre) + f.deviation(1.0, forms, a, -1.0, forms, b)) / 2)
+    f.blend(forms, row, 0.5, forms, a, 0.5, forms, b, -gap, gap, min(x.low, y.low), max(x.high, y.high))
+
+
+@lean_inline
+def _truth(tape: Tape, forms: Forms, row: int) -> None:
+    node = tape.nodes[row]
+    if node.op == Op.LE or node.op == Op.LT:
+        gap = forms.about[tape.operands[node.first].node]
+        surely = gap.high <= 0.0 if node.op == Op.LE else gap.high < 0.0
+        possibly = gap.low <= 0.0 if node.op == Op.LE else gap.low < 0.0
+    else:
+        surely = possibly = node.op == Op.AND
+        for k in range(node.first, node.last):
+            part = forms.about[tape.operands[k].node]
+            if node.op == Op.AND:
+                surely, possibly = surely and part.low == 1.0, possibly and part.high == 1.0
+            else:
+                surely, possibly = surely or part.low == 1.0, possibly or part.high == 1.0
+    forms.about[row].low, forms.about[row].high = 1.0 if surely else 0.0, 1.0 if possibly else 0.0
+
+
+@subroutine
+def evaluate(code: Formulas, forms: Forms, operands: Operands, room: int) -> None:
+    """Fill a row for each node, given those of the inputs. New symbols are taken until `room` are in use."""
+    tape = code.tape
+    for row in range(len(tape.nodes)):
+        node = tape.nodes[row]
+        op = node.op
+        if op == Op.CONST:
+            f.set_interval(forms, row, node.low, node.high)
+        elif op == Op.SUM:
+            _sum(tape, forms, operands, row)
+        elif op == Op.LE or op == Op.LT or op == Op.AND or op == Op.OR:
+            _truth(tape, forms, row)
+        elif op != Op.VAR:
+            a, b = tape.operands[node.first].node, tape.operands[node.last - 1].node
+            if op == Op.MUL:
+                _product(forms, row, a, b)
+            elif op == Op.MIN or op == Op.MAX:
+                _extreme(forms, row, op == Op.MAX, a, b)
+            elif op == Op.ITE:
+                _choice(forms, row, a, tape.operands[node.first + 1].node, b)
+            else:
+                _function(forms, row, op, node.exponent, a)
+        form = forms.about[row]
+        if node.whole and op != Op.VAR and form.high - form.low < 1.0:  # It is the one whole number there.
+            whole = np.ceil(form.low)
+            f.set_interval(forms, row, whole, whole)
+        if code.shared[row]:
+            f.name_slack(forms, row, room)

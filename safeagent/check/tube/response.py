@@ -1,0 +1,130 @@
+"""How dy/dt = A y + r(t), from y = 0, responds to r over a step of length h.
+
+The kernel finds a matrix `gain` near the integral of exp(A s) over the step. With D(s) = exp(A s) - gain / h, it bounds
+
+    the integral of |D| by `sway`, entry by entry,  and  each row sum of |the integral of D| by `error`.
+
+A step that is short beside A is done by Taylor's series. A longer one is a short one, doubled again and again, so a
+stiff A costs only the logarithm of its stiffness. Norms are the largest row sum.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.check.steps.intervals import INF
+from safeagent.check.tube.forms import BLUR, above
+from safeagent.jit import lean_inline, subroutine
+
+_MOST_DOUBLINGS = 30
+_MOST_ORDER = 20
+_SWAY_OF_A_POWER = 0.26  # The integral of |t**k - 1 / (k + 1)| from 0 to 1 is below this, for every k.
+
+
+class Response(NamedTuple):
+    """Square matrices. The first is given, the next two are found, and the rest are room to work in."""
+
+    slopes: np.ndarray  # A
+    gain: np.ndarray
+    sway: np.ndarray
+    exponential: np.ndarray
+    term: np.ndarray
+    spare: np.ndarray
+
+
+def new_response(size: int) -> Response:
+    return Response(*np.zeros((len(Response._fields), size, size)))
+
+
+@subroutine
+def _norm(matrix: np.ndarray) -> float:
+    largest = 0.0
+    for i in range(len(matrix)):
+        total = 0.0
+        for j in range(len(matrix)):
+            total += abs(matrix[i, j])
+        largest = max(largest, total) if total < INF else INF
+    return above(largest)
+
+
+@subroutine
+def _multiply(result: np.ndarray, left: np.ndarray, right: np.ndarray, scale: float, sizes: bool) -> None:
+    """result = scale * left @ right; with `sizes`, |left| in place of left. Most slopes are zero, and are skipped."""
+    for i in range(len(left)):
+        row = result[i]
+        for j in range(len(left)):
+            row[j] = 0.0
+        for k in range(len(left)):
+            if left[i, k] != 0.0:
+                weight, other = scale * (abs(left[i, k]) if sizes else left[i, k]), right[k]
+                for j in range(len(left)):
+                    row[j] += weight * other[j]
+
+
+@lean_inline
+def _series(r: Response, h: float) -> float:
+    """For |A h| <= 1. Returns a bound on the norm of what the series for exp(A s), as computed, misses at any s <= h.
+
+    With T_k = (A h)**k / k!, exp(A s) is the sum of T_k (s / h)**k. The terms after T_k add up to less than |T_k|.
+    """
+    size = len(r.slopes)
+    for i in range(size):
+        for j in range(size):
+            r.term[i, j] = r.exponential[i, j] = 1.0 if i == j else 0.0
+            r.gain[i, j], r.sway[i, j] = h if i == j else 0.0, 0.0
+    last = 1.0
+    for k in range(1, _MOST_ORDER + 1):
+        _multiply(r.spare, r.slopes, r.term, h / k, False)
+        share = h / (k + 1)
+        for i in range(size):
+            for j in range(size):
+                term = r.term[i, j] = r.spare[i, j]
+                r.exponential[i, j] += term
+                r.gain[i, j] += share * term
+                r.sway[i, j] += _SWAY_OF_A_POWER * h * abs(term)
+        last = _norm(r.term)
+        if last < 8 * BLUR:
+            break
+    missed = above(last + 8 * BLUR)  # T_k has k BLUR / k! of rounding, and the sums of them have e BLUR.
+    for i in range(size):
+        for j in range(size):
+            r.sway[i, j] = above(r.sway[i, j] + 2 * h * missed)
+    return missed
+
+
+@lean_inline
+def _doubled(r: Response, missed: float, error: float) -> tuple[float, float]:
+    """From a step to twice that. `missed` bounds the norm of the error of `exponential`.
+
+    On the second half, exp(A s) is exp(A h) times what it was on the first. The mean of each half is off the mean of
+    the whole by half the difference of the two.
+    """
+    size, growth, gain = len(r.slopes), _norm(r.exponential), _norm(r.gain)
+    slip = above(missed * gain + 2 * BLUR * (1 + growth) * gain)
+    floor = above(slip + missed * _norm(r.sway))
+    _multiply(r.term, r.exponential, r.gain, 1.0, False)
+    _multiply(r.spare, r.exponential, r.sway, 1.0, True)
+    for i in range(size):
+        for j in range(size):
+            r.sway[i, j] = above(r.sway[i, j] + r.spare[i, j] + abs(r.term[i, j] - r.gain[i, j]) + floor)
+            r.gain[i, j] += r.term[i, j]
+    _multiply(r.spare, r.exponential, r.exponential, 1.0, False)
+    for i in range(size):
+        for j in range(size):
+            r.exponential[i, j] = r.spare[i, j]
+    return above(missed * (2 * growth + missed) + BLUR * growth**2), above(error * (1 + growth + missed) + slip)
+
+
+@subroutine
+def respond(r: Response, h: float) -> float:
+    """Fill `gain` and `sway` for the step whose nearest double is `h`, and return `error`, which is not finite if it fails."""
+    stiffness, doublings = above(_norm(r.slopes) * h), 0
+    while not stiffness <= 1.0:
+        if doublings == _MOST_DOUBLINGS:
+            return INF
+        stiffness, h, doublings = stiffness / 2, h / 2, doublings + 1
+    missed = _series(r, h)
+    error = above(h * missed)
+    for _ in range(doublings):
+        missed, error = _doubled(r, missed, error)
+    return error if _norm(r.gain) + _norm(r.sway) < INF else INF
