@@ -10,43 +10,28 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from safeagent.ll import rule as ll_rule
+from safeagent.ll.base import Functions, Learner, LossBound, require_upper
+from safeagent.ll.base import NoLyapunovFunction as NoLyapunovFunction
 from safeagent.ll.candidates import Candidates
 from safeagent.ll.log import action_index, read_transitions
 from safeagent.ll.settings import bins_of, read_ll_settings, require_states
-from safeagent.model.archive import read_archive, restore, write_archive
-from safeagent.model.errors import ModelError, located
+from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 
-KIND = "safeagent LL record"
 MAX_ENTRIES = 10**8
-MAX_ACTIONS = 10_000
 _USUAL_BINS = 6_400
-
-Functions = Mapping[str, Any] | Sequence[Any]
-
-
-class NoLyapunovFunction(RuntimeError):
-    """Observed transitions have ruled out every candidate."""
 
 
 class DoesNotApply(ModelError):
     """The formulation has no goal, or is not deterministic."""
 
 
-class LossBound(NamedTuple):
-    """Theorem 9.2. A trial's loss is the number of its actions beyond `steps`."""
-
-    steps: int
-    loss: int  # Over all trials together.
-    long_trials: int  # How many trials that reach the goal can have any loss.
-
-
-class LL:
+class LL(Learner):
     """Figure 9.1: learn which of some `policies`, functions from a state to an action, descend on which candidate.
 
     `candidates` are callables, or sympy expressions or text over the names in `states`. `actions` is their number, or
@@ -56,6 +41,9 @@ class LL:
         mask = ll.allowed(state)          # The agent chooses among these.
         ll.observe(state, action, next_state, goal=False)
     """
+
+    KIND = "safeagent LL record"
+    delta: float
 
     def __init__(
         self, candidates: Functions, policies: Sequence[Callable[[Any], Any]], *,
@@ -67,17 +55,9 @@ class LL:
         self._set_up(candidates, actions, delta, states, {})
         self._allocate(1, len(policies))
 
-    def _set_up(self, candidates: Functions, actions: Any, delta: float, states: Sequence[Any], define: Any) -> None:
-        self.states = tuple(map(str, states))
-        names = range(min(actions, MAX_ACTIONS + 1)) if isinstance(actions, int | np.integer) else actions
-        if isinstance(names, str) or not isinstance(names, Sequence) or not 0 < len(names) <= MAX_ACTIONS:
-            raise ModelError(f"actions={actions!r:.100}: give their number, up to {MAX_ACTIONS}, or a list of names.")
-        if not 0 < delta < math.inf:
-            raise ModelError(f"{delta=}: give the least drop that counts, a positive number.")
-        self.actions = tuple(map(str, names))
-        self.candidates, self.delta = Candidates(candidates, self.states, define), float(delta)
-
     def _allocate(self, bins: int, options: int) -> None:
+        if self.delta is None:
+            raise ModelError("delta=None: give the least drop that counts, a positive number.")
         if not 0 < bins * options * len(self.candidates.names) <= MAX_ENTRIES:
             raise ModelError(f"bins * actions * candidates must be from 1 to {MAX_ENTRIES}, and there are {bins} bins.")
         self.beliefs = ll_rule.new_beliefs(1, bins, options, len(self.candidates.names), len(self.states))
@@ -86,23 +66,15 @@ class LL:
         """The state's bin, and the action that each option takes there."""
         return 0, np.array([action_index(policy(state), self.actions) for policy in self.policies])
 
-    def _vector(self, state: Any) -> np.ndarray:
-        vector = np.array(state if self.states else (), float, ndmin=1)
-        if vector.shape != (len(self.states),) or not math.isfinite(vector.sum()):
-            raise ModelError(f"a state is a finite number for each of {', '.join(self.states)}, and got {state}.")
-        return vector
-
     def start(self) -> None:
         """Begin a trial. One that reached the goal has done so already."""
         self.beliefs.active[:] = self.beliefs.live
 
     def allowed(self, state: Any, offered: Any = True) -> np.ndarray:
         """Booleans by action, never all false, and only among those `offered`. Raises NoLyapunovFunction."""
-        vector, mask = self._vector(state), np.full(len(self.actions), offered, bool)
-        if not mask.any():
-            raise ModelError(f"no action is offered in the state {state}.")
+        vector, mask = self._vector(state), self._offered(state, offered)
         if not ll_rule.restrict(self.beliefs, 0, vector, *self._place(state, vector), mask):
-            raise NoLyapunovFunction(f"None of the candidates is a Lyapunov function for this plant.\n{self}")
+            raise self._none_left()
         return mask
 
     def observe(self, state: Any, action: int | str, next_state: Any, goal: bool = False) -> None:
@@ -146,8 +118,7 @@ class LL:
 
         Without `upper` it rests on the values seen so far, and so bounds the past, and a future that stays among them.
         """
-        if upper is not None and not 0 < upper < math.inf:
-            raise ModelError(f"upper={upper}: give a positive bound on the candidates.")
+        require_upper(upper)
         span = np.diff(self.beliefs.extent[0]).max(initial=0)
         ratio = Fraction(span if upper is None else upper) / Fraction(self.delta)
         steps = math.floor(ratio) + 1 if upper is None else math.ceil(ratio)
@@ -167,57 +138,27 @@ class LL:
         peaks = self.beliefs.peak[0, [self.candidates.names.index(name) for name in names]]
         starts = [dict(zip(self.states, peak.tolist(), strict=True)) for peak in np.unique(peaks, axis=0)]
         task = {"lyapunov": None, "level": None, "candidates": {name: self.candidates.texts[name] for name in names}}
-        missing = {name: text for name, text in self.candidates.define.items() if name not in model.document.define}
+        known = model.written.definitions
+        missing = {name: text for name, text in self.candidates.define.items() if name not in known}
         return model.replace(define=missing, task=task | ({} if np.isnan(peaks).any() else {"start": starts}))
 
     def __str__(self) -> str:
         lines = []
         for name, okay in zip(self.candidates.names, self.beliefs.okay[0].T, strict=True):
-            if name in self.survivors:
-                lines.append(f"{name}: survives, with {np.sum(~okay)} of {okay.size} choices ruled out")
-            else:
-                state = ", ".join(
-                    f"{x}={value:.4g}" for x, value in zip(self.states, self.witnesses[name], strict=True)
-                )
-                lines.append(f"{name}: ruled out{' at ' * bool(state)}{state}")
+            survives = f"survives, with {np.sum(~okay)} of {okay.size} choices ruled out"
+            lines.append(f"{name}: {survives if name in self.survivors else self._ruled_out(name)}")
         return "\n".join(lines)
 
-    def _header(self) -> dict[str, Any]:
-        return {
-            "candidates": {name: self.candidates.texts.get(name) for name in self.candidates.names},
-            "define": self.candidates.define,
-            "actions": self.actions,
-            "delta": self.delta,
-            "states": self.states,
-        }
-
-    def save(self, path: str | Path) -> None:
-        """Write what has been learned, and the formulas. Callables cannot be saved: give them again to `load`."""
-        write_archive(path, KIND, self._header(), self.beliefs._asdict())
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return self.beliefs._asdict()
 
     @classmethod
-    def load(cls, path: str | Path, candidates: Functions | None = None, **callables: Any) -> LL:
-        """Read a saved LL or LLE. Pass those of `candidates`, `policies` and `bins` that were callables."""
-        with located(str(path)):
-            header, arrays = read_archive(path, KIND)
-            try:
-                saved = header["candidates"]
-                if candidates is None and None in saved.values():
-                    raise ModelError("its candidates were callables, which a file cannot hold. Pass candidates= again.")
-                keys = {key: header[key] for key in ("actions", "delta", "states")} | callables
-                if "bins" in header:
-                    keys = {"bins": header["bins"], "define": header["define"]} | keys
-                    ll: LL = LLE(candidates or saved, **keys)
-                else:
-                    ll = LL(candidates or saved, keys.pop("policies", ()), **keys)
-            except ModelError:
-                raise
-            except (LookupError, TypeError, AttributeError, ValueError) as error:
-                raise ModelError(f"its header is damaged, or does not go with these arguments ({error}).") from None
-            if ll.candidates.names != tuple(saved):
-                raise ModelError(f"it was saved with the candidates {', '.join(saved)}. Pass the same ones.")
-            restore(ll.beliefs._asdict(), arrays)
-            return ll
+    def _from_header(cls, header: dict[str, Any], candidates: Functions, callables: dict[str, Any]) -> LL:
+        """A file of this kind holds an LL or an LLE."""
+        keys = {key: header[key] for key in ("actions", "delta", "states")} | callables
+        if "bins" in header:
+            return LLE(candidates, **{"bins": header["bins"], "define": header["define"]} | keys)
+        return LL(candidates, keys.pop("policies", ()), **keys)
 
 
 class LLE(LL):
@@ -245,14 +186,14 @@ class LLE(LL):
 
         The candidates are the task's own functions, those in [learning.ll], and `extra`.
         """
-        core, task, states = formulation.core, formulation.document.task, formulation.states
-        if task is None or core.property != "reaches":
+        core, written, states = formulation.core, formulation.written, formulation.states
+        if not core.promise.ends_at_goal:
             raise DoesNotApply('LL bounds the time to a goal, so it needs a task with the property "reaches".')
         if core.noises or any(not w.constant for w in core.disturbances):
             raise DoesNotApply(
                 "LL needs a deterministic plant, and this has noise, sensor error or a varying disturbance."
             )
-        chosen = read_ll_settings(formulation.document.learning.get("ll", {}), settings)
+        chosen = read_ll_settings(formulation.learning.get("ll", {}), settings)
         require_states("learning.ll.bins", chosen.bins, states)
         require_states("learning.ll.ranges", chosen.ranges, states)
         grid = []
@@ -263,10 +204,10 @@ class LLE(LL):
             count = bins_of(chosen.bins, state.name) or max(2, round(_USUAL_BINS ** (1 / len(states))))
             exact = (state.integer and high - low < count) or low == high
             grid.append((low - 0.5, high + 0.5, high - low + 1) if exact else (low, high, count))
-        own = dict(task.candidates) if task.lyapunov is None else {"lyapunov": task.lyapunov}
+        own = dict(written.candidates) if written.lyapunov is None else {"lyapunov": written.lyapunov}
         return LLE(
             own | chosen.candidates | Candidates.named(extra or {}), grid, actions=formulation.actions,
-            delta=chosen.delta or float(core.tasks[0].min_drop), states=states, define=formulation.document.define,
+            delta=chosen.delta or float(core.tasks[0].min_drop), states=states, define=written.definitions,
         )  # fmt: skip
 
     def _place(self, state: Any, vector: np.ndarray) -> tuple[int, np.ndarray]:

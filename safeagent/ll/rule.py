@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.numeric.lean import lean_inline, lean_kernel
+from safeagent.jit import lean_inline, lean_kernel
 
 
 class Beliefs(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from safeagent.certificate import Certificate
-from safeagent.ll.learner import LLE, DoesNotApply, Functions
+from safeagent.ll.base import Functions
+from safeagent.ll.learner import LLE, DoesNotApply
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import Compiled
@@ -62,6 +63,13 @@ class LearningShield:
         """This same shield, with all that it has learned, from now on over another certificate for its plant."""
         self._follow(self._given.with_certificate(certificate))
         return self
+
+    @property
+    def stops_at_goal(self) -> bool:
+        return self.shield.stops_at_goal
+
+    def read(self, state: Any, rows: bool = True, singles: bool = False) -> np.ndarray:
+        return self.shield.read(state, rows, singles)
 
     @property
     def step_bound(self) -> int | None:
