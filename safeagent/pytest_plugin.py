@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
-# Other projects keep data in files named test_*.toml, so a file that is not listed must look like a formulation.
-_FORMULATION = re.compile(
-    rb"^[^\w\n#]*(?:(?:state|flow|claims)[ \t]*\]|lyapunov[ \t]*=|state[ \t]*(?:=[ \t]*\{|\.))", re.M
-)
+_NAME = re.compile(r"[^\W\d]\w*")
+_KEY = re.compile(r"^[^\w\n#]*(\w+)[ \t\"']*[\]=.]", re.M)  # Of a table or an entry, also in broken TOML.
 _FLOORS = {"min_delta": float, "min_level": float, "min_region": float, "max_steps": int}
 
 
@@ -77,9 +75,53 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Formulatio
     entries = listed.get(file_path.resolve()) if listed else None
     if entries is None and file_path.suffix == ".toml":
         named = file_path.name.startswith("test_") or parent.session.isinitpath(file_path)
-        if named and _FORMULATION.search(file_path.read_bytes()):
+        if named and _is_formulation(file_path):
             entries = [_Entry("", _Parser().parse_args([]))]
     return FormulationFile.from_parent(parent, path=file_path, entries=entries) if entries else None
+
+
+def _is_formulation(path: Path) -> bool:
+    """Other projects keep data in files named test_*.toml, where `state`, `task` or `flow` mean something else.
+
+    A formulation with a typing error must still fail, so any one of several signs is enough.
+    """
+    import tomli
+
+    try:
+        text = path.read_bytes().replace(b"\0", b"").decode("utf-8-sig", "ignore")  # Also if it was saved as UTF-16.
+        tables = tomli.loads(text)
+    except OSError:
+        return False
+    except (ValueError, RecursionError):
+        keys = set(_KEY.findall(text))
+        asks = "task" in keys and bool(keys & {"flow", "step"})
+        return "state" in keys and (asks or "lyapunov" in keys or {"claims", "show"} <= keys)
+
+    def table(name: str) -> dict[str, Any]:
+        return found if isinstance(found := tables.get(name), dict) else {}
+
+    def reads_a_state(entry: Any) -> bool:
+        return isinstance(entry, str) and not ranged.isdisjoint(_NAME.findall(entry))
+
+    ranged = {name for name, entry in table("state").items() if _is_range(entry)}
+    task, dynamics, claims = table("task"), table("flow") | table("step"), tables.get("claims")
+    conditions = [task.get("goal"), task.get("safe")]
+    conditions += [claim.get("show") for claim in claims if isinstance(claim, dict)] if isinstance(claims, list) else []
+    moved = [entry for name, entry in dynamics.items() if name in ranged]
+    formulas = [entry for entry in moved if isinstance(entry, str)]
+    compared = [entry for entry in conditions if isinstance(entry, str) and re.search("[<>≤≥]|==", entry)]
+    signs = (
+        isinstance(task.get("lyapunov"), str) and bool(ranged or dynamics),
+        any(map(reads_a_state, formulas)) or (bool(moved) and "task" in tables and bool(formulas or not task)),
+        any(map(reads_a_state, compared)) or (bool(ranged and compared) and bool(moved or "define" in tables)),
+    )
+    return any(signs)
+
+
+def _is_range(entry: Any) -> bool:
+    if isinstance(entry, dict):
+        return "range" in entry or "low" in entry
+    return isinstance(entry, list) and len(entry) == 2
 
 
 class FormulationFile(pytest.File):

@@ -97,6 +97,35 @@ def test_each_outcome_of_a_file_is_a_result_of_its_own(project):
     assert "Traceback" not in project.done.stdout
 
 
+DATA = [
+    '[state]\nname = "Ohio"\nposition = [40, -83]\n',
+    'state = { open = true }\n[task]\ngoal = "ship it"\n[flow]\nnext = "review"\n',
+    'state.position = [0, 0]\n[task]\ngoal = "reach the position"\n[step]\nposition = [0, 1]\n',
+    '[[claims]]\nsub = "alice"\nshow = true\n',
+    "[results]\nlyapunov = 0.9\n",
+    "[state]\nbroken on purpose\n",
+]
+MISTYPED = [
+    HALVING.replace("[state]", "[stat]"),
+    HALVING.replace("[step]", "[stepp]").replace("lyapunov", "lyapunow"),
+    HALVING.replace("[task]", "[tsak]"),
+    HALVING.replace('"x / 2"', "x / 2"),
+    '[state]\nx = [0, 1]\n[[claims]]\nshow = "x >= 0"\n',
+    "state = { x = [0, 1] }\nstep = { x = 0 }\n[task]\n",
+]
+
+
+def test_data_files_are_left_alone_and_mistyped_formulations_are_not(project):
+    for kind, texts in (("data", DATA), ("model", MISTYPED)):
+        for k, text in enumerate(texts):
+            project.write(f"test_{kind}_{k}.toml", text)
+    for encoding in ("utf-16", "utf-8-sig"):
+        (project.root / f"test_model_{encoding}.toml").write_text(HALVING, encoding, newline="\r\n")
+    project.run("--collect-only", "-q")
+    assert "test_data" not in project.done.stdout
+    assert project.done.stdout.count("::proved") == len(MISTYPED) + 2
+
+
 def test_a_file_named_on_the_command_line_is_collected(project):
     project.write("pd-100-hz.toml", PD)
     project.run("pd-100-hz.toml", "--collect-only", "-q")
