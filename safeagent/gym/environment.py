@@ -33,7 +33,7 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
     Failing is not punished beyond the formulation's own cost, so an unshielded learner may need a penalty for it.
     """
 
-    metadata = {"render_modes": []}
+    metadata: dict[str, Any] = {"render_modes": []}
 
     def __init__(
         self, formulation: Formulation, continuous: bool = False, stop_at_goal: bool = True, render_mode: None = None
@@ -42,14 +42,18 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         core = replace(core, tasks=core.tasks[:1] * len(core.tasks))  # Passing through the goal is no failure.
         if continuous and not core.inputs:
             raise ModelError(f"{formulation.name!r} has no inputs, so it has no continuous actions.")
-        self.formulation, self._continuous, self.stop_at_goal = formulation, continuous, stop_at_goal
+        self.formulation, self._continuous, self._ends = formulation, continuous, core.promise.ends_at_goal
+        self.stop_at_goal = stop_at_goal or self._ends
         self.samples_per_step = 1 if continuous else core.samples
+        # An asynchronous vector shows the shield nothing of its members but their metadata.
+        self.metadata = self.metadata | {"samples_per_step": self.samples_per_step, "stop_at_goal": self.stop_at_goal}
+        if core.time != "step":
+            self.metadata["dt"] = float(core.period * self.samples_per_step)
         self._simulator = sim.Simulator(with_held_inputs(core) if continuous else core)
         self._limit = int(-(-core.horizon // core.period)) if core.horizon else _HORIZON * core.samples
         self._sensor = np.array([float(x.sensor) for x in core.states])
         names = [w.name for w in self._simulator.uncertain]
         self._errors = [(k, names.index(x.error.name)) for k, x in enumerate(core.states) if x.sensor]
-        self._ends = core.property == "reaches"
         self._in_goal = Compiled([(core.tasks[0].goal if core.tasks else None) or FALSE], core.symbols)
         # The state that ends an episode may be beyond any range that can be left.
         ends = np.array([x.box if x.periodic or x.saturate else (-np.inf, np.inf) for x in core.states])

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-import safeagent
 from safeagent.certificate import Certificate, InvalidCertificate
-from safeagent.gym.adapter import Reader
+from safeagent.certify import NotProved, certify
+from safeagent.check.checker import require_checked
+from safeagent.gym.reading import Reader, rounds_by
 from safeagent.gym.vector import VectorShieldWrapper
 from safeagent.gym.wrapper import ShieldWrapper
+from safeagent.loading import load
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.shield import Shield
@@ -24,6 +26,8 @@ from safeagent.shield import Shield
 CERTIFICATES = Path(__file__).with_name("certificates")
 
 
+# A cosine c and a sine s are each within 2**-25, which turns the angle by at most 2**-25 (|c| + |s|).
+@rounds_by(4.3e-8, 2.0**-22)
 def pendulum_state(observation: np.ndarray) -> np.ndarray:
     """The angle and the speed, from Pendulum-v1's observation or a batch of them."""
     if observation.ndim == 1:  # Four times as quick as numpy.
@@ -50,20 +54,20 @@ _CONSTANTS = ("g", "goal_velocity")  # The constructors' arguments that change t
 
 @cache
 def certificate_for(formulation: Formulation) -> Certificate:
-    """The certificate that comes with the package, or else one proved now and kept in the user's cache folder."""
+    """The package's certificate, or one from the user's cache folder, if the checker confirms it. Else a new one."""
     kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "safeagent" / formulation.fingerprint
     for path in (CERTIFICATES / f"{formulation.name}.cert", kept):
         with contextlib.suppress(ModelError, InvalidCertificate):
             certificate = Certificate.load(path)
             certificate.require_about(formulation)
+            require_checked(certificate)
             return certificate
-    prove = safeagent.synthesize if formulation.core.tasks[0].lyapunov is None else safeagent.verify
-    verdict: Any = prove(formulation)
-    if not verdict:
-        raise ModelError(f"with these arguments there is no shield for {formulation.name}. {verdict}")
+    try:
+        certificate = certify(formulation)
+    except NotProved as failure:
+        raise ModelError(f"with these arguments there is no shield for {formulation.name}. {failure.verdict}") from None
     with contextlib.suppress(ModelError):  # A folder that cannot be written only costs time.
-        verdict.certificate.save(kept)
-    certificate = verdict.certificate
+        certificate.save(kept)
     return certificate
 
 
@@ -71,9 +75,9 @@ def _shield(name: str, settings: dict[str, Any] | None, arguments: dict[str, Any
     if name not in STOCK:
         raise ModelError(f"no shield is ready for {name!r}. {suggest(name, STOCK)} For another, see ShieldWrapper.")
     stock = STOCK[name]
-    formulation = safeagent.load(stock.formulation, {key: arguments[key] for key in _CONSTANTS if key in arguments})
+    formulation = load(stock.formulation, {key: arguments[key] for key in _CONSTANTS if key in arguments})
     deadline = stock.deadline
-    if formulation.core.property == "reaches" and (limit := arguments.get("max_episode_steps") or 0) > 0:
+    if formulation.core.promise.ends_at_goal and (limit := arguments.get("max_episode_steps") or 0) > 0:
         deadline = limit - 1
     defaults: dict[str, Any] = {"deadline": deadline}
     return Shield(certificate_for(formulation), **defaults | (settings or {}))

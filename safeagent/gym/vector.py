@@ -9,12 +9,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
-from safeagent.gym.adapter import Adapter, Reader, autoreset_mode
-from safeagent.gym.conformance import check_conformance
-from safeagent.gym.rounding import covering
-from safeagent.gym.wrapper import coins
+from safeagent.gym.adapter import Adapter, advise, coins
+from safeagent.gym.layers import autoreset_mode
+from safeagent.gym.reading import Reader
 from safeagent.model.errors import ModelError
-from safeagent.shield import Record, Shield
+from safeagent.shield import Record, Shield, Status, Violation
 from safeagent.shield.batch import Episodes
 
 Array = np.ndarray
@@ -35,7 +34,8 @@ class VectorShieldWrapper(VectorWrapper):
         *,
         menu: bool = False,
         command: Reader | None = None,
-        samples: int = 1,
+        samples: int | None = None,
+        stop_at_goal: bool | None = None,
         check: bool = True,
     ) -> None:
         if not isinstance(env, VectorEnv):
@@ -43,22 +43,29 @@ class VectorShieldWrapper(VectorWrapper):
         if not isinstance(shield, Shield):
             raise ModelError("this needs a plain Shield. With candidates, wrap each environment in ShieldWrapper.")
         super().__init__(env)
-        spaces = env.single_observation_space, env.single_action_space
-        self.adapter = adapter = Adapter(shield, *spaces, state, command, menu, samples)
+        self.adapter = adapter = Adapter(
+            env, shield, state, menu=menu, command=command, samples=samples, stop_at_goal=stop_at_goal, check=check
+        )
         if adapter.action_space is not env.single_action_space:
             self.single_action_space = adapter.action_space
             self.action_space = batch_space(adapter.action_space, env.num_envs)
-        shield = covering(shield, adapter)
-        self.shield, self.record = shield, Record()
-        self.episodes = Episodes(shield, env.num_envs, self.record, adapter.rounds)
+        self.record = Record()
+        self.episodes = Episodes(adapter.shield, env.num_envs, self.record, adapter.rounds)
         self._mode = autoreset_mode(env)
         self._shape = self.action_space.shape
         self._all = np.arange(env.num_envs)
         self._live: Array | None = None  # The environments that are within an episode.
         self._ended = np.zeros(env.num_envs, bool)
-        if check:
-            settings: dict[str, Any] = {"menu": menu, "command": command, "samples": samples, "check": False}
-            check_conformance(env, lambda twin: VectorShieldWrapper(twin, shield, state, **settings))
+
+    @property
+    def shield(self) -> Any:
+        """As for `ShieldWrapper`."""
+        return self.adapter.shield
+
+    def _require_covered(self, observations: Any, states: Any) -> None:
+        if self.adapter.watches_rounding:
+            promised = (self.episodes.statuses < Status.GOAL) & ~self.episodes.violated
+            self.adapter.require_covered(observations, states, promised)
 
     def _end(self, ended: Array) -> None:
         self._ended, self._live = ended, self._all[~ended]
@@ -69,12 +76,18 @@ class VectorShieldWrapper(VectorWrapper):
             raise gymnasium.error.ResetNeeded("Reset every environment at first, and after a step that raised.")
         self._live = None
         observations, infos = self.env.reset(seed=seed, options=options)
-        states = self.shield.read(self.adapter.state(observations))
+        adapter = self.adapter
+        state = (adapter.first_state if np.all(chosen) else adapter.state)(observations)
+        states = self.shield.read(state)
+        if np.all(chosen):  # The first observations may have changed the adapter's shield.
+            rng, self.episodes = self.episodes.rng, Episodes(adapter.shield, self.num_envs, self.record, adapter.rounds)
+            self.episodes.rng = rng
         if not np.all(chosen) and not np.array_equal(states[~chosen], self.episodes.seen[~chosen], equal_nan=True):
             raise ModelError("the environment also changed what reset_mask leaves out. Reset it without a mask.")
         if seed is not None:
             self.episodes.rng = coins(seed)
         self.episodes.start(states, self._all[chosen])
+        self._require_covered(observations, state)
         self._end(self._ended & ~chosen)
         return observations, infos
 
@@ -102,12 +115,15 @@ class VectorShieldWrapper(VectorWrapper):
         self._live = None  # If anything below raises, the episodes are out of step until a reset.
         observations, rewards, terminated, truncated, infos = self.env.step(order)
         states, ended = self.adapter.state(observations), np.logical_or(terminated, truncated)
-        fresh = self._ended
+        fresh, reached = self._ended, states
         if self._mode is AutoresetMode.SAME_STEP:
             fresh, ended = ended, np.zeros_like(ended)
-            episodes.observe(self._final_states(states, fresh, infos), live, adapter.samples)
-        else:
-            episodes.observe(states, live, adapter.samples)
+            reached = self._final_states(states, fresh, infos)
+        try:
+            episodes.observe(reached, live, adapter.samples)
+        except Violation as violation:
+            advise(violation)
+            raise
         extra = {
             "proposed_action": proposed,
             "executed_action": executed,
@@ -116,6 +132,7 @@ class VectorShieldWrapper(VectorWrapper):
         }
         if fresh.any():
             episodes.start(states, self._all[fresh])
+        self._require_covered(observations, states)
         present = dict.fromkeys(_PRESENT, ~self._ended)
         self._end(ended)
         return observations, rewards, terminated, truncated, {**infos, **extra, **present}

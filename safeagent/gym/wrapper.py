@@ -2,39 +2,38 @@
 
 from __future__ import annotations
 
-import copy
 import operator
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from safeagent.gym.adapter import Adapter, Reader, layers
-from safeagent.gym.conformance import check_conformance
-from safeagent.gym.rounding import covering
+from safeagent.gym.adapter import Adapter, advise, coins
+from safeagent.gym.reading import Reader
+from safeagent.gym.spec import described, restored
 from safeagent.model.errors import ModelError
-from safeagent.shield import Record, Shield
+from safeagent.shield import Record, Shield, Status, Violation
 
 Env = gymnasium.Env[Any, Any]
 
 
-def coins(seed: Any) -> np.random.Generator:
-    """The generator for `probability`. It follows the seed of `reset`, but is not the environment's stream."""
-    return np.random.default_rng(None if seed is None else [*(s or 0 for s in np.ravel(seed).tolist()), 1])
-
-
-class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
+class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Executes only what the shield allows, whoever calls `step`, and monitors every step.
 
     With Discrete actions, the k-th is the k-th of the menu. With a Box, an action is the inputs, held for one step,
     and passes unchanged if that provably keeps the guarantee. Put this inside any wrapper that changes actions.
 
-        state    a function from an observation to the state. By default the observation is the state
-        menu     over a Box, let the agent choose among the menu's laws, as Discrete actions
-        command  a function from the inputs to the environment's action. The agent then chooses from the menu
-        samples  how many samples one step is: 1, unless the environment has `samples_per_step`
-        check    first try a copy of the environment against the model, and raise ModelError if they differ
+        state         a function from an observation to the state. By default the observation is the state
+        menu          over a Box, let the agent choose among the menu's laws, as Discrete actions
+        command       a function from the inputs to the environment's action. The agent then chooses from the menu
+        samples       how many samples one step is: 1, unless the environment has `samples_per_step`
+        stop_at_goal  whether a step of several samples ends on entering the goal, unless the environment says so
+        check         hold the environment's `dt`, if it has one, to the period that was proved
 
+    Wrapping never resets, steps or copies `env`. The monitor finds a mismatch in the transitions that really happen.
     An action that spans several steps runs to its end: until then it is the only one allowed. Each step's info has
     "proposed_action", "executed_action", "intervened" and "violated"; `record` has the counts and the log.
     """
@@ -48,38 +47,45 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         menu: bool = False,
         command: Reader | None = None,
         samples: int | None = None,
+        stop_at_goal: bool | None = None,
         check: bool = True,
     ) -> None:
-        settings: dict[str, Any] = {"state": state, "menu": menu, "command": command, "samples": samples}
-        gymnasium.utils.RecordConstructorArgs.__init__(
-            self, _disable_deepcopy=True, shield=shield, check=check, **settings
-        )
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise ModelError("this is a vector environment. Wrap it in VectorShieldWrapper.")
-        if any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers(env)):
-            raise ModelError("the shield would not see this environment's resets. Put Autoreset outside the shield.")
-        gymnasium.Wrapper.__init__(self, env)
-        samples = getattr(env.unwrapped, "samples_per_step", 1) if samples is None else samples
-        self.adapter = Adapter(shield, env.observation_space, env.action_space, state, command, menu, samples)
-        if samples > 1 and getattr(env.unwrapped, "stop_at_goal", False) and not getattr(shield, "stops_at_goal", True):
-            raise ModelError(
-                "this certificate's actions run through the goal. Give the environment stop_at_goal=False."
-            )
-        self.action_space = self.adapter.action_space
-        shield = covering(shield, self.adapter)
-        self.shield, self.record = shield, Record()
+        super().__init__(env)
+        self._arguments: dict[str, Any] = {
+            "shield": shield, "state": state, "menu": menu, "command": command,
+            "samples": samples, "stop_at_goal": stop_at_goal, "check": check,
+        }  # fmt: skip
+        self.adapter = Adapter(env, **self._arguments)
+        self.action_space, self.record = self.adapter.action_space, Record()
         self.episode: Any = None
         self._rng = coins(None)
-        if check:
-            check_conformance(env, lambda twin: ShieldWrapper(twin, copy.deepcopy(shield), check=False, **settings))
+
+    @property
+    def shield(self) -> Any:
+        """The one given, or one with its settings whose proof also covers this environment's rounding to float32."""
+        return self.adapter.shield
+
+    @cached_property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """`gymnasium.make` gives a shielded environment from this, also after a round trip through JSON."""
+        if (inner := self.env.spec) is None:
+            return None
+        arguments = {name: described(value) for name, value in (self._arguments | {"kind": type(self)}).items()}
+        own = WrapperSpec(self.class_name(), f"{__name__}:from_spec", arguments)
+        return replace(inner, additional_wrappers=(*inner.additional_wrappers, own))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self.episode = None
+        adapter, self.episode = self.adapter, None
         observation, info = self.env.reset(seed=seed, options=options)
         if seed is not None:
             self._rng = coins(seed)
-        state = self.adapter.state(observation)
-        self.episode = self.shield.start(state, rng=self._rng, record=self.record, single=self.adapter.rounds)
+        state = adapter.first_state(observation)
+        episode = adapter.shield.start(state, rng=self._rng, record=self.record, single=adapter.rounds)
+        if adapter.watches_rounding and episode.status < Status.GOAL:
+            adapter.require_covered(observation, state)
+        self.episode = episode
         return observation, info
 
     def action_masks(self) -> np.ndarray:
@@ -107,8 +113,18 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
             executed = order = episode.filter(action - adapter.first) + adapter.first
             if adapter.takes_inputs:
                 order = adapter.order(episode.inputs)
+        self.episode = None  # If the environment or `state` raises, the episode is out of step until a reset.
         observation, reward, terminated, truncated, info = self.env.step(order)
-        episode.observe(adapter.state(observation), adapter.samples)
+        state, self.episode = adapter.state(observation), episode
+        try:
+            episode.observe(state, adapter.samples)
+        except Violation as violation:
+            advise(violation)
+            raise
+        if adapter.watches_rounding and episode.status < Status.GOAL and not episode.violated:
+            self.episode = None
+            adapter.require_covered(observation, state)
+            self.episode = episode
         info = {
             **info,
             "proposed_action": action,
@@ -117,3 +133,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
             "violated": episode.violated,
         }
         return observation, reward, terminated, truncated, info
+
+
+def from_spec(env: Env, kind: str, **arguments: Any) -> Any:
+    return restored("class", kind)(env, **{name: restored(name, value) for name, value in arguments.items()})

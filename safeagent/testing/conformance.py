@@ -19,12 +19,12 @@ from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
+from safeagent.numeric import sampling
 from safeagent.numeric.simulator import UNDEFINED, Simulator
-from safeagent.prove import sampling
 from safeagent.regions import Regions, Subject, regions_of
 from safeagent.shield.continuous import with_held_inputs
 from safeagent.testing import strategies
-from safeagent.testing.pools import Pool, Pools, of_states
+from safeagent.testing.pools import Pool, Pools, Test, of_states
 from safeagent.testing.values import State, in_order, named
 
 __all__ = ["assert_conforms", "assert_matches_law"]
@@ -88,7 +88,9 @@ def assert_matches_law(
             raise Mismatch(f"The controller is not the law of {law.name!r} in {core.name!r}.", rows, place, gap)
 
     if states is None:
-        _hunt(of_states(regions, action=index or 0, domain=g.all_of(applies, regions.task.safe)), check)
+        # Within a longer action, the law also runs at safe states outside the certified region.
+        domain, accept = _where_promised(regions) if core.samples == 1 else (regions.task.safe, None)
+        _falsify(of_states(regions, action=index or 0, domain=g.all_of(applies, domain), accept=accept), check)
     else:
         _run(states, lambda state: check(in_order(regions.formulation.states, state, "a state")))
 
@@ -110,6 +112,7 @@ def assert_conforms(
     The result must lie within `tolerance`, relative to 1 + |x|, of what the model can do under some disturbance. By
     default that is the simulator's tolerance, and at least 1e-6. With `pass_uncertain`, `step` gets a third argument,
     a dict of the uncertain values and noises, and must match the model under just those.
+    With a certificate, only states of its region are tried, and otherwise any that are safe.
     `cases`, a strategy or a list of States that name the states, inputs and those values, replaces the usual ones.
     """
     __tracebackhide__ = True
@@ -140,10 +143,19 @@ def assert_conforms(
             raise Mismatch(f"The simulator is not the model of {core.name!r}.", rows, place, error.max())
 
     if cases is None:
-        safe, *guards = plant.in_terms_of(free, [regions.task.safe, *core.dynamics, *core.reset])
-        _hunt(Pools(free, safe, guards), check)
+        domain, accept = _where_promised(regions)
+        domain, *guards = plant.in_terms_of(free, [domain, *core.dynamics, *core.reset])
+        accept_case = accept and (lambda rows: accept(plant.whole_states(rows[:, :d], rows[:, d : d + m])))
+        _falsify(Pools(free, domain, guards, accept=accept_case), check)
     else:
         _run(cases, lambda case: check(in_order(names, case, "a case")))
+
+
+def _where_promised(regions: Regions) -> tuple[g.Expr, Test | None]:
+    """The certified region, as a condition and a further test of points. With no certificate, the safe set."""
+    if regions.proof is None:
+        return regions.task.safe, None
+    return regions.predicate, regions.certified
 
 
 class _Plant:
@@ -175,10 +187,15 @@ class _Plant:
         expressions = g.substitute(expressions, {old.symbol: u.symbol for old, u in queue})
         return self.regions.nominal(expressions, but=[x.name for x in free])
 
+    def whole_states(self, states: Array, inputs: Array) -> Array:
+        """Rows of the model's states, in which every delayed input is the one that reaches the plant."""
+        return np.hstack([states, np.tile(inputs, self._queue)])
+
     def ends(self, state: Array, inputs: Array, values: Array | None) -> Array:
         """Where the model goes from within rounding of `state`, under `values` or a spread of them."""
         near, tried = _around(state, self.states, _ROUNDING), self._tried if values is None else values[None]
-        starts = np.hstack([near, np.tile(inputs, (len(near), self._queue + 1))]).repeat(len(tried), axis=0)
+        held = np.tile(inputs, (len(near), 1))
+        starts = np.hstack([self.whole_states(near, held), held]).repeat(len(tried), axis=0)
         uncertain = np.tile(self.simulator.nominal, (len(starts), 1))
         uncertain[:, self._columns] = np.tile(tried, (len(near), 1))
         ends, _, _, flags = self.simulator.run(starts, 0, uncertain)
@@ -238,7 +255,7 @@ def _run(cases: Cases, check: Callable[[Any], None]) -> None:
     compare()
 
 
-def _hunt(pools: Pools, check: Callable[[State], None]) -> None:
+def _falsify(pools: Pools, check: Callable[[State], None]) -> None:
     """Try every point of every pool. Hypothesis shrinks one of the worst, or else draws further ones."""
     __tracebackhide__ = True
     mixture, failures = strategies.usual_mixture(pools), []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +12,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from safeagent.gym.adapter import layers
+from safeagent.gym.layers import layers, spaces_of
 from safeagent.model.errors import ModelError
 from safeagent.regions import regions_of
 from safeagent.shield import OutsideRegion, Shield
-from safeagent.testing.referee import Function, Referee, spaces_of
+from safeagent.testing.referee import Function, Referee
 from safeagent.testing.strategies import agents, own_settings
 
 __all__ = ["assert_shielded", "shield_machine"]
@@ -39,9 +38,9 @@ def shield_machine(
     It fails if a forbidden action reaches the plant, `action_masks()` offers one, the plant contradicts the
     certificate, or the goal is late. Run its `TestCase`, or subclass it to add rules and invariants about `self.env`.
 
-    `env` is a single or a vector environment, which is copied for each run, or a function that makes one. If no
-    wrapper in it has a `shield`, give the one it should obey. A wrapper of your own may also need `state` and
-    `command`, as for ShieldWrapper.
+    `env` is a single or a vector environment, which is itself reset and stepped, or a function that makes one for each
+    run. If no wrapper in it has a `shield`, give the one it should obey. A wrapper of your own may also need `state`
+    and `command`, as for ShieldWrapper.
     """
     made = isinstance(env, gymnasium.Env | VectorEnv)
     sample = env if made else env() if callable(env) else None
@@ -59,7 +58,7 @@ def shield_machine(
     class ShieldMachine(RuleBasedStateMachine):
         def __init__(self) -> None:
             super().__init__()
-            self.env: Any = copy.deepcopy(env) if made else env()
+            self.env: Any = env if made else env()
             self.referee = Referee(self.env, guard, regions, state, command)
             self._ended, self._steps, self._rng = False, 0, np.random.default_rng(0)
 
@@ -113,7 +112,9 @@ def shield_machine(
             return proposal.astype(space.dtype)
 
         def teardown(self) -> None:
-            self.env.close()
+            self.referee.release()
+            if not made:
+                self.env.close()
 
     ShieldMachine.__qualname__ = ShieldMachine.__name__
     ShieldMachine.TestCase.settings = own_settings(stateful_step_count=_RULES)

@@ -10,13 +10,13 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from safeagent.certificate import TaskProof
+from safeagent.certificate.proof import CellProof
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
+from safeagent.numeric import sampling
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.simulator import GOAL, nominal
-from safeagent.prove import sampling
 from safeagent.regions import Regions
 from safeagent.shield.continuous import limits
 
@@ -128,7 +128,10 @@ class Pools:
 
     @cached_property
     def uniform(self) -> list[Pool]:
-        return self.pool(self._sample(g.TRUE, _UNIFORM * (1 if self._accept is None else 8)), nudged=True)
+        points = self._sample(g.TRUE, _UNIFORM)
+        if self._accept is not None and self._accept(points).sum() < len(points) / 2:
+            points = self._sample(g.TRUE, 8 * _UNIFORM)
+        return self.pool(points, nudged=True)
 
     @cached_property
     def landmarks(self) -> list[Pool]:
@@ -204,7 +207,13 @@ class Pools:
         return point
 
 
-def of_states(regions: Regions, certified: bool = False, action: int | None = None, domain: g.Expr = g.TRUE) -> Pools:
+def of_states(
+    regions: Regions,
+    certified: bool = False,
+    action: int | None = None,
+    domain: g.Expr = g.TRUE,
+    accept: Test | None = None,
+) -> Pools:
     """Pools of states in range, or of certified ones outside the goal, for the guards of one action or of all."""
     core, task = regions.core, regions.task
     actions = core.actions if action is None else [core.actions[action]]
@@ -213,13 +222,13 @@ def of_states(regions: Regions, certified: bool = False, action: int | None = No
     sets += [given for claim in core.claims for given in claim.given]
     if certified:
         domain = g.all_of(domain, regions.predicate, g.negate(task.goal or g.FALSE))
-    accept = regions.certified if certified and regions.by_table else None
+        accept = regions.certified
     return Pools(core.states, regions.nominal([domain])[0], regions.nominal(expressions), regions.nominal(sets), accept)
 
 
 def tightest(regions: Regions, pools: Pools) -> list[Pool]:
     """The middles of the certificate's smallest cells, and the states from which its best action does least."""
-    if regions.proof is None or not pools.uniform:
+    if not isinstance(regions.proof, CellProof) or not pools.uniform:
         return []
     cells = regions.proof.cells
     low, high = cells.tree.leaves(None if cells.axes is not None else np.array([x.integer for x in pools.variables]))
@@ -235,7 +244,7 @@ def tightest(regions: Regions, pools: Pools) -> list[Pool]:
     return [Pool(pool.points, partial(_close_to, pool), pool.spread) for pool in chosen]
 
 
-def _margin(regions: Regions, proof: TaskProof, points: Array) -> Array:
+def _margin(regions: Regions, proof: CellProof, points: Array) -> Array:
     """In simulation, the best that a proved action does: its drop in L or, with no goal, how low it ends."""
     before = 0.0 if regions.task.goal is None else regions.height(points)
     best, proved = np.full(len(points), -np.inf), proof.descends[regions.cell_of(points)]

@@ -95,10 +95,9 @@ def _proved(formulation: Formulation, timeout: float | None, cache: str | Path |
             return _confirmed(cache, formulation)
     task = next(iter(formulation.core.tasks), None)
     lacking = task is not None and task.goal is not None and task.lyapunov is None
-    verdict = (safeagent.synthesize if lacking else safeagent.verify)(formulation, timeout)
+    verdict = (safeagent.synthesize if lacking else safeagent.verify)(formulation, timeout, check=True)
     if not isinstance(verdict, Proved):
         raise ProofFailure(f"{preface}{verdict}", verdict)
-    check_certificate(verdict.certificate, formulation)
     if cache is not None:
         with suppress(ModelError):  # A folder that cannot be written only costs time.
             verdict.certificate.save(cache)

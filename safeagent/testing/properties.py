@@ -16,7 +16,6 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import apparent
 from safeagent.model.errors import ModelError
-from safeagent.model.reader import Reader
 from safeagent.numeric.trajectory import Trajectory
 from safeagent.regions import Subject, regions_of
 from safeagent.testing.values import in_order, named
@@ -66,8 +65,7 @@ class _Record:
     def _read(self, key: str, text: str | None, usual: Any) -> Any:
         if text is None:
             return usual
-        reader = Reader(self.regions.formulation.document, [x.name for x in self.regions.core.states if x.delayed])
-        return g.all_of(*reversed(reader.predicate(key, text)))
+        return g.all_of(*reversed(self.regions.formulation.reader().predicate(key, text)))
 
     def fail(self, row: int, what: str) -> NoReturn:
         __tracebackhide__ = True
@@ -145,7 +143,7 @@ def assert_reaches_and_remains(
     record = _Record(trajectory, subject, times, safe, goal)
     inside, core = record.in_goal(), record.regions.core
     record.require_safe()
-    if core.property == "reaches_and_remains" and goal is None:
+    if core.promise.keeps_goal and goal is None:
         arrived = np.logical_or.accumulate(inside)
         record.require(~arrived | inside | record.regions.holds(core.tasks[1].safe, record.states), "leaves the goal")
         inside = arrived
@@ -207,27 +205,27 @@ def assert_property(
     __tracebackhide__ = True
     record = _Record(trajectory, subject, times, None, None)
     regions, core, proof = record.regions, record.regions.core, record.regions.proof
-    if core.property is None:
+    if not core.tasks:
         raise ModelError(f"{core.name!r} has no [task], so it asks for no property.")
     if actions is None and proof is not None and regions.certificate and regions.certificate.deviations is None:
-        heights = regions.height(record.states[: None if core.property == "returns" else 1])
+        heights = regions.height(record.states[: None if core.promise.returns_to_goal else 1])
         if np.isfinite(heights).any():
             actions = proof.steps_from(Fraction(np.nanmax(heights)))
     limit = None if actions is None else actions * float(core.duration)
-    match core.property:
-        case "reaches":
-            assert_reaches(trajectory, subject, within=limit, times=times)
-        case "reaches_and_remains":
-            assert_reaches_and_remains(trajectory, subject, within=limit, times=times)
-        case "returns":  # The action under way when the goal is left runs to its end.
-            every = np.inf if limit is None else limit + float(core.duration)
-            assert_returns(trajectory, subject, every=every, times=times)
-        case "approaches":
-            assert_approaches(trajectory, subject, times=times)
-        case _:
-            record.require_safe()
-            if regions.task.level is not None and not regions.by_table:  # L may rise within an action.
-                level, turns = exact.nearest(regions.task.level), record.times / float(core.duration)
-                between = np.abs(turns - np.round(turns)) > _SLACK
-                below = regions.height(record.states) <= level + _SLACK * abs(level)
-                record.require(between | below, f"rises above the level {level:.9g}")
+    if core.promise.ends_at_goal:
+        assert_reaches(trajectory, subject, within=limit, times=times)
+    elif core.promise.keeps_goal:
+        assert_reaches_and_remains(trajectory, subject, within=limit, times=times)
+    elif core.promise.returns_to_goal:  # The action under way when the goal is left runs to its end.
+        assert_returns(
+            trajectory, subject, every=np.inf if limit is None else limit + float(core.duration), times=times
+        )
+    elif core.promise.decays:
+        assert_approaches(trajectory, subject, times=times)
+    else:
+        record.require_safe()
+        if regions.level is not None and regions.task.level is not None:  # L may rise within an action.
+            level, turns = exact.nearest(regions.task.level), record.times / float(core.duration)
+            between = np.abs(turns - np.round(turns)) > _SLACK
+            below = regions.height(record.states) <= level + _SLACK * abs(level)
+            record.require(between | below, f"rises above the level {level:.9g}")

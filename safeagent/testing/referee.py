@@ -15,7 +15,9 @@ from gymnasium.vector import AutoresetMode, VectorActionWrapper, VectorEnv, Vect
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from safeagent.gym import ShieldWrapper, VectorShieldWrapper
-from safeagent.gym.adapter import as_it_is, autoreset_mode, layers
+from safeagent.gym.layers import autoreset_mode, layers, spaces_of
+from safeagent.gym.reading import as_it_is
+from safeagent.gym.timing import declared_step
 from safeagent.model.errors import ModelError
 from safeagent.regions import Regions
 from safeagent.shield import OutsideRegion, Record, Shield
@@ -50,7 +52,7 @@ class Referee:
         plant: Any = next((layer for layer in below if self.wrapper and isinstance(layer, _TRANSLATORS)), below[-1])
         self._read = state or (adapter.state if adapter else as_it_is)
         self._command = command or (adapter and adapter.command)
-        self._samples = adapter.samples if adapter else getattr(plant.unwrapped, "samples_per_step", 1)
+        self._samples = adapter.samples if adapter else declared_step(plant).samples or 1
         self.vector = isinstance(plant, VectorEnv)
         self.mode = autoreset_mode(plant) if self.vector else AutoresetMode.DISABLED
         self._seen, self._orders = spaces_of(plant)
@@ -63,7 +65,13 @@ class Referee:
         self._fresh = np.zeros(len(self.episodes), bool)  # These reset themselves on the next step.
         self.steps = 0
         self.proposal: Any = None
+        self._plant, self._own = plant, {name: vars(plant)[name] for name in ("reset", "step") if name in vars(plant)}
         self._reset, self._step, plant.reset, plant.step = plant.reset, plant.step, self.reset, self.step
+
+    def release(self) -> None:
+        """Give the plant its own `reset` and `step` back."""
+        del self._plant.reset, self._plant.step
+        vars(self._plant).update(self._own)
 
     def _states(self, observation: Any) -> list[Any]:
         return list(self._read(observation)) if self.vector else [self._read(observation)]
@@ -153,7 +161,7 @@ class Referee:
         core, bound = self.regions.core, episode.step_bound
         spare = core.samples > 1 and not self._by_menu  # An action may start among held inputs.
         if (
-            core.property == "reaches"
+            core.promise.ends_at_goal
             and not episode.perhaps_done
             and bound is not None
             and episode.step > bound + spare
@@ -175,10 +183,3 @@ class Referee:
             "executed": executed,
         }
         raise AssertionError("\n".join([headline, *(f"  {key:<10}{text}" for key, text in rows.items() if text)]))
-
-
-def spaces_of(env: Any) -> tuple[Any, Any]:
-    """The observations and the actions of one environment."""
-    if isinstance(env, VectorEnv):
-        return env.single_observation_space, env.single_action_space
-    return env.observation_space, env.action_space

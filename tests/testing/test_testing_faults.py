@@ -151,6 +151,37 @@ def test_continuous_feedback_is_compared_over_the_simulators_own_step():
         testing.assert_conforms(free, step)
 
 
+@pytest.mark.parametrize("lyapunov", ["abs(x)", None])
+def test_with_a_certificate_only_its_region_is_tried(lyapunov):
+    tables = {"state": {"x": [-4, 4]}, "input": {"u": [-1, 1]}, "step": {"x": "x + u"}}
+    task = {"lyapunov": lyapunov, "goal": "abs(x) <= 0.1", "start": {"x": [-1, 1]}}
+    formulation = sa.Formulation(**tables, task=task, actions={"in": {"u": "-x / 2"}})
+    proof = testing.assert_proved(formulation)  # Beyond 2 the law passes its limit.
+
+    def right_within(edge):
+        return lambda state, inputs: state + inputs * (abs(state) <= edge)
+
+    testing.assert_conforms(proof, right_within(2.5))
+    testing.assert_matches_law(proof, lambda state: np.clip(-state / 2, -1.25, 1.25))
+    assert failure(testing.assert_conforms, proof, right_within(0.9))
+    assert failure(testing.assert_conforms, formulation, right_within(2.5))
+
+
+def test_the_machine_tries_the_very_environment_and_gives_it_back():
+    class Rebuilt(gymnasium.envs.classic_control.CartPoleEnv, gymnasium.utils.EzPickle):
+        """A copy of it is made by the constructor, and so forgets every edit."""
+
+        def __init__(self):
+            super().__init__()
+            gymnasium.utils.EzPickle.__init__(self)
+
+    plant = Rebuilt()
+    plant.force_mag = 3.0
+    env = safeagent.gym.ShieldWrapper(plant, safeagent.gym.make("CartPole-v1").shield)
+    assert "not the model" in failure(testing.assert_shielded, env)
+    assert not {"reset", "step"} & vars(plant).keys()
+
+
 def test_a_result_that_is_no_number_fails():
     assert "nan" in failure(testing.assert_matches_law, MEA, lambda state: math.nan, "full")
     assert "nan" in failure(testing.assert_conforms, MEA, lambda state, inputs: state * math.nan)

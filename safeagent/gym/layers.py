@@ -1,0 +1,50 @@
+"""What an environment and its wrappers declare. Nothing here resets, steps, copies or sends a message to one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+Space = spaces.Space[Any]
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """`env`, and each environment that it wraps, from the outside in."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield from layers(env.env)
+
+
+def stacks(env: Any) -> list[list[Any]]:
+    """The layers from `env` down to each plant. A vector's members are seen only if they are in this process."""
+    outer = list(layers(env))
+    if isinstance(outer[-1], SyncVectorEnv):
+        return [[*outer[:-1], *layers(member)] for member in outer[-1].envs]
+    return [outer]
+
+
+def declared(layer: Any, name: str) -> Any:
+    """An attribute of the layer itself or, for a plant, an entry of its metadata. None if there is neither.
+
+    A `__getattr__` is never tried, since it may forward the question to a simulator or a robot.
+    """
+    if inspect.getattr_static(layer, name, None) is not None:
+        return getattr(layer, name)
+    return None if isinstance(layer, gymnasium.Wrapper | VectorWrapper) else layer.metadata.get(name)
+
+
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    """The observations and the actions of one environment."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # Vector environments of one class share their metadata, so an attribute is the better witness.
+    return AutoresetMode(declared(env.unwrapped, "autoreset_mode") or AutoresetMode.NEXT_STEP)

@@ -1,0 +1,128 @@
+"""From an observation to the state, and how far the observation's rounding to float32 may have moved that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+from gymnasium import spaces
+
+from safeagent.model.core import Variable
+from safeagent.model.errors import ModelError
+
+Array = np.ndarray
+Reader = Callable[[Any], Any]
+
+_MOST_NUDGES = 32  # For one observation. In a larger one, several entries are nudged at once.
+_NO_TIE = 1 - 2.0**-20  # A nudged entry still rounds back to itself.
+
+
+def as_it_is(observation: Any) -> Any:
+    return observation
+
+
+def rounds_by(*errors: float) -> Callable[[Reader], Reader]:
+    """Marks a function for `state=` with how far float32 observations can move each state, which spares the probe."""
+
+    def mark(reader: Any) -> Reader:
+        reader.rounding = errors
+        return cast(Reader, reader)
+
+    return mark
+
+
+def has_singles(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return sum(map(has_singles, space.values() if isinstance(space, spaces.Dict) else space)) > 0
+    return space.dtype is None or _is_single(space.dtype, space)  # With no type, the shorter is the safe guess.
+
+
+def holds_singles(value: Any) -> bool:
+    """As `has_singles`, for an observation or a state."""
+    return sum(_is_single(part.dtype, f"{part!r:.100}") for part in _float_parts(value)) > 0
+
+
+def _is_single(dtype: Any, what: object) -> bool:
+    if dtype == np.float16:
+        raise ModelError(f"no proof covers the rounding in {what}. Have the environment use float32 or float64.")
+    return bool(dtype == np.float32)
+
+
+def flat_floats(value: Any) -> list[float]:
+    """Every float in an observation or an action."""
+    return [number for part in _float_parts(value) for number in np.ravel(part).tolist()]
+
+
+def _float_parts(observation: Any) -> Iterator[Any]:
+    if isinstance(observation, Mapping | tuple | list):
+        for part in observation.values() if isinstance(observation, Mapping) else observation:
+            yield from _float_parts(part)
+    elif isinstance(observation, Array | np.generic | float) and np.asarray(observation).dtype.kind == "f":
+        yield np.asarray(observation)
+
+
+def _mapped(observation: Any, change: Callable[[Any], Any]) -> Any:
+    """`observation` with `change` applied to each of its arrays of floats."""
+    if isinstance(observation, Array | np.generic):
+        return change(observation) if observation.dtype.kind == "f" else observation
+    if isinstance(observation, Mapping):
+        return {key: _mapped(part, change) for key, part in observation.items()}
+    return tuple(_mapped(part, change) for part in observation) if type(observation) is tuple else observation
+
+
+def in_doubles(observation: Any) -> Any:
+    """The same numbers as float64, so that arithmetic on them adds no rounding of float32's."""
+    return _mapped(observation, lambda part: part.astype(float))
+
+
+def half_gap(values: Any) -> Array:
+    """Half of the way from each value to the next float32 toward zero, with the value's sign."""
+    singles = np.asarray(values, np.float32)
+    half: Array = (singles - np.nextafter(singles, np.float32(0))).astype(float) / 2
+    return half
+
+
+class Probe:
+    """Estimates, to first order, how far the rounding of an observation moves the state that `reader` makes of it.
+
+    Each entry in turn is nudged by as much as it may have been rounded, and the changes in the state are added up.
+    A nudge is toward zero, which keeps a cosine or a share within the domain of what reads it.
+    """
+
+    def __init__(self, reader: Reader, states: Sequence[Variable], only_singles: bool) -> None:
+        self._reader, self._only_singles = reader, only_singles
+        self._whole = np.flatnonzero([x.integer for x in states])
+        self._angles = np.flatnonzero([x.periodic for x in states])
+        self._turns = np.array([np.ptp(x.box) for x in states if x.periodic])
+
+    def __call__(self, observation: Any, state: Array) -> Array:
+        """For one observation and its state, or a batch of each."""
+        nudged = [self._reader(each) for each in self._nudged(observation, batched=state.ndim > 1)]
+        moves = np.abs(np.array(nudged, float).reshape(-1, *state.shape) - state)
+        if len(self._angles):
+            turned = moves[..., self._angles]
+            moves[..., self._angles] = np.minimum(turned, np.abs(self._turns - turned))
+        error: Array = moves.sum(0)
+        if state.dtype == np.float32:  # The reader's own rounding may have hidden the nudges.
+            error = np.maximum(error, np.abs(half_gap(state)))
+        if len(self._whole):  # A whole number is read back exactly, for as long as float32 can hold it.
+            error[..., self._whole] = np.abs(half_gap(state[..., self._whole]))
+        return error
+
+    def _nudged(self, observation: Any, batched: bool) -> list[Any]:
+        """Copies of `observation` in float64, each with one entry nudged."""
+        if isinstance(observation, Mapping):
+            doubles = in_doubles(observation)
+            return [doubles | {key: each} for key, part in observation.items() for each in self._nudged(part, batched)]
+        if type(observation) is tuple:
+            doubles = in_doubles(observation)
+            changes = [(k, each) for k, part in enumerate(observation) for each in self._nudged(part, batched)]
+            return [(*doubles[:k], each, *doubles[k + 1 :]) for k, each in changes]
+        array = np.asarray(observation)
+        if array.dtype.kind != "f" or (self._only_singles and array.dtype.itemsize == 8):
+            return []
+        rows = array.reshape(len(array) if batched else 1, -1)
+        count = min(rows.shape[1], _MOST_NUDGES)
+        chosen = np.arange(rows.shape[1]) % _MOST_NUDGES == np.arange(count)[:, None, None]
+        return list((rows - chosen * (_NO_TIE * half_gap(rows))).reshape(count, *array.shape))

@@ -1,0 +1,62 @@
+"""A wrapper's arguments in an environment's `spec`, from which Gymnasium writes JSON and makes the environment anew."""
+
+from __future__ import annotations
+
+import json
+import pkgutil
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from safeagent.certificate import Certificate
+from safeagent.model.errors import ModelError
+from safeagent.shield import Shield
+
+
+class Described(str):
+    """Text for JSON, which in this process also holds the object that it stands for."""
+
+    target: Any
+
+    def __deepcopy__(self, memo: Any) -> Described:
+        return self
+
+
+def described(value: Any) -> Any:
+    """A shield as its certificate and settings, and a function as its import path. Other values stay as they are."""
+    if isinstance(value, Shield) and value.certificate is not None:
+        settings = json.dumps(value.settings, default=float)
+        text = Described(f'{{"settings": {settings}, "certificate": {value.certificate.to_bytes().decode()}}}')
+    elif callable(value):
+        path = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
+        text = Described(path if _imported(path) is value else f"<{path}>")
+    elif isinstance(value, int | np.generic | None):
+        return value.item() if isinstance(value, np.generic) else value
+    else:
+        text = Described(f"<{type(value).__name__}>")
+    text.target = value
+    return text
+
+
+def restored(name: str, value: Any) -> Any:
+    """The inverse of `described`, also after a round trip through JSON. Raises ModelError if the text cannot say."""
+    if isinstance(value, Described):
+        return value.target
+    if not isinstance(value, str):
+        return value
+    if value.startswith("{"):
+        parts = json.loads(value)
+        return Shield(Certificate.from_bytes(json.dumps(parts["certificate"]).encode()), **parts["settings"])
+    if (function := _imported(value)) is None:
+        raise ModelError(
+            f"this spec's {name} is {value}, which JSON cannot hold. Make the plain environment and wrap it again. "
+            f"A function survives JSON if it is defined at the top of a module."
+        )
+    return function
+
+
+def _imported(path: str) -> Any:
+    with suppress(ImportError, AttributeError, ValueError):
+        return pkgutil.resolve_name(path)
+    return None
