@@ -9,6 +9,7 @@ from collections import Counter
 from fractions import Fraction
 
 import safeagent as sa
+from safeagent import budget
 from safeagent.certificate import Proof
 from safeagent.check.rules import obligations
 from safeagent.check.steps import pointwise, smt
@@ -16,6 +17,8 @@ from safeagent.model import graph as g
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.pointwise import Attempt, Counterexample
 from tests import graph_reference as reference
+
+Z3_SECONDS = 2  # Its effort is counted too, but z3 does not count every kind of work.
 
 
 def compare(seed):
@@ -49,7 +52,11 @@ def compare(seed):
         return reference.value(g.substitute([statement], tight)[0], points[0] | point)
 
     result = Attempt(ob, Effort(method="boxes")).decide(MILLISECOND / 4)
-    answer = smt.decide(ob, 30_000, 0.2)
+    try:
+        with budget.limited(Z3_SECONDS):
+            answer = smt.decide(ob, 30_000)
+    except budget.OutOfBudget:
+        answer = smt.Answer(False, None)
     proved = isinstance(result, Proof) or answer.holds
     assert not (proved and (isinstance(result, Counterexample) or any(map(fails, points)))), (
         f"seed {seed}: a false proof"
