@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
+import numpy as np
 
 REAL, WHOLE, TRUTH = "double", "i64", "i1"
 _LONGEST = 10_000  # Instructions. Optimising more takes minutes, and leaves a wide network's code no faster.
@@ -151,9 +153,13 @@ class Code:
 
     def pure(self, kind: str, instruction: str) -> Value:
         """An instruction without side effects, which is therefore written only once."""
-        if instruction not in self._known:
-            self._known[instruction] = self.write(instruction)
-        return Value(self, kind, self._known[instruction])
+        return Value(self, kind, self.once(instruction, lambda: self.write(instruction)))
+
+    def once(self, key: str, write: Callable[[], str]) -> str:
+        """The name that `write` gives. It is not called if the code has surely been through it, for this `key`."""
+        if key not in self._known:
+            self._known[key] = write()
+        return self._known[key]
 
     def declare(self, result: str, name: str, parameters: list[str]) -> str:
         self._declarations[f"declare {result} @{name}({', '.join(parameters)})"] = None
@@ -163,10 +169,27 @@ class Code:
         text = f"0x{struct.pack('>d', number).hex()}" if kind == REAL else str(int(number))
         return Value(self, kind, f"splat ({kind} {text})")
 
-    def spread(self, scalar: str) -> Value:
-        """An integer parameter, in every lane."""
-        first = self.pure(WHOLE, f"insertelement {self.vector(WHOLE)} poison, i64 {scalar}, i64 0")
-        return self.pure(WHOLE, f"shufflevector {first}, {first}, {self.vector('i32')} zeroinitializer")
+    def spread(self, scalar: str, kind: str = WHOLE) -> Value:
+        """A scalar, such as a parameter, in every lane."""
+        first = self.pure(kind, f"insertelement {self.vector(kind)} poison, {kind} {scalar}, i64 0")
+        return self.pure(kind, f"shufflevector {first}, {first}, {self.vector('i32')} zeroinitializer")
+
+    def table(self, numbers: np.ndarray) -> str:
+        """The name of a constant array of these doubles."""
+        data = np.ascontiguousarray(numbers, np.float64).tobytes()
+        name, text = f"@table.{hashlib.sha256(data).hexdigest()}", "\\" + data.hex("\\")
+        self._declarations[f'{name} = private constant [{len(data)} x i8] c"{text}", align 8'] = None
+        return name
+
+    def array(self, length: int) -> str:
+        """The name of room for so many values, on the stack."""
+        name = f"%s{len(self._slots)}"
+        self._slots.append(f"{name} = alloca [{length} x {self.vector(REAL)}]")
+        return name
+
+    def entry(self, array: str, index: int | str) -> str:
+        """Where an `array` keeps a value, for a load or a store."""
+        return f"ptr {self.pure('ptr', f'getelementptr {self.vector(REAL)}, ptr {array}, i64 {index}').name}"
 
     def slot(self, value: Value) -> Slot:
         slot = Slot(self, value.kind, f"%s{len(self._slots)}")
@@ -180,13 +203,25 @@ class Code:
         raised, label = self.write(f"icmp ne i64 {flag}, 0"), f"leave{len(self.lines)}"
         self.lines += [f"br i1 {raised}, label %{label}, label %{label}.not", f"{label}:", "ret void", f"{label}.not:"]
 
+    def _some(self, truth: Value) -> str:
+        some = self.declare(TRUTH, f"llvm.vector.reduce.or.v{self.width}i1", [self.vector(TRUTH)])
+        return self.write(f"call i1 {some}({truth})")
+
+    @contextmanager
+    def if_some(self, truth: Value) -> Iterator[None]:
+        """Run the body, in all lanes, only if `truth` holds in one. It passes its results on in slots."""
+        taken, label, known = self._some(truth), f"if{len(self.lines)}", dict(self._known)
+        self.lines += [f"br i1 {taken}, label %{label}, label %{label}.end", f"{label}:"]
+        yield
+        self.lines += [f"br label %{label}.end", f"{label}.end:"]
+        self._known = known
+
     @contextmanager
     def repeat(self, running: Slot) -> Iterator[None]:
         """Repeat the body for as long as `running` is true in some lane."""
         label, known = f"loop{len(self.lines)}", dict(self._known)
         self.lines += [f"br label %{label}", f"{label}:"]
-        some = self.declare(TRUTH, f"llvm.vector.reduce.or.v{self.width}i1", [self.vector(TRUTH)])
-        again = self.write(f"call i1 {some}({running.get()})")
+        again = self._some(running.get())
         self.lines += [f"br i1 {again}, label %{label}.body, label %{label}.end", f"{label}.body:"]
         yield
         self.lines += [f"br label %{label}", f"{label}.end:"]

@@ -24,13 +24,16 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from safeagent import budget
 from safeagent.jit import kernel
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 from safeagent.numeric import vectormath
 from safeagent.numeric.assembly import REAL, TRUTH, Code, MachineCode, Value, register_lanes
+from safeagent.numeric.dense import dense
 
+_DENSE = 16  # The fewest rows, and terms in each, that are summed in a loop.
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "inv": lambda x: x.like(1) / x,
     "abs": operator.methodcaller("call", "fabs"),
@@ -44,19 +47,33 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 
 def evaluate(code: Code, roots: Sequence[Expr], known: Mapping[Expr, Value], fast: bool = True) -> list[Value]:
     """Write the instructions that compute `roots` from the `known` variables. See Compiled for `fast`."""
-    values = dict(known)
-    for node in g.order(roots, lambda node: node.constant or node in known):
-        if node in known:
+    values, nodes = dict(known), g.order(roots, lambda node: node.constant or node in known)
+    layers = _layers([node for node in nodes if node not in known])
+    for node in nodes:
+        if node in values:
             continue
+        budget.consult()
         if node.op in g.PREDICATES and node.constant:
             values[node] = code.constant(bool(exact.holds(node)), TRUTH)
         elif node.constant:
             values[node] = code.constant(exact.nearest(node))
         elif g.is_atom(node) and (gap := cleared(node.args[0])) is not node.args[0]:
             values[node] = evaluate(code, [g.atom(node.op, gap)], values, fast)[0]
+        elif node.op == "sum" and (layer := layers.get(node.args)):
+            rows = np.array([_numbers(row) for row in layer])
+            values.update(zip(layer, dense(code, rows, [values[arg] for arg in node.args], fast), strict=True))
         else:
             values[node] = _operation(node, values, fast)
     return [values[root] for root in roots]
+
+
+def _layers(nodes: Sequence[Expr]) -> dict[tuple[Expr, ...], list[Expr]]:
+    """By their terms, the sums that have the same ones, where there are enough weights for a loop to pay."""
+    sums: dict[tuple[Expr, ...], list[Expr]] = {}
+    for node in nodes:
+        if node.op == "sum" and not node.constant:
+            sums.setdefault(node.args, []).append(node)
+    return {terms: rows for terms, rows in sums.items() if min(len(terms), len(rows)) >= _DENSE}
 
 
 def cleared(gap: Expr) -> Expr:
@@ -113,7 +130,7 @@ def _operation(node: Expr, values: Mapping[Expr, Value], fast: bool) -> Value:
 
 
 def _sum(node: Expr, args: Sequence[Value], fast: bool) -> Value:
-    offset, *weights = [_nearest(number) for number in (node.data[0], *node.data[1])]
+    offset, *weights = _numbers(node)
     total = args[0].like(offset) if offset else None
     for weight, x in zip(weights, args, strict=True):
         if total is None:
@@ -122,6 +139,11 @@ def _sum(node: Expr, args: Sequence[Value], fast: bool) -> Value:
             total = vectormath.fused(x, weight, total) if fast and abs(weight) != 1 else total + x * weight
     assert total is not None
     return total
+
+
+def _numbers(node: Expr) -> list[float]:
+    """A sum's offset and weights. No offset is -0.0, since adding that changes no number, not even the sign of zero."""
+    return [_nearest(node.data[0]) or -0.0, *map(_nearest, node.data[1])]
 
 
 def _nearest(number: Fraction) -> float:

@@ -36,7 +36,8 @@ def write_simulator(core: Core, rows: int | None) -> tuple[MachineCode, int]:
     size = len(g.order([*core.dynamics, *(u for action in core.actions for u in action.law)], lambda n: n.constant))
     wanted = 2 if rows is None else rows / register_lanes()
     registers = 1 if size >= _SMALL or wanted <= 1 else 2 if wanted <= 2 else 4
-    return _write(replace(core, **unread), registers * register_lanes())
+    # Narrower code is quicker for one row or two: a quarter, on the pendulum.
+    return _write(replace(core, **unread), rows if rows in (1, 2) else registers * register_lanes())
 
 
 @lru_cache(maxsize=16)
@@ -130,7 +131,7 @@ class _Lanes:
             self.require(offered | (count.get() > 0), NOT_OFFERED)
             y, spent = self.sample(x)
             for slot, old, new in zip(state, x, y, strict=True):
-                slot.set(running.select(new, old))
+                slot.set(new if code.width == 1 else running.select(new, old))
             cost.set(running.select(cost.get() + spent, cost.get()))
             count.set(count.get() + running.cast("zext", WHOLE))
             arrived.set(running.select(self.at(y, [self.goal])[0], arrived.get()))
@@ -168,10 +169,21 @@ class _Lanes:
             self.apply_law(y, check=True)
         *y, defined = self.at(y, [*core.reset, core.reset_defined])
         self.require(defined, UNDEFINED)
-        y = self.at(y, core.settle)
+        y = self.settled(y)
         safe, extra = self.at(y, [self.safe, core.cost.sample])
         self.require(safe, UNSAFE)
         return y, spent + extra
+
+    def settled(self, y: list[Value]) -> list[Value]:
+        """Few samples cross a seam or a limit. The others skip this, and the next sample need not wait for it."""
+        inside = g.all_of(*(x.contains() for x in self.core.states if x.periodic or x.saturate))
+        if inside is TRUE:
+            return y
+        slots = [self.code.slot(value) for value in y]
+        with self.code.if_some(~self.at(y, [inside])[0]):
+            for slot, value in zip(slots, self.at(y, self.core.settle), strict=True):
+                slot.set(value)
+        return [slot.get() for slot in slots]
 
     def on_the_tick(self, time: Value) -> Value:
         """The double nearest to a whole number of periods, so that `time >= 0.3` holds after three samples of 0.1."""

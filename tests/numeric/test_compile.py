@@ -65,3 +65,15 @@ def test_a_pickle_holds_no_address():
 def test_a_row_of_the_wrong_length_is_refused():
     with pytest.raises(ValueError, match="rows of 2"):
         Compiled([x * y], [x, y])([1.0])
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_dense_layer_gives_the_same_bits_in_a_loop_as_written_out(fast):
+    rng, inputs = np.random.default_rng(0), [g.var(f"x{k}") for k in range(17)]
+    weights = [[Fraction(int(w), 7) for w in row] for row in rng.choice([-9, -7, -2, 1, 7, 30], (19, 17))]
+    rows = [g.total(zip(row, inputs, strict=True), k % 3) for k, row in enumerate(weights)]
+    points = np.vstack([rng.normal(size=(8, 17)), np.zeros(17)])
+    apart = np.hstack([Compiled(rows[k : k + 10], inputs, fast)(points) for k in (0, 10)])
+    together = Compiled(rows, inputs, fast)
+    assert together(points).tobytes() == apart.tobytes() and together(points[0]).tobytes() == apart[0].tobytes()
+    assert apart == pytest.approx(points @ np.array(weights, float).T + np.arange(19) % 3)

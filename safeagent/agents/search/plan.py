@@ -73,17 +73,8 @@ class Plan:
         """Plain data for JSON, with None for an infinite cost or bound."""
         cost, lower = (value if math.isfinite(value) else None for value in (self.cost, self.lower_bound))
         data: dict[str, Any] = {"format": FORMAT, "cost": cost, "lower_bound": lower, "actions": list(self.actions)}
-        fields = (
-            "optimal",
-            "rests_on",
-                "stopped",
-            "algorithm",
-            "heuristic",
-            "expansions",
-            "effort",
-            "seconds",
-        )
-        data |= {key: getattr(self, key) for key in fields}
+        for key in ("optimal", "rests_on", "stopped", "algorithm", "heuristic", "expansions", "effort", "seconds"):
+            data[key] = getattr(self, key)
         data["guarantee"] = self.guarantee._asdict()
         if self.formulation is None:
             return data | {"states": list(self.states), "costs": list(self.costs)}
