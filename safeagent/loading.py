@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from safeagent import domains
+from safeagent.floating import ieee
 from safeagent.model import syntax
 from safeagent.model.errors import ModelError, located, suggest
-from safeagent.model.formulation import Formulation, require_defined
+from safeagent.model.formulation import Formulation, merged, require_defined
+from safeagent.model.networks import Network
 from safeagent.model.storage import MAX_TEXT_BYTES, read_bytes, read_toml
 
 _OTHER_FILES = {
@@ -21,6 +23,7 @@ _OTHER_FILES = {
 }
 
 
+@ieee()
 def load(source: str | Path, define: Mapping[Any, Any] | str | Path | None = None) -> Formulation:
     """Read a `.toml` file, run a `.py` file that defines `formulation`, or build a built-in formulation.
 
@@ -46,7 +49,7 @@ def load(source: str | Path, define: Mapping[Any, Any] | str | Path | None = Non
         tables = {"name": path.stem} | tables
         if constants and isinstance(own := tables.get("define", {}), dict):
             require_defined(constants, own)
-            tables["define"] = own | constants
+            tables["define"] = merged("define", own, constants)
         if isinstance(files := tables.get("networks"), dict):
             tables["networks"] = {name: _network(name, file, path.parent) for name, file in files.items()}
         return Formulation(**tables)
@@ -58,20 +61,25 @@ def read_constants(path: str | Path) -> dict[str, Any]:
         tables = read_toml(path)
         nested = tables.pop("define") if isinstance(tables.get("define"), dict) else {}
         for name, value in (tables | nested).items():
-            if isinstance(value, dict | list) or (name in tables and name in nested):
+            if isinstance(value, dict) or (name in tables and name in nested):
                 raise ModelError(f"{name}: give each constant once, as name = value, alone or under [define].")
             with located(name):
                 syntax.read(value if isinstance(value, str) else "0")
     return tables | nested
 
 
-def _network(name: str, file: Any, folder: Path) -> Any:
-    from safeagent.model.networks import Network
-
+def _network(name: str, entry: Any, folder: Path) -> Any:
+    """The network in the file that `entry` names. One that `save` wrote out in full stays as it is."""
+    if isinstance(entry, dict) and "layers" in entry:
+        return entry
+    options = entry if isinstance(entry, dict) else {"file": entry}
+    file = options.get("file")
     with located(f"networks.{name}"):
+        if unknown := [key for key in options if key not in ("file", "outputs")]:
+            raise ModelError(f"unknown key {unknown[0]:.80}. {suggest(unknown[0], ['file', 'outputs'])}")
         if not isinstance(file, str) or not file.isprintable():
             raise ModelError('expected a path in quotes, with forward slashes: "nets/V.onnx".')
-        return Network.from_onnx(folder / file)
+        return Network.from_onnx(folder / file, options.get("outputs"))
 
 
 def _run(path: Path) -> Formulation:

@@ -8,12 +8,15 @@ from typing import Any
 
 from flint import fmpq, fmpq_mpoly_ctx
 
+from safeagent.budget import consult
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 
 MAX_TERMS = 20_000
 MAX_UNKNOWNS = 120
 MAX_DEGREE = 200
+# These have a value wherever their arguments do.
+_TOTAL = ("const", "pi", "sum", "mul", "pow", "exp", "sin", "cos", "tanh", "atan", "erf", "abs", "floor", "min", "max")
 
 Monomial = tuple[tuple[Expr, int], ...]
 Polynomial = dict[Monomial, Fraction]
@@ -24,6 +27,7 @@ class TooLarge(Exception):
 
 
 def _times(a: Any, b: Any) -> Any:
+    consult()
     if len(a) * len(b) > 50 * MAX_TERMS or a.total_degree() + b.total_degree() > MAX_DEGREE:
         raise TooLarge
     if len(product := a * b) > MAX_TERMS:
@@ -46,6 +50,7 @@ def _quotient(root: Expr, divide: bool) -> tuple[Any, Any, list[Expr]]:
     def lowest(top: Any, bottom: Any) -> tuple[Any, Any]:
         if bottom.is_one():
             return top, bottom
+        consult()
         if bottom.is_zero():
             raise TooLarge  # Defined nowhere, so there is nothing to simplify.
         common = top.gcd(bottom) * bottom.leading_coefficient()
@@ -119,7 +124,7 @@ def defined_with(known: Sequence[Expr], others: Sequence[Expr]) -> bool:
     """Whether `others` are numbers that surely have a value wherever all of `known` do."""
     # What lies inside an `if` may be undefined even where the whole is defined.
     needed, used = (g.order(roots, lambda node: node.op == "ite") for roots in (known, others))
-    risky = {node for node in used if node.op in ("var", "inv", "sqrt", "log", "asin", "ite")}
+    risky = {node for node in used if node.op not in _TOTAL}
     return risky <= set(needed) and not any(node.op in g.PREDICATES for node in (*needed, *used))
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
-from weakref import WeakSet
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 from safeagent.model import graph as g
 from safeagent.model.graph import ZERO, Expr
@@ -11,18 +12,28 @@ Derivative = Callable[[Expr, Mapping[Expr, Expr]], Expr]
 
 SEAMLESS: WeakSet[Expr] = WeakSet()  # The `if`s inside built-in functions that choose between equal formulas.
 
-_SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "inv": lambda x, y: -(y**2),
-    "sqrt": lambda x, y: Fraction(1, 2) * g.call("inv", y),
-    "exp": lambda x, y: y,
-    "log": lambda x, y: g.call("inv", x),
-    "sin": lambda x, y: g.call("cos", x),
-    "cos": lambda x, y: -g.call("sin", x),
-    "tanh": lambda x, y: 1 - y**2,
-    "atan": lambda x, y: g.call("inv", 1 + x**2),
-    "asin": lambda x, y: g.call("inv", g.call("sqrt", 1 - x**2)),
-    "floor": lambda x, y: ZERO,
-    "erf": lambda x, y: 2 * (g.call("inv", g.call("sqrt", g.PI)) * g.call("exp", -(x**2))),
+_SIGNS: WeakKeyDictionary[Expr, int] = WeakKeyDictionary()  # So that a long chain of roots is not walked for each.
+
+
+class _Slope(NamedTuple):
+    """For y = f(x): the derivative, and what it needs besides that y is defined."""
+
+    value: Callable[[Expr, Expr], Expr]
+    holds: Callable[[Expr, Expr], Expr] = lambda x, y: g.TRUE
+
+
+_SLOPES = {
+    "inv": _Slope(lambda x, y: -(y**2)),
+    "sqrt": _Slope(lambda x, y: Fraction(1, 2) * g.call("inv", y), lambda x, y: positive(x)),
+    "exp": _Slope(lambda x, y: y),
+    "log": _Slope(lambda x, y: g.call("inv", x)),
+    "sin": _Slope(lambda x, y: g.call("cos", x)),
+    "cos": _Slope(lambda x, y: -g.call("sin", x)),
+    "tanh": _Slope(lambda x, y: 1 - y**2),
+    "atan": _Slope(lambda x, y: g.call("inv", 1 + x**2)),
+    "asin": _Slope(lambda x, y: g.call("inv", g.call("sqrt", 1 - x**2)), lambda x, y: g.lt(x**2, 1)),
+    "floor": _Slope(lambda x, y: ZERO, lambda x, y: g.lt(y, x)),
+    "erf": _Slope(lambda x, y: 2 * (g.call("inv", g.call("sqrt", g.PI)) * g.call("exp", -(x**2)))),
 }
 
 
@@ -52,7 +63,7 @@ def derivative(function: Expr, direction: Mapping[Expr, Expr]) -> Expr:
             case "min" | "max":
                 gap = x - node.args[1] if node.op == "min" else node.args[1] - x
                 return g.ite(g.lt(gap), rates[0], g.ite(g.lt(-gap), rates[1], g.extreme(node.op, *rates)))
-        return _SLOPES[node.op](x, node) * rates[0]
+        return _SLOPES[node.op].value(x, node) * rates[0]
 
     return g.fold([function], visit)[0]
 
@@ -96,12 +107,8 @@ def differentiable(function: Expr, still: Collection[Expr] = ()) -> Expr:
         x = node.args[0]
         if node.op == "ite":
             return g.all_of(g.TRUE if node in SEAMLESS else inner[0], g.ite(x, inner[1], inner[2]))
-        if node.op == "sqrt":
-            inner.append(positive(x))
-        elif node.op == "asin":
-            inner.append(g.lt(x**2, 1))
-        elif node.op == "floor":
-            inner.append(g.lt(node, x))
+        if node.op in g.FUNCTIONS and node.op != "abs":
+            inner.append(_SLOPES[node.op].holds(x, node))
         elif g.is_atom(node):
             inner.append(nonzero(x))
         return g.all_of(*inner)
@@ -117,7 +124,15 @@ def off_poles(functions: Sequence[Expr]) -> list[Expr]:
 def _sign(node: Expr) -> int:
     """1 if the form of `node` shows that it is positive, 0 if that it is not negative, else -1."""
 
+    def is_leaf(part: Expr) -> bool:
+        return part in _SIGNS or part.op not in ("sum", "mul", "pow", "abs", "sqrt", "min", "max")
+
     def visit(part: Expr, signs: list[int]) -> int:
+        if part not in _SIGNS:
+            _SIGNS[part] = by_form(part, signs)
+        return _SIGNS[part]
+
+    def by_form(part: Expr, signs: list[int]) -> int:
         if part.op == "sum":
             offset, weights = part.data
             return -1 if min(signs) < 0 or min(offset, *weights) < 0 else max(int(offset > 0), *signs)
@@ -127,7 +142,7 @@ def _sign(node: Expr) -> int:
             return max(signs) if part.op == "max" else max(0, *signs)
         return min(signs) if part.op in ("mul", "min", "pow") else 1 if part.op in ("pi", "exp") else -1
 
-    return g.fold([node], visit, lambda part: part.op in ("var", "exp", "inv", "sin", "cos", "tanh", "ite"))[0]
+    return g.fold([node], visit, is_leaf)[0]
 
 
 def positive(node: Expr) -> Expr:

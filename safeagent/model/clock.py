@@ -50,6 +50,7 @@ def _parts(core: Core) -> dict[str, list[Expr]]:
         "reset": [*core.reset, core.reset_defined],
         "actions": [part for action in core.actions for part in (*action.law, action.when, action.defined)],
         "task": [part for part in (*tasks, *core.candidates.values()) if part is not None],
+        "setpoint": [part for setpoint in core.setpoints for part in setpoint.guess],
         "cost": [core.cost.rate, core.cost.sample, core.cost.terminal],
         "search": [] if core.heuristic is None else [core.heuristic],
     }

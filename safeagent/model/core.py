@@ -23,6 +23,8 @@ from safeagent.model import graph as g
 from safeagent.model.functions import bounded, unwrapped, wrap
 from safeagent.model.graph import TRUE, Expr
 
+LATER = " at step "  # Under nested next(), the disturbance w of the second step is "w at step 2".
+
 
 @dataclass(frozen=True)
 class Variable:
@@ -85,6 +87,30 @@ class Action:
     law: tuple[Expr, ...]  # One for each input.
     when: Expr = TRUE
     defined: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class Setpoint:
+    """A parameter that a shield may choose anew. `when` is also part of every task's safe set and starts."""
+
+    name: str
+    states: tuple[str, ...]  # The names of its elements.
+    when: Expr  # Reads only parameters and setpoints.
+    guess: tuple[Expr, ...]  # Where to look first, or empty. Nothing rests on it.
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """An uncertain value whose range was fitted to data, and so holds only as a statistical statement.
+
+    With this confidence, a new transition drawn like those samples has every such value in range with a probability
+    of at least `coverage`.
+    """
+
+    name: str
+    coverage: Fraction
+    confidence: Fraction
+    samples: int
 
 
 @dataclass(frozen=True)
@@ -168,6 +194,9 @@ class Core:
     disturbances: tuple[Variable, ...]  # Those of [uncertain], then the errors of sensors and actuators.
     uncertain: tuple[Variable, ...]  # Those of [uncertain] alone.
     noises: tuple[Variable, ...]  # Drawn afresh for each sample, and held for it.
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]  # Each declared name. An array p is the variables p[0], p[1], ...
+    setpoints: tuple[Setpoint, ...]
+    fitted: tuple[Fitted, ...]
     dynamics: tuple[Expr, ...]  # Empty in a file that has only claims about functions.
     defined: Expr  # Where the dynamics have a value.
     reset: tuple[Expr, ...]

@@ -1,16 +1,20 @@
 """The keys of a formulation file. Numbers that belong to the model are kept as text, so they stay exact."""
 
+import re
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Integral
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from safeagent.model.errors import ModelError, suggest
 
-FORMAT = 1
+# Format 2 added tables and keys to format 1 and changed none, so an older file is read as it stands.
+FORMAT = 2
+_NUMERAL = re.compile(r"-?(?:0|[1-9]\d{0,99})(?:\.\d{1,999})?(?:[eE][+-]?\d{1,4})?", re.ASCII)
 _MAX_FAULTS = 20
+_FOR_ARRAYS = "For the elements of an array one by one, write { low = [...], high = [...] }"
 _CAUSES = {
     "missing": "this key is required",
     "too_short": "this table needs an entry",
@@ -24,27 +28,42 @@ _CAUSES = {
 def as_text(value: Any) -> str:
     """A number or an expression as the text of an expression. A float stands for its shortest decimal."""
     if isinstance(value, str | Decimal | Fraction | Integral | float) or hasattr(value, "is_integer"):
-        return str(value).replace("Infinity", "inf") if isinstance(value, Decimal) else str(value)
-    advice = ", not a list. Join conditions with `and` or `or`; give each component a name" * isinstance(value, list)
+        text = str(value).replace("Infinity", "inf") if isinstance(value, Decimal) else str(value)
+        return str(Decimal(text) or 0).lower() if _NUMERAL.fullmatch(text) else text  # One form, however it is saved.
+    advice = ", not a list. Join conditions with `and` or `or`" * isinstance(value, list)
     raise ValueError(f"expected a number, or an expression in quotes{advice}")
 
 
+def is_numeral(text: str) -> bool:
+    """Whether TOML reads `text`, with no quotes, as the number that it spells."""
+    return text in ("inf", "-inf") or _NUMERAL.fullmatch(text) is not None
+
+
+def _as_source(value: Any) -> Any:
+    if isinstance(value, list) and not value:
+        raise ValueError("an array needs at least one entry")
+    return [_as_source(item) for item in value] if isinstance(value, list) else as_text(value)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 Text = Annotated[str, BeforeValidator(as_text)]
+Source = Annotated[Any, BeforeValidator(_as_source)]  # A Text, or nested lists of them.
+Sizes = Annotated[list[Text], BeforeValidator(_as_list)]
 Pair = tuple[Text, Text]
 
 
 def _as_range(value: Any) -> Any:
     if not isinstance(value, list | tuple) or len(value) != 2:
-        raise ValueError("a range is [low, high]: two entries, with a point for decimals")
+        raise ValueError(f"a range is [low, high]: two entries, with a point for decimals. {_FOR_ARRAYS}")
+    if any(isinstance(end, list) for end in value):
+        raise ValueError(f"a range is [low, high], with one number for each. {_FOR_ARRAYS}")
     return value
 
 
-def _as_point_or_range(value: Any) -> Any:
-    return _as_range(value) if isinstance(value, list | tuple) else (value, value)
-
-
 Span = Annotated[Pair, BeforeValidator(_as_range)]
-Place = Annotated[Pair, BeforeValidator(_as_point_or_range)]
 
 
 class Table(BaseModel):
@@ -63,12 +82,25 @@ class Table(BaseModel):
 
 
 class Ranged(Table):
-    range: Span
+    shape: Sizes | None = None
+    range: Span | None = None
+    low: Source = None
+    high: Source = None
 
     @model_validator(mode="before")
     @classmethod
     def _short_form(cls, data: Any) -> Any:
         return {"range": data} if isinstance(data, list | tuple) else data
+
+    @model_validator(mode="after")
+    def _one_range(self) -> Self:
+        if not (self.range is None) == (self.low is not None) == (self.high is not None):
+            raise ValueError("give either range = [low, high], or both low and high")
+        return self
+
+    @property
+    def ends(self) -> tuple[Source, Source]:
+        return self.range or (self.low, self.high)
 
 
 class State(Ranged):
@@ -76,16 +108,30 @@ class State(Ranged):
     integer: bool = False
     saturate: bool = False
     stops: str | None = None  # The velocity that becomes zero when this position meets a limit.
+    measured: bool = True
 
 
 class Uncertain(Ranged):
     integer: bool = False
     constant: bool = False
+    coverage: Text | None = None  # These three are for a range that was fitted to data.
+    confidence: Text | None = None
+    samples: Text | None = None
+
+
+class Parameter(Ranged):
+    integer: bool = False
+
+
+class Setpoint(Ranged):
+    when: Text | None = None
+    guess: Source = None
 
 
 class Noise(Table):
-    normal: Text | None = None  # The standard deviation.
-    uniform: Span | None = None
+    shape: Sizes | None = None
+    normal: Source = None  # The standard deviation.
+    uniform: Annotated[Ranged, BeforeValidator(lambda v: v if isinstance(v, dict) else _as_range(v))] | None = None
 
 
 class Timing(Table):
@@ -101,7 +147,10 @@ def _as_starts(value: Any) -> Any:
 def _as_start(value: Any) -> Any:
     if not isinstance(value, dict | str | bool):
         raise ValueError("name the states, as in { x = 1, y = [0, 2] }, or give a condition")
-    return value if isinstance(value, dict) else {"": value}  # A predicate goes under the empty name.
+    if isinstance(value, dict) and "" in value:
+        raise ValueError("a state needs a name")
+    places = value if isinstance(value, dict) else {"": value}  # A predicate goes under the empty name.
+    return {name: p if isinstance(p, dict | list | tuple) else (p, p) for name, p in places.items()}
 
 
 class Task(Table):
@@ -110,7 +159,7 @@ class Task(Table):
     goal: Text | None = None
     safe: Text | None = None
     start: (
-        Annotated[list[Annotated[dict[str, Place], BeforeValidator(_as_start)]], BeforeValidator(_as_starts)] | None
+        Annotated[list[Annotated[dict[str, Ranged], BeforeValidator(_as_start)]], BeforeValidator(_as_starts)] | None
     ) = None
     level: Text | None = None
     require: Literal["some", "all"] = "some"
@@ -130,9 +179,13 @@ class Descend(Table):
 
 class Action(Table):
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Text] = Field(init=False)
+    __pydantic_extra__: dict[str, Source] = Field(init=False)
     when: Text | None = None
     descend: Descend | None = None
+
+    @property
+    def laws(self) -> dict[str, Source]:
+        return self.model_extra or {}
 
 
 class Cost(Table):
@@ -145,7 +198,7 @@ class Cost(Table):
 class Claim(Table):
     name: str | None = None
     action: str | None = None
-    given: Annotated[list[Text], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])] = []
+    given: Annotated[list[Text], BeforeValidator(_as_list)] = []
     show: Text
 
 
@@ -164,19 +217,27 @@ def _stated(value: Any) -> Any:
     return {key: _stated(item) for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
+def _as_network(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError('give name = "file.onnx" in a file, or a safeagent.Network in Python')
+    return value
+
+
 class Document(Table):
-    format: Literal[1] = 1
     name: str = "unnamed"
     state: dict[str, State] = Field(min_length=1)
     input: dict[str, Ranged] = {}
     uncertain: dict[str, Uncertain] = {}
     noise: dict[str, Noise] = {}
-    sensor: dict[str, Text] = {}
-    actuator: dict[str, Text] = {}
-    define: dict[str, Text] = {}
-    flow: dict[str, Text] | None = None
-    step: dict[str, Text] | None = None
-    reset: dict[str, Text] = {}
+    parameter: dict[str, Parameter] = {}
+    setpoint: dict[str, Setpoint] = {}
+    sensor: dict[str, Source] = {}
+    actuator: dict[str, Source] = {}
+    assume: dict[str, Annotated[list[str], BeforeValidator(_as_list)]] = {}
+    define: dict[str, Source] = {}
+    flow: dict[str, Source] | None = None
+    step: dict[str, Source] | None = None
+    reset: dict[str, Source] = {}
     timing: Timing = Field(default_factory=Timing)
     task: Task | None = None
     actions: dict[str, Action] = {}
@@ -185,6 +246,7 @@ class Document(Table):
     simulation: Simulation = Field(default_factory=Simulation)
     search: Search = Field(default_factory=Search)
     learning: Annotated[dict[str, Any], BeforeValidator(_stated)] = {}  # The learners own these keys, and check them.
+    networks: dict[str, Annotated[dict[str, Any], BeforeValidator(_as_network)]] = {}  # As `Network.table` has them.
 
 
 def explain(error: ValidationError) -> str:
@@ -198,10 +260,12 @@ def explain(error: ValidationError) -> str:
 
 
 def validate(data: dict[str, Any]) -> Document:
-    if isinstance(version := data.get("format"), int) and version > FORMAT:
+    if type(version := data.get("format", FORMAT)) is not int or version < 1:
+        raise ModelError(f"format: expected a whole number from 1 to {FORMAT}.")
+    if version > FORMAT:
         raise ModelError(f"format {version} is newer than this release reads ({FORMAT}). Upgrade safeagent.")
     try:
-        return Document.model_validate(data)
+        return Document.model_validate({key: table for key, table in data.items() if key != "format"})
     except ValidationError as error:
         raise ModelError(explain(error)) from None
 
@@ -209,12 +273,22 @@ def validate(data: dict[str, Any]) -> Document:
 def plain(document: Document) -> dict[str, Any]:
     """The document as a user would write it: short forms, and no defaults."""
     data = document.model_dump(mode="json", exclude_defaults=True)
-    for section in ("state", "input", "uncertain"):
-        for name, entry in data.get(section, {}).items():
-            data[section][name] = entry["range"] if len(entry) == 1 else entry
+    for section in ("state", "input", "uncertain", "parameter", "setpoint"):
+        data[section] = {name: _short(entry) for name, entry in data.get(section, {}).items()}
+    for entry in data.get("noise", {}).values():
+        entry.update({"uniform": _short(entry["uniform"])} if "uniform" in entry else {})
     if starts := data.get("task", {}).get("start"):
-        short = [{name: low if low == high else [low, high] for name, (low, high) in s.items()} for s in starts]
+        short = [{name: _point(_short(entry)) for name, entry in start.items()} for start in starts]
         data["task"]["start"] = [start.get("", start) for start in short]
     if "learning" in data:
         data["learning"] = document.learning
-    return {"format": FORMAT} | {key: value for key, value in data.items() if value != {} or key == "task"}
+    stated = [key for key in Document.model_fields if data.get(key, {}) != {} or (key == "task" and key in data)]
+    return {"format": FORMAT} | {key: data[key] for key in stated}
+
+
+def _short(entry: dict[str, Any]) -> Any:
+    return entry["range"] if list(entry) == ["range"] else entry
+
+
+def _point(entry: Any) -> Any:
+    return entry[0] if isinstance(entry, list) and entry[0] == entry[1] else entry

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from safeagent.model.errors import ModelError, suggest
+from safeagent.model.syntax import spelling
 
 _ANYWHERE = ["-inf", "inf"]
 
@@ -28,6 +29,8 @@ def from_mechanics(
     """
     import sympy as sp
 
+    from safeagent.model.symbolic import facts_of
+
     coordinates, velocities, kinematics, mass, forcing = _equations(method)
     n = len(velocities)
     if speeds is not None and len(speeds) != n:
@@ -38,7 +41,11 @@ def from_mechanics(
     if unknown := [name for name in ranges if name not in names]:
         raise ModelError(f"state.{unknown[0]}: the system has no such state. {suggest(unknown[0], names)}")
     # All at once: replacing a coordinate first would turn its derivative into zero.
-    plain = {f: sp.Symbol(_name(f)) for f in forcing.atoms(sp.core.function.AppliedUndef)}
+    functions = sp.Matrix([*kinematics, *mass, *forcing]).atoms(sp.core.function.AppliedUndef)
+    plain = {f: sp.Symbol(_name(f)) for f in functions if f.args == (sp.Symbol("t"),)}
+    # The equations were derived under the symbols' assumptions, also of those that have dropped out of them.
+    symbols = [*coordinates, *velocities, *plain, *(state or ()), *(input or ()), *(define or ())]
+    assume = {_name(x): facts for x in symbols if hasattr(x, "name") and (facts := facts_of(x))}
     plain |= {x: sp.Symbol(name) for x, name in zip([*coordinates, *velocities], names, strict=True)}
     kinematics, mass, forcing = (matrix.xreplace(plain) for matrix in (kinematics, mass, forcing))
     definitions = _by_name(define)
@@ -71,7 +78,7 @@ def from_mechanics(
         "input": inputs,
         "define": definitions,
         "flow": dict(zip(names, [*kinematics, *rates], strict=True)),
-    }
+    } | ({"assume": assume} if assume else {})
 
 
 def _equations(method: Any) -> tuple[list[Any], list[Any], Any, Any, Any]:
@@ -120,7 +127,8 @@ def from_control(
 ) -> dict[str, Any]:
     """The tables of a linear system: anything with matrices A and B, and a `dt` if it is in discrete time.
 
-    `state` and `input` give the names and ranges in the matrices' order; by default x1, ... and u1, ..., unbounded.
+    `state` and `input` give the names and ranges; by default x1, ... and u1, ..., unbounded. If these are the system's
+    own labels they may come in any order. Otherwise they are in the order of its matrices, as `gains` always is.
     `gains` is a matrix K, or a mapping of action names to matrices. Each is the action u = -K x, clipped to the
     inputs' ranges with `saturate`. A matrix `quadratic`, such as the S of `control.lqr`, defines V = x' S x.
     Each float stands for its shortest decimal. A discrete system becomes a [step] map, in which time counts steps.
@@ -131,21 +139,36 @@ def from_control(
     A, B = _matrix("A", system.A, n, n), _matrix("B", system.B, n, np.size(system.B) // max(n, 1))
     states = _by_name(state) or {f"x{i + 1}": _ANYWHERE for i in range(n)}
     inputs = _by_name(input) or {f"u{j + 1}": _ANYWHERE for j in range(B.shape[1])}
-    for key, table, count in (("state", states, n), ("input", inputs, B.shape[1])):
-        if len(table) != count:
-            raise ModelError(f"{key}: got {len(table)} names, and the system has {count}.")
-    rows = [_combination(row, [*states, *inputs]) for row in np.hstack([A, B])]
+    x = _in_order("state", states, getattr(system, "state_labels", None) if state else None, n)
+    u = _in_order("input", inputs, getattr(system, "input_labels", None) if input else None, B.shape[1])
+    rows = [_combination(row, [*x, *u]) for row in np.hstack([A, B])]
     section = "step" if getattr(system, "dt", None) else "flow"
-    tables: dict[str, Any] = {"state": states, "input": inputs, section: dict(zip(states, rows, strict=True))}
+    tables: dict[str, Any] = {"state": states, "input": inputs, section: dict(zip(x, rows, strict=True))}
     for name, K in (gains if isinstance(gains, Mapping) else {} if gains is None else {"feedback": gains}).items():
-        laws = [_combination(-row, list(states)) for row in _matrix(f"gains.{name}", K, len(inputs), n)]
+        laws = [_combination(-row, x) for row in _matrix(f"gains.{name}", K, len(u), n)]
         tables.setdefault("actions", {})[name] = {
-            u: _clipped(law, inputs[u]) if saturate else law for u, law in zip(inputs, laws, strict=True)
+            each: _clipped(law, inputs[each]) if saturate else law for each, law in zip(u, laws, strict=True)
         }
     if quadratic is not None:
-        products = [f"{x} * {y}" for x in states for y in states]
+        products = [f"{a} * {b}" for a in x for b in x]
         tables["define"] = {"V": _combination(_matrix("quadratic", quadratic, n, n).ravel(), products)}
     return tables
+
+
+def _in_order(key: str, table: Mapping[str, Any], labels: Sequence[str] | None, count: int) -> list[str]:
+    """The names in `table`, in the order of the system's matrices."""
+    if len(table) != count:
+        raise ModelError(f"{key}: got {len(table)} names, and the system has {count}.")
+    names, own = {spelling(name): name for name in table}, [spelling(str(label)) for label in labels or ()]
+    if sorted(own) == sorted(names):
+        return [names[label] for label in own]
+    for place, name in enumerate(names):
+        if name in own and own.index(name) != place:
+            raise ModelError(
+                f"{key}: {name} is number {place + 1} here, and the system's labels are {', '.join(own)}. "
+                f"Use all of those, or keep their order."
+            )
+    return list(table)
 
 
 def _matrix(key: str, value: Any, rows: int, columns: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 
 from flint import arb, fmpq
 
-from safeagent.floating import arb_precision
+from safeagent.floating import arb_precision, ieee
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 
@@ -89,6 +89,13 @@ def evaluate(node: Expr, point: Mapping[Expr, Fraction] | None = None, precision
         return g.fold([node], lambda n, args: values[n] if n.op == "var" else _visit(n, args))[0]
 
 
+def holds_throughout(predicate: Expr, boxes: Mapping[Expr, tuple[float, float]]) -> bool:
+    """Whether one evaluation on balls shows that `predicate` is true for all values in `boxes`."""
+    with arb_precision(_PRECISIONS[0]):
+        balls = {x: arb(low).union(arb(high)) for x, (low, high) in boxes.items()}
+        return g.fold([predicate], lambda n, args: balls[n] if n.op == "var" else _visit(n, args))[0] is True
+
+
 def holds(predicate: Expr, point: Mapping[Expr, Fraction] | None = None) -> bool | None:
     """Whether `predicate` is true at `point`. None if 2048 bits cannot tell."""
     for precision in _PRECISIONS:
@@ -97,6 +104,7 @@ def holds(predicate: Expr, point: Mapping[Expr, Fraction] | None = None) -> bool
     return None
 
 
+@ieee()
 def float_below(number: Fraction) -> float:
     """The largest double that is at most `number`."""
     try:
@@ -106,6 +114,7 @@ def float_below(number: Fraction) -> float:
     return nearest if nearest <= number else math.nextafter(nearest, -math.inf)
 
 
+@ieee()
 def bounds(node: Expr, point: Mapping[Expr, Fraction] | None = None) -> tuple[float, float]:
     """Doubles below and above the value of `node`. They are infinite where it is undefined."""
     value = node.data if node.op == "const" else evaluate(node, point)
@@ -123,6 +132,7 @@ def bounds(node: Expr, point: Mapping[Expr, Fraction] | None = None) -> tuple[fl
         )
 
 
+@ieee()
 def nearest(node: Expr) -> float:
     """The double nearest to a constant expression."""
     if node.op == "const" and abs(node.data) < 2**1023:

@@ -5,49 +5,47 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from safeagent.floating import ieee
-from safeagent.model import calculus, document
+from safeagent.model import calculus, document, toml_text
 from safeagent.model import graph as g
 from safeagent.model.core import Core
-from safeagent.model.errors import ModelError, located, suggest
-from safeagent.model.lowering import lower
+from safeagent.model.errors import ModelError, suggest
+from safeagent.model.lowering import lower, lower_with_reader
+from safeagent.model.python_tables import plain_tables
 from safeagent.model.reader import Reader
 from safeagent.model.storage import write_atomically
-from safeagent.model.syntax import identifier
-from safeagent.model.written import Written
+from safeagent.model.syntax import spelling
+from safeagent.model.undefined import why_undefined
+from safeagent.model.written import Written, as_written
 
-_MAX_NESTING = 8
-_CONDITIONS = ("show", "given", "goal", "safe", "start", "when")
+# The fields of the core model that a proof or a shield reads.
+_MATCHED = (
+    "time", "states", "inputs", "disturbances", "noises", "setpoints", "fitted", "dynamics", "defined", "reset",
+    "reset_defined", "actions", "period", "samples", "promise", "by_chance", "within", "tasks", "claims",
+    "tolerance",
+)  # fmt: skip
 
 
 class Formulation:
     """An immutable formulation. The keyword arguments are the tables of the file format.
 
     Wherever a file has a name, Python may have a sympy symbol; wherever it has an expression, a sympy expression
-    or a number. A float means its shortest decimal, so 0.1 is one tenth. Raises ModelError on bad input.
+    or a number; and for an array, a numpy array or a sympy matrix. A float means its shortest decimal, so 0.1 is one
+    tenth. Raises ModelError on bad input.
 
         Formulation(state={x: [-1, 1]}, flow={x: -x}, task={"lyapunov": x**2, "goal": abs(x) <= 0.1})
     """
 
     @ieee()
     def __init__(self, /, **tables: Any) -> None:
-        self._read(*_plain(_with_networks(tables)))
-
-    def _read(self, tables: dict[str, Any], symbols: set[Any]) -> None:
-        self.document = document.validate(tables)
-        self.core = lower(self.document)
-        if symbols:
-            from safeagent.model.symbolic import require_assumptions
-
-            require_assumptions(symbols, self.core)
+        self.document = document.validate(plain_tables(tables, {}))
+        self.core, self._reader = lower_with_reader(self.document, calculus.derivative)
 
     @property
     def name(self) -> str:
@@ -55,7 +53,7 @@ class Formulation:
 
     @property
     def states(self) -> tuple[str, ...]:
-        """The names of the states, in the order of every state vector."""
+        """The names of the states, in the order of every state vector: also delayed inputs, parameters and `time`."""
         return tuple(state.name for state in self.core.states)
 
     @property
@@ -70,31 +68,20 @@ class Formulation:
 
     @cached_property
     def written(self) -> Written:
-        doc, task = self.document, self.document.task or document.Task()
-        entries = {identifier(name): entry.range for name, entry in (doc.state | doc.input).items()}
-        return Written(
-            definitions=doc.define,
-            ranges={
-                x.name: (x.low and entries[x.name][0], x.high and entries[x.name][1])
-                for x in (*self.core.states, *self.core.inputs)
-                if x.name in entries
-            },
-            laws={
-                name: {identifier(u): law for u, law in (action.model_extra or {}).items()}
-                for name, action in doc.actions.items()
-                if action.descend is None
-            },
-            lyapunov=task.lyapunov,
-            candidates=task.candidates,
-            safe=task.safe,
-            level=task.level,
-            givens=tuple(tuple(claim.given) for claim in doc.claims),
-            duration=doc.timing.duration,
-        )
+        return as_written(self.core, self._reader)
 
     def reader(self) -> Reader:
         """Reads further expressions in this formulation's names."""
-        return Reader(self.document, [state.name for state in self.core.states if state.delayed])
+        return Reader(self.document)
+
+    def why_undefined(
+        self, point: Mapping[str, Fraction], action: str | None = None, claim: str | None = None
+    ) -> str | None:
+        """A sentence that names an operation with no value at `point`, if there is one.
+
+        It is sought in the claim of that name, or else in the dynamics, L and the action's law.
+        """
+        return why_undefined(self.core, self._reader, point, action, claim)
 
     def lowered(self, derivative: calculus.Derivative) -> Core:
         """The core model afresh, with every rate taken by `derivative`."""
@@ -107,16 +94,11 @@ class Formulation:
     @ieee()
     def replace(self, /, **tables: Any) -> Formulation:
         """A copy with some keys changed. Tables are merged key by key, and None removes a key or a table."""
-        merged = self.tables()
-        changes, symbols = _plain(_with_networks(tables), set(self.document.define))
-        for name, table in changes.items():
-            if isinstance(table, dict):
-                old = merged[name] if isinstance(merged.get(name), dict) else {}
-                table = {k: v for k, v in (old | table).items() if v is not None}
-            merged[name] = table
-        changed = object.__new__(Formulation)
-        changed._read({name: table for name, table in merged.items() if table is not None}, symbols)
-        return changed
+        own = self.tables()
+        for name, table in plain_tables(tables, own).items():
+            old = own[name] if isinstance(own.get(name), dict) else {}
+            own[name] = merged(name, old, table) if isinstance(table, dict) else table
+        return Formulation(**{name: table for name, table in own.items() if table is not None})
 
     def define(self, constants: Mapping[Any, Any]) -> Formulation:
         """A copy with other values for definitions that already exist."""
@@ -131,12 +113,7 @@ class Formulation:
         return self.replace(task={"lyapunov": candidates[name], "candidates": None})
 
     def to_toml(self) -> str:
-        tables = self.tables()
-        for section in ("state", "uncertain"):  # The writer puts tables after lists, which would reorder these.
-            entries = tables.get(section, {})
-            if any(isinstance(entry, dict) for entry in entries.values()):
-                tables[section] = {name: e if isinstance(e, dict) else {"range": e} for name, e in entries.items()}
-        return tomli_w.dumps(tables)
+        return toml_text.dumps(self.tables())
 
     def save(self, path: str | Path) -> None:
         write_atomically(path, self.to_toml().encode())
@@ -169,9 +146,8 @@ class Formulation:
                 return [spell(getattr(value, field.name)) for field in dataclasses.fields(value)]
             return [spell(item) for item in value] if isinstance(value, tuple) else str(value)
 
-        proved = "time states inputs disturbances noises dynamics defined reset reset_defined actions tasks claims"
-        fields = f"{proved} promise by_chance within period samples step tolerance".split()
-        shape = [spell(getattr(self.core, field)) for field in fields]
+        # Only under continuous feedback is anything held for the simulator's step, and there it is the period.
+        shape = [spell(getattr(self.core, field)) for field in _MATCHED]
         return hashlib.sha256(json.dumps([shape, g.encode(nodes)]).encode()).hexdigest()
 
     def answers(self, question: Formulation) -> bool:
@@ -202,7 +178,7 @@ class Formulation:
         return f"they differ in {', '.join(keys[:8]) or 'the order of their keys'}"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Formulation) and self.states == other.states and self.document == other.document
+        return isinstance(other, Formulation) and self.document == other.document and hash(self) == hash(other)
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
@@ -214,93 +190,19 @@ class Formulation:
         return f"<Formulation {self.name!r}: states {', '.join(self.states)}; actions {', '.join(self.actions)}>"
 
 
-def _with_networks(tables: dict[str, Any]) -> dict[str, Any]:
-    """`tables`, with each entry of `networks` written out under `define`."""
-    if "networks" not in tables:
-        return tables
-    from safeagent.model.networks import Network
-
-    networks, define = tables["networks"], tables.get("define") or {}
-    if not (
-        isinstance(networks, Mapping)
-        and isinstance(define, Mapping)
-        and all(isinstance(n, Network) for n in networks.values())
-    ):
-        raise ModelError('networks: give name = "file.onnx" in a file, or a safeagent.Network in Python.')
-    define = dict(define)
-    for name, network in networks.items():
-        with located(f"networks.{name}"):
-            written = network.definitions(identifier(str(name)))
-            if clash := [key for key in written if key in define]:
-                raise ModelError(f"{clash[0]} is declared twice. Rename one of them.")
-        define |= written
-    return {key: table for key, table in tables.items() if key != "networks"} | {"define": define}
-
-
 def _from_tables(tables: dict[str, Any]) -> Formulation:
     return Formulation(**tables)
 
 
-def require_defined(names: Any, definitions: Mapping[str, Any]) -> None:
+def require_defined(names: Iterable[str], definitions: Mapping[str, Any]) -> None:
+    known = set(map(spelling, definitions))
     for name in names:
-        if name not in definitions:
+        if spelling(name) not in known:
             raise ModelError(f"cannot set {name}: it is not under [define]. {suggest(name, definitions)}")
 
 
-def _plain(tables: Mapping[str, Any], taken: set[str] | None = None) -> tuple[dict[str, Any], set[Any]]:
-    """`tables` with sympy and numpy objects turned into text and lists, and the sympy symbols that were in them."""
-    sympy = sys.modules.get("sympy")  # If it was never imported, nothing here is a sympy object.
-    writers: list[Any] = []
-    decided: list[str] = []
-
-    def text(value: Any) -> str:
-        from safeagent.model.symbolic import Writer
-
-        if not writers:
-            sections = [tables.get(key) for key in ("state", "input", "uncertain", "noise", "define")]
-            names = {str(name) for section in sections if isinstance(section, Mapping) for name in section}
-            writers.append(Writer(names | (taken or set())))
-        return str(writers[0].text(value))
-
-    def convert(value: Any, place: tuple[str, ...], depth: int) -> Any:
-        if isinstance(value, str):
-            return value
-        if depth > _MAX_NESTING:
-            raise ModelError(f"{place[0]}: tables or lists are nested more deeply than any key allows.")
-        if isinstance(value, Mapping):
-            keys = [str(convert(key, place, depth)) for key in value]
-            if len(set(keys)) < len(keys):
-                raise ModelError(f"{'.'.join(place)}: two keys have the same name. Give each once.")
-            return {key: convert(v, (*place, key), depth + 1) for key, v in zip(keys, value.values(), strict=True)}
-        if isinstance(value, list | tuple) or getattr(value, "ndim", False):
-            return [convert(item, place, depth + 1) for item in value]
-        if place[0] == "learning" and not hasattr(value, "free_symbols"):
-            return _setting(place, value)
-        if isinstance(value, bool) and place[-1] in _CONDITIONS:
-            decided.append(".".join(place))
-        if sympy is None or not isinstance(value, sympy.Basic | sympy.MatrixBase):
-            return value
-        with located(".".join(place)):
-            return text(value)
-
-    result = {name: convert(table, (name,), 0) for name, table in tables.items()}
-    if writers and decided:
-        raise ModelError(
-            f"{decided[0]}: got Python's True or False, which is what == and != give for sympy objects. "
-            f"Write sympy.Eq or sympy.Ne, or sympy.true if that is meant."
-        )
-    if writers and writers[0].definitions:
-        result["define"] = (result.get("define") or {}) | writers[0].definitions
-    return result, writers[0].symbols if writers else set()
-
-
-def _setting(place: tuple[str, ...], value: Any) -> Any:
-    """A value under [learning], whose numbers need not be exact."""
-    if value is None or isinstance(value, int):
-        return value
-    if hasattr(value, "item"):
-        return value.item()
-    try:
-        return float(value)
-    except TypeError:
-        raise ModelError(f"{'.'.join(place)}: expected a number, or text in quotes.") from None
+def merged(section: str, old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The table `old` with `changes`, in which a name may be spelled another way, and None removes a key."""
+    keys = {} if section == "actions" else {spelling(key): key for key in old}
+    changed = dict(old) | {keys.pop(spelling(key), key): value for key, value in changes.items()}
+    return {key: value for key, value in changed.items() if value is not None}

@@ -21,6 +21,7 @@ from fractions import Fraction
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from safeagent.budget import consult
 from safeagent.model.errors import ModelError
 
 Rational = int | Fraction
@@ -36,6 +37,7 @@ OPERATIONS = (
 )  # fmt: skip
 MAX_BITS = 20_000
 MAX_POWER = 1_000
+_BETWEEN_CONSULTS = 64  # Nodes visited between two looks at the budget.
 
 _CODE = {op: code for code, op in enumerate(OPERATIONS)}
 _NOTHING, _UNIT = Fraction(0), Fraction(1)
@@ -338,6 +340,7 @@ def atoms(*predicates: Expr) -> list[Expr]:
 
 def order(roots: Iterable[Expr], leaf: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Every node under `roots`, arguments first, without looking inside a `leaf`."""
+    consult()
     done: dict[Expr, None] = {}
     stack = [(root, False) for root in roots][::-1]
     while stack:
@@ -346,6 +349,8 @@ def order(roots: Iterable[Expr], leaf: Callable[[Expr], bool] | None = None) -> 
             continue
         if ready or not node.args or (leaf is not None and leaf(node)):
             done[node] = None
+            if not len(done) % _BETWEEN_CONSULTS:
+                consult()
         else:
             stack.append((node, True))
             stack += [(arg, False) for arg in reversed(node.args) if arg not in done]
@@ -359,6 +364,8 @@ def fold(
     value: dict[Expr, T] = {}
     for node in order(roots, leaf):
         value[node] = visit(node, [] if leaf is not None and leaf(node) else [value[arg] for arg in node.args])
+        if not len(value) % _BETWEEN_CONSULTS:
+            consult()
     return [value[root] for root in roots]
 
 

@@ -15,7 +15,7 @@ from safeagent.model.errors import ModelError
 MAX_TEXT_BYTES = 20_000_000
 MAX_KEYS = 100_000
 _CHUNK = 2**16
-_LONG_WORD = re.compile(r"\b\w{100000}", re.ASCII)  # TOML's pattern for numbers takes 130 bytes for each digit.
+_LONG_WORD = re.compile(r"(?<![\d_])[\d_]{100000}|\b0x\w{100000}")  # TOML's pattern takes 130 bytes for each digit.
 _TOML_ADVICE = {
     r"\x00": "Save the file with the UTF-8 encoding.",
     r"\r": "Save the file with LF or CRLF line endings.",
@@ -25,7 +25,8 @@ _TOML_ADVICE = {
     r"\\": "Write a path with forward slashes.",
     r"^\s*(?://|;|%)|\s//\s*[A-Za-z]": "Begin a comment with #.",
     r"=\s*\(": "Write a range in square brackets, and an expression in quotes.",
-    r"^[^=\"']*(?:[^\x00-\x7f]|\()[^=]*=": 'Put a key in quotes unless it is a plain ASCII name: "θ" or "f(x)".',
+    r"^[^=\"']*(?:[^\x00-\x7f]|\(|\w\[)[^=]*=": 'Put a key in quotes unless it is a plain name: "θ", "f(x)", "p[0]".',
+    r"\[[^\]\"']*(?:;|\d\.? +-?\d)": "Write an array with commas, and a matrix as a list of rows: [[1, 2], [3, 4]].",
     r"=\s*-?\d+,\d+$": "Write decimals with a point: 0.5.",
     r"[=\[,]\s*-?\.\d|\d\.\s*(?:[,\]}]|$)": "Write a digit on both sides of the point: 0.5, 1.0.",
     r"=\s*(?:True|False)\b": "Write true and false in lower case.",
@@ -73,7 +74,7 @@ def read_toml(path: str | Path) -> dict[str, Any]:
         advice = next(sentence for pattern, sentence in _TOML_ADVICE.items() if re.search(pattern, line[:200]))
         if error.msg.startswith("Cannot"):
             advice = "Give each key and each table once, and head each claim with [[claims]]."
-        elif error.msg.startswith("Unclosed") and not re.search(r"\d\.(?!\d)", line):
+        elif error.msg.startswith("Unclosed") and not re.search(r"\d\.(?!\d)|;|\d +-?\d", line):
             advice = "Close each bracket, put commas between the entries, and put expressions in quotes."
         raise ModelError(f"not valid TOML: {error}, in {line[:100]!r}. {advice}") from None
     except (ValueError, ArithmeticError, RecursionError):

@@ -17,6 +17,7 @@ ESCAPE = "__keyword_"  # Lets users name things `lambda` or `in`.
 
 _SYNTAX = ("if", "else", "and", "or", "not", "True", "False")
 _KEYWORDS = re.compile(rf"\b({'|'.join(sorted(set(keyword.kwlist) - set(_SYNTAX)))})\b")
+_FOR = re.compile(rf"\b{ESCAPE}for\b(?! (?:if|else|and|or)\b)([ (][\w, ()]{{1,200}}?)\b{ESCAPE}in\b")
 _COMMENT = re.compile(r"#[^\r\n]*|\\[ \t\r]*\n")
 _SIGNS = {"-": "\N{MINUS SIGN}\N{EN DASH}", "*": "×·⋅∗", "/": "÷", "<=": "≤⩽", ">=": "≥⩾", "!=": "≠"}
 _PRINTED = str.maketrans({printed: typed for typed, forms in _SIGNS.items() for printed in forms})
@@ -42,17 +43,22 @@ _ADVICE = {
     r"\?|^if\b|\bthen\b": "Write a choice as `a if c else b`.",
     r"\b(?:np|numpy|math|sp|sympy|torch|jnp)\.\w": "Write sin(x) and pi, with no prefix.",
     r"[\"'“”‘’′]": "Put one pair of straight quotes around it and none inside. A derivative is rate(x).",
-    r"[\[\]{}]": "Use round brackets, and give each component a name of its own.",
+    r"\[[^\]]*(?:;|[\d.] +[\d.])": "Write an array with commas, and a matrix as a list of rows: [[1, 2], [3, 4]].",
+    r"^\*": "Lists are never joined. Write out each element: [a[0], a[1], b].",
+    r"[{}]": "Use round brackets to group, and square ones for an array.",
     r"\d ?°": "Angles are in radians: write 30 * pi / 180.",
     r"\d ?%(?! ?[\w(])": "Write 5% as 0.05.",
     r"(?<![\w.])\d++,\d": "Write decimals with a point: 0.5.",
     r"(?<![\w.])[\d.]++(?:[eE][+-]?\d++)?+ ?(?!(?:if|else|and|or)\b)[\w(]|\) ?\(": (
         "Write each product with *, as in 2 * x, and numbers with no units or spaces."
     ),
+    r"^\(.*,.*\)$": "Write an array in square brackets: [a, b].",
     r"[<>][^(]*[,;].*[<>]": "Write `and` or `or` between conditions.",
     r"^$": "It is empty.",
 }
-ANY_EXPRESSION = "Use numbers, names, + - * / % **, comparisons, and, or, not, `a if c else b`, and calls like sin(x)."
+ANY_EXPRESSION = (
+    "Use numbers, names, lists, + - * / % ** @ .T, comparisons, and, or, not, `a if c else b`, and calls like sin(x)."
+)
 
 
 class Tree(NamedTuple):
@@ -74,9 +80,16 @@ class Row(NamedTuple):
 
 def identifier(name: str) -> str:
     """A declared name, spelled as it will be inside expressions."""
-    if not name.isidentifier() or name in _SYNTAX or "·" in name or name.startswith(ESCAPE):
+    normal = unicodedata.normalize("NFKC", name)
+    if not name.isidentifier() or normal in _SYNTAX or "·" in normal or normal.startswith(ESCAPE):
         raise ModelError(f"{name!r:.80} cannot be a name. Use letters, digits and underscores, starting with a letter.")
-    return unicodedata.normalize("NFKC", name)
+    return normal
+
+
+def spelling(key: str) -> str:
+    """A key such as "φ", "p[0]" or "f(a, b)", in the one form that all ways to type it share."""
+    words = re.split(r"([][(),:])", key)
+    return "".join(unicodedata.normalize("NFKC", w) if w.isidentifier() else w for w in map(str.strip, words))
 
 
 def signature(key: str) -> tuple[str, tuple[str, ...]]:
@@ -109,7 +122,7 @@ def read(text: str) -> Tree | Row:
         return Row(row["function"], [(decimal("-" * (sign.count("-") % 2) + n), unit) for sign, n, unit in terms])
     if len(line) > MAX_LENGTH:
         raise ModelError(f"an expression is longer than the limit of {MAX_LENGTH} characters. Name its parts.")
-    escaped = _KEYWORDS.sub(rf"{ESCAPE}\1", line)
+    escaped = _FOR.sub(r"for\1in", _KEYWORDS.sub(rf"{ESCAPE}\1", line))
     try:
         with warnings.catch_warnings(action="ignore"):
             return Tree(ast.parse(escaped, mode="eval").body, escaped.encode())

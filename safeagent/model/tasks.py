@@ -2,27 +2,23 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from safeagent.model import document, exact
+from safeagent.model import assumptions, document, exact
 from safeagent.model import graph as g
 from safeagent.model.core import PROMISES, Core, Start, Task, Variable
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.functions import Term, decide
 from safeagent.model.graph import TRUE, Expr
-from safeagent.model.parse import identifier
-from safeagent.model.reader import Reader
+from safeagent.model.reader import LEVEL, Reader
 
 MAX_STARTS = 10_000
 BY_CHANCE = "_by_chance"
 
 
-def lower_task(read: Reader, core: Core, task: document.Task) -> Core:
-    def condition(key: str, text: str) -> Expr:
-        """A state where the condition is undefined does not satisfy it."""
-        value, defined = read.predicate(f"task.{key}", text)
-        return g.all_of(defined, value)
-
+def lower_task(read: Reader, core: Core, task: document.Task, assumed: Sequence[Expr]) -> Core:
+    """`core` with its tasks. A state that breaks one of `assumed`, which hold within the ranges, is unsafe."""
     asked = task.property or ("reaches" if task.goal is not None else "remains" if task.decay is None else "approaches")
     name = asked.removesuffix(BY_CHANCE)
     if name not in PROMISES:
@@ -33,22 +29,26 @@ def lower_task(read: Reader, core: Core, task: document.Task) -> Core:
     if asked != name and task.within is not None:
         raise ModelError(f'task.within: "{asked}" is about one action, so it has no end. Remove one of the two.')
     _require_keys(task, name)
-    candidates = {key: read.number(f"task.candidates.{key}", text) for key, text in task.candidates.items()}
+    candidates = {key: read.number(f"task.candidates.{key}", text, LEVEL) for key, text in task.candidates.items()}
     function: Term | None = next(iter(candidates.values()), None)
     if task.lyapunov is not None:
-        function = read.number("task.lyapunov", task.lyapunov)
+        function = read.number("task.lyapunov", task.lyapunov, LEVEL)
     L = None if function is None else function.value
-    safe = core.in_range if task.safe is None else condition("safe", task.safe)
-    goal = None if task.goal is None else condition("goal", task.goal)
+    chosen = g.all_of(*(setpoint.when for setpoint in core.setpoints))  # It never changes, so it is trivially kept.
+    safe = g.all_of(core.in_range, chosen)
+    if task.safe is not None:
+        leaving = {x.symbol for x in core.states if not (x.periodic or x.saturate or x.delayed)}
+        safe = g.all_of(read.condition("task.safe", task.safe), *assumptions.reading(assumed, leaving), chosen)
+    goal = None if task.goal is None else read.condition("task.goal", task.goal)
     level = None if task.level is None else read.constant("task.level", task.level)
-    distance = None if task.distance is None else read.number("task.distance", task.distance)
+    distance = None if task.distance is None else read.number("task.distance", task.distance, LEVEL)
     first = Task(
         safe=safe,
         goal=goal,
         lyapunov=L,
         defined=g.all_of(*(term.defined for term in (function, distance) if term is not None)),
         level=level,
-        starts=None if task.start is None else _starts(read, core, task.start),
+        starts=None if task.start is None else _starts(read, core, task.start, chosen),
         require=task.require,
         min_drop=read.optional_positive("task.min_drop", task.min_drop) or g.ONE.data,
         decay=read.optional_positive("task.decay", task.decay),
@@ -65,6 +65,8 @@ def lower_task(read: Reader, core: Core, task: document.Task) -> Core:
             hold = None if task.hold is None else read.constant("task.hold", task.hold)
             second = replace(first, goal=None, starts=(), safe=g.all_of(safe, goal), level=hold)
         below = TRUE if L is None or second.level is None else g.all_of(first.defined, g.le(L, second.level))
+        if second.level is None and first.defined is not TRUE:  # Nothing reads L in the goal, so it need have no value.
+            second = replace(second, lyapunov=None, defined=TRUE)
         tasks = (replace(first, goal=g.all_of(goal, core.in_range, below)), second)
     return replace(
         core, property=name, promise=PROMISES[name], by_chance=asked != name, tasks=tasks,
@@ -98,7 +100,7 @@ def _require_keys(task: document.Task, name: str) -> None:
         raise ModelError(f"task: {found[0]}")
 
 
-def _starts(read: Reader, core: Core, entries: list[dict[str, tuple[str, str]]]) -> tuple[Start, ...]:
+def _starts(read: Reader, core: Core, entries: list[dict[str, document.Ranged]], chosen: Expr) -> tuple[Start, ...]:
     def require_room(count: int) -> None:
         if count > MAX_STARTS:
             raise ModelError(
@@ -107,25 +109,23 @@ def _starts(read: Reader, core: Core, entries: list[dict[str, tuple[str, str]]])
             )
 
     require_room(len(entries))
-    starts = []
+    states, starts = {state.name: state for state in core.states}, []
     for entry in entries:
         if "" in entry:
-            value, defined = read.predicate("task.start", entry[""][0])
-            starts.append(Start(core.states, g.all_of(defined, value)))
+            starts.append(Start(core.states, g.all_of(read.condition("task.start", entry[""].ends[0], LEVEL), chosen)))
             continue
-        spans = {identifier(name): ends for name, ends in entry.items()}
-        known = [state.name for state in core.states]
-        if unknown := [name for name in spans if name not in known]:
-            raise ModelError(f"task.start.{unknown[0]}: there is no such state. {suggest(unknown[0], known)}")
-        choices = [_span(read, state, spans[state.name]) if state.name in spans else [state] for state in core.states]
+        spans = {}
+        for key, names, shape, place in read.assignments("task.start", entry, states, "state"):
+            integer = any(states[name].integer for name in names)
+            spans |= {given.name: given for given in read.ranges(key, names, shape, place, integer)}
+        choices = [_span(state, spans[state.name]) if state.name in spans else [state] for state in core.states]
         require_room(len(starts) + math.prod(map(len, choices)))
-        starts += [Start(ranges) for ranges in itertools.product(*choices)]
+        starts += [Start(ranges, chosen) for ranges in itertools.product(*choices)]
     return tuple(starts)
 
 
-def _span(read: Reader, state: Variable, ends: tuple[str, str]) -> list[Variable]:
+def _span(state: Variable, given: Variable) -> list[Variable]:
     """The part of a state's range that a start names: two parts, if it lies across the seam of an angle."""
-    given = read.variable(f"task.start.{state.name}", state.name, ends, state.integer)
     low, high = given.low, given.high
     if not state.periodic or state.low is None or state.high is None:
         return [replace(state, low=low, high=high)]

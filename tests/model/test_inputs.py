@@ -64,7 +64,7 @@ def test_another_way_to_save_or_type_it_gives_the_same_formulation(load, form):
         ("2x < 1", r"each product with \*"),
         ("2(x + v) < 1", r"each product with \*"),
         ("gain(x + v) < 1", r"write gain \* "),
-        ("x(t) < 1", "declare a state t"),
+        ("x(t) < 1", "`time`"),
         ("np.sin(x) < 1", "no prefix"),
         ("x < math.pi", "no prefix"),
         ("x < 1 && v < 1", "Write `and`"),

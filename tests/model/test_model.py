@@ -214,7 +214,7 @@ def test_a_start_angle_is_wrapped():
         ("omega = [-1, 1]", "omega = [nan, 1]", "state.omega"),
         ("omega = [-1, 1]", "omega = 1", "state.omega"),
         ("omega = [-1, 1]", "omega = [-1, 1", "not valid TOML"),
-        ('name = "pd-100-hz"', "format = 2", "Upgrade safeagent"),
+        ('name = "pd-100-hz"', "format = 3", "Upgrade safeagent"),
         ("omega = [-1, 1]", "omega = { range = [-1, 1], integer = true }", "may not be whole"),
     ],
 )
