@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safeagent import domains
+from safeagent.budget import OutOfBudget
 from safeagent.floating import ieee
 from safeagent.model import syntax
 from safeagent.model.errors import ModelError, located, suggest
@@ -89,7 +90,7 @@ def _run(path: Path) -> Formulation:
     try:
         with redirect_stdout(sys.stderr):
             formulation = runpy.run_path(str(path)).get("formulation")
-    except ModelError:
+    except (ModelError, OutOfBudget):
         raise
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]

@@ -11,8 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from safeagent.floating import ieee
-from safeagent.model import calculus, document, toml_text
+from safeagent.model import arrays, calculus, document, toml_text
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.errors import ModelError, suggest
@@ -45,7 +47,14 @@ class Formulation:
     @ieee()
     def __init__(self, /, **tables: Any) -> None:
         self.document = document.validate(plain_tables(tables, {}))
-        self.core, self._reader = lower_with_reader(self.document, calculus.derivative)
+        rates: list[tuple[g.Expr, Mapping[g.Expr, g.Expr], g.Expr]] = []
+
+        def noted(function: g.Expr, direction: Mapping[g.Expr, g.Expr]) -> g.Expr:
+            rates.append((function, direction, calculus.derivative(function, direction)))
+            return rates[-1][2]
+
+        self.core, self._reader = lower_with_reader(self.document, noted)
+        self._rates = rates
 
     @property
     def name(self) -> str:
@@ -70,6 +79,24 @@ class Formulation:
     def written(self) -> Written:
         return as_written(self.core, self._reader)
 
+    def elements(self, key: str, values: Mapping[Any, Any]) -> dict[str, Any]:
+        """`values` by the name of each element: {"p": [1, 2]} gives {"p[0]": 1, "p[1]": 2}.
+
+        A name may be any variable's, or a part of an array. One value holds for every element. Raises ModelError,
+        which begins with `key`, for an unknown name or the wrong shape.
+        """
+        core, found = self.core, {}
+        given = {str(name): value for name, value in values.items()}
+        made = {x.name for x in (*core.states, *core.disturbances) if x.clock or x.name.endswith(" error")}
+        known = {x.name for x in (*core.states, *core.inputs, *core.uncertain, *core.noises)}
+        declared = {name: value for name, value in given.items() if name not in made}
+        for place, names, shape, value in self._reader.assignments(key, declared, known, "name"):
+            array = np.array(value, object)
+            if array.ndim and array.shape != shape:
+                raise ModelError(f"{place}: got {arrays.spelled(array.shape)}, and {arrays.spelled(shape)} is needed.")
+            found.update(zip(names, np.broadcast_to(array, shape).ravel().tolist(), strict=True))
+        return found | {name: value for name, value in given.items() if name in made}
+
     def reader(self) -> Reader:
         """Reads further expressions in this formulation's names."""
         return Reader(self.document)
@@ -84,7 +111,9 @@ class Formulation:
         return why_undefined(self.core, self._reader, point, action, claim)
 
     def lowered(self, derivative: calculus.Derivative) -> Core:
-        """The core model afresh, with every rate taken by `derivative`."""
+        """The core model with every rate taken by `derivative`. If that agrees on each, it is `core` itself."""
+        if all(derivative(function, direction) is rate for function, direction, rate in self._rates):
+            return self.core
         return lower(self.document, derivative)
 
     def tables(self) -> dict[str, Any]:

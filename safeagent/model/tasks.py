@@ -114,7 +114,7 @@ def _starts(read: Reader, core: Core, entries: list[dict[str, document.Ranged]],
         if "" in entry:
             starts.append(Start(core.states, g.all_of(read.condition("task.start", entry[""].ends[0], LEVEL), chosen)))
             continue
-        spans = {}
+        spans: dict[str, Variable] = {}
         for key, names, shape, place in read.assignments("task.start", entry, states, "state"):
             integer = any(states[name].integer for name in names)
             spans |= {given.name: given for given in read.ranges(key, names, shape, place, integer)}

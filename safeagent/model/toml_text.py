@@ -23,7 +23,7 @@ def dumps(tables: Mapping[str, Any]) -> str:
             if name == "task" and len(table.get("start", ())) == 1:
                 table = table | {"start": table["start"][0]}
             block = _block(f"[{name}]", table)
-            if name in _HEADED and max(map(len, block.splitlines())) > _WIDTH:
+            if name in _HEADED and any(len(_pair(*pair)) > _WIDTH or "\n" in _pair(*pair) for pair in table.items()):
                 blocks += [_block(f"[{name}.{_key(key)}]", _as_table(entry)) for key, entry in table.items()]
             else:
                 blocks.append(block)
