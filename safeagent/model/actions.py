@@ -56,7 +56,9 @@ def _descending(
         raise ModelError("this needs task.lyapunov.")
     operator = operators.next if core.time == "step" else operators.free_rate
     onward, defined = core.closed(action, operator(Term(L, core.tasks[0].defined)))
-    change = onward - L if core.time == "step" else onward
+    change = onward
+    if core.time == "step":
+        change, defined = onward - L, g.all_of(defined, core.tasks[0].defined)
     calm = {n.symbol: ZERO if n.low is None or n.high is None else (n.low + n.high) / 2 for n in core.noises}
     change, defined = g.substitute([change, defined], calm | {u.error.symbol: ZERO for u in core.inputs})
     use = g.lt(change, -read.constant("rate", rule.rate))

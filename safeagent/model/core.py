@@ -233,6 +233,11 @@ class Core:
         return self.states[-1] if self.states[-1].clock else None
 
     @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Of all the states. Those that users give as a state vector come first."""
+        return tuple(state.name for state in self.states)
+
+    @cached_property
     def symbols(self) -> tuple[Expr, ...]:
         return tuple(state.symbol for state in self.states)
 

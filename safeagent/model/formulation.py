@@ -62,8 +62,13 @@ class Formulation:
 
     @property
     def states(self) -> tuple[str, ...]:
-        """The names of the states, in the order of every state vector: also delayed inputs, parameters and `time`."""
-        return tuple(state.name for state in self.core.states)
+        """The names of the states, and then of any delayed inputs, in the order of a state vector."""
+        return tuple(state.name for state in self.core.states if not (state.parameter or state.clock))
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of the elements of [parameter], and then of [setpoint]."""
+        return tuple(state.name for state in self.core.states if state.parameter)
 
     @property
     def actions(self) -> tuple[str, ...]:
