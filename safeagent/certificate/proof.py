@@ -74,6 +74,14 @@ class CellProof(TaskProof, ABC):
     cells: Cells
     substeps: int = 1  # Validated steps for each sample of a flow.
 
+    def cell_of(self, states: np.ndarray) -> np.ndarray:
+        """For each of (count, states) points, with its angles wrapped, the cell that it is looked up in."""
+        z = states if self.cells.axes is None else states @ self.cells.axes.T
+        point, leaf = self.cells.tree.meeting(z, z)
+        cells = np.empty(len(z), np.int64)
+        cells[point] = leaf
+        return cells
+
     @property
     @abstractmethod
     def cell_values(self) -> np.ndarray:

@@ -48,8 +48,8 @@ class Ranks(CellProof):
         if self.delta is None:
             return Drops(unbounded, unbounded)
         least = (np.maximum(rank, 1)[:, None] - after).astype(float)
-        if core.property != "reaches":  # Rank 0 is the goal, where the task goes on.
-            least[rank == 0] = np.where((after[rank == 0] == 0) | (core.property == "returns"), np.inf, -np.inf)
+        if not core.promise.ends_at_goal:  # Rank 0 is the goal, where the task goes on.
+            least[rank == 0] = np.where((after[rank == 0] == 0) | core.promise.returns_to_goal, np.inf, -np.inf)
         return Drops(least, unbounded)
 
     def _descends(self) -> np.ndarray:

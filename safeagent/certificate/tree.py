@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,6 +38,36 @@ class Tree:
         """For each node, its number among the nodes that are cut, or among the leaves."""
         inner = self.axes >= 0
         return np.where(inner, np.cumsum(inner), np.cumsum(~inner)) - 1
+
+    def meeting(
+        self, low: np.ndarray, high: np.ndarray, matters: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs (box, leaf): every leaf at which a lookup of some point of a box can end. A point above a cut goes
+        to the second child. With `matters`, a box goes on into a node only if matters(boxes, nodes) says so."""
+        box, node = np.arange(len(low)), np.zeros(len(low), np.int64)
+        found = [(box[:0], node[:0])]
+        while len(box):
+            if matters is not None:
+                chosen = matters(box, node)
+                box, node = box[chosen], node[chosen]
+            axis, number = self.axes[node], self.ranks[node]
+            inner = axis >= 0
+            found.append((box[~inner], number[~inner]))
+            box, axis, number = box[inner], axis[inner], number[inner]
+            first, second = ~(low[box, axis] > self.cuts[number]), ~(high[box, axis] <= self.cuts[number])
+            box, node = np.append(box[first], box[second]), np.append(2 * number[first] + 1, 2 * number[second] + 2)
+        boxes, leaves = zip(*found, strict=True)
+        return np.concatenate(boxes), np.concatenate(leaves)
+
+    def highest(self, values: np.ndarray) -> np.ndarray:
+        """For each node, the highest of the values of the leaves under it."""
+        found, inner = np.empty(len(self.axes)), np.flatnonzero(self.axes >= 0)
+        found[self.axes < 0], last = values, len(inner)
+        while last:  # The nodes that are cut, from `first` to before `last`, have none of their children among them.
+            first = min(inner[last - 1] // 2 + inner[last - 1] % 2, last - 1)
+            children = found[2 * first + 1 : 2 * last + 1]
+            found[inner[first:last]], last = np.maximum(children[::2], children[1::2]), first
+        return found
 
     def leaves(self, integer: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The corners of every leaf, as two (leaves, dimensions) arrays. Raises if the arrays form no tree."""

@@ -49,7 +49,7 @@ def check_certificate(
     if not isinstance(certificate, Certificate):
         certificate = Certificate.load(certificate)
     if against is not None:
-        certificate.require_about(against)
+        certificate = _as_asked(certificate, against)
     return _check(certificate, True, jobs or workers, progress)
 
 
@@ -65,6 +65,17 @@ def require_checked(certificate: Certificate) -> None:
     if not remembered.knows(certificate):
         check_certificate(certificate)
         remembered.store(certificate)
+
+
+def _as_asked(certificate: Certificate, against: Formulation) -> Certificate:
+    """The certificate, which must be about `against`. A proof by chance may show arrival with probability one."""
+    core = certificate.formulation.core
+    if core.by_chance and not against.core.by_chance:
+        certificate = replace(
+            certificate, formulation=certificate.formulation.replace(task={"property": core.promise.name})
+        )
+    certificate.require_about(against)
+    return certificate
 
 
 @np.errstate(all="ignore")

@@ -94,3 +94,21 @@ def test_a_true_table_is_accepted(name):
 def test_a_false_table_is_rejected(name):
     with pytest.raises(sa.InvalidCertificate, match=FALSE[name][1]):
         sa.check_certificate(FALSE[name][0])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tree_knows_the_highest_value_under_each_node_and_the_leaves_that_a_box_meets(seed):
+    rng, axes, waiting = np.random.default_rng(seed), [], 1
+    while waiting:
+        axes.append(0 if len(axes) < 60 and rng.random() < 0.6 else -1)
+        waiting += 1 if axes[-1] == 0 else -1
+    spans, cuts = [(0.0, 1.0)], []
+    for node, axis in enumerate(axes):
+        if axis == 0:
+            cuts.append(sum(spans[node]) / 2)
+            spans += [(spans[node][0], cuts[-1]), (cuts[-1], spans[node][1])]
+    tree = Tree(np.zeros(1), np.ones(1), np.array(axes, np.int8), np.array(cuts))
+    (low, high), values = (corner[:, 0] for corner in tree.leaves()), rng.random(len(tree))
+    assert tree.highest(values).tolist() == [values[(a <= low) & (high <= b)].max() for a, b in spans]
+    a, b = sorted(rng.random(2))
+    assert sorted(tree.meeting(np.array([[a]]), np.array([[b]]))[1]) == list(np.flatnonzero((low < b) & (a < high)))

@@ -15,14 +15,18 @@ CERTIFICATES = sorted(FIRST.glob("*.cert"))
 def test_a_stored_certificate_still_proves_its_stored_formulation(path):
     formulation = sa.load(path.with_suffix(".toml"))
     if formulation.core.noises:  # What was proved of noise is now asked for by name.
-        formulation = formulation.replace(task={"property": "reaches_by_chance"})
+        formulation = formulation.replace(task={"property": f"{formulation.core.promise.name}_by_chance"})
     certificate = sa.check_certificate(path, against=formulation, jobs=1).certificate
     assert sa.Certificate.from_bytes(certificate.to_bytes()).digest() == certificate.digest()
 
 
 def test_a_stored_proof_for_small_noise_does_not_pass_for_a_sure_one():
-    with pytest.raises(sa.InvalidCertificate, match=r"task\.property"):
+    with pytest.raises(sa.InvalidCertificate, match="only for small noise"):
         sa.check_certificate(FIRST / "noise.cert", against=sa.load(FIRST / "noise.toml"))
+
+
+def test_a_stored_proof_of_arrival_with_probability_one_still_proves_that():
+    assert sa.check_certificate(FIRST / "probability-one.cert", against=sa.load(FIRST / "probability-one.toml"))
 
 
 def test_the_stored_certificates_use_every_step():

@@ -7,6 +7,7 @@ from safeagent.certificate import CellProof, Certificate, Descent, InvalidCertif
 from safeagent.check.jobs import require
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
+from safeagent.check.rules.chance import require_promise
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.program import bounded_noise
 from safeagent.check.steps import table
@@ -73,7 +74,7 @@ def statements(core: Core, certificate: Certificate) -> Iterator[tuple[str, Obli
     require(len(certificate.claims) == len(core.claims), "the proofs do not match the claims")
     for claim, evidence in zip(core.claims, certificate.claims, strict=True):
         yield claim.name, o.for_claim(core, claim), evidence
-    require(certificate.deviations is None or certificate.deviations > 0, "the bound on the noise is not positive")
+    require_promise(core, certificate)
     disturbances = bounded_noise(core, certificate.deviations)
     yield from _task_lemmas(core, certificate.tasks, disturbances)
     if certificate.own:

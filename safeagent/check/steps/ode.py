@@ -39,26 +39,26 @@ class Field(NamedTuple):
 
 
 @lean_inline
-def _reach(field: Field, forms: Forms, z: Zonotope, i: int) -> Any:
+def reach(field: Field, forms: Forms, z: Zonotope, i: int) -> Any:
     """X + [0, h] f(B), in the i-th moving state."""
     k, slowest, fastest = field.moving[i], forms.low[field.rates[i]], forms.high[field.rates[i]]
     return down(z.low[k] + down(field.h * smaller(slowest, 0.0))), up(z.high[k] + up(field.h * larger(fastest, 0.0)))
 
 
 @lean_inline
-def _enclose_paths(field: Field, forms: Forms, z: Zonotope, box: Zonotope, alive: Any) -> Any:
+def enclose_paths(field: Field, forms: Forms, z: Zonotope, box: Zonotope, alive: Any) -> Any:
     """Look for B in the box of `box`, and say in which lanes it was found. `forms` are left on B."""
     enclosed = ~alive
     for attempt in range(_TRIES + len(z.low)):
         evaluate(field.tape, box.low, box.high, forms)
         enclosed = alive
         for i in range(len(field.moving)):
-            low, high = _reach(field, forms, z, i)
+            low, high = reach(field, forms, z, i)
             enclosed &= (low > box.low[field.moving[i]]) & (high < box.high[field.moving[i]])
         if not some(alive & ~enclosed):
             break
         for i in range(len(field.moving)):
-            k, (low, high) = field.moving[i], _reach(field, forms, z, i)
+            k, (low, high) = field.moving[i], reach(field, forms, z, i)
             speed = larger(-forms.low[field.rates[i]], forms.high[field.rates[i]])
             margin = _MARGIN * field.h * speed * (1 + attempt) + 16 * (EPS * (abs(low) + abs(high)) + TINY)
             box.low[k] = where(enclosed, box.low[k], low - margin)
@@ -73,7 +73,7 @@ def advance(field: Field, forms: Forms, z: Zonotope, alive: Any, scratch: Zonoto
     inner = Zonotope(scratch.low, scratch.high, scratch.middle, scratch.slack, z.generators)
     for k in range(len(z.low)):
         inner.low[k], inner.high[k], inner.middle[k], inner.slack[k] = z.low[k], z.high[k], z.middle[k], z.slack[k]
-    enclosed = _enclose_paths(field, forms, z, inner, alive)
+    enclosed = enclose_paths(field, forms, z, inner, alive)
 
     for i in range(len(field.moving)):  # inner = x + h/3 F
         k, (rate, radius) = field.moving[i], middle_of(forms.low[field.rates[i]], forms.high[field.rates[i]])

@@ -19,7 +19,7 @@ from functools import partial
 
 import numpy as np
 
-from safeagent.certificate import Ranks, Tree
+from safeagent.certificate import Ranks
 from safeagent.check.jobs import Job, Replay, batches, require
 from safeagent.check.rules.program import can_integrate, program
 from safeagent.check.steps.cells import some_offered
@@ -28,7 +28,6 @@ from safeagent.check.steps.derivative import derivative
 from safeagent.check.steps.enclosure import Enclosure, Truth, work_of
 from safeagent.check.steps.flow import MAX_SUBSTEPS, Ends, ValidatedFlow
 from safeagent.check.steps.table import around, cell_tests, motion, step_tests
-from safeagent.jit import kernel
 from safeagent.model.core import Action, Core, Variable
 
 MAX_RANK = 2**24 - 1  # A shield holds ranks in single precision.
@@ -67,59 +66,19 @@ class _FlowImage:
         return ~paths.undecided, paths.ends
 
 
-@kernel
-def _highest_under(axes: np.ndarray, numbers: np.ndarray, rank: np.ndarray) -> np.ndarray:
-    """For each node of a tree, the highest rank of its leaves, where a leaf with none counts as infinitely high."""
-    highest = np.empty(len(axes))
-    for node in range(len(axes) - 1, -1, -1):  # Children come after their parent.
-        if axes[node] < 0:
-            highest[node] = rank[numbers[node]] if rank[numbers[node]] >= 0 else np.inf
-        else:
-            highest[node] = max(highest[2 * numbers[node] + 1], highest[2 * numbers[node] + 2])
-    return highest
-
-
-@kernel
-def _meet_only(
-    axes: np.ndarray,
-    numbers: np.ndarray,
-    cuts: np.ndarray,
-    highest: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    bound: np.ndarray,
-) -> np.ndarray:
-    """Whether each box meets only cells whose rank is at most its bound. It goes down the tree as a lookup does."""
-    fine, waiting = np.ones(len(low), np.bool_), np.empty(len(cuts) + 1, np.int64)
-    for box in range(len(low)):
-        waiting[0], count = 0, 1
-        while count and fine[box]:
-            count -= 1
-            node = waiting[count]
-            if highest[node] <= bound[box]:
-                continue
-            axis, cut = axes[node], numbers[node]
-            fine[box] = axis >= 0
-            if axis >= 0 and not low[box, axis] > cuts[cut]:
-                waiting[count], count = 2 * cut + 1, count + 1
-            if axis >= 0 and not high[box, axis] <= cuts[cut]:
-                waiting[count], count = 2 * cut + 2, count + 1
-    return fine
-
-
 class RanksReplay(Replay):
     def __init__(self, core: Core, proof: Ranks, disturbances: tuple[Variable, ...], strict: bool) -> None:
         super().__init__(core, proof.cells.keeps, strict)
         self.core, self.proof, self.disturbances = core, proof, disturbances
         self._tests = Enclosure(cell_tests(core), [v.symbol for v in (*core.states, *disturbances)])
         self._images: dict[tuple[int, bool], _StepImage | _FlowImage] = {}  # By action, and whether the rank is 0.
-        self._highest = np.empty(0)
+        self._highest = np.empty(0)  # The highest rank under each node of the tree. No rank counts as infinite.
 
     def jobs(self) -> Iterator[Job]:
         core, cells = self.core, self.proof.cells
         low, high = leaves(cells.tree, core.states)
         self._require_well_formed(len(low))
-        self._highest = _highest_under(*_walkable(cells.tree)[:2], np.array(cells.rank, np.int64))
+        self._highest = cells.tree.highest(np.where(cells.rank < 0, np.inf, cells.rank))
         for a, action in enumerate(core.actions):
             for held in np.unique(cells.rank[cells.keeps[:, a]] == 0).tolist():
                 if core.time == "step" and core.samples == 1:
@@ -183,20 +142,12 @@ class RanksReplay(Replay):
             fine, ends = image.of(low, high)
             end_low, end_high, end = around(self.core.states, cells.slack, ends.low, ends.high)
             source = ends.source[end]
-            bound = cells.after[rows[which[source]], a].astype(float)
-            end_low, end_high = np.ascontiguousarray(end_low), np.ascontiguousarray(end_high)
-            fine[source[~_meet_only(*_walkable(cells.tree), self._highest, end_low, end_high, bound)]] = False
+            bound = cells.after[rows[which[source]], a]
+            too_high, _ = cells.tree.meeting(end_low, end_high, lambda box, node: self._highest[node] > bound[box])
+            fine[source[too_high]] = False
             return fine
 
         for box in unconfirmed(holds, low, high, self.core.states):
             (admissible,), _ = image.of(low[box][None], high[box][None])
             fault = "may end in a cell that is not certified, or is above the stated rank,"
             self.strike(rows[box], a, fault if admissible else "is not admissible", low[box], high[box])
-
-
-def _walkable(tree: Tree) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The arrays of a tree, read-only whether or not they came from a file, so that one kernel serves both."""
-    arrays = tree.axes.view(), tree.ranks.view(), tree.cuts.view()
-    for array in arrays:
-        array.flags.writeable = False
-    return arrays
