@@ -1,6 +1,6 @@
 """One action as the stages that a validated integrator runs for each sample."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from safeagent.model.branches import Branch, branches, uses
 from safeagent.model.core import Action, Core, Task, Variable, seen
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 
-_FINE = 4e-5
-_MOST_EPOCHS = 8
+_FINE = 4e-5  # A box this narrow, as a share of the ranges, counts as very small.
+_MOST_EPOCHS, _SHORTEST_EPOCH = 8, 8
 SEAMS = 3  # This many angles are told apart by `Stage.wraps`.
 
 
@@ -62,7 +62,7 @@ class Program(NamedTuple):
 
         Repeated boxing grows exponentially. Smaller cells make up for that, but not for what disturbances add.
         """
-        count = min(self.samples // 8, _MOST_EPOCHS) if self.loose else 0
+        count = min(self.samples // _SHORTEST_EPOCH, _MOST_EPOCHS) if self.loose else 0
         return count, self.samples // (count + 1) + 1
 
 
@@ -101,6 +101,7 @@ def can_integrate(core: Core) -> bool:
 
 
 def _stage(old: Sequence[Variable], new: list[Expr], first: int, require: Expr, gain: Expr = ZERO) -> Stage:
+    """The coordinates from `first` on, which are `old`, take the `new` values."""
     changed = [i for i, (v, value) in enumerate(zip(old, new, strict=True)) if v.symbol is not value]
     pieces = branches([new[i] for i in changed]) if changed or require is not TRUE else []
     angles = [k for k, i in enumerate(changed) if old[i].periodic][:SEAMS]
@@ -110,6 +111,68 @@ def _stage(old: Sequence[Variable], new: list[Expr], first: int, require: Expr, 
     return Stage(targets, tuple(pieces), require, gain, tuple(map(kinds.index, kinds)), tuple(wraps))
 
 
+def _reset_reads_a_seam(core: Core) -> bool:
+    """Whether [reset] tells an angle from the same angle a turn further on, by more than that turn."""
+    pairs = zip(core.symbols, core.reset, strict=True)
+    return _reads_seam(core, core.reset_defined) or any(
+        _reads_seam(core, after) and _reads_seam(core, after - x) for x, after in pairs
+    )
+
+
+def _law_stage(core: Core, action: Action) -> Stage:
+    """The inputs that are held for a sample. Under continuous feedback there are none: the law is in the field."""
+    held = () if core.time == "continuous" else core.inputs
+    *law, lawful = near_seams(core, [*action.law, within_limits(core, action)]) if held else [TRUE]
+    if core.time != "step" and _reset_reads_a_seam(core):  # An angle from a margin past the seam would be a turn off.
+        lawful = g.all_of(lawful, *(state.contains() for state in core.states if state.periodic and state.sensor))
+    return _stage(held, by_turns(law), len(core.states), sharp(lawful))
+
+
+def _velocity(core: Core, action: Action) -> tuple[list[Expr], Expr]:
+    """The field of a flow, and where it is defined. Continuous feedback is part of both, with its limits."""
+    if core.time == "sampled":
+        return list(core.dynamics), core.defined
+    *law, lawful = core.seen([*action.law, within_limits(core, action)])
+    inputs = {u.symbol: value for u, value in zip(core.inputs, law, strict=True)}
+    *velocity, defined = g.substitute([*core.dynamics, core.defined], inputs)
+    return velocity, g.all_of(defined, lawful)
+
+
+def _jump_stage(core: Core, gain: Expr) -> Stage:
+    """The end of a sample: for a map its step, then [reset], then wrapping and saturation."""
+    reset, defined = list(core.reset), core.reset_defined
+    if core.time == "step":
+        *stepped, step_defined = near_seams(core, [*core.dynamics, core.defined])
+        *reset, defined = core.at(stepped, [*reset, defined])
+        defined = g.all_of(step_defined, defined)
+    return _stage(core.states, core.at(reset, core.settle), 0, defined, gain)
+
+
+class _Tally(NamedTuple):
+    """How the change in L is split between a coordinate and a function of the state. See `Program`."""
+
+    remainder: Expr
+    rate: Expr = ZERO
+    gain: Expr = ZERO
+
+
+def _tally(core: Core, task: Task, rates: Mapping[Expr, Expr], derivative: calculus.Derivative) -> _Tally:
+    """The change in L is the integral of its rate, plus its jumps at resets, if nothing else makes it jump."""
+    L = task.lyapunov or ZERO
+    (apparent,) = core.seen([L])
+    lipschitz = task.defined is TRUE and calculus.differentiable(apparent) is TRUE
+    if core.time == "step" or not lipschitz or uses([apparent], "ite", "floor") or any(s.stops for s in core.states):
+        return _Tally(near_seams(core, [L])[0])
+    jumps = {x: after - x for x, after in zip(core.symbols, core.reset, strict=True)}
+    return _Tally(ZERO, algebra.shortened(derivative(apparent, rates)), calculus.difference(apparent, jumps))
+
+
+def _jumps(core: Core) -> bool:
+    """Whether the end of a sample can move a state, other than by wrapping, clipping or the queue of inputs."""
+    pairs = zip(core.states, core.reset, strict=True)
+    return core.time == "step" or any(s.stops or not (s.delayed or after is s.symbol) for s, after in pairs)
+
+
 def program(
     core: Core,
     task: Task,
@@ -117,65 +180,44 @@ def program(
     disturbances: tuple[Variable, ...],
     derivative: calculus.Derivative = calculus.derivative,
 ) -> Program:
+    """What must hold, and when, for `action` to be admissible from a safe state in range."""
     # A delayed input is in range because every input was held to its limits.
     queued = {atom: TRUE for state in core.states if state.delayed for atom in g.atoms(state.contains())}
     safe, in_range = g.substitute([task.safe, core.in_range], queued)
-    L, x, limits = task.lyapunov or ZERO, list(core.symbols), within_limits(core, action)
-    held = core.inputs if core.time != "continuous" else ()
-    *law, lawful = near_seams(core, [*action.law, limits]) if held else [TRUE]
-    f, defined, reset, reset_defined = list(core.dynamics), core.defined, list(core.reset), core.reset_defined
-    if core.time == "step":
-        *f, defined = near_seams(core, [*f, defined])
-    elif any(_reads_seam(core, y) and _reads_seam(core, y - s) for s, y in zip(x, reset, strict=True)) or _reads_seam(
-        core, reset_defined
-    ):  # [reset] reads an angle as it stands, and one from a margin past the seam is a period off.
-        lawful = g.all_of(lawful, *(s.contains() for s in core.states if s.periodic and s.sensor))
-    if core.time == "continuous":
-        *applied, limits = core.seen([*action.law, limits])
-        *f, defined = g.substitute([*f, defined], {u.symbol: v for u, v in zip(core.inputs, applied, strict=True)})
-        defined = g.all_of(defined, limits)
-
-    pairs = zip(core.states, reset, strict=True)
-    jumps = core.time == "step" or any(s.stops or not (s.delayed or y is s.symbol) for s, y in pairs)
-    reads_queue = any(s.delayed and s.symbol in g.variables(safe, L) for s in core.states)
-    field: list[Expr] = []
-    along = stays = allowed = FALSE
-    gain = ZERO
+    L, continuous = task.lyapunov or ZERO, core.time == "continuous"
+    reads_queue = any(state.delayed and state.symbol in g.variables(safe, L) for state in core.states)
     # Under continuous feedback a limit acts at every instant, so only paths that stay clear of it are followed.
-    clear = g.all_of(*(s.contains() for s in core.states if s.saturate and core.time == "continuous"))
-    remainder = near_seams(core, [L])[0]
+    clear = g.all_of(*(state.contains() for state in core.states if state.saturate and continuous))
+
     if core.time == "step":
-        *reset, reset_defined = core.at(f, [*reset, reset_defined])
-        reset_defined = g.all_of(defined, reset_defined)
+        tally, field, along, stays, allowed = _tally(core, task, {}, derivative), [], FALSE, FALSE, FALSE
     else:
-        field, rates, (apparent,) = [*f, ZERO], dict(zip(x, f, strict=True)), core.seen([L])
-        rough = task.defined is not TRUE or calculus.differentiable(apparent) is not TRUE
-        if not (rough or any(s.stops for s in core.states) or uses([apparent], "ite", "floor")):
-            remainder, field[-1] = ZERO, algebra.shortened(derivative(apparent, rates))
-            gain = calculus.difference(apparent, {s: y - s for s, y in zip(x, reset, strict=True)})
+        velocity, defined = _velocity(core, action)
+        rates = dict(zip(core.symbols, velocity, strict=True))
+        tally = _tally(core, task, rates, derivative)
+        field = [*velocity, tally.rate]
         seen_safe, seen_in_range = core.seen([safe, in_range])
         along = g.all_of(defined, persists(seen_safe, rates, disturbances, derivative), clear)
+        stays = FALSE if _jumps(core) else persists(seen_in_range, rates, disturbances, derivative)
         allowed = g.all_of(defined, seen_safe)
-        stays = FALSE if jumps else persists(seen_in_range, rates, disturbances, derivative)
+
     return Program(
-        coordinates=(*core.states, *held, *(w for w in disturbances if w.constant)),
+        coordinates=(*core.states, *(() if continuous else core.inputs), *(w for w in disturbances if w.constant)),
         loose=tuple(w for w in disturbances if not w.constant),
-        states=len(x),
-        law=_stage(held, by_turns(law), len(x), sharp(lawful)),
+        states=len(core.states),
+        law=_law_stage(core, action),
         field=tuple(field),
         along=along,
         stays=stays,
         allowed=allowed,
-        jump=_stage(core.states, core.at(reset, core.settle), 0, reset_defined, gain),
-        after=safe if jumps or reads_queue else TRUE,
+        jump=_jump_stage(core, tally.gain),
+        after=safe if _jumps(core) or reads_queue else TRUE,  # Otherwise `along` has shown it.
         goal=task.goal or FALSE,
         in_range=in_range,
-        remainder=sharp(remainder),
+        remainder=sharp(tally.remainder),
         lyapunov=sharp(L),
         period=core.period,
         samples=core.samples,
         fine=tuple(_FINE * (s.box[1] - s.box[0] if s.low and s.high else 1) for s in core.states),
-        interrupts=g.any_of(
-            g.negate(clear), *core.seen([task.goal] if task.goal and core.time == "continuous" else [])
-        ),
+        interrupts=g.any_of(g.negate(clear), *core.seen([task.goal] if task.goal and continuous else [])),
     )

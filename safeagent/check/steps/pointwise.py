@@ -24,6 +24,7 @@ from safeagent.model.graph import TRUE, ZERO, Expr
 
 
 def with_axes(ob: Obligation, axes: np.ndarray | None) -> Obligation:
+    """The same statement about z = axes @ x. The ranges of z cover those of x, which become one more given."""
     if axes is None:
         return ob
     variables, back = rotated(ob.variables, axes)
@@ -33,12 +34,13 @@ def with_axes(ob: Obligation, axes: np.ndarray | None) -> Obligation:
 
 
 def with_rewrites(ob: Obligation, rewrites: Sequence[Expr]) -> Obligation:
+    """The same statement, if each expression in `rewrites` is identical to the one that follows it."""
     *given, show = g.substitute([*ob.given, ob.show], dict(zip(rewrites[::2], rewrites[1::2], strict=False)))
     return Obligation(ob.variables, tuple(given), show)
 
 
 def with_multipliers(ob: Obligation, multipliers: Sequence[tuple[int, Fraction]]) -> Obligation:
-    """The last comparison of `show` also holds if it does with any one multiplier."""
+    """The last comparison of `show`, gap <= 0, also holds where gap - m h <= 0, for a given h <= 0 and m > 0."""
     if not multipliers:
         return ob
     last = g.atoms(ob.show)[-1]
@@ -62,6 +64,7 @@ def neighbourhood(ob: Obligation, equilibrium: Equilibrium) -> list[Variable]:
 
 
 def with_equilibrium(ob: Obligation, equilibrium: Equilibrium | None) -> Obligation:
+    """The last comparison of `show` also holds in the equilibrium's box, if `check_equilibrium` passes."""
     if equilibrium is None:
         return ob
     inside = g.all_of(*(v.contains() for v in neighbourhood(ob, equilibrium) if v.name in equilibrium.point))
@@ -128,28 +131,38 @@ def _check_z3(ob: Obligation) -> None:
     require(smt.decide(ob, smt.CHECKING_EFFORT).holds, "z3 does not confirm it")
 
 
+def _by_boxes(ob: Obligation, proof: Proof) -> Iterator[Job]:
+    """Each step gives an obligation that implies the one before. The last must surely hold on each leaf of a tree."""
+    ob = with_axes(in_ellipsoid(ob, proof.ellipsoid), proof.axes)
+    pairs = zip(proof.rewrites[::2], proof.rewrites[1::2], strict=False)
+    require(all(algebra.identical(a, b) for a, b in pairs), "a rewrite is not an identity")
+    ob = with_rewrites(ob, proof.rewrites)
+    if proof.equilibrium is not None:
+        check_equilibrium(ob, proof.equilibrium)
+        ob = with_equilibrium(ob, proof.equilibrium)
+    else:
+        ob = with_multipliers(ob, proof.multipliers)
+    low, high = leaves(proof.tree, ob.variables)
+    statement = Enclosure([ob.statement], [v.symbol for v in ob.variables], ob.constraints)
+    for part in batches(len(low), work_of(statement.tape)):
+        yield partial(_check_boxes, ob, statement, low[part], high[part])
+
+
 def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
     """Check `proof`. The slow parts are handed back as jobs, all of which must still be run."""
     if ob.show is TRUE:
         return
     if proof is None:
         raise InvalidCertificate("its proof is missing.")
-    if proof.method == "z3":
-        yield partial(_check_z3, ob)
-    elif proof.method == "definite":
-        require(is_definite(ob, proof), "the quadratic form is not definite")
-    elif proof.method == "squares":
-        check_squares(ob := in_ellipsoid(with_axes(ob, proof.axes), proof.ellipsoid), proof)
-        yield from jobs_for(without_squares(ob, proof), proof.inner)
-    else:
-        ob = with_axes(in_ellipsoid(ob, proof.ellipsoid), proof.axes)
-        pairs = zip(proof.rewrites[::2], proof.rewrites[1::2], strict=False)
-        require(all(algebra.identical(a, b) for a, b in pairs), "a rewrite is not an identity")
-        ob = with_rewrites(ob, proof.rewrites)
-        if proof.equilibrium is not None:
-            check_equilibrium(ob, proof.equilibrium)
-        ob = with_equilibrium(ob, proof.equilibrium) if proof.equilibrium else with_multipliers(ob, proof.multipliers)
-        low, high = leaves(proof.tree, ob.variables)
-        statement = Enclosure([ob.statement], [v.symbol for v in ob.variables], ob.constraints)
-        for part in batches(len(low), work_of(statement.tape)):
-            yield partial(_check_boxes, ob, statement, low[part], high[part])
+    match proof.method:
+        case "boxes":
+            yield from _by_boxes(ob, proof)
+        case "definite":
+            require(is_definite(ob, proof), "the quadratic form is not definite")
+        case "squares":
+            check_squares(ob := in_ellipsoid(with_axes(ob, proof.axes), proof.ellipsoid), proof)
+            yield from jobs_for(without_squares(ob, proof), proof.inner)
+        case "z3":
+            yield partial(_check_z3, ob)
+        case _:
+            raise InvalidCertificate(f"there is no step {proof.method!r}.")
