@@ -19,7 +19,9 @@ _BUILT_IN = re.compile(r"\(declare-fun (sin|cos|exp|real\.pi) .*\n")
 
 
 def _exactly(op: str, t: Any, x: Any, context: Any) -> Any:
-    """That t = op(x), wherever that is defined."""
+    """That t = op(x), wherever that is defined. Solvers have no name for erf, so only some facts about it go in."""
+    if op == "erf":
+        return None
     real, pi = z3.RealSort(context), z3.Real("real.pi", context)
     sin, cos, exp = (z3.Function(name, real, real) for name in ("sin", "cos", "exp"))
     if op in ("asin", "atan"):

@@ -63,7 +63,7 @@ def changed(array, index, value):
 def rejects_different(count, forge):
     seen = set()
     while len(seen) < count:
-        if (data := (forged := forge()).to_bytes()) not in seen:
+        if (data := (forged := forge()).digest()) not in seen:
             seen.add(data)
             with pytest.raises(sa.InvalidCertificate):
                 sa.check_certificate(forged, jobs=1)
@@ -275,7 +275,8 @@ def test_a_rule_proved_for_one_model_does_not_pass_for_another():
 
 
 def rejects_what_the_prover_passes(formulation):
-    certificate = sa.verify(formulation, method="boxes", jobs=1).certificate
+    assert sa.verify(formulation, method="boxes", jobs=1).status == "unknown"
+    certificate = sa.verify(formulation, method="boxes", jobs=1, check=False).certificate
     with pytest.raises(sa.InvalidCertificate, match="does not hold"):
         sa.check_certificate(loads(certificate.to_bytes()))
 

@@ -3,7 +3,8 @@
 So "unsat" proves an obligation, while "sat" is only a hint at a counterexample.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
@@ -11,11 +12,11 @@ from typing import Any, NamedTuple
 import z3
 from flint import fmpq
 
-from safeagent import budget
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps import z3_process
 from safeagent.model import exact
 from safeagent.model import graph as g
+from safeagent.model.core import Variable
 from safeagent.model.graph import Expr
 
 PROVING_EFFORT = 20_000_000  # In z3's own units of work.
@@ -27,68 +28,90 @@ class Answer(NamedTuple):
     hint: tuple[Fraction, ...] | None  # Values of the variables, if z3 found some.
 
 
-def translate(ob: Obligation, exactly: Callable[[str, Any, Any, Any], Any] | None = None) -> tuple[Any, list[Any]]:
-    """A solver that holds the negated obligation, and its variables v0, v1, ...
+# What is true of t = f(x). Where f is undefined, t is free. sin and cos, which come in pairs, are in `_Translator`.
+FACTS: dict[str, Callable[[Any, Any], Any]] = {
+    "inv": lambda t, x: z3.Or(x == 0, t * x == 1),
+    "sqrt": lambda t, x: z3.Or(x < 0, z3.And(t >= 0, t * t == x)),
+    "exp": lambda t, x: z3.And(t > 0, t >= 1 + x, t * (1 - x) <= 1),
+    "log": lambda t, x: z3.Or(x <= 0, z3.And(t <= x - 1, t * x >= x - 1)),
+    "tanh": lambda t, x: z3.And(t * t < 1, t * t <= x * x, z3.Or(x == 0, t * x > 0)),
+    "atan": lambda t, x: z3.And(t * t < 3, t * t <= x * x, z3.Or(x == 0, t * x > 0)),
+    "erf": lambda t, x: z3.And(t * t < 1, 3 * t * t <= 4 * x * x, z3.Or(x == 0, t * x > 0)),
+    "asin": lambda t, x: z3.Or(x * x > 1, t * x >= x * x),
+}
+# What z3 can say outright, from the operands.
+TERMS: dict[str, Callable[..., Any]] = {
+    "mul": lambda x, y: x * y,
+    "abs": lambda x: z3.If(x < 0, -x, x),
+    "min": lambda x, y: z3.If(x < y, x, y),
+    "max": lambda x, y: z3.If(x > y, x, y),
+    "floor": lambda x: z3.ToReal(z3.ToInt(x)),
+    "ite": z3.If,
+    "le": lambda x: x <= 0,
+    "lt": lambda x: x < 0,
+}
+_ALGEBRAIC = ("inv", "sqrt")  # Their facts say all there is to say.
 
-    For other solvers, `exactly` says what a transcendental value is, in place of the facts about it.
-    """
-    context = z3.Context()
-    solver = z3.Solver(ctx=context)
-    fresh: dict[Expr, Any] = {}
-    names = {v.symbol: (z3.Int if v.integer else z3.Real)(f"v{k}", context) for k, v in enumerate(ob.variables)}
+# For another solver: a formula that says t = op(x), from (op, t, x, context). None if it has no name for op.
+Definition = Callable[[str, Any, Any, Any], Any]
 
-    def number(value: Any) -> Any:
-        return z3.RealVal(str(fmpq(*value.as_integer_ratio())), context)
 
-    def unknown(node: Expr) -> Any:
-        return fresh.setdefault(node, z3.Real(f"t{len(fresh)}", context))
+class _Translator:
+    def __init__(self, variables: Sequence[Variable], define: Definition | None) -> None:
+        self.context, self._define = z3.Context(), define
+        self.solver = z3.Solver(ctx=self.context)
+        self.names = {
+            v.symbol: (z3.Int if v.integer else z3.Real)(f"v{k}", self.context) for k, v in enumerate(variables)
+        }
+        self._unknowns: dict[Expr, Any] = {}
 
-    def visit(node: Expr, args: list[Any]) -> Any:
-        budget.consult()
-        x, y = (args or [0])[0], (args or [0])[-1]
+    def visit(self, node: Expr, args: list[Any]) -> Any:
         match node.op:
             case "var":
-                return z3.ToReal(names[node]) if node.integer else names[node]
+                return z3.ToReal(self.names[node]) if node.integer else self.names[node]
             case "const":
-                return number(node.data)
+                return self._number(node.data)
             case "sum":
-                return sum((number(w) * a for w, a in zip(node.data[1], args, strict=True)), number(node.data[0]))
-            case "mul" | "pow":
-                return reduce(lambda a, b: a * b, args * (node.data or 1))
-            case "abs" | "min" | "max":
-                return z3.If(x < 0, -x, x) if node.op == "abs" else z3.If(x < y if node.op == "min" else x > y, x, y)
-            case "floor":
-                return z3.ToReal(z3.ToInt(x))
-            case "ite":
-                return z3.If(*args)
-            case "le" | "lt":
-                return x <= 0 if node.op == "le" else x < 0
+                offset, weights = node.data
+                return sum((self._number(w) * x for w, x in zip(weights, args, strict=True)), self._number(offset))
+            case "pow":
+                return reduce(lambda a, b: a * b, args * node.data)
             case "and" | "or":
-                return (z3.And if node.op == "and" else z3.Or)(args) if args else z3.BoolVal(node.op == "and", context)
-        t = unknown(node)
-        if node.op in ("inv", "sqrt"):  # Where they are undefined, these are free.
-            solver.add(z3.Or(x == 0, t * x == 1) if node.op == "inv" else z3.Or(x < 0, z3.And(t >= 0, t * t == x)))
-        elif exactly is not None:
-            solver.add(exactly(node.op, t, x, context))
-        elif node.constant and abs((ends := exact.bounds(node))[1] - ends[0]) < 1e300:
-            solver.add(number(ends[0]) <= t, t <= number(ends[1]))
-        elif node.op in ("sin", "cos"):
-            s, c = (unknown(g.call(op, node.args[0])) for op in ("sin", "cos"))
-            solver.add(s * s + c * c == 1, s * s <= x * x, 2 - 2 * c <= x * x, z3.Or(x * x >= 9, x == 0, s * x > 0))
-        elif node.op in ("tanh", "atan"):
-            solver.add(t * t < (1 if node.op == "tanh" else 3), t * t <= x * x, z3.Or(x == 0, t * x > 0))
-        elif node.op == "asin":
-            solver.add(z3.Or(x * x > 1, z3.And(z3.Abs(2 * t) <= visit(g.PI, []), t * x >= x * x)))
-        elif node.op in ("exp", "log"):
-            solver.add(
-                z3.And(t > 0, t >= 1 + x, t * (1 - x) <= 1)
-                if node.op == "exp"
-                else z3.Or(x <= 0, z3.And(t <= x - 1, t * x >= x - 1))
-            )
+                connect = z3.And if node.op == "and" else z3.Or
+                return connect(args) if args else z3.BoolVal(node.op == "and", self.context)
+        if node.op in TERMS:
+            return TERMS[node.op](*args)
+        t = self._unknown(node)
+        self.solver.add(*self._facts(node, t, args[0] if args else None))
         return t
 
-    solver.add(*g.fold([*(v.contains() for v in ob.variables), *ob.given, g.negate(ob.show)], visit))
-    return solver, list(names.values())
+    def _number(self, value: Any) -> Any:
+        return z3.RealVal(str(fmpq(*value.as_integer_ratio())), self.context)
+
+    def _unknown(self, node: Expr) -> Any:
+        return self._unknowns.setdefault(node, z3.Real(f"t{len(self._unknowns)}", self.context))
+
+    def _facts(self, node: Expr, t: Any, x: Any) -> list[Any]:
+        if node.op in _ALGEBRAIC:
+            return [FACTS[node.op](t, x)]
+        if self._define is not None and (definition := self._define(node.op, t, x, self.context)) is not None:
+            return [definition]
+        if node.constant and math.isfinite((ends := exact.bounds(node))[1] - ends[0]):
+            return [self._number(ends[0]) <= t, t <= self._number(ends[1])]
+        if node.op in ("sin", "cos"):
+            s, c = (self._unknown(g.call(op, node.args[0])) for op in ("sin", "cos"))
+            return [s * s + c * c == 1, s * s <= x * x, 2 - 2 * c <= x * x, z3.Or(x * x >= 9, x == 0, s * x > 0)]
+        if node.op == "asin":
+            return [FACTS["asin"](t, x), z3.Or(x * x > 1, z3.Abs(2 * t) <= self.visit(g.PI, []))]
+        return [FACTS[node.op](t, x)]
+
+
+def translate(ob: Obligation, define: Definition | None = None) -> tuple[Any, list[Any]]:
+    """A solver that holds the negated obligation, and its variables v0, v1, ..."""
+    translator = _Translator(ob.variables, define)
+    negation = [*(v.contains() for v in ob.variables), *ob.given, g.negate(ob.show)]
+    translator.solver.add(*g.fold(negation, translator.visit))
+    return translator.solver, list(translator.names.values())
 
 
 def decide(ob: Obligation, effort: int) -> Answer:
