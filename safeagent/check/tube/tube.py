@@ -115,9 +115,9 @@ class Tube:
         columns = nodes.terms.shape[1]
         budget.reserve(nodes.terms.nbytes)
         now, between, rates, shifts = (new_forms(n, columns, nodes.symbols) for n in (rows, rows, moving, moving))
-        self._ranges = np.array([w.box for w in loop.loose], float).reshape(-1, 2)
+        self.ranges = np.array([w.box for w in loop.loose], float).reshape(-1, 2)
         self.work = Workspace(
-            now, self._ranges.copy(), nodes, between, rates, shifts, np.zeros(moving, MOTION), new_response(moving),
+            now, self.ranges.copy(), nodes, between, rates, shifts, np.zeros(moving, MOTION), new_response(moving),
             operands, new_choices(rows, columns), room,
         )  # fmt: skip
         self._spans: list[np.ndarray] = []
@@ -136,7 +136,7 @@ class Tube:
         """
         if samples < 1 or not 1 <= substeps <= MOST_SUBSTEPS:
             raise Unsupported(f"A tube takes at least one sample, of 1 to {MOST_SUBSTEPS} steps.")
-        self.work.loose[:] = self._ranges if loose is None else loose
+        self.work.loose[:] = self.ranges if loose is None else loose
         done = 0
         while True:
             budget.consult()

@@ -1,0 +1,95 @@
+"""Prove or refute a promise that `within` limits in time. It needs no Lyapunov function."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from fractions import Fraction
+
+from safeagent import budget
+from safeagent.certificate import InvalidCertificate
+from safeagent.certificate.tube import Horizon, Pieces
+from safeagent.check.rules.horizon import actions_to_goal, require_one_action_suffices
+from safeagent.check.rules.horizon_setting import MOST_SAMPLES, Setting
+from safeagent.check.tube.loop import Unsupported
+from safeagent.check.tube.sample import Fault
+from safeagent.check.tube.tube import Zonotope
+from safeagent.model.core import Core, Start
+from safeagent.prove.outcomes import Undecided
+from safeagent.prove.tube import advice, schedule
+from safeagent.prove.tube.falsifier import Falsifier
+from safeagent.prove.tube.splitting import Splitter, Stuck
+from safeagent.prove.tube.trials import Runner, Trial
+
+_STEPS_OF_A_RUN = 8  # At least, in a sample of a run that may refute.
+
+
+@contextmanager
+def within_reach() -> Iterator[None]:
+    """What the rules refuse to do with a tube is an answer, not an error."""
+    try:
+        yield
+    except (Unsupported, InvalidCertificate) as refusal:
+        reason = str(refusal)
+        raise Undecided(reason[0].upper() + reason[1:], "docs/tube.md lists what a tube can prove.") from None
+
+
+def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier) -> Pieces:
+    """The whole start is tried first, since that costs less than simulating does."""
+
+    def attempt(states: Zonotope, substeps: int) -> Trial:
+        outcome = runner.run(states, falsifier.samples, substeps)
+        return Trial(outcome.fault == Fault.NONE and (outcome.arrived or setting.task.goal is None), outcome)
+
+    splitter, simulated = Splitter(setting, start, runner, attempt), False
+    try:
+        while splitter.open:
+            splitter.deepen()
+            substeps = max(_STEPS_OF_A_RUN, splitter.root.substeps)
+            if splitter.open and splitter.depth == 1:
+                falsifier.from_corners(start, substeps)
+            if splitter.open and not simulated and runner.work > schedule.BEFORE_SIMULATING:
+                falsifier.by_simulation(start, substeps)
+                simulated = True
+    except Stuck as stuck:
+        substeps = max(_STEPS_OF_A_RUN, stuck.box.substeps)
+        falsifier.from_point(start, stuck.box.middle, substeps)
+        falsifier.from_corners(start, max(_STEPS_OF_A_RUN, splitter.root.substeps))
+        if not simulated:
+            falsifier.by_simulation(start, splitter.root.substeps)
+        raise advice.undecided(splitter, stuck, "may not have entered the goal") from None
+    except budget.OutOfTime:
+        if splitter.last is None:
+            raise
+        found = advice.undecided(splitter, Stuck(*splitter.last, False), "may not have entered the goal")
+        raise Undecided(f"Time ran out. {found.reason}", found.advice, found.region) from None
+    return splitter.pieces()
+
+
+def prove_horizon(core: Core) -> Horizon:
+    """Each action is tried in turn, for all of the time. Raises Refutation or Undecided."""
+    samples = core.within_samples
+    if samples is None or samples > MOST_SAMPLES:
+        raise Undecided(f"A tube is at most {MOST_SAMPLES:,} samples long.", "State a shorter `within`.")
+    failures = []
+    with within_reach():
+        setting = Setting(core, core.tasks[0])
+        falsifier = Falsifier(setting, samples)
+        try:
+            require_one_action_suffices(core)
+        except InvalidCertificate:
+            for start in setting.starts:
+                falsifier.from_corners(start, _STEPS_OF_A_RUN)
+            raise
+        for action in range(len(core.actions)):
+            runner = Runner.of(setting.loop(action))
+            try:
+                starts = tuple(_cover(setting, start, runner, falsifier) for start in setting.starts)
+            except Undecided as failure:
+                failures.append(failure)
+                continue
+            longest = max((leaf.samples for leaf in setting.leaves(starts)), default=0)
+            proof = Horizon(action=action, generators=runner.tube.generators, starts=starts)
+            if not core.promise.has_goal:
+                return proof
+            return replace(proof, delta=Fraction(1), floor=Fraction(0), top=Fraction(actions_to_goal(core, longest)))
+    raise failures[0]

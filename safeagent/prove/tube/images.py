@@ -1,0 +1,100 @@
+"""Show that one sample takes a given ellipsoid, or a given polytope, into itself."""
+
+from fractions import Fraction
+
+import numpy as np
+from scipy.optimize import linprog
+
+from safeagent import budget
+from safeagent.certificate import InvalidCertificate
+from safeagent.certificate.tube import Image
+from safeagent.check.rules import invariance_polytope as polytope
+from safeagent.check.rules.invariance import GENERATORS_OF_AN_IMAGE, Ellipsoid, is_empty, level_set, part_of
+from safeagent.check.tube.loop import Unsupported
+from safeagent.check.tube.sample import Fault
+from safeagent.check.tube.tube import Tube, Zonotope
+from safeagent.model.core import Core, Task
+from safeagent.prove.tube import linear, schedule
+from safeagent.prove.tube.splitting import Box
+from safeagent.prove.tube.trials import substeps_for
+
+
+def find_image(core: Core, task: Task, level: Fraction | None, action: int) -> Image | None:
+    """None if the certified region is neither, or if the action was not seen to keep it."""
+    if task.goal is not None or task.decay is not None or core.clock or core.time == "continuous":
+        return None
+    try:
+        if ellipsoid := level_set(core, task, level):
+            return _EllipsoidSearch(ellipsoid, action).run()
+        return _by_duals(core, task, level, action) if core.time == "step" else None
+    except (Unsupported, InvalidCertificate):
+        return None
+
+
+def _by_duals(core: Core, task: Task, level: Fraction | None, action: int) -> Image | None:
+    """One linear program for each gap: its highest value on the polytope."""
+    found = polytope.gaps(core, task, level, core.actions[action])
+    faces, wanted = found.faces, found.wanted
+    if not (found.rest_holds and len(faces.centre) and np.isfinite([*faces.slack, *wanted.slack]).all()):
+        return None
+    duals = np.zeros((len(wanted.centre), len(faces.centre)))
+    for row in np.flatnonzero(~polytope.shown_by(found, duals)):
+        budget.consult()
+        best = linprog(-wanted.generators[row], faces.generators, -faces.centre, bounds=(-1, 1))
+        if not best.success or wanted.centre[row] - best.fun >= 0:
+            return None
+        duals[row] = np.maximum(-best.ineqlin.marginals, 0.0)
+    return Image(action, duals=duals) if polytope.shown_by(found, duals).all() else None
+
+
+class _EllipsoidSearch:
+    """Cut the ellipsoid, depth first, along the state that lowers the error of linearising most."""
+
+    def __init__(self, ellipsoid: Ellipsoid, action: int) -> None:
+        self.ellipsoid, self.action, setting = ellipsoid, action, ellipsoid.setting
+        self.tube = Tube(setting.loop(action), GENERATORS_OF_AN_IMAGE)
+        self.substeps = substeps_for(linear.free_runner(setting, setting.core.actions[action]), ellipsoid.states, 1)
+        self._inverse = np.linalg.inv(ellipsoid.axes)
+
+    def _image(self, states: Zonotope) -> Fault:
+        self.tube.begin(states)
+        return Fault(self.tube.advance(1, self.substeps).fault)
+
+    def _keeps(self, states: Zonotope, slabs: Zonotope | None) -> bool:
+        return self._image(states) == Fault.NONE and self.ellipsoid.holds(self.tube.now, slabs)
+
+    def _remainder(self, box: Box) -> float:
+        """How far the image may be from its affine part, as a share of the ellipsoid."""
+        part = part_of(self.ellipsoid, box.low, box.high)[0]
+        if self._image(part) == Fault.LOST:
+            return np.inf
+        image = self.tube.now.rows(np.array(self.ellipsoid.setting.changing))
+        errors = np.hstack([image.generators[:, part.generators.shape[1] :], np.diag(image.slack)])
+        return float(np.linalg.norm(self._inverse @ errors, axis=0).sum())
+
+    def _fails_at_a_point(self, box: Box) -> bool:
+        """At the point of the ellipsoid's edge that lies toward the middle of `box`."""
+        point, rows = box.middle, self.ellipsoid.setting.changing
+        offset = self.ellipsoid.offsets.on(Zonotope.box(point, point)).centre
+        if (distance := np.sqrt(offset @ self.ellipsoid.matrix @ offset)) > 0:
+            point[rows] += offset * (1 / distance - 1)
+        return not self._keeps(Zonotope.box(point, point), None)
+
+    def run(self) -> Image | None:
+        whole = self.ellipsoid.states
+        stack = [root := Box(whole.low, whole.high)]
+        for _ in range(schedule.MOST_IMAGE_PIECES):
+            if not stack:
+                return Image(self.action, root.tree()[0], self.substeps)
+            box = stack.pop()
+            part, slabs = part_of(self.ellipsoid, box.low, box.high)
+            if is_empty(slabs) or self._keeps(part, slabs):
+                continue
+            scores = {axis: sum(map(self._remainder, box.halves(axis))) / 2 for axis in box.open_axes}
+            if not scores or self._fails_at_a_point(box):
+                return None
+            axis = min(scores, key=scores.__getitem__)
+            if scores[axis] > schedule.SETTLED * self._remainder(box):  # What is left is the disturbances' own.
+                axis = max(box.open_axes, key=lambda k: (box.high - box.low)[k] / (root.high - root.low)[k])
+            stack += box.cut(axis)
+        return None

@@ -1,0 +1,22 @@
+"""Every tuning constant of the search for tubes. No proof depends on them."""
+
+# Work is counted in multiplications, of which a core does about two billion a second.
+PATIENCE = 3e11  # With no time limit.
+BEFORE_SIMULATING = 2e9
+PROBING_SHARE = 0.3  # Of the work so far, that may go to finding the best cut.
+
+GENERATORS_PER_STATE, FEWEST_GENERATORS, MOST_GENERATORS = 16, 60, 400
+MOST_SUBSTEPS = 512
+SETTLED = 0.97  # Twice the steps, or half a box, must bring the widths below this share to be worth it.
+DEEPEST = 48
+HOPELESS_AFTER = 6  # If so many boxes of one depth fail and none succeeds, the others are cut without a try.
+
+CORNERS = 8  # Runs from corners of the start, under constant extreme disturbances.
+POPULATION, ELITE, GENERATIONS = 256, 24, 12  # Of the cross-entropy search for a run that fails.
+SEGMENTS = 48  # In it a disturbance takes at most so many values in turn.
+
+TIME_CONSTANTS = 14  # A set has so many of the loop's slowest time constant to return in,
+LONGEST_RETURN = 20_000  # and at most so many samples.
+AROUND_DISTURBANCES = (1.2, 1.7)  # How much larger it is than what the disturbances alone fill.
+SHRINKING, SIZES, BISECTIONS = 0.5, 10, 3
+MOST_IMAGE_PIECES = 8000

@@ -1,0 +1,21 @@
+"""What a proof by tubes promises, in plain sentences."""
+
+from safeagent.certificate.tube import NO_START, Returning, TubeProof
+from safeagent.check.tube.loop import period_of
+from safeagent.model.core import Core
+
+
+def promises(core: Core, proof: TubeProof) -> list[str]:
+    def moment(samples: int) -> str:
+        return f"step {samples}" if core.time == "step" else f"time {float(samples * period_of(core)):g}"
+
+    lengths = [samples for pieces in proof.starts for samples in pieces.samples.tolist() if samples != NO_START]
+    name, end = core.actions[proof.action].name, moment(max(lengths, default=0))
+    count = "One tube holds" if len(lengths) == 1 else f"{len(lengths):,} tubes hold"
+    if isinstance(proof, Returning):
+        return [
+            f"From every start, {name} stays safe for ever.",
+            f"By {end} the state is in an ellipsoid, to which it returns safely every {proof.samples} samples.",
+        ]
+    what = f"stays safe and enters the goal by {end}" if core.promise.has_goal else f"stays safe until {end}"
+    return [f"From every start, {name} {what}. Nothing is promised after that.", f"{count} all of those runs."]
