@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from safeagent.jit import inline, lean_inline, lean_kernel
+from safeagent.jit import inline, lean_inline, subroutine
 from safeagent.lanes import LANES, ceil, floor, larger, load, smaller, some, spread, sqrt, store, where
 from safeagent.numeric import elementary
 from safeagent.numeric import tape as t
@@ -185,7 +185,7 @@ def row(tape: Tape, root: int) -> int:
     return tape.roots[root] * (SLOPE + tape.symbols)
 
 
-@lean_kernel
+@subroutine
 def run(tape: Tape, box: np.ndarray, work: np.ndarray) -> None:
     """Enclose every node. Rows 2k and 2k + 1 of `box` bound input k.
 

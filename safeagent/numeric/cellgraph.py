@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safeagent import budget
+from safeagent.certificate import Tree
 from safeagent.jit import inline, kernel
 
 
@@ -30,42 +32,47 @@ class Menu(NamedTuple):
     covers: np.ndarray
 
 
-def connect(tree: Sequence[np.ndarray], boxes: Sequence[np.ndarray], shape: Sequence[int], most: int) -> Graph | None:
+def connect(tree: Tree, cells: np.ndarray, boxes: Sequence[np.ndarray], actions: int, most: int) -> Graph | None:
     """Find the cells that each box meets, as a lookup would. None if that makes more than `most` edges.
 
-    `tree` is the axis, cut and link of each node, where a link is the first child, or the cell of a leaf. `boxes` is
-    their lower corners, their upper corners and their rows, in the order of the rows. `shape` is (cells, actions).
+    `cells` numbers the leaves. `boxes` is the lower corners, the upper corners and the rows, sorted by row.
     """
     most, room = min(most, 2**31 - 1), 64 * len(boxes[2]) + 1  # Pages that are never written take no memory.
-    forward = np.zeros(shape[0] * shape[1] + 1, np.int64)
-    while not _meet(*tree, *boxes, targets := np.empty(min(room, most), np.int32), forward):
-        if room >= most:
+    forward, done = np.zeros(len(cells) * actions + 1, np.int64), False
+    walk = (tree.axes, tree.ranks.astype(np.uint32), tree.cuts, cells)
+    while not done:
+        targets = np.empty(min(room, most), np.int32)
+        done = _meet(*walk, *boxes, targets, forward, budget.alarm())
+        budget.consult()
+        if not done and room >= most:
             return None
         room *= 8
+    budget.reserve(4 * forward[-1])
     targets = targets[: forward[-1]]
-    return Graph(targets, forward, *_reverse(targets, forward, shape[0]))
+    return Graph(targets, forward, *_reverse(targets, forward, len(cells)))
 
 
 @kernel
 def _meet(
-    axes: np.ndarray, cuts: np.ndarray, links: np.ndarray, low: np.ndarray, high: np.ndarray, rows: np.ndarray,
-    targets: np.ndarray, forward: np.ndarray,
+    axes: np.ndarray, ranks: np.ndarray, cuts: np.ndarray, cells: np.ndarray, low: np.ndarray, high: np.ndarray,
+    rows: np.ndarray, targets: np.ndarray, forward: np.ndarray, alarm: np.ndarray,
 ) -> bool:  # fmt: skip
-    stack, seen, count = np.empty(len(axes) + 1, np.int32), np.full(len(axes) // 2 + 1, -1, np.int32), 0
+    """False if the targets do not fit, or the budget's alarm rings."""
+    stack, seen, count = np.empty(len(axes) + 1, np.int32), np.full(len(cells), -1, np.int32), 0
     for box, row in enumerate(rows):
         stack[0], depth = 0, 1
         while depth:
             depth -= 1
             node = np.uint64(stack[depth])  # An unsigned index spares the test for a negative one.
             while axes[node] >= 0:
-                axis = np.uint64(axes[node])
-                first, second = not low[box, axis] > cuts[node], not high[box, axis] <= cuts[node]
-                stack[depth] = links[node] + 1
+                axis, k = np.uint64(axes[node]), ranks[node]
+                first, second = not low[box, axis] > cuts[k], not high[box, axis] <= cuts[k]
+                stack[depth] = 2 * np.int64(k) + 2
                 depth += first & second
-                node = np.uint64(links[node] + 1 - first)
-            if count == len(targets):
+                node = np.uint64(2 * np.int64(k) + 2 - first)
+            if count == len(targets) or alarm[0]:
                 return False
-            targets[count] = cell = links[node]
+            targets[count] = cell = cells[ranks[node]]
             count += seen[cell] != row
             seen[cell] = row
         forward[row + 1] = count

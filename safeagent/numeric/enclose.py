@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent import budget
-from safeagent.jit import kernel, lean_inline, lean_kernel
+from safeagent.jit import kernel, lean_inline, subroutine
 from safeagent.lanes import LANES, larger, load, smaller, some, store, where
 from safeagent.numeric import tape as t
 from safeagent.numeric.affine import CENTRE, ERROR, GAIN, HIGH, LOW, SLOPE, row, run, workspace
@@ -82,7 +82,7 @@ def _enclose(
     return bounds, form, blamed
 
 
-@lean_kernel
+@subroutine
 def _spread_blame(tape: Tape, work: np.ndarray, weight: np.ndarray) -> None:
     """Reverse-mode differentiation in absolute values, from the comparisons that are undecided. Only a heuristic."""
     code, _, args, weights, roots, _, symbols = tape

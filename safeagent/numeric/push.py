@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent.check.rules.program import SEAMS
-from safeagent.jit import kernel, lean_inline, lean_kernel
+from safeagent.jit import kernel, lean_inline, subroutine
 from safeagent.lanes import LANES, floor, larger, load, smaller, some, spread, store, where
 from safeagent.numeric import zonotope as z
 from safeagent.numeric.affine import EPS, HIGH, INF, LOW, SLOPE, down, middle_of, row, run, up, workspace
@@ -26,9 +26,15 @@ from safeagent.numeric.tape import CONST, FIRST, OP, TINY, Tape
 from safeagent.numeric.zonotope import Layout
 
 MAX_PIECES = 16  # For one cell.
-_HISTORIES = 2.0**18
-_SIDES = (128 * _HISTORIES) ** 2  # From here up, the key has a bit for each seam.
-_FRESH = 127.0 * (1 + 128 * _HISTORIES)  # The key of a piece that is on no branch yet.
+# A piece's key is a whole number, and pieces with equal keys are merged. Any choice is sound; a finer one is tighter.
+# From its low end it has a record for the law, one for the jump, and a bit for each seam. A record is a label, which
+# names the last branch taken, and a history of the switches so far.
+_LABELS, _HISTORIES = 128.0, 2.0**18
+_RECORD = _LABELS * _HISTORIES
+_SIDES = _RECORD**2
+_FRESH = (_LABELS - 1) * (1 + _RECORD)  # On no branch yet.
+_MIXER = 131.0  # A history of times is a hash with this multiplier,
+_COUNTED = 4.0  # and any other is a count modulo this.
 
 # The rows of a result, before the box that the action ends in.
 FAILED, DOOMED, TOUCHED, CUT, WIDE, CHANGE_LOW, CHANGE_HIGH, AFTER_LOW, AFTER_HIGH, DEEPEST = range(10)
@@ -83,7 +89,7 @@ def _is_zero(tape: Tape, root: int) -> bool:
     return tape.code[index, OP] == CONST and tape.numbers[index, 0] == 0 and tape.numbers[index, 1] == 0
 
 
-@lean_kernel
+@subroutine
 def _accumulate(
     shape: Layout, tape: Tape, work: np.ndarray, root: int, step: float, source: np.ndarray, piece: np.ndarray, k: int
 ) -> None:
@@ -96,7 +102,7 @@ def _accumulate(
         z.narrow(shape, piece, k, low, high)
 
 
-@lean_kernel
+@subroutine
 def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.ndarray, scratch: np.ndarray) -> bool:
     """Keep the part of the piece where a comparison may hold. False if that is nothing."""
     store(piece, shape.alive, smaller(load(work, row(tape, root) + HIGH), load(piece, shape.alive)))
@@ -107,7 +113,7 @@ def _guard(shape: Layout, tape: Tape, work: np.ndarray, root: int, piece: np.nda
     return some(load(piece, shape.alive) > 0.0)
 
 
-@lean_kernel
+@subroutine
 def _deposit(
     shape: Layout, piece: np.ndarray, bank: np.ndarray, used: int, lanes: np.ndarray, result: np.ndarray
 ) -> int:
@@ -122,7 +128,7 @@ def _deposit(
         if turn < 2 * used:
             fits = left & (taken & (other == key) if turn < used else ~taken)
         else:
-            labels = (key - other) / 128.0
+            labels = (key - other) / _LABELS
             fits = left & (floor(labels) == labels) & (floor(key / _SIDES) == floor(other / _SIDES))
         if some(fits):
             store(lanes, 0, where(fits, 1.0, 0.0))
@@ -137,12 +143,12 @@ def _deposit(
     return used
 
 
-@lean_kernel
+@subroutine
 def _branch(
     shape: Layout, stage: CompiledStage, both: np.ndarray, piece: np.ndarray, part: np.ndarray, unit: float,
     bank: np.ndarray, used: int, lanes: np.ndarray, result: np.ndarray,
 ) -> int:  # fmt: skip
-    """Apply a stage. Counting from `unit`, the key has 7 bits for its last label, and 18 for its switches."""
+    """Apply a stage. Its record in the key is counted from `unit`."""
     tape, zero = stage.tape, spread(0.0)
     if not len(stage.labels):
         return _deposit(shape, piece, bank, used, lanes, result)
@@ -151,11 +157,13 @@ def _branch(
     _require(shape, work, row(tape, 0), piece, result)
     _accumulate(shape, tape, work, np.int64(1), 1.0, piece, piece, shape.tally)
     key = load(piece, shape.key)
-    last = floor(key / unit) - 128.0 * _HISTORIES * floor(key / (128.0 * _HISTORIES * unit))
-    switches, stamp = floor(last / 128.0), load(result, STAMP)
-    history = 131.0 * switches + stamp
+    last = floor(key / unit) - _RECORD * floor(key / (_RECORD * unit))
+    switches, stamp = floor(last / _LABELS), load(result, STAMP)
+    history = _MIXER * switches + stamp
     history = where(
-        stamp > 0.0, history - _HISTORIES * floor(history / _HISTORIES), where(switches < 3.0, switches + 1.0, 0.0)
+        stamp > 0.0,
+        history - _HISTORIES * floor(history / _HISTORIES),
+        where(switches < _COUNTED - 1, switches + 1.0, 0.0),
     )
     for branch in range(len(stage.labels)):
         alive, cut, varies = load(piece, shape.alive) > 0.0, False, False
@@ -183,7 +191,7 @@ def _branch(
             z.add_image(shape, values, node, 1.0, lanes, part, k)
             z.narrow(shape, part, k, load(values, node + LOW), load(values, node + HIGH))
         label = stage.labels[branch]
-        new = where(last - 128.0 * switches == label, last, history * 128.0 + label)
+        new = where(last - _LABELS * switches == label, last, history * _LABELS + label)
         new = key + (new - last) * unit
         for bit in range(SEAMS):
             if stage.wraps[branch] >> bit & 1:
@@ -194,7 +202,7 @@ def _branch(
     return used
 
 
-@lean_kernel
+@subroutine
 def _advance(
     shape: Layout, tape: Tape, work: np.ndarray, h: float, piece: np.ndarray, first: np.ndarray, second: np.ndarray,
     result: np.ndarray,
@@ -243,7 +251,7 @@ def _advance(
         _mark(result, DOOMED, suspect & (load(work, row(tape, ALLOWED) + HIGH) < 1.0))
 
 
-@lean_kernel
+@subroutine
 def _test(
     shape: Layout, tape: Tape, work: np.ndarray, last: bool, piece: np.ndarray, scratch: np.ndarray, result: np.ndarray
 ) -> None:
@@ -268,7 +276,7 @@ def _test(
             _widen(result, END + 2 * k, alive, load(piece, 2 * k), load(piece, 2 * k + 1))
 
 
-@lean_kernel
+@subroutine
 def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, result: np.ndarray) -> None:
     zero = spread(0.0)
     for k in range(shape.tally):
@@ -331,7 +339,7 @@ def push_boxes(
                         if substep:
                             z.age(shape, piece, sample + 1, False)
                         _advance(shape, field, for_field, h, piece, first, second, result)
-                    used = _branch(shape, jump, for_jump, piece, first, 128.0 * _HISTORIES, bank, used, lanes, result)
+                    used = _branch(shape, jump, for_jump, piece, first, _RECORD, bank, used, lanes, result)
             store(result, STEPS, load(result, STEPS) + holding)
             for slot in range(used):
                 if _fetch(shape, bank, slot, piece, result):

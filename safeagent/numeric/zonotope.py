@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.jit import lean_inline, subroutine
 from safeagent.lanes import larger, load, smaller, some, spread, store, where
 from safeagent.numeric.affine import CENTRE, EPS, ERROR, HIGH, LOW, REACH, SLOPE, down, middle_of, up
 from safeagent.numeric.tape import TINY
@@ -61,7 +61,7 @@ def _radius(shape: Layout, piece: np.ndarray, k: int) -> Any:
     return radius * (1 + EPS * shape.generators)
 
 
-@lean_kernel
+@subroutine
 def add_image(
     shape: Layout, work: np.ndarray, node: int, step: float, source: np.ndarray, target: np.ndarray, k: int
 ) -> None:
@@ -101,7 +101,7 @@ def set_interval(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) 
     store(piece, 2 * k + 1, high)
 
 
-@lean_kernel
+@subroutine
 def narrow(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) -> None:
     """Set the box of coordinate k to the part of [low, high] that the zonotope allows."""
     middle, radius = load(piece, form(shape, k) + MIDDLE), _radius(shape, piece, k)
@@ -111,7 +111,7 @@ def narrow(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) -> Non
     store(piece, shape.alive, where(low > high, 0.0, load(piece, shape.alive)))
 
 
-@lean_kernel
+@subroutine
 def contract(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray) -> None:
     """Shrink the box to the points where the node `gap` may be <= 0."""
     stride, reach, error = SLOPE + shape.tally, load(work, gap + REACH), load(work, gap + ERROR)
@@ -129,7 +129,7 @@ def contract(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray) -> No
         store(piece, shape.alive, where(low > high, 0.0, load(piece, shape.alive)))
 
 
-@lean_kernel
+@subroutine
 def restrict(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray, scratch: np.ndarray) -> None:
     """Shrink the zonotope, and with it the box, to the values of t for which the node `gap` may be <= 0."""
     zero, at = spread(0.0), form(shape, shape.tally)
@@ -155,7 +155,7 @@ def restrict(shape: Layout, work: np.ndarray, gap: int, piece: np.ndarray, scrat
         narrow(shape, piece, k, load(piece, 2 * k), load(piece, 2 * k + 1))
 
 
-@lean_kernel
+@subroutine
 def refresh(shape: Layout, piece: np.ndarray) -> None:
     """A state whose box has been cut to much less than the zonotope starts afresh from that box."""
     for k in range(shape.states):
@@ -167,7 +167,7 @@ def refresh(shape: Layout, piece: np.ndarray) -> None:
                 store(piece, form(shape, k) + j, where(stale, fresh, load(piece, form(shape, k) + j)))
 
 
-@lean_kernel
+@subroutine
 def age(shape: Layout, piece: np.ndarray, turn: int, between: bool) -> None:
     """Box the oldest generators, and put each state's error in their place.
 
@@ -188,7 +188,7 @@ def age(shape: Layout, piece: np.ndarray, turn: int, between: bool) -> None:
         store(piece, row + (target + k if k < shape.states else SLACK), slack * (1 + EPS * boxed))
 
 
-@lean_kernel
+@subroutine
 def merge(shape: Layout, piece: np.ndarray, lanes: np.ndarray, bank: np.ndarray, start: int) -> None:
     """Add some lanes of `piece` to the piece at row `start` of `bank`. Of two that meet, only their box is kept."""
     new = load(lanes, 0) > 0.0
@@ -216,7 +216,7 @@ def merge(shape: Layout, piece: np.ndarray, lanes: np.ndarray, bank: np.ndarray,
     store(bank, start + shape.ranged, where(both, smaller(load(piece, shape.ranged), ranged), ranged))
 
 
-@lean_kernel
+@subroutine
 def measure(shape: Layout, work: np.ndarray, node: int, piece: np.ndarray, scratch: np.ndarray, tally: bool) -> Any:
     """Bounds on `node` over the piece, with the tally added if asked."""
     k, zero = shape.tally, spread(0.0)

@@ -14,15 +14,11 @@ from safeagent.numeric.bisect import bisect, simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record
 from safeagent.numeric.frontier import Frontier
 from safeagent.numeric.tape import cost
+from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
 
-_LEVEL = 60_000  # The work of one level, apart from its boxes.
-_CUT = 300  # The work of cutting one box, which counts once a level outgrows the cache.
-_PROBES = 64
-_WIDEST = 2**17
 
-
-def _judge(tape: Tape, manner: tuple[Any, ...], low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
+def _bound(tape: Tape, manner: tuple[Any, ...], low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
     """Whether some box lies wholly within the givens, and then the halves of the boxes that are open."""
     bounds = enclose(tape, low, high, blame=True)
     halves = bisect(low, high, bounds.low[1] == 0, np.ascontiguousarray(bounds.blame), *manner)
@@ -33,7 +29,7 @@ class Boxes:
     """`ob` is the obligation after the steps that `hints` records."""
 
     def __init__(self, ob: Obligation, hints: Proof, lean: float = 0.0) -> None:
-        self.ob, self.hints, self.frontier = ob, hints, Frontier(ob.variables, lean, _WIDEST)
+        self.ob, self.hints, self.frontier = ob, hints, Frontier(ob.variables, lean, schedule.WIDEST_LEVEL)
         self.tape = record([g.all_of(*ob.given), ob.statement], [v.symbol for v in ob.variables], given=ob.constraints)
         self.cost, self.spent = cost(self.tape), 0
         self.inhabited = False  # Some point is known to satisfy the givens.
@@ -51,10 +47,14 @@ class Boxes:
         """Go on until `work` is spent in all, and yield any point that looks like a counterexample."""
         frontier = self.frontier
         while len(frontier) and not self.exhausted and self.spent + len(frontier) * self.cost <= work:
-            judge = partial(_judge, self.tape, frontier.manner)
-            parts = effort.map_boxes(judge, frontier.low, frontier.high, self.cost)
+            image = partial(_bound, self.tape, frontier.manner)
+            parts = effort.map_boxes(image, frontier.low, frontier.high, self.cost)
             inside, *halves = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-            self.spent += len(frontier) * self.cost + _LEVEL + _CUT * max(0, len(frontier) - _WIDEST // 4)
+            self.spent += (
+                len(frontier) * self.cost
+                + schedule.WORK_OF_A_LEVEL
+                + schedule.WORK_OF_A_CUT * max(0, len(frontier) - schedule.WIDEST_LEVEL // 4)
+            )
             self.inhabited |= bool(inside.any())
             frontier.accept(*halves)
             # The checker holds the corners of every leaf, which is far more than the tree takes here.
@@ -69,7 +69,7 @@ class Boxes:
         return self.frontier.middles(*self.frontier.open_boxes(count))
 
     def _probe(self) -> Iterator[np.ndarray]:
-        points = self.sample(_PROBES)
+        points = self.sample(schedule.BOX_PROBES)
         bounds = enclose(self.tape, points, points)
         self.inhabited |= bool(bounds.low[0].any())
         yield from self.original(points[bounds.high[1] == 0][:2])
@@ -87,5 +87,5 @@ class Boxes:
         )
 
     def suspects(self) -> np.ndarray:
-        """Points that only exact arithmetic can judge."""
+        """Points that only exact arithmetic can decide."""
         return self.original(self.tight_points())

@@ -14,20 +14,17 @@ from safeagent.lanes import LANES
 from safeagent.model.core import Variable
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.frontier import Frontier
-from safeagent.prove import diagnosis, survey
-from safeagent.prove.effort import MILLISECOND, Effort
-from safeagent.prove.judges import Judge, Rows, Setting
+from safeagent.prove import diagnosis, schedule, survey
+from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Undecided
+from safeagent.prove.rows import DescentImage, Rows, Setting
 from safeagent.prove.verdict import Boxes
 
-_PROBES = 32
-_GENEROSITY = 600 * MILLISECOND  # Work spent on actions that the proof does not need.
-_PATIENT = 1500.0 * MILLISECOND  # After this much work, delta gives way.
-_MOST_OPTIONAL = 2**16
+_BYTES_PER_ROW = 60
 
 
 @dataclass(eq=False)
-class Blurred(Exception):
+class TooCoarse(Exception):
     """Smaller cells will not help, as when single states are neither proved nor refuted. `setting` may, if given."""
 
     setting: Setting | None
@@ -42,23 +39,23 @@ def _coarse(values: np.ndarray) -> np.ndarray:
     return np.where(values < -1e38, -np.inf, np.where(values == np.inf, np.inf, rounded)).astype(np.float32)
 
 
-def _judge(judge: Judge, enough: float | None, low: np.ndarray, high: np.ndarray) -> Rows:
+def _bound(image: DescentImage, enough: float | None, low: np.ndarray, high: np.ndarray) -> Rows:
     """Columns past the coordinates say which actions are wanted, so that they are shared out with their boxes."""
     n = high.shape[1]
-    return judge.of_cells(low[:, :n], high, low[:, n:] > 0, enough)
+    return image.of_cells(low[:, :n], high, low[:, n:] > 0, enough)
 
 
 class CellSearch:
-    """`certain` is a level that is surely no higher than the task's. With `shrink`, a failure lowers the level."""
+    """`sure_level` is a level that is surely no higher than the task's. With `shrink`, a failure lowers the level."""
 
-    def __init__(self, setting: Setting, certain: Fraction | None, effort: Effort, shrink: bool = False) -> None:
-        self.setting, self.certain, self.effort, self.shrink = setting, certain, effort, shrink
-        self.judge, self.frontier = Judge(setting), Frontier(setting.frame.variables)
-        self.spent, self._optional, self._strikes, self._relaxed = 0.0, 0.0, 0, _PATIENT
+    def __init__(self, setting: Setting, sure_level: Fraction | None, effort: Effort, shrink: bool = False) -> None:
+        self.setting, self.sure_level, self.effort, self.shrink = setting, sure_level, effort, shrink
+        self.image, self.frontier = DescentImage(setting), Frontier(setting.frame.variables)
+        self.spent, self._optional, self._failed_probes, self._relaxed = 0.0, 0.0, 0, schedule.WORK_BEFORE_DELTA_YIELDS
         self._leaves: list[tuple[np.ndarray, ...]] = []
         self._wanted = np.ones((1, len(setting.core.actions)), bool)
-        self._open, self._cost, self._crowd, self._most = np.ones(1, bool), 0.0, _PROBES, 1
-        self.seen = self._zoomed = np.inf  # The least drop seen from a single state.
+        self._open, self._cost, self._crowd, self._most = np.ones(1, bool), 0.0, schedule.CELL_PROBES, 1
+        self.seen = self._minimised = np.inf  # The least drop seen from a single state.
 
     def undecided(self) -> Boxes:
         frontier, axes = self.frontier, self.setting.axes
@@ -71,22 +68,22 @@ class CellSearch:
         return Boxes(tuple(state.name for state in self.setting.core.states), low, high)
 
     @property
-    def ebbing(self) -> bool:
+    def converging(self) -> bool:
         """The open cells are far fewer than they once were, so the end is probably near."""
         return 4 * len(self.frontier) < self._most
 
     def advance(self, work: float) -> bool:
-        """Go on until done, or until `work` is spent in all. Raises Refutation, Undecided or Blurred."""
+        """Go on until done, or until `work` is spent in all. Raises Refutation, Undecided or TooCoarse."""
         self.effort.stuck.append(self)
         while len(self.frontier) and self.spent < work:
             self._level()
         self.effort.stuck.pop()
         return not len(self.frontier)
 
-    def calmed(self, disturbances: tuple[Variable, ...]) -> "CellSearch":
+    def under(self, disturbances: tuple[Variable, ...]) -> "CellSearch":
         """This search, to go on under smaller disturbances. What it has proved holds for those too."""
         self.setting, self.spent = replace(self.setting, disturbances=disturbances), 0.0
-        self.judge, self.seen, self._zoomed = Judge(self.setting), np.inf, np.inf
+        self.image, self.seen, self._minimised = DescentImage(self.setting), np.inf, np.inf
         return self
 
     def _descends(self, rows: Rows) -> np.ndarray:
@@ -102,18 +99,18 @@ class CellSearch:
 
     def _level(self) -> None:
         frontier, self._most = self.frontier, max(self._most, len(self.frontier))
-        budget.reserve(frontier.bytes_for_level(60 * self._wanted.shape[1]))
+        budget.reserve(frontier.bytes_for_level(_BYTES_PER_ROW * self._wanted.shape[1]))
         boxes = np.hstack([frontier.low, self._wanted])
         enough = float(self.setting.delta or -np.inf) if self.setting.task.require == "all" else None
-        judge, cost = partial(_judge, self.judge, enough), self._cost or self.judge.cost
-        rows = Rows.joined(self.effort.map_boxes(judge, boxes, frontier.high, cost))
+        image, cost = partial(_bound, self.image, enough), self._cost or self.image.cost
+        rows = Rows.joined(self.effort.map_boxes(image, boxes, frontier.high, cost))
         self._cost = float(rows.work.mean())
         if enough is not None and not self.setting.one_step:  # The action that fails most goes first.
             tried = (rows.least < np.inf).sum(0)
-            self.judge.actions.sort(key=lambda a: self._descends(rows)[:, a].sum() / max(1, tried[a]))
-        self.spent += rows.work.sum() + MILLISECOND
+            self.image.actions.sort(key=lambda a: self._descends(rows)[:, a].sum() / max(1, tried[a]))
+        self.spent += rows.work.sum() + schedule.WORK_OF_A_CELL_LEVEL
         if (open_ := ~self._covered(rows)).any() and (
-            self.setting.one_step or self._strikes or frontier.depth % 2 == 0
+            self.setting.one_step or self._failed_probes or frontier.depth % 2 == 0
         ):
             self._probe(rows, open_)
             open_ = ~self._covered(rows) if not self.shrink else open_
@@ -123,10 +120,15 @@ class CellSearch:
         optional = (
             rows.needed & ~open_ & (doubt & self._wanted).any(1) & np.isfinite(frontier.high - frontier.low).all(1)
         )
-        price = 2 * rows.work[optional].sum() + MILLISECOND
-        generous = self._optional + price < _GENEROSITY and frontier.nodes + 2 * optional.sum() < _MOST_OPTIONAL
+        price = 2 * rows.work[optional].sum() + schedule.WORK_OF_A_CELL_LEVEL
+        generous = (
+            self._optional + price < schedule.WORK_ON_OPTIONAL_ACTIONS
+            and frontier.nodes + 2 * optional.sum() < schedule.MOST_OPTIONAL_CELLS
+        )
         self._optional = (
-            self._optional + price if generous and frontier.depth < 12 * len(frontier.variables) else np.inf
+            self._optional + price
+            if generous and frontier.depth < schedule.OPTIONAL_CUTS_PER_AXIS * len(frontier.variables)
+            else np.inf
         )
         leaf = frontier.split(open_ | (optional & (self._optional < np.inf)), rows.blame.T, open_)
         if frontier.jammed:
@@ -136,7 +138,7 @@ class CellSearch:
             (self._wanted & (~rows.doomed | open_[:, None]))[~leaf].repeat(2, 0),
             open_[~leaf].repeat(2),
         )
-        if frontier.bytes_needed(60 * self._wanted.shape[1]) > self.effort.memory:
+        if frontier.bytes_needed(_BYTES_PER_ROW * self._wanted.shape[1]) > self.effort.memory:
             raise Undecided("The cells no longer fit in the memory allowed.", region=self.undecided())
         self.effort.progress(1 - frontier.share_left())
 
@@ -146,59 +148,61 @@ class CellSearch:
         best = np.where(rows.doomed | rows.withheld, -np.inf, rows.best + np.where(rows.keeps, rows.least, rows.best))
         promise = (best.min(1) if setting.task.require == "all" else best.max(1))[chosen]
         worst = chosen[np.argsort(rows.value[chosen] if self.shrink else promise, kind="stable")[:16]]
-        picked = np.concatenate([worst, chosen[:: max(1, len(chosen) // (_PROBES - 16)) | 1]])[:_PROBES]
+        picked = np.concatenate([worst, chosen[:: max(1, len(chosen) // (schedule.CELL_PROBES - 16)) | 1]])[
+            : schedule.CELL_PROBES
+        ]
         points = frontier.middles(frontier.low[picked], frontier.high[picked])
         if len(chosen) > self._crowd and not self.shrink:  # The hard cells tell best which coordinates suit.
             self._crowd, width = 8 * len(chosen), np.nan_to_num((frontier.high - frontier.low)[picked], posinf=0)
             if (other := survey.with_best_shear(setting, points, width / 8)) is not setting:
-                raise Blurred(other)
+                raise TooCoarse(other)
         if frontier.depth % 4 == 0:
             points = np.vstack([points, simplest_points(frontier.low[picked], frontier.high[picked])])
         found, drop = self._measure(points)
-        if self.setting.delta is not None and not self.shrink and 0 < drop.min() < self._zoomed / 3:
+        if self.setting.delta is not None and not self.shrink and 0 < drop.min() < self._minimised / 3:
             width = (frontier.high - frontier.low)[np.resize(picked, len(points))[drop.argmin()]]
-            points = np.vstack([points, self._zoom(points[drop.argmin()], drop.min(), width)])
+            points = np.vstack([points, self._minimise_drop(points[drop.argmin()], drop.min(), width)])
             found, drop = self._measure(points)
         failing = drop < (float(setting.task.min_drop) if setting.delta else 1)
         if setting.delta is not None:
             self.seen = min(self.seen, drop[~failing].min(initial=np.inf))
-            target = min(0.6 * self.seen, float(setting.delta))
-            lower = target / (2 if self.spent < 2 * _PATIENT else 4)
+            target = min(schedule.DELTA_SHARE * self.seen, float(setting.delta))
+            lower = target / (2 if self.spent < 2 * schedule.WORK_BEFORE_DELTA_YIELDS else 4)
             slow = self.spent > self._relaxed and rows.work.sum() > self.spent / 6
             if slow and (survey.needed_drop(setting, rows)[open_] >= lower).mean() > 0.2:
                 target, self._relaxed = lower, 2 * self.spent  # A smaller delta is better than none.
             if target < setting.delta and setting.delta > setting.task.min_drop:
                 self._change(delta=survey.short_delta(target, setting))
         if any(s.sensor for s in setting.core.states) and setting.shards < 4:
-            sharp = self.judge(points, points)
+            sharp = self.image(points, points)
             dull = (drop < survey.needed_drop(setting, sharp) / 8)[sharp.needed].sum() > len(points) / 4
             if dull and (options := survey.refinements(setting)) and options[0].shards > setting.shards:
-                raise Blurred(options[0])
+                raise TooCoarse(options[0])
         if not failing.any():
-            self._strikes = 0
+            self._failed_probes = 0
         elif self.shrink:
             lowest = found.value[failing].min()
             self._change(level=Fraction(f"{lowest - 4e-4 * abs(lowest):.7g}"))
         elif setting.core.noises:
             raise diagnosis.too_noisy(self.undecided())
         else:
-            self._strikes += 1
-            if setting.one_step or self._strikes.bit_count() == 1:
-                survey.refute(self.judge, points[failing], self.certain, 4 if setting.one_step else 1)
-            hopeless = self._strikes >= 8 and failing.mean() > 0.5
-            if hopeless or self._strikes == 4:
+            self._failed_probes += 1
+            if setting.one_step or self._failed_probes.bit_count() == 1:
+                survey.refute(self.image, points[failing], self.sure_level, 4 if setting.one_step else 1)
+            hopeless = self._failed_probes >= schedule.FAILED_PROBES_TO_GIVE_UP and failing.mean() > 0.5
+            if hopeless or self._failed_probes == schedule.FAILED_PROBES_TO_REFINE:
                 better = survey.finer(self.setting, points[failing])
                 if better is None and hopeless:
-                    survey.refute_closely(self.setting, points[failing], self.certain)
+                    survey.refute_closely(self.setting, points[failing], self.sure_level)
                 if better is not None or hopeless:
-                    raise Blurred(better)
+                    raise TooCoarse(better)
 
     def _measure(self, points: np.ndarray) -> tuple[Rows, np.ndarray]:
-        found = self.judge.of_cells(points, points)
+        found = self.image.of_cells(points, points)
         self.spent += found.work.sum()
         return found, np.where(found.needed, survey.needed_drop(self.setting, found), np.inf)
 
-    def _zoom(self, point: np.ndarray, drop: float, width: np.ndarray) -> np.ndarray:
+    def _minimise_drop(self, point: np.ndarray, drop: float, width: np.ndarray) -> np.ndarray:
         """A nearby state with a smaller drop, by random search in a shrinking box."""
         rng, root, idle, width = np.random.default_rng(0), self.frontier.root, 0, np.minimum(width, self.frontier.scale)
         pace = 2 / max(2, len(point))  # In more dimensions, fewer tries are better by luck.
@@ -209,13 +213,13 @@ class CellSearch:
             idle = 0 if drops.min() < 0.9 * drop else idle + 1
             width = width * (0.8 if drops.min() < drop else 0.5) ** pace
             point, drop = (near[drops.argmin()], drops.min()) if drops.min() < drop else (point, drop)
-        self._zoomed = drop
+        self._minimised = drop
         return point
 
     def _change(self, **changes: Fraction) -> None:
         self.setting = replace(self.setting, **changes)  # type: ignore[arg-type]
         if self.setting.one_step or "level" in changes:
-            self.judge = Judge(self.setting)
+            self.image = DescentImage(self.setting)
 
     def finish(self) -> tuple[DropCells, Fraction | None]:
         """The cells, and the delta that they prove."""

@@ -15,8 +15,9 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric import sampling
-from safeagent.prove.effort import MILLISECOND, Effort
-from safeagent.prove.hunt import Climber
+from safeagent.prove import schedule
+from safeagent.prove.effort import Effort
+from safeagent.prove.falsify import LocalSearch
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 
 
@@ -34,7 +35,7 @@ def value_at(function: g.Expr, point: dict[g.Expr, Fraction]) -> Fraction | None
     return Fraction(low) if math.isfinite(low) else None
 
 
-class Summit:
+class Incumbent:
     """The highest value of `function` yet seen at a point that surely lies in the set."""
 
     def __init__(
@@ -49,27 +50,29 @@ class Summit:
         if not self.set.variables:
             self.offer([])
             return
-        self._climber = Climber(self.set, self.function)
-        corners = sampling.corners(self.set.variables, 1024)
-        points = np.vstack([corners, sampling.sample(self.set.variables, condition, 128)])
-        values = self._climber.values(points)
+        self._local = LocalSearch(self.set, self.function)
+        corners = sampling.corners(self.set.variables, schedule.BOUND_CORNERS)
+        points = np.vstack([corners, sampling.sample(self.set.variables, condition, schedule.BOUND_SAMPLES)])
+        values = self._local.values(points)
         feasible = (values[1:] <= 0).all(0)
         if feasible.any():
             self.spread = float(np.ptp(values[0, feasible]))
             for point in points[feasible][np.argsort(-values[0, feasible], kind="stable")[:tries]]:
-                self.offer(point, climb=not g.is_affine(self.function) or condition is not g.TRUE)
+                self.offer(point, locally=not g.is_affine(self.function) or condition is not g.TRUE)
 
-    def offer(self, values: Sequence[float | Fraction] | np.ndarray, climb: bool = False) -> None:
+    def offer(self, values: Sequence[float | Fraction] | np.ndarray, locally: bool = False) -> None:
         point = exact_point(self.set.variables, values)
         value = value_at(self.function, point) if refutes(self.set, point) else None
         if value is not None and (self.value is None or value > self.value):
             self.value, self.point = value, point
-        if climb and all(-1e100 < x < 1e100 for x in values):
-            self.offer(self._climber.climb(np.array(values, float)))
+        if locally and all(-1e100 < x < 1e100 for x in values):
+            self.offer(self._local.maximise(np.array(values, float)))
 
     def learn(self, found: Counterexample) -> None:
         middle = sampling.corners(self.set.variables, 1)[-1]
-        self.offer([found.point.get(v.symbol, x) for v, x in zip(self.set.variables, middle, strict=True)], climb=True)
+        self.offer(
+            [found.point.get(v.symbol, x) for v, x in zip(self.set.variables, middle, strict=True)], locally=True
+        )
 
 
 class Bound(NamedTuple):
@@ -82,24 +85,24 @@ def upper_bound(
     relation: Callable[[g.Expr, Fraction], g.Expr] = g.le,
 ) -> Bound:  # fmt: skip
     """A number that is provably in `relation` to `function` on every set, and within about 10**-digits of the least."""
-    summits = [Summit(variables, given, function) for variables, given in sets]
+    incumbents = [Incumbent(variables, given, function) for variables, given in sets]
     room = Fraction(2, 10**digits)
-    for _ in range(12):
-        seen = max((s.value for s in summits if s.value is not None), default=None)
-        scale = max(abs(seen or Fraction(0)), Fraction(min(max(s.spread for s in summits), 1e300)) / 1000) or 1
+    for _ in range(schedule.BOUND_TRIES):
+        seen = max((s.value for s in incumbents if s.value is not None), default=None)
+        scale = max(abs(seen or Fraction(0)), Fraction(min(max(s.spread for s in incumbents), 1e300)) / 1000) or 1
         bound = decimal_above((seen or 0) + room * scale / 2, digits + 1)
         if abs(bound) > 10**30:
             break
         results = [
-            Attempt(obligation(v, given, relation(function, bound)), effort).decide(2000 * MILLISECOND)
+            Attempt(obligation(v, given, relation(function, bound)), effort).decide(schedule.WORK_PER_BOUND)
             for v, given in sets
         ]
         if all(isinstance(result, Proof) for result in results):
             return Bound(bound, seen)
-        for summit, result in zip(summits, results, strict=True):
+        for incumbent, result in zip(incumbents, results, strict=True):
             if isinstance(result, Counterexample):
-                summit.learn(result)
-        if not any(s.value is not None and s.value > bound for s in summits):
+                incumbent.learn(result)
+        if not any(s.value is not None and s.value > bound for s in incumbents):
             room *= 30
         elif not all(np.isfinite(v.box).all() for v in sets[0][0]):
             room *= 10  # It may be unbounded, which larger strides show sooner.

@@ -19,12 +19,12 @@ from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.numeric import sampling
 from safeagent.prove import schedule, survey
-from safeagent.prove.cells import Blurred, CellSearch
+from safeagent.prove.cells import CellSearch, TooCoarse
 from safeagent.prove.effort import Effort, Method
-from safeagent.prove.extremes import Summit, decimal_above, value_at
-from safeagent.prove.judges import Judge, Setting, lawful
+from safeagent.prove.extremes import Incumbent, decimal_above, value_at
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.pointwise import Counterexample
+from safeagent.prove.rows import DescentImage, Setting, lawful
 from safeagent.prove.rules import change_under
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.prove.verification import attempting, decide
@@ -82,13 +82,13 @@ class _Level(ABC):
         return self.lowest_known_failure()
 
     @cached_property
-    def _failures(self) -> list[Summit]:
-        return [Summit(self._variables, given, -self.function, tries=6) for given in self.sets()[1]]
+    def _failures(self) -> list[Incumbent]:
+        return [Incumbent(self._variables, given, -self.function, tries=6) for given in self.sets()[1]]
 
     def lowest_known_failure(self) -> Fraction:
         if values := [-failure.value for failure in self._failures if failure.value is not None]:
             return min(values)
-        highest = Summit(self._variables, [self.sets()[0]], self.function).value or Fraction(1)
+        highest = Incumbent(self._variables, [self.sets()[0]], self.function).value or Fraction(1)
         return highest + 2 * schedule.LEVEL_MARGIN * abs(highest)  # Nothing fails.
 
     def _attempt(self, level: Fraction | None) -> Verdict:
@@ -126,7 +126,7 @@ class _Level(ABC):
             try:
                 with budget.limited(budget.seconds_left(schedule.SHARE_FOR_LOWEST_FAILURE)):
                     self._ceiling = self.lowest_failure()
-            except (budget.OutOfBudget, Undecided, Blurred):
+            except (budget.OutOfBudget, Undecided, TooCoarse):
                 self._ceiling = self.lowest_known_failure()
         failure, margin = self._ceiling, schedule.LEVEL_MARGIN
         for _ in range(schedule.LEVEL_TRIES):
@@ -216,9 +216,11 @@ class _TaskLevel(_Level):
         if setting.task.goal is None or setting.core.time == "continuous":
             return level
         setting = replace(setting, level=level)
-        points = sampling.sample(setting.core.states, o.in_need(setting.core, setting.task, level), 256)
+        points = sampling.sample(
+            setting.core.states, o.in_need(setting.core, setting.task, level), schedule.LEVEL_SAMPLES
+        )
         setting = survey.with_best_shear(survey.with_fine_steps(setting, points), points)
-        rows = Judge(setting)(points, points)
+        rows = DescentImage(setting)(points, points)
         failing = survey.needed_drop(setting, rows) < float(setting.task.min_drop)
         level = min(level, Fraction(float(np.min(rows.value[failing], initial=float(level)))))
         setting = survey.with_best_axes(setting, points)

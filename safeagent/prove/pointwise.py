@@ -16,10 +16,10 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.sampling import margin
-from safeagent.prove import definite, rewrite, squares
+from safeagent.prove import definite, rewrite, schedule, squares
 from safeagent.prove.boxes import Boxes
-from safeagent.prove.effort import MILLISECOND, Effort
-from safeagent.prove.hunt import Climber, hunt
+from safeagent.prove.effort import Effort
+from safeagent.prove.falsify import LocalSearch, falsify
 from safeagent.prove.verdict import Boxes as Region
 
 TRIVIAL = Proof("definite")
@@ -47,7 +47,9 @@ class Attempt:
 
     def __init__(self, ob: Obligation, effort: Effort, nested: bool = False) -> None:
         self.ob, self.effort = ob, effort
-        self._completions = iter(()) if nested or len(ob.variables) < 4 else squares.completions(ob)
+        self._completions = (
+            iter(()) if nested or len(ob.variables) < schedule.FEWEST_VARIABLES_FOR_SQUARES else squares.completions(ob)
+        )
         self._smaller: tuple[Proof, Attempt] | None = None
         self.result: Proof | Counterexample | None = TRIVIAL if ob.show is g.TRUE else None
         self.forms: list[Boxes] = []
@@ -97,12 +99,15 @@ class Attempt:
             return
         automatic = method != "boxes"
         self.forms.append(Boxes(ob, Proof("boxes")))
-        work, z3_share = MILLISECOND * (4.0 if len(ob.variables) <= 2 else 0.25), 1e-4
+        work = schedule.FIRST_TURN_IN_THE_PLANE if len(ob.variables) <= 2 else schedule.FIRST_TURN
+        z3_share = schedule.FIRST_Z3_SHARE
         yield self._advance(self.forms[0], work)
         yield self._confirmed(self.forms[0].suspects())
         if automatic:
             yield definite.by_quadratic_form(ob)
-        if automatic and len(ob.variables) > 6:  # Too many to cut, unless the problem is sparse.
+        if (
+            automatic and len(ob.variables) > schedule.MOST_VARIABLES_TO_CUT
+        ):  # Too many to cut, unless the problem is sparse.
             yield self._by_squares(16 * work)
             yield definite.near_the_origin(ob)
         if method in ("auto", "flow", "equilibrium"):
@@ -111,11 +116,11 @@ class Attempt:
             yield self._advance(self.forms[0], 8 * work)
         self.forms += self._other_forms()
         for round_ in range(100):
-            work *= 4
+            work *= schedule.GROWTH_OF_A_TURN
             for form in self._ranked():
                 best = form is self._ranked()[0]
-                yield self._advance(form, work if best or round_ < 1 else work / 16)
-            yield self._hunt(2 + 2 * round_)
+                yield self._advance(form, work if best or round_ < 1 else work * schedule.SHARE_OF_A_TRAILING_FORM)
+            yield self._falsify(2 + 2 * round_)
             if automatic and round_ >= 2:
                 yield self._by_squares(work)
             leader = self._ranked()[0] if self._ranked() else self.forms[0]
@@ -123,7 +128,11 @@ class Attempt:
             if automatic and round_ < 3:
                 yield self._around_equilibrium(leader, work)
             stalled = not self._ranked() or not np.isfinite(leader.frontier.high - leader.frontier.low).all()
-            if method in ("auto", "flow") and z3_share <= 1 and (stalled or work >= self._z3_price * z3_share * 1e4):
+            if (
+                method in ("auto", "flow")
+                and z3_share <= 1
+                and (stalled or work >= self._z3_price * z3_share / schedule.FIRST_Z3_SHARE)
+            ):
                 yield self._z3(z3_share := 1.0 if not self._ranked() else z3_share * 10)
                 z3_share *= 1 + (z3_share >= 1)
             if not self._ranked():
@@ -144,7 +153,7 @@ class Attempt:
     def _advance(self, form: Boxes, work: float) -> Proof | Counterexample | None:
         before = form.spent
         found = self._confirmed(form.advance(work, self.effort))
-        self.spent += form.spent - before + MILLISECOND / 10
+        self.spent += form.spent - before + schedule.WORK_OF_A_TURN
         return found or form.proof
 
     def _other_forms(self) -> list[Boxes]:
@@ -165,7 +174,7 @@ class Attempt:
                 changed = steps.with_rewrites(turned, rewrites)
                 multipliers = _cancelling(changed)
                 hints = Proof("boxes", axes=axes, rewrites=rewrites, multipliers=multipliers)
-                forms.append(Boxes(steps.with_multipliers(changed, multipliers), hints, lean=0.09375))
+                forms.append(Boxes(steps.with_multipliers(changed, multipliers), hints, lean=schedule.OFF_CENTRE))
         if not forms and (multipliers := _cancelling(ob)):
             forms.append(Boxes(steps.with_multipliers(ob, multipliers), Proof("boxes", multipliers=multipliers)))
         return forms
@@ -199,35 +208,35 @@ class Attempt:
         for near in form.tight_points()[:2] if ob.show.args else ():
             if (equilibrium := definite.equilibrium_at(ob, near)) is not None:
                 hints = replace(form.hints, multipliers=(), equilibrium=equilibrium)
-                self.forms.append(Boxes(steps.with_equilibrium(ob, equilibrium), hints, lean=0.09375))
+                self.forms.append(Boxes(steps.with_equilibrium(ob, equilibrium), hints, lean=schedule.OFF_CENTRE))
                 return self._advance(self.forms[-1], 8 * work)
         return None
 
     @cached_property
-    def _climber(self) -> Climber:
-        return Climber(self.ob, margin(self.ob.show))
+    def _local(self) -> LocalSearch:
+        return LocalSearch(self.ob, margin(self.ob.show))
 
-    def _hunt(self, tries: int) -> Counterexample | None:
-        climber, before = self._climber, self._climber.work
-        points = np.vstack([form.original(form.sample(256)) for form in self.forms])
+    def _falsify(self, tries: int) -> Counterexample | None:
+        local, before = self._local, self._local.work
+        points = np.vstack([form.original(form.sample(schedule.FALSIFIER_SAMPLES)) for form in self.forms])
         found = None
-        for point in hunt(climber, np.clip(points, climber.low, climber.high), tries) if points.size else ():
+        for point in falsify(local, np.clip(points, local.low, local.high), tries) if points.size else ():
             budget.consult()
             if found := self._confirmed([point]):
                 break
-        self.spent += climber.work - before
+        self.spent += local.work - before
         return found
 
     @cached_property
     def _z3_price(self) -> float:
         """The work that boxes get before z3's first turn. z3 overruns its limit on large formulas, so those wait."""
-        return 0.02 * MILLISECOND * len(g.order([self.ob.statement])) ** 2
+        return schedule.WORK_BEFORE_Z3 * len(g.order([self.ob.statement])) ** 2
 
     def _z3(self, share: float) -> Proof | Counterexample | None:
         from safeagent.check.steps import smt
 
         answer = smt.decide(self.ob, int(smt.PROVING_EFFORT * min(share, 1.0)))
-        self.spent += 1000 * MILLISECOND * share
+        self.spent += schedule.WORK_OF_Z3 * share
         return Proof("z3") if answer.holds else self._confirmed([answer.hint] if answer.hint else [])
 
 

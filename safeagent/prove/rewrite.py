@@ -10,8 +10,7 @@ from safeagent.model import algebra, exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.model.graph import Expr
-
-_MOST_TERMS = 600
+from safeagent.prove import schedule
 
 
 def _bilinear(node: Expr) -> dict[tuple[Expr, Expr], Fraction]:
@@ -34,7 +33,7 @@ def collected(node: Expr) -> Expr:
     loose: list[tuple[Fraction, Expr]] = []
     factors: dict[Expr, list[tuple[Fraction, Expr]]] = defaultdict(list)
     pairs = _bilinear(node)
-    if len(pairs) > _MOST_TERMS:
+    if len(pairs) > schedule.MOST_REWRITTEN_TERMS:
         return node
     for (a, b), weight in pairs.items():
         if a is b or g.ONE in (a, b):
@@ -69,7 +68,7 @@ def _horner(terms: algebra.Polynomial) -> Expr:
 def nested(node: Expr) -> Expr:
     """`node` multiplied out, so that terms cancel exactly, and then in Horner's form."""
     size = len(g.order([node]))
-    most = min(_MOST_TERMS, 3 * size)
+    most = min(schedule.MOST_REWRITTEN_TERMS, 3 * size)
     terms = algebra.polynomial(node, most=most)
     if any(part.op == "inv" for part in g.order([node])) and size < 2000:
         cancelled = algebra.polynomial(node, True, most)
@@ -94,7 +93,10 @@ def quadratic_part(node: Expr, symbols: Sequence[Expr]) -> np.ndarray | None:
 
 
 def own_axes(
-    functions: Sequence[Expr], variables: Sequence[Variable], points: np.ndarray | None = None, skew: float = 0.3
+    functions: Sequence[Expr],
+    variables: Sequence[Variable],
+    points: np.ndarray | None = None,
+    skew: float = schedule.SKEW_FOR_OWN_AXES,
 ) -> np.ndarray | None:
     """Axes in which the first positive definite quadratic among `functions` is a sum of squares.
 

@@ -15,10 +15,11 @@ from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
+from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
-from safeagent.prove.extremes import Summit
-from safeagent.prove.judges import Setting
+from safeagent.prove.extremes import Incumbent
 from safeagent.prove.pointwise import Attempt, Counterexample
+from safeagent.prove.rows import Setting
 from safeagent.prove.survey import short_delta
 
 
@@ -67,12 +68,14 @@ class Rules:
                 g.negate(core.at(o.successor(core, core.actions[a]), [task.goal or g.FALSE])[0]),
             ]
         variables = (*core.states, *setting.disturbances)
-        summit = Summit(variables, given, change_under(setting, a))
+        incumbent = Incumbent(variables, given, change_under(setting, a))
         if len(self._points):
             lowest = self._points[np.argmin(present_drops(setting, self._points)[:, a])]
             values = np.concatenate([lowest, sampling.corners(setting.disturbances, 1)[-1]])
-            summit.offer([x for v, x in zip(variables, values, strict=True) if v in summit.set.variables], climb=True)
-        return 1.0 if summit.value is None else -float(summit.value)
+            incumbent.offer(
+                [x for v, x in zip(variables, values, strict=True) if v in incumbent.set.variables], locally=True
+            )
+        return 1.0 if incumbent.value is None else -float(incumbent.value)
 
     def _prove(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | str:
         """The action's lemmas, or the name of one that was not proved."""
@@ -105,11 +108,13 @@ class Rules:
                 return False
             first = min((least[a] for a in actions), default=0.0)
             # A map often drops by exactly its least; a rate is bounded more cheaply with room to spare.
-            shares = [1.0] * setting.one_step + [0.6, 0.1, 1e-2, 1e-4, 0]
+            shares = [1.0] * setting.one_step + [*schedule.DELTA_SHARES_OF_A_RULE]
             shares = shares[:2] if setting.core.noises else shares  # Less noise is the better cure.
             deltas = list(dict.fromkeys(short_delta(share * first, setting) for share in shares))
         for delta in deltas if actions else ():
-            share = 0.02 if setting.one_step and delta is deltas[0] and len(deltas) > 1 else 1
+            share = (
+                schedule.SHARE_FOR_AN_EXACT_DELTA if setting.one_step and delta is deltas[0] and len(deltas) > 1 else 1
+            )
             results: dict[int, dict[str, Proof] | str] = {}
             for a in actions:
                 results[a] = self._prove(a, delta, work * share)

@@ -18,6 +18,62 @@ SHORTEST_CHUNK = 2 * MILLISECOND  # Less is not worth a thread's while.
 LONGEST_CHUNK = 20 * MILLISECOND
 CHUNKS_PER_JOB = 6
 
+# A pointwise obligation: tactics take turns, and each round of turns is longer.
+FIRST_TURN, FIRST_TURN_IN_THE_PLANE = MILLISECOND / 4, 4.0 * MILLISECOND
+GROWTH_OF_A_TURN = 4
+WORK_OF_A_TURN = MILLISECOND / 10  # Apart from its boxes.
+SHARE_OF_A_TRAILING_FORM = 1 / 16
+MOST_VARIABLES_TO_CUT = 6  # With more, the tactics that cut few of them go first.
+FALSIFIER_SAMPLES = 256
+FIRST_Z3_SHARE = 1e-4  # Of its full effort.
+WORK_OF_Z3 = SECOND  # At its full effort.
+WORK_BEFORE_Z3 = 0.02 * MILLISECOND  # Times the square of the formula's size, since z3 is slow on large ones.
+
+# Branch and bound.
+WORK_OF_A_LEVEL = 60_000  # Apart from its boxes.
+WORK_OF_A_CUT = 300  # For one box. It counts once a level outgrows the cache.
+BOX_PROBES = 64
+WIDEST_LEVEL = 2**17
+OFF_CENTRE = 0.09375  # As a share of a side: how far a cut stays from zero, where an equilibrium tends to be.
+
+# Rewriting, and completing squares.
+MOST_REWRITTEN_TERMS = 600
+SKEW_FOR_OWN_AXES = 0.3  # The least eigenvalue, with the diagonal scaled to 1, below which a quadratic gets its axes.
+FEWEST_VARIABLES_FOR_SQUARES = 4
+MOST_NODES_FOR_SQUARES = 3000
+MOST_REMAINDERS = 60
+WEAK_NONLINEARITY = 0.05  # A variable with less than this share of the strongest one's is eliminated.
+
+# Proved bounds on a function, and a task's side conditions.
+BOUND_TRIES, BOUND_CORNERS, BOUND_SAMPLES = 12, 1024, 128
+WORK_PER_BOUND = 2 * SECOND
+GLANCE = MILLISECOND / 5
+WORK_ON_A_GUESS = 300 * MILLISECOND  # That a set is empty, or that a lower level holds the starts.
+WORK_ON_A_ZERO_FLOOR = SECOND
+WORK_ON_A_ROUND_TOP = 20 * MILLISECOND
+
+# A task: rules for the whole region take turns with cells.
+MOST_STATES_FOR_CELLS = 4  # With more, rules go first, and cells are not spent on optional actions.
+RULES_BEFORE_CELLS, RULES_BESIDE_CELLS, RULES_ALONE = 500 * MILLISECOND, SECOND, 20 * SECOND  # For each lemma.
+CELLS_BEFORE_RULES, CELLS_BEFORE_FALSIFYING = SECOND, 5 * SECOND
+SAMPLES_OF_A_MAP, SAMPLES_OF_A_FLOW = 512, 96
+DELTA_SHARE = 0.6  # Of the least drop that was seen.
+DELTA_SHARES_OF_A_RULE = (DELTA_SHARE, 0.1, 1e-2, 1e-4, 0)
+SHARE_FOR_AN_EXACT_DELTA = 0.02  # Of a lemma's work.
+
+# Cells.
+CELL_PROBES = 32
+WORK_OF_A_CELL_LEVEL = MILLISECOND  # Apart from its cells.
+WORK_BEFORE_DELTA_YIELDS = 1.5 * SECOND
+WORK_ON_OPTIONAL_ACTIONS = 600 * MILLISECOND  # Those that the proof does not need.
+MOST_OPTIONAL_CELLS, OPTIONAL_CUTS_PER_AXIS = 2**16, 12
+FAILED_PROBES_TO_REFINE, FAILED_PROBES_TO_GIVE_UP = 4, 8  # In a row.
+SHARP_DROP = 0.02  # From a single state, the relative width of a drop that needs no more steps.
+MOST_FIRST_SUBSTEPS, MOST_SUBSTEPS, MOST_STEPS_IN_AN_ACTION = 256, 4096, 20_000
+MOST_PARTS, MOST_SHARDS = 256, 64
+CLEAR_GAIN = 1.25  # In the drop, for a change of coordinates.
+ROOM_FOR_THE_CHECKER = 1 / 64  # Of the width of a flow's bound. The checker cuts and merges a little differently.
+
 # Bounds on noise, in deviations or half-widths, that are tried in turn. A smaller one is easier, and less likely.
 GAUSSIAN_BOUNDS = (Fraction(4), Fraction(1), *(Fraction(1, 8**k) for k in range(1, 8)))
 UNIFORM_BOUNDS = (Fraction(1, 2), *GAUSSIAN_BOUNDS[2:])
@@ -27,14 +83,63 @@ WORK_PER_NOISE_BOUND = 20 * SECOND
 
 # The largest level.
 LEVEL_MARGIN = Fraction(3, 10_000)  # How far below the lowest failure the first level lies.
-LEVEL_TRIES = 24
+LEVEL_TRIES, LEVEL_SAMPLES = 24, 256
 LEVEL_BISECTIONS = 4
 WORK_PER_LEVEL = 1500 * MILLISECOND  # A level that takes more is given a wider margin.
 SHARE_ABOVE_OWN_LEVEL = 0.7  # Of the time, before the formulation's own level has its turn.
 SHARE_FOR_LOWEST_FAILURE = 0.6
 
-# Synthesis.
+# Synthesis: tables take turns with templates.
+FIRST_TURN_OF_A_TABLE = 8 * SECOND  # Before a template, or less noise, is tried.
+MOST_TABLE_STATES = 4  # With fewer, a table may go first. With more, it is a last resort.
+TEMPLATE_SHARE, TEMPLATE_SHARE_IN_MANY_STATES = 0.5, 0.9  # Of the time.
+
+# A table's cells.
+FIRST_CELLS = 256
+SMALLEST_CELL = 2.0**-24  # As a share of a range. The margin of a cell is wider than this.
+MOST_QUEUES = 4096  # Sequences of delayed inputs that get cells of their own.
+MOST_OBLONG, WORTH_A_SHAPE = 64, 4  # Ratios of a cell's sides.
+STILL = 1e-6  # As a share of a range. A smaller move is the margin's doing.
+SHARP_IMAGE = 3e-4  # As a share of the ranges: how wide the image of a single state may be.
+MOST_STEPS_FOR_A_TABLE = 2048
+PLATEAU = SECOND  # Coarse cells may gain nothing for this long, and then a great deal.
 ROUND_PER_PARTITION = 3  # The memory that a round takes, in sizes of the partition that it cuts.
+CUTTING_QUOTA = 0.1  # The share of all cells that each purpose may cut in a round.
+BOUND_CLOSE_ENOUGH = 1.15  # A step bound within this factor of its estimate is left alone,
+WORTH_DOUBLING = 1.01  # and so is a set that grew by less than this while the cells doubled,
+WORTH_WINNING = 0.02  # or one that could grow by no more than this share.
+PASSING_CELLS = 16  # Under a delay, cells that only the first few actions can be in may be this much larger.
+NEAR_THE_TOP = 8.0  # In steps. A start this far below the highest has 1/e of its weight.
+LONGEST_SEQUENCE, MOST_SEQUENCES = 50, 128  # For following every sequence of actions from one start.
+
+# Proving a template.
+USUAL_TERMS = 70  # Unless asked, no polynomial has more.
+TEMPLATE_LEVELS = (0.99, 0.9, 0.7, 0.45, 0.25, 0.1, 0.02)
+WORTH_PROVING = 1.02  # The least gain in volume.
+WORK_PER_TEMPLATE = 2 * SECOND
+WORK_ON_THE_LOWEST_LEVEL = 15 * SECOND  # While there is no proof. Under a long timeout, it is instead
+LOWEST_LEVEL_PER_SECOND = 300 * MILLISECOND  # this much for each second that is left.
+SLOW_FAILURES = 4  # Attempts that may end undecided. With a proof in hand, half as many.
+
+# Fitting a template V.
+SCALING_ROUNDS, FIT_ROUNDS, FIT_STRIDE = 15, 50, 0.3
+FIT_SETTLING_ROUNDS = 10  # At the end. They only mend failures.
+FIT_SAMPLES, FIT_HARD_SAMPLES, FIT_OFFSPRING = 600, 150, 4  # New ones, hard ones, and those near each hard one.
+FIT_DECAY = 0.1  # V must fall at this share of the linearisation's rate, which leaves the prover room.
+FIT_ROOM = 0.01  # The same for walls, limits and starts.
+FIT_SLOPE = 0.3  # V grows along each ray at least as the radius to this power.
+FIT_FLOOR = 0.05  # V is at least this share of the quadratic whose set is most like its own.
+FIT_SOFTNESS = 0.2  # Of the minimum over two actions.
+FIT_REACH = 3.0  # The edge is sought no further out than this many times its usual distance.
+FIT_GROWTH = 0.1  # A polynomial keeps at least this share of the growth of its degree, so that the set has no islands.
+FIT_PENALTY = 1000.0  # On failing a condition.
+FIT_NUDGE = 1e-3  # For finite differences.
+INSTANT = 1e-6  # Under continuous feedback, the rate is the change over this share of the slowest time constant.
+
+
+def work_of_a_round(edges: int, rows: int) -> int:
+    """For the graph of a table's cells and the game on it."""
+    return MILLISECOND + 25 * edges + 200 * rows
 
 
 def improving(check: bool) -> float:

@@ -18,11 +18,7 @@ from safeagent.model import graph as g
 from safeagent.model.graph import ONE, Expr
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove import rewrite
-
-_MOST_NODES = 3000
-_MOST_REMAINDERS = 60
-_WEAK = 0.05  # A variable with less than this share of the strongest one's nonlinearity is eliminated.
+from safeagent.prove import rewrite, schedule
 
 # The weights of products a * b, under both (a, b) and (b, a). Each factor is a variable, a remainder or ONE.
 Form = dict[tuple[Expr, Expr], Fraction]
@@ -173,7 +169,7 @@ def _switching_axes(ob: Obligation, symbols: list[Expr]) -> np.ndarray | None:
 
 def completions(ob: Obligation) -> Iterator[tuple[Proof, Obligation]]:
     """Ways to complete the squares, the most promising first, each with what its `inner` proof has to show."""
-    if len(g.order([ob.show])) > _MOST_NODES or (found := ellipsoid_of(ob)) is None:
+    if len(g.order([ob.show])) > schedule.MOST_NODES_FOR_SQUARES or (found := ellipsoid_of(ob)) is None:
         return
     # The axes are changed before the ellipsoid cuts the ranges, so those must be finite as they stand.
     can_turn = all(np.isfinite(v.box[1] - v.box[0]) and not v.integer for v in ob.variables)
@@ -187,13 +183,13 @@ def completions(ob: Obligation) -> Iterator[tuple[Proof, Obligation]]:
     centre = sampling.corners(ob.variables, 1)[-1]
     expansion = _Expansion(ob, [gap, *givens], symbols, centre)
     form, ellipsoid = expansion.form(gap), expansion.form(givens[index])
-    if len(_factors(form)) > len(symbols) + _MOST_REMAINDERS:
+    if len(_factors(form)) > len(symbols) + schedule.MOST_REMAINDERS:
         return
     effects = _nonlinearity(ob, form, symbols, centre)
     for k in () if axes is None else np.flatnonzero((axes != np.eye(len(axes))).any(1)).tolist():
         effects[symbols.index(ob.variables[k].symbol)] = effects.max()  # It saturates, if only near the edge.
     order = [symbols[k] for k in np.argsort(effects, kind="stable")]
-    weak = int((effects <= _WEAK * effects.max()).sum())
+    weak = int((effects <= schedule.WEAK_NONLINEARITY * effects.max()).sum())
     options: list[tuple[Form, tuple[tuple[int, Fraction], ...]]] = []
     for k, given in enumerate(givens):
         if set(_factors(other := expansion.form(given))) <= {*symbols, ONE}:

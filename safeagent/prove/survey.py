@@ -15,14 +15,11 @@ from safeagent.model.branches import uses
 from safeagent.model.core import Action
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.prove import diagnosis, rewrite
+from safeagent.prove import diagnosis, rewrite, schedule
 from safeagent.prove.extremes import decimal_above
-from safeagent.prove.judges import Judge, Rows, Setting, lawful
 from safeagent.prove.outcomes import Refutation
 from safeagent.prove.pointwise import exact_point
-
-_MOST_SUBSTEPS = 4096
-_MOST_PARTS = 256
+from safeagent.prove.rows import DescentImage, Rows, Setting, lawful
 
 
 def drops(setting: Setting, rows: Rows) -> np.ndarray:
@@ -47,8 +44,9 @@ def short_delta(value: float, setting: Setting) -> Fraction:
 class Survey:
     """Samples of the states that need an action. The first `uniform` are uniform; the rest lie near the lowest L."""
 
-    def __init__(self, setting: Setting, count: int) -> None:
+    def __init__(self, setting: Setting) -> None:
         core, task = setting.core, setting.task
+        count = schedule.SAMPLES_OF_A_MAP if setting.one_step else schedule.SAMPLES_OF_A_FLOW
         need = g.all_of(task.defined, o.in_need(core, task, setting.level))
         points = sampling.sample(core.states, need, count)
         self.uniform = len(points)
@@ -81,9 +79,9 @@ class Seen(NamedTuple):
     most: np.ndarray
 
 
-def seen_from(judge: Judge, points: np.ndarray, rows: Rows) -> Seen:
+def seen_from(image: DescentImage, points: np.ndarray, rows: Rows) -> Seen:
     """From the rows of these points. An action that they do not prove is tried under a few extreme disturbances."""
-    setting = judge.setting
+    setting = image.setting
 
     def most(rows: Rows) -> np.ndarray:
         return np.where(rows.doomed | rows.withheld, -np.inf, np.inf if setting.task.goal is None else rows.best)
@@ -93,7 +91,7 @@ def seen_from(judge: Judge, points: np.ndarray, rows: Rows) -> Seen:
     doubtful[:, list(setting.ruled)] = False
     chosen = np.flatnonzero(doubtful.any(1))
     for values in sampling.corners(setting.disturbances, 4)[:-1] if len(chosen) else ():
-        tried = judge(points[chosen], points[chosen], values, doubtful[chosen])
+        tried = image(points[chosen], points[chosen], values, doubtful[chosen])
         seen.most[chosen] = np.minimum(seen.most[chosen], most(tried))
     return seen
 
@@ -105,7 +103,7 @@ def first_delta(setting: Setting, rows: Rows) -> Fraction:
     if lowest == np.inf:  # Every action seen enters the goal.
         return short_delta(np.abs(rows.value).max(initial=0) or 1.0, setting)
     everywhere = drops(setting, rows).min(0)
-    return short_delta(0.6 * everywhere[everywhere > lowest / 8].min(initial=lowest), setting)
+    return short_delta(schedule.DELTA_SHARE * everywhere[everywhere > lowest / 8].min(initial=lowest), setting)
 
 
 def with_fine_steps(setting: Setting, points: np.ndarray) -> Setting:
@@ -114,13 +112,13 @@ def with_fine_steps(setting: Setting, points: np.ndarray) -> Setting:
         return setting
     points, still = points[:: max(1, len(points) // 32)], sampling.corners(setting.disturbances, 1)[-1]
     previous = np.inf
-    while setting.substeps < 256:
-        rows = Judge(setting)(points, points, still)
+    while setting.substeps < schedule.MOST_FIRST_SUBSTEPS:
+        rows = DescentImage(setting)(points, points, still)
         with np.errstate(invalid="ignore"):
             blur = np.where(
                 rows.keeps, np.nan_to_num((rows.best - rows.least) / (abs(rows.least) + 1e-300), posinf=0), 1.0
             )
-        blurred = float((blur > 0.02)[~rows.doomed & ~rows.withheld].sum()) / rows.keeps.size
+        blurred = float((blur > schedule.SHARP_DROP)[~rows.doomed & ~rows.withheld].sum()) / rows.keeps.size
         stalled = blurred > 0.9 * previous and (blurred < 0.5 or setting.substeps >= 16)
         if blurred <= 0.1 or stalled or rows.doomed.all(1).mean() > 0.1:
             break
@@ -131,10 +129,10 @@ def with_fine_steps(setting: Setting, points: np.ndarray) -> Setting:
 def _gains(first: Setting, second: Setting, *boxes: tuple[np.ndarray, np.ndarray]) -> bool:
     """Whether the second setting clearly beats the first, each on its own boxes, given as middles and radii."""
     old, new = (
-        drops(setting, Judge(setting)(middle - radius, middle + radius)).clip(0)
+        drops(setting, DescentImage(setting)(middle - radius, middle + radius)).clip(0)
         for setting, (middle, radius) in zip((first, second), boxes, strict=True)
     )
-    return bool((new > 1.25 * old).sum() > 2 * (old > 1.25 * new).sum())
+    return bool((new > schedule.CLEAR_GAIN * old).sum() > 2 * (old > schedule.CLEAR_GAIN * new).sum())
 
 
 def with_best_shear(setting: Setting, points: np.ndarray, width: Any = None) -> Setting:
@@ -159,7 +157,7 @@ def with_best_axes(setting: Setting, points: np.ndarray) -> Setting:
     core, L = setting.core, setting.task.lyapunov
     if L is None or not (setting.one_step or (len(core.states) > 2 and len(points) > 1)):
         return setting
-    axes = rewrite.own_axes([L], core.states, points, 0.3 if setting.one_step else np.inf)
+    axes = rewrite.own_axes([L], core.states, points, schedule.SKEW_FOR_OWN_AXES if setting.one_step else np.inf)
     other = replace(setting, axes=axes, shear=False)
     if axes is None or setting.one_step:
         return setting if axes is None else other
@@ -178,14 +176,16 @@ def _unlawful(setting: Setting, points: np.ndarray, options: np.ndarray) -> np.n
     return np.array([enclose(tape, each, each).high.T == 0 for each in full])
 
 
-def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: int, only_safety: bool = False) -> None:
-    """Raise a Refutation if the checker confirms that the task fails at one of `points`, given in the judge's frame.
+def refute(
+    image: DescentImage, points: np.ndarray, sure_level: Fraction | None, tries: int, only_safety: bool = False
+) -> None:
+    """Raise a Refutation if the checker confirms that the task fails at one of `points`, given in the image's frame.
 
-    States with L <= `certain` are surely certified. With `only_safety`, an action that is admissible does not fail.
+    States with L <= `sure_level` are surely certified. With `only_safety`, an action that is admissible does not fail.
     """
-    setting = judge.setting
+    setting = image.setting
     core, task, options = setting.core, setting.task, sampling.corners(setting.disturbances, 16)
-    found = [judge(points, points, values) for values in options]
+    found = [image(points, points, values) for values in options]
     least = -np.inf if task.goal is None or only_safety else float(task.min_drop)
     weak = np.array([rows.best < least for rows in found])
     hopeless = weak | np.array([rows.doomed | rows.withheld for rows in found]) | _unlawful(setting, points, options)
@@ -205,7 +205,7 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
     for index in order[:tries]:
         state = points[index] if setting.axes is None else np.linalg.solve(setting.axes, points[index])
         point = exact_point(core.states, state)
-        if not needs_action(core, task, certain, point):
+        if not needs_action(core, task, sure_level, point):
             continue
         failed: list[tuple[Action, Defeat, diagnosis.Point]] = []
         disturbances = {}
@@ -227,25 +227,25 @@ def refute(judge: Judge, points: np.ndarray, certain: Fraction | None, tries: in
                 raise Refutation("actions", point | values, reason, action.name, disturbances, kinds)
 
 
-def refute_closely(setting: Setting, points: np.ndarray, certain: Fraction | None) -> None:
+def refute_closely(setting: Setting, points: np.ndarray, sure_level: Fraction | None) -> None:
     """`refute` with ever shorter steps, since a thin unsafe set shows only if a step ends in it."""
     while setting.core.time != "step" and 4 * setting.substeps <= _most_substeps(setting):
         setting = replace(setting, substeps=4 * setting.substeps)
-        refute(Judge(setting), points, certain, 1)
+        refute(DescentImage(setting), points, sure_level, 1)
 
 
 def _most_substeps(setting: Setting) -> int:
-    return min(_MOST_SUBSTEPS, 20_000 // setting.core.samples)
+    return min(schedule.MOST_SUBSTEPS, schedule.MOST_STEPS_IN_AN_ACTION // setting.core.samples)
 
 
 def refinements(setting: Setting) -> list[Setting]:
     """The next finer setting in each respect that has one: shards, the parts of each disturbance, and steps."""
     core, found = setting.core, []
     measured = sum(state.sensor > 0 for state in core.states)
-    if measured and (2 * setting.shards) ** measured <= 64:
+    if measured and (2 * setting.shards) ** measured <= schedule.MOST_SHARDS:
         found.append(replace(setting, shards=2 * setting.shards))
     parts = setting.parts or (1,) * len(setting.disturbances)
-    for k, w in enumerate(setting.disturbances if 2 * np.prod(parts) <= _MOST_PARTS else ()):
+    for k, w in enumerate(setting.disturbances if 2 * np.prod(parts) <= schedule.MOST_PARTS else ()):
         if w.box[0] < w.box[1] and np.isfinite(w.box).all() and (setting.one_step or w.constant):
             found.append(replace(setting, parts=(*parts[:k], 2 * parts[k], *parts[k + 1 :])))
     if core.time != "step" and 2 * setting.substeps <= _most_substeps(setting):
@@ -258,7 +258,7 @@ def finer(setting: Setting, points: np.ndarray) -> Setting | None:
 
     def merit(option: Setting) -> tuple[int, float]:
         """How many work, and how sharply the others are seen."""
-        rows = Judge(option).of_cells(points, points)
+        rows = DescentImage(option).of_cells(points, points)
         blur = np.minimum(np.nan_to_num(rows.most - rows.least, nan=0, neginf=0), 1e30)[rows.keeps]
         works = needed_drop(option, rows) >= float(option.delta or 1)
         return int(works.sum()), float(rows.keeps.sum() - blur.sum() / (1 + blur.sum()))

@@ -18,16 +18,15 @@ from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.errors import ModelError
 from safeagent.numeric import sampling
-from safeagent.prove import diagnosis, survey
-from safeagent.prove.cells import Blurred, CellSearch
-from safeagent.prove.effort import MILLISECOND, Effort
+from safeagent.prove import diagnosis, schedule, survey
+from safeagent.prove.cells import CellSearch, TooCoarse
+from safeagent.prove.effort import Effort
 from safeagent.prove.extremes import decimal_above, upper_bound
-from safeagent.prove.judges import Judge, Rows, Setting
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
+from safeagent.prove.rows import DescentImage, Rows, Setting
 from safeagent.prove.rules import Rules
 
-_SOON, _LATE = 1000 * MILLISECOND, 5000 * MILLISECOND  # When slow cells give the other tactics a turn.
 _SIDE_FAULTS = {
     "defined": "The Lyapunov function is undefined at this safe state. Leave such states out of `safe`.",
     "distance": "The distance is greater than L at this certified state.",
@@ -55,9 +54,9 @@ def is_empty(ob: Obligation, effort: Effort) -> bool:
     if not nothing.given:
         return False
     attempt = Attempt(nothing, replace(effort, method="auto"))
-    if attempt.decide(MILLISECOND / 5) is None and len(sampling.sample(nothing.variables, g.all_of(*nothing.given), 2)):
+    if attempt.decide(schedule.GLANCE) is None and len(sampling.sample(nothing.variables, g.all_of(*nothing.given), 2)):
         return False
-    return isinstance(attempt.decide(300 * MILLISECOND), Proof)
+    return isinstance(attempt.decide(schedule.WORK_ON_A_GUESS), Proof)
 
 
 class TaskProver:
@@ -71,7 +70,7 @@ class TaskProver:
         if self.starts and all(is_empty(Obligation(s.ranges, (s.condition,), g.FALSE), effort) for s in self.starts):
             what = "no state is safe" if task.starts is None else "no state in range satisfies it"
             raise ModelError(f"task.start: there is no start, since {what}. Check the conditions and the ranges.")
-        self.level, self.certain = self._level()
+        self.level, self.sure_level = self._level()
 
     def _level(self) -> tuple[Fraction | None, Fraction | None]:
         """The level to prove, and one that is surely no higher than the task's own."""
@@ -85,13 +84,13 @@ class TaskProver:
 
     def _tight_level(self) -> Fraction | None:
         """A lower level that provably holds every start. A region that just fits has no room for the rounded one."""
-        if self.certain is None or self.level is None or self.core.noises:
+        if self.sure_level is None or self.level is None or self.core.noises:
             return None
-        for level in (self.certain, decimal_above(self.certain, 6)):
+        for level in (self.sure_level, decimal_above(self.sure_level, 6)):
             sides = o.side_conditions(self.core, self.task, level, None, None)
             attempts = (Attempt(ob, self._aside) for name, ob in sides.items() if name.startswith("start"))
             short = level < self.level and level.denominator <= 10**15
-            if short and all(isinstance(attempt.decide(300 * MILLISECOND), Proof) for attempt in attempts):
+            if short and all(isinstance(attempt.decide(schedule.WORK_ON_A_GUESS), Proof) for attempt in attempts):
                 return level
         return None
 
@@ -102,7 +101,7 @@ class TaskProver:
         need = [o.in_need(core, task, self.level)]
         floor: Fraction | None = Fraction(0)
         if not isinstance(
-            Attempt(o.obligation(core.states, need, g.lt(-L)), self._aside).decide(1000 * MILLISECOND), Proof
+            Attempt(o.obligation(core.states, need, g.lt(-L)), self._aside).decide(schedule.WORK_ON_A_ZERO_FLOOR), Proof
         ):
             depth = upper_bound([(core.states, need)], -L, self._aside, 4, g.lt).value
             floor = None if depth is None else -depth
@@ -112,7 +111,9 @@ class TaskProver:
         top, seen = upper_bound(sets, L, self._aside, 4)
         if top is not None and seen is not None:  # A round number is often the exact one.
             obligations = [o.obligation(*pair, g.le(L, round_ := decimal_above(seen, 4))) for pair in sets]
-            if all(isinstance(Attempt(ob, self._aside).decide(20 * MILLISECOND), Proof) for ob in obligations):
+            if all(
+                isinstance(Attempt(ob, self._aside).decide(schedule.WORK_ON_A_ROUND_TOP), Proof) for ob in obligations
+            ):
                 top = round_
         return floor, top
 
@@ -139,14 +140,16 @@ class TaskProver:
         if kind == "defined":
             cause = diagnosis.why_undefined([task.lyapunov or g.ZERO, task.distance or g.ZERO], point)
             raise Refutation("function", point, diagnosis.sentences(_SIDE_FAULTS[kind], cause))
-        if kind in _SIDE_FAULTS and needs_action(core, task, self.certain, point):
+        if kind in _SIDE_FAULTS and needs_action(core, task, self.sure_level, point):
             raise Refutation("function", point, _SIDE_FAULTS[kind])
 
     def refute_safety(self, disturbances: tuple[Variable, ...]) -> None:
         """Raise a Refutation if, from a sampled state, these disturbances can leave no action admissible."""
         setting = Setting(self.core, self.task, disturbances, self.level)
-        if len(points := survey.Survey(setting, 512 if setting.one_step else 96).points):
-            survey.refute(Judge(survey.with_fine_steps(setting, points)), points, self.certain, 8, only_safety=True)
+        if len(points := survey.Survey(setting).points):
+            survey.refute(
+                DescentImage(survey.with_fine_steps(setting, points)), points, self.sure_level, 8, only_safety=True
+            )
 
     def prove(self, disturbances: tuple[Variable, ...], patience: float) -> Descent:
         """Raises Refutation or Undecided."""
@@ -168,17 +171,29 @@ class TaskProver:
 
     def _actions(self, setting: Setting, patience: float) -> Descent:
         core, task, method = self.core, self.task, self.effort.method
-        points = survey.Survey(setting, 512 if setting.one_step else 96)
+        points = survey.Survey(setting)
         bounded = all(np.isfinite(s.box).all() for s in core.states)
         rules = Rules(setting, self.effort, points.points, self._attempts)
         by_cells = can_integrate(core) and method not in ("algebra", "z3") and (setting.one_step or task.decay is None)
-        rules_first = core.time == "continuous" or len(core.states) > 4 or not bounded or task.decay is not None
+        rules_first = (
+            core.time == "continuous"
+            or len(core.states) > schedule.MOST_STATES_FOR_CELLS
+            or not bounded
+            or task.decay is not None
+        )
         if method != "flow" and (rules_first or not by_cells):
-            if rules.attempt(range(len(core.actions)), (500 if by_cells else 20_000) * MILLISECOND):
+            if rules.attempt(
+                range(len(core.actions)), schedule.RULES_BEFORE_CELLS if by_cells else schedule.RULES_ALONE
+            ):
                 return self._with_rules(rules, points, by_cells)
-            if core.noises and core.time == "continuous" and len(core.states) > 4:
+            if core.noises and core.time == "continuous" and len(core.states) > schedule.MOST_STATES_FOR_CELLS:
                 raise diagnosis.too_noisy()
-            if rules.stuck and self.effort.limit and core.time == "continuous" and len(core.states) > 3:
+            if (
+                rules.stuck
+                and self.effort.limit
+                and core.time == "continuous"
+                and len(core.states) >= schedule.MOST_STATES_FOR_CELLS
+            ):
                 raise Undecided("The rate of L was not decided, and cells would cost more than this try may.")
         if not can_integrate(core) or not (by_cells or task.decay):
             raise Undecided(
@@ -199,8 +214,8 @@ class TaskProver:
         setting = survey.with_best_shear(setting, points.points)
         suspects = [[completed(core.states, point)[x] for x in core.symbols] for point in rules.suspects]
         tried = np.vstack([points.points, np.array(suspects, float).reshape(-1, len(core.states))])
-        rows = (judge := Judge(setting))(tried, tried)
-        seen = survey.Seen(*(bound[:sampled] for bound in survey.seen_from(judge, tried, rows)))
+        rows = (image := DescentImage(setting))(tried, tried)
+        seen = survey.Seen(*(bound[:sampled] for bound in survey.seen_from(image, tried, rows)))
         if task.goal is not None:
             setting = replace(setting, delta=survey.first_delta(setting, rows))
         self._estimate(points, setting, seen)
@@ -210,7 +225,7 @@ class TaskProver:
         if failing.any() and core.noises:
             raise diagnosis.too_noisy()
         if failing.any():
-            survey.refute(judge, tried[failing][::-1], self.certain, 3)
+            survey.refute(image, tried[failing][::-1], self.sure_level, 3)
         return setting, rows, seen
 
     def _by_cells(
@@ -222,10 +237,12 @@ class TaskProver:
         promising = np.flatnonzero(~fails.any(0)).tolist()
         setting = survey.with_best_axes(setting, points.points[: points.uniform])
         if core.noises and self._search is not None and not self._search.frontier.jammed:
-            search = self._search.calmed(setting.disturbances)
+            search = self._search.under(setting.disturbances)
         else:
-            search = CellSearch(setting, self.certain, self.effort)
-        for work in sorted({min(_SOON, patience), min(_LATE, patience), patience}):
+            search = CellSearch(setting, self.sure_level, self.effort)
+        for work in sorted(
+            {min(schedule.CELLS_BEFORE_RULES, patience), min(schedule.CELLS_BEFORE_FALSIFYING, patience), patience}
+        ):
             trouble = None
             try:
                 if not len((search := self._advanced(search, work)).frontier):
@@ -234,16 +251,18 @@ class TaskProver:
                     return self._proof(replace(search.setting, delta=delta), cells, {})
             except Undecided as error:
                 trouble = error
-            turn = self.effort.method != "flow" and (trouble or (work < patience and not search.ebbing))
+            turn = self.effort.method != "flow" and (trouble or (work < patience and not search.converging))
             try:
-                briefly = work == _SOON and not (trouble or setting.one_step)
-                ruled = turn and rules.attempt(promising, 20 * _SOON if trouble else _SOON, briefly)
+                briefly = work == schedule.CELLS_BEFORE_RULES and not (trouble or setting.one_step)
+                ruled = turn and rules.attempt(
+                    promising, schedule.RULES_ALONE if trouble else schedule.RULES_BESIDE_CELLS, briefly
+                )
             except (budget.OutOfBudget, KeyboardInterrupt):
                 self.effort.stuck.append(search)  # The open cells say better than a lemma where the trouble is.
                 raise
             if ruled:
                 return self._with_rules(rules, points, True)
-            if trouble or (work == _LATE and not search.ebbing):
+            if trouble or (work == schedule.CELLS_BEFORE_FALSIFYING and not search.converging):
                 self._refute_undisturbed(search.setting)
             if trouble:
                 raise trouble
@@ -260,8 +279,8 @@ class TaskProver:
                 replace(w, low=g.const(at[w.symbol]), high=g.const(at[w.symbol])) for w in setting.disturbances
             )
             pinned = replace(setting, core=exactly, disturbances=held, shards=1, parts=())
-            with suppress(Undecided, Blurred):
-                CellSearch(pinned, self.certain, self.effort).advance(_SOON)
+            with suppress(Undecided, TooCoarse):
+                CellSearch(pinned, self.sure_level, self.effort).advance(schedule.CELLS_BEFORE_RULES)
             del self.effort.stuck[depth:]
 
     def _advanced(self, search: CellSearch, work: float) -> CellSearch:
@@ -270,17 +289,17 @@ class TaskProver:
                 self._search = search
                 search.advance(work)
                 return search
-            except Blurred as blurred:
-                if blurred.setting is None:
+            except TooCoarse as coarse:
+                if coarse.setting is None:
                     raise diagnosis.too_coarse(self.task, search.undecided()) from None
-                search = CellSearch(blurred.setting, self.certain, self.effort)
+                search = CellSearch(coarse.setting, self.sure_level, self.effort)
 
     def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> Descent:
         """The rules suffice. Cells can still allow the other actions, where there are few enough dimensions."""
         setting, core = rules.setting, self.core
-        if by_cells and len(setting.ruled) < len(core.actions) and len(core.states) <= 4:
+        if by_cells and len(setting.ruled) < len(core.actions) and len(core.states) <= schedule.MOST_STATES_FOR_CELLS:
             setting = survey.with_fine_steps(setting, points.points)
-            search = CellSearch(setting, self.certain, self.effort)
+            search = CellSearch(setting, self.sure_level, self.effort)
             search.advance(np.inf)
             self._estimate_others(points, setting)
             return self._proof(setting, search.finish()[0], rules.lemmas)
@@ -315,16 +334,16 @@ class TaskProver:
         unknown = np.full((len(points.points), len(self.core.actions)), np.inf)
         seen = survey.Seen(-unknown, unknown)
         if len(setting.ruled) < len(self.core.actions) and can_integrate(self.core) and self.task is self.core.tasks[0]:
-            judge = Judge(setting)
-            seen = survey.seen_from(judge, points.points, judge(points.points, points.points))
+            image = DescentImage(setting)
+            seen = survey.seen_from(image, points.points, image(points.points, points.points))
         self._estimate(points, setting, seen)
 
     def _estimate_level(self, setting: Setting) -> None:
         """The lowest L at which a sampled safe state has no descending action."""
         if self.task.goal is not None and self.level is not None:
             unlimited = replace(setting, task=replace(self.task, level=None), level=None)
-            points = survey.Survey(unlimited, 512 if setting.one_step else 64).points
-            rows = Judge(unlimited)(points, points)
+            points = survey.Survey(unlimited).points
+            rows = DescentImage(unlimited)(points, points)
             fails = rows.doomed | (rows.best < float(self.task.min_drop))
             failing = (fails | rows.withheld).all(1) | (fails.any(1) & (self.task.require == "all"))
             self.findings.largest_level = float(rows.value[failing].min()) if failing.any() else None

@@ -26,7 +26,7 @@ from safeagent.model import calculus, exact
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
 from safeagent.numeric import frontier
-from safeagent.prove import boxes
+from safeagent.prove import boxes, schedule
 from tests.conftest import CASES
 from tests.prove.test_properties import PAIRS
 from tests.prove.test_verify import VAN_DER_POL, claim
@@ -295,7 +295,7 @@ def planted(monkeypatch, gap):
         open_ = np.maximum(gap(low[:, 0]), gap(high[:, 0])) > 0
         return np.ones(1, bool), *boxes.bisect(low, high, open_, np.ones(low.shape[::-1]), *manner)
 
-    monkeypatch.setattr(boxes, "_judge", judge)
+    monkeypatch.setattr(boxes, "_bound", judge)
 
 
 def test_a_missed_extremum_of_sin_in_the_prover_is_caught(monkeypatch):
@@ -311,14 +311,14 @@ def test_a_prover_with_no_outward_rounding_is_caught(monkeypatch):
 def test_a_level_that_is_judged_in_slices_gives_the_same_tree(monkeypatch):
     formulation = claim("sin(3 * x * y) * cos(x + y) <= sin(3 * x * y + x + y) / 2 + 0.52", x=[-2, 2], y=[-2, 2])
     whole = sa.verify(formulation, method="boxes").certificate
-    monkeypatch.setattr(boxes, "_WIDEST", 32)
+    monkeypatch.setattr(schedule, "WIDEST_LEVEL", 32)
     sliced = sa.verify(formulation, method="boxes").certificate
     assert len(whole.claims[0].tree) > 1000 and sliced.to_bytes() == whole.to_bytes()
     sa.check_certificate(sliced)
 
 
 def test_slices_that_still_wait_at_the_greatest_depth_are_not_forgotten(monkeypatch):
-    monkeypatch.setattr(boxes, "_WIDEST", 1)
+    monkeypatch.setattr(schedule, "WIDEST_LEVEL", 1)
     monkeypatch.setattr(frontier, "MAX_DEPTH", 3)
     assert not sa.verify(claim("x < 0.75", x=[0, 1]), method="boxes")
 

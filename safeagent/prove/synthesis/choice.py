@@ -19,7 +19,7 @@ from safeagent.model.core import Core
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.prove import noise, schedule
-from safeagent.prove.effort import MILLISECOND, Effort
+from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
@@ -27,9 +27,6 @@ from safeagent.prove.verdict import Proved, Unknown, Verdict
 from safeagent.prove.verification import attempting, decide
 
 Method = Literal["auto", "table", "template"]
-
-_FIRST_TURN = 8000 * MILLISECOND  # For a table, before a template or less noise is tried.
-_MOST_TABLE_STATES = 4  # With fewer, a table may go first. With more, it is a last resort.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -153,13 +150,18 @@ class _Search:
         if self.method != "auto":
             return self._template(effort) if self.method == "template" else self._table(core, effort, effort.patience)
         size = sum(not state.delayed for state in core.states)
-        if size < _MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1:
+        if size < schedule.MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1:
             with suppress(Undecided):
-                return self._table(core, effort, _FIRST_TURN)
+                return self._table(core, effort, schedule.FIRST_TURN_OF_A_TABLE)
         elif can_integrate(core) and not core.by_chance:  # One round exposes a start that is plainly lost.
             self._rivals(core, None, effort)[0].advance()
         try:
-            return self._template(effort, 0.5 if size <= _MOST_TABLE_STATES else 0.9)
+            return self._template(
+                effort,
+                schedule.TEMPLATE_SHARE
+                if size <= schedule.MOST_TABLE_STATES
+                else schedule.TEMPLATE_SHARE_IN_MANY_STATES,
+            )
         except budget.OutOfBudget as stop:
             reason, advice = f"Templates ran out of {stop.resource}.", None
         except Undecided as failure:
@@ -167,7 +169,7 @@ class _Search:
         try:
             return self._table(core, effort, effort.patience)
         except Undecided as failure:
-            if size <= _MOST_TABLE_STATES:
+            if size <= schedule.MOST_TABLE_STATES:
                 raise
             raise Undecided(f"{reason} {failure.reason}", advice or failure.advice, failure.region) from None
 
@@ -200,8 +202,8 @@ class _Search:
         options = list(noise.bounds_to_try(core, smaller))
         for deviations in options:
             rivals = self._rivals(core, deviations, effort)
-            if search := race(rivals, work if deviations is options[-1] else _FIRST_TURN):
-                search.improve(self.refine * 1000 * MILLISECOND, effort)
+            if search := race(rivals, work if deviations is options[-1] else schedule.FIRST_TURN_OF_A_TABLE):
+                search.improve(self.refine * schedule.SECOND, effort)
                 self.volume, proofs = search.volume(), (replace(search.proof(), lemmas=self._lemmas),)
                 noise.require_enough(core, proofs, deviations)
                 return Certificate(self.formulation, (), proofs, deviations, self.own)

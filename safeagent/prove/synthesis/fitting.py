@@ -15,19 +15,8 @@ from safeagent import budget
 from safeagent.check.rules import obligations as o
 from safeagent.model import graph as g
 from safeagent.numeric import sampling
+from safeagent.prove import schedule
 from safeagent.prove.synthesis.loops import Function, Linear, Loops, short
-
-_FRESH, _KEPT, _BROOD = 600, 150, 4  # Samples of each kind: new ones, hard ones, and the offspring of each hard one.
-_DECAY = 0.1  # V must fall at this share of the linearisation's rate, which leaves the prover room.
-_ROOM = 0.01  # The same for walls, limits and starts.
-_SLOPE = 0.3  # V grows along each ray at least as the radius to this power.
-_FLOOR = 0.05  # V is at least this share of the quadratic whose set is most like its own.
-_SOFT = 0.2
-_BURST = 3.0  # The edge is sought no further out than this many times its usual distance.
-_GROWTH = 0.1  # A polynomial keeps at least this share of the growth of its degree, so that the set has no islands.
-_PENALTY = 1000.0
-_NUDGE = 1e-3
-_SETTLING = 10  # Rounds at the end that only mend failures.
 
 
 class Conditions(NamedTuple):
@@ -40,7 +29,7 @@ class Conditions(NamedTuple):
 def _nearest(target: np.ndarray, conditions: Conditions) -> np.ndarray:
     """The point nearest `target` that meets the conditions, or fails them least (Lawson and Hanson's LDP)."""
     values, rows = conditions
-    system = np.vstack([-rows.T, np.full(len(rows), 1 / _PENALTY), values + rows @ target])
+    system = np.vstack([-rows.T, np.full(len(rows), 1 / schedule.FIT_PENALTY), values + rows @ target])
     goal = np.eye(len(system))[-1]
     residual = system @ optimize.nnls(system, goal, maxiter=100 * len(system))[0] - goal
     return target - residual[:-2] / residual[-1]
@@ -59,7 +48,11 @@ class Fit:
     ) -> None:
         core, self.loops, self._terms = loops.core, loops, terms
         self._task, self._rng = core.tasks[0], np.random.default_rng(0)
-        self._rate = linear.rate if self._task.goal or loops.gain > 1 else max(linear.rate, _ROOM / _DECAY)
+        self._rate = (
+            linear.rate
+            if self._task.goal or loops.gain > 1
+            else max(linear.rate, schedule.FIT_ROOM / schedule.FIT_DECAY)
+        )
         self._degree = degree
         self._origin, n = terms(loops.centre[None]), len(loops.centre)
         self._hard = [np.empty((0, n))] * 3  # On the edge, inside it and outside it.
@@ -89,9 +82,9 @@ class Fit:
         weights, axes, best = self.weights, self._axes, None
         for scale in 2.0 ** np.arange(-10, 0.1, 0.5):
             self.weights, self._axes = weights / scale**2, axes * scale
-            rays = self._directions(_FRESH)
+            rays = self._directions(schedule.FIT_SAMPLES)
             edge = self._radii(rays)[:, None] * rays
-            if self._descent(edge)[0].max() > 3 * _ROOM:
+            if self._descent(edge)[0].max() > 3 * schedule.FIT_ROOM:
                 if best is not None:
                     break
             elif not self._done(edge).any():
@@ -133,7 +126,7 @@ class Fit:
                 break
             radii[rows] /= 1.5
         rows = np.arange(len(points))
-        while len(rows := rows[self._bowl(radii[rows, None] * points[rows]) < _BURST**2]):
+        while len(rows := rows[self._bowl(radii[rows, None] * points[rows]) < schedule.FIT_REACH**2]):
             rows = rows[self.value(1.3 * radii[rows, None] * points[rows]) < level]
             radii[rows] *= 1.3
         low, high = radii, 1.3 * radii
@@ -174,28 +167,32 @@ class Fit:
             self.terms(ends.reshape(-1, ends.shape[-1])).reshape(*ends.shape[:-1], -1) - here[:, None]
         )
         worst = (changes @ self.weights).argmax(0)
-        rows = np.take_along_axis(changes, worst[None, ..., None], 0)[0] / self._rate + _DECAY * here[:, None]
+        rows = (
+            np.take_along_axis(changes, worst[None, ..., None], 0)[0] / self._rate + schedule.FIT_DECAY * here[:, None]
+        )
         value, offset = np.maximum(here @ self.weights, 1e-12)[:, None], 0.0
         if self._task.goal is None:  # V may rise, as long as it stays below 1.
             rows, offset, value = rows + here[:, None] / self._rate, -1 / self._rate, np.ones_like(value)
         rows = rows / value[..., None]
-        lack, unlawful = rows @ self.weights + offset, loops.unlawful(loops.centre + points) + _ROOM
+        lack, unlawful = rows @ self.weights + offset, loops.unlawful(loops.centre + points) + schedule.FIT_ROOM
         done = self._done(points)
         order = np.argsort(np.maximum(lack, unlawful) if self._task.require == "some" else -lack, axis=1)
         best, second = order[:, 0], order[:, min(1, len(order.T) - 1) * (self._task.require == "some")]
         # The hardest states lie where two actions are equally good, and move with c. A soft minimum follows them.
-        odds = np.exp(np.minimum(lack[each, best] - np.maximum(lack, unlawful)[each, second], 0) / _SOFT)
-        soft = lack[each, best] - _SOFT * np.log((1 + odds) / 2) * (best != second)
+        odds = np.exp(
+            np.minimum(lack[each, best] - np.maximum(lack, unlawful)[each, second], 0) / schedule.FIT_SOFTNESS
+        )
+        soft = lack[each, best] - schedule.FIT_SOFTNESS * np.log((1 + odds) / 2) * (best != second)
         mixed = (rows[each, best] + odds[:, None] * rows[each, second]) / (1 + odds[:, None])
         values = np.nan_to_num(np.column_stack([soft, unlawful[each, best]]), nan=1.0)
         return np.where(done[:, None], -1.0, values), np.nan_to_num(mixed) * ~done[:, None]
 
     def _on_edge(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, rows = self._descent(points)
-        return np.column_stack([values, self.loops.walls(self.loops.centre + points) + _ROOM]), rows
+        return np.column_stack([values, self.loops.walls(self.loops.centre + points) + schedule.FIT_ROOM]), rows
 
     def _bred(self, hard: np.ndarray) -> np.ndarray:
-        children = hard.repeat(_BROOD, 0)
+        children = hard.repeat(schedule.FIT_OFFSPRING, 0)
         sizes = np.sqrt(self._bowl(children))[:, None]
         reach = sizes * 10 ** self._rng.uniform(-1.7, -0.3, (len(children), 1))
         return np.vstack([hard, children + reach * self._directions(len(children))])
@@ -203,64 +200,88 @@ class Fit:
     def _hardest(self, points: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The worst of each of many groups of nearby directions, so that every weak spot keeps a family."""
         z = np.linalg.solve(self._axes, points.T).T
-        poles = self._rng.normal(size=(z.shape[1], 2 * _KEPT))
+        poles = self._rng.normal(size=(z.shape[1], 2 * schedule.FIT_HARD_SAMPLES))
         groups, order = (z @ (poles / np.linalg.norm(poles, axis=0))).argmax(1), np.argsort(-values)
-        return points[order[np.sort(np.unique(groups[order], return_index=True)[1])[:_KEPT]]]
+        return points[order[np.sort(np.unique(groups[order], return_index=True)[1])[: schedule.FIT_HARD_SAMPLES]]]
 
     def _samples(self) -> tuple[np.ndarray, ...]:
-        """States on the edge, the first _FRESH in random directions; inside it; outside it; and V's least there."""
-        rays, rng = np.vstack([self._directions(_FRESH), self._bred(self._hard[0])]), self._rng
+        """States on the edge, first in random directions; inside it; outside it; and V's least there."""
+        rays, rng = np.vstack([self._directions(schedule.FIT_SAMPLES), self._bred(self._hard[0])]), self._rng
         for _ in range(6):  # Take back a step that let the set burst.
-            if self._bowl(edge := self._radii(rays)[:, None] * rays).max() < _BURST**2:
+            if self._bowl(edge := self._radii(rays)[:, None] * rays).max() < schedule.FIT_REACH**2:
                 break
             self.weights = (self.weights + self._previous) / 2
         # Two in three are uniform inside, and the others at every scale.
         shares = np.where(
-            np.arange(_FRESH) % 3, rng.random(_FRESH) ** (1 / len(edge.T)), 10 ** rng.uniform(-2.5, 0, _FRESH)
+            np.arange(schedule.FIT_SAMPLES) % 3,
+            rng.random(schedule.FIT_SAMPLES) ** (1 / len(edge.T)),
+            10 ** rng.uniform(-2.5, 0, schedule.FIT_SAMPLES),
         )
-        inside = np.vstack([shares[:, None] * edge[:_FRESH], self._bred(self._hard[1])])
-        outside = np.vstack([edge[:_FRESH] * 10 ** rng.uniform(0.1, 1, (_FRESH, 1)), self._bred(self._hard[2])])
+        inside = np.vstack([shares[:, None] * edge[: schedule.FIT_SAMPLES], self._bred(self._hard[1])])
+        outside = np.vstack(
+            [
+                edge[: schedule.FIT_SAMPLES] * 10 ** rng.uniform(0.1, 1, (schedule.FIT_SAMPLES, 1)),
+                self._bred(self._hard[2]),
+            ]
+        )
         lengths = np.sqrt(self._bowl(outside))
-        stretch = lengths / np.minimum(self._radii(outside / lengths[:, None]), _BURST / 2)
-        kept, least = (stretch > 1.2) & (stretch < 20), np.maximum(stretch, _GROWTH * stretch ** (self._degree or 0))
+        stretch = lengths / np.minimum(self._radii(outside / lengths[:, None]), schedule.FIT_REACH / 2)
+        kept, least = (
+            (stretch > 1.2) & (stretch < 20),
+            np.maximum(stretch, schedule.FIT_GROWTH * stretch ** (self._degree or 0)),
+        )
         if self._degree is None:  # Terms such as cos do not grow for ever.
             kept, least = kept & (self.loops.walls(self.loops.centre + outside) < 0.1), np.full(len(kept), 1.1)
-        return edge, inside[(self.value(inside) < 1) & (self._bowl(inside) < _BURST**2)], outside[kept], least[kept]
+        return (
+            edge,
+            inside[(self.value(inside) < 1) & (self._bowl(inside) < schedule.FIT_REACH**2)],
+            outside[kept],
+            least[kept],
+        )
 
     def _survey(self) -> tuple[np.ndarray, np.ndarray, list[Conditions]]:
         """On new samples: the terms over V at some of them, the gradient of log volume, and the conditions."""
         edge, inside, outside, least = self._samples()
-        near = np.vstack([edge, inside, edge[:_FRESH] * self._rng.uniform(1, 1.35, (_FRESH, 1))])
+        near = np.vstack(
+            [edge, inside, edge[: schedule.FIT_SAMPLES] * self._rng.uniform(1, 1.35, (schedule.FIT_SAMPLES, 1))]
+        )
         here, bowl = self.terms(near), np.minimum(self._bowl(near), 1)[:, None]
-        slopes = (self.terms(near * (1 + _NUDGE)) - here) / _NUDGE
-        sizes = np.maximum(here @ self.weights[:, None], _FLOOR * bowl)
+        slopes = (self.terms(near * (1 + schedule.FIT_NUDGE)) - here) / schedule.FIT_NUDGE
+        sizes = np.maximum(here @ self.weights[:, None], schedule.FIT_FLOOR * bowl)
         # How the logarithm of a sample's radius changes with c, if it keeps its value of V.
-        slides = -here / np.maximum(slopes @ self.weights[:, None], _SLOPE * sizes)
+        slides = -here / np.maximum(slopes @ self.weights[:, None], schedule.FIT_SLOPE * sizes)
 
-        (values, rows), further = self._on_edge(edge), self._on_edge(edge * (1 + _NUDGE))[0]
-        pace = np.clip((further - values) / _NUDGE, -100, 100)
+        (values, rows), further = self._on_edge(edge), self._on_edge(edge * (1 + schedule.FIT_NUDGE))[0]
+        pace = np.clip((further - values) / schedule.FIT_NUDGE, -100, 100)
         conditions = [
             Conditions(values[:, k], pace[:, k, None] * slides[: len(edge)] + (k == 0) * rows) for k in range(3)
         ]
         inner, rows = self._descent(inside)
         if self._task.goal is None:  # Staying below 1 is asked of a level of V, not of a state.
-            pace = (self._descent(inside * (1 + _NUDGE))[0] - inner)[:, :1] / _NUDGE
+            pace = (self._descent(inside * (1 + schedule.FIT_NUDGE))[0] - inner)[:, :1] / schedule.FIT_NUDGE
             rows = rows + pace * slides[len(edge) : len(edge) + len(inside)]
         conditions.append(Conditions(inner[:, 0], rows))
-        far, flat = self.terms(outside) / least[:, None], (_SLOPE * here - slopes) / sizes
-        linear = [(flat, 0.0), (-here / bowl, _FLOOR), (-far, 1.0), (self.terms(self._starts), 4 * _ROOM - 1)]
+        far, flat = self.terms(outside) / least[:, None], (schedule.FIT_SLOPE * here - slopes) / sizes
+        linear = [
+            (flat, 0.0),
+            (-here / bowl, schedule.FIT_FLOOR),
+            (-far, 1.0),
+            (self.terms(self._starts), 4 * schedule.FIT_ROOM - 1),
+        ]
         conditions += [Conditions(matrix @ self.weights + offset, matrix) for matrix, offset in linear]
 
-        flattest = self._hardest(edge[:_FRESH], flat[-_FRESH:] @ self.weights)[: _KEPT // 5]
+        flattest = self._hardest(edge[: schedule.FIT_SAMPLES], flat[-schedule.FIT_SAMPLES :] @ self.weights)[
+            : schedule.FIT_HARD_SAMPLES // 5
+        ]
         self._hard = [
             np.vstack([self._hardest(edge, values.max(1)), flattest]),
             self._hardest(inside, inner[:, 0]),
             self._hardest(outside, -far @ self.weights),
         ]
-        fresh, n = edge[:_FRESH], len(self._axes)
-        shares = np.minimum(self._bowl(fresh), _BURST) ** (n / 2)
-        self._axes = np.linalg.cholesky((self._axes @ self._axes.T + n * fresh.T @ fresh / _FRESH) / 2)
-        return (here / sizes)[::2], shares @ slides[:_FRESH] / shares.sum(), conditions
+        fresh, n = edge[: schedule.FIT_SAMPLES], len(self._axes)
+        shares = np.minimum(self._bowl(fresh), schedule.FIT_REACH) ** (n / 2)
+        self._axes = np.linalg.cholesky((self._axes @ self._axes.T + n * fresh.T @ fresh / schedule.FIT_SAMPLES) / 2)
+        return (here / sizes)[::2], shares @ slides[: schedule.FIT_SAMPLES] / shares.sum(), conditions
 
     def formula(self) -> tuple[np.ndarray, float]:
         """The weights, less those that do not matter, and the constant that makes V zero at the centre."""
@@ -273,22 +294,22 @@ class Fit:
     def learn(self, state: np.ndarray, level: float) -> None:
         """Take in a counterexample to the proof at `level`."""
         point = state - self.loops.centre
-        if self.value(point[None])[0] > (1 + _NUDGE) * level:  # Only a start can fail up there.
+        if self.value(point[None])[0] > (1 + schedule.FIT_NUDGE) * level:  # Only a start can fail up there.
             self._starts = np.vstack([self._starts, point])
             return
         self._hard = [np.vstack([point, hard]) for hard in self._hard]
-        if self._bowl(point[None])[0] > _BURST**2:  # It is on an island, and nowhere near the edge.
+        if self._bowl(point[None])[0] > schedule.FIT_REACH**2:  # It is on an island, and nowhere near the edge.
             self._hard[0] = self._hard[0][1:]
 
     def improve(self, rounds: int, stride: float, free: bool = True) -> bool:
         """Take steps that shrink from `stride` to nothing. Unless `free`, V is only scaled. False if that failed."""
-        for size in [*stride * np.geomspace(1, 0.02, rounds), *[0.0] * _SETTLING]:
+        for size in [*stride * np.geomspace(1, 0.02, rounds), *[0.0] * schedule.FIT_SETTLING_ROUNDS]:
             budget.consult()
             try:
                 failure = self._step(size, free)
             except (np.linalg.LinAlgError, ValueError, RuntimeError):  # V has run off to where the samples say nothing.
                 return False
-        return failure < 3 * _ROOM
+        return failure < 3 * schedule.FIT_ROOM
 
     def _step(self, size: float, free: bool) -> float:
         """Returns by how much the samples failed before the step."""

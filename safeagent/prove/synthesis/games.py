@@ -9,7 +9,7 @@ from safeagent.model import graph as g
 from safeagent.model.branches import is_tautology
 from safeagent.model.core import Core, Promise
 from safeagent.numeric.cellgraph import Graph, Menu, propagate, traffic
-from safeagent.prove.synthesis.images import Flags
+from safeagent.prove.synthesis.table_image import Flags
 
 
 def _bits(flags: np.ndarray) -> np.ndarray:

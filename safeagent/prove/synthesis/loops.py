@@ -17,11 +17,11 @@ from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record
 from safeagent.numeric.sampling import margin
 from safeagent.numeric.simulator import HOLDING, Simulator
-from safeagent.prove.judges import lawful
-from safeagent.prove.synthesis.images import one_step
+from safeagent.prove import schedule
+from safeagent.prove.images import one_step
+from safeagent.prove.rows import lawful
 
 Function = Callable[[np.ndarray], np.ndarray]
-_INSTANT = 1e-6  # Under continuous feedback, the rate is the change over this share of the slowest time constant.
 
 
 def _values(tape: Tape, points: np.ndarray) -> np.ndarray:
@@ -157,7 +157,7 @@ class Loops:
         # The change in L over an action is `gain` times its change between a state and its `ends`.
         self.gain, self._simulator = 1.0, None
         if by_rate:
-            self.gain = max(linear.rate, 1.0) / _INSTANT
+            self.gain = max(linear.rate, 1.0) / schedule.INSTANT
             step = core.duration * Fraction(1 / self.gain)
             loops = [
                 [x + step * f for x, f in zip(core.symbols, core.closed(a, core.dynamics), strict=True)]

@@ -10,10 +10,9 @@ import numpy as np
 from safeagent.certificate import Tree
 from safeagent.numeric.bisect import bisect
 from safeagent.numeric.cellgraph import Graph, connect
+from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
-from safeagent.prove.synthesis.images import Ends, Flags, Mapper
-
-_SMALLEST = 2.0**-24  # As a share of a range. The margin of a cell is wider than this.
+from safeagent.prove.synthesis.table_image import Ends, Flags, TableImage
 
 
 def shares(low: np.ndarray, high: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
@@ -23,9 +22,11 @@ def shares(low: np.ndarray, high: np.ndarray, least: np.ndarray, most: np.ndarra
     return (high - low) / np.maximum(most - least, 1e-300)
 
 
-def mapped(mapper: Mapper, low: np.ndarray, high: np.ndarray, places: np.ndarray, effort: Effort) -> tuple[Flags, Ends]:
+def mapped(
+    image: TableImage, low: np.ndarray, high: np.ndarray, places: np.ndarray, effort: Effort
+) -> tuple[Flags, Ends]:
     """The images of these boxes, with rows numbered as if they were the cells `places`."""
-    parts, actions, done, ends = effort.map_boxes(mapper, low, high, mapper.cost), len(mapper.core.actions), 0, []
+    parts, actions, done, ends = effort.map_boxes(image, low, high, image.cost), len(image.core.actions), 0, []
     for flags, part in parts:
         ends.append(part._replace(rows=places[done + part.rows // actions] * actions + part.rows % actions))
         done += len(flags.needed)
@@ -34,12 +35,10 @@ def mapped(mapper: Mapper, low: np.ndarray, high: np.ndarray, places: np.ndarray
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """Nodes are in the order in which they were made, and cells in the order of space, which keeps neighbours close."""
+    """The cells are the leaves of `tree`, here in the order of space, which keeps neighbours close."""
 
-    axes: np.ndarray  # By node: the axis that is cut, or -1,
-    cuts: np.ndarray
-    links: np.ndarray  # and its first child, or its cell.
-    nodes: np.ndarray  # By cell, as are the next three.
+    tree: Tree
+    nodes: np.ndarray  # By cell, as are the next three: its node in the tree.
     low: np.ndarray
     high: np.ndarray
     flags: Flags
@@ -48,18 +47,17 @@ class Partition:
     shape: np.ndarray  # The proportions that cells are cut to, as shares of the ranges. The least is 1.
 
     @staticmethod
-    def whole(mapper: Mapper, shape: np.ndarray) -> Partition:
-        low, high = np.array([state.box for state in mapper.core.states]).T[:, None].copy()
-        root, integer = np.zeros(1, np.int32), np.array([state.integer for state in mapper.core.states])
-        tree = np.full(1, -1, np.int8), np.zeros(1), root
-        return Partition(*tree, root, low, high, *mapper(low, high), integer, shape)
+    def whole(image: TableImage, shape: np.ndarray) -> Partition:
+        low, high = np.array([state.box for state in image.core.states]).T[:, None].copy()
+        tree, integer = Tree.whole(low[0], high[0]), np.array([state.integer for state in image.core.states])
+        return Partition(tree, np.zeros(1, np.intp), low, high, *image(low, high), integer, shape)
 
     def __len__(self) -> int:
         return len(self.nodes)
 
     @property
     def bytes(self) -> int:
-        return sum(column.nbytes for column in (self.low, self.high, *self.flags, *self.ends)) + 30 * len(self)
+        return sum(column.nbytes for column in (self.low, self.high, *self.flags, *self.ends)) + 50 * len(self)
 
     @cached_property
     def sides(self) -> np.ndarray:
@@ -74,56 +72,63 @@ class Partition:
     def volumes(self) -> np.ndarray:
         """As shares of the ranges."""
         spans = shares(self.low, self.high + self.integer, self.low[0], self.high[-1] + self.integer)
-        return reduce(np.multiply, np.maximum(spans.T, _SMALLEST))
+        return reduce(np.multiply, np.maximum(spans.T, schedule.SMALLEST_CELL))
 
     @cached_property
     def divisible(self) -> np.ndarray:
-        return self.sizes > _SMALLEST
+        return self.sizes > schedule.SMALLEST_CELL
 
-    def split(self, chosen: np.ndarray, mapper: Mapper, effort: Effort) -> Partition:
+    def split(self, chosen: np.ndarray, image: TableImage, effort: Effort) -> Partition:
         """Cut each of the `chosen` cells, given in order, across its longest side."""
         axes, cuts, _, _ = bisect(
             self.low[chosen], self.high[chosen], np.ones(len(chosen), bool), self.sides[chosen].T.copy(),
             np.full(len(self.shape), np.inf), self.integer, 0.0,
         )  # fmt: skip
-        return self.cut(chosen[axes >= 0], axes[axes >= 0], cuts, mapper, effort)
+        return self.cut(chosen[axes >= 0], axes[axes >= 0], cuts, image, effort)
 
-    def cut(self, chosen: np.ndarray, axes: np.ndarray, cuts: np.ndarray, mapper: Mapper, effort: Effort) -> Partition:
+    def cut(
+        self, chosen: np.ndarray, axes: np.ndarray, cuts: np.ndarray, image: TableImage, effort: Effort
+    ) -> Partition:
         if not (count := 2 * len(chosen)):
             return self
-        actions, first = len(mapper.core.actions), np.arange(0, count, 2)
+        actions, first = len(image.core.actions), np.arange(0, count, 2)
         low, high = self.low[chosen].repeat(2, axis=0), self.high[chosen].repeat(2, axis=0)
         high[first, axes], low[first + 1, axes] = cuts, cuts + self.integer[axes]
         copies = np.ones(len(self), np.intp)
         copies[chosen] = 2
         moved = np.cumsum(copies) - copies  # The new number of each cell, or of its first half.
         places = (moved[chosen, None] + [0, 1]).ravel()
-        flags, ends = mapped(mapper, low, high, places, effort)
-        parents, children = self.nodes[chosen], len(self.axes) + np.arange(count, dtype=np.int32)
-        columns = [old.repeat(copies, axis=0) for old in (self.nodes, self.low, self.high, *self.flags)]
-        for column, new in zip(columns, (children, low, high, *flags), strict=True):
+        flags, ends = mapped(image, low, high, places, effort)
+        tree, renamed, first_child = _grown(self.tree, self.nodes[chosen], axes, cuts)
+        columns = [old.repeat(copies, axis=0) for old in (renamed[self.nodes], self.low, self.high, *self.flags)]
+        for column, new in zip(columns, ((first_child[:, None] + [0, 1]).ravel(), low, high, *flags), strict=True):
             column[places] = new
         renumbered = np.where((copies == 1)[:, None], moved[:, None] * actions + np.arange(actions), -1).ravel()
         ends = Ends.joined([self.ends._replace(rows=renumbered[self.ends.rows]), ends])
         ends = ends.take(np.argsort(ends.rows, kind="stable")[np.count_nonzero(ends.rows < 0) :])
-        tree = [np.pad(old, (0, count), constant_values=-1) for old in (self.axes, self.cuts, self.links)]
-        tree[0][parents], tree[1][parents], tree[2][parents] = axes, cuts, children[::2]
-        tree[2][columns[0]] = np.arange(len(columns[0]))
-        return Partition(
-            tree[0], tree[1], tree[2], columns[0], columns[1], columns[2], Flags(*columns[3:]), ends,
-            self.integer, self.shape,
-        )  # fmt: skip
+        return Partition(tree, columns[0], columns[1], columns[2], Flags(*columns[3:]), ends, self.integer, self.shape)
+
+    @cached_property
+    def by_leaf(self) -> np.ndarray:
+        """The cell of each leaf, in the order in which a certificate lists them."""
+        cells = np.empty(len(self), np.int32)
+        cells[self.tree.ranks[self.nodes]] = np.arange(len(self))
+        return cells
 
     def graph(self, most: int) -> Graph | None:
         """None if it would have more than `most` edges."""
-        return connect((self.axes, self.cuts, self.links), self.ends, self.flags.keeps.shape, most)
+        return connect(self.tree, self.by_leaf, self.ends, self.flags.keeps.shape[1], most)
 
-    def tree(self) -> tuple[Tree, np.ndarray]:
-        """The tree as a certificate lists it, and the cell of each of its leaves."""
-        levels = [np.zeros(1, np.intp)]
-        while len(first := self.links[levels[-1][self.axes[levels[-1]] >= 0]]):
-            levels.append(np.column_stack([first, first + 1]).ravel())
-        order = np.concatenate(levels)
-        inner = self.axes[order] >= 0
-        tree = Tree(self.low[0].copy(), self.high[-1].copy(), self.axes[order], self.cuts[order[inner]])
-        return tree, self.links[order[~inner]]
+
+def _grown(tree: Tree, leaves: np.ndarray, axes: np.ndarray, cuts: np.ndarray) -> tuple[Tree, np.ndarray, np.ndarray]:
+    """The tree with the nodes `leaves` cut; the new number of each old node; and the first child of each of those.
+
+    The nodes that are cut keep their order, and the k-th of them has the children 2k + 1 and 2k + 2.
+    """
+    old_axes, old_cuts = tree.axes.copy(), np.empty(len(tree.axes))
+    old_axes[leaves], old_cuts[tree.axes >= 0], old_cuts[leaves] = axes, tree.cuts, cuts
+    first_child = 2 * np.cumsum(old_axes >= 0) - 1
+    renamed = np.append(0, first_child[tree.axes >= 0, None] + [0, 1])
+    new_axes = np.full(len(old_axes) + 2 * len(leaves), -1, np.int8)
+    new_axes[renamed] = old_axes
+    return Tree(tree.low, tree.high, new_axes, old_cuts[old_axes >= 0]), renamed, first_child[leaves]

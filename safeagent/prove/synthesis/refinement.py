@@ -7,15 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safeagent.prove import schedule
 from safeagent.prove.synthesis.games import Game
 from safeagent.prove.synthesis.partition import Partition
-
-_QUOTA = 0.1  # The share of all cells that each purpose may cut in a round.
-_CLOSE_ENOUGH = 1.15  # A step bound within this factor of its estimate is left alone,
-_WORTH_DOUBLING = 1.01  # and so is a set that grew by less than this while the cells doubled.
-_WORTH_WINNING = 0.02  # Or one that could grow by no more than this share.
-_PASSING = 16  # Under a delay, cells that only the first few actions can be in may be this much larger.
-_NEAR_THE_TOP = 8.0  # In steps. A start this far below the highest has 1/e of its weight.
 
 
 class Progress(NamedTuple):
@@ -49,7 +43,7 @@ class Round:
 
     def worth_cutting(self, earlier: Progress) -> np.ndarray:
         """The cells to cut next, in order. `earlier` is how things stood with half as many."""
-        chosen, quota = np.zeros(len(self.cells), bool), _QUOTA * len(self.cells) + 32
+        chosen, quota = np.zeros(len(self.cells), bool), schedule.CUTTING_QUOTA * len(self.cells) + 32
         for among, priority, share in self._purposes(earlier):
             found, count = np.flatnonzero(among & self.cells.divisible), int(share * quota)
             chosen[found if len(found) <= count else found[np.argpartition(-priority[found], count)[:count]]] = True
@@ -62,11 +56,11 @@ class Round:
         lasting = np.ones(len(rank), bool)
         for _ in range(self.lag):
             lasting = game.following(lasting)
-        size = np.where(lasting, size, size / _PASSING)
+        size = np.where(lasting, size, size / schedule.PASSING_CELLS)
 
         def worthwhile(doubtful: np.ndarray, won: float, before: float) -> bool:
             left = self.cells.volumes[doubtful].sum()
-            return uncovered or (won >= _WORTH_DOUBLING * before and left > _WORTH_WINNING * won)
+            return uncovered or (won >= schedule.WORTH_DOUBLING * before and left > schedule.WORTH_WINNING * won)
 
         if game.promise.keeps_goal or not game.promise.has_goal:
             lifetime = game.lifetime[0]
@@ -83,9 +77,9 @@ class Round:
         # The paths that finer cells would take. The best half of each image tells them, long before they are sure.
         estimate = game.reach(rank == 0, 0.5)
         likely = estimate[0][flags.start].max(initial=0)
-        if self.top is None or self.top > _CLOSE_ENOUGH * likely + 1:
+        if self.top is None or self.top > schedule.BOUND_CLOSE_ENOUGH * likely + 1:
             below = np.where(rank < 0, 0, rank - (self.top or rank.max()))
-            mass = flags.start * size * np.exp(np.minimum(below, 0) / _NEAR_THE_TOP)
+            mass = flags.start * size * np.exp(np.minimum(below, 0) / schedule.NEAR_THE_TOP)
             passed = game.traffic(estimate, mass, np.ones(len(rank)))
             yield (passed > 0) & (rank != 0), passed**0.15 * size, 1 if uncovered else 3
             passed = game.traffic(game.solution, mass, np.exp(np.minimum(rank / 3, 600)))

@@ -12,23 +12,21 @@ from safeagent.model.core import Core, Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
 from safeagent.prove import schedule, wording
-from safeagent.prove.effort import MILLISECOND, Effort, OutOfWork
+from safeagent.prove.effort import Effort, OutOfWork
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import unreachable
 from safeagent.prove.synthesis.games import Game, covers_of
-from safeagent.prove.synthesis.images import Mapper, fine_enough
 from safeagent.prove.synthesis.refinement import Progress, Round
 from safeagent.prove.synthesis.seeding import first_cells, shapes
+from safeagent.prove.synthesis.table_image import TableImage, fine_enough
 from safeagent.prove.verdict import Boxes
-
-_PLATEAU = 1000 * MILLISECOND  # Coarse cells may gain nothing for a while, and then a great deal.
 
 
 class TableSearch:
     """The state of the search, so that it can be given more work later."""
 
-    def __init__(self, mapper: Mapper, shape: np.ndarray, effort: Effort) -> None:
-        core, self.mapper, self.effort, self.spent = mapper.core, mapper, effort, 0.0
+    def __init__(self, image: TableImage, shape: np.ndarray, effort: Effort) -> None:
+        core, self.image, self.effort, self.spent = image.core, image, effort, 0.0
         self.core, self._shape, self._covers = core, shape, covers_of(core)
         self._lag = -(-sum(state.delayed for state in core.states) // max(1, len(core.inputs) * core.samples))
         self._every = core.tasks[0].require == "all"
@@ -51,9 +49,9 @@ class TableSearch:
         self._step()
         if self.last and self.last.top is None and (len(self.last.cells) >= self._next_refutation or self.ended):
             self._next_refutation = 4 * len(self.last.cells)
-            part = self.effort.limited_to(_PLATEAU + 2 * self.spent)
+            part = self.effort.limited_to(schedule.PLATEAU + 2 * self.spent)
             with suppress(OutOfWork, budget.OutOfMemory):
-                unreachable.refute(self.last, self.mapper, part)
+                unreachable.refute(self.last, self.image, part)
             self.spent += part.allowance.spent
         self.effort.stuck.pop()
 
@@ -69,22 +67,22 @@ class TableSearch:
     def _step(self) -> None:
         budget.consult()
         if self.last is None:
-            cells = first_cells(self.mapper, self._shape, self.effort)
+            cells = first_cells(self.image, self._shape, self.effort)
         else:
             budget.reserve(schedule.ROUND_PER_PARTITION * self.last.cells.bytes)
             earlier = [past for past in self._history if 2 * past.cells <= len(self.last.cells)][-1]
-            chosen = self.last.worth_cutting(earlier if self.spent > _PLATEAU else self._history[0])
-            cells = self.last.cells.split(chosen, self.mapper, self.effort)
+            chosen = self.last.worth_cutting(earlier if self.spent > schedule.PLATEAU else self._history[0])
+            cells = self.last.cells.split(chosen, self.image, self.effort)
             if cells is self.last.cells:
                 self.ended = "Smaller cells would not help."
                 return
-            self.spent += 2 * len(chosen) * self.mapper.cost
+            self.spent += 2 * len(chosen) * self.image.cost
         flags = cells.flags
         room = self.effort.memory // 3 - cells.bytes  # The best round and the last are still alive.
         if room < 0 or (graph := cells.graph(room // 8)) is None:
             self.ended = "The cells no longer fit in the memory allowed."
             return
-        self.spent += MILLISECOND + 25 * len(graph.targets) + 200 * flags.keeps.size
+        self.spent += schedule.work_of_a_round(len(graph.targets), flags.keeps.size)
         now = Round(cells, Game(self.core.promise, flags, graph, self._covers, self._every), self._lag)
         self._history.append(now.progress)
         self.last = now
@@ -119,22 +117,21 @@ class TableSearch:
 
     def proof(self) -> Ranks:
         assert self.best is not None
-        flags, game, (tree, order) = self.best.cells.flags, self.best.game, self.best.cells.tree()
+        flags, game, order = self.best.cells.flags, self.best.game, self.best.cells.by_leaf
         rank, after = game.solution
         keeps = (after >= 0) & (flags.needed & (rank >= 0))[:, None]
-        cells = RankCells(
-            tree, self.mapper.slack, keeps[order], rank=rank[order], after=np.where(keeps, after, -1)[order],
-        )  # fmt: skip
-        proof = Ranks(cells=cells, substeps=self.mapper.substeps)
+        after = np.where(keeps, after, -1)
+        cells = RankCells(self.best.cells.tree, self.image.slack, keeps[order], rank=rank[order], after=after[order])
+        proof = Ranks(cells=cells, substeps=self.image.substeps)
         top = Fraction(int(rank[flags.start].max(initial=0)))
         return replace(proof, delta=Fraction(1), floor=Fraction(0), top=top) if game.promise.has_goal else proof
 
 
 def searches(core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> list[TableSearch]:
     """One for each shape of cell that is worth trying. They share the memory."""
-    mapper = fine_enough(core, disturbances)
-    found = shapes(mapper)
-    return [TableSearch(mapper, shape, replace(effort, memory=effort.memory // len(found))) for shape in found]
+    image = fine_enough(core, disturbances)
+    found = shapes(image)
+    return [TableSearch(image, shape, replace(effort, memory=effort.memory // len(found))) for shape in found]
 
 
 def race(rivals: list[TableSearch], work: float) -> TableSearch | None:

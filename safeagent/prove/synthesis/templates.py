@@ -15,7 +15,7 @@ from safeagent import budget
 from safeagent.certificate import Certificate
 from safeagent.model.formulation import Formulation
 from safeagent.prove import schedule, wording
-from safeagent.prove.effort import MILLISECOND, Effort
+from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.fitting import Fit
@@ -23,12 +23,6 @@ from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.prove.verification import decide
 
 MAX_TERMS = 500
-_USUAL_TERMS = 70  # Unless asked, no polynomial has more.
-_LEVELS = (0.99, 0.9, 0.7, 0.45, 0.25, 0.1, 0.02)
-_WORTH_PROVING = 1.02  # The least gain in volume.
-_WORK_EACH = 2000 * MILLISECOND
-_LAST_HOPE = 15_000 * MILLISECOND  # For the lowest level, while there is no proof. A long timeout adds to it.
-_SLOW_FAILURES = 4  # Attempts that may end undecided. With a proof in hand, half as many.
 
 
 class Options(NamedTuple):
@@ -133,7 +127,7 @@ class TemplateSearch:
                     None,
                 )
             ]
-        usual = [d for d in (4, 6, 8) if _count(len(offsets), d) <= _USUAL_TERMS]
+        usual = [d for d in (4, 6, 8) if _count(len(offsets), d) <= schedule.USUAL_TERMS]
         return [
             (_monomials(offsets, d), d) for d in ([2, *usual] if degree is None else [*range(2, degree, 2), degree])
         ]
@@ -157,24 +151,24 @@ class TemplateSearch:
                 fit = Fit(system, linear, basis, degree)
                 if core.tasks[0].starts is None and core.promise.ends_at_goal and self._attempt(fit, terms, None):
                     return  # It holds every safe state.
-                if fit.improve(15, 0.3, free=False):
+                if fit.improve(schedule.SCALING_ROUNDS, schedule.FIT_STRIDE, free=False):
                     yield (sound := fit), terms
             if self._given_up():
                 return
             fit = Fit(system, linear, basis, degree, sound)
-            if fit.improve(50, 0.3):
+            if fit.improve(schedule.FIT_ROUNDS, schedule.FIT_STRIDE):
                 yield (sound := fit), terms
 
     def _given_up(self) -> bool:
-        return self._undecided >= _SLOW_FAILURES // (1 + (self.best is not None))
+        return self._undecided >= schedule.SLOW_FAILURES // (1 + (self.best is not None))
 
     def _prove(self, fit: Fit, terms: list[str]) -> Iterator[Verdict]:
         """Try lower and lower levels. After a counterexample, mend the fit and try the same level again."""
-        levels, mends = list(_LEVELS), 3
+        levels, mends = list(schedule.TEMPLATE_LEVELS), 3
         while levels and not self._given_up():
-            lowest = float(np.clip(1.02 * fit.start_level, _LEVELS[-1], _LEVELS[0]))
+            lowest = float(np.clip(1.02 * fit.start_level, schedule.TEMPLATE_LEVELS[-1], schedule.TEMPLATE_LEVELS[0]))
             level = max(levels[0], lowest)
-            least = _WORTH_PROVING * (self.best.volume or np.inf) if self.best else 0
+            least = schedule.WORTH_PROVING * (self.best.volume or np.inf) if self.best else 0
             if not (fit.start_level < level and least < fit.volume(level) < np.inf):
                 return
             verdict = self._attempt(fit, terms, level, last_hope=level == lowest and self.best is None)
@@ -202,7 +196,11 @@ class TemplateSearch:
         if self.formulation.core.promise.keeps_goal:
             task["hold"] = float(f"{0.9 * fit.edge_level():.3g}")
         tables, volume = self._added | {"task": task}, None if level is None else fit.volume(level)
-        work = max(_LAST_HOPE, (budget.seconds_left() or 0) * 300 * MILLISECOND) if last_hope else _WORK_EACH
+        work = (
+            max(schedule.WORK_ON_THE_LOWEST_LEVEL, (budget.seconds_left() or 0) * schedule.LOWEST_LEVEL_PER_SECOND)
+            if last_hope
+            else schedule.WORK_PER_TEMPLATE
+        )
         verdict = decide(self.formulation.replace(**tables), replace(self.effort.limited_to(work), check=False))
         if isinstance(verdict, Proved):
             if self.best is None:

@@ -22,18 +22,18 @@ from safeagent.model import graph as g
 from safeagent.model.core import PROMISES, Core, Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.cellgraph import Graph
+from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
+from safeagent.prove.images import one_step
 from safeagent.prove.outcomes import Refutation
 from safeagent.prove.pointwise import exact_point
 from safeagent.prove.synthesis.games import Game
-from safeagent.prove.synthesis.images import FOR_SOME_STATE, Ends, Flags, Mapper, one_step
 from safeagent.prove.synthesis.partition import Partition, mapped
 from safeagent.prove.synthesis.refinement import Round
+from safeagent.prove.synthesis.table_image import FOR_SOME_STATE, Ends, Flags, TableImage
 
-_LONGEST, _WIDEST = 50, 128  # For following every sequence of actions from one start.
 
-
-class _Scout(Mapper):
+class _CornerImage(TableImage):
     """Follows only some corners of each cell. If those are not lost, there is no use in the slow proof."""
 
     def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
@@ -45,17 +45,16 @@ class _Scout(Mapper):
         flags.doomed[:], flags.escapes[:] = ~alive, escapes
 
 
-class _Confirmer(Mapper):
+class _CheckedImage(TableImage):
     """The compiled flow only hints that an action fails. The checker's flow shows it."""
 
     def __init__(self, core: Core, disturbances: tuple[Variable, ...], substeps: int) -> None:
         super().__init__(core, disturbances, substeps)
-        self.cost = min(self.cost, 5000)  # numpy is quick only on thousands of boxes at once, so keep them together.
+        plans = (program(core, table.motion(core), action, disturbances, derivative) for action in core.actions)
+        self._checked = [ValidatedFlow(plan, substeps, refute=True) for plan in plans]
 
     def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
-        for a, action in enumerate(self.core.actions):
-            plan = program(self.core, table.motion(self.core), action, self.disturbances, derivative)
-            flow = ValidatedFlow(plan, self.substeps, refute=True)
+        for a, flow in enumerate(self._checked):
             paths = flow.follow(low, high, flow_pieces(self.disturbances, ())[0])
             flags.doomed[:, a], flags.escapes[:, a] = ~wanted[:, a], wanted[:, a] & paths.undecided
             ends, left = paths.ends, (wanted[:, a] & ~paths.undecided)[paths.ends.source]
@@ -81,17 +80,17 @@ def _starts_in(core: Core, cells: Partition, among: np.ndarray) -> Iterator[tupl
                 break
 
 
-def _explored(mapper: Mapper, cells: Partition, new: np.ndarray, effort: Effort) -> Game | None:
+def _explored(image: TableImage, cells: Partition, new: np.ndarray, effort: Effort) -> Game | None:
     """The game on the cells that the cells `new` may lead to, with new images. None if it is too large to hold."""
 
     def graph(ends: Ends) -> Graph | None:
         return replace(cells, ends=ends.take(np.argsort(ends.rows))).graph(effort.memory // 24)
 
     flags = Flags(*(np.full_like(column, name in FOR_SOME_STATE) for name, column in cells.flags._asdict().items()))
-    seen, promise = np.zeros(len(cells), bool), mapper.core.promise
+    seen, promise = np.zeros(len(cells), bool), image.core.promise
     parts: list[Ends] = []
     while len(new):
-        found, ends = mapped(mapper, cells.low[new], cells.high[new], new, effort)
+        found, ends = mapped(image, cells.low[new], cells.high[new], new, effort)
         for column, rows in zip(flags, found, strict=True):
             column[new] = rows
         seen[new], parts = True, [*parts, ends]
@@ -103,17 +102,17 @@ def _explored(mapper: Mapper, cells: Partition, new: np.ndarray, effort: Effort)
     return (whole := graph(Ends.joined(parts))) and Game(promise, flags, whole, np.empty(0, np.int64))
 
 
-def _dead_ends(mapper: Mapper, starts: Sequence[dict[g.Expr, Fraction]], effort: Effort) -> np.ndarray:
+def _dead_ends(image: TableImage, starts: Sequence[dict[g.Expr, Fraction]], effort: Effort) -> np.ndarray:
     """From which of the starts every sequence of actions soon fails. For the compiled flow this is only a hint."""
     low, high = (
         sign * np.array([[exact.float_below(sign * x) for x in s.values()] for s in starts]) for sign in (1, -1)
     )
-    lost, owner, hinted = np.ones(len(starts), bool), np.arange(len(starts)), type(mapper) is Mapper
-    for _ in range(_LONGEST):
-        flags, ends = mapped(mapper, low, high, np.arange(len(low)), effort)
-        lost[owner[(_gloomy(flags, mapper.core) if hinted else flags).escapes.any(1)]] = False
-        owner = owner[ends.rows // len(mapper.core.actions)]
-        lost &= np.bincount(owner, minlength=len(lost)) <= _WIDEST
+    lost, owner, hinted = np.ones(len(starts), bool), np.arange(len(starts)), type(image) is TableImage
+    for _ in range(schedule.LONGEST_SEQUENCE):
+        flags, ends = mapped(image, low, high, np.arange(len(low)), effort)
+        lost[owner[(_pessimistic(flags, image.core) if hinted else flags).escapes.any(1)]] = False
+        owner = owner[ends.rows // len(image.core.actions)]
+        lost &= np.bincount(owner, minlength=len(lost)) <= schedule.MOST_SEQUENCES
         low, high, owner = (column[lost[owner]] for column in (ends.low, ends.high, owner))
         if not len(owner):
             break
@@ -121,37 +120,37 @@ def _dead_ends(mapper: Mapper, starts: Sequence[dict[g.Expr, Fraction]], effort:
     return lost
 
 
-def _gloomy(flags: Flags, core: Core) -> Flags:
+def _pessimistic(flags: Flags, core: Core) -> Flags:
     """The compiled flow drops a box once part of it fails. Assume that all of it does."""
     return flags if one_step(core) else flags._replace(doomed=~flags.keeps, escapes=flags.escapes & flags.keeps)
 
 
 def _suspects(game: Game, core: Core) -> np.ndarray:
     """The cells that seem to be lost."""
-    return Game(game.promise, _gloomy(game.flags, core), game.graph, np.empty(0, np.int64)).hopeless
+    return Game(game.promise, _pessimistic(game.flags, core), game.graph, np.empty(0, np.int64)).hopeless
 
 
-def _lost_soon(now: Round, mapper: Mapper, effort: Effort) -> dict[g.Expr, Fraction] | None:
-    core = mapper.core
+def _lost_soon(now: Round, image: TableImage, effort: Effort) -> dict[g.Expr, Fraction] | None:
+    core = image.core
     if not (starts := [start for _, start in _starts_in(core, now.cells, now.rank < 0)]):
         return None
-    starts = list(compress(starts, _dead_ends(mapper, starts, effort)))
+    starts = list(compress(starts, _dead_ends(image, starts, effort)))
     if starts and not one_step(core):
         starts = list(
-            compress(starts, _dead_ends(_Confirmer(core, mapper.disturbances, mapper.substeps), starts, effort))
+            compress(starts, _dead_ends(_CheckedImage(core, image.disturbances, image.substeps), starts, effort))
         )
     return next(iter(starts), None)
 
 
-def _lost_on_cells(now: Round, mapper: Mapper, effort: Effort) -> dict[g.Expr, Fraction] | None:
-    core, cells = mapper.core, now.cells
-    if not mapper.disturbances and not (_suspects(now.game, core) & cells.flags.start).any():
+def _lost_on_cells(now: Round, image: TableImage, effort: Effort) -> dict[g.Expr, Fraction] | None:
+    core, cells = image.core, now.cells
+    if not image.disturbances and not (_suspects(now.game, core) & cells.flags.start).any():
         return None
-    game = _explored(mapper, cells, np.arange(len(cells)), effort)
+    game = _explored(image, cells, np.arange(len(cells)), effort)
     if game is None or (found := next(_starts_in(core, cells, _suspects(game, core)), None)) is None:
         return None
-    for judge in () if one_step(core) else (_Scout, _Confirmer):
-        game = _explored(judge(core, mapper.disturbances, mapper.substeps), cells, np.array(found[:1]), effort)
+    for kind in () if one_step(core) else (_CornerImage, _CheckedImage):
+        game = _explored(kind(core, image.disturbances, image.substeps), cells, np.array(found[:1]), effort)
         if game is None or not game.hopeless[found[0]]:
             return None
     return found[1]
@@ -181,9 +180,9 @@ def _reason(core: Core, uncertain: bool) -> str:
     )
 
 
-def refute(now: Round, mapper: Mapper, effort: Effort) -> None:
+def refute(now: Round, image: TableImage, effort: Effort) -> None:
     """Raise a Refutation if these cells show that a start is lost."""
-    core = mapper.core
+    core = image.core
     if core.by_chance:
         return
     if core.tasks[0].goal is not None and (core.samples > 1 or core.time == "continuous"):
@@ -191,6 +190,6 @@ def refute(now: Round, mapper: Mapper, effort: Effort) -> None:
         core = replace(core, property="reaches", promise=PROMISES["reaches"])
     # Noise can take any values for a while, but it does not keep them for ever. So it can only refute safety.
     for lost in (_lost_soon,) if core.noises and core.promise.has_goal else (_lost_soon, _lost_on_cells):
-        for chosen, fixed in _fixed(mapper.disturbances):
-            if start := lost(now, Mapper(core, fixed, mapper.substeps), effort):
+        for chosen, fixed in _fixed(image.disturbances):
+            if start := lost(now, TableImage(core, fixed, image.substeps), effort):
                 raise Refutation("start", start | chosen, _reason(core, bool(chosen)))

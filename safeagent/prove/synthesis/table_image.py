@@ -15,12 +15,11 @@ from safeagent.model import exact
 from safeagent.model.core import Core, Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
+from safeagent.prove import schedule
+from safeagent.prove.images import FlowImage, StepImage, one_step, room
 
 _ROOM = 1 + 2.0**-6  # The checker rounds in its own way, so the prover allows for a wider margin than it states.
-_SHARP = 3e-4  # As a share of the ranges: how wide the image of a single state may be.
-_MOST_STEPS = 2048
 
 
 class Flags(NamedTuple):
@@ -62,11 +61,7 @@ def margin(core: Core) -> np.ndarray:
     return np.array([-exact.float_below(-state.sensor) for state in core.states]) + 2.0**-23 * sizes
 
 
-def one_step(core: Core) -> bool:
-    return core.time == "step" and core.samples == 1
-
-
-class Mapper:
+class TableImage:
     """Finds the images of cells. `cost` is the work for one cell."""
 
     def __init__(self, core: Core, disturbances: tuple[Variable, ...], substeps: int = 1) -> None:
@@ -77,14 +72,14 @@ class Mapper:
         if one_step(core):
             tests = [(a, roots) for a, action in enumerate(core.actions) for roots in table.step_tests(core, action)]
             self._actions = [a for a, _ in tests]
-            self._step = record([root for _, roots in tests for root in roots], inputs)
-            self.cost += cost(self._step)
+            self._step = StepImage([roots for _, roots in tests], inputs)
+            self.cost += self._step.cost
         else:
             self._flows = [
-                [Flow(program(core, task, action, disturbances), substeps) for action in core.actions]
+                FlowImage({a: program(core, task, each, disturbances) for a, each in enumerate(core.actions)}, substeps)
                 for task in dict.fromkeys([table.motion(core), table.motion(core, held=True)])
             ]
-            self.cost += 2 * sum(flow.cost for flow in self._flows[0])
+            self.cost += 2 * self._flows[0].cost
 
     @np.errstate(all="ignore")
     def __call__(self, low: np.ndarray, high: np.ndarray) -> tuple[Flags, Ends]:
@@ -109,8 +104,7 @@ class Mapper:
         return flags, Ends(boxes[0], boxes[1], rows)
 
     def _by_enclosure(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
-        bounds = enclose(self._step, *joined(low, high, self._rest))
-        least, most = (ends.reshape(len(self._actions), -1, len(low)) for ends in bounds[:2])
+        least, most, _ = self._step(low, high, self._rest)
         for a, sure, possible in zip(self._actions, least, most, strict=True):
             applies = wanted[:, a] & (possible[0] > 0)
             viable = applies & (possible[1] > 0)
@@ -123,18 +117,16 @@ class Mapper:
 
     def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
         rest = flow_pieces(self.disturbances, ())[0]
-        for a in np.flatnonzero(wanted.any(0)):
-            cells = np.flatnonzero(wanted[:, a])
-            run = self._flows[0][a].push(low[cells], high[cells], rest, pieces=True)
+        for a, cells, run in self._flows[0](low, high, rest, wanted, pieces=True):
             flags.keeps[cells, a] = flags.holds[cells, a] = run.admissible
             flags.doomed[cells, a] = doomed = run.doomed & ~run.touched
             flags.escapes[cells, a] = run.touched | ~run.admissible & ~doomed
-            if len(self._flows) > 1 and len(held := cells[flags.final[cells] & run.admissible]):
-                flags.holds[held, a] = self._flows[1][a].push(low[held], high[held], rest).admissible
             box, piece = np.nonzero(run.admissible[:, None] & ~np.isnan(run.pieces[..., 0, 0]))
             first, last = np.moveaxis(run.pieces[box, piece], 2, 0)
-            room = (last - first) / 64  # The checker cuts and merges its pieces a little differently.
-            yield Ends(first - room, last + room, cells[box] * wanted.shape[1] + a)
+            yield Ends(first - room(first, last), last + room(first, last), cells[box] * wanted.shape[1] + a)
+        for held in self._flows[1:]:
+            for a, cells, run in held(low, high, rest, wanted & flags.keeps & flags.final[:, None]):
+                flags.holds[cells, a] = run.admissible
 
 
 def needy_points(core: Core) -> np.ndarray:
@@ -142,21 +134,21 @@ def needy_points(core: Core) -> np.ndarray:
     return sampling.sample(core.states, table.cell_tests(core)[0], 64)
 
 
-def fine_enough(core: Core, disturbances: tuple[Variable, ...]) -> Mapper:
-    """A mapper with enough validated steps that the image of a single state is small beside the ranges."""
-    mapper = Mapper(core, disturbances)
+def fine_enough(core: Core, disturbances: tuple[Variable, ...]) -> TableImage:
+    """With enough validated steps that the image of a single state is small beside the ranges."""
+    image = TableImage(core, disturbances)
     if core.time == "step" or not len(points := needy_points(core)):
-        return mapper
+        return image
     spans, previous = np.array([min(state.box[1] - state.box[0], 100) for state in core.states]) + 1e-300, np.inf
-    while mapper.substeps * core.samples < _MOST_STEPS:
-        flags, ends = mapper(points, points)
+    while image.substeps * core.samples < schedule.MOST_STEPS_FOR_A_TABLE:
+        flags, ends = image(points, points)
         counted = ~flags.doomed
         if flags.keeps.any() and (counted & ~flags.keeps).any():  # What still fails with far more steps truly fails.
-            counted &= Mapper(core, disturbances, 16 * mapper.substeps)(points, points)[0].keeps
+            counted &= TableImage(core, disturbances, 16 * image.substeps)(points, points)[0].keeps
         widths = np.ascontiguousarray(~flags.keeps, float)
         np.maximum.at(widths.reshape(-1), ends.rows, ((ends.high - ends.low) / spans).max(1))
         blur = float(np.quantile(widths[counted], 0.75)) if counted.any() else 0.0
-        if blur < _SHARP or 0.7 * previous < blur < 1:  # What is left then comes from the disturbances.
+        if blur < schedule.SHARP_IMAGE or 0.7 * previous < blur < 1:  # What is left then comes from the disturbances.
             break
-        mapper, previous = Mapper(core, disturbances, 2 * mapper.substeps), blur
-    return mapper
+        image, previous = TableImage(core, disturbances, 2 * image.substeps), blur
+    return image

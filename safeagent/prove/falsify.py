@@ -11,7 +11,7 @@ from safeagent.numeric.sampling import margin
 from safeagent.numeric.tape import cost
 
 
-class Climber:
+class LocalSearch:
     """Maximises `objective` subject to `limits` <= 0, with gradients from the slopes of tiny boxes."""
 
     def __init__(self, ob: Obligation, objective: g.Expr) -> None:
@@ -30,7 +30,7 @@ class Climber:
         excess = np.maximum(values[1:] / (values[1:].std(1, keepdims=True) + 1e-300), 0).sum(0)
         return points[np.argsort(2 * excess - values[0] / (values[0].std() + 1e-300), kind="stable")[:count]]
 
-    def climb(self, start: np.ndarray, inset: float = 1e-9) -> np.ndarray:
+    def maximise(self, start: np.ndarray, inset: float = 1e-9) -> np.ndarray:
         """A local maximum, `inset` inside the limits in units of their gradients."""
         from scipy.optimize import minimize
 
@@ -67,10 +67,10 @@ class Climber:
         return np.clip(np.where(self.whole, np.round(found), found), self.low, self.high)
 
 
-def hunt(climber: Climber, points: np.ndarray, tries: int) -> Iterator[np.ndarray]:
+def falsify(local: LocalSearch, points: np.ndarray, tries: int) -> Iterator[np.ndarray]:
     """Points at which the objective seems not to be negative."""
-    for start in climber.best_of(points, tries):
-        found = climber.climb(start)
-        value, *limits = climber.values(found[None])[:, 0]
+    for start in local.best_of(points, tries):
+        found = local.maximise(start)
+        value, *limits = local.values(found[None])[:, 0]
         if value >= 0 and all(limit <= 0 for limit in limits):
             yield found

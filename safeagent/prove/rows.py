@@ -1,4 +1,4 @@
-"""What each action does on boxes of states: by one enclosure for a one-step map, by the validated flow otherwise."""
+"""The rows of a proof by descent: whether each action keeps from a cell, and how far it lowers L."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from safeagent.model.calculus import derivative
 from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.enclose import enclose, record
-from safeagent.numeric.flow import Flow
 from safeagent.numeric.tape import cost
+from safeagent.prove.images import FlowImage, StepImage, one_step, room
 
 
 def lawful(core: Core, action: Action) -> g.Expr:
@@ -44,7 +44,7 @@ class Setting:
 
     @property
     def one_step(self) -> bool:
-        return self.core.time == "step" and self.core.samples == 1
+        return one_step(self.core)
 
     @cached_property
     def frame(self) -> cells.Frame:
@@ -87,7 +87,9 @@ class Rows(NamedTuple):
         )  # fmt: skip
 
 
-class Judge:
+class DescentImage:
+    """Finds the rows of cells. `cost` is the work for one cell, and `actions` the order in which they are tried."""
+
     def __init__(self, setting: Setting) -> None:
         core, task, view = setting.core, setting.task, setting.frame
         self.setting, self.actions = setting, [a for a in range(len(core.actions)) if a not in setting.ruled]
@@ -100,20 +102,20 @@ class Judge:
             roots = cells.step_roots(core, task, view, setting.axes, setting.level, setting.delta)
             fine = [g.all_of(whens[a], roots[4 * a + 1]) for a in range(len(whens))]
             focus = g.any_of(g.negate(view.need), (g.all_of if task.require == "all" else g.any_of)(*fine))
-            chosen = [root for a in self.actions for root in roots[4 * a : 4 * a + 4]]
-            self._step = record([*chosen, focus], inputs, given=view.constraints)
+            groups = [roots[4 * a : 4 * a + 4] for a in self.actions]
+            self._step = StepImage(groups, inputs, focus, view.constraints)
             self._pieces = covers.pieces_of(setting.disturbances, setting.parts)
-            self.cost += cost(self._step) * len(self._pieces)
+            self.cost += self._step.cost * len(self._pieces)
         else:
             plans = [program(core, task, core.actions[a], setting.disturbances) for a in self.actions]
             plans = [cells.flow_of(core, plan, view, setting.axes, setting.shear, derivative) for plan in plans]
-            self._flows = {a: Flow(plan, setting.substeps) for a, plan in zip(self.actions, plans, strict=True)}
+            self._flows = FlowImage(dict(zip(self.actions, plans, strict=True)), setting.substeps)
             level = o.level_of(task, setting.level)
             self._level = np.inf if level is None else exact.bounds(level)[0]
             L = view.lyapunov if setting.axes is None else task.lyapunov or g.ZERO
             self._level = np.inf if cells.never_above(core, L, self._level) else self._level
             self._pieces = covers.flow_pieces(setting.disturbances, setting.parts)
-            self.cost += sum(flow.cost for flow in self._flows.values()) * len(self._pieces)
+            self.cost += self._flows.cost * len(self._pieces)
 
     @np.errstate(all="ignore")
     def __call__(
@@ -181,7 +183,7 @@ class Judge:
         # A state that never moves, such as a parameter, matters only through the others.
         points, n = sampling.sample(core.states, view.need, 16), len(scale)
         moved = (points[:, None] + 1e-6 * np.vstack([np.zeros(n), np.diag(scale)])).reshape(-1, n)
-        flow, rest = self._flows[min(self._flows)], self._pieces[0].mean(1, keepdims=True).repeat(2, 1)
+        flow, rest = self._flows.flows[min(self.actions)], self._pieces[0].mean(1, keepdims=True).repeat(2, 1)
         ends = flow.push(moved, moved, rest).end_low.reshape(-1, n + 1, n)
         effects = (abs(ends[:, 1:] - ends[:, :1]) / scale / 1e-6)[..., ~still].max(2, initial=0)
         effects = effects[np.isfinite(effects).all(1)]
@@ -190,9 +192,8 @@ class Judge:
     def _by_enclosure(
         self, rows: Rows, chosen: np.ndarray, low: np.ndarray, high: np.ndarray, rest: np.ndarray
     ) -> None:
-        found = enclose(self._step, *covers.joined(low[chosen], high[chosen], rest), blame=True)
-        for k, a in enumerate(self.actions):
-            (keeps, descends, enters, change_low), highs = found.low[4 * k : 4 * k + 4], found.high[4 * k : 4 * k + 4]
+        least, most, blame = self._step(low[chosen], high[chosen], rest)
+        for a, (keeps, descends, enters, change_low), highs in zip(self.actions, least, most, strict=True):
             rows.keeps[chosen, a] &= keeps > 0
             rows.doomed[chosen, a] |= highs[0] == 0
             rows.enough[chosen, a] &= descends > 0
@@ -200,8 +201,8 @@ class Judge:
                 rows.least[chosen, a] = np.minimum(rows.least[chosen, a], np.where(enters > 0, np.inf, -highs[3]))
                 rows.most[chosen, a] = np.maximum(rows.most[chosen, a], -change_low)
                 rows.best[chosen, a] = np.minimum(rows.best[chosen, a], np.where(highs[2] > 0, np.inf, -change_low))
-        rows.blame[chosen] += found.blame[: low.shape[1]].T
-        rows.work[chosen] += cost(self._step)
+        rows.blame[chosen] += blame
+        rows.work[chosen] += self._step.cost
 
     def _by_flow(
         self,
@@ -213,20 +214,13 @@ class Judge:
         highest: np.ndarray,
         enough: float | None,
     ) -> None:
-        c = self._level
-        for a in self.actions:
-            flow = self._flows[a]
-            chosen = np.flatnonzero(wanted[:, a])
-            rows.keeps[~wanted[:, a], a] = rows.enough[:, a] = False
-            if not len(chosen):
-                continue
-            found = flow.push(low[chosen], high[chosen], rest)
-            # The checker cuts and merges its pieces a little differently, so leave it some room.
-            room = np.nan_to_num((found.change_high - found.change_low) / 64, nan=0, neginf=0, posinf=0)
-            spare = np.nan_to_num((found.after_high - found.after_low) / 64, nan=0, neginf=0, posinf=0)
-            after = found.after_high + np.minimum(room, spare)
+        c, followed = self._level, np.zeros_like(wanted)
+        for a, chosen, found in self._flows(low, high, rest, wanted, self.actions):
+            followed[chosen, a] = True
+            spread, spare = room(found.change_low, found.change_high), room(found.after_low, found.after_high)
+            after = found.after_high + np.minimum(spread, spare)
             change = np.fmin(
-                found.change_high + room, after + spare + 1e-13 * abs(after.clip(-1e300)) - rows.value[chosen]
+                found.change_high + spread, after + spare + 1e-13 * abs(after.clip(-1e300)) - rows.value[chosen]
             )
             below = (change <= 0) | (
                 np.minimum(after, np.nextafter(highest[chosen] + change, np.inf)) <= c - 1e-14 * min(abs(c), 1e300)
@@ -234,7 +228,7 @@ class Judge:
             rows.keeps[chosen, a] &= found.admissible & below
             rows.least[chosen, a] = np.minimum(rows.least[chosen, a], -change)
             rows.most[chosen, a] = np.maximum(
-                rows.most[chosen, a], np.fmin(-found.deepest + room + abs(found.deepest) / 16, np.inf)
+                rows.most[chosen, a], np.fmin(-found.deepest + spread + abs(found.deepest) / 16, np.inf)
             )
             ended = found.admissible & ~found.touched
             alike = found.whole | (low[chosen] == high[chosen]).all(1)
@@ -244,3 +238,5 @@ class Judge:
             rows.blame[chosen] = (high - low)[chosen] * self._gains
             if enough is not None:  # This box will be cut whatever the other actions do.
                 wanted[chosen[~(rows.keeps[chosen, a] & (-change >= enough))]] = False
+        rows.keeps[:, self.actions] &= followed[:, self.actions]
+        rows.enough[:, self.actions] = False
