@@ -1,4 +1,4 @@
-"""What a task asks of a tube, and where the tubes set out from. The rules for horizons and for invariance share this."""
+"""What a task asks of a tube, and where the tubes set out from. Horizons and invariance share this."""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -74,7 +74,7 @@ class Ellipsoid:
 
 
 def returning_jobs(core: Core, proof: Returning) -> Iterator[Job]:
-    """If an admissible tube leads each start into a set, and another leads that set into itself, every run is admissible.
+    """If admissible tubes lead each start into a set, and that set into itself, every run is admissible.
 
     The states that never change are the same at each return, so what the starts say of them still holds. They are in
     their ranges, since each start is. The model must not read the time, which does not return.
@@ -141,7 +141,7 @@ def is_empty(slabs: Zonotope | None) -> bool:
 
 
 def image_jobs(core: Core, task: Task, level: Fraction | None, image: Image) -> Iterator[Job]:
-    """If one sample is admissible from all of the certified region and ends in it, the action keeps, however long it is.
+    """If one sample is admissible from all of the certified region and ends in it, the action keeps.
 
     The region is the part of L <= level that is safe and in range. The tube sets out from all of L <= level, and tests
     that it ends safe and in range.

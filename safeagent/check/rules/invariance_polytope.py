@@ -25,7 +25,7 @@ class Gaps(NamedTuple):
 
 def _pieces(gap: Expr) -> list[Expr]:
     """Expressions whose largest is `gap`. A single `abs` or `max` with a positive weight is taken apart."""
-    offset, weights = g.terms(gap)
+    weights = g.terms(gap)[1]
     kinks = [term for term, weight in weights.items() if term.op in ("abs", "max") and weight > 0]
     if len(kinks) != 1:
         return [gap]
@@ -69,7 +69,7 @@ def shown_by(found: Gaps, duals: np.ndarray) -> np.ndarray:
 
 
 def require_polytope_kept(core: Core, task: Task, level: Fraction | None, action: Action, duals: np.ndarray) -> None:
-    """On the region each face is at most zero. So a gap that is below a sum of faces, with weights >= 0, is below zero."""
+    """On the region each face is <= 0. So a gap that is below a sum of faces, with weights >= 0, is below zero."""
     found = gaps(core, task, level, action)
     shape = (len(found.wanted.centre), len(found.faces.centre))
     require(duals.shape == shape and shape[1] < MOST_TERMS and (duals >= 0).all(), "the duals are malformed")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.check.steps.intervals import EPS, INF, curve, domain, down, product, up
+from safeagent.check.steps.intervals import EPS, INF, curve, domain, down, middle_of, product, up
 from safeagent.check.steps.tape import Op, Tape, record
 from safeagent.check.tube import forms as f
 from safeagent.check.tube.forms import BLUR, Forms, above
@@ -78,23 +78,27 @@ def _sum(tape: Tape, forms: Forms, operands: Operands, row: int) -> None:
 
 @lean_inline
 def _product(forms: Forms, row: int, a: int, b: int) -> None:
-    """With X and Y the factors less their centres, a b is affine but for X Y.
+    """a b = q a + p b - p q + X Y, where X = a - p and Y = b - q. Usually p and q are the centres.
 
-    For any p, q > 0 that is ((p X + q Y)**2 - (p X - q Y)**2) / (4 p q), which is small on one side if X and Y are alike.
+    For r, s > 0, X Y = ((X / r + Y / s)**2 - (X / r - Y / s)**2) r s / 4, which is one-sided if X and Y are alike.
     """
     x, y = forms.about[a], forms.about[b]
     r, s = above(x.spread + x.slack), above(y.spread + y.slack)
-    most = above(r * s)
+    p, q, most = x.centre, y.centre, above(r * s)
     least = -most
     if x.width and y.width and most < INF:
         quarter = above(most / 4)
         most = min(most, above(quarter * f.deviation(1 / r, forms, a, 1 / s, forms, b) ** 2))
         least = max(least, -above(quarter * f.deviation(1 / r, forms, a, -1 / s, forms, b) ** 2))
-    corner = x.centre * y.centre
+    (x_middle, x_radius), (y_middle, y_radius) = middle_of(x.low, x.high), middle_of(y.low, y.high)
+    if 2 * x_radius * y_radius < most - least:  # The bounds are narrower than the forms, so their middles are better.
+        p, q, most = x_middle, y_middle, above(x_radius * y_radius)
+        least = -most
+    corner = p * q
     rounding = above(BLUR * abs(corner))
     low, high = product(x.low, x.high, y.low, y.high)
     least, most = down(least - rounding - corner), up(most + rounding - corner)
-    f.blend(forms, row, y.centre, forms, a, x.centre, forms, b, least, most, low, high)
+    f.blend(forms, row, q, forms, a, p, forms, b, least, most, low, high)
 
 
 @lean_inline
@@ -136,7 +140,7 @@ def _difference(forms: Forms, a: int, b: int) -> tuple[float, float]:
 
 @lean_inline
 def _extreme(forms: Forms, row: int, largest: bool, a: int, b: int) -> None:
-    """With d = a - b, max is b + relu(d) and min is a - relu(d). For t in [0, 1], relu(d) - t d is convex, least at 0."""
+    """With d = a - b, max is b + relu(d) and min is a - relu(d). For t in [0, 1], relu(d) - t d is convex and >= 0."""
     x, y = forms.about[a], forms.about[b]
     least, most = _difference(forms, a, b)
     if least >= 0.0 or most <= 0.0:

@@ -1,7 +1,7 @@
 """One step of dx/dt = f(x, w), of length h, from every state of a set and for every way in which w may vary.
 
 Write x(t) = x(0) + y(t), and guess a box around 0 that holds y throughout. The field is evaluated once, on the set plus
-that box, with a symbol for each side of the box. Its terms in those symbols are a matrix A, and so, while y is in the box,
+that box, with a symbol for each side. Its terms in those symbols are a matrix A, and so, while y is in the box,
 
     dy/dt = A y + b + v(t).
 
@@ -12,8 +12,8 @@ need not be smooth, and Filippov's solutions are covered. With `gain`, `sway` an
     y(t) = (t / h) gain (b + the mean of v so far)  +-  (sway / 2 + error) |b|  +-  sway |v|,
     y(h) = gain (b + the mean of v)  +-  error |b|  +-  sway |v|.
 
-If the first is strictly inside the guess, no path can be the first to reach its edge, and both hold. The field is bounded
-there, so solutions exist. A linear field without disturbances loses nothing but rounding.
+If the first is strictly inside the guess, no path can be the first to reach its edge, and both hold. The field is
+bounded there, so solutions exist. A linear field without disturbances loses nothing but rounding.
 """
 
 from typing import NamedTuple

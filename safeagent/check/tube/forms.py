@@ -5,7 +5,7 @@ lies in [-1, 1]. Rows *enclose* some real values if there is one such e for whic
 
     |value - centre - terms @ e| <= slack    and    low <= value <= high.
 
-A column of `terms` is a generator. With no round symbols the rows describe a zonotope, and with only those an ellipsoid.
+A column of `terms` is a generator. With no round symbols the rows are a zonotope, and with only those an ellipsoid.
 
 Rounding. Every number below is a sum of at most MOST_TERMS products, whose factors may be the doubles nearest to the
 true ones. In whatever order it is added up, its error is below BLUR times the sum of the products' sizes, plus TINY for

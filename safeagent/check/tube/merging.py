@@ -23,7 +23,7 @@ _NO_PARTNER = -1
 
 
 class Choices(NamedTuple):
-    """Room to work in. The generators are taken from the longest to the shortest, and a *place* counts in that order."""
+    """Room to work in. A *place* counts the generators from the longest to the shortest."""
 
     scales: np.ndarray  # For each row, what makes its remainder 1.
     directions: np.ndarray  # (rows, places): the scaled generators, with length 1.
@@ -152,7 +152,7 @@ def _cost(c: Choices, place: int) -> float:
 
 @subroutine
 def reduce(forms: Forms, most: int, c: Choices) -> None:
-    """If more than `most` generators follow those of the start, merge the cheapest, down to about three quarters of that."""
+    """If more than `most` generators follow those of the start, merge the cheapest, down to about 3/4 of that."""
     symbols = forms.symbols[0]
     while symbols.count - symbols.kept > most:
         count = symbols.count - symbols.kept

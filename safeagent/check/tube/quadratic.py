@@ -35,10 +35,10 @@ def _above(sizes: np.ndarray) -> np.ndarray:
 def is_definite(matrix: np.ndarray, error: np.ndarray) -> bool:
     """Whether every symmetric matrix within `error` of `matrix` is positive definite.
 
-    It is if, less some C C', it is diagonally dominant. Scaling by powers of two, which is exact, evens out the diagonal.
+    It is if, less some C C', it is diagonally dominant. Exact scaling by powers of two evens out the diagonal.
     """
     diagonal = np.diag(matrix)
-    if not (len(matrix) < MOST_TERMS and np.isfinite(matrix).all() and ((1e-60 < diagonal) & (diagonal < 1e60)).all()):
+    if not (len(matrix) < MOST_TERMS and np.isfinite(matrix).all() and ((diagonal > 1e-60) & (diagonal < 1e60)).all()):
         return False
     scale = np.ldexp(1.0, -(np.frexp(diagonal)[1] // 2))
     matrix, error = matrix * np.outer(scale, scale), error * np.outer(scale, scale)
@@ -50,7 +50,7 @@ def is_definite(matrix: np.ndarray, error: np.ndarray) -> bool:
 
 
 def congruent(matrix: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """change' matrix change, and a bound on its error, also if `matrix` holds only the doubles nearest the true ones."""
+    """change' matrix change, and a bound on its error, also if `matrix` holds only the nearest doubles."""
     sizes = abs(change).T @ (abs(matrix) + TINY) @ abs(change)
     return change.T @ matrix @ change, _above(4 * BLUR * sizes)
 

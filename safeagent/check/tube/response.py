@@ -117,7 +117,7 @@ def _doubled(r: Response, missed: float, error: float) -> tuple[float, float]:
 
 @subroutine
 def respond(r: Response, h: float) -> float:
-    """Fill `gain` and `sway` for the step whose nearest double is `h`, and return `error`, which is not finite if it fails."""
+    """Fill `gain` and `sway` for the step whose nearest double is `h`. Returns `error`: infinite if this fails."""
     stiffness, doublings = above(_norm(r.slopes) * h), 0
     while not stiffness <= 1.0:
         if doublings == _MOST_DOUBLINGS:

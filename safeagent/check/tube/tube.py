@@ -132,7 +132,7 @@ class Tube:
     def advance(self, samples: int, substeps: int, loose: np.ndarray | None = None) -> Outcome:
         """Go on for so many samples, at least one, or until there is a fault or every path is in the goal.
 
-        A flow takes `substeps` steps in each. `loose`, as (variables, 2), narrows the loose variables for these samples.
+        A flow takes `substeps` steps in each. `loose`, as (variables, 2), bounds the loose variables in these samples.
         """
         if samples < 1 or not 1 <= substeps <= MOST_SUBSTEPS:
             raise Unsupported(f"A tube takes at least one sample, of 1 to {MOST_SUBSTEPS} steps.")
@@ -163,7 +163,7 @@ class Tube:
 
 
 class Function:
-    """Expressions, to be enclosed on sets. A condition's row is [1, 1] if it surely holds, and [0, 0] if it surely fails."""
+    """Expressions, to be enclosed on sets. A condition's row is [1, 1] if it surely holds, and [0, 0] if it cannot."""
 
     def __init__(self, values: Sequence[Expr], conditions: Sequence[Expr], inputs: Sequence[Expr]) -> None:
         self._code = formulas(values, conditions, inputs)

@@ -1,1 +1,1 @@
-"""Finding tubes: over a finite time, into a set that returns, and the image of a given set. The checker replays them."""
+"""Finding tubes: over a finite time, into a set that returns, and the image of a given set."""

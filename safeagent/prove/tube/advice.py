@@ -46,12 +46,16 @@ def _cause(splitter: Splitter, stuck: Stuck) -> str:
             f"for a value that is unknown but fixed, give it `constant = true`."
         )
     if outcome.certain:
-        return "That is certain for this action alone. A tube follows one action throughout: write the switching as a law."
+        return (
+            "That is certain for this action alone. A tube follows one action throughout: write the switching as a law."
+        )
     if outcome.fault == Fault.LOST:
-        return "The flow may escape, become undefined or, under continuous feedback, touch a limit. Simulate from there."
+        return (
+            "The flow may escape, become undefined or, under continuous feedback, touch a limit. Simulate from there."
+        )
     laws = [law for action in core.actions for law in action.law]
     if any(node.op in ("ite", "floor") for node in g.order([*laws, *core.dynamics, *core.reset, *core.settle])):
-        return "It fails even from a single start. A run that meets a switch, or the seam of an angle, blurs a tube. Simulate from there."
+        return "It fails even from a single start: a switch, or the seam of an angle, may blur it. Simulate from there."
     return "It fails even from a single start, so it may hold there with no margin. Simulate from there."
 
 

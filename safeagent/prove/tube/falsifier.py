@@ -18,7 +18,6 @@ from safeagent.model.errors import ModelError
 from safeagent.model.graph import Expr
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.simulator import GOAL, INADMISSIBLE, Simulator
-from safeagent.prove import verdict
 from safeagent.prove.outcomes import Refutation
 from safeagent.prove.pointwise import exact_point
 from safeagent.prove.tube import schedule
@@ -44,7 +43,10 @@ def _margin(predicate: Expr, clock: Expr | None) -> Expr:
 
 def _within(low: np.ndarray, high: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Points of a box, from numbers that are -1 at its low side and 1 at its high one, and are clipped to those."""
-    low, high = np.where(np.isinf(low), np.minimum(high, 0) - _UNBOUNDED, low), np.where(np.isinf(high), np.maximum(low, 0) + _UNBOUNDED, high)
+    low, high = (
+        np.where(np.isinf(low), np.minimum(high, 0) - _UNBOUNDED, low),
+        np.where(np.isinf(high), np.maximum(low, 0) + _UNBOUNDED, high),
+    )
     return np.where(shares <= -1, low, np.where(shares >= 1, high, (low + high) / 2 + shares * (high - low) / 2))
 
 
@@ -71,11 +73,13 @@ class Falsifier:
             if failure := failure_of(core, self._loop, run, steps):
                 when = f"{float(failure.samples * period_of(core)):g}" if core.time != "step" else failure.samples
                 name, unit = core.actions[0].name, "step" if core.time == "step" else "time"
-                reason = f"From this start, {name} {FAULTS.get(failure.fault, 'has not entered the goal')} by {unit} {when}."
+                reason = (
+                    f"From this start, {name} {FAULTS.get(failure.fault, 'has not entered the goal')} by {unit} {when}."
+                )
                 if not failure.samples and failure.fault != Fault.NONE:
-                    raise Refutation(verdict.Fault.START, run.start, "This start is unsafe, or out of range.")
+                    raise Refutation("start", run.start, "This start is unsafe, or out of range.")
                 named = [{x.data[0]: value for x, value in row.items()} for row in run.disturbances[: failure.samples]]
-                raise Refutation(verdict.Fault.RUN, run.start, reason, name, run=named)
+                raise Refutation("run", run.start, reason, name, run=named)
 
     def from_point(self, start: Start, point: np.ndarray, substeps: int) -> None:
         """With each disturbance at the middle of its range, and then with all at one end or the other."""
@@ -110,7 +114,9 @@ class Falsifier:
                 best = np.argsort(margins, kind="stable")[: schedule.ELITE]
                 # The last generation's failure is the plainest, but an early one may do.
                 if margins[best[0]] < 0 and (generation % 3 == 0 or generation == schedule.GENERATIONS - 1):
-                    self.confirm(start, points[best[0]], values[best[0]], [substeps, min(16 * substeps, schedule.MOST_SUBSTEPS)])
+                    self.confirm(
+                        start, points[best[0]], values[best[0]], [substeps, min(16 * substeps, schedule.MOST_SUBSTEPS)]
+                    )
                 elite = np.clip(shares[best], -1.2, 1.2)
                 shares = 1.3 * elite.mean(0) + (elite.std(0) + 0.1) * rng.standard_normal(shares.shape)
                 shares[: len(elite) // 4] = elite[: len(elite) // 4]
@@ -145,7 +151,9 @@ class Falsifier:
             if core.clock:
                 states[:, -1] = float((sample + 1) * simulator.core.period)
             safe, goal = np.nan_to_num(self._tests(states), nan=-_FAR).T
-            safety = np.where(going, np.minimum(safety, np.where(flags & INADMISSIBLE, np.minimum(safe, -1e-300), safe)), safety)
+            safety = np.where(
+                going, np.minimum(safety, np.where(flags & INADMISSIBLE, np.minimum(safe, -1e-300), safe)), safety
+            )
             nearest = np.maximum(nearest, np.where(flags & GOAL, np.maximum(goal, 0.0), goal))
         late = core.promise.has_goal and core.within is not None
         return np.where(starts, np.minimum(safety, nearest) if late else safety, np.inf)

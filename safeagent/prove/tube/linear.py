@@ -111,7 +111,9 @@ def walls(setting: Setting, action: Action, linear: Linear) -> tuple[np.ndarray,
     gaps = []
     for gap in (atom.args[0] for atom in needed):  # |y| is level at 0, which says nothing of where its walls are.
         kinks = [term for term in g.terms(gap)[1] if term.op == "abs"]
-        gaps += [g.substitute([gap], {kink: sign * kink.args[0] for kink in kinks})[0] for sign in (1, -1)[: 1 + bool(kinks)]]
+        gaps += [
+            g.substitute([gap], {kink: sign * kink.args[0] for kink in kinks})[0] for sign in (1, -1)[: 1 + bool(kinks)]
+        ]
     gaps = g.substitute(gaps, {w.symbol: g.ZERO for w in core.disturbances if not w.constant})
     nudge = np.zeros(len(linear.point))
     nudge[setting.changing] = _NUDGE * linear.scales

@@ -47,7 +47,9 @@ def _is_inside(ellipsoid: Ellipsoid, states: Zonotope) -> bool:
     return bool(np.linalg.norm(point) < _ROOM) and ellipsoid.holds(states)
 
 
-def _returning(setting: Setting, runner: Runner, free: Runner, shapes: tuple[np.ndarray, np.ndarray], most: int) -> Found | None:
+def _returning(
+    setting: Setting, runner: Runner, free: Runner, shapes: tuple[np.ndarray, np.ndarray], most: int
+) -> Found | None:
     """The first of ever smaller ellipsoids that returns, and then one a little larger if there is one."""
     admissible, disturbed = shapes
 
@@ -92,7 +94,9 @@ def _lead_in(setting: Setting, start: Start, runner: Runner, found: Found, most:
         while splitter.open:
             splitter.deepen()
     except Stuck as stuck:
-        falsifier = Falsifier(Setting(setting.core, setting.task), max(1, min(most, 2 * stuck.trial.outcome.samples + 2)))
+        falsifier = Falsifier(
+            Setting(setting.core, setting.task), max(1, min(most, 2 * stuck.trial.outcome.samples + 2))
+        )
         falsifier.from_point(start, splitter.states(stuck.box.middle, stuck.box.middle).centre, stuck.box.substeps)
         raise advice.undecided(splitter, stuck, "may not have entered the ellipsoid that returns") from None
     return splitter.pieces()

@@ -38,7 +38,9 @@ class Box:
     @property
     def open_axes(self) -> list[int]:
         middle = self.middle
-        return np.flatnonzero(((self.low < middle) & (middle < self.high) & (self.high - self.low < np.inf))[:_MOST_AXES]).tolist()
+        return np.flatnonzero(
+            ((self.low < middle) & (middle < self.high) & (self.high - self.low < np.inf))[:_MOST_AXES]
+        ).tolist()
 
     def halves(self, axis: int, integer: bool = False) -> list[Box]:
         first, second = (Box(self.low.copy(), self.high.copy(), self.substeps) for _ in range(2))
@@ -72,7 +74,9 @@ class Stuck(Exception):
 class Splitter:
     """Boxes are taken depth by depth, since those of one depth are alike: what helps one is tried on the others."""
 
-    def __init__(self, setting: Setting, start: Start, runner: Runner, attempt: Callable[[Zonotope, int], Trial]) -> None:
+    def __init__(
+        self, setting: Setting, start: Start, runner: Runner, attempt: Callable[[Zonotope, int], Trial]
+    ) -> None:
         self.setting, self.runner, self.attempt = setting, runner, attempt
         self.root = Box(*setting.box_around(start))
         self.open = [self.root]
@@ -132,7 +136,9 @@ class Splitter:
         before = runner.widths(self.states(box.low, box.high), samples, box.substeps)
         scores = {}
         if runner.tube.loop.flows and box.substeps < schedule.MOST_SUBSTEPS:
-            scores[_FINER_STEPS] = relative(runner.widths(self.states(box.low, box.high), samples, 2 * box.substeps), before)
+            scores[_FINER_STEPS] = relative(
+                runner.widths(self.states(box.low, box.high), samples, 2 * box.substeps), before
+            )
             if trial.outcome.fault == Fault.BETWEEN and box.substeps < 2 ** (1 + self.depth // 2):
                 return _FINER_STEPS  # The widths at the samples do not show how wide the tube is between them.
         for axis in box.open_axes:
