@@ -2,9 +2,7 @@
 
 from contextlib import suppress
 
-import numpy as np
-
-from tests.reference.compare.trial import expect
+from tests.reference.compare.trial import expect, near
 from tests.reference.generate.probes import as_doubles
 from tests.reference.meaning import arithmetic as a
 from tests.reference.meaning import flow
@@ -47,6 +45,10 @@ class Plant:
     def over(self):
         return self.entered and not self.task.goes_on
 
+    @property
+    def holding(self):
+        return self.entered and (self.task.property != "returns" or self.promise.holding(self.state))
+
     def hold(self, inputs):
         """One sample with these inputs."""
         asked = {u.name: a.exact(float(value)) for u, value in zip(self.system.inputs, inputs, strict=True)}
@@ -61,8 +63,7 @@ class Plant:
     def _sample(self, law):
         if self.on_the_edge:
             raise Undecided
-        task, level, outcome = self.task, self.promise.level, Outcome(self.state)
-        holding = self.entered and (task.property != "returns" or self.promise.holding(self.state))
+        task, level, outcome, holding = self.task, self.promise.level, Outcome(self.state), self.holding
         task.sample(outcome, law, self.draw, level, holding)
         if not outcome.smooth:
             raise Undecided
@@ -83,12 +84,10 @@ class Plant:
         expect(not late, "the goal is not reached in time", step_bound=step_bound, history=self.history)
 
     def require_law(self, action, inputs):
-        """The inputs are those of the law, unless rounding decides that. There, the plant's fate is what counts."""
+        """The inputs are those of the exact law at the measurement, on whichever side of a jump that lies."""
         with suppress(Undecided):
-            right = law_of(self.trial.rounded.system, action)(self.trial.blurred(self.measurement))
-            right = [right[u.name] for u in self.system.inputs]
-            slack = [a.radius(value) + 1e-9 * (1 + abs(float(value))) for value in right]
-            agree = np.all(np.abs(np.array(inputs) - np.array(right, float)) <= slack)
+            right = law_of(self.system, action)(self.measurement)
+            agree = all(near(value, right[u.name], 1e-7) for u, value in zip(self.system.inputs, inputs, strict=True))
             expect(agree, "the inputs are not the law's", found=inputs, right=right, history=self.history)
 
     def unreachable(self, inputs):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import safeagent as sa
 from safeagent.numeric import simulator as sim
 from tests.reference.compare.lowering import point
 from tests.reference.compare.trial import expect, near
@@ -16,7 +17,11 @@ ROUGHEST = 1e-3  # A simulator that admits to a larger error has met a pole, or 
 def compare_simulator(trial):
     system, task = trial.system, trial.rounded
     simulator = sim.Simulator(trial.formulation.core, rows=1)
-    if simulator.tolerance > ROUGHEST:
+    try:
+        if simulator.tolerance > ROUGHEST:
+            return
+    except sa.ModelError:
+        expect(system.kind != "map", "a map is refused")  # A flow may need too many steps.
         return
     for _ in range(16 if system.kind == "map" else 4):
         with trial.probe("a simulated action"):

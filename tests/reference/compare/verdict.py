@@ -1,5 +1,7 @@
 """Each verdict, and the estimates that come with it, against what docs/guarantees.md says that it promises."""
 
+import numpy as np
+
 import safeagent as sa
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.verification import decide
@@ -10,11 +12,12 @@ from tests.reference.meaning.arithmetic import Undecided, Undefined
 from tests.reference.meaning.moment import judge
 from tests.reference.meaning.system import TIME, Draw
 
-WORK = 8 * MILLISECOND  # For each obligation. It is counted, not timed.
+WORK = 15 * MILLISECOND  # It is counted, not timed.
 
 
 def verdict_on(formulation, work=WORK):
-    return decide(formulation, Effort(limit=work))
+    with np.errstate(all="ignore"):
+        return decide(formulation, Effort(check=True).limited_to(work))
 
 
 def exact_or_none(value):

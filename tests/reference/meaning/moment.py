@@ -4,7 +4,7 @@ from flint import fmpq
 
 from tests.reference.meaning import arithmetic as a
 from tests.reference.meaning.arithmetic import Undecided, Undefined
-from tests.reference.meaning.expressions import Scope, elementwise, parse, spelled
+from tests.reference.meaning.expressions import Scope, boxed, elementwise, parse, spelled
 from tests.reference.meaning.system import Draw
 
 # The step of a difference quotient. One inside another needs a much shorter step, for the outer to see no noise.
@@ -49,17 +49,17 @@ class Moment(Scope):
         def after(time):
             state = self.state | {name: self.state[name] + time * slope for name, slope in field.items()}
             moment = Moment(self.system, state, self.steer, self.draws, self.depth + 1)
-            return moment.value(node, bound), moment.sides
+            return elementwise(lambda x: x, moment.value(node, bound)), moment.sides
 
         now, sides = after(a.ZERO)
         try:
-            (_, sides_before), (near, sides_after), (far, _) = after(-h), after(h), after(2 * h)
+            (before, sides_before), (near, sides_after), (far, _) = after(-h), after(h), after(2 * h)
         except Undefined:
             raise Undecided from None  # On the edge of its domain, an expression may have a rate on one side.
-        if not sides_before == sides == sides_after:
+        if any(abs(gap) > SMOOTH for gap in boxed([before - now, near - now]).flat):
             raise Undefined
-        if sides.on_a_jump:
-            raise Undecided  # The state lies on a switch, and does not cross it.
+        if sides.on_a_jump or not sides_before == sides == sides_after:
+            raise Undecided  # The state is on a switch, at which the value does not jump.
         self.sides += sides
         self.sides.on_a_jump |= sides.on_a_kink  # There the rate itself may jump.
         return elementwise(lambda *values: quotient(*values, h), now, near, far)
