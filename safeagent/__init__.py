@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from safeagent.certificate import InvalidCertificate as InvalidCertificate
     from safeagent.certify import NotProved as NotProved
     from safeagent.check.checker import check_certificate as check_certificate
+    from safeagent.ll.adaptive import AdaptiveLL as AdaptiveLL
+    from safeagent.ll.base import NoLyapunovFunction as NoLyapunovFunction
     from safeagent.ll.learner import LL as LL
     from safeagent.ll.learner import LLE as LLE
-    from safeagent.ll.learner import NoLyapunovFunction as NoLyapunovFunction
     from safeagent.ll.shield import LearningShield as LearningShield
     from safeagent.loading import load as load
     from safeagent.model.ecosystem import from_control as from_control
@@ -75,9 +76,10 @@ _HOMES = {
     "OutsideRegion": "shield",
     "Shield": "shield",
     "Violation": "shield",
+    "AdaptiveLL": "ll.adaptive",
     "LL": "ll.learner",
     "LLE": "ll.learner",
-    "NoLyapunovFunction": "ll.learner",
+    "NoLyapunovFunction": "ll.base",
     "LearningShield": "ll.shield",
     "NotProved": "certify",
     "Stopped": "training",

@@ -8,6 +8,7 @@ import numpy as np
 
 from safeagent.certificate.fields import Singles
 from safeagent.certificate.proof import CellProof, Cells, Drops
+from safeagent.certificate.tube import Image
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task
 from safeagent.model.graph import Expr
@@ -36,6 +37,7 @@ class Descent(CellProof):
     method: Literal["map", "flow"]  # The cells are proved by one enclosure of a map, or by the validated flow.
     cells: DropCells
     ruled: tuple[int, ...] = ()  # Actions that lemmas prove on the whole region. The cells prove the others.
+    images: tuple[Image, ...] = ()  # For ruled actions that need no lemmas.
     shards: int = 1  # Into how many pieces a cell is cut, with its margin, along each axis that has one.
     parts: tuple[int, ...] = ()  # Into how many pieces the range of each disturbance is cut.
     shear: bool = False  # The flow is followed in the coordinates of check/rules/shear.py.

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
 from functools import cache
@@ -28,9 +29,7 @@ MAX_ENTRIES = 100_000_000  # In all arrays together, counted before any is unpac
 _HEAD = ("kind", "format", "sha256")
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def _compact(value: Any) -> str:
@@ -46,7 +45,7 @@ def digest(value: Any) -> str:
 
     def spelled(part: Any) -> Any:
         if isinstance(part, np.ndarray):
-            found.update(np.ascontiguousarray(part))
+            found.update(np.ascontiguousarray(part).data)
             return [part.dtype.str, part.shape]
         if dataclasses.is_dataclass(part):
             return [type(part).__name__, *(getattr(part, field.name) for field in dataclasses.fields(part))]

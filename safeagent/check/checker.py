@@ -1,21 +1,20 @@
 """Confirm a certificate."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from safeagent.certificate import Certificate, Descent, InvalidCertificate, Ranks, TaskProof
+from safeagent.certificate import Certificate, TaskProof
 from safeagent.check import remembered
-from safeagent.check.jobs import Job, Replay, require, run
+from safeagent.check.jobs import Job, Replay, labelled, require, run
+from safeagent.check.kinds import kind_of
 from safeagent.check.rules.program import bounded_noise
-from safeagent.check.rules.statements import statements
+from safeagent.check.statements import statements
 from safeagent.check.steps import pointwise
 from safeagent.check.steps.derivative import derivative
-from safeagent.check.steps.descent import DescentReplay
-from safeagent.check.steps.ranks import RanksReplay
 from safeagent.floating import ieee
 from safeagent.model import graph as g
 from safeagent.model.core import Core
@@ -84,52 +83,29 @@ def _check(certificate: Certificate, strict: bool, threads: int | None, progress
     work: list[tuple[str, Job]] = []
     trusted = []
     for label, ob, evidence in statements(core, certificate):
-        with _labelled(label):
+        with labelled(label):
             work += [(label, job) for job in pointwise.jobs_for(ob, evidence)]
         if evidence is not None and evidence.trusts_z3 and ob.show is not g.TRUE:
             trusted.append(f"z3: {label}")
 
-    own: list[Replay] = []
-    if certificate.own:  # These answer for require = "all", so the proof beside them need not.
+    def replays(core: Core, proofs: tuple[TaskProof, ...]) -> list[Replay]:
+        found = []
+        for number, (task, proof) in enumerate(zip(core.tasks, proofs, strict=False), 1):
+            with labelled(label := f"task {number}"):
+                found.append(kind_of(proof).replay(core, task, proof, disturbances, strict))
+                work.extend([(label, job) for job in found[-1].jobs()])
+        return found
+
+    disturbances = bounded_noise(core, certificate.deviations)
+    own = replays(core, certificate.own)
+    if own:  # These answer for require = "all", so the proof beside them need not.
         require(not any(proof.uses_lyapunov for proof in certificate.tasks), "the task is proved twice over")
-        own = _replays(core, certificate.own, certificate, strict, work)
         core = replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
-    replays = _replays(core, certificate.tasks, certificate, strict, work)
+    tasks = replays(core, certificate.tasks)
     run(work, threads, progress)
 
-    if any(replay.struck.any() for replay in (*replays, *own)):
-        tasks, owns = (tuple(replay.confirmed() for replay in part) for part in (replays, own))
-        certificate = replace(certificate, tasks=tasks, own=owns)  # type: ignore[arg-type]
+    confirmed: Any = [tuple(replay.confirmed() for replay in part) for part in (tasks, own)]
+    certificate = replace(certificate, tasks=confirmed[0], own=confirmed[1])
     if certificate.tasks:  # Only these can steer anything.
         remembered.note(certificate)
     return Checked(certificate, tuple(trusted))
-
-
-def _replays(
-    core: Core, proofs: tuple[TaskProof, ...], certificate: Certificate, strict: bool, work: list[tuple[str, Job]]
-) -> list[Replay]:
-    """The replay of each proof, by its kind. Their jobs are added to `work`."""
-    disturbances = bounded_noise(core, certificate.deviations)
-    replays: list[Replay] = []
-    for number, (task, proof) in enumerate(zip(core.tasks, proofs, strict=False), 1):
-        with _labelled(label := f"task {number}, cells"):
-            replay: Replay
-            if isinstance(proof, Descent):
-                replay = DescentReplay(core, task, proof, disturbances, strict)
-            elif isinstance(proof, Ranks):
-                replay = RanksReplay(core, proof, disturbances, strict)
-            else:
-                raise InvalidCertificate("this kind of proof is not known.")
-            work += [(label, job) for job in replay.jobs()]
-        replays.append(replay)
-    return replays
-
-
-@contextmanager
-def _labelled(label: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidCertificate as error:
-        raise InvalidCertificate(f"{label}: {error}") from None
-    except (ValueError, LookupError, ArithmeticError) as error:
-        raise InvalidCertificate(f"{label}: its evidence is malformed ({error}).") from None

@@ -2,14 +2,15 @@
 
 import os
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from safeagent import budget
-from safeagent.certificate import InvalidCertificate, TaskProof
+from safeagent.certificate import CellProof, InvalidCertificate, TaskProof
 from safeagent.model.core import Core
 
 Job = Callable[[], None]  # Raises InvalidCertificate, or returns.
@@ -24,33 +25,56 @@ def require(condition: object, otherwise: str) -> None:
         raise InvalidCertificate(f"{otherwise}.")
 
 
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Say which part of a certificate is invalid. Evidence that makes no sense is invalid too."""
+    try:
+        yield
+    except InvalidCertificate as error:
+        raise InvalidCertificate(f"{label}: {error}") from None
+    except (ValueError, LookupError, ArithmeticError) as error:
+        raise InvalidCertificate(f"{label}: its evidence is malformed ({error}).") from None
+
+
 def batches(count: int, work_each: int) -> list[slice]:
     size = max(_FEWEST_BOXES, min(_MOST_BOXES, _WORK_PER_JOB // work_each // _FEWEST_BOXES * _FEWEST_BOXES))
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-class Replay(ABC):
+class Replay:
+    """The check of one task's proof, as jobs that must all be run."""
+
+    def __init__(self, proof: TaskProof, jobs: Callable[[], Iterator[Job]]) -> None:
+        self._proof, self.jobs = proof, jobs
+
+    def confirmed(self) -> TaskProof:
+        """Once every job has returned: the proof, as far as it was confirmed."""
+        return self._proof
+
+
+class RowReplay(Replay):
     """The check of a proof whose rows say, for each cell, which actions keep.
 
     A row that cannot be confirmed makes the proof invalid if this is `strict`. Otherwise it is struck out, and the
     proof must hold without it.
     """
 
-    def __init__(self, core: Core, keeps: np.ndarray, strict: bool) -> None:
-        self.struck, self._actions, self._strict = np.zeros(keeps.shape, bool), core.actions, strict
+    _proof: CellProof
+
+    def __init__(self, core: Core, proof: CellProof, jobs: Callable[[], Iterator[Job]], strict: bool) -> None:
+        super().__init__(proof, jobs)
+        self.struck, self._actions, self._strict = np.zeros(proof.cells.keeps.shape, bool), core.actions, strict
 
     def strike(self, cell: int, action: int, fault: str, low: np.ndarray, high: np.ndarray) -> None:
         name = self._actions[action].name
         require(not self._strict, f"{name} {fault} on the cell from {low.tolist()} to {high.tolist()}")
         self.struck[cell, action] = True
 
-    @abstractmethod
-    def jobs(self) -> Iterator[Job]:
-        """All of which must be run."""
-
-    @abstractmethod
     def confirmed(self) -> TaskProof:
-        """Once every job has returned: the proof, less the rows that were struck out."""
+        if not self.struck.any():
+            return self._proof
+        cells = self._proof.cells
+        return replace(self._proof, cells=replace(cells, keeps=cells.keeps & ~self.struck))
 
 
 def run(jobs: Sequence[tuple[str, Job]], threads: int | None, progress: Callable[[float], None] | None) -> None:
@@ -61,13 +85,11 @@ def run(jobs: Sequence[tuple[str, Job]], threads: int | None, progress: Callable
 
 
 @np.errstate(all="ignore")
-def _run_one(labelled: tuple[str, Job]) -> None:
-    label, job = labelled
+def _run_one(task: tuple[str, Job]) -> None:
+    label, job = task
     budget.consult()
-    try:
+    with labelled(label):
         job()
-    except InvalidCertificate as error:
-        raise InvalidCertificate(f"{label}: {error}") from None
 
 
 def _results(jobs: Sequence[tuple[str, Job]], threads: int) -> Iterator[None]:

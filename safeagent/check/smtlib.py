@@ -8,7 +8,7 @@ from typing import Any
 import z3
 
 from safeagent.certificate import Certificate
-from safeagent.check.rules.statements import statements
+from safeagent.check.statements import statements
 from safeagent.check.steps import smt
 from safeagent.check.steps.derivative import derivative
 from safeagent.model import graph as g

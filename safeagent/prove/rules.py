@@ -9,8 +9,8 @@ import numpy as np
 from safeagent.certificate import Proof
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
+from safeagent.check.rules.descent import offered_by
 from safeagent.check.rules.obligations import Obligation
-from safeagent.check.rules.statements import offered_by
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.numeric import sampling

@@ -204,7 +204,8 @@ def _may_run_along_walls(loop: _Loop, level_may_be_met: bool) -> bool:
 
 def _walls_hold(loop: _Loop, level_may_be_met: bool) -> Lemmas:
     """A wall gap <= 0 is not crossed if the gap falls wherever it is zero. Any other wall must be out of reach."""
-    inward, found = "le" if _may_run_along_walls(loop, level_may_be_met) else "lt", {}
+    inward = "le" if _may_run_along_walls(loop, level_may_be_met) else "lt"
+    found: Lemmas = {}
     for k, wall in enumerate(g.conjuncts(loop.walls)):
         # To touch an open wall is unsafe, even at the moment of entering the goal.
         met = loop.on_the_way if wall is _closure(wall) else loop.up_to_the_goal

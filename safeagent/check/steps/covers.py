@@ -37,7 +37,7 @@ def unconfirmed(holds: Holds, low: np.ndarray, high: np.ndarray, variables: Sequ
     for box in np.flatnonzero(~holds(np.arange(len(low)), low, high)).tolist() if len(low) else ():
         axes = np.flatnonzero(np.isfinite(high[box] - low[box]) & (low[box] < high[box]))
         lows, highs = low[box][None], high[box][None]
-        for axis in np.resize(axes, _MOST_HALVINGS if len(axes) else 0):
+        for axis in np.resize(axes, _MOST_HALVINGS if len(axes) else 0).tolist():
             lows, highs = _halves(lows, highs, axis, variables[axis].integer)
             still_open = ~holds(np.full(len(lows), box), lows, highs)
             lows, highs = lows[still_open], highs[still_open]

@@ -7,19 +7,20 @@ Theorem. Suppose that the cells cover the ranges, and that on each cell, widened
   2. each such state is offered an action whose row says that it descends, and with require = "all" only those.
 
 Then whoever looks up the cell of a measurement, and takes an offered action that keeps, stays in the certified region
-until the goal; and one that descends is always to be had. Actions that are `ruled` have (1) from their lemmas.
+until the goal; and one that descends is always to be had. Actions that are `ruled` have (1) from their lemmas,
+or from their image.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from safeagent.certificate import Descent
-from safeagent.check.jobs import Job, Replay, batches, require
+from safeagent.check.jobs import Job, RowReplay, batches, require
 from safeagent.check.rules import obligations as o
+from safeagent.check.rules.invariance import image_jobs
 from safeagent.check.rules.program import can_integrate, near_seams, program
 from safeagent.check.rules.switches import sharp
 from safeagent.check.steps.cells import flow_of, frame, never_above, some_offered, step_roots
@@ -48,11 +49,11 @@ class _Region(NamedTuple):
     offered: Truth
 
 
-class DescentReplay(Replay):
+class DescentReplay(RowReplay):
     def __init__(
         self, core: Core, task: Task, proof: Descent, disturbances: tuple[Variable, ...], strict: bool
     ) -> None:
-        super().__init__(core, proof.cells.keeps, strict)
+        super().__init__(core, proof, self._jobs, strict)
         self.core, self.task, self.proof, self.disturbances = core, task, proof, disturbances
         self.view = view = frame(core, task, proof.level, proof.cells.axes)
         self.inputs = [v.symbol for v in (*view.variables, *disturbances)]
@@ -60,7 +61,9 @@ class DescentReplay(Replay):
         self._region = Enclosure([view.need, view.lyapunov, *whens], self.inputs)
         self._by_cells = [a for a in range(len(core.actions)) if a not in proof.ruled]
 
-    def jobs(self) -> Iterator[Job]:
+    def _jobs(self) -> Iterator[Job]:
+        for image in self.proof.images:
+            yield from image_jobs(self.core, self.task, self.proof.level, image)
         cells = self.proof.cells
         low, high = leaves(cells.tree, self.view.variables)
         self._require_well_formed(len(low))
@@ -73,10 +76,6 @@ class DescentReplay(Replay):
             work += sum(self._flows[a].work for a in self._by_cells)
         for part in batches(len(low), work):
             yield partial(self._check, np.arange(len(low))[part], low[part], high[part])
-
-    def confirmed(self) -> Descent:
-        cells = replace(self.proof.cells, keeps=self.proof.cells.keeps & ~self.struck)
-        return replace(self.proof, cells=cells) if self.struck.any() else self.proof
 
     def _require_well_formed(self, count: int) -> None:
         core, proof, cells = self.core, self.proof, self.proof.cells

@@ -78,7 +78,7 @@ class Enclosure:
         for first in range(0, blocks, step):
             budget.consult()
             _enclose(tape, forms, boxes, first, min(first + step, blocks), bounds, truths)
-        kinds = [truths if root.op in g.PREDICATES else bounds for root in self.roots]
+        kinds: list[Any] = [truths if root.op in g.PREDICATES else bounds for root in self.roots]
         return [kind._make(part[row].reshape(-1)[:count] for part in kind) for row, kind in enumerate(kinds)]
 
 

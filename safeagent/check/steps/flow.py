@@ -171,9 +171,10 @@ class ValidatedFlow:
         found = Outcome._make(column.reshape(-1)[:count] for column in memory.found)
         block, slot, lane = np.nonzero(memory.ended)
         wanted = (source := block * LANES + lane) < count
-        ends = (corner[block[wanted], slot[wanted], :, lane[wanted]] for corner in memory.ends)
+        end_low, end_high = (corner[block[wanted], slot[wanted], :, lane[wanted]] for corner in memory.ends)
         change, after = Bounds(found.change_low, found.change_high), Bounds(found.after_low, found.after_high)
-        return Paths(found.undecided, found.fault, change, after, found.deepest, Ends(*ends, source[wanted]))
+        ends = Ends(end_low, end_high, source[wanted])
+        return Paths(found.undecided, found.fault, change, after, found.deepest, ends)
 
     @np.errstate(invalid="ignore")
     def _memory(self, low: np.ndarray, high: np.ndarray) -> _Memory:

@@ -14,13 +14,12 @@ Then such actions lead from any start to rank 0 within `top` actions, and stay t
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from safeagent.certificate import Ranks
-from safeagent.check.jobs import Job, Replay, batches, require
+from safeagent.check.jobs import Job, RowReplay, batches, require
 from safeagent.check.rules.program import can_integrate, program
 from safeagent.check.steps.cells import some_offered
 from safeagent.check.steps.covers import flow_pieces, joined, leaves, pieces_of, unconfirmed
@@ -28,7 +27,7 @@ from safeagent.check.steps.derivative import derivative
 from safeagent.check.steps.enclosure import Enclosure, Truth, work_of
 from safeagent.check.steps.flow import MAX_SUBSTEPS, Ends, ValidatedFlow
 from safeagent.check.steps.table import around, cell_tests, motion, step_tests
-from safeagent.model.core import Action, Core, Variable
+from safeagent.model.core import Action, Core, Task, Variable
 
 MAX_RANK = 2**24 - 1  # A shield holds ranks in single precision.
 
@@ -49,7 +48,8 @@ class _StepImage:
             applies, admissible, enters, *successor = branch.on(*boxes)
             fine &= admissible.sure | ~applies.possible
             rows = np.flatnonzero(applies.possible & ~enters.sure)
-            ends.append(Ends(*np.transpose(successor, (1, 2, 0))[:, rows], rows))
+            end_low, end_high = np.transpose(successor, (1, 2, 0))[:, rows]
+            ends.append(Ends(end_low, end_high, rows))
         return fine, Ends(*map(np.concatenate, zip(*ends, strict=True)))
 
 
@@ -66,15 +66,15 @@ class _FlowImage:
         return ~paths.undecided, paths.ends
 
 
-class RanksReplay(Replay):
-    def __init__(self, core: Core, proof: Ranks, disturbances: tuple[Variable, ...], strict: bool) -> None:
-        super().__init__(core, proof.cells.keeps, strict)
+class RanksReplay(RowReplay):
+    def __init__(self, core: Core, task: Task, proof: Ranks, disturbances: tuple[Variable, ...], strict: bool) -> None:
+        super().__init__(core, proof, self._jobs, strict)
         self.core, self.proof, self.disturbances = core, proof, disturbances
         self._tests = Enclosure(cell_tests(core), [v.symbol for v in (*core.states, *disturbances)])
         self._images: dict[tuple[int, bool], _StepImage | _FlowImage] = {}  # By action, and whether the rank is 0.
         self._highest = np.empty(0)  # The highest rank under each node of the tree. No rank counts as infinite.
 
-    def jobs(self) -> Iterator[Job]:
+    def _jobs(self) -> Iterator[Job]:
         core, cells = self.core, self.proof.cells
         low, high = leaves(cells.tree, core.states)
         self._require_well_formed(len(low))
@@ -88,10 +88,6 @@ class RanksReplay(Replay):
         work = work_of(self._tests.tape) + sum(image.work for image in self._images.values())
         for part in batches(len(low), work):
             yield partial(self._check, np.arange(len(low))[part], low[part], high[part])
-
-    def confirmed(self) -> Ranks:
-        cells = replace(self.proof.cells, keeps=self.proof.cells.keeps & ~self.struck)
-        return replace(self.proof, cells=cells) if self.struck.any() else self.proof
 
     def _require_well_formed(self, count: int) -> None:
         core, proof, cells, task = self.core, self.proof, self.proof.cells, self.core.tasks[0]

@@ -141,7 +141,7 @@ def _apply(
     scratch: Scratch,
     found: Outcome,
     block: int,
-) -> int:
+) -> Any:
     """Cut each of `count` pieces by the branches of a stage, which cover every point. Returns the new count."""
     forms, spare, used = scratch.forms, one_of(scratch.sets, 0), np.int64(0)
     for slot in range(count):

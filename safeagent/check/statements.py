@@ -1,0 +1,39 @@
+"""Every pointwise obligation that a certificate must discharge, with the evidence it offers."""
+
+from collections.abc import Iterator
+
+from safeagent.certificate import CellProof, Certificate, Proof, TaskProof
+from safeagent.check.jobs import require
+from safeagent.check.kinds import kind_of
+from safeagent.check.rules import obligations as o
+from safeagent.check.rules.chance import require_promise
+from safeagent.check.rules.obligations import Obligation
+from safeagent.check.rules.program import bounded_noise
+from safeagent.model.core import Core, Variable
+
+
+def _task_lemmas(
+    core: Core, proofs: tuple[TaskProof, ...], disturbances: tuple[Variable, ...]
+) -> Iterator[tuple[str, Obligation, Proof | None]]:
+    """A proof that uses the formulation's function is about one task. Any other kind stands alone, for all of them."""
+    one_each = all(proof.uses_lyapunov for proof in proofs)
+    require(
+        len(proofs) == (len(core.tasks) if one_each else min(1, len(core.tasks))), "the proofs do not match the task"
+    )
+    for number, (task, proof) in enumerate(zip(core.tasks, proofs, strict=False), 1):
+        if isinstance(proof, CellProof):  # Its step bound says nothing of the deadline.
+            require(core.within is None or not core.promise.has_goal, "this kind of proof does not cover `within`")
+        for name, ob in kind_of(proof).lemmas(core, task, proof, disturbances).items():
+            yield f"task {number}, {name}", ob, proof.lemmas.get(name)
+
+
+def statements(core: Core, certificate: Certificate) -> Iterator[tuple[str, Obligation, Proof | None]]:
+    """Each obligation, with a label for it and the evidence that is offered."""
+    require(len(certificate.claims) == len(core.claims), "the proofs do not match the claims")
+    for claim, evidence in zip(core.claims, certificate.claims, strict=True):
+        yield claim.name, o.for_claim(core, claim), evidence
+    require_promise(core, certificate)
+    disturbances = bounded_noise(core, certificate.deviations)
+    yield from _task_lemmas(core, certificate.tasks, disturbances)
+    if certificate.own:
+        yield from _task_lemmas(core, certificate.own, disturbances)
