@@ -38,6 +38,7 @@ class Descent(CellProof):
     cells: DropCells
     ruled: tuple[int, ...] = ()  # Actions that lemmas prove on the whole region. The cells prove the others.
     images: tuple[Image, ...] = ()  # For ruled actions that need no lemmas.
+    barriers: tuple[int, ...] = ()  # Ruled actions whose lemmas are those of check/rules/barrier.py.
     shards: int = 1  # Into how many pieces a cell is cut, with its margin, along each axis that has one.
     parts: tuple[int, ...] = ()  # Into how many pieces the range of each disturbance is cut.
     shear: bool = False  # The flow is followed in the coordinates of check/rules/shear.py.

@@ -32,6 +32,7 @@ def statements(core: Core, certificate: Certificate) -> Iterator[tuple[str, Obli
     require(len(certificate.claims) == len(core.claims), "the proofs do not match the claims")
     for claim, evidence in zip(core.claims, certificate.claims, strict=True):
         yield claim.name, o.for_claim(core, claim), evidence
+    require(certificate.deviations is None or core.noises, "there is a bound on the noise, but no noise")
     require_promise(core, certificate)
     disturbances = bounded_noise(core, certificate.deviations)
     yield from _task_lemmas(core, certificate.tasks, disturbances)

@@ -6,6 +6,7 @@ from safeagent.certificate import Descent, InvalidCertificate
 from safeagent.check.jobs import require
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
+from safeagent.check.rules.barrier import barrier_rule
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps.derivative import derivative
 from safeagent.model import exact
@@ -46,7 +47,10 @@ def descent_lemmas(core: Core, task: Task, proof: Descent, disturbances: tuple[V
         require(0 <= a < len(core.actions), "a rule is about no action")
         if a in by_image:
             continue
-        parts = rule(core, task, core.actions[a], proof.level, proof.delta, disturbances, derivative)
+        if a in proof.barriers:
+            parts = barrier_rule(core, task, core.actions[a], proof.level, disturbances, derivative)
+        else:
+            parts = rule(core, task, core.actions[a], proof.level, proof.delta, disturbances, derivative)
         if parts is None:
             raise InvalidCertificate(f"no pointwise rule applies to {core.actions[a].name}.")
         found |= {f"action {a}: {name}": part for name, part in parts.items()}
