@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from safeagent.certificate import InvalidCertificate as InvalidCertificate
     from safeagent.certify import NotProved as NotProved
     from safeagent.check.checker import check_certificate as check_certificate
+    from safeagent.importers.fit import fit_model as fit_model
+    from safeagent.importers.mujoco import from_mujoco as from_mujoco
+    from safeagent.importers.sb3 import from_sb3 as from_sb3
     from safeagent.ll.adaptive import AdaptiveLL as AdaptiveLL
     from safeagent.ll.base import NoLyapunovFunction as NoLyapunovFunction
     from safeagent.ll.learner import LL as LL
@@ -45,7 +48,7 @@ if TYPE_CHECKING:
     from safeagent.training import train as train
     from safeagent.training import train_neural as train_neural
 
-# Names load on first use, so that the checker and the pytest plugin start without numba.
+# Names load on first use, so that a command loads only its own rooms, and the pytest plugin none.
 _HOMES = {
     "Agent": "agents.agent",
     "FiniteProblem": "agents.finite",
@@ -57,6 +60,9 @@ _HOMES = {
     "Certificate": "certificate",
     "InvalidCertificate": "certificate",
     "check_certificate": "check.checker",
+    "fit_model": "importers.fit",
+    "from_mujoco": "importers.mujoco",
+    "from_sb3": "importers.sb3",
     "load": "loading",
     "from_control": "model.ecosystem",
     "from_mechanics": "model.ecosystem",
