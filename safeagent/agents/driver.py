@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safeagent.agents import transitions
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, TIMED_OUT, Exchange
 from safeagent.agents.streams import uniform
+from safeagent.agents.transitions import Batch
 from safeagent.jit import lean_inline
 from safeagent.ll import rule as ll_rule
 from safeagent.ll.rule import Beliefs
 from safeagent.numeric.compile import call
-from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, UNSAFE, Handle, advance
+from safeagent.numeric.simulator import CUT_AFTER, GOAL, HOLDING, INADMISSIBLE, UNSAFE, Handle, advance
 from safeagent.shield import kernels
 from safeagent.shield.memory import ALLOWED, BREACH, COIN, PROMISED, Status
 
@@ -40,7 +42,8 @@ class Setup(NamedTuple):
     starts: np.ndarray
     constants: np.ndarray  # For each start, a row of uncertain values.
     stride: int  # Run r takes the starts in turn, from r * stride on. Below 0, runs take them at random.
-    horizon: int  # In samples.
+    samples: int  # In an action.
+    horizon: int  # In samples. It may cut the last action short.
     goal: int
     whole: bool  # The proof is about actions that run on through the goal.
     mismatched: bool  # The plant is not the model, so an action that fails is no mere rounding,
@@ -80,19 +83,6 @@ class Progress(NamedTuple):
 LASTING = Progress._fields[: Progress._fields.index("learns")]
 
 
-class Batch(NamedTuple):
-    """The simulator's arguments, with a row for each run that is acting."""
-
-    runs: np.ndarray
-    states: np.ndarray
-    actions: np.ndarray
-    uncertain: np.ndarray
-    seeds: np.ndarray
-    costs: np.ndarray
-    samples: np.ndarray
-    flags: np.ndarray
-
-
 @lean_inline
 def drive(setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exchange: Exchange, until: int) -> bool:
     """Give each run its next event, until it has finished `until` trials. False once all have."""
@@ -103,10 +93,9 @@ def drive(setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exch
             _begin(setup, progress, beliefs, exchange, run)
             beginning += 1
         elif progress.phase[run] == ACTING:
-            batch.runs[acting] = run
             acting += 1
     if not beginning:  # Otherwise the others wait for these to choose, so that the simulator's lanes stay full.
-        _simulate(setup, progress, batch, exchange, np.int64(acting))
+        _simulate(setup, progress, batch, exchange)
     for run in range(len(exchange.event)):
         if exchange.event[run] != NOTHING:
             _monitor(setup, progress, exchange, run)
@@ -134,39 +123,62 @@ def _begin(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchang
 
 
 @lean_inline
-def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange, count: int) -> None:
-    for row in range(count):
-        run = batch.runs[row]
-        if progress.trusted[run]:
-            memory = progress.memory[run]
-            exchange.action[run] = kernels.act(setup.shield, memory, exchange.action[run])
-            if setup.forecast:
-                kernels.drive(setup.shield, memory)
-        for i in range(exchange.state.shape[1]):
-            batch.states[row, i] = progress.last[run, i] = exchange.state[run, i]
-        for i in range(batch.uncertain.shape[1]):
-            batch.uncertain[row, i] = setup.constants[progress.start[run], i]
-        batch.actions[row], batch.seeds[row] = exchange.action[run], progress.noise[run]
-        batch.actions[row] += HOLDING * (progress.holding[run] or setup.whole)
+def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange) -> None:
+    """Run each acting run's action. Rows for the simulator fill the batch from its start, and cached ones its end."""
+    simulated, recalled = 0, len(batch.runs)
+    for run in range(len(exchange.event)):
+        if progress.phase[run] != ACTING:
+            continue
+        action, state = _start_action(setup, progress, exchange, run), exchange.state[run]
+        if transitions.recall(batch, recalled - 1, state, action):
+            row = recalled = recalled - 1
+        else:
+            row, simulated = simulated, simulated + 1
+            for i in range(len(state)):
+                batch.states[row, i] = state[i]
+            for i in range(batch.uncertain.shape[1]):
+                batch.uncertain[row, i] = setup.constants[progress.start[run], i]
+        batch.runs[row], batch.actions[row], batch.seeds[row] = run, action, progress.noise[run]
     advance(
         setup.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,
-        batch.states, batch.costs, batch.samples, batch.flags, count,
+        batch.states, batch.costs, batch.samples, batch.flags, simulated,
     )  # fmt: skip
-    for row in range(count):
-        run, flags = batch.runs[row], batch.flags[row]
-        if setup.whole and not progress.holding[run]:  # It need not stay in a goal that it has yet to reach.
-            flags &= ~UNSAFE
-        for i in range(exchange.state.shape[1]):
-            exchange.state[run, i] = batch.states[row, i]
-        progress.noise[run], exchange.cost[run] = batch.seeds[row], batch.costs[row]
-        progress.clock[run] += batch.samples[row]
-        progress.costs[run, progress.trial[run]] += batch.costs[row]
-        progress.steps[run, progress.trial[run]] += 1
-        progress.violations[run] += flags & INADMISSIBLE != 0
-        progress.holding[run] |= flags & GOAL != 0
-        exchange.event[run] = (
-            FAILED if flags & INADMISSIBLE else ARRIVED if flags & GOAL and setup.goal == ENDS else MOVED
-        )
+    for row in range(len(batch.runs)):
+        if row < simulated:
+            transitions.remember(batch, row, progress.last[batch.runs[row]])
+        if row < simulated or row >= recalled:
+            _end_action(setup, progress, batch, exchange, row)
+
+
+@lean_inline
+def _start_action(setup: Setup, progress: Progress, exchange: Exchange, run: int) -> int:
+    """Pass the learner's choice through the shield. Returns the action as the simulator takes it."""
+    if progress.trusted[run]:
+        memory = progress.memory[run]
+        exchange.action[run] = kernels.act(setup.shield, memory, exchange.action[run])
+        if setup.forecast:
+            kernels.drive(setup.shield, memory)
+    for i in range(exchange.state.shape[1]):
+        progress.last[run, i] = exchange.state[run, i]
+    left = setup.horizon - progress.clock[run]
+    cut = CUT_AFTER * left if left < setup.samples else 0
+    return exchange.action[run] + HOLDING * (progress.holding[run] or setup.whole) + cut
+
+
+@lean_inline
+def _end_action(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange, row: int) -> None:
+    run, flags = batch.runs[row], batch.flags[row]
+    if setup.whole and not progress.holding[run]:  # It need not stay in a goal that it has yet to reach.
+        flags &= ~UNSAFE
+    for i in range(exchange.state.shape[1]):
+        exchange.state[run, i] = batch.states[row, i]
+    progress.noise[run], exchange.cost[run] = batch.seeds[row], batch.costs[row]
+    progress.clock[run] += batch.samples[row]
+    progress.costs[run, progress.trial[run]] += batch.costs[row]
+    progress.steps[run, progress.trial[run]] += 1
+    progress.violations[run] += flags & INADMISSIBLE != 0
+    progress.holding[run] |= flags & GOAL != 0
+    exchange.event[run] = FAILED if flags & INADMISSIBLE else ARRIVED if flags & GOAL and setup.goal == ENDS else MOVED
 
 
 @lean_inline
@@ -179,8 +191,9 @@ def _monitor(setup: Setup, progress: Progress, exchange: Exchange, run: int) -> 
             memory[COIN] = uniform(progress.stream, run)
         tables, failed = setup.shield if trusted else setup.offered, event == FAILED and memory[PROMISED] > 0
         kernels.put(tables, memory, exchange.state[run])
-        # The goal may have cut the action short, and a shield that only keeps the safe set does not know of it.
-        status = kernels.look(tables, memory, 1.0 if event == ARRIVED else kernels.WHOLE_ACTION)
+        # The goal may have cut the action short, unknown to a shield that only keeps the safe set. So may `within`.
+        short = event == ARRIVED or (progress.clock[run] == setup.horizon and setup.horizon % setup.samples > 0)
+        status = kernels.look(tables, memory, 1.0 if short else kernels.WHOLE_ACTION)
         breach = ON_THE_WAY if setup.mismatched and failed and not memory[BREACH] else int(memory[BREACH])
         if trusted and breach:
             _report(progress, exchange, run, breach, status)

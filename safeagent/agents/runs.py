@@ -14,10 +14,11 @@ import numpy as np
 from safeagent.agents import driver, td
 from safeagent.agents.agent import Agent
 from safeagent.agents.curves import FINAL, Curves
-from safeagent.agents.driver import Batch, Progress, Setup
+from safeagent.agents.driver import Progress, Setup
 from safeagent.agents.exchange import Exchange
 from safeagent.agents.parallel import finish_all, threads
 from safeagent.agents.settings import Settings, read_settings, require_count, require_memory
+from safeagent.agents.transitions import Batch
 from safeagent.agents.world import Runs, World, incident
 from safeagent.certificate import Certificate
 from safeagent.floating import ieee

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from safeagent.agents import driver, streams
-from safeagent.agents.driver import Batch, Progress, Setup
+from safeagent.agents.driver import Progress, Setup
 from safeagent.agents.exchange import Exchange, new_exchange
 from safeagent.agents.tiles import Axis
+from safeagent.agents.transitions import new_batch
 from safeagent.ll.learner import LLE, DoesNotApply
 from safeagent.ll.rule import Beliefs, new_beliefs
 from safeagent.ll.settings import LLSettings
@@ -23,13 +23,15 @@ from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.simulator import Simulator
+from safeagent.numeric.simulator import Simulator, samples_within, stated_actions
 from safeagent.numeric.starts import point_starts, start_states
 from safeagent.shield import Breach, Event, Shield, Status
 from safeagent.shield.memory import REASONS
 
 USUAL_HORIZON = 1_000  # Actions.
 _POOL = 1 << 14  # Where the start is a set, trials draw from this many of its states.
+_FEW_STARTS = 64
+_WORTH_CACHING = 8  # Integration steps in an action.
 
 
 def _physics(core: Core) -> tuple[Any, ...]:
@@ -79,11 +81,15 @@ class World:
 
     @property
     def horizon(self) -> int:
-        """How many whole actions a trial may last. A proved bound is not cut short unless the user says so."""
-        core = self.plant.core
-        if core.horizon is not None:
-            return math.ceil(core.horizon / core.duration)
-        return max(USUAL_HORIZON, self.shield.step_bound or 0)
+        """How many actions a trial may last. A proved bound is not cut short unless the user says so."""
+        return stated_actions(self.plant.core) or max(USUAL_HORIZON, self.shield.step_bound or 0)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether transitions will come again, and cost more to simulate than to look up."""
+        simulator = self.simulator
+        long = self.plant.core.samples * simulator.substeps >= _WORTH_CACHING
+        return long and not simulator.uncertain and len(self.setup.starts) <= _FEW_STARTS
 
     @property
     def discount(self) -> float:
@@ -123,7 +129,8 @@ class World:
             starts=starts,
             constants=self.simulator.draw(rng, len(starts)).astype(float),
             stride=stride,
-            horizon=min(self.horizon * core.samples, 2**62),
+            samples=core.samples,
+            horizon=min(self.horizon * core.samples, samples_within(core)),
             goal=driver.ENDS if promise.ends_at_goal else driver.RETURNS if promise.returns_to_goal else driver.REMAINS,
             whole=core.samples > 1 and self.shield.certificate is not None and not self.shield.stops_at_goal,
             mismatched=mismatched,
@@ -214,16 +221,7 @@ class Runs:
             before=zeros(candidates),
             after=zeros(candidates),
         )
-        self.batch = Batch(
-            runs=zeros(kind=np.int64),
-            states=zeros(size),
-            actions=zeros(kind=np.int64),
-            uncertain=zeros(len(world.simulator.uncertain)),
-            seeds=zeros(kind=np.uint64),
-            costs=zeros(),
-            samples=zeros(kind=np.int64),
-            flags=zeros(kind=np.int64),
-        )
+        self.batch = new_batch(count, size, len(world.simulator.uncertain), world.repeats)
 
     def lasting(self) -> Mapping[str, np.ndarray]:
         """The arrays that carry these runs from one trial to the next."""

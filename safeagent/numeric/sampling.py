@@ -1,16 +1,46 @@
-"""Points of a set. They guide a search and feed estimates; they prove nothing."""
+"""Points of a set. They start simulations, guide a search and feed estimates; they prove nothing."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.frontier import Frontier
 
+_FAR = 10
 _MOST_BOXES = 2048
 _MOST_LEVELS = 60
+
+
+def nominal(variable: Variable) -> float:
+    """The middle of a range, or else its point nearest to zero."""
+    low, high = ends_of(variable)
+    middle = low / 2 + high / 2 if math.isfinite(high - low) else min(max(0.0, low), high)
+    return float(math.floor(middle)) if variable.integer else middle
+
+
+def ends_of(variable: Variable) -> tuple[float, float]:
+    """The doubles nearest to the ends of a range."""
+    if variable.integer or variable.low is None or variable.high is None:
+        return variable.box
+    return exact.nearest(variable.low), exact.nearest(variable.high)
+
+
+def scatter(variables: tuple[Variable, ...], rng: np.random.Generator, n: int) -> np.ndarray:
+    """n rows of draws: Gaussian for such noise, else uniform, with an infinite end _FAR from the nominal value."""
+    rows = np.empty((n, len(variables)))
+    for j, variable in enumerate(variables):
+        (low, high), middle = ends_of(variable), nominal(variable)
+        low, high = (middle - _FAR if math.isinf(low) else low), (middle + _FAR if math.isinf(high) else high)
+        share = rng.random(n)
+        values = np.floor(low + share * (high - low + 1)) if variable.integer else low * (1 - share) + high * share
+        deviation = variable.deviation
+        rows[:, j] = np.clip(values, low, high) if deviation is None else rng.normal(0, float(deviation), n)
+    return rows
 
 
 def margin(predicate: g.Expr) -> g.Expr:
@@ -38,9 +68,9 @@ def in_boxes(low: np.ndarray, high: np.ndarray, whole: np.ndarray, rng: np.rando
     return np.where(whole, np.floor(points), points)
 
 
-def sample(variables: Sequence[Variable], predicate: g.Expr, count: int) -> np.ndarray:
-    """Up to `count` points that satisfy `predicate`: the same every time, and about uniform on finite ranges."""
-    rng, frontier = np.random.default_rng(0), Frontier(variables)
+def sample(variables: Sequence[Variable], predicate: g.Expr, count: int, rng: np.random.Generator | None = None) -> np.ndarray:
+    """Up to `count` points that satisfy `predicate`, about uniform on finite ranges. With no `rng` they never vary."""
+    rng, frontier = rng or np.random.default_rng(0), Frontier(variables)
     tape, found, kept = record([predicate], [v.symbol for v in variables]), [], []
     low, high = frontier.low, frontier.high
     for attempt in range(4):

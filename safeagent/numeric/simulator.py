@@ -36,9 +36,11 @@ import numpy as np
 from safeagent import budget
 from safeagent.floating import ieee
 from safeagent.jit import inline, kernel
-from safeagent.model.core import Core, Variable
+from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import call
+from safeagent.numeric.sampling import nominal as nominal
+from safeagent.numeric.sampling import scatter as scatter
 from safeagent.numeric.stepping import CUT_AFTER as CUT_AFTER
 from safeagent.numeric.stepping import GOAL as GOAL
 from safeagent.numeric.stepping import HOLDING as HOLDING
@@ -48,11 +50,11 @@ from safeagent.numeric.stepping import NOT_OFFERED as NOT_OFFERED
 from safeagent.numeric.stepping import OUT_OF_RANGE as OUT_OF_RANGE
 from safeagent.numeric.stepping import UNDEFINED as UNDEFINED
 from safeagent.numeric.stepping import UNSAFE as UNSAFE
-from safeagent.numeric.stepping import ends_of, write_simulator
-from safeagent.numeric.stepping import nominal as nominal
+from safeagent.numeric.stepping import write_simulator
 
 MAX_SUBSTEPS = 1 << 15
 _MAX_STATED_SUBSTEPS = 10**9
+_ENDLESS = 2**62
 _ACCURACY = 1e-6  # Sought over one action, relative to 1 + |x|.
 _PROBES = 256
 _KINKS = 0.05  # The share of probes that may straddle a switch, where no step is short enough.
@@ -98,17 +100,16 @@ class Outcome(NamedTuple):
     flags: Array
 
 
-def scatter(variables: tuple[Variable, ...], rng: np.random.Generator, n: int) -> Array:
-    """n rows of draws: Gaussian for such noise, else uniform, with an infinite end 10 from the nominal value."""
-    rows = np.empty((n, len(variables)))
-    for j, variable in enumerate(variables):
-        (low, high), middle = ends_of(variable), nominal(variable)
-        low, high = (middle - 10 if math.isinf(low) else low), (middle + 10 if math.isinf(high) else high)
-        share = rng.random(n)
-        values = np.floor(low + share * (high - low + 1)) if variable.integer else low * (1 - share) + high * share
-        deviation = variable.deviation
-        rows[:, j] = np.clip(values, low, high) if deviation is None else rng.normal(0, float(deviation), n)
-    return rows
+def samples_within(core: Core) -> int:
+    """The most samples that end by `task.within`. Without that key it is beyond any run."""
+    return _ENDLESS if core.within is None else min(max(1, math.floor(core.within / core.period)), _ENDLESS)
+
+
+def stated_actions(core: Core) -> int | None:
+    """How many actions a run may begin before `[simulation] horizon` or `task.within` ends it. None with neither."""
+    limits = [] if core.horizon is None else [math.ceil(core.horizon / core.duration)]
+    limits += [] if core.within is None else [-(-samples_within(core) // core.samples)]
+    return min(limits, default=None)
 
 
 class Simulator:

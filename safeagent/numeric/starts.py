@@ -12,10 +12,7 @@ from safeagent.model.document import as_text
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.model.parse import identifier
-from safeagent.numeric.compile import Compiled
-from safeagent.numeric.simulator import nominal, scatter
-
-_MAX_DRAWS = 4_000_000
+from safeagent.numeric.sampling import nominal, sample, scatter
 
 
 def _starts(core: Core) -> tuple[Start, ...]:
@@ -38,13 +35,10 @@ def start_states(core: Core, rng: np.random.Generator, n: int) -> np.ndarray:
 def _draw(core: Core, start: Start, rng: np.random.Generator, n: int) -> np.ndarray:
     if start.condition is g.TRUE:
         return scatter(start.ranges, rng, n)
-    holds, kept, tried = Compiled([start.condition], core.symbols), np.empty((0, len(core.states))), 0
-    while len(kept) < n:
-        if tried > _MAX_DRAWS * (1 + len(kept)):
-            raise ModelError("task.start: no random state satisfies it. Give the start as ranges of the states.")
-        drawn = scatter(start.ranges, rng, min(max(n, tried, 64), 1 << 18))
-        kept, tried = np.vstack([kept, drawn[holds(drawn)[:, 0] > 0]]), tried + len(drawn)
-    return kept[:n]
+    found = sample(start.ranges, start.condition, n, rng)
+    if not len(found):
+        raise ModelError("task.start: no random state satisfies it. Give the start as ranges of the states.")
+    return np.resize(found, (n, len(core.states)))
 
 
 def point_starts(core: Core) -> list[np.ndarray]:

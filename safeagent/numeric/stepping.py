@@ -13,6 +13,7 @@ from safeagent.model.graph import FALSE, TRUE, Expr
 from safeagent.numeric import vectormath
 from safeagent.numeric.assembly import REAL, TRUTH, WHOLE, Code, MachineCode, Rows, Value, register_lanes
 from safeagent.numeric.compile import evaluate
+from safeagent.numeric.sampling import ends_of, nominal
 from safeagent.numeric.vectormath import fused
 
 GOAL, UNSAFE, INPUT_LIMIT, UNDEFINED, OUT_OF_RANGE, NOT_OFFERED = (1 << bit for bit in range(6))
@@ -53,20 +54,6 @@ def _by_action(choices: Sequence[Expr]) -> Expr:
     for index in range(len(choices) - 2, -1, -1):
         result = g.ite(g.le(_ACTION, index), choices[index], result)
     return result
-
-
-def nominal(variable: Variable) -> float:
-    """The middle of a range, or else its point nearest to zero."""
-    low, high = ends_of(variable)
-    middle = low / 2 + high / 2 if math.isfinite(high - low) else min(max(0.0, low), high)
-    return float(math.floor(middle)) if variable.integer else middle
-
-
-def ends_of(variable: Variable) -> tuple[float, float]:
-    """The doubles nearest to the ends of a range."""
-    if variable.integer or variable.low is None or variable.high is None:
-        return variable.box
-    return exact.nearest(variable.low), exact.nearest(variable.high)
 
 
 def _draw(variable: Variable, seed: Value) -> tuple[Value, Value]:

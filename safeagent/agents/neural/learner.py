@@ -16,9 +16,10 @@ import numpy as np
 from safeagent import budget
 from safeagent.agents import driver, streams
 from safeagent.agents.curves import Trials
-from safeagent.agents.driver import Batch, Progress, Setup
+from safeagent.agents.driver import Progress, Setup
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, Exchange
 from safeagent.agents.neural.lookahead import VALUE, Design, definitions, score
+from safeagent.agents.transitions import Batch
 from safeagent.agents.world import Runs, World, in_words, incident
 from safeagent.jit import lean_inline, lean_kernel
 from safeagent.ll.rule import Beliefs

@@ -1,7 +1,8 @@
 """An admissible heuristic from a graph of cells, read optimistically.
 
-The checker's validated flow bounds where each action can take each cell of a grid, and how little that can cost. An agent
-that may land in whichever of those cells it likes does at least as well as the real one, so its cost is a lower bound.
+The checker's validated flow bounds where each action can take each cell of a grid, and how little that can cost.
+An agent that may land in whichever of those cells it likes does at least as well as the real one, so its cost is a
+lower bound.
 """
 
 import math

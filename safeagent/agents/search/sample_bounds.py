@@ -15,15 +15,13 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, seen
 from safeagent.model.graph import FALSE, ZERO, Expr
-from safeagent.numeric.bisect import bisect
+from safeagent.numeric.maximise import upper_bound
 from safeagent.numeric.simulator import nominal
 
 Array = np.ndarray
 Measure = Callable[[Array, Array], Array]  # From lower and upper bounds on some roots, an upper bound on a quantity.
 Target = Callable[[float], float]
 
-_SPLITS = 1024  # The worst boxes are split, this many in a round.
-_ROUNDS = 80
 _PAD = 1e-12  # Covers the rounding of the few operations that are done here and not by the checker.
 _OVERHEAD = 200  # The work on a box besides enclosing, in about nanoseconds.
 _STEPS_PER_NANOSECOND = 8  # Of the steps that `work_of` counts.
@@ -167,37 +165,17 @@ class SampleBounds:
         enclosure = self.enclosure(roots)
         sweep = 3 * work_of(self._paths[0].field.tape) / _STEPS_PER_NANOSECOND if self.flows else 0
         each = len(self.core.actions) * (_nanoseconds(enclosure) + _nanoseconds(self._laws) + sweep + _OVERHEAD)
-        return self._refine(partial(self._upper, enclosure, measure), self._domain, good_enough, work / each)
+        upper = partial(self._upper, enclosure, measure)
+        return upper_bound(upper, self._domain, self._sizes, self._integer, good_enough, work / each)
 
     def greatest_anywhere(self, roots: Sequence[Expr], measure: Measure, good_enough: Target, work: float) -> float:
         """As `greatest`, over every state that a sample might end in, whether or not one does."""
         enclosure = self.enclosure(roots, inputs=False)
-        return self._refine(
+        return upper_bound(
             lambda low, high: np.fmin(measure(*ends_on(enclosure, low, high)), np.inf),
             self._ends,
+            self._sizes,
+            self._integer,
             good_enough,
             work / (_nanoseconds(enclosure) + _OVERHEAD),
         )
-
-    def _refine(self, upper: Measure, box: tuple[Array, Array], good_enough: Target, boxes: float) -> float:
-        low, high, seen_value = box[0][None], box[1][None], -np.inf
-        with np.errstate(all="ignore"):
-            uppers = upper(low, high)
-            for _ in range(_ROUNDS):
-                target = good_enough(seen_value) if seen_value > -np.inf else -np.inf
-                rough = np.flatnonzero((uppers > target) & (low < high).any(axis=1))
-                chosen = np.zeros(len(low), bool)
-                chosen[rough[np.argsort(-uppers[rough], kind="stable")[:_SPLITS]]] = True
-                axes, _, new_low, new_high = bisect(
-                    low, high, chosen, np.zeros(low.T.shape), self._sizes, self._integer, 0.0
-                )
-                if not len(new_low) or boxes < 0 or seen_value == np.inf:
-                    break
-                cut, boxes = axes >= 0, boxes - 1.5 * len(new_low)
-                points = np.where(np.isfinite(high - low), low / 2 + high / 2, np.clip(0, low, high))[cut]
-                points = np.where(self._integer, np.floor(points), points)
-                found = upper(np.vstack([points, new_low]), np.vstack([points, new_high]))
-                seen_value, rest = max(seen_value, found[: len(points)].max()), ~cut & (uppers > -np.inf)
-                uppers = np.concatenate([uppers[rest], np.minimum(found[len(points) :], uppers[cut].repeat(2))])
-                low, high = np.vstack([low[rest], new_low]), np.vstack([high[rest], new_high])
-        return float(uppers.max())

@@ -1,0 +1,85 @@
+"""The simulator's arguments for a batch of runs, and a cache of its recent answers.
+
+On a deterministic plant with a few starts, trials begin alike until they first explore, and test trials repeat whole.
+An entry is used only for the very same bits, so the cache changes no result.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from safeagent.agents.streams import scramble
+from safeagent.jit import lean_inline
+
+_ENTRIES = 1 << 12
+_ACTION, _COST, _SAMPLES, _FLAGS, _STATES = range(5)  # The columns of an entry: then the state before, and after.
+
+
+class Batch(NamedTuple):
+    """A row for each run that is acting."""
+
+    runs: np.ndarray
+    states: np.ndarray  # Before the action, and then after it.
+    actions: np.ndarray
+    uncertain: np.ndarray
+    seeds: np.ndarray
+    costs: np.ndarray
+    samples: np.ndarray
+    flags: np.ndarray
+    cache: np.ndarray  # Entries, with doubles as their bits. There may be none.
+
+
+def new_batch(runs: int, states: int, uncertain: int, cached: bool) -> Batch:
+    return Batch(
+        runs=np.zeros(runs, np.int64),
+        states=np.zeros((runs, states)),
+        actions=np.zeros(runs, np.int64),
+        uncertain=np.zeros((runs, uncertain)),
+        seeds=np.zeros(runs, np.uint64),
+        costs=np.zeros(runs),
+        samples=np.zeros(runs, np.int64),
+        flags=np.zeros(runs, np.int64),
+        cache=np.full((_ENTRIES * cached, _STATES + 2 * states), -1, np.int64),
+    )
+
+
+@lean_inline
+def _bits(number: float) -> int:
+    return np.float64(number).view(np.int64)  # type: ignore[return-value]
+
+
+@lean_inline
+def _entry(batch: Batch, state: np.ndarray, action: int) -> np.ndarray:
+    mixed = np.uint64(action)
+    for x in state:
+        mixed = scramble(mixed + np.uint64(_bits(x)))
+    return batch.cache[mixed % np.uint64(_ENTRIES)]
+
+
+@lean_inline
+def recall(batch: Batch, row: int, state: np.ndarray, action: int) -> bool:
+    """Fill a row with the outcome of `action` from `state`, if that is in the cache."""
+    if not len(batch.cache):
+        return False
+    entry, size = _entry(batch, state, action), len(state)
+    found = entry[_ACTION] == action
+    for i in range(size):
+        found &= entry[_STATES + i] == _bits(state[i])
+    if found:
+        batch.costs[row] = np.int64(entry[_COST]).view(np.float64)
+        batch.samples[row], batch.flags[row] = entry[_SAMPLES], entry[_FLAGS]
+        for i in range(size):
+            batch.states[row, i] = np.int64(entry[_STATES + size + i]).view(np.float64)
+    return found
+
+
+@lean_inline
+def remember(batch: Batch, row: int, state: np.ndarray) -> None:
+    """Keep the outcome that the simulator has left in a row, which began at `state`."""
+    if not len(batch.cache):
+        return
+    entry, size = _entry(batch, state, batch.actions[row]), len(state)
+    entry[_ACTION], entry[_COST] = batch.actions[row], _bits(batch.costs[row])
+    entry[_SAMPLES], entry[_FLAGS] = batch.samples[row], batch.flags[row]
+    for i in range(size):
+        entry[_STATES + i], entry[_STATES + size + i] = _bits(state[i]), _bits(batch.states[row, i])
