@@ -1,7 +1,7 @@
 """`safeagent.search`: where search meets the prover and the shield."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ def search(
     algorithm: str = "astar",
     *,
     start: Any = None,
+    parameters: Mapping[Any, Any] | None = None,
     heuristic: str = "auto",
     depth: int = 2,
     guide: Any = None,
@@ -38,6 +39,7 @@ def search(
 ) -> Plan:
     """The cheapest way from `start` to the goal of a deterministic problem, or the best found within the limits.
 
+    `start` and `parameters` are as for `simulate`. Under `task.within`, only a plan that arrives by then counts.
     What `problem` is decides what prunes the tree, and what can be promised:
 
         Formulation     every action that the simulator finds admissible
@@ -58,7 +60,8 @@ def search(
     settings = Settings(algorithm, heuristic, depth, guide, rollout, timeout, memory, gap)
     try:
         with budget.limited(max(timeout, _TIME_TO_PREPARE)):
-            ready = Search(_space(problem, algorithm), start, settings)
+            space = _space(problem, algorithm)
+            ready = Search(space, space.root(start, parameters), settings)
     except budget.OutOfBudget as limit:
         return Plan.unstarted(algorithm, limit.resource, time.monotonic() - started)
     if announce is not None:

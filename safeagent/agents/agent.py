@@ -72,9 +72,11 @@ class Agent:
         except (TypeError, ValueError):
             fits = False
         if not fits or (mask is not True and not exchange.mask.any()):
+            names = ", ".join(axis.name for axis in self.axes)
             raise ModelError(
-                f"expected a state of {len(self.axes)} numbers, a cost that is a number, and a mask of {self.actions} "
-                f"booleans that allows something. Got {state!r:.200}, {exchange.cost[0]} and {mask!r:.200}."
+                f"expected a state of {len(self.axes)} numbers ({names:.200}), a cost that is a number, and a mask of "
+                f"{self.actions} booleans that allows something. "
+                f"Got {state!r:.200}, {exchange.cost[0]} and {mask!r:.200}."
             )
         exchange.event[0] = event
         td.respond(self.rule, memory, exchange)

@@ -125,7 +125,7 @@ def _begin(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchang
 @lean_inline
 def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange) -> None:
     """Run each acting run's action. Rows for the simulator fill the batch from its start, and cached ones its end."""
-    simulated, recalled = 0, len(batch.runs)
+    simulated, recalled = np.int64(0), len(batch.runs)
     for run in range(len(exchange.event)):
         if progress.phase[run] != ACTING:
             continue

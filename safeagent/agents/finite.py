@@ -74,6 +74,8 @@ class FiniteProblem:
                 'a finite problem has the property "reaches" or "remains", no `within`, and only integer states and '
                 "integer disturbances."
             )
+        if formulation.parameters:
+            raise ModelError("a finite problem has no [parameter] or [setpoint]. Give the value under [define].")
         size = actions * math.prod(v.box[1] - v.box[0] + 1 for v in variables)
         if not size <= MAX_TRANSITIONS or (simulator.uncertain and core.samples > 1):
             raise ModelError(f"it may have {MAX_TRANSITIONS} transitions, each with one draw of the disturbances.")

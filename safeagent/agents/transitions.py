@@ -49,11 +49,11 @@ def _bits(number: float) -> int:
 
 
 @lean_inline
-def _entry(batch: Batch, state: np.ndarray, action: int) -> np.ndarray:
+def _place(state: np.ndarray, action: int) -> np.uint64:
     mixed = np.uint64(action)
-    for x in state:
-        mixed = scramble(mixed + np.uint64(_bits(x)))
-    return batch.cache[mixed % np.uint64(_ENTRIES)]
+    for i in range(len(state)):
+        mixed = scramble(mixed + np.uint64(_bits(state[i])))
+    return mixed % np.uint64(_ENTRIES)
 
 
 @lean_inline
@@ -61,7 +61,7 @@ def recall(batch: Batch, row: int, state: np.ndarray, action: int) -> bool:
     """Fill a row with the outcome of `action` from `state`, if that is in the cache."""
     if not len(batch.cache):
         return False
-    entry, size = _entry(batch, state, action), len(state)
+    entry, size = batch.cache[_place(state, action)], len(state)
     found = entry[_ACTION] == action
     for i in range(size):
         found &= entry[_STATES + i] == _bits(state[i])
@@ -78,7 +78,7 @@ def remember(batch: Batch, row: int, state: np.ndarray) -> None:
     """Keep the outcome that the simulator has left in a row, which began at `state`."""
     if not len(batch.cache):
         return
-    entry, size = _entry(batch, state, batch.actions[row]), len(state)
+    entry, size = batch.cache[_place(state, batch.actions[row])], len(state)
     entry[_ACTION], entry[_COST] = batch.actions[row], _bits(batch.costs[row])
     entry[_SAMPLES], entry[_FLAGS] = batch.samples[row], batch.flags[row]
     for i in range(size):

@@ -63,7 +63,7 @@ class World:
         model = self.shield.formulation
         if not model.core.tasks or not self.plant.core.tasks:
             raise ModelError("there is nothing to learn without a [task]. Add one, with a goal or a safe set.")
-        if (self.plant.states, self.plant.actions) != (model.states, model.actions):
+        if (self.plant.core.names, self.plant.actions) != (model.core.names, model.actions):
             raise ModelError("the plant must have the states and the actions of the model, in the same order.")
         if self.shield.certificate is not None and self.plant.core.samples != model.core.samples:
             raise ModelError("the plant's actions must last as many samples as the model's. Change both, with --set.")
@@ -77,7 +77,8 @@ class World:
 
     @property
     def axes(self) -> list[Axis]:
-        return [Axis(state.name, *state.box, state.integer) for state in self.plant.core.states]
+        """One for each of `core.names`. A state that is not measured has a single tile, so no learner can see it."""
+        return [Axis(x.name, *((0.0, 0.0) if x.hidden else x.box), x.integer) for x in self.plant.core.states]
 
     @property
     def horizon(self) -> int:
@@ -193,7 +194,7 @@ class Runs:
     """The state of some runs in a world. Trials follow the pattern `learns`, and there is room for `trials` in all."""
 
     def __init__(self, world: World, numbers: Sequence[int], trials: int, learns: Sequence[bool]) -> None:
-        count, size, ll = len(numbers), len(world.plant.states), world.fresh_ll
+        count, size, ll = len(numbers), len(world.plant.core.states), world.fresh_ll
         bins, options, candidates = ll.beliefs.okay.shape[1:] if ll else (0, 0, 0)
 
         def zeros(*shape: int, kind: Any = float) -> np.ndarray:

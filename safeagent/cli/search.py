@@ -121,7 +121,7 @@ def _certificate(formulation: Formulation, timeout: float) -> Certificate:
 
 
 def _describe(plan: Plan, shielded: bool) -> None:
-    if start := plan.to_dict().get("start"):
+    if start := plan.start:
         print(f"start      {', '.join(f'{name} = {value:.6g}' for name, value in start.items())}")
     if plan:
         runs = [(name, len(list(run))) for name, run in itertools.groupby(plan.actions)]

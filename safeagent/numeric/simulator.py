@@ -105,6 +105,11 @@ def samples_within(core: Core) -> int:
     return _ENDLESS if core.within is None else min(max(1, math.floor(core.within / core.period)), _ENDLESS)
 
 
+def samples_elapsed(core: Core, row: Array) -> int:
+    """How many samples have passed, by the clock of a state. A model that does not read `time` has none."""
+    return min(round(Fraction(row[len(core.states) - 1]) / core.period), samples_within(core)) if core.clock else 0
+
+
 def stated_actions(core: Core) -> int | None:
     """How many actions a run may begin before `[simulation] horizon` or `task.within` ends it. None with neither."""
     limits = [] if core.horizon is None else [math.ceil(core.horizon / core.duration)]

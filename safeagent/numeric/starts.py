@@ -1,6 +1,7 @@
 """Start states as doubles: drawn from a task, or read from what a user typed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from safeagent.model.core import Core, Start
 from safeagent.model.document import as_text
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.model.parse import identifier
 from safeagent.numeric.sampling import nominal, sample, scatter
 
 
@@ -48,40 +48,63 @@ def point_starts(core: Core) -> list[np.ndarray]:
 
 
 def read_numbers(formulation: Formulation, key: str, values: Mapping[Any, Any]) -> dict[str, float]:
-    """The doubles nearest to numbers or expressions of constants, such as "1/3" or "pi - u_max"."""
+    """By element, the doubles nearest to numbers or expressions of constants, such as "1/3" or "pi - u_max"."""
     reader, numbers = formulation.reader(), {}
-    for name, value in values.items():
+    for name, value in formulation.elements(key, values).items():
         try:
             text = as_text(value.item() if isinstance(value, np.generic) else value)
         except ValueError as error:
             raise ModelError(f"{key}.{name}: {error}.") from None
-        name = identifier(str(name)) if str(name).isidentifier() else str(name)
         numbers[name] = exact.nearest(reader.constant(f"{key}.{name}", text))
     return numbers
 
 
-def read_state(formulation: Formulation, start: Any = None) -> np.ndarray:
-    """A state from a sequence, or from a mapping by name, with its angles wrapped.
+def read_state(formulation: Formulation, start: Any = None, parameters: Mapping[Any, Any] | None = None) -> np.ndarray:
+    """A value for each of `core.names`, with angles wrapped. `start` is a state vector, or a mapping by name.
 
     Whatever is not given is taken from the middle of the task's first start, or from a draw if that is a predicate.
     """
-    core, names = formulation.core, formulation.states
+    core, given = formulation.core, _given(formulation, start, parameters)
+    first = _starts(core)[0]
+    state = np.array([nominal(x) for x in first.ranges])
+    if first.condition is not g.TRUE and any(x.name not in given and not x.clock for x in core.states):
+        state = _completed(core, first, given)
+    for j, variable in enumerate(core.states):
+        value, (low, high) = given.get(variable.name, state[j]), variable.box
+        key = f"{'parameters' if variable.parameter else 'start'}.{variable.name}"
+        if variable.integer and value % 1:
+            raise ModelError(f"{key}: got {value:g}, and it must be an integer.")
+        if (variable.saturate or variable.parameter or variable.clock) and not low <= value <= high:
+            raise ModelError(f"{key}: got {value:g}, beyond its limits [{low:g}, {high:g}].")
+        state[j] = low + (value - low) % (high - low) if variable.periodic and not low <= value <= high else value
+    return state
+
+
+def _given(formulation: Formulation, start: Any, parameters: Mapping[Any, Any] | None) -> dict[str, float]:
     if start is not None and not isinstance(start, Mapping):
+        names = formulation.states
         if np.shape(start) != (len(names),):
             raise ModelError(f"start: expected a value for each of {', '.join(names)}, or a mapping by name.")
         start = dict(zip(names, start, strict=True))
+    if not isinstance(parameters, Mapping | None):
+        raise ModelError(f"parameters: expected a mapping by name, and got {type(parameters).__name__}.")
     given = read_numbers(formulation, "start", start or {})
-    if unknown := [name for name in given if name not in names]:
-        raise ModelError(f"start.{unknown[0]}: there is no such state. {suggest(unknown[0], names)}")
-    first = _starts(core)[0]
-    state = np.array([nominal(x) for x in first.ranges])
-    if len(given) < len(names) and first.condition is not g.TRUE:
-        state = _draw(core, first, np.random.default_rng(0), 1)[0]
-    for j, variable in enumerate(core.states):
-        value, (low, high) = given.get(variable.name, state[j]), variable.box
-        if variable.integer and value % 1:
-            raise ModelError(f"start.{variable.name}: got {value:g}, and this state is an integer.")
-        if variable.saturate and not low <= value <= high:
-            raise ModelError(f"start.{variable.name}: got {value:g}, beyond its limits [{low:g}, {high:g}].")
-        state[j] = low + (value - low) % (high - low) if variable.periodic and not low <= value <= high else value
-    return state
+    fixed = read_numbers(formulation, "parameters", parameters or {})
+    require_among("start", given, formulation.core.names, "state")
+    require_among("parameters", fixed, formulation.parameters, "parameter")
+    if twice := [name for name in fixed if name in given]:
+        raise ModelError(f"parameters.{twice[0]}: it is also in `start`. Give it once.")
+    return given | fixed
+
+
+def require_among(key: str, names: Iterable[str], known: Sequence[str], kind: str) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ModelError(f"{key}.{unknown[0]}: there is no such {kind}. {suggest(unknown[0], known)}")
+
+
+def _completed(core: Core, start: Start, given: Mapping[str, float]) -> np.ndarray:
+    """A state of `start` that has the given values, or if none is found, any."""
+    values = {name: g.const(value) for name, value in given.items() if np.isfinite(value)}
+    pinned = [replace(x, low=values[x.name], high=values[x.name]) if x.name in values else x for x in start.ranges]
+    found = sample(pinned, start.condition, 1) if given else ()
+    return (found if len(found) else _draw(core, start, np.random.default_rng(0), 1))[0]

@@ -6,7 +6,6 @@ import csv
 import io
 import itertools
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -23,8 +22,18 @@ from safeagent.model.formulation import Formulation
 from safeagent.model.storage import write_atomically
 from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.simulator import GOAL, NOT_OFFERED, OUT_OF_RANGE, Handle, Simulator, advance
-from safeagent.numeric.starts import read_numbers, read_state
+from safeagent.numeric.simulator import (
+    GOAL,
+    NOT_OFFERED,
+    OUT_OF_RANGE,
+    Handle,
+    Simulator,
+    advance,
+    samples_elapsed,
+    samples_within,
+    stated_actions,
+)
+from safeagent.numeric.starts import read_numbers, read_state, require_among
 
 FORMAT = 1
 MAX_SAMPLES = 1_000_000
@@ -43,18 +52,28 @@ _FAULTS = {
 class Trajectory:
     """A row for the start and for each sample. It is a simulation, and proves nothing.
 
-    `outcome` is "goal", "finished" if the actions ran out first, or the fault in the last action: "unsafe",
-    "input limit", "undefined", "out of range" or "not offered".
+    `outcome` is "goal", "finished" if the actions ran out first, "late" if `task.within` passed without the goal, or
+    the fault in the last action: "unsafe", "input limit", "undefined", "out of range" or "not offered".
     """
 
     formulation: Formulation
     actions: tuple[str, ...]
     outcome: str
     times: np.ndarray
-    states: np.ndarray
+    rows: np.ndarray  # The states, then any parameters and the clock, as in `core.names`.
     inputs: np.ndarray  # What the law asks for in each row.
     costs: np.ndarray  # The total so far, not discounted.
     lyapunov: np.ndarray | None
+
+    @property
+    def states(self) -> np.ndarray:
+        return self.rows[:, : len(self.formulation.states)]
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        """The value that each element of a parameter or a setpoint has throughout."""
+        pairs = zip(self.formulation.core.states, self.rows[0].tolist(), strict=True)
+        return {x.name: value for x, value in pairs if x.parameter}
 
     @property
     def cost(self) -> float:
@@ -80,8 +99,8 @@ class Trajectory:
             "cost": plain(self.costs[-1:])[0],
             "time": float(self.times[-1]),
             "actions": list(self.actions),
-            "start": dict(zip(self.formulation.states, plain(self.states[0]), strict=True)),
-            "end": dict(zip(self.formulation.states, plain(self.states[-1]), strict=True)),
+            "start": dict(zip(core.names, plain(self.rows[0]), strict=True)),
+            "end": dict(zip(core.names, plain(self.rows[-1]), strict=True)),
             "times": plain(self.times),
             "costs": plain(self.costs),
             "trajectory": {name: plain(values) for name, values in self.columns().items()},
@@ -156,6 +175,7 @@ def simulate(
     action: str | Sequence[str] | None = None,
     start: Any = None,
     *,
+    parameters: Mapping[Any, Any] | None = None,
     repeat: int | None = None,
     uncertain: Mapping[Any, Any] | None = None,
     seed: int | None = None,
@@ -163,39 +183,37 @@ def simulate(
     """Run one action again and again, or a list of actions in turn, until the goal or a fault.
 
     A single action is taken at most `repeat` times: by default until `[simulation] horizon`, or else 1000 times.
-    `start` is a sequence or a mapping by name; what it leaves out comes from the task's first start. `uncertain`
-    holds disturbances or noises at given values. The others are random if there is a `seed`, and otherwise
-    disturbances are in the middle of their ranges and noise is off.
+    No run goes on past `task.within`. `start` is a sequence or a mapping by name, and `parameters` a mapping; what
+    they leave out comes from the task's first start. `uncertain` holds disturbances or noises at given values. The
+    others are random if there is a `seed`, and otherwise disturbances are in the middle of their ranges and noise is
+    off.
     """
     core, simulator = formulation.core, Simulator(formulation.core)
     schedule = _schedule(formulation, action, repeat)
-    held = read_numbers(formulation, "uncertain", uncertain or {})
-    known = [w.name for w in simulator.uncertain]
-    if unknown := [name for name in held if name not in known]:
-        raise ModelError(f"uncertain.{unknown[0]}: there is no such value. {suggest(unknown[0], known)}")
-    if seed is not None and seed < 0:
-        raise ModelError(f"seed: got {seed}. It cannot be negative.")
-    rng = np.random.default_rng(seed)
-    fixed = simulator.nominal if seed is None else simulator.draw(rng, 1)[0]
-    fixed = np.array([held.get(name, value) for name, value in zip(known, fixed, strict=True)], np.float64)
-
+    rng, fixed = _uncertain(formulation, simulator, uncertain or {}, seed)
     task = core.tasks[0] if core.tasks else None
     goal, lyapunov = (task and task.goal) or g.FALSE, (task and task.lyapunov) or None
-    states, costs = [read_state(formulation, start)[None]], [np.zeros(1)]
+    states, costs = [read_state(formulation, start, parameters)[None]], [np.zeros(1)]
+    elapsed = samples_elapsed(core, states[0][0])
+    left = samples_within(core) - elapsed
     values: list[np.ndarray] = []
     taken: list[int] = []
     outcome = "finished"
     if Compiled([goal], core.symbols, fast=True)(states[0])[0, 0]:
         outcome, schedule = "goal", []
-    for index in schedule:
-        rows = np.where(np.isnan(fixed), sim.scatter(simulator.uncertain, rng, core.samples), fixed)
+    for index in schedule if left else ():
+        rows = np.where(np.isnan(fixed), sim.scatter(simulator.uncertain, rng, min(core.samples, left)), fixed)
         path, spent, flags = simulator.within_budget(_trace, 1, simulator.substeps, states[-1][-1], index, rows)
         for whole, part in ((states, path), (costs, spent), (values, rows[: len(path)])):
             whole.append(part)
         taken.append(index)
+        left -= len(path)
         if flags:
             outcome = next((name for flag, name in _FAULTS.items() if flags & flag), "goal")
+        if flags or not left:
             break
+    if outcome == "finished" and not left and core.promise.has_goal:
+        outcome = "late"
 
     path = np.vstack(states)
     points = np.hstack([path, np.vstack([*values, values[-1][-1] if values else simulator.nominal])])
@@ -207,12 +225,25 @@ def simulate(
         formulation,
         tuple(formulation.actions[index] for index in taken),
         outcome,
-        times=row * float(core.period.numerator) / float(core.period.denominator),
-        states=path,
+        times=(elapsed + row) * float(core.period.numerator) / float(core.period.denominator),
+        rows=path,
         inputs=seen[row[:, None], acting[:, None] * m + np.arange(m)],
         costs=np.cumsum(np.concatenate(costs), dtype=np.longdouble).astype(float),
         lyapunov=None if lyapunov is None else seen[:, -1],
     )
+
+
+def _uncertain(
+    formulation: Formulation, simulator: Simulator, given: Mapping[Any, Any], seed: int | None
+) -> tuple[np.random.Generator, np.ndarray]:
+    """The source of draws, and a value for each uncertain variable: NaN if it is to be drawn at each sample."""
+    held, names = read_numbers(formulation, "uncertain", given), [w.name for w in simulator.uncertain]
+    require_among("uncertain", held, names, "value")
+    if seed is not None and seed < 0:
+        raise ModelError(f"seed: got {seed}. It cannot be negative.")
+    rng = np.random.default_rng(seed)
+    usual = simulator.nominal if seed is None else simulator.draw(rng, 1)[0]
+    return rng, np.array([held.get(name, value) for name, value in zip(names, usual, strict=True)], np.float64)
 
 
 def _schedule(formulation: Formulation, action: str | Sequence[str] | None, repeat: int | None) -> list[int]:
@@ -223,7 +254,7 @@ def _schedule(formulation: Formulation, action: str | Sequence[str] | None, repe
     if unknown := [name for name in names if name not in menu]:
         raise ModelError(f"there is no action {unknown[0]}. {suggest(str(unknown[0]), menu)}")
     if repeat is None:
-        usual = _DEFAULT_ACTIONS if core.horizon is None else math.ceil(core.horizon / core.duration)
+        usual = stated_actions(core) or _DEFAULT_ACTIONS
         repeat = min(usual, MAX_SAMPLES // core.samples) if action is None or isinstance(action, str) else 1
     if repeat < 1 or repeat * len(names) * core.samples > MAX_SAMPLES:
         raise ModelError(f"repeat: got {repeat}. A trajectory has from one action to {MAX_SAMPLES} samples.")

@@ -28,6 +28,14 @@ KIND = "safeagent neural controller"
 _LANES = 16
 
 
+def require_plain(formulation: Formulation) -> None:
+    if others := [x.name for x in formulation.core.states if x.parameter or x.clock or x.hidden]:
+        raise ModelError(
+            f"the neural controller reads only measured states, and {others[0]} is not one. Give a parameter's value "
+            f"under [define], or learn with `train`."
+        )
+
+
 class NeuralController:
     """Takes the action whose predicted cost, plus the value of its predicted successor, is least.
 
@@ -36,6 +44,7 @@ class NeuralController:
 
     def __init__(self, formulation: Formulation, networks: Mapping[str, str]) -> None:
         self.formulation, self.networks = formulation, dict(networks)
+        require_plain(formulation)
         core = formulation.core
         scope = Scope({state.name: state.symbol for state in core.states}, self.networks)
         self._scores = [scope.number(score(action)).value for action in range(len(core.actions))]
@@ -107,10 +116,11 @@ def evaluate(
 
     That makes a baseline, and tests a formulation whose one action is a controller of another kind.
     """
+    require_plain(plant)
     world = World(shield or Shield.unrestricted(plant), plant, require_count("seed", seed, 0))
     count = require_count("starts", starts if np.ndim(starts) == 0 else len(np.atleast_2d(starts)))
     rows = world.test_starts(count) if np.ndim(starts) == 0 else np.atleast_2d(world.shield.read(starts))
-    size, actions = len(plant.states), len(plant.actions)
+    size, actions = len(plant.core.states), len(plant.actions)
     blanks = [g.var(f"blank {k}") for k in range(size + 3 + actions)]
     row = [*blanks[:size], *plant.core.symbols, *blanks[size:]]  # A learner's, with no weights.
     step = Compiled([*row[:-actions], *(scores or [g.ZERO] * actions)], row, fast=True)

@@ -46,19 +46,25 @@ def _affine(weights: Iterable[str], terms: Iterable[str], bias: str) -> str:
     return " + ".join([*parts, bias]).replace("+ -", "- ")
 
 
-def _features(states: Sequence[Variable]) -> list[str]:
+def plain_names(states: Sequence[Variable]) -> list[str]:
+    """Names that can be arguments, or the ends of other names, as p[0] cannot."""
+    return [x.name if x.name.isidentifier() else f"{PREFIX}x{k}" for k, x in enumerate(states)]
+
+
+def _features(states: Sequence[Variable], names: Sequence[str]) -> list[str]:
     texts = []
-    for state in states:
-        angle = state.name if np.isclose(turn_of(state), 2 * np.pi) else f"2 * pi * {state.name} / {turn_of(state)!r}"
-        texts += [f"cos({angle})", f"sin({angle})"] if state.periodic else [state.name]
+    for state, name in zip(states, names, strict=True):
+        angle = name if np.isclose(turn_of(state), 2 * np.pi) else f"2 * pi * {name} / {turn_of(state)!r}"
+        texts += [f"cos({angle})", f"sin({angle})"] if state.periodic else [name]
     return texts
 
 
 def definitions(states: Sequence[Variable], design: Design, weights: Sequence[str]) -> dict[str, str]:
-    model, seen, names = design.model, _features(states), ", ".join(state.name for state in states)
+    model, plain = design.model, plain_names(states)
+    seen, names = _features(states, [state.name for state in states]), ", ".join(plain)
     scaled = [
         f"({_affine([number(1 / scale)], [text], number(-centre / scale))})" if (centre, scale) != (0, 1) else text
-        for text, centre, scale in zip(seen, design.centre, design.scale, strict=True)
+        for text, centre, scale in zip(_features(states, plain), design.centre, design.scale, strict=True)
     ]
     rows = np.reshape(weights[:-1], (design.hidden, -1)).tolist()
     texts = {f"{PREFIX}unit{j}({names})": f"tanh({_affine(row[:-2], scaled, row[-2])})" for j, row in enumerate(rows)}
@@ -74,8 +80,8 @@ def definitions(states: Sequence[Variable], design: Design, weights: Sequence[st
             for column, offset in zip(model.outer.T, model.offset, strict=True)
         )
         after = {
-            f"{PREFIX}next{action}_{state.name}": f"{state.name} + {change}".replace("+ -", "- ")
-            for state, change in zip(states, changes, strict=True)
+            f"{PREFIX}next{action}_{name}": f"{state.name} + {change}".replace("+ -", "- ")
+            for state, name, change in zip(states, plain, changes, strict=True)
         }
         texts |= units | after | {score(action): f"{number(design.unit)} * ({cost}) + {VALUE}({', '.join(after)})"}
     return texts

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from safeagent.agents.neural.lookahead import PREFIX, score
+from safeagent.agents.neural.lookahead import PREFIX, plain_names, score
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.model.graph import TRUE
@@ -49,7 +49,7 @@ def _ends(question: Formulation) -> dict[str, Any]:
     successor = core.at(core.at(core.dynamics, core.reset), core.settle)
     ends: dict[str, Any] = {}
     for a, action in enumerate(core.actions):
-        names = {state.symbol: f"{PREFIX}true{a}_{state.name}" for state in core.states}
+        names = {x: f"{PREFIX}true{a}_{name}" for x, name in zip(core.symbols, plain_names(core.states), strict=True)}
         ends |= dict(zip(names.values(), map(to_sympy, core.closed(action, successor)), strict=True))
         ends[f"{PREFIX}after{a}"] = to_sympy(lyapunov, names)
     return ends

@@ -18,7 +18,7 @@ from safeagent.agents import streams
 from safeagent.agents.curves import Trials
 from safeagent.agents.exchange import ARRIVED
 from safeagent.agents.neural import plant
-from safeagent.agents.neural.controller import NeuralController
+from safeagent.agents.neural.controller import NeuralController, require_plain
 from safeagent.agents.neural.learner import Learners, Rule, compile_step
 from safeagent.agents.neural.lookahead import Design
 from safeagent.agents.settings import NeuralSettings
@@ -152,6 +152,7 @@ def train(world: World, settings: NeuralSettings, progress: Callable[[float], No
         raise ModelError(
             'the neural controller learns to reach a goal, so it needs a task with the property "reaches".'
         )
+    require_plain(world.plant)
     trainer = _Trainer(world, settings)
     design, error = trainer.design()
     step = compile_step(core, design)

@@ -66,7 +66,11 @@ class CallableSpace(Space):
     def _at(self, rows: Array) -> list[Any]:
         return [self._states[int(number)] for number in rows[:, 0].tolist()]
 
-    def root(self, start: Any) -> Array:
+    def root(self, start: Any, parameters: Mapping[Any, Any] | None = None) -> Array:
+        if parameters:
+            raise ModelError(
+                "parameters: only a formulation has these. A SearchProblem's functions can hold their own."
+            )
         return np.array([[self._number(self.problem.start if start is None else start)]], float)
 
     def in_goal(self, rows: Array) -> Array:

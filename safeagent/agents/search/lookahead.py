@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.agents.search.callables import CallableSpace, SearchProblem
+from safeagent.agents.search.callables import Callable, SearchProblem
 from safeagent.agents.search.descent import first_of_each, roll_out
 from safeagent.agents.search.incumbent import TIE, Incumbent, Stopped
 from safeagent.agents.search.space import Array, Children, ModelSpace, Space
+from safeagent.floating import ieee
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
+from safeagent.numeric.simulator import stated_actions
 from safeagent.shield.freedom import MAX_SETTING
 from safeagent.shield.shield import Shield
 
 LEAVES = ("zero", "scaled", "rollout")
 MAX_DEPTH = 64
 MAX_TREE = 2_000_000
+_USUAL_STEPS = 1000
 _INCREMENT = 0.001  # Added at each rescaling, so that there are finitely many.
 
 
@@ -36,10 +39,10 @@ def open_space(problem: Any) -> Space:
 
 
 def step_limit(space: Space) -> int:
-    """The most actions in a roll-out: `[simulation] horizon`, or else 1000, but no fewer than were proved enough."""
+    """The most actions in a roll-out: as many as are stated, or else 1000, but no fewer than were proved enough."""
     if not isinstance(space, ModelSpace):
-        return 1000
-    usual = 1000 if space.core.horizon is None else math.ceil(space.core.horizon / space.core.duration)
+        return _USUAL_STEPS
+    usual = stated_actions(space.core) or _USUAL_STEPS
     if space.shield is None or space.shield.certificate is None:
         return usual
     bounded = space.shield.freedom.free_steps < MAX_SETTING
@@ -83,19 +86,24 @@ class Lookahead:
             raise ModelError(f'leaf="{leaf}" needs a Lyapunov function. State one, or give a guide or a rollout.')
         self.rollouts = space if rollout is None else _single_action(space, rollout)
         self._steps = step_limit(self.rollouts)
-        shield = space.shield if isinstance(space, ModelSpace) and guide is None else None
-        proof = shield.certificate.tasks[0] if shield and shield.certificate else None
+        proof = space.proof if isinstance(space, ModelSpace) and guide is None else None
         self._floor = min(float(proof.floor or 0), 0.0) if proof else 0.0
         self._delta = float(proof.delta or 0) / 2 if proof else -math.inf  # Half, to allow for the simulator's error.
 
-    def act(self, state: Any, step: int = 0, spent: float = 0.0) -> Any:
+    @ieee()
+    def act(self, state: Any, step: int = 0, spent: float = 0.0, parameters: Mapping[Any, Any] | None = None) -> Any:
         """The action to take: its index, or for a SearchProblem the action itself.
 
         `step` and `spent` are the actions taken so far and the budget used, for a shield that grants freedom.
+        `step` also gives the time.
         Raises ModelError if no action is admissible.
         """
         space = self.space
-        root = space.root(state, step, spent) if isinstance(space, ModelSpace) else space.root(state)
+        root = (
+            space.root(state, parameters, step, spent)
+            if isinstance(space, ModelSpace)
+            else space.root(state, parameters)
+        )
         if (choice := self._choose(root, lambda: None)) is None:
             raise ModelError(f"no action is admissible from {space.state(root[0])}.")
         action = int(choice.action[0])
@@ -187,8 +195,10 @@ def _single_action(space: Space, rollout: Any) -> Space:
     if not isinstance(space, ModelSpace):
         raise ModelError("rollout: a SearchProblem rolls out by quickest descent. Give a guide instead.")
     if isinstance(rollout, Formulation):
-        if rollout.states != space.formulation.states:
-            raise ModelError(f"rollout: its states must be {', '.join(space.formulation.states)}, in that order.")
+        if rollout.core.names != space.core.names:
+            raise ModelError(f"rollout: its states must be {', '.join(space.core.names)}, in that order.")
+        if rollout.core.within_samples != space.core.within_samples:
+            raise ModelError("rollout: its task.within must be that of the problem, and as many samples.")
         return ModelSpace(rollout, only=0)
     if rollout not in (menu := space.formulation.actions):
         raise ModelError(f"rollout: there is no action {rollout}. {suggest(str(rollout), menu)}")

@@ -46,11 +46,11 @@ def _widen(field: ode.Field, room: Forms, sets: Zonotope, arrays: Bounds) -> Non
         for k in range(len(low)):
             start.low[k], start.high[k], wider.low[k], wider.high[k] = low[k], high[k], low[k], high[k]
         enclosed = low[0] <= high[0]
-        if some(enclosed & ~ode._enclose_paths(field, forms, start, wider, enclosed)):
+        if some(enclosed & ~ode.enclose_paths(field, forms, start, wider, enclosed)):
             evaluate(field.tape, wider.low, wider.high, forms)
         for i in range(len(field.moving)):
             k = field.moving[i]
-            low[k], high[k] = ode._reach(field, forms, start, i)
+            low[k], high[k] = ode.reach(field, forms, start, i)
             enclosed &= (low[k] > wider.low[k]) | (wider.low[k] == -INF)
             enclosed &= (high[k] < wider.high[k]) | (wider.high[k] == INF)
         for k in field.moving:

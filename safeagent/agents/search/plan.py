@@ -45,6 +45,7 @@ class Plan:
     states: tuple[Any, ...] = field(repr=False)  # The start, and the state after each action.
     costs: tuple[float, ...] = field(repr=False)  # The total at each of those.
     formulation: Formulation | None = field(repr=False)
+    start: dict[str, float] = field(repr=False)  # A formulation's first state by name, with its parameters and time.
 
     @staticmethod
     def unstarted(algorithm: str, stopped: str, seconds: float) -> Plan:
@@ -53,7 +54,7 @@ class Plan:
             actions=(), cost=math.inf, lower_bound=-math.inf, optimal=False, rests_on=None, stopped=stopped,
             algorithm=algorithm, heuristic="zero",
             guarantee=Guarantee(False, (), "The search did not start."),
-            expansions=0, effort=0.0, seconds=seconds, states=(), costs=(), formulation=None,
+            expansions=0, effort=0.0, seconds=seconds, states=(), costs=(), formulation=None, start={},
         )  # fmt: skip
 
     def __bool__(self) -> bool:
@@ -63,7 +64,7 @@ class Plan:
         """The plan, simulated again sample by sample."""
         if self.formulation is None:
             raise ModelError("only a formulation's plan has samples to replay or plot. See `states` for this one.")
-        return simulate(self.formulation, self.actions, self.states[0])
+        return simulate(self.formulation, self.actions, self.start)
 
     def plot(self) -> Any:
         """A matplotlib Figure of the replay."""
@@ -78,8 +79,7 @@ class Plan:
         data["guarantee"] = self.guarantee._asdict()
         if self.formulation is None:
             return data | {"states": list(self.states), "costs": list(self.costs)}
-        start = dict(zip(self.formulation.states, self.states[0].tolist(), strict=True))
-        return data | {"start": start, "duration": str(self.formulation.core.duration)}
+        return data | {"start": self.start, "duration": str(self.formulation.core.duration)}
 
     def save(self, path: str | Path) -> None:
         """Write .csv or .json, or plot to .png, .svg or .pdf. `safeagent simulate --start` replays the JSON."""

@@ -22,7 +22,8 @@ from safeagent.agents.search.hierarchy import HEURISTICS, Hierarchy
 from safeagent.agents.search.incumbent import TIE, Incumbent, Stopped
 from safeagent.agents.search.lookahead import Lookahead, step_limit
 from safeagent.agents.search.plan import Plan
-from safeagent.agents.search.space import Estimate, ModelSpace, Space
+from safeagent.agents.search.space import Array, Estimate, ModelSpace, Space
+from safeagent.certificate import CellProof
 from safeagent.model.errors import ModelError, suggest
 
 _CONFIRMATION = 1_000_000  # Expansions spent on confirming a plan that a heuristic without proof has found.
@@ -56,8 +57,8 @@ class Settings:
 class Search:
     """A search that is ready to run. `guarantee` is what can be said of it beforehand."""
 
-    def __init__(self, space: Space, start: Any, settings: Settings) -> None:
-        self.space, self.settings, self.root = space, settings, space.root(start)
+    def __init__(self, space: Space, root: Array, settings: Settings) -> None:
+        self.space, self.settings, self.root = space, settings, root
         name = settings.algorithm
         own = None if settings.guide is None else space.estimate(settings.guide)
         self._guide = own or space.lyapunov or space.stated
@@ -79,8 +80,8 @@ class Search:
             return Guarantee(False, (), "No theorem promises that it ends: nothing is proved about Python functions.")
         shield = space.shield if space.shield and space.certified_value(self.root)[0] < np.inf else None
         descends = settings.guide is None
-        if settings.rollout is not None and shield and shield.certificate:
-            table, menu = shield.certificate.tasks[0].descends, space.formulation.actions
+        if settings.rollout is not None and shield and isinstance(space.proof, CellProof):
+            table, menu = space.proof.descends, space.formulation.actions
             descends = settings.rollout in menu and bool(table[table.any(axis=1), menu.index(settings.rollout)].all())
         found = guarantee(settings.algorithm, shield, space.prunes, self._hierarchy.least_cost, descends)
         if space.core.cost.discount != 1:
@@ -204,6 +205,7 @@ class Search:
         # A plan cheaper than the one that a trusted heuristic called best shows that the trust was misplaced.
         trusted = not closed and not self.settings.gap and incumbent.cost == self._trusted_cost < math.inf
         assumptions = [self._assumed, unsure] if trusted else [unsure] if closed else []
+        names = space.core.names if isinstance(space, ModelSpace) else ()
         on_trust = trusted and ALGORITHMS[self.settings.algorithm][1]
         return Plan(
             actions=tuple(actions),
@@ -221,4 +223,5 @@ class Search:
             states=tuple(states),
             costs=tuple(np.cumsum(steps).tolist()),
             formulation=space.formulation if isinstance(space, ModelSpace) else None,
+            start=dict(zip(names, self.root[0].tolist(), strict=False)),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from safeagent.model.document import as_text
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.simulator import GOAL, INADMISSIBLE, Simulator
+from safeagent.numeric.simulator import CUT_AFTER, GOAL, INADMISSIBLE, Simulator, samples_elapsed, samples_within
 from safeagent.numeric.starts import read_state
 from safeagent.shield import kernels
 from safeagent.shield.memory import ALLOWED, OUTSIDE, SPENT, STEP, VALUE
@@ -53,7 +53,7 @@ class Space(ABC):
     bytes = 0  # What the space itself has had to remember.
 
     @abstractmethod
-    def root(self, start: Any) -> Array:
+    def root(self, start: Any, parameters: Mapping[Any, Any] | None = None) -> Array:
         """A matrix of one row."""
 
     @abstractmethod
@@ -88,21 +88,24 @@ class Space(ABC):
 
 
 @kernel
-def _consult(tables: Array, rows: Array) -> tuple[Array, Array, Array]:
-    """For each row: the actions that the shield allows, the budget spent after each, and L (inf if not certified)."""
-    states, actions = tables[kernels.STATES], tables[kernels.ACTIONS]
-    allowed, spent = np.zeros((len(rows), actions), np.bool_), np.zeros((len(rows), actions))
-    values, memory, copy = np.full(len(rows), np.inf), np.empty(tables[kernels.SIZE]), np.empty(tables[kernels.SIZE])
-    for i in range(len(rows)):
+def _consult(tables: Array, states: Array, used: Array) -> tuple[Array, Array, Array]:
+    """For each state: the actions that the shield allows, the budget spent after each, and L (inf if not certified).
+
+    `used` has the actions taken so far and the budget spent, or no columns if the shield grants no freedom.
+    """
+    actions, size = tables[kernels.ACTIONS], tables[kernels.SIZE]
+    allowed, spent = np.zeros((len(states), actions), np.bool_), np.zeros((len(states), actions))
+    values, memory, copy = np.full(len(states), np.inf), np.empty(size), np.empty(size)
+    for i in range(len(states)):
         memory.fill(0.0)
-        if rows.shape[1] > states:
-            memory[STEP], memory[SPENT] = rows[i, states], rows[i, states + 1]
-        if kernels.observe(tables, memory, rows[i]) >= OUTSIDE:
+        if used.shape[1]:
+            memory[STEP], memory[SPENT] = used[i, 0], used[i, 1]
+        if kernels.observe(tables, memory, states[i]) >= OUTSIDE:
             continue
         values[i] = memory[VALUE]
         for action in range(actions):
             allowed[i, action] = memory[ALLOWED + action] > 0
-            if allowed[i, action] and rows.shape[1] > states:
+            if allowed[i, action] and used.shape[1]:
                 for entry in range(len(memory)):
                     copy[entry] = memory[entry]
                 kernels.act(tables, copy, action)
@@ -111,7 +114,8 @@ def _consult(tables: Array, rows: Array) -> tuple[Array, Array, Array]:
 
 
 class ModelSpace(Space):
-    """A row is the state and, if the shield grants any freedom, its clock and the budget spent.
+    """A row has a value for each of `core.names`. If the shield grants any freedom, the actions taken and the budget
+    spent follow. Under `task.within` it ends with the samples that are left.
 
     The shield prunes the tree if `prunes`; otherwise it only tells where its certificate applies. Whatever is
     uncertain takes its nominal value. With `only`, that is the one action.
@@ -124,7 +128,9 @@ class ModelSpace(Space):
         if not core.tasks or core.tasks[0].goal is None:
             raise ModelError("search needs a goal to plan for. Add task.goal.")
         self.formulation, self.shield, self.prunes = formulation, shield, prunes and shield is not None
+        self.proof = shield.certificate.tasks[0] if shield and shield.certificate else None
         self.core = core = core if only is None else replace(core, actions=(core.actions[only],))
+        self._shown = len(formulation.states)
         self.simulator, self._states = Simulator(core, _BATCH), len(core.states)
         steps = len(core.actions) * core.samples * self.simulator.substeps
         self.batch = max(1, min(_BATCH, _ROUND // steps))
@@ -136,7 +142,7 @@ class ModelSpace(Space):
         self._last_step = np.inf if freedom is None or freedom.deadline is not None else freedom.free_steps
         self.stated = None if core.heuristic is None else self.compiled(core.heuristic)
         self.lyapunov = None if (L := core.tasks[0].lyapunov) is None else self.compiled(L)
-        if shield and shield.certificate and shield.certificate.tasks[0].cells.rank is not None:
+        if self.proof is not None and not self.proof.uses_lyapunov:
             self.lyapunov = self.certified_value
 
     def compiled(self, expression: g.Expr) -> Estimate:
@@ -152,7 +158,7 @@ class ModelSpace(Space):
     def certified_value(self, rows: Array) -> Array:
         """The certificate's L, or infinity outside its region."""
         assert self.shield is not None
-        return _consult(self.shield.tables, np.ascontiguousarray(rows[:, : self._states]))[2]
+        return _consult(self.shield.tables, np.ascontiguousarray(rows), np.empty((len(rows), 0)))[2]
 
     @cached_property
     def _standing(self) -> Estimate:
@@ -161,13 +167,17 @@ class ModelSpace(Space):
         elsewhere = g.ite(self.core.in_range, g.ZERO, -g.ONE)
         return self.compiled(g.ite(task.safe, g.ite(task.goal or g.FALSE, g.ONE, elsewhere), -g.ONE))
 
-    def root(self, start: Any, step: int = 0, spent: float = 0.0) -> Array:
-        state = read_state(self.formulation, start)
-        rows = np.array([[*state, min(step, self._last_step), spent] if self._remembers else state])
+    def root(self, start: Any, parameters: Mapping[Any, Any] | None = None, step: int = 0, spent: float = 0.0) -> Array:
+        core, state = self.core, read_state(self.formulation, start, parameters)
+        elapsed = min(samples_elapsed(core, state) or step * core.samples, samples_within(core))
+        if core.clock:
+            state[-1] = float(elapsed * core.period)
+        used = [min(step, self._last_step), spent] if self._remembers else []
+        rows = np.array([[*state, *used, *([] if core.within is None else [samples_within(core) - elapsed])]])
         standing = self._standing(rows)[0]
         if standing < 0 or (self.prunes and standing == 0 and self.certified_value(rows)[0] == np.inf):
             place = "unsafe or outside the declared ranges" if standing < 0 else "outside the certified region"
-            where = ", ".join(f"{name} = {x:g}" for name, x in zip(self.formulation.states, state, strict=True))
+            where = ", ".join(f"{name} = {x:g}" for name, x in zip(core.names, state, strict=True))
             raise ModelError(f"start: {where} is {place}. Give another start.")
         return rows
 
@@ -175,20 +185,27 @@ class ModelSpace(Space):
         return self._standing(rows) > 0
 
     def _children(self, rows: Array) -> Children:
+        timed, d = self.core.within is not None, self._states
         allowed = np.ones((len(rows), len(self.core.actions)), bool)
         if self.shield and self.prunes:
-            allowed, spent, _ = _consult(self.shield.tables, rows)
+            allowed, spent, _ = _consult(self.shield.tables, rows, rows[:, d : d + 2 * self._remembers].copy())
+        if timed:
+            allowed &= rows[:, -1:] > 0
         parent, action = np.divmod(np.flatnonzero(allowed), allowed.shape[1])
-        ends, cost, samples, flags = self.simulator.run(rows[:, : self._states].take(parent, axis=0), action)
+        cut = CUT_AFTER * np.minimum(rows[parent, -1], self.core.samples).astype(np.int64) if timed else 0
+        ends, cost, samples, flags = self.simulator.run(rows[:, :d].take(parent, axis=0), action + cut)
         self.effort += int(samples.sum()) * float(self.core.period)
         if self._remembers:
-            clock = np.minimum(rows[parent, self._states] + 1, self._last_step)
-            ends = np.column_stack([ends, clock, spent[parent, action]])
-        children, faults = Children(parent, action, ends, cost, (flags & GOAL) > 0), flags & INADMISSIBLE
+            ends = np.column_stack([ends, np.minimum(rows[parent, d] + 1, self._last_step), spent[parent, action]])
+        goal, faults = (flags & GOAL) > 0, flags & INADMISSIBLE
+        if timed:
+            ends = np.column_stack([ends, rows[parent, -1] - samples])
+            faults |= ~goal & (ends[:, -1] == 0)
+        children = Children(parent, action, ends, cost, goal)
         return children.only(np.flatnonzero(faults == 0)) if faults.any() else children
 
     def state(self, row: Array) -> Any:
-        return row[: self._states].copy()
+        return row[: self._shown].copy()
 
     def label(self, row: Array, action: int) -> Any:
         return self.core.actions[action].name
