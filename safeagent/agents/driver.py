@@ -125,7 +125,7 @@ def _begin(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchang
 @lean_inline
 def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange) -> None:
     """Run each acting run's action. Rows for the simulator fill the batch from its start, and cached ones its end."""
-    simulated, recalled = np.int64(0), len(batch.runs)
+    simulated, recalled = 0, len(batch.runs)
     for run in range(len(exchange.event)):
         if progress.phase[run] != ACTING:
             continue
@@ -141,7 +141,7 @@ def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange
         batch.runs[row], batch.actions[row], batch.seeds[row] = run, action, progress.noise[run]
     advance(
         setup.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,
-        batch.states, batch.costs, batch.samples, batch.flags, simulated,
+        batch.states, batch.costs, batch.samples, batch.flags, np.int64(simulated),
     )  # fmt: skip
     for row in range(len(batch.runs)):
         if row < simulated:

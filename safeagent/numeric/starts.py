@@ -106,5 +106,5 @@ def _completed(core: Core, start: Start, given: Mapping[str, float]) -> np.ndarr
     """A state of `start` that has the given values, or if none is found, any."""
     values = {name: g.const(value) for name, value in given.items() if np.isfinite(value)}
     pinned = [replace(x, low=values[x.name], high=values[x.name]) if x.name in values else x for x in start.ranges]
-    found = sample(pinned, start.condition, 1) if given else ()
+    found = sample(pinned, start.condition, 1) if given else np.empty(0)
     return (found if len(found) else _draw(core, start, np.random.default_rng(0), 1))[0]

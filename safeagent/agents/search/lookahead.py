@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.agents.search.callables import Callable, SearchProblem
+from safeagent.agents.search.callables import CallableSpace, SearchProblem
 from safeagent.agents.search.descent import first_of_each, roll_out
 from safeagent.agents.search.incumbent import TIE, Incumbent, Stopped
 from safeagent.agents.search.space import Array, Children, ModelSpace, Space

@@ -104,7 +104,7 @@ class SampleBounds:
     def _paths(self) -> list[PathBounds]:
         """One for each action under continuous feedback. Held inputs need only one."""
         core = self.core
-        fields = [core.dynamics]
+        fields = [list(core.dynamics)]
         if core.time == "continuous":
             fields = [core.closed(replace(a, law=tuple(core.seen(a.law))), core.dynamics) for a in core.actions]
         period = -exact.float_below(-core.period)
