@@ -112,7 +112,7 @@ class _Conversion:
     def _entries(self, key: Any, value: Any, place: tuple[str, ...], depth: int) -> list[tuple[str, Any]]:
         """The lines that one line stands for. Its key may be a matrix symbol, or several symbols at once."""
         declares = len(place) == 1 and place[0] in _DECLARING
-        if getattr(key, "is_MatrixSymbol", False):
+        if _is_sympy(key) and key.is_Matrix and hasattr(key, "name"):
             self.writer.source(key)  # Holds its shape to the declared one.
             entry = self.convert(value, (*place, key.name), depth + 1)
             if declares and entry is not None:

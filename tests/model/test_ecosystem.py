@@ -73,3 +73,29 @@ def test_a_gain_can_saturate():
 def test_a_matrix_or_a_list_of_names_that_does_not_fit_is_refused(options):
     with pytest.raises(sa.ModelError, match=next(iter(options))):
         sa.from_control(SimpleNamespace(A=A, B=B), **options)
+
+
+LABELLED = SimpleNamespace(A=A, B=np.eye(2), state_labels=["pos", "vel"], input_labels=["f", "h"])
+
+
+def test_names_that_are_the_systems_labels_are_matched_by_name():
+    ranges = {"state": {"vel": [-1, 1], "pos": [-5, 5]}, "input": {"h": [-9, 9], "f": [-8, 8]}}
+    tables = sa.from_control(LABELLED, **ranges, gains=[[1, 0], [0, 0]], quadratic=[[1, 0], [0, 0]])
+    assert rates(tables, [1, 10, 100, 1000]) == pytest.approx([119.9, 1001])
+    assert (tables["actions"]["feedback"], tables["define"]) == (
+        {"f": "-1.0 * pos", "h": "0"},
+        {"V": "1.0 * pos * pos"},
+    )
+
+
+def test_a_label_in_the_wrong_place_is_refused():
+    with pytest.raises(sa.ModelError, match="vel is number 1 here"):
+        sa.from_control(LABELLED, state={"vel": [-1, 1], "position": [-5, 5]})
+
+
+def test_what_the_equations_of_motion_assumed_is_held_to_the_ranges():
+    r = mechanics.dynamicsymbols("r", positive=True)
+    (method := mechanics.LagrangesMethod(r.diff() ** 2 / 2 - sp.Abs(r), [r])).form_lagranges_equations()
+    assert rates(sa.from_mechanics(method, {"r": [1, 2]}), [1, 0]) == pytest.approx([0, -1])
+    with pytest.raises(sa.ModelError, match="r is assumed positive"):
+        rates(sa.from_mechanics(method, {"r": [-2, 2]}), [-1, 0])
