@@ -8,6 +8,7 @@ from contextlib import suppress
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.reference.generate.arrays import vectorised
 from tests.reference.generate.expressions import chance
 from tests.reference.generate.formulations import formulation
 from tests.reference.generate.routes import as_toml
@@ -21,6 +22,7 @@ ROUTES = ["directly"] * 3 + ["from_a_file"] * 3 + ["saved_and_loaded", "by_repla
 def cases(draw):
     rng = draw(st.randoms(use_true_random=False))
     tables = formulation(rng)
+    tables = vectorised(rng, tables) if chance(rng, 15) else tables
     tables = respelled(rng, tables) if chance(rng, 25) else tables
     return Case(tables, rng.choice(ROUTES), seed=int(hashlib.sha256(repr(tables).encode()).hexdigest()[:12], 16))
 

@@ -66,7 +66,8 @@ def _compare(case, layers, accuracy, result):
     except sa.ModelError as error:
         result.counts["refused"] += 1
         return expect(case.route == "in_sympy" or _is_refused(case.tables), "only this route is refused", error=error)
-    trial = Trial(case.tables, formulation, case.seed, accuracy, result.counts)
+    assumed = {"assume": formulation.tables().get("assume", {})} if case.route == "in_sympy" else {}
+    trial = Trial(case.tables | assumed, formulation, case.seed, accuracy, result.counts)
     result.counts[f"route: {case.route}"] += 1
 
     def enters(layer):

@@ -27,6 +27,7 @@ class EpisodeInC:
 
     def __init__(self, library, size, inputs, state):
         self.library, self.memory, self.inputs = library, np.zeros(size, np.uint8), np.zeros(inputs)
+        self._to_fill = address(self.inputs) if inputs else None
         self._note(library.shield_start(address(self.memory), address(state)))
 
     def _note(self, status):
@@ -37,7 +38,7 @@ class EpisodeInC:
         self.done = status == Status.GOAL
 
     def filter(self, proposal):
-        if (action := self.library.shield_filter(address(self.memory), proposal, address(self.inputs))) == NO_ACTION:
+        if (action := self.library.shield_filter(address(self.memory), proposal, self._to_fill)) == NO_ACTION:
             raise sa.OutsideRegion("in C: no action")
         return action
 
@@ -57,7 +58,7 @@ def compare_c(promise, shield):
         library.shield_mask(address(measured), ctypes.c_ulong(0), address(mask))
         right = shield.allowed(measured) if shield.certified(measured) else np.zeros_like(mask)
         expect(np.all(mask == right), "the masks of C and Python differ", state=state, in_c=mask, in_python=right)
-    inputs = len(promise.system.inputs)
+    inputs = 0 if promise.system.kind == "continuous" else len(promise.system.inputs)  # Such a law is not held.
     compare_episodes(
         promise, lambda state: EpisodeInC(library, size, inputs, state), shield.step_bound, held_inputs=False
     )

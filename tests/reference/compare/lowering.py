@@ -66,8 +66,8 @@ def decided(value):
 
 def place_of(name):
     """What a variable of the core model stands for: its name in the file, whether it is that one's error, its step."""
-    base, error, later = re.fullmatch(r"(\S+?)( error)?(?: ?\D*(?<=[ @])(\d+))?", name).groups()
-    return base, bool(error), int(later or 0)
+    base, error, step = re.fullmatch(r"(\S+)( error)?(?: at step (\d+))?", name).groups()
+    return base, bool(error), int(step or 1) - 1
 
 
 def point(values, draws):
@@ -126,7 +126,12 @@ def compare_variables(trial):
             agree = end is right_end or (None not in (end, right_end) and same(*evaluate([end], None), right_end))
             expect(agree, "a range differs", found=x, right=y)
         flags = ("integer", "periodic", "saturate", "stops", "constant")
-        expect(all(getattr(x, flag) == getattr(y, flag) for flag in flags), "a flag differs", found=x, right=y)
+        expect(
+            x.hidden != y.measured and all(getattr(x, flag) == getattr(y, flag) for flag in flags),
+            "a flag differs",
+            found=x,
+            right=y,
+        )
     expect(a.exact(core.duration) == system.duration, "the duration differs", found=core.duration)
     expect(system.kind == "continuous" or core.samples == system.samples, "the samples differ", found=core.samples)
 

@@ -65,7 +65,7 @@ class Trial:
 
     def vector(self, state):
         """A state as users give it."""
-        return np.array([float(state[x.name]) for x in self.system.states if x.measured])
+        return np.array([float(state[x.name]) for x in self.system.given])
 
     def blurred(self, state):
         exact = {x.name for x in self.system.states if x.integer} | {TIME}

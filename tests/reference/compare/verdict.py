@@ -107,7 +107,7 @@ def compare_proved_task(trial, certificate):
 
 def compare_state(promise, state, first):
     task, system = promise.task, promise.system
-    if task.safe(state) and not task.in_goal(state):
+    if task.needs_lyapunov(state):
         expect(unless_undefined(task.lyapunov, state) is not None, "L is undefined at a safe state", state=state)
     if not promise.needs_action(state):
         return
@@ -157,7 +157,7 @@ def compare_counterexample(trial, verdict):
     if task.is_start(state) and not (ranged and task.safe(state) and (arrived or task.below(state, task.level))):
         return
     expect(ranged and task.safe(state), "a counterexample is not a safe state in range", **evidence)
-    if not task.in_goal(state) and unless_undefined(task.lyapunov, state) is None:
+    if task.needs_lyapunov(state) and unless_undefined(task.lyapunov, state) is None:
         return
     holding = task.goes_on and arrived
     needed = (holding or not arrived) and task.certified(state, task.level, holding)

@@ -49,6 +49,7 @@ class Draft:
         self.forms, self.size = rng.choice(FORMS), rng.choice([0.02, 0.02, 0.1, 0.4])
         self.counting = kind == "map" and chance(rng, 20)  # x is an integer.
         self.steered, self.readable, self.disturbances = ["x"], ["x"], []
+        self.within = None
         self.dynamics = "step" if kind == "map" else "flow"
 
     def put(self, table, key, entry):
@@ -88,6 +89,8 @@ class Draft:
             if not self.counting and chance(rng, 18):
                 self.put("sensor", name, rng.choice([0.01, 0.04, 0.2]))
         self.add_uncertainty()
+        if not self.counting:
+            self.add_parameters()
         if self.kind == "sampled":
             period = rng.choice([0.25, 0.1, 0.5])
             self.put("timing", "period", period)
@@ -103,9 +106,10 @@ class Draft:
         self.put("state", "x", {"range": span, **flags} if flags else span)
         if "stops" in flags or chance(rng, 35):
             span = rng.choice([[-1, 1], [-1, 1], [-1, 1], [0, 1], [0.1, 1]])
-            self.put("state", "y", {"range": span, "saturate": True} if chance(rng, 30) else span)
+            flags = rng.choice([{}] * 8 + [{"saturate": True}] * 3 + [{"measured": False}])
+            self.put("state", "y", {"range": span, **flags} if flags else span)
             self.steered.append("y")
-            self.readable.append("y")
+            self.readable += ["y"] * ("measured" not in flags)
 
     def add_echo(self):
         """A second input r, and a state z that is out of range unless r is just what its law says."""
@@ -134,6 +138,24 @@ class Draft:
             self.put("noise", "v", rng.choice([{"uniform": [-0.02, 0.04]}, {"normal": 0.01}, {"uniform": [-0.5, 0.5]}]))
             self.disturbances.append("v")
 
+    def add_parameters(self):
+        rng = self.rng
+        if chance(rng, 8):
+            self.put("parameter", "c", rng.choice([[0.2, 0.4], [-0.5, 0.5]]))
+            self.readable.append("c")
+        if chance(rng, 4):
+            when = {"when": "abs(s) <= c" if self.has("parameter", "c") else "s**2 <= 0.005"} if chance(rng, 70) else {}
+            self.put("setpoint", "s", {"range": [-0.1, 0.1]} | when)
+        if chance(rng, 15):
+            self.forms = [*self.forms, e.ARRAYS]
+            if chance(rng, 25):
+                self.put("parameter", "M", {"low": [[0.5, -0.3], [0, 0.7]], "high": [[0.6, -0.3], [0, 0.7]]})
+            else:
+                self.put("define", "M", [[e.grid(rng), e.grid(rng)], [e.grid(rng), "1 / 3"]])
+        if chance(rng, 8):
+            self.within = rng.choice([2, 3, 5])  # Actions.
+            self.readable += ["time"] * chance(rng, 60)
+
     def add_definitions(self):
         rng = self.rng
         self.put("define", "gain", rng.choice([1, 2]) if self.counting else rng.choice([0.5, 1, "1 / 3", "2 * 0.4"]))
@@ -160,7 +182,7 @@ class Draft:
             "net",
             {"weights": weights, "biases": biases, "activation": rng.choice(["relu", "tanh", "sigmoid"])},
         )
-        self.forms = [*self.forms, ["net({a}, {b})"] if outputs == 1 else ["net_1({a}, {b})", "net_2({a}, {c})"]]
+        self.forms = [*self.forms, ["net({a}, {b})"] if outputs == 1 else ["net_1({a}, {b})", "net([{a}, {c}])[1]"]]
 
     def add_dynamics(self):
         rng, push = self.rng, "".join(f" + {name}" for name in self.disturbances + ["u"] * self.has("input", "u"))
@@ -192,8 +214,9 @@ class Draft:
         rng = self.rng
         if "input" not in self.tables:
             return
-        self.tables["actions"], last = {}, self.steered[-1]
+        self.tables["actions"], last = {}, "y" if "y" in self.readable else "x"
         laws = [f"-gain * {last}", 0, f"-0.2 * sign({last})", f"clip(-2 * gain * {last}, -0.5, 0.5)", 0.3, "-x / 2"]
+        laws += ["gain * (s - x)"] * 3 * ("setpoint" in self.tables)
         laws = ["-gain * sign(x)", -2, 0, 1, "-clip(x, -3, 3)", "-(x // 4)"] if self.counting else laws
         for name in ["first", "second", "third"][: rng.choice([1, 2, 2, 3])]:
             law = rng.choice(laws)
@@ -211,11 +234,11 @@ class Draft:
 
     def add_task(self):
         rng, scale = self.rng, 6 if self.counting else 1
-        asked = rng.choice(PROPERTIES[: -1 if self.kind == "sampled" else None])
+        asked = rng.choice(PROPERTIES[: -1 if self.kind == "sampled" or self.within else None])
         task = self.tables["task"] = {"lyapunov": self.lyapunov()}
         if asked not in ("reaches", "remains") or chance(rng, 30):
             task["property"] = asked
-        if "noise" in self.tables and chance(rng, 60):
+        if "noise" in self.tables and not self.within and chance(rng, 60):
             task["property"] = f"{asked}_by_chance"
         if asked not in ("remains", "approaches"):
             task["goal"] = self.goal(rng.choice([1, 2]) if self.counting else rng.choice([0.3, 0.5, 0.2]))
@@ -224,21 +247,23 @@ class Draft:
             task["safe"] = wall.format(scale * rng.choice([0.8, 1, 1.5, 0.5]))
         if chance(rng, 70):
             task["start"] = self.start(scale) if chance(rng, 80) else [self.start(scale), self.start(scale)]
-        if asked == "remains" and chance(rng, 40):
+        if self.within:
+            task["within"] = f"{self.within} * ({self.tables.get('timing', {}).get('duration', 1)})"
+        if self.within or (asked == "remains" and chance(rng, 40)):
             del task["lyapunov"]
         elif asked in ("remains", "returns") or chance(rng, 35):
             task["level"] = scale * rng.choice([3, 0.9, 0.5, 6])
         if asked == "approaches":
             task["decay"] = rng.choice([0.05, 0.3])
             task |= {"distance": rng.choice(["x**2 / 4", "abs(x)"])} if chance(rng, 40) else {}
-        if asked == "reaches_and_remains" and chance(rng, 40):
+        if asked == "reaches_and_remains" and not self.within and chance(rng, 40):
             task["hold"] = scale * rng.choice([0.04, 0.2])
         task |= {"require": "all"} if chance(rng, 12) else {}
         task |= {"min_drop": rng.choice([0.01, 0.1])} if "goal" in task and chance(rng, 12) else {}
         if "lyapunov" in task and self.has("actions", "second") and "uncertain" not in self.tables and chance(rng, 15):
             rule = {"fallback": "first", "rate": rng.choice([0.01, 0.1])} | ({"above": 0.2} if chance(rng, 50) else {})
             self.tables["actions"]["second"]["descend"] = rule
-        elif asked == "reaches" and chance(rng, 8):
+        elif asked == "reaches" and not self.within and chance(rng, 8):
             task["candidates"] = {"one": task.pop("lyapunov"), "other": self.lyapunov()}
 
     def goal(self, size):
@@ -271,6 +296,8 @@ class Draft:
                 starts = [probes.start(task) for _ in range(3)]
                 if not all(task.certified(state, task.level) for state in starts):
                     return False
+                if self.within:
+                    return all(task.can_last(x, probes.draws(self.within * task.system.samples)) for x in starts)
                 return all(
                     map(has_action, [*starts[:1], *(probes.state() for _ in range(8 if self.kind == "map" else 3))])
                 )

@@ -76,7 +76,8 @@ def _earlier(rng, tables):
     """Other tables, and the function that turns their formulation into that of `tables`."""
     state, entry = next(iter(tables["state"].items()))
     dynamics = "step" if "step" in tables else "flow"
-    choices = [("state", state, (entry if isinstance(entry, dict) else {}) | {"range": [1, 2]})]
+    flags = {key: flag for key, flag in entry.items() if key not in ("low", "high")} if isinstance(entry, dict) else {}
+    choices = [("state", state, flags | {"range": [1, 2]})]
     choices += [("define", key, 1) for key in list(tables.get("define", ()))[:2] if "(" not in key]
     choices += [(dynamics, key, 0) for key in list(tables[dynamics])[:1]]
     choices += [("sensor", key, 0.3) for key in tables.get("sensor", ())]
@@ -103,7 +104,12 @@ class _NotForSympy(Exception):
 
 def in_sympy(rng, tables):
     """Symbols get assumptions, true or not, which sympy acts on. The product must refuse those that mislead it."""
-    declared = [name for table in (*NAMED_TABLES[:4], "define") for name in tables.get(table, ()) if "(" not in name]
+    declared = [
+        name
+        for table in (*NAMED_TABLES[:4], "define")
+        for name, entry in tables.get(table, {}).items()
+        if _is_a_number(table, name, entry)
+    ]
     doubtful = [{"nonnegative": True}, {"positive": True}, {"integer": True}, {"nonzero": True}, {"even": True}]
     symbols = {
         spelled(name): sp.Symbol(
@@ -162,6 +168,12 @@ def in_sympy(rng, tables):
     symbols = {name: x for name, x in symbols.items() if not _may_be_undefined(tables["define"], name)}
     other, corrected = _earlier(rng, tables) if chance(rng, 40) else (tables, lambda formulation: formulation)
     return corrected(directly(rng, written(other)))
+
+
+def _is_a_number(table, name, entry):
+    if table == "define":
+        return "(" not in name and not isinstance(entry, list)
+    return not (isinstance(entry, dict) and entry.keys() & {"shape", "low"})
 
 
 def _may_be_undefined(definitions, name):

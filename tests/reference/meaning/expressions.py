@@ -6,7 +6,7 @@ import operator
 import re
 import unicodedata
 from fractions import Fraction
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import combinations
 
 import numpy as np
@@ -18,6 +18,7 @@ from tests.reference.meaning.arithmetic import Undefined
 IN_PRINT = {"−": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "π": "pi", "^": "**"}
 IN_PRINT |= {"²": "**2", "³": "**3"}
 FREE_KEYWORDS = set(keyword.kwlist) - {"and", "or", "not", "if", "else", "for", "in", "True", "False"}
+MISSING = object()  # An element that is undefined.
 COMPARISONS = {ast.Lt: (-1,), ast.LtE: (-1, 0), ast.Eq: (0,), ast.NotEq: (-1, 1), ast.GtE: (0, 1), ast.Gt: (1,)}
 
 
@@ -46,19 +47,42 @@ def parse(entry):
     return _parse(str(entry))
 
 
+def attempt(function, *arguments):
+    """The value, or MISSING. Each element of an array is defined or not by itself."""
+    try:
+        return function(*arguments)
+    except Undefined:
+        return MISSING
+
+
 def elementwise(function, *arguments):
     if np.ndarray in map(type, arguments):
-        return np.frompyfunc(lambda *row: function(*map(as_number, row)), len(arguments), 1)(*map(boxed, arguments))
+        return np.frompyfunc(partial(attempt, elementwise, function), len(arguments), 1)(*map(boxed, arguments))
     return function(*map(as_number, arguments))
+
+
+def product(left, right):
+    """numpy's `@`, for vectors and matrices."""
+    if right.ndim == 2:
+        return np.array([product(left, column) for column in right.T], object).T
+    if left.ndim == 2:
+        return np.array([product(row, right) for row in left], object)
+    return attempt(total, elementwise(operator.mul, left, right))
 
 
 def boxed(value):
     return np.asarray(value, object)
 
 
+def defined(value):
+    if value is MISSING:
+        raise Undefined
+    return value
+
+
 def as_number(value):
     """A condition used as a number is 1 or 0."""
-    return fmpq(int(value)) if type(value) is bool else value
+    return fmpq(int(value)) if type(value) is bool else defined(value)
 
 
 def total(values):
@@ -82,7 +106,12 @@ class Scope:
         self.sides, self._known = Sides() if sides is None else sides, {}
 
     def number(self, entry):
-        return elementwise(lambda x: x, self.value(parse(entry), {}))
+        return self.numbers(parse(entry), {})
+
+    def numbers(self, node, bound):
+        """A number, or an array of them that are all defined."""
+        value = self.value(node, bound)
+        return np.frompyfunc(as_number, 1, 1)(value) if type(value) is np.ndarray else as_number(value)
 
     def holds(self, entry):
         return self.truth(parse(entry), {})
@@ -96,7 +125,7 @@ class Scope:
 
     def value(self, node, bound):
         """`bound` gives, for each argument of a definition, its expression and what that in turn has bound."""
-        return getattr(self, type(node).__name__)(node, bound)
+        return defined(getattr(self, type(node).__name__)(node, bound))
 
     def truth(self, node, bound):
         value = self.value(node, bound)
@@ -130,7 +159,10 @@ class Scope:
         return self.value(*bound[node.id]) if node.id in bound else self.lookup(node.id)
 
     def List(self, node, bound):
-        return np.array([self.value(element, bound) for element in node.elts], object)
+        return np.array([attempt(self.value, element, bound) for element in node.elts], object)
+
+    def ListComp(self, node, bound):
+        return np.array([attempt(self.value, node.elt, each) for each in self.rows(node, bound)], object)
 
     def Attribute(self, node, bound):
         assert node.attr == "T"
@@ -142,7 +174,7 @@ class Scope:
                 return tuple(map(index, part.elts))
             if isinstance(part, ast.Slice):
                 return slice(*(end and index(end) for end in (part.lower, part.upper, part.step)))
-            return int(self.value(part, bound))
+            return boxed(self.value(part, bound)).astype(int)[()]
 
         return self.value(node.value, bound)[index(node.slice)]
 
@@ -163,7 +195,8 @@ class Scope:
         left, result = self.value(node.left, bound), True
         for relation, term in zip(node.ops, node.comparators, strict=True):
             right, signs = self.value(term, bound), COMPARISONS[type(relation)]
-            result = result & elementwise(lambda x, y, signs=signs: self.side(self.sign(x - y) in signs), left, right)
+            holds = elementwise(lambda x, y, signs=signs: self.side(self.sign(x - y) in signs), left, right)
+            result = holds if result is True else elementwise(lambda p, q: p * q == 1, result, holds)
             if result is False:
                 break
             left = right
@@ -187,7 +220,7 @@ class Scope:
             case ast.Pow():
                 return elementwise(a.power, left, right)
             case ast.MatMult():
-                return elementwise(operator.pos, left) @ elementwise(operator.pos, right)
+                return product(left, right)
         raise NotImplementedError(node.op)
 
     def floor(self, x):
@@ -209,10 +242,18 @@ class Scope:
         if name in ("rate", "next"):
             return getattr(self, name)(node.args[0], bound)
         if isinstance(node.args[0], ast.GeneratorExp):
-            return self.reduce(name, self.rows(node.args[0], bound))
+            return self.reduce(name, (self.value(node.args[0].elt, each) for each in self.rows(node.args[0], bound)))
+        if name == "where":
+            test, *branches = (boxed(attempt(self.value, argument, bound)) for argument in node.args)
+            return np.frompyfunc(lambda c, x, y: c if c is MISSING else x if c else y, 3, 1)(test, *branches)
         arguments = [self.value(argument, bound) for argument in node.args]
+        if name == "range":
+            return np.array([fmpq(k) for k in range(*map(int, arguments))], object)
+        for axis in node.keywords:
+            lines = np.moveaxis(arguments[0], int(self.value(axis.value, bound)), -1)
+            return np.array([attempt(self.reduce, name, line) for line in lines], object)
         if name in ("abs", "min", "max", "clip", "relu"):
-            numbers = [a.ZERO, *(x for argument in arguments for x in boxed(argument).flat)]
+            numbers = [a.ZERO, *(x for argument in arguments for x in boxed(argument).flat if x is not MISSING)]
             self.sides.on_a_kink |= any(x == y for x, y in combinations(map(as_number, numbers), 2))
         if name in ("sum", "all", "any", "norm", "min", "max"):
             return self.reduce(name, arguments if len(arguments) > 1 else boxed(arguments[0]).flat)
@@ -228,17 +269,24 @@ class Scope:
         return elementwise(jumping[name], *arguments)
 
     def rows(self, generator, bound):
+        """What is bound in each turn of a generator."""
         (clause,) = generator.generators
-        for k in range(len(self.value(clause.iter, bound))):
-            row = ast.Subscript(clause.iter, parse(k))
-            yield self.value(generator.elt, bound | {clause.target.id: (row, bound)})
+        zipped = isinstance(clause.target, ast.Tuple)
+        names, arrays = (clause.target.elts, clause.iter.args) if zipped else ([clause.target], [clause.iter])
+        for k in range(len(self.value(arrays[0], bound))):
+            each = bound | {
+                x.id: (ast.Subscript(array, parse(k)), bound) for x, array in zip(names, arrays, strict=True)
+            }
+            if all(self.truth(test, each) for test in clause.ifs):
+                yield each
 
     def reduce(self, name, values):
+        values = map(defined, values)
         if name in ("all", "any"):
             return (all if name == "all" else any)(values)
         if name in ("min", "max"):
             return reduce(lambda x, y: elementwise(a.smaller if name == "min" else a.larger, x, y), values)
-        return total(values) if name == "sum" else a.sqrt(total(x * x for x in values))
+        return total(values) if name == "sum" else a.sqrt(total(as_number(x) * as_number(x) for x in values))
 
 
 class Function:
@@ -260,7 +308,7 @@ class Layers:
         self.activation, self.output = a.CONTINUOUS[activation], output
 
     def call(self, scope, arguments, bound):
-        signal = np.concatenate([boxed(scope.value(node, bound)).ravel() for node in arguments])
+        signal = np.concatenate([boxed(scope.numbers(node, bound)).ravel() for node in arguments])
         for depth, (weights, biases) in enumerate(self.layers):
             signal = weights @ elementwise(self.activation if depth else operator.pos, signal) + biases
         return signal[self.output]
@@ -277,5 +325,6 @@ def read_definitions(tables):
     for name, network in tables.get("networks", {}).items():
         outputs = len(network["biases"][-1])
         for k in range(outputs):
-            definitions[spelled(name) if outputs == 1 else f"{spelled(name)}_{k + 1}"] = Layers(**network, output=k)
+            definitions[f"{spelled(name)}_{k + 1}"] = Layers(**network, output=k)
+        definitions[spelled(name)] = Layers(**network, output=0 if outputs == 1 else slice(None))
     return definitions

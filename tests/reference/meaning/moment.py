@@ -34,35 +34,47 @@ class Moment(Scope):
 
     def field(self):
         system, draw = self.system, self.draws[0]
-        field = system.field(self.state, system.received(self.state, self.asked(), draw), draw, self.sides)
-        if system.kind != "continuous":
-            return field
-        field, stopped = system.held_at_limits(self.state, field)
-        if any(a.sign(self.state[velocity]) for velocity in stopped):
-            raise Undecided  # The velocity jumps.
-        return field
+        return system.field(self.state, system.received(self.state, self.asked(), draw), draw, self.sides)
 
     def rate(self, node, bound):
-        """The derivative forward in time. It is undefined where the expression jumps."""
-        field, h = self.field(), STEPS[self.depth]
+        """The derivative forward in time, in which a saturating state that meets its limit is held there."""
+        field, state = self.field(), self.state
+        for x in self.system.own_states:
+            if x.saturate and state[x.name] in (x.low, x.high):
+                self.sides.on_a_jump = True
+                pressed = x.is_pressed(state[x.name], field[x.name])
+                if x.stops and self.system.kind == "continuous" and (pressed or a.sign(field[x.name]) == 0):
+                    stopped = Moment(self.system, state | {x.stops: a.ZERO}, self.steer, self.draws, self.depth + 1)
+                    jumps = pressed and differ(stopped.numbers(node, bound), self.numbers(node, bound))
+                    raise Undefined if jumps else Undecided
+                field[x.name] = a.ZERO if pressed else field[x.name]
+        return self.rate_along(field, node, bound)
+
+    def rate_along(self, field, node, bound):
+        """It is undefined where the expression jumps."""
+        h = STEPS[self.depth]
 
         def after(time):
             state = self.state | {name: self.state[name] + time * slope for name, slope in field.items()}
             moment = Moment(self.system, state, self.steer, self.draws, self.depth + 1)
-            return elementwise(lambda x: x, moment.value(node, bound)), moment.sides
+            return moment.numbers(node, bound), moment.sides
 
         now, sides = after(a.ZERO)
         try:
             (before, sides_before), (near, sides_after), (far, _) = after(-h), after(h), after(2 * h)
         except Undefined:
             raise Undecided from None  # On the edge of its domain, an expression may have a rate on one side.
-        if any(abs(gap) > SMOOTH for gap in boxed([before - now, near - now]).flat):
+        if differ(before, now) or differ(near, now):
             raise Undefined
         if sides.on_a_jump or not sides_before == sides == sides_after:
             raise Undecided  # The state is on a switch, at which the value does not jump.
         self.sides += sides
         self.sides.on_a_jump |= sides.on_a_kink  # There the rate itself may jump.
         return elementwise(lambda *values: quotient(*values, h), now, near, far)
+
+
+def differ(x, y):
+    return any(abs(gap) > SMOOTH for gap in boxed(x - y).flat)
 
 
 def quotient(now, near, far, h):
@@ -86,7 +98,7 @@ def law_of(system, action):
         """The law where it lowers L faster than `rate` and L is over `above`, and the fallback elsewhere."""
         calm = Draw({n.name: a.ZERO if n.deviation else (n.low + n.high) / 2 for n in system.noises})
         now, L = Moment(system, measurement, own, [calm, calm], sides=sides), parse(system.tables["task"]["lyapunov"])
-        change = now.next(L, {}) - now.value(L, {}) if system.kind == "map" else now.rate(L, {})
+        change = now.next(L, {}) - now.value(L, {}) if system.kind == "map" else now.rate_along(now.field(), L, {})
         high = "above" not in rule or a.sign(now.value(L, {}) - now.number(rule["above"])) > 0
         use = now.side(high and a.sign(change + now.number(rule["rate"])) < 0)
         return system.own_law(action if use else rule["fallback"], measurement, sides)
@@ -96,6 +108,8 @@ def law_of(system, action):
 
 def judge(system, claim, state, draws):
     """What a claim is at a state: "excused" where some given is false, and else "true", "false" or "undefined"."""
+    if not system.setpoints_fit(state):
+        raise Undecided  # That excuses a claim if it reads a setpoint, once it has been simplified.
     moment = Moment(system, state, law_of(system, claim.get("action")), draws)
 
     def truth(condition):

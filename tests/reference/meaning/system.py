@@ -6,9 +6,16 @@ import numpy as np
 
 from tests.reference.meaning import arithmetic as a
 from tests.reference.meaning.arithmetic import Undecided
-from tests.reference.meaning.expressions import Scope, boxed, read_definitions, spelled
+from tests.reference.meaning.expressions import Scope, boxed, parse, read_definitions, spelled
 
 TIME = "time"
+ASSUMPTIONS = {
+    "positive": lambda x: a.sign(x) > 0,
+    "nonnegative": lambda x: a.sign(x) >= 0,
+    "nonzero": lambda x: a.sign(x) != 0,
+    "integer": a.is_whole,
+    "even": lambda x: a.is_whole(x / 2),
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ class System:
 
     def __init__(self, tables, rounding=0.0):
         self.tables, self.rounding = tables, rounding
+        self.assumed = {spelled(name): words for name, words in tables.get("assume", {}).items()}
         self.definitions, self.elements = read_definitions(tables), {}
         self.constants = Scope(self.definitions, {})
         timing = {key: self.constants.number(entry) for key, entry in tables.get("timing", {}).items()}
@@ -81,6 +89,7 @@ class System:
                 self.states += delayed
                 for u, x in zip(self.elements[spelled(name)].flat, delayed, strict=True):
                     self.queues[u].append(x.name)
+        self.given = [x for x in self.states if x.measured]  # In a state vector.
         self.states += self.parameters
         self.sensor = self.by_element(tables.get("sensor", {}), self.constants)
         self.actuator = self.by_element(tables.get("actuator", {}), self.constants)
@@ -102,27 +111,41 @@ class System:
         if "stops" in entry:
             flags["saturate"] = True
             stopped = [spelled(entry["stops"]) + element.removeprefix(name) for element in names]
-        lows, highs = (map(self.end, np.broadcast_to(boxed(end), shape).flat) for end in (low, high))
+        lows, highs = self.ends(low, shape), self.ends(high, shape)
         return [Variable(*row, stops=w, **flags) for *row, w in zip(names, lows, highs, stopped, strict=True)]
 
-    def end(self, entry):
-        return None if str(entry) in ("inf", "-inf") else self.constants.number(entry)
+    def ends(self, entry, shape):
+        """One end of the range of each element."""
+        return np.broadcast_to(boxed(None if entry in ("inf", "-inf") else self.constants.number(entry)), shape).flat
+
+    def named(self, key):
+        """The names of the elements that a key stands for. It may be a part of an array, such as x[:2]."""
+        return boxed(Scope({}, self.elements).value(parse(key), {}))
 
     def by_element(self, table, scope):
         """The value of each entry of a table, for each element of what its key names."""
         values = {}
         for name, entry in table.items():
-            names = self.elements[spelled(name)]
+            names = self.named(name)
             values.update(zip(names.flat, np.broadcast_to(boxed(scope.number(entry)), names.shape).flat, strict=True))
         return values
 
     def gathered(self, values):
         """The values by element, and also as the arrays that they form."""
+        if not self.as_assumed(values):
+            raise Undecided  # What is read there depends on how sympy has simplified.
         arrays = {name: names for name, names in self.elements.items() if names.ndim and names.flat[0] in values}
         return values | {name: np.frompyfunc(values.get, 1, 1)(names) for name, names in arrays.items()}
 
+    def as_assumed(self, values):
+        assumed = [(values[name], word) for name, words in self.assumed.items() if name in values for word in words]
+        return all(ASSUMPTIONS[word](x) for x, word in assumed)
+
     def scope(self, values, sides=None):
         return Scope(self.definitions, self.gathered(values), self.rounding, sides)
+
+    def setpoints_fit(self, state):
+        return all(self.scope(state).satisfies(e.get("when", True)) for e in self.tables.get("setpoint", {}).values())
 
     def in_range(self, state):
         return all(x.periodic or x.saturate or x.contains(state[x.name]) for x in self.states)
@@ -163,13 +186,6 @@ class System:
             raise Undecided  # A solution does not depend on which end the seam is read as.
         scope = self.scope(self.seen(state) | draw.values | received, sides)
         return self.by_element(self.tables["flow"], scope) | {TIME: a.ONE}
-
-    def held_at_limits(self, state, field):
-        """Under continuous feedback a limit acts at once: the field with no state moving past one."""
-        pressed = [
-            x for x in self.states if x.saturate and x.name in field and x.is_pressed(state[x.name], field[x.name])
-        ]
-        return field | {x.name: a.ZERO for x in pressed}, [x.stops for x in pressed if x.stops]
 
     def step(self, state, asked, draw):
         """One step of a map."""

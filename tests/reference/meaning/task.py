@@ -3,14 +3,13 @@
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-import numpy as np
 from flint import arb
 
 from tests.reference.meaning import arithmetic as a
 from tests.reference.meaning import flow
 from tests.reference.meaning.arithmetic import Undecided, Undefined
-from tests.reference.meaning.expressions import boxed, spelled
 from tests.reference.meaning.moment import law_of
+from tests.reference.meaning.system import TIME
 
 
 @dataclass
@@ -64,15 +63,20 @@ class Task:
             return False
 
     def safe(self, state, holding=False):
-        scope, setpoints = self.system.scope(state), self.system.tables.get("setpoint", {}).values()
-        if not all(scope.satisfies(entry.get("when", True)) for entry in setpoints):
+        if not (self.system.as_assumed(state) and self.system.setpoints_fit(state)):
             return False
+        scope = self.system.scope(state)
         if holding and self.property == "reaches_and_remains" and not scope.satisfies(self.keys["goal"]):
             return False
         return scope.satisfies(self.keys["safe"]) if "safe" in self.keys else self.system.in_range(state)
 
     def in_goal(self, state):
         return self.system.scope(state).satisfies(self.keys.get("goal", False))
+
+    def needs_lyapunov(self, state):
+        """L must have a value at each safe state in range outside the goal, and inside it where it is compared."""
+        compared = self.hold is not None or (self.property == "returns" and self.level is not None)
+        return self.system.in_range(state) and self.safe(state) and (compared or not self.in_goal(state))
 
     def arrived(self, state, level):
         """Whether the state is in the goal and, if the task goes on there, in the region in which it does."""
@@ -89,9 +93,7 @@ class Task:
         system, starts = self.system, self.keys.get("start")
         if starts is None:
             return system.in_range(state) and self.safe(state)
-        if not all(
-            system.scope(state).satisfies(e.get("when", True)) for e in system.tables.get("setpoint", {}).values()
-        ):
+        if not system.setpoints_fit(state):
             return False
         return any(self._among(start, state) for start in (starts if isinstance(starts, list) else [starts]))
 
@@ -118,9 +120,9 @@ class Task:
                 entry = entry.get("range") or (entry["low"], entry["high"])
             ends, names = (
                 entry if isinstance(entry, list | tuple) else (entry, entry),
-                self.system.elements[spelled(name)],
+                self.system.named(name),
             )
-            lows, highs = (map(self.system.end, np.broadcast_to(boxed(end), names.shape).flat) for end in ends)
+            lows, highs = (self.system.ends(end, names.shape) for end in ends)
             spans.update(zip(names.flat, zip(lows, highs, strict=True), strict=True))
         return spans
 
@@ -206,6 +208,22 @@ class Task:
 
     def _cost(self, key, default, values):
         return self.system.scope(values).number(self.system.tables.get("cost", {}).get(key, default))
+
+    def can_last(self, state, draws, holding=False):
+        """Whether some actions keep the promise until `within`, for an agent that foresees these draws."""
+        system = self.system
+        left = int(((self.within - state[TIME]) / system.period).ceil())
+        holding = (holding and self.property != "returns") or (self.goes_on and self.in_goal(state))
+        if left <= 0 or (self.in_goal(state) and not self.goes_on):
+            return self.safe(state, holding) and (self.in_goal(state) or "goal" not in self.keys)
+
+        def lasts(action):
+            outcome = self.act(action, state, draws[:left], holding=holding)
+            if not outcome.complete or (system.kind == "continuous" and outcome.arrived and self.goes_on):
+                raise Undecided
+            return not outcome.faults and self.can_last(outcome.state, draws[outcome.samples :], holding)
+
+        return any(map(lasts, system.actions))
 
     def succeeds(self, action, state, draws, holding=False, level=None, delta=None):
         """The outcome of an action if it does what the task asks, by default at its own level and `min_drop`."""
