@@ -10,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from safeagent.certificate import Certificate, TaskProof
+from safeagent import budget
+from safeagent.certificate import CellProof, Certificate
+from safeagent.certificate.tube import TubeProof
 from safeagent.check.rules import obligations as o
 from safeagent.loading import load
 from safeagent.model import exact
@@ -21,6 +23,7 @@ from safeagent.model.formulation import Formulation
 from safeagent.numeric import sampling
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.simulator import Simulator, nominal, scatter
+from safeagent.numeric.starts import start_states
 from safeagent.prove.verdict import Proved, Verdict
 
 Array = np.ndarray
@@ -31,15 +34,20 @@ _NO_TASK = Task(g.TRUE, None, None, g.TRUE, None, None, "some", Fraction(1))
 
 
 class Regions:
-    """With a certificate, `certified` is the proved region. Without one it is the region that a proof would need."""
+    """With a certificate, `certified` is the proved region. Without one it is the region that a proof would need.
+
+    A point has a value for each of `core.names`. A proof by tubes certifies the starts, and has no cells.
+    """
 
     def __init__(self, subject: Certificate | Formulation) -> None:
         self.certificate = subject if isinstance(subject, Certificate) else None
         self.formulation: Formulation = subject if isinstance(subject, Formulation) else subject.formulation
         self.core = self.formulation.core
         self.task = self.core.tasks[0] if self.core.tasks else _NO_TASK
-        self.proof: TaskProof | None = next(iter(self.certificate.tasks), None) if self.certificate else None
-        self.by_table = self.proof is not None and self.proof.cells.rank is not None
+        first = next(iter(self.certificate.tasks), None) if self.certificate else None
+        self.proof = first if isinstance(first, CellProof) else None
+        self.by_table = self.proof is not None and not self.proof.uses_lyapunov
+        self.by_tubes = isinstance(first, TubeProof)
         self._compiled: dict[tuple[g.Expr, ...], Compiled] = {}
 
     @cached_property
@@ -50,7 +58,7 @@ class Regions:
     def level(self) -> Fraction | None:
         """The proved level, or the stated one, or else an estimate of the highest L on the starts."""
         task = self.task
-        if task.lyapunov is None or self.by_table:
+        if task.lyapunov is None or self.by_table or self.by_tubes:
             return None
         if self.proof is not None:
             return self.proof.level
@@ -69,6 +77,9 @@ class Regions:
     @cached_property
     def predicate(self) -> g.Expr:
         """The certified region. A table certifies only some cells of this."""
+        if self.by_tubes:
+            starts = o.starts_of(self.core, self.task)
+            return g.any_of(*(g.all_of(*(x.contains() for x in start.ranges), start.condition) for start in starts))
         task = replace(self.task, lyapunov=None, defined=g.TRUE) if self.by_table else self.task
         return g.all_of(task.defined, o.region(self.core, task, self.level))
 
@@ -101,8 +112,8 @@ class Regions:
 
     def height(self, points: Array) -> Array:
         """L at each point, or a table's rank. NaN where there is none."""
-        if self.proof is not None and self.proof.cells.rank is not None:
-            rank = self.proof.cells.rank[self.cell_of(points)]
+        if self.proof is not None and self.by_table:
+            rank = self.proof.cell_values[self.cell_of(points)]
             return np.where(rank >= 0, rank, np.nan)
         if self.task.lyapunov is None:
             return np.full(len(points), np.nan)
@@ -112,13 +123,7 @@ class Regions:
     def cell_of(self, points: Array) -> Array:
         """For each point, its row of the certificate's cells."""
         assert self.proof is not None
-        tree, axes = self.proof.cells.tree, self.proof.cells.axes
-        z = np.atleast_2d(points if axes is None else points @ axes.T)
-        node = np.zeros(len(z), np.int64)
-        while len(rows := np.flatnonzero(tree.axes[node] >= 0)):
-            cut = tree.ranks[node[rows]]
-            node[rows] = 2 * cut + 1 + (z[rows, tree.axes[node[rows]]] > tree.cuts[cut])
-        return tree.ranks[node]
+        return self.proof.cell_of(np.atleast_2d(points))
 
     def share(self) -> float:
         """An estimate of the share of the declared ranges that is certified, the same every time."""
@@ -126,11 +131,15 @@ class Regions:
             raise ModelError("the share of the ranges that is certified needs a [task], and finite ranges.")
         rng, hits, tried = np.random.default_rng(0), 0, 0
         while hits < _HITS and tried < _MOST_DRAWS:
+            budget.consult()
             hits, tried = hits + int(self.certified(scatter(self.core.states, rng, _BATCH)).sum()), tried + _BATCH
         return hits / tried
 
     def sample(self, count: int) -> Array:
         """Up to `count` certified states outside the goal, spread evenly, and the same every time."""
+        if self.by_tubes:
+            points = start_states(self.core, np.random.default_rng(0), count)
+            return points[~self.in_goal(points)]
         need = g.all_of(self.predicate, g.negate(self.task.goal or g.FALSE))
         points = sampling.sample(self.core.states, need, count * (16 if self.by_table else 1))
         return points[self.certified(points)][:count]

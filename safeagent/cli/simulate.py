@@ -79,21 +79,23 @@ def simulate(
 
     Args:
         action: The action to repeat, or several to take in turn.
-        repeat: How many times at most. By default until the horizon, and once for a counterexample.
+        repeat: How many times at most. By default until the horizon, and once for a counterexample that has no `within`.
         seed: Draw noise and disturbances at random. Without it they are nominal, or as --start gives them.
     """
     from safeagent.numeric import trajectory
+    from safeagent.numeric.starts import array_of
 
     for path in out or ():
         trajectory.require_suffix(path)
     values, saved = read_start(start)
     formulation = with_duration(open_formulation(file, set_, define), duration or saved.get("duration"))
     core = formulation.core
-    held = {w.name: values.pop(w.name) for w in (*core.disturbances, *core.noises) if w.name in values}
+    uncertain = {array_of(w.name) for w in (*core.disturbances, *core.noises)}
+    held = {name: values.pop(name) for name in list(values) if array_of(name) in uncertain}
     chosen: Any = action[0] if action and len(action) == 1 else action
     if saved.get("counterexample"):
         values = {name: value for name, value in values.items() if name not in [u.name for u in core.inputs]}
-        chosen, repeat = chosen or saved.get("action") or None, 1 if repeat is None else repeat
+        chosen, repeat = chosen or saved.get("action") or None, 1 if repeat is None and core.within is None else repeat
     elif chosen is None and isinstance(saved.get("actions"), list):
         chosen = saved["actions"]
     with located(file):
@@ -109,6 +111,8 @@ def simulate(
     print("  ".join(f"{name:>12}" for name, _ in columns))
     for row in (*range(0, last, max(stride, 1)), last):
         print("  ".join(f"{values[row]:{max(12, len(name))}.6g}" for name, values in columns))
+    if run.parameters:
+        print("with", ", ".join(f"{name} = {value:.6g}" for name, value in run.parameters.items()))
     count = f"{len(run.actions)} action{'s' * (len(run.actions) != 1)}"
     print(f"{run.outcome}: {count}, time {run.times[-1]:.6g}, cost {run.cost:.6g}")
     if run.lyapunov is not None:

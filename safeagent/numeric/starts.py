@@ -1,17 +1,19 @@
 """Start states as doubles: drawn from a task, or read from what a user typed."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from safeagent.model import exact
+from safeagent.model import arrays, exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Start
 from safeagent.model.document import as_text
-from safeagent.model.errors import ModelError, suggest
+from safeagent.model.errors import ModelError, located, suggest
 from safeagent.model.formulation import Formulation
+from safeagent.model.reader import Reader
+from safeagent.model.syntax import spelling
 from safeagent.numeric.sampling import nominal, sample, scatter
 
 
@@ -47,16 +49,39 @@ def point_starts(core: Core) -> list[np.ndarray]:
     return [np.array([nominal(x) for x in start.ranges]) for start in points]
 
 
-def read_numbers(formulation: Formulation, key: str, values: Mapping[Any, Any]) -> dict[str, float]:
-    """By element, the doubles nearest to numbers or expressions of constants, such as "1/3" or "pi - u_max"."""
+def read_numbers(
+    formulation: Formulation, key: str, values: Mapping[Any, Any], known: Sequence[str], kind: str
+) -> dict[str, float]:
+    """By element, the doubles nearest to numbers or expressions of constants, such as "1/3" or "pi - u_max".
+
+    The names are among `known`, which are of this `kind`, or are those of whole arrays.
+    """
+    declared = list(dict.fromkeys(map(array_of, known)))
+    if unknown := [str(name) for name in values if array_of(spelling(str(name))) not in declared]:
+        raise ModelError(f"{key}.{unknown[0]}: there is no such {kind}. {suggest(unknown[0], declared)}")
     reader, numbers = formulation.reader(), {}
-    for name, value in formulation.elements(key, values).items():
+    listed = {name: _listed(reader, f"{key}.{name}", value) for name, value in values.items()}
+    for name, value in formulation.elements(key, listed).items():
         try:
             text = as_text(value.item() if isinstance(value, np.generic) else value)
         except ValueError as error:
             raise ModelError(f"{key}.{name}: {error}.") from None
         numbers[name] = exact.nearest(reader.constant(f"{key}.{name}", text))
     return numbers
+
+
+def array_of(name: str) -> str:
+    """p for the element p[0]. Any other name stays."""
+    return name.partition("[")[0]
+
+
+def _listed(reader: Reader, key: str, value: Any) -> Any:
+    """Text that stands for an array, such as "[1, pi]", as the texts of its elements."""
+    if not isinstance(value, str):
+        return value
+    with located(key):
+        shape = arrays.shape_of(reader.bound(value))
+    return np.reshape(arrays.element_names(f"({value})", shape), shape).tolist() if shape else value
 
 
 def read_state(formulation: Formulation, start: Any = None, parameters: Mapping[Any, Any] | None = None) -> np.ndarray:
@@ -88,18 +113,11 @@ def _given(formulation: Formulation, start: Any, parameters: Mapping[Any, Any] |
         start = dict(zip(names, start, strict=True))
     if not isinstance(parameters, Mapping | None):
         raise ModelError(f"parameters: expected a mapping by name, and got {type(parameters).__name__}.")
-    given = read_numbers(formulation, "start", start or {})
-    fixed = read_numbers(formulation, "parameters", parameters or {})
-    require_among("start", given, formulation.core.names, "state")
-    require_among("parameters", fixed, formulation.parameters, "parameter")
+    given = read_numbers(formulation, "start", start or {}, formulation.core.names, "state")
+    fixed = read_numbers(formulation, "parameters", parameters or {}, formulation.parameters, "parameter")
     if twice := [name for name in fixed if name in given]:
         raise ModelError(f"parameters.{twice[0]}: it is also in `start`. Give it once.")
     return given | fixed
-
-
-def require_among(key: str, names: Iterable[str], known: Sequence[str], kind: str) -> None:
-    if unknown := [name for name in names if name not in known]:
-        raise ModelError(f"{key}.{unknown[0]}: there is no such {kind}. {suggest(unknown[0], known)}")
 
 
 def _completed(core: Core, start: Start, given: Mapping[str, float]) -> np.ndarray:

@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -33,7 +34,7 @@ from safeagent.numeric.simulator import (
     samples_within,
     stated_actions,
 )
-from safeagent.numeric.starts import read_numbers, read_state, require_among
+from safeagent.numeric.starts import read_numbers, read_state
 
 FORMAT = 1
 MAX_SAMPLES = 1_000_000
@@ -184,13 +185,13 @@ def simulate(
 
     A single action is taken at most `repeat` times: by default until `[simulation] horizon`, or else 1000 times.
     No run goes on past `task.within`. `start` is a sequence or a mapping by name, and `parameters` a mapping; what
-    they leave out comes from the task's first start. `uncertain` holds disturbances or noises at given values. The
-    others are random if there is a `seed`, and otherwise disturbances are in the middle of their ranges and noise is
-    off.
+    they leave out comes from the task's first start. `uncertain` holds disturbances or noises at given values. A
+    list gives one for each sample, and its last is then held. The others are random if there is a `seed`, and
+    otherwise disturbances are in the middle of their ranges and noise is off.
     """
     core, simulator = formulation.core, Simulator(formulation.core)
     schedule = _schedule(formulation, action, repeat)
-    rng, fixed = _uncertain(formulation, simulator, uncertain or {}, seed)
+    source = _Uncertain(formulation, simulator, uncertain or {}, seed)
     task = core.tasks[0] if core.tasks else None
     goal, lyapunov = (task and task.goal) or g.FALSE, (task and task.lyapunov) or None
     states, costs = [read_state(formulation, start, parameters)[None]], [np.zeros(1)]
@@ -202,7 +203,7 @@ def simulate(
     if Compiled([goal], core.symbols, fast=True)(states[0])[0, 0]:
         outcome, schedule = "goal", []
     for index in schedule if left else ():
-        rows = np.where(np.isnan(fixed), sim.scatter(simulator.uncertain, rng, min(core.samples, left)), fixed)
+        rows = source.during(len(taken) * core.samples, min(core.samples, left))
         path, spent, flags = simulator.within_budget(_trace, 1, simulator.substeps, states[-1][-1], index, rows)
         for whole, part in ((states, path), (costs, spent), (values, rows[: len(path)])):
             whole.append(part)
@@ -233,17 +234,28 @@ def simulate(
     )
 
 
-def _uncertain(
-    formulation: Formulation, simulator: Simulator, given: Mapping[Any, Any], seed: int | None
-) -> tuple[np.random.Generator, np.ndarray]:
-    """The source of draws, and a value for each uncertain variable: NaN if it is to be drawn at each sample."""
-    held, names = read_numbers(formulation, "uncertain", given), [w.name for w in simulator.uncertain]
-    require_among("uncertain", held, names, "value")
-    if seed is not None and seed < 0:
-        raise ModelError(f"seed: got {seed}. It cannot be negative.")
-    rng = np.random.default_rng(seed)
-    usual = simulator.nominal if seed is None else simulator.draw(rng, 1)[0]
-    return rng, np.array([held.get(name, value) for name, value in zip(names, usual, strict=True)], np.float64)
+class _Uncertain:
+    """The values of what is uncertain in one run: given, drawn or nominal."""
+
+    def __init__(self, formulation: Formulation, simulator: Simulator, given: Mapping[Any, Any], seed: int | None):
+        if seed is not None and seed < 0:
+            raise ModelError(f"seed: got {seed}. It cannot be negative.")
+        self._variables, self._rng = simulator.uncertain, np.random.default_rng(seed)
+        names = [w.name for w in self._variables]
+        axes = dict.fromkeys(names, 0) | {name: len(shape) for name, shape in formulation.core.shapes}
+        series = {name: v for name, v in given.items() if np.array(v, object).ndim > axes.get(str(name), math.inf)}
+        if empty := [name for name, values in series.items() if not len(values)]:
+            raise ModelError(f"uncertain.{empty[0]}: the list is empty. Give a value for each sample, or one for all.")
+        usual = simulator.nominal if seed is None else simulator.draw(self._rng, 1)[0]
+        self._rows = np.tile(usual, (max(map(len, series.values()), default=1), 1))  # NaN is drawn at each sample.
+        for sample, row in enumerate(self._rows):
+            now = {name: values[min(sample, len(values) - 1)] for name, values in series.items()}
+            for name, value in read_numbers(formulation, "uncertain", {**given, **now}, names, "value").items():
+                row[names.index(name)] = value
+
+    def during(self, first: int, samples: int) -> np.ndarray:
+        rows = self._rows[np.minimum(np.arange(first, first + samples), len(self._rows) - 1)]
+        return np.where(np.isnan(rows), sim.scatter(self._variables, self._rng, samples), rows)
 
 
 def _schedule(formulation: Formulation, action: str | Sequence[str] | None, repeat: int | None) -> list[int]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from markupsafe import Markup, escape
 
 from safeagent.model.formulation import Formulation
+from safeagent.model.networks import Network
 
 _LONGEST = 1500  # Characters of one formula.
 _MOST_ROWS = 60
@@ -24,6 +25,8 @@ _TASK = {
     "lyapunov": "Lyapunov function L",
     "goal": "goal",
     "safe": "safe",
+    "within": "the promise lasts",
+    "risk": "risk, at most",
     "level": "level of L",
     "hold": "level held in the goal",
     "decay": "rate of decay",
@@ -41,8 +44,12 @@ class Section(NamedTuple):
 def sections(formulation: Formulation) -> list[Section]:
     tables = formulation.tables()
     declared = {
-        *formulation.states,
-        *(name for key in ("input", "uncertain", "define") for name in tables.get(key, ())),
+        *formulation.core.names,
+        *(
+            name
+            for key in ("state", "input", "uncertain", "parameter", "setpoint", "define")
+            for name in tables.get(key, ())
+        ),
     }
     signs = _SIGNS | {name: letter for name, letter in _LETTERS.items() if letter not in declared}
 
@@ -51,8 +58,8 @@ def sections(formulation: Formulation) -> list[Section]:
             return f"<sup>{match['power']}</sup>"
         return f"<b>{match[0]}</b>" if match[0] in _WORDS else escape(signs.get(match[0], match[0]))
 
-    def formula(text: str) -> Markup:
-        text = " ".join(text.split())
+    def formula(source: Any) -> Markup:
+        text = " ".join(_text(source).split())
         rest = f" … ({len(text) - _LONGEST:,} more characters)" if len(text) > _LONGEST else ""
         return Markup(_TOKEN.sub(token, text[:_LONGEST]) + rest)
 
@@ -72,6 +79,8 @@ def sections(formulation: Formulation) -> list[Section]:
         "States": ranges("state"),
         "Inputs": ranges("input"),
         "Uncertain values": ranges("uncertain"),
+        "Parameters": ranges("parameter"),
+        "Setpoints": ranges("setpoint"),
         "Noise": [(formula(name), formula(_noise(entry))) for name, entry in tables.get("noise", {}).items()],
         "Sensor error, at most": equations("sensor"),
         "Actuator error, at most": equations("actuator"),
@@ -80,6 +89,7 @@ def sections(formulation: Formulation) -> list[Section]:
         "Actions": [(name, formula(_law(entry))) for name, entry in tables.get("actions", {}).items()],
         "Claims": [(claim.name, formula(_claim(entry))) for claim, entry in claims],
         "Definitions": equations("define"),
+        "Networks": [(formula(name), _network(entry)) for name, entry in tables.get("networks", {}).items()],
     }
     more = {
         title: [("…", f"and {len(rows) - _MOST_ROWS:,} more")] * (len(rows) > _MOST_ROWS)
@@ -88,16 +98,28 @@ def sections(formulation: Formulation) -> list[Section]:
     return [Section(title, rows[:_MOST_ROWS] + more[title]) for title, rows in found.items() if rows]
 
 
+def _text(source: Any) -> str:
+    """An expression, or a list of them to any depth."""
+    return f"[{', '.join(map(_text, source))}]" if isinstance(source, list) else str(source)
+
+
 def _range(entry: Any) -> str:
-    entry = entry if isinstance(entry, dict) else {"range": entry}
-    notes = [key if value is True else f"{key} {value}" for key, value in entry.items() if key != "range"]
-    return ", ".join(["[{}, {}]".format(*entry["range"]), *notes])
+    entry = dict(entry) if isinstance(entry, dict) else {"range": entry}
+    ends = [_text(entry.pop("range"))] if "range" in entry else []
+    shape = [f"shape {' × '.join(map(str, entry.pop('shape')))}"] if "shape" in entry else []
+    notes = [key if v is True else f"not {key}" if v is False else f"{key} {_text(v)}" for key, v in entry.items()]
+    return ", ".join([*ends, *shape, *notes])
 
 
 def _noise(entry: dict[str, Any]) -> str:
-    return (
-        f"normal, with deviation {entry['normal']}" if "normal" in entry else f"uniform on {_range(entry['uniform'])}"
-    )
+    law = f"normal, with deviation {_text(entry['normal'])}" if "normal" in entry else None
+    shape = _range({"shape": entry["shape"]}) if "shape" in entry else None
+    return ", ".join(filter(None, [law or f"uniform on {_range(entry['uniform'])}", shape]))
+
+
+def _network(entry: dict[str, Any]) -> str:
+    network = Network.from_table(entry)
+    return f"a network from {network.inputs} inputs to {network.outputs} outputs"
 
 
 def _start(start: Any) -> str:
@@ -107,7 +129,7 @@ def _start(start: Any) -> str:
 
 
 def _law(entry: dict[str, Any]) -> str:
-    parts = [f"{name} = {text}" for name, text in entry.items() if name not in ("when", "descend")]
+    parts = [f"{name} = {_text(text)}" for name, text in entry.items() if name not in ("when", "descend")]
     if rule := entry.get("descend"):
         above = f" and L > {rule['above']}" if "above" in rule else ""
         parts.append(f"if that lowers L faster than {rule['rate']}{above}, else {rule['fallback']}")

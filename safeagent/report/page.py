@@ -15,7 +15,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from safeagent.certificate import Certificate
+from safeagent.certificate import CellProof, Certificate
 from safeagent.check.rules.chance import chance_of
 from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
@@ -25,6 +25,7 @@ from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
 from safeagent.report import formulas, plots
 from safeagent.report.slices import as_verdict, failing_runs, planes
+from safeagent.report.tubes import tubes_of
 
 _MOST_PLANES = 3
 _MOST_MAPS = 18  # Of actions, and of claims.
@@ -38,7 +39,7 @@ class Picture(NamedTuple):
 
 
 def save_report(verdict: Verdict | Certificate, path: str | Path) -> None:
-    """Write the report. A certificate is reported as it stands: confirm one from elsewhere with `safeagent check`."""
+    """Write the report. A certificate is checked first, and raises InvalidCertificate if it proves nothing."""
     write_atomically(path, report_html(verdict).encode(errors="replace"))
 
 
@@ -47,7 +48,7 @@ def report_html(verdict: Verdict | Certificate) -> str:
     verdict = as_verdict(verdict)
     regions = regions_of(verdict)
     core, shown = regions.core, planes(regions.core)[:_MOST_PLANES]
-    actions = [action.name for action in core.actions if core.tasks]
+    actions = list(plots.mapped_actions(verdict))
     claims = [claim.name for claim in core.claims]
     runs = list(failing_runs(verdict).items())[:_MOST_RUNS] if isinstance(verdict, Refuted) else []
 
@@ -62,6 +63,7 @@ def report_html(verdict: Verdict | Certificate) -> str:
         claims=maps(plots.plot_claim, claims),
         omitted=[*actions[_MOST_MAPS:], *claims[_MOST_MAPS:]],
         runs=[_picture(f"The trajectory under {name}", _against_time(name, run)) for name, run in runs],
+        tubes=_tubes(verdict) if isinstance(verdict, Proved) and regions.by_tubes else None,
         by_table=regions.by_table,
         sliced=len(core.states) > 2,
         sections=formulas.sections(regions.formulation),
@@ -117,18 +119,28 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
         certificate = verdict.certificate
         if (chance := chance_of(certificate)) is not None:
             yield "log₁₀ p for each action, at least", f"{chance.log10_p:.6g}"
+        if (within := certificate.formulation.core.within) is not None:
+            yield "the promise lasts", f"{float(within):g}"
         if verdict.step_bound is not None:
             yield "actions to the goal, at most", f"{verdict.step_bound:,}"
-        if verdict.delta is not None and not regions_of(verdict).by_table:
+        if verdict.delta is not None and certificate.tasks[0].uses_lyapunov:
             yield "δ, the drop in L for each action", f"{verdict.delta:.4g}"
         if certificate.level is not None:
             yield "certified level of L", f"{float(certificate.level):.7g}"
-        if certificate.tasks:
-            yield "cells in the certificate", f"{sum(len(proof.cells.tree) for proof in certificate.tasks):,}"
+        if cells := sum(len(proof.cells.tree) for proof in certificate.tasks if isinstance(proof, CellProof)):
+            yield "cells in the certificate", f"{cells:,}"
     if isinstance(verdict, Unknown) and verdict.undecided:
         yield "undecided boxes", f"{len(verdict.undecided):,}"
     if verdict.largest_level is not None:
         yield "highest level that might hold (estimate)", f"{verdict.largest_level:.4g}"
+
+
+def _tubes(verdict: Proved) -> dict[str, Any]:
+    tubes, picture = (
+        tubes_of(verdict.certificate),
+        _picture("The tubes against time", lambda: plots.plot_tubes(verdict)),
+    )
+    return {"picture": picture, "drawn": len(tubes.from_starts), "count": tubes.count}
 
 
 def _map(draw: Callable[..., Any], verdict: Verdict, plane: tuple[str, ...], *name: str) -> Picture:

@@ -26,7 +26,8 @@ from safeagent.model.errors import ModelError, suggest
 from safeagent.numeric.trajectory import Trajectory
 from safeagent.prove.verdict import Boxes, Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
-from safeagent.report.slices import Paint, Slice, as_verdict, centre_of, failing_runs, planes, slice_of
+from safeagent.report.slices import Paint, Slice, as_verdict, centre_of, failing_runs, planes, proved_runs, slice_of
+from safeagent.report.tubes import tubes_of
 
 Array = np.ndarray
 Plane = Sequence[Any] | None
@@ -48,6 +49,8 @@ _SPECKS = {Paint.GOAL: "#2e9447", Paint.UNSAFE: _COLOURS[Paint.UNSAFE]}
 _WORDS = {Paint.GOAL: "goal", Paint.UNSAFE: "unsafe", Paint.OUTSIDE: "outside", Paint.WITHHELD: "not offered"}
 _PALETTE = to_rgba_array([_COLOURS[paint] for paint in Paint])
 _RANKS = LinearSegmentedColormap.from_list("ranks", ["#e3eefa", "#5b9bd5", "#123a68"])
+_TUBE, _RETURNING = "#7fb0de", "#a9dcae"
+_MOST_BANDS = 12
 _MOST_BOXES = 1500
 _MOST_STARTS = 50
 
@@ -57,11 +60,13 @@ def plot_region(
 ) -> Axes:
     """The certified region with the contours of L, the goal, the unsafe states and the starts.
 
-    A counterexample and its trajectory, or the undecided boxes, are drawn on top.
+    A counterexample and its trajectory, the undecided boxes, or a proof's tubes are drawn on top.
     """
     view, axes = slice_of(as_verdict(verdict), plane, at), axes or _new_axes()
     if not view.core.tasks:
         raise ModelError("this formulation has only claims, so it has no region. Use plot_claim.")
+    if isinstance(view.verdict, Proved) and view.regions.by_tubes:
+        return _tubes_in_plane(axes, view, view.verdict)
     proved, paint, height = view.regions.proof is not None, view.region(), view.height()
     height[paint != Paint.REGION] = np.nan
     colours, words = _PALETTE[paint], {Paint.REGION: "certified" if proved else "to be certified"}
@@ -74,13 +79,60 @@ def plot_region(
         _contours(axes, view, height)
     _image(axes, view, colours)
     _starts(axes, view)
+    _thin_sets(axes, view, paint)
+    return _finish(axes, view, "Certified region" if proved else "Region to be certified", paint, words, None)
+
+
+def _thin_sets(axes: Axes, view: Slice, paint: Array) -> None:
     task = view.regions.task
     for key, predicate in ((Paint.GOAL, task.goal or g.FALSE), (Paint.UNSAFE, g.negate(task.safe))):
         if not (paint == key).any() and len(points := view.specks(predicate)):  # It is thinner than a pixel.
             y = points[:, 1] if len(view.shown) == 2 else np.full(len(points), np.mean(axes.get_ylim()))
             axes.plot(points[:, 0], y, "s", color=_SPECKS[key], markersize=5, zorder=4, label=_WORDS[key])
-    title = "Certified region" if proved else "Region to be certified"
-    return _finish(axes, view, title, paint, words, None)
+
+
+def _tubes_in_plane(axes: Axes, view: Slice, verdict: Proved) -> Axes:
+    paint, (low, high) = view.region(), tubes_of(verdict.certificate).boxes()
+    paint[paint == Paint.REGION] = Paint.OUTSIDE
+    _image(axes, view, _PALETTE[paint])
+    _boxes(axes, view, Boxes(view.core.names, low, high), _TUBE, "tubes")
+    for run in proved_runs(verdict) if len(view.shown) == 2 else ():
+        plot_path(run, axes, plane=[x.name for x in view.variables], linewidth=0.6, label="simulated runs")
+    _starts(axes, view)
+    _thin_sets(axes, view, paint)
+    return _finish(axes, view, "The tubes", paint, {Paint.OUTSIDE: "safe"}, None)
+
+
+def plot_tubes(verdict: Verdict | Certificate, states: Sequence[Any] | None = None) -> Figure:
+    """For a proof by tubes: the proved bounds on `states` against time, around a few simulated runs.
+
+    By default these are the first 12. The tube of an ellipsoid that returns into itself follows those of the starts.
+    """
+    if not isinstance(verdict := as_verdict(verdict), Proved):
+        raise ModelError(f"only a proof has tubes, and this verdict is {verdict.status}.")
+    formulation, tubes = verdict.certificate.formulation, tubes_of(verdict.certificate)
+    names = list(map(str, states or formulation.states[:_MOST_BANDS]))
+    columns = min(len(names), 3)
+    rows = -(-len(names) // columns)
+    figure = Figure(figsize=(PANEL[0] * columns, 0.9 + 1.5 * rows), layout="constrained")
+    bands = [(tubes.hull(), _TUBE, "tubes of the starts")]
+    bands += [(tubes.returning, _RETURNING, "tube of the ellipsoid")] if tubes.returning else []
+    is_map = formulation.core.time == "step"
+    for number, name in enumerate(names, 1):
+        axes, j, first = figure.add_subplot(rows, columns, number), _index("state", name, formulation.core.names), 0
+        for (low, high), colour, label in bands:
+            edges, first = (first + np.arange(len(low) + 1) + is_map / 2) * tubes.period, first + len(low)
+            if len(low):
+                axes.stairs(high[:, j], edges, baseline=low[:, j], fill=True, color=colour, label=label)
+        for run in proved_runs(verdict):
+            axes.plot(run.times, run.rows[:, j], color=INK, linewidth=0.5, label="simulated runs")
+        axes.use_sticky_edges = False
+        axes.set(ylabel=name, xlabel=("step" if is_map else "time") * (number > len(names) - columns))
+        axes.ticklabel_format(scilimits=(-3, 4), useOffset=False)
+    entries = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=3, fontsize=8, frameon=False)
+    figure.align_ylabels()
+    return figure
 
 
 def plot_action(
@@ -94,6 +146,8 @@ def plot_action(
     view, axes = slice_of(as_verdict(verdict), plane, at), axes or _new_axes()
     if not view.core.tasks:
         raise ModelError("this formulation has only claims, so no action has to descend. Use plot_claim.")
+    if view.regions.by_tubes:
+        raise ModelError("a proof by tubes follows one action from the starts, and has no map of it. Use plot_tubes.")
     paint = view.action(_index("action", action, view.regions.formulation.actions))
     aim = "stays in the region" if view.regions.task.goal is None else "descends"
     aim = aim if view.regions.task.decay is None else "decays at the rate"
@@ -118,11 +172,11 @@ def plot_claim(
 
 def plot_path(trajectory: Trajectory, axes: Axes | None = None, *, plane: Plane = None, **style: Any) -> Axes:
     """A trajectory in the plane of two states, broken where an angle wraps. `style` goes to `Axes.plot`."""
-    core, names = trajectory.formulation.core, trajectory.formulation.states
+    core, names = trajectory.formulation.core, trajectory.formulation.core.names
     shown = [_index("state", str(name), names) for name in plane or planes(core)[0]]
     if len(shown) != 2:
         raise ModelError("a path needs a plane of two states. For states against time, use trajectory.plot().")
-    axes, path = axes or _new_axes(), trajectory.states[:, shown]
+    axes, path = axes or _new_axes(), trajectory.rows[:, shown]
     style = {"color": INK, "linewidth": 1.2, **style}
     turns = np.array([np.ptp(core.states[j].box) if core.states[j].periodic else np.inf for j in shown])
     with np.errstate(invalid="ignore"):
@@ -138,7 +192,7 @@ def plot_verdict(verdict: Verdict | Certificate, *, plane: Plane = None, at: At 
     core = regions_of(verdict).core
     panels: list[tuple[Any, ...]] = [(plot_claim, claim.name) for claim in core.claims]
     if core.tasks:
-        panels = [(plot_region,), *((plot_action, action.name) for action in core.actions), *panels]
+        panels = [(plot_region,), *((plot_action, name) for name in mapped_actions(verdict)), *panels]
     columns = min(len(panels), 3)
     rows = -(-len(panels) // columns)
     figure = Figure(figsize=(PANEL[0] * columns, PANEL[1] * rows + 0.3), layout="constrained")
@@ -146,6 +200,13 @@ def plot_verdict(verdict: Verdict | Certificate, *, plane: Plane = None, at: At 
         draw(verdict, *name, figure.add_subplot(rows, columns, number), plane=plane, at=at)
     figure.suptitle(f"{shortened(core.name)}: {verdict.status}", parse_math=False)
     return figure
+
+
+def mapped_actions(verdict: Verdict) -> tuple[str, ...]:
+    """The actions that get a map. None does if the question is about whole runs, and not about each state."""
+    regions = regions_of(verdict)
+    whole_runs = regions.by_tubes or (regions.core.within and regions.task.lyapunov is None and not regions.proof)
+    return () if whole_runs or not regions.core.tasks else regions.formulation.actions
 
 
 def _index(kind: str, name: str, names: Sequence[str]) -> int:
@@ -226,8 +287,10 @@ def _counterexample(axes: Axes, view: Slice, verdict: Refuted, action: str | Non
     axes.plot(*point, "X", label="counterexample", **style)
 
 
-def _undecided(axes: Axes, view: Slice, boxes: Boxes) -> None:
+def _boxes(axes: Axes, view: Slice, boxes: Boxes, colour: str, label: str) -> None:
     """The boxes projected on the plane, each with an edge so that the thinnest is seen."""
+    if not len(boxes):
+        return
     window = np.vstack([view.window, axes.get_ylim()])[:2]
     low, high = np.tile(window[:, 0], (len(boxes), 1)), np.tile(window[:, 1], (len(boxes), 1))
     for k, x in enumerate(view.variables):
@@ -244,11 +307,11 @@ def _undecided(axes: Axes, view: Slice, boxes: Boxes) -> None:
         ends = np.column_stack(np.unravel_index(keys, shape))
         low, high, side = origin + ends[:, :2] * unit, origin + ends[:, 2:] * unit, side // 2
     corners = [low, np.column_stack([high[:, 0], low[:, 1]]), high, np.column_stack([low[:, 0], high[:, 1]])]
-    shapes = PolyCollection(list(np.stack(corners, 1)), facecolor=(PURPLE, 0.25), edgecolor=PURPLE, linewidth=0.6)
+    shapes = PolyCollection(list(np.stack(corners, 1)), facecolor=(colour, 0.25), edgecolor=colour, linewidth=0.6)
     axes.add_collection(shapes, autolim=False).set_rasterized(True)
-    axes.add_artist(Rectangle((np.nan, 0), 0, 0, facecolor=(PURPLE, 0.25), edgecolor=PURPLE, label="undecided"))
+    axes.add_artist(Rectangle((np.nan, 0), 0, 0, facecolor=(colour, 0.25), edgecolor=colour, label=label))
     if (high.max(0) - low.min(0) < 12 * pixel).all():
-        axes.plot(*(low.min(0) / 2 + high.max(0) / 2), "o", color=PURPLE, fillstyle="none", markersize=16)
+        axes.plot(*(low.min(0) / 2 + high.max(0) / 2), "o", color=colour, fillstyle="none", markersize=16)
 
 
 def _finish(axes: Axes, view: Slice, title: str, paint: Array, words: dict[Paint, str], action: str | None) -> Axes:
@@ -256,7 +319,7 @@ def _finish(axes: Axes, view: Slice, title: str, paint: Array, words: dict[Paint
     if isinstance(verdict, Refuted):
         _counterexample(axes, view, verdict, action)
     elif isinstance(verdict, Unknown) and verdict.undecided and action is None:
-        _undecided(axes, view, verdict.undecided)
+        _boxes(axes, view, verdict.undecided, PURPLE, "undecided")
     held = [f"{name}={value:.3g}" for name, value in view.held.items()]
     where = textwrap.wrap(f"at {', '.join(held)}", 46, max_lines=2, placeholder=" …") if held else []
     axes.set_title("\n".join([title, *where]), fontsize=10, parse_math=False)

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from safeagent.certificate import Certificate
+from safeagent.certificate.tube import TubeProof
+from safeagent.check.checker import require_checked
 from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
 from safeagent.model.core import Claim, Core
@@ -20,16 +22,18 @@ from safeagent.model.errors import ModelError, suggest
 from safeagent.numeric import sampling
 from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.starts import read_numbers
-from safeagent.numeric.trajectory import Trajectory
+from safeagent.numeric.starts import read_numbers, start_states
+from safeagent.numeric.trajectory import Trajectory, simulate
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
+from safeagent.report.tubes import tubes_of
 
 Array = np.ndarray
 
 _PIXELS = 280
 _FEWEST_PIXELS = 24
 _WORK = 4e8  # Operations of the simulator for one map.
+_RUNS = 6
 _HUGE = Fraction(10**300)
 _FAR = 10.0  # How much of an infinite range is shown.
 
@@ -55,6 +59,7 @@ def as_verdict(subject: Verdict | Certificate) -> Verdict:
 
 @lru_cache(maxsize=2)
 def _proved(certificate: Certificate) -> Proved:
+    require_checked(certificate)
     return Proved(formulation=certificate.formulation, certificate=certificate)
 
 
@@ -72,9 +77,9 @@ def failing_runs(verdict: Refuted) -> dict[str, Trajectory]:
 
 def planes(core: Core) -> list[tuple[str, ...]]:
     """The states in pairs: each position with its own velocity, where the dynamics show one, then the rest."""
-    names = [state.name for state in core.states]
+    names = [state.name for state in core.states if not (state.parameter or state.clock)]
     left, pairs = list(names), []
-    for state, change in zip(core.states, core.dynamics if len(names) > 2 else (), strict=False):
+    for state, change in zip(core.states, core.dynamics[: len(names)] if len(names) > 2 else (), strict=False):
         drivers = [x.data[0] for x in g.variables(change) if x is not state.symbol]
         if len(drivers) == 1 and {state.name, drivers[0]} <= set(left):
             pairs.append((state.name, drivers[0]))
@@ -86,27 +91,46 @@ def planes(core: Core) -> list[tuple[str, ...]]:
 
 @lru_cache(maxsize=2)
 def centre_of(verdict: Verdict) -> Array:
-    """The state that slices pass through: where the trouble is, or else the middle of the region."""
+    """The state that slices pass through: where the trouble is, or else the middle of the region.
+
+    For a proof by tubes it is where they end, so that the goal shows.
+    """
     regions = regions_of(verdict)
     states = regions.core.states
     centre = np.array([sim.nominal(x) for x in states], float)
     if isinstance(verdict, Refuted):
-        return np.array([float(min(max(x, -_HUGE), _HUGE)) for x in verdict.state])
+        values = [verdict.counterexample.get(x.name, value) for x, value in zip(states, centre, strict=True)]
+        return np.array([float(min(max(x, -_HUGE), _HUGE)) for x in values])
     if isinstance(verdict, Unknown) and (boxes := verdict.undecided):
         middle = np.nan_to_num(boxes.low[len(boxes) // 2] / 2 + boxes.high[len(boxes) // 2] / 2, posinf=0, neginf=0)
         known = dict(zip(boxes.names, middle, strict=True))
         centre = np.array([known.get(x.name, value) for x, value in zip(states, centre, strict=True)])
+    elif isinstance(verdict, Proved) and regions.by_tubes:
+        centre = proved_runs(verdict)[0].rows[-1]
     elif not regions.certified(centre[None])[0] and len(points := regions.sample(512)):
         centre = points[np.argmin(np.nan_to_num(regions.height(points), nan=np.inf))]
     return np.where([x.integer for x in states], np.floor(centre), centre)
 
 
+@lru_cache(maxsize=2)
+def proved_runs(verdict: Proved) -> list[Trajectory]:
+    """Simulations from a few starts, with random disturbances, for as long as a proof's tubes last."""
+    formulation, proof = verdict.certificate.formulation, verdict.certificate.tasks[0]
+    assert isinstance(proof, TubeProof)
+    core, samples = formulation.core, len(tubes_of(verdict.certificate).hull().low)
+    action, repeat = formulation.actions[proof.action], max(1, -(-samples // core.samples))
+    return [
+        simulate(formulation, action, dict(zip(core.names, start, strict=True)), repeat=repeat, seed=seed)
+        for seed, start in enumerate(start_states(core, np.random.default_rng(0), _RUNS))
+    ]
+
+
 def slice_of(verdict: Verdict, plane: Sequence[Any] | None, at: Mapping[Any, Any] | None) -> Slice:
     formulation = regions_of(verdict).formulation
-    names = formulation.states
+    names = formulation.core.names
     shown = planes(formulation.core)[0] if plane is None else (plane,) if isinstance(plane, str) else plane
-    shown, held = tuple(map(str, shown)), read_numbers(formulation, "at", at or {})
-    if unknown := [name for name in (*shown, *held) if name not in names]:
+    shown, held = tuple(map(str, shown)), read_numbers(formulation, "at", at or {}, names, "state")
+    if unknown := [name for name in shown if name not in names]:
         raise ModelError(f"there is no state {unknown[0]}. {suggest(unknown[0], names)}")
     if not 0 < len(shown) == len(set(shown)) <= 2:
         raise ModelError(f"plane={plane!r}: name one state, or two different ones.")
@@ -135,7 +159,10 @@ class Slice:
         middle = np.array([sim.nominal(x) for x in self.variables])[:, None]
         window = np.where(np.isfinite(ranges), ranges, middle + np.array([-_FAR, _FAR]))
         whole = np.array([x.integer for x in self.variables])
-        inside = sampling.sample(self.variables, self.in_plane(self.regions.predicate), 1024)
+        if self.regions.certificate and self.regions.by_tubes:
+            inside = np.vstack(tubes_of(self.regions.certificate).boxes())[:, self.shown]
+        else:
+            inside = sampling.sample(self.variables, self.in_plane(self.regions.predicate), 1024)
         if len(inside) > 16:
             low, high = inside.min(0), inside.max(0)
             near = np.column_stack([low - (high - low) / 5, high + (high - low) / 5]).clip(ranges[:, :1], ranges[:, 1:])
@@ -230,7 +257,7 @@ class Slice:
 
     def claim(self, claim: Claim) -> Array:
         """Where the claim applies, and whether it holds there in floating point."""
-        uncertain = bounded_noise(self.core, None)
+        uncertain = (*bounded_noise(self.core, None), *claim.variables)
         values = sampling.corners(uncertain, 8)
         if isinstance(self.verdict, Refuted):
             found = self.verdict.counterexample
