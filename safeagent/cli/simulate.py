@@ -79,7 +79,7 @@ def simulate(
 
     Args:
         action: The action to repeat, or several to take in turn.
-        repeat: How many times at most. By default until the horizon, and once for a counterexample that has no `within`.
+        repeat: How many times at most. By default until the horizon, and once for a counterexample.
         seed: Draw noise and disturbances at random. Without it they are nominal, or as --start gives them.
     """
     from safeagent.numeric import trajectory

@@ -138,7 +138,7 @@ def test_a_table_is_coloured_by_its_ranks():
 
 
 def test_a_proof_by_chance_does_not_read_like_a_sure_one():
-    task = {"lyapunov": "abs(x)", "goal": "abs(x) <= 0.5", "start": {"x": 1}}
+    task = {"lyapunov": "abs(x)", "goal": "abs(x) <= 0.5", "start": {"x": 1}, "property": "reaches_by_chance"}
     noisy = sa.Formulation(state={"x": [-2, 2]}, noise={"n": {"normal": 0.01}}, step={"x": "x / 2 + n"}, task=task)
     verdict = sa.verify(noisy)
     for html in (report.report_html(verdict), verdict._repr_html_()):
@@ -180,7 +180,7 @@ def test_the_same_certificate_gives_the_same_page(verdict_of):
     [
         ({"action": "eats"}, "Did you mean east"),
         ({"plane": ("x", "x")}, "two different"),
-        ({"at": {"z": 1}}, "no state z"),
+        ({"at": {"z": 1}}, "at.z: there is no such state"),
     ],
 )
 def test_a_wrong_name_is_explained(verdict_of, options, message):
