@@ -11,13 +11,13 @@ from collections import Counter
 from pathlib import Path
 
 from tests.reference import campaign
-from tests.reference.layers import SHARES, examine
+from tests.reference.layers import examine
 from tests.reference.shrink import shrunk
 
 
 def replay(path, attempts):
     case = campaign.from_file(path.read_text())
-    if (result := examine(case, set(SHARES))).failure:
+    if (result := examine(case)).failure:
         case, result = shrunk(case, result, attempts)
     print(campaign.as_file(case, result.failure) if result.failure else f"{path}: they agree")
     return bool(result.failure)

@@ -16,15 +16,19 @@ from tests.reference.generate.spelling import respelled
 from tests.reference.layers import Case, examine
 
 ROUTES = ["directly"] * 3 + ["from_a_file"] * 3 + ["saved_and_loaded", "by_replacing", "by_replacing", "in_sympy"]
+# Of the formulations that get so far, how many in a hundred go through a layer. The dearer ones see fewer.
+SHARES = {"lowering": 100, "simulator": 8, "verdict": 25, "shield": 60, "wrapper": 50, "vector wrapper": 40, "C": 20}
 
 
 @st.composite
 def cases(draw):
     rng = draw(st.randoms(use_true_random=False))
-    tables = formulation(rng)
+    layers = frozenset(layer for layer, share in SHARES.items() if chance(rng, share))
+    tables = formulation(rng, plausible="verdict" in layers and chance(rng, 80))
     tables = vectorised(rng, tables) if chance(rng, 15) else tables
     tables = respelled(rng, tables) if chance(rng, 25) else tables
-    return Case(tables, rng.choice(ROUTES), seed=int(hashlib.sha256(repr(tables).encode()).hexdigest()[:12], 16))
+    digest = hashlib.sha256(repr(tables).encode()).hexdigest()
+    return Case(tables, rng.choice(ROUTES), int(digest[:12], 16), layers)
 
 
 def as_file(case, failure=""):

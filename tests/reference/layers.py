@@ -18,17 +18,17 @@ from tests.reference.generate.routes import ROUTES
 from tests.reference.meaning import flow
 from tests.reference.meaning.arithmetic import precise
 
-# Of the formulations that get so far, how many in a hundred go through a layer. The dearer ones see fewer.
-SHARES = {"lowering": 100, "simulator": 8, "verdict": 50, "shield": 35, "wrapper": 35, "vector wrapper": 25, "C": 20}
+LAYERS = frozenset(["lowering", "simulator", "verdict", "shield", "wrapper", "vector wrapper", "C"])
 
 
 @dataclass(frozen=True)
 class Case:
-    """`seed` decides all that is random from here on: the details of the route, the layers, and the probes."""
+    """`seed` decides all that is random from here on: the details of the route, and the probes."""
 
     tables: dict
     route: str = "directly"
     seed: int = 0
+    layers: frozenset = LAYERS
 
 
 @dataclass
@@ -38,20 +38,17 @@ class Result:
     failure: str | None = None  # Its first line says what kind it is.
 
 
-def examine(case, layers=None):
-    """Compare a case in `layers`, by default a random choice. What fails on a flow is first tried more accurately."""
-    if layers is None:
-        rng = random.Random(case.seed)
-        layers = {layer for layer, share in SHARES.items() if rng.randrange(100) < share}
-    result = _attempt(case, layers, flow.COARSE)
-    return _attempt(case, layers, flow.FINE) if result.failure and "flow" in case.tables else result
+def examine(case):
+    """Compare a case in its layers. What fails on a flow is first tried again, more accurately."""
+    result = _attempt(case, flow.COARSE)
+    return _attempt(case, flow.FINE) if result.failure and "flow" in case.tables else result
 
 
-def _attempt(case, layers, accuracy):
+def _attempt(case, accuracy):
     result = Result()
     try:
         with precise(), warnings.catch_warnings(action="ignore"):
-            _compare(case, layers, accuracy, result)
+            _compare(case, accuracy, result)
     except Disagreement as disagreement:
         result.failure = str(disagreement)
     except Exception as error:
@@ -60,7 +57,7 @@ def _attempt(case, layers, accuracy):
     return result
 
 
-def _compare(case, layers, accuracy, result):
+def _compare(case, accuracy, result):
     try:
         formulation = ROUTES[case.route](random.Random(case.seed), case.tables)
     except sa.ModelError as error:
@@ -71,11 +68,11 @@ def _compare(case, layers, accuracy, result):
     result.counts[f"route: {case.route}"] += 1
 
     def enters(layer):
-        if layer in layers:
+        if layer in case.layers:
             result.layer = layer
             result.counts[f"layer: {layer}"] += 1
             trial.rng.seed(f"{case.seed} {layer}")
-        return layer in layers
+        return layer in case.layers
 
     if enters("lowering"):
         compare_lowering(trial)
@@ -90,7 +87,7 @@ def _compare(case, layers, accuracy, result):
         return None
     result.counts[f"verdict: {'a task' if 'task' in case.tables else 'a claim'} {verdict.status}"] += 1
     compare_verdict(trial, verdict)
-    if verdict and "task" in case.tables and "candidates" not in case.tables["task"] and enters("shield"):
+    if verdict and _takes_a_plain_shield(trial) and enters("shield"):
         promise = Promise(trial, verdict.certificate)
         if (shield := random_shield(trial, verdict.certificate)) is not None:
             compare_shield(promise, shield)
@@ -100,6 +97,11 @@ def _compare(case, layers, accuracy, result):
             if enters("C"):
                 compare_c(promise, shield)
     return None
+
+
+def _takes_a_plain_shield(trial):
+    keys, system = trial.task.keys, trial.system
+    return keys and not keys.keys() & {"candidates", "within"} and system.given == system.states
 
 
 def _is_refused(tables):

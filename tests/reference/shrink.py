@@ -3,7 +3,7 @@
 import ast
 from dataclasses import replace
 
-from tests.reference.layers import SHARES, examine
+from tests.reference.layers import LAYERS, examine
 from tests.reference.meaning.expressions import parse
 
 WORDS = {"property", "require", "action", "fallback", "stops", "networks", "range"}
@@ -29,7 +29,7 @@ def simpler(entry):
 def shrunk(case, result, attempts=300):
     """A smaller case with a failure of the same kind, and its result."""
     kind = result.failure.splitlines()[0]
-    layers = {result.layer, *NEEDS.get(result.layer, ())} & SHARES.keys()
+    case = replace(case, layers=LAYERS & {result.layer, *NEEDS.get(result.layer, ())})
     tried = 0
     while attempts > 0:
         candidates = [replace(case, route="directly")] * (case.route != "directly")
@@ -37,7 +37,7 @@ def shrunk(case, result, attempts=300):
         for k in range(min(len(candidates), attempts)):
             attempts -= 1
             candidate = candidates[(tried + k) % len(candidates)]
-            if (found := examine(candidate, layers)).failure and found.failure.splitlines()[0] == kind:
+            if (found := examine(candidate)).failure and found.failure.splitlines()[0] == kind:
                 case, result, tried = candidate, found, (tried + k) % len(candidates)
                 break
         else:

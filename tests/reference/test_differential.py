@@ -5,7 +5,7 @@ import pytest
 import safeagent as sa
 from tests.reference import campaign
 from tests.reference.generate.routes import ROUTES
-from tests.reference.layers import SHARES, Case, examine
+from tests.reference.layers import LAYERS, Case, examine
 from tests.reference.shrink import shrunk
 
 FORMULATIONS = 300  # In each shard.
@@ -34,9 +34,9 @@ def test_every_layer_agrees_with_the_interpreter(shard):
 
 
 def test_a_right_model_passes_every_layer():
-    result = examine(Case(DOCK), set(SHARES))
+    result = examine(Case(DOCK))
     assert result.failure is None
-    assert all(result.counts[f"layer: {layer}"] for layer in SHARES) and result.counts["compared: a violation"]
+    assert all(result.counts[f"layer: {layer}"] for layer in LAYERS) and result.counts["compared: a violation"]
 
 
 @pytest.mark.parametrize(
@@ -54,5 +54,5 @@ def test_a_layer_notices_that_the_product_has_another_model(layer, product, inte
     monkeypatch.setitem(ROUTES, "directly", lambda rng, tables: sa.Formulation(**(DOCK | product)))
     if layer == "shield":
         monkeypatch.setattr("tests.reference.layers.compare_verdict", lambda *_: None)
-    result = examine(Case(DOCK | interpreter), {layer, "verdict"})
+    result = examine(Case(DOCK | interpreter, layers={layer, "verdict"}))
     assert result.layer == layer and "Traceback" not in result.failure

@@ -34,7 +34,9 @@ def compare_verdict(trial, verdict):
         return
     if verdict.status == "proved":
         compare_proved_claims(trial)
-        if verdict.certificate.tasks:
+        if trial.task.within is not None:
+            compare_proved_horizon(trial, verdict.certificate)
+        elif verdict.certificate.tasks:
             compare_proved_task(trial, verdict.certificate)
     elif verdict.status == "refuted":
         with trial.probe("a counterexample"):
@@ -105,6 +107,28 @@ def compare_proved_task(trial, certificate):
             compare_state(promise, trial.probes.state(), trial.probes.draw())
 
 
+def samples_within(trial):
+    return int((trial.task.within / trial.system.period).ceil())
+
+
+def compare_proved_horizon(trial, certificate):
+    task, system, proof = trial.task, trial.system, certificate.tasks[0]
+    actions = [list(system.actions)[proof.action]] if hasattr(proof, "action") else system.actions
+    for _ in range(6 if system.kind == "map" else 2):
+        with trial.probe("a run of a proved horizon"):
+            state, draws = trial.probes.start(task), trial.probes.draws(samples_within(trial))
+            expect(task.can_last(state, draws, actions), "a proved run fails", state=state, draws=draws)
+
+
+def compare_failing_run(trial, verdict, state, evidence):
+    steps = [verdict.counterexample | values for values in verdict.run]
+    draws = [draws_in(trial, values, 1, held=True)[0] for values in steps] + trial.probes.draws(samples_within(trial))
+    expect(trial.task.is_start(state), "a failing run does not begin at a start", **evidence)
+    expect(
+        not trial.task.can_last(state, draws, trial.system.actions), "a failing run lasts", run=verdict.run, **evidence
+    )
+
+
 def compare_state(promise, state, first):
     task, system = promise.task, promise.system
     if task.needs_lyapunov(state):
@@ -156,6 +180,8 @@ def compare_counterexample(trial, verdict):
     arrived = task.arrived(state, task.level)
     if task.is_start(state) and not (ranged and task.safe(state) and (arrived or task.below(state, task.level))):
         return
+    if task.within is not None:
+        return compare_failing_run(trial, verdict, state, evidence)
     expect(ranged and task.safe(state), "a counterexample is not a safe state in range", **evidence)
     if task.needs_lyapunov(state) and unless_undefined(task.lyapunov, state) is None:
         return

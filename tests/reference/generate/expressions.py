@@ -24,9 +24,8 @@ PARTIAL += [
     "0 * log({a})",
 ]
 PARTIAL += ["(sqrt({a}) if {a} >= 0 else {c})", "({c} if {a} == 0 else sin({a}) / {a})", "sqrt({a})**2", "({a} % {b})"]
-SMOOTH += ["sinh({a})", "cosh({a})", "asinh({a})", "erf({a})", "softplus({a})", "silu({a})", "gelu({a})"]
-KINKED += ["elu({a})"]
-PARTIAL += ["cbrt({a})", "acosh(1 + {a})", "atanh({a})"]
+FURTHER = ["sinh({a})", "cosh({a})", "asinh({a})", "erf({a})", "softplus({a})", "silu({a})", "gelu({a})", "elu({a})"]
+FURTHER += ["cbrt({a})", "acosh(1 + {a})", "atanh({a})"]
 ARRAYS = ["[{a}, {b}] @ [{c}, {d}]", "(M @ [{a}, {b}])[-1]", "([{a}, {b}] @ M.T @ M)[0]", "norm([{a}, {b}] - M[0])"]
 ARRAYS += ["min(abs({a} - h) for h in M[:, 1])", "sum(M * [{a}, {b}])", "max(M * [{a}, {c}], axis=1)[0]"]
 ARRAYS += ["sum(where([{a}, {b}] > {c}, [{b}, 1], M[1]))", "[1 / {a}, {b}][1]", "(all(abs([{a}, {b}]) <= [{d}, 1]))"]

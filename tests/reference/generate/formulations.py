@@ -21,36 +21,79 @@ REDRAWS = 5  # Most random tasks are false at a glance, and only a true one reac
 PROPERTIES = ["reaches", "remains", "reaches", "reaches_and_remains", "returns", "approaches"]
 
 
-def formulation(rng, kind=None, task=None):
-    """`kind` is "map", "sampled" or "continuous", and `task` says whether there is one. Both are drawn if None."""
-    draft = Draft(rng, kind or rng.choice(["map", "map", "map", "sampled", "continuous"]))
-    draft.add_variables()
-    draft.add_definitions()
-    draft.add_dynamics()
-    draft.add_actions()
-    if chance(rng, 55) if task is None else task:
+def formulation(rng, plausible):
+    """A task, a claim or both. With `plausible`, a task that fails at a glance is drawn again."""
+    draft = Draft(rng)
+    if chance(rng, 70 if plausible else 50):
         draft.add_task()
-        for _ in range(REDRAWS * chance(rng, 70)):
-            if draft.is_plausible():
-                break
-            draft.add_actions()
-            draft.add_task()
+        if plausible:
+            draft.redraw_until_plausible(8)
         draft.add_costs()
-    if task is None and ("task" not in draft.tables or chance(rng, 10)):
+    if "task" not in draft.tables or chance(rng, 10):
         draft.add_claim()
     return draft.tables
+
+
+def plausible_task(rng):
+    """A task that stands up to many probes, and that means to the first release what it means today."""
+    while True:
+        draft = Draft(rng, first_format=True)
+        draft.add_task()
+        if draft.redraw_until_plausible(20):
+            return draft.tables
+
+
+@precise()
+def is_plausible(tables, count):
+    """Whether a task stands up to so many probes, or to fewer on a flow."""
+    task = Task(system := System(tables))
+    probes = Probes(system, random.Random(0))
+
+    def has_action(state):
+        if task.needs_lyapunov(state):
+            task.lyapunov(state)
+        holding = task.goes_on and task.arrived(state, task.level)
+        if (task.arrived(state, task.level) and not holding) or not task.certified(state, task.level, holding):
+            return True
+        draws = probes.draws(system.samples, calm=task.by_chance)
+        return any(task.succeeds(action, state, draws, holding) for action in system.actions)
+
+    try:
+        starts = [probes.start(task) for _ in range(count // 2)]
+        if not all(task.certified(state, task.level) for state in starts):
+            return False
+        if task.within is not None:
+            draws = probes.draws(int(task.within / system.period))
+            return all(task.can_last(state, draws, system.actions) for state in starts[:2])
+        states = [starts[0], *(probes.state() for _ in range(count if system.kind == "map" else count // 2))]
+        return all(map(has_action, states))
+    except (Undecided, Undefined):
+        return False
 
 
 class Draft:
     """x, and perhaps y, are steered to the origin by the input u. The other states ride along, and may be read."""
 
-    def __init__(self, rng, kind):
-        self.rng, self.kind, self.tables = rng, kind, {}
+    def __init__(self, rng, first_format=False):
+        self.rng, self.first_format, self.tables = rng, first_format, {}
+        kind = self.kind = rng.choice(["map", "map", "map", "sampled", "continuous"])
         self.forms, self.size = rng.choice(FORMS), rng.choice([0.02, 0.02, 0.1, 0.4])
         self.counting = kind == "map" and chance(rng, 20)  # x is an integer.
         self.steered, self.readable, self.disturbances = ["x"], ["x"], []
         self.within = None
         self.dynamics = "step" if kind == "map" else "flow"
+        self.add_variables()
+        self.add_definitions()
+        self.add_dynamics()
+        self.add_actions()
+
+    def redraw_until_plausible(self, probes):
+        for _ in range(REDRAWS):
+            if is_plausible(self.tables, probes):
+                return True
+            self.add_actions()
+            self.add_task()
+        return False
 
     def put(self, table, key, entry):
         self.tables.setdefault(table, {})[key] = entry
@@ -89,7 +132,7 @@ class Draft:
             if not self.counting and chance(rng, 18):
                 self.put("sensor", name, rng.choice([0.01, 0.04, 0.2]))
         self.add_uncertainty()
-        if not self.counting:
+        if not self.counting and not self.first_format:
             self.add_parameters()
         if self.kind == "sampled":
             period = rng.choice([0.25, 0.1, 0.5])
@@ -106,7 +149,7 @@ class Draft:
         self.put("state", "x", {"range": span, **flags} if flags else span)
         if "stops" in flags or chance(rng, 35):
             span = rng.choice([[-1, 1], [-1, 1], [-1, 1], [0, 1], [0.1, 1]])
-            flags = rng.choice([{}] * 8 + [{"saturate": True}] * 3 + [{"measured": False}])
+            flags = rng.choice([{}] * 8 + [{"saturate": True}] * 3 + [{"measured": False}] * (not self.first_format))
             self.put("state", "y", {"range": span, **flags} if flags else span)
             self.steered.append("y")
             self.readable += ["y"] * ("measured" not in flags)
@@ -134,7 +177,7 @@ class Draft:
         if not self.counting and chance(rng, 8):
             self.put("uncertain", "j", {"range": [-1, 2], "integer": True})
             self.disturbances.append("j / 100")
-        if not self.counting and self.kind != "continuous" and chance(rng, 10):
+        if not (self.counting or self.first_format) and self.kind != "continuous" and chance(rng, 10):
             self.put("noise", "v", rng.choice([{"uniform": [-0.02, 0.04]}, {"normal": 0.01}, {"uniform": [-0.5, 0.5]}]))
             self.disturbances.append("v")
 
@@ -146,6 +189,8 @@ class Draft:
         if chance(rng, 4):
             when = {"when": "abs(s) <= c" if self.has("parameter", "c") else "s**2 <= 0.005"} if chance(rng, 70) else {}
             self.put("setpoint", "s", {"range": [-0.1, 0.1]} | when)
+        if chance(rng, 15):
+            self.forms = [*self.forms, e.FURTHER]
         if chance(rng, 15):
             self.forms = [*self.forms, e.ARRAYS]
             if chance(rng, 25):
@@ -159,6 +204,8 @@ class Draft:
     def add_definitions(self):
         rng = self.rng
         self.put("define", "gain", rng.choice([1, 2]) if self.counting else rng.choice([0.5, 1, "1 / 3", "2 * 0.4"]))
+        if self.kind == "continuous" and self.has("input", "u") and chance(rng, 8):  # Too high to be held for long.
+            self.tables["define"]["gain"], self.tables["input"]["u"] = 300, [-999, 999]
         if self.counting:
             return
         if chance(rng, 30):
@@ -167,7 +214,7 @@ class Draft:
         if chance(rng, 20):
             self.put("define", "f(a, y)", e.number(rng, ["a", "y", "x", "gain"], 2, self.forms))
             self.forms = [*self.forms, ["f({a}, {b})", "f({c}, {a})"]]
-        if chance(rng, 6):
+        if not self.first_format and chance(rng, 6):
             self.add_network()
 
     def add_network(self):
@@ -278,31 +325,6 @@ class Draft:
             return " + ".join(f"{x}**2" for x in self.steered) + f" {rng.choice(['<=', '<'])} {scale**2} / 4"
         places = [2, [0, 3], 5, [1, 2]] if self.counting else [0.4, [0.1, 0.5], [0, 0.7], 0.1, [-0.3, 0.3], [0.8, 1.2]]
         return {name: rng.choice(places) for name in self.steered if name == "x" or chance(rng, 85)}
-
-    def is_plausible(self):
-        """Whether the task stands up to a few probes."""
-        with precise():
-            task = Task(System(self.tables))
-            probes = Probes(task.system, random.Random(0))
-
-            def has_action(state):
-                holding = task.goes_on and task.arrived(state, task.level)
-                if (task.arrived(state, task.level) and not holding) or not task.certified(state, task.level, holding):
-                    return True
-                draws = probes.draws(task.system.samples, calm=task.by_chance)
-                return any(task.succeeds(action, state, draws, holding) for action in task.system.actions)
-
-            try:
-                starts = [probes.start(task) for _ in range(3)]
-                if not all(task.certified(state, task.level) for state in starts):
-                    return False
-                if self.within:
-                    return all(task.can_last(x, probes.draws(self.within * task.system.samples)) for x in starts)
-                return all(
-                    map(has_action, [*starts[:1], *(probes.state() for _ in range(8 if self.kind == "map" else 3))])
-                )
-            except Undecided:
-                return False
 
     def add_costs(self):
         rng = self.rng

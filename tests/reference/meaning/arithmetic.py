@@ -1,5 +1,6 @@
 """Numbers and the functions of the format. A number is an exact rational, or else a ball that contains it."""
 
+from contextlib import contextmanager
 from fractions import Fraction
 
 from flint import arb, ctx, fmpq
@@ -17,9 +18,11 @@ class Undecided(Exception):
     """The interpreter cannot tell: a ball straddles a comparison, or the manual leaves the case open."""
 
 
+@contextmanager
 def precise():
     """The context in which to interpret. At a lower precision the answers are as right, and more are undecided."""
-    return ctx.workprec(BITS)
+    with ctx.workprec(BITS):
+        yield
 
 
 def exact(value):

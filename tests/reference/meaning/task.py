@@ -209,21 +209,23 @@ class Task:
     def _cost(self, key, default, values):
         return self.system.scope(values).number(self.system.tables.get("cost", {}).get(key, default))
 
-    def can_last(self, state, draws, holding=False):
-        """Whether some actions keep the promise until `within`, for an agent that foresees these draws."""
-        system = self.system
+    def can_last(self, state, draws, actions, entered=False):
+        """Whether some of these actions keep the promise until `within`, for an agent that foresees the draws."""
+        system, entered = self.system, entered or self.in_goal(state)
+        holding = self.goes_on and (self.in_goal(state) if self.property == "returns" else entered)
         left = int(((self.within - state[TIME]) / system.period).ceil())
-        holding = (holding and self.property != "returns") or (self.goes_on and self.in_goal(state))
-        if left <= 0 or (self.in_goal(state) and not self.goes_on):
-            return self.safe(state, holding) and (self.in_goal(state) or "goal" not in self.keys)
+        if left <= 0 or (entered and not self.goes_on):
+            return self.safe(state, holding) and (entered or "goal" not in self.keys)
 
         def lasts(action):
             outcome = self.act(action, state, draws[:left], holding=holding)
+            if outcome.faults:
+                return False
             if not outcome.complete or (system.kind == "continuous" and outcome.arrived and self.goes_on):
                 raise Undecided
-            return not outcome.faults and self.can_last(outcome.state, draws[outcome.samples :], holding)
+            return self.can_last(outcome.state, draws[outcome.samples :], actions, entered)
 
-        return any(map(lasts, system.actions))
+        return any(map(lasts, actions))
 
     def succeeds(self, action, state, draws, holding=False, level=None, delta=None):
         """The outcome of an action if it does what the task asks, by default at its own level and `min_drop`."""
