@@ -17,6 +17,7 @@ from safeagent.check.rules.invariance_polytope import require_polytope_kept
 from safeagent.check.rules.obligations import level_of
 from safeagent.check.steps import matrices
 from safeagent.check.tube.quadratic import congruent, is_definite, stays_below
+from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Function, Tube, Zonotope
 from safeagent.model import algebra
 from safeagent.model import graph as g
@@ -131,13 +132,21 @@ def part_of(ellipsoid: Ellipsoid, low: np.ndarray, high: np.ndarray) -> tuple[Zo
     return part, part.rows(cut) if len(cut) else None
 
 
-def is_empty(slabs: Zonotope | None) -> bool:
+def _is_empty(slabs: Zonotope) -> bool:
     """Whether no point is within the bounds: where one is, 0 <= -1 is false."""
-    if slabs is None:
-        return False
     zero = np.zeros(1)
     nothing = Zonotope(zero, np.zeros((1, slabs.generators.shape[1])), zero, zero, zero, slabs.round)
     return stays_below(nothing, np.zeros((1, 1)), -1.0, slabs)
+
+
+def is_kept(ellipsoid: Ellipsoid, tube: Tube, substeps: int, part: Zonotope, slabs: Zonotope | None) -> bool:
+    """Whether one sample is admissible from all of `part`, and ends in the ellipsoid. So it does if `part` is empty."""
+    if (part.low > part.high).any():
+        return True
+    tube.begin(part)
+    if tube.advance(1, substeps).fault == Fault.NONE and ellipsoid.holds(tube.now, slabs):
+        return True
+    return slabs is not None and _is_empty(slabs)
 
 
 def image_jobs(core: Core, task: Task, level: Fraction | None, image: Image) -> Iterator[Job]:
@@ -164,9 +173,6 @@ def image_jobs(core: Core, task: Task, level: Fraction | None, image: Image) -> 
     def confirm() -> None:
         tube = Tube(loop, GENERATORS_OF_AN_IMAGE)
         for part, slabs in map(partial(part_of, ellipsoid), low, high):
-            if not ((part.low > part.high).any() or is_empty(slabs)):
-                tube.begin(part)
-                require_admissible(tube.advance(1, image.substeps))
-                require(ellipsoid.holds(tube.now, slabs), "the image is not within the level set")
+            require(is_kept(ellipsoid, tube, image.substeps, part, slabs), "the image may not be within the region")
 
     yield confirm

@@ -9,7 +9,7 @@ from safeagent import budget
 from safeagent.certificate import InvalidCertificate
 from safeagent.certificate.tube import Image
 from safeagent.check.rules import invariance_polytope as polytope
-from safeagent.check.rules.invariance import GENERATORS_OF_AN_IMAGE, Ellipsoid, is_empty, level_set, part_of
+from safeagent.check.rules.invariance import GENERATORS_OF_AN_IMAGE, Ellipsoid, is_kept, level_set, part_of
 from safeagent.check.tube.loop import Unsupported
 from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Tube, Zonotope
@@ -60,9 +60,6 @@ class _EllipsoidSearch:
         self.tube.begin(states)
         return Fault(self.tube.advance(1, self.substeps).fault)
 
-    def _keeps(self, states: Zonotope, slabs: Zonotope | None) -> bool:
-        return self._image(states) == Fault.NONE and self.ellipsoid.holds(self.tube.now, slabs)
-
     def _remainder(self, box: Box) -> float:
         """How far the image may be from its affine part, as a share of the ellipsoid."""
         part = part_of(self.ellipsoid, box.low, box.high)[0]
@@ -78,7 +75,7 @@ class _EllipsoidSearch:
         offset = self.ellipsoid.offsets.on(Zonotope.box(point, point)).centre
         if (distance := np.sqrt(offset @ self.ellipsoid.matrix @ offset)) > 0:
             point[rows] += offset * (1 / distance - 1)
-        return not self._keeps(Zonotope.box(point, point), None)
+        return not is_kept(self.ellipsoid, self.tube, self.substeps, Zonotope.box(point, point), None)
 
     def run(self) -> Image | None:
         whole = self.ellipsoid.states
@@ -88,7 +85,7 @@ class _EllipsoidSearch:
                 return Image(self.action, root.tree()[0], self.substeps)
             box = stack.pop()
             part, slabs = part_of(self.ellipsoid, box.low, box.high)
-            if is_empty(slabs) or self._keeps(part, slabs):
+            if is_kept(self.ellipsoid, self.tube, self.substeps, part, slabs):
                 continue
             scores = {axis: sum(map(self._remainder, box.halves(axis))) / 2 for axis in box.open_axes}
             if not scores or self._fails_at_a_point(box):
