@@ -48,7 +48,8 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 def evaluate(code: Code, roots: Sequence[Expr], known: Mapping[Expr, Value], fast: bool = True) -> list[Value]:
     """Write the instructions that compute `roots` from the `known` variables. See Compiled for `fast`."""
     values, nodes = dict(known), g.order(roots, lambda node: node.constant or node in known)
-    layers = _layers([node for node in nodes if node not in known])
+    # What stands in for a Code, to print C, has no loops.
+    layers = _layers([node for node in nodes if node not in known]) if isinstance(code, Code) else {}
     for node in nodes:
         if node in values:
             continue
