@@ -16,6 +16,7 @@ STARTER = """\
 [state]                       # The range of each state.
 x = [-2, 2]                   # An angle: { range = ["-pi", "pi"], periodic = true }
 v = [-2, 2]                   # A count:  { range = [0, 9], integer = true }
+                              # A vector: { shape = [3], range = [-1, 1] }, with numpy's @, norm, sum and all
 
 [input]                       # The proof shows that no action asks for more than this.
 force = ["-limit", "limit"]

@@ -46,12 +46,9 @@ def cart_pole_safe() -> Formulation:
 
     It was found by maximising the volume, subject to a push that takes sampled points of its surface to V <= 0.995.
     """
-    form = (
-        "(0.619 * x + 0.408 * v + 2.083 * theta + 0.471 * omega)**2 + (0.428 * v + 1.268 * theta + 0.387 * omega)**2"
-        " + (1.942 * theta + 0.276 * omega)**2 + (0.255 * omega)**2"
-    )
+    R = [[0.619, 0.408, 2.083, 0.471], [0, 0.428, 1.268, 0.387], [0, 0, 1.942, 0.276], [0, 0, 0, 0.255]]
     return cart_pole().replace(
         name="cart-pole-safe",
-        define={"offset": "0.5", "tilt": "10", "V": form},
+        define={"offset": "0.5", "tilt": "10", "R": R, "V": "sum((R @ [x, v, theta, omega])**2)"},
         task={"goal": None, "lyapunov": "V", "level": 1},
     )

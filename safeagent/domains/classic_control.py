@@ -25,6 +25,13 @@ def gym_cartpole() -> Formulation:
             "g": 9.8,
             "push": "(force + 0.05 * omega**2 * sin(theta)) / 1.1",
             "alpha": "(g * sin(theta) - push * cos(theta)) / (0.5 * (4/3 - 0.1 * cos(theta)**2 / 1.1))",
+            "state": ["x", "v", "theta", "omega"],
+            "P": [
+                [23.3247542, 12.93180548, 36.78502319, 10.17325631],
+                [12.93180548, 9.95897455, 25.74907802, 7.94527056],
+                [36.78502319, 25.74907802, 92.49203645, 21.1596218],
+                [10.17325631, 7.94527056, 21.1596218, 6.74056183],
+            ],
         },
         step={
             "x": "x + 0.02 * v + round_x",
@@ -33,10 +40,7 @@ def gym_cartpole() -> Formulation:
             "omega": "omega + 0.02 * alpha + round_omega",
         },
         task={
-            "lyapunov": """
-                23.3247542 * x**2 + 9.95897455 * v**2 + 92.49203645 * theta**2 + 6.74056183 * omega**2
-                + 2 * (12.93180548 * x * v + 36.78502319 * x * theta + 10.17325631 * x * omega
-                       + 25.74907802 * v * theta + 7.94527056 * v * omega + 21.1596218 * theta * omega)""",
+            "lyapunov": "sum(P[i, j] * state[i] * state[j] for i in range(4) for j in range(4))",
             "level": 1,
             "start": _within(x=0.05, v=0.05, theta=0.05, omega=0.05),
         },

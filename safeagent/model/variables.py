@@ -42,17 +42,16 @@ def declare(read: Reader) -> Variables:
     inputs = [u for name, entry in doc.input.items() for u in _declared(read, "input", name, entry)]
     own = _with_stops(read, [x for name, entry in doc.state.items() for x in _states(read, name, entry)])
     queue = [replace(u, name=_aged(u.name, age), delayed=True) for age in range(1, read.delay + 1) for u in inputs]
-    sensor = _errors(read, "sensor", doc.sensor, [*own, *queue], "state")
+    parameters, chosen = (
+        [replace(x, parameter=True) for name, entry in entries.items() for x in _declared(read, table, name, entry)]
+        for table, entries in (("parameter", doc.parameter), ("setpoint", doc.setpoint))
+    )
+    sensor = _errors(read, "sensor", doc.sensor, [*own, *queue, *parameters], "state")
     actuator = _errors(read, "actuator", doc.actuator, inputs, "input")
     return Variables(
         own=tuple(_with_sensor(x, sensor.get(x.name)) for x in own),
         queue=tuple(_with_sensor(x, sensor.get(x.name)) for x in queue),
-        parameters=tuple(
-            replace(x, parameter=True)
-            for table, entries in (("parameter", doc.parameter), ("setpoint", doc.setpoint))
-            for name, entry in entries.items()
-            for x in _declared(read, table, name, entry)
-        ),
+        parameters=(*(_with_sensor(x, sensor.get(x.name)) for x in parameters), *chosen),
         inputs=tuple(inputs),
         uncertain=tuple(
             replace(w, constant=entry.constant)

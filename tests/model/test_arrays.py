@@ -309,6 +309,13 @@ def test_a_descending_law_may_not_read_an_unmeasured_state_through_its_test():
         sa.Formulation(**tables, flow={"x": "u + w", "w": 0}, task={"lyapunov": "x**2", "level": 1}, actions=actions)
 
 
+def test_a_law_sees_a_parameter_through_its_sensor(robot):
+    law = robot.replace(sensor={"discs[0]": 0.5}).core.actions[1].law[0]
+    assert law is g.var("discs[0,0]") + g.var("discs[0,0] error")
+    with pytest.raises(sa.ModelError, match=r"sensor\.rest: there is no such state"):
+        robot.replace(sensor={"rest": 0.5})
+
+
 def test_values_are_spread_over_elements(robot):
     assert robot.elements("start", {"p": np.array([1, 2]), "v": 0, "discs[1]": ["pi", 3]}) == {
         "p[0]": 1, "p[1]": 2, "v[0]": 0, "v[1]": 0, "discs[1,0]": "pi", "discs[1,1]": 3,

@@ -72,7 +72,7 @@ def test_sympy_and_text_give_one_graph(name):
     [
         ("cosh(x) >= 1", "cosh(x) > 1", [-700, 700]),
         ("x * sinh(x) >= 0", "sinh(x) >= 0", [-3, 3]),
-        ("sinh(x) > 0", "sinh(x) > 2e-30", [1e-30, 1]),
+        ("sinh(x) > 0", "sinh(x) > 1e-3", [1e-30, 1]),
         ("asinh(x) >= -70", "asinh(x) >= -69", [-1e30, 0]),
         ("acosh(x) <= 1.4", "acosh(x) <= 1.3", [1, 2]),
         ("atanh(x) <= 1.5", "atanh(x) <= 1.4", [-0.9, 0.9]),

@@ -88,8 +88,8 @@ def test_an_expression_in_another_notation_gets_advice(load, goal, advice):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (f'"{GOAL}"', f"“{GOAL}”", "line 31.*straight quotes"),
-        (f'"{GOAL}"', GOAL, "line 31.*needs quotes"),
+        (f'"{GOAL}"', f"“{GOAL}”", "line 32.*straight quotes"),
+        (f'"{GOAL}"', GOAL, "line 32.*needs quotes"),
         (f'"{GOAL}"', '"x\n < 1"', "use three"),
         ("drag = 0.2", "drag = 0,2", "'drag = 0,2'. Write decimals with a point"),
         ("drag = 0.2", "drag = .2", "digit on both sides"),
