@@ -4,6 +4,7 @@ import base64
 import json
 import random
 import zlib
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
@@ -29,6 +30,15 @@ def test_a_network_computes_what_numpy_does():
 def test_a_weight_stands_for_its_binary_value():
     product = sa.Network([[0.1]]).at([Term(g.const(10))]).output(0).value
     assert product.data == 10 * Fraction(0.1) != 1
+
+
+def test_a_network_is_the_same_problem_as_its_neurons_written_out():
+    """The first release stored networks so, and its certificates must match the files that they were proved for."""
+    weights, bias = np.float32([0.3, -0.7]), np.float32(0.1)
+    neuron = "tanh({} * a + {} * b + {})".format(*(Decimal(float(number)) for number in (*weights, bias)))
+    tables = {"state": {"x": [0, 1]}, "claims": [{"show": "V(sqrt(x), x) < 1"}]}
+    written = sa.Formulation(**tables, define={"V(a, b)": neuron})
+    assert written.answers(sa.Formulation(**tables, networks={"V": sa.Network([weights], [bias], ["tanh"])}))
 
 
 def test_a_network_is_undefined_where_an_argument_is():

@@ -12,7 +12,7 @@ import numpy as np
 
 from safeagent.model.errors import ModelError, located, suggest
 from safeagent.model.functions import Term
-from safeagent.model.networks.layers import Affine, Circuit, Evaluation
+from safeagent.model.networks.layers import Circuit, Evaluation
 from safeagent.model.networks.packing import pack, unpack
 from safeagent.model.networks.tensors import Recorder
 
@@ -111,31 +111,6 @@ class Network:
 
     def __repr__(self) -> str:
         return f"<Network: {self.inputs} inputs, {self.outputs} outputs, {self._circuit.weights} weights>"
-
-    def definitions(self, name: str) -> dict[str, str]:
-        """Entries for [define]: `name(inputs)` for one output, or `name_1(inputs)`, `name_2(inputs)`, ..."""
-        from decimal import Decimal
-
-        forms = {"add": "{} + {}", "subtract": "{} - {}", "multiply": "{} * {}", "divide": "{} / {}"}
-        forms |= {"power": "{} ** {}", "less": "{} < {}", "at_most": "{} <= {}", "and": "{} and {}", "or": "{} or {}"}
-        forms |= {"where": "{1} if {0} else {2}", "provided": "{}", "not": "not {}"}
-        units = [f"x{k}" for k in range(self.inputs)]
-        call, texts = f"({', '.join(units)})", {}
-        for layer in self._circuit.layers:
-            for row in range(len(layer)):
-                if isinstance(layer, Affine):
-                    pairs = zip(layer.weights[row].tolist(), layer.sources.tolist(), strict=True)
-                    terms = [*(f"{Decimal(w)!s} * {units[k]}" for w, k in pairs if w), str(Decimal(layer.bias[row]))]
-                    text = " + ".join(terms).replace("+ -", "- ")
-                else:
-                    given = [units[k] for k in layer.sources[row]]
-                    text = forms.get(layer.function, f"{layer.function}({', '.join(given)})").format(*given)
-                units.append(f"_{name}_{len(units)}{call}")
-                texts[units[-1]] = text
-        for k, unit in enumerate(self._circuit.outputs, 1):
-            if isinstance(unit, int):
-                texts[name + (f"_{k}" if self.outputs > 1 else "") + call] = units[unit]
-        return texts
 
 
 def _dense(number: int, weights: Any, biases: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,8 @@ from typing import Any
 
 from safeagent.model.networks.tensors import Tensor
 
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
 
 def leaky_relu(x: Tensor, slope: Any) -> Tensor:
     slope = x.lift(slope)

@@ -16,7 +16,7 @@ import numpy as np
 from safeagent.budget import consult
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
-from safeagent.model.functions import BUILT_IN, Term, bounded, compare, decide, divide, raise_to
+from safeagent.model.functions import BUILT_IN, Term, as_number, bounded, choose, compare, decide, divide, raise_to
 from safeagent.model.graph import Expr
 
 MAX_WEIGHTS = 250_000
@@ -94,14 +94,19 @@ class Circuit:
                 needed[layer.read_by(needed[span])] = True
         return needed
 
-    def pruned(self) -> Circuit:
-        """The same function, without the units that feed no output."""
+    def of_only(self, inputs: np.ndarray) -> Circuit | None:
+        """The same outputs, from the inputs in this mask and no unit that is not needed. None if they read another."""
         kept = self.feeding([unit for unit in self.outputs if isinstance(unit, int)])
-        kept[: self.inputs] = True
+        if (kept[: self.inputs] & ~inputs).any():
+            return None
+        kept[: self.inputs] = inputs
         renumbered = np.cumsum(kept) - 1
         layers = [layer.part(kept[span], renumbered) for layer, span in self.spans() if kept[span].any()]
         outputs = [int(renumbered[unit]) if isinstance(unit, int) else unit for unit in self.outputs]
-        return Circuit(self.inputs, tuple(layers), tuple(outputs))
+        return Circuit(int(inputs.sum()), tuple(layers), tuple(outputs))
+
+    def pruned(self) -> Circuit:
+        return self.of_only(np.ones(self.inputs, bool)) or self
 
     def require_within_limits(self) -> None:
         affine = [layer for layer in self.layers if isinstance(layer, Affine)]
@@ -133,10 +138,10 @@ class Evaluation:
                 if rows := np.flatnonzero(missing[span]).tolist():
                     built = self._affine(layer, rows) if isinstance(layer, Affine) else self._elementwise(layer, rows)
                     self._units.update(zip([span.start + row for row in rows], built, strict=True))
-        return _number(self._units[wanted])
+        return as_number(self._units[wanted])
 
     def _affine(self, layer: Affine, rows: list[int]) -> list[Term]:
-        sources = [_number(self._units[unit]) for unit in layer.sources.tolist()]
+        sources = [as_number(self._units[unit]) for unit in layer.sources.tolist()]
         values, defined = [term.value for term in sources], g.all_of(*(term.defined for term in sources))
         lengths = np.array([len(value.args) if value.op == "sum" else 1 for value in values])
         self._terms_left -= ((layer.weights[rows] != 0) @ lengths).sum()
@@ -155,11 +160,6 @@ class Evaluation:
         return [function(*(self._units[unit] for unit in sources)) for sources in layer.sources[rows].tolist()]
 
 
-def _number(term: Term) -> Term:
-    """A condition counts as 1 or 0."""
-    return Term(g.ite(term.value, g.ONE, g.ZERO), term.defined) if term.value.op in g.PREDICATES else term
-
-
 def _condition(term: Term) -> Expr:
     """A number counts as true unless it is 0."""
     return term.value if term.value.op in g.PREDICATES else g.negate(g.equal(term.value, g.ZERO))
@@ -167,7 +167,7 @@ def _condition(term: Term) -> Expr:
 
 def _strict(function: Callable[..., Term], *arguments: Term) -> Term:
     """`function` of numbers, which is defined only where they all are."""
-    result = function(*map(_number, arguments))
+    result = function(*map(as_number, arguments))
     return Term(result.value, g.all_of(*(argument.defined for argument in arguments), result.defined))
 
 
@@ -185,13 +185,6 @@ def _compare(op: str, a: Term, b: Term) -> Term:
 
 def _connect(join: Callable[..., Expr], a: Term, b: Term) -> Term:
     return Term(join(_condition(a), _condition(b)), g.all_of(a.defined, b.defined))
-
-
-def _where(test: Term, a: Term, b: Term) -> Term:
-    """What is not chosen need not be defined."""
-    chosen = _condition(test)
-    defined = g.all_of(test.defined, g.implies(chosen, a.defined), g.any_of(chosen, b.defined))
-    return Term(g.ite(chosen, _number(a).value, _number(b).value), defined)
 
 
 _OF_ONE_NUMBER = (
@@ -214,6 +207,6 @@ FUNCTIONS: dict[str, tuple[int, Callable[..., Term]]] = {
     "and": (2, partial(_connect, g.all_of)),
     "or": (2, partial(_connect, g.any_of)),
     "not": (1, lambda a: Term(g.negate(_condition(a)), a.defined)),
-    "where": (3, _where),
+    "where": (3, lambda test, a, b: choose(Term(_condition(test), test.defined), a, b)),
     "provided": (2, lambda a, test: Term(a.value, g.all_of(a.defined, test.defined, _condition(test)))),
 }

@@ -16,6 +16,7 @@ from safeagent.budget import consult
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.networks.layers import Circuit
 from safeagent.model.networks.onnx_operators import FLOATS, INTEGERS, OPERATORS, Node, result_type
+from safeagent.model.networks.packing import pack
 from safeagent.model.networks.tensors import Recorder, Tensor, require_small
 from safeagent.model.storage import read_bytes
 
@@ -72,55 +73,59 @@ class _File:
 
     def circuit(self) -> Circuit:
         """The network for one sample."""
-        shapes = [_declared_shape(value) or self._shape_from_weights(value) for value in self.inputs]
-        if self._has_fixed_batch(shapes):
-            shapes = _batched(shapes, 1)
+        shapes = [self._input_shape(value) for value in self.inputs]
+        batch = shapes[0][0] if all(len(shape) > 1 and shape[0] == shapes[0][0] for shape in shapes) else 1
+        for rows in sorted({2, batch}) if batch > 1 else ():  # Two rows cost less, but not every graph takes them.
+            if sample := self._one_row([(rows, *shape[1:]) for shape in shapes]):
+                return sample
         recorder, results = self._run(shapes)
+        return recorder.circuit(self._parts(results))
+
+    def _one_row(self, shapes: list[Shape]) -> Circuit | None:
+        """The first row's network, if the rows are samples, as they are after an export with a batch as the example.
+
+        They are if the first and the last row of the outputs each read only their own inputs, and alike.
+        """
+        (recorder, results), rows = self._run(shapes), shapes[0][0]
+        if {result.tensor.shape[:1] for result in results if isinstance(result, Value)} != {(rows,)}:
+            return None
+        row_of_input = np.concatenate([np.repeat(np.arange(rows), math.prod(shape[1:])) for shape in shapes])
+        first, last = (
+            recorder.circuit(self._parts(results, row)).of_only(row_of_input == row) for row in (0, rows - 1)
+        )
+        return first if first and last and pack(first) == pack(last) else None
+
+    def _parts(self, results: list[Value | Unread], row: int | None = None) -> list[Tensor | str]:
+        """The outputs, or one row of each. One that is unread gives its reason, once for each of its elements."""
         parts: list[Tensor | str] = []
         for declared, result in zip(self.outputs, results, strict=True):
             if isinstance(result, Value):
-                parts.append(result.tensor)
+                parts.append(result.tensor if row is None else result.tensor[row])
                 continue
             shape = _declared_shape(declared)
             require_small(shape or ())
-            parts += [f"the output {declared.name} cannot be read: {result.reason}"] * math.prod(shape or ())
+            count = math.prod((shape or ())[row is not None :])
+            parts += [f"the output {declared.name} cannot be read: {result.reason}"] * count
             if shape is None:  # Those that follow could not be numbered.
                 break
         if all(isinstance(part, str) for part in parts):
             others = [out.name for out, result in zip(self.outputs, results, strict=True) if isinstance(result, Value)]
             raise ModelError(f"{parts[0]}{f' To read the others, give outputs = {others}.' if others else ''}")
-        return recorder.circuit(parts)
+        return parts
 
-    def _shape_from_weights(self, value: Any) -> Shape:
-        """An input that declares no shape is one row, as long as the first matrix takes."""
-        if value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim:
-            return ()
+    def _input_shape(self, value: Any) -> Shape:
+        """An input that declares no length is one row, as long as the first matrix takes."""
+        declared, axes = _declared_shape(value), value.type.tensor_type.shape.dim
+        if declared is not None and (not axes or any(axis.dim_value > 0 for axis in axes)):
+            return declared
         matrices = {tensor.name: tensor.dims for tensor in self.graph.initializer if len(tensor.dims) == 2}
         for node in self.graph.node:
             if node.op_type in ("Gemm", "MatMul") and node.input[1] in matrices and len(self.inputs) == 1:
                 transposed = any(setting.name == "transB" and setting.i for setting in node.attribute)
                 return (1, matrices[node.input[1]][transposed])
-        raise ModelError(f"its input {value.name} has no shape. Export it with one.")
-
-    def _has_fixed_batch(self, shapes: list[Shape]) -> bool:
-        """Whether the first axis counts samples, as it does after an export with several as the example.
-
-        It does if the graph takes one row and gives one, takes two and gives two, and keeps those two apart.
-        """
-        if any(len(shape) < 2 or shape[0] != shapes[0][0] or shape[0] == 1 for shape in shapes):
-            return False
-        for rows in (1, 2):
-            recorder, results = self._run(_batched(shapes, rows))
-            tensors = [result.tensor for result in results if isinstance(result, Value)]
-            if not tensors or any(tensor.shape[:1] != (rows,) for tensor in tensors):
-                return False
-        input_rows = np.concatenate([np.repeat([0, 1], math.prod(shape[1:])) for shape in shapes])
-        for row in (0, 1):
-            circuit = recorder.circuit([tensor[row] for tensor in tensors])
-            read = circuit.feeding([int(unit) for unit in circuit.outputs])[: circuit.inputs]
-            if (input_rows[read] != row).any():
-                return False
-        return True
+        if declared is None:
+            raise ModelError(f"its input {value.name} has no shape. Export it with one.")
+        return declared
 
     def _run(self, shapes: list[Shape]) -> tuple[Recorder, list[Value | Unread]]:
         sizes = [math.prod(shape) for shape in shapes]
@@ -135,15 +140,13 @@ class _File:
 
 
 def _declared_shape(value: Any) -> Shape | None:
-    """An axis of any length counts samples, and is given one. None if no length at all is declared."""
+    """An axis of any length counts samples, and is given one. None if that leaves the size unknown."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
     lengths = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
-    if any(length > 0 for length in lengths) or len(lengths) == 1:
+    if any(length > 0 for length in lengths) or len(lengths) <= 1:
         return tuple(max(length, 1) for length in lengths)
     return None
-
-
-def _batched(shapes: list[Shape], rows: int) -> list[Shape]:
-    return [(rows, *shape[1:]) for shape in shapes]
 
 
 class _Interpreter:
@@ -164,7 +167,7 @@ class _Interpreter:
             given = [values[name] if name else None for name in node.input]
             results: list[Value | Unread] = []
             rest = next((value for value in given if isinstance(value, Unread)), None)
-            if rest is None and operator not in (*OPERATORS, "If"):
+            if rest is None and operator not in OPERATORS and operator != "If":
                 rest = Unread(f"the operator {operator} is not supported. Export the network without it.")
             if rest is None:
                 try:

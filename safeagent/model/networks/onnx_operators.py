@@ -45,6 +45,11 @@ class Node:
         value = self.attributes.pop(name, default)
         return value.decode() if isinstance(value, bytes) else value
 
+    def ignore(self, *names: str) -> None:
+        """These attributes do not change what is computed, once it is exact and not training."""
+        for name in names:
+            self.attribute(name)
+
     def coefficient(self, name: str, default: float) -> float:
         """An attribute that is a float. Its default has 32 bits, as the attribute would."""
         return float(np.float32(self.attribute(name, default)))
@@ -74,7 +79,7 @@ class Node:
 def _pair(node: Node) -> tuple[Tensor, Tensor]:
     """Both operands. Before opset 7, `axis` could say where the second one's axes begin."""
     a, b = node.inputs
-    node.attribute("broadcast")
+    node.ignore("broadcast")
     if (axis := node.attribute("axis")) is not None:
         b = b.reshape(b.shape + (1,) * (a.ndim - axis % a.ndim - b.ndim))
     return a, b
@@ -121,7 +126,7 @@ def _clip(node: Node) -> Tensor:
 def _cast(node: Node, to: int) -> Tensor:
     """A computed value is never rounded to a narrower float, since a network is proved in exact arithmetic."""
     x, source = node.x, node.types[0]
-    node.attribute("saturate"), node.attribute("round_mode")  # Only floats of 8 bits heed these.
+    node.ignore("saturate", "round_mode")  # Only floats of 8 bits heed these.
     if to in FLOATS:
         narrow = {TensorProto.FLOAT: np.float32, TensorProto.FLOAT16: np.float16}.get(to, float)
         return x.lift(x.array.astype(narrow)) if x.known else x
@@ -138,7 +143,7 @@ def _cast(node: Node, to: int) -> Tensor:
 
 def _gemm(node: Node) -> Tensor:
     a, b = node.inputs[:2]
-    node.attribute("broadcast")
+    node.ignore("broadcast")
     if a.ndim > 2:  # MATLAB leaves the axes of an image on a vector.
         a = a.reshape([a.shape[0], -1])
     a = a.swapped(0, 1) if node.attribute("transA") else a
@@ -154,10 +159,11 @@ def _convolve(node: Node) -> Tensor:
     x, kernel = node.x, np.array(node.constant(1, "kernel"), float)
     bias = node.constant(2, "bias", 0.0)
     axes = tuple(range(2, x.ndim))
-    node.require("group", 1), node.require("kernel_shape", list(kernel.shape[2:]))
+    node.require("group", 1)
+    node.require("kernel_shape", list(kernel.shape[2:]))
     strides, dilations = (node.attribute(name, [1] * len(axes)) for name in ("strides", "dilations"))
     if set(kernel.shape[2:]) == {1}:
-        node.attribute("auto_pad")
+        node.ignore("auto_pad")
     node.require("auto_pad", "NOTSET", "VALID")
     before, after = np.split(np.array(node.attribute("pads", [0] * 2 * len(axes))), 2)
     x = _padded(x, [0, 0, *before], [0, 0, *after], 0.0)
@@ -193,7 +199,9 @@ def _by_channel(node: Node, count: int) -> list[Tensor]:
 
 
 def _batch_normalization(node: Node) -> Tensor:
-    node.require("training_mode", 0), node.require("spatial", 1), node.attribute("momentum")
+    node.require("training_mode", 0)
+    node.require("spatial", 1)
+    node.ignore("momentum")
     if node.outputs > 1 or not node.attribute("is_test", node.opset > 6):
         raise ModelError("it was exported while training")
     scale, bias, mean, variance = _by_channel(node, 4)
@@ -211,13 +219,13 @@ def _flat_from(x: Tensor, axis: int) -> Tensor:
 
 
 def _layer_normalization(node: Node) -> Tensor:
-    node.attribute("stash_type")
+    node.ignore("stash_type")
     rows = activations.standardized(_flat_from(node.x, node.attribute("axis", -1)), node.coefficient("epsilon", 1e-5))
     return rows.reshape(node.x.shape) * node.inputs[1] + (node.given(2) or 0)
 
 
 def _rms_normalization(node: Node) -> Tensor:
-    node.attribute("stash_type")
+    node.ignore("stash_type")
     rows = _flat_from(node.x, node.attribute("axis", -1))
     size = ((rows * rows).mean()[..., None] + node.coefficient("epsilon", 1e-5)).apply("sqrt")
     return (rows / size).reshape(node.x.shape) * node.inputs[1]
@@ -242,7 +250,7 @@ def _softmax(node: Node, logarithm: bool) -> Tensor:
 
 
 def _dropout(node: Node) -> Tensor:
-    node.attribute("ratio"), node.attribute("seed")
+    node.ignore("ratio", "seed")
     if node.constant(2, "training_mode", False) or not node.attribute("is_test", node.opset > 6):
         raise ModelError("it was exported while training")
     return node.x
@@ -255,7 +263,7 @@ def _gelu(node: Node) -> Tensor:
 
 
 def _selu(node: Node) -> Tensor:
-    alpha, gamma = (1.6732, 1.0507) if node.opset < 6 else (1.6732632423543772, 1.0507009873554805)
+    alpha, gamma = (1.6732, 1.0507) if node.opset < 6 else (activations.SELU_ALPHA, activations.SELU_SCALE)
     return activations.elu(node.x, node.coefficient("alpha", alpha)) * node.coefficient("gamma", gamma)
 
 
@@ -275,6 +283,26 @@ def _reduce(node: Node, along_last: Callable[[Tensor], Tensor], rounds: bool = F
     rest = [axis for axis in range(x.ndim) if axis not in axes]
     rows = x.moved(lambda a: a.transpose([*rest, *axes]).reshape([*(a.shape[axis] for axis in rest), -1]))
     return along_last(rows).moved(lambda a: np.expand_dims(a, axes) if keep else a)
+
+
+def _cumulative_sum(node: Node) -> Tensor:
+    axis = np.ravel(node.constant(1, "axis")).item()
+    rows = node.x.swapped(axis, -1)
+    require_small([rows.shape[-1]] * 2)
+    earlier = np.tri(rows.shape[-1], k=-node.require("exclusive", 0, 1))
+    return rows.dense(earlier.T if node.attribute("reverse") else earlier).swapped(axis, -1)
+
+
+def _lp_normalization(node: Node) -> Tensor:
+    """A row of zeros stays as it is."""
+    axis = node.attribute("axis", -1)
+    rows = node.x.swapped(axis, -1)
+    size = (_length(rows) if node.require("p", 2, 1) == 2 else rows.apply("abs").sum())[..., None]
+    return (size > 0).choose(rows / size, 0).swapped(axis, -1)
+
+
+def _length(x: Tensor) -> Tensor:
+    return (x * x).sum().apply("sqrt")
 
 
 def _pairwise(function: str, x: Tensor) -> Tensor:
@@ -303,6 +331,33 @@ def _constant(node: Node) -> Tensor:
 
 def _constant_of_shape(node: Node) -> Tensor:
     return node.recorder.constant(np.broadcast_to(np.ravel(node.attribute("value", 0.0))[0], node.constant(0, "shape")))
+
+
+def _eye(node: Node) -> Tensor:
+    node.ignore("dtype")
+    rows, columns = node.x.shape
+    return node.x.lift(np.eye(rows, columns, k=node.attribute("k", 0)))
+
+
+def _triangle(node: Node) -> Tensor:
+    keep = np.triu if node.attribute("upper", 1) else np.tril
+    return node.x.lift(keep(np.ones(node.x.shape[-2:], bool), np.ravel(node.constant(1, "k", 0)).item())).choose(
+        node.x, 0
+    )
+
+
+def _is_not_finite(node: Node) -> Tensor:
+    """Never true of a computed value: where that would not be finite, it is undefined, and so is this test."""
+    node.ignore("detect_negative", "detect_positive")
+    if node.x.known and not np.isfinite(node.x.array).all():
+        raise ModelError("it tests a constant that is not finite")
+    return node.x < node.x
+
+
+def _linear_regressor(node: Node) -> Tensor:
+    node.require("post_transform", "NONE")
+    weights = np.reshape(node.attribute("coefficients"), (node.attribute("targets", 1), -1))
+    return node.x.dense(weights, node.attribute("intercepts", 0))
 
 
 def _range(node: Node) -> Tensor:
@@ -362,7 +417,7 @@ def _pad(node: Node) -> Tensor:
     node.require("mode", "constant")
     widths = np.zeros((2, node.x.ndim), int)
     widths[:, node.constant(3, "axes", slice(None))] = np.reshape(node.constant(1, "pads"), (2, -1))
-    return _padded(node.x, *widths, node.given(2) or node.attribute("value", 0))
+    return _padded(node.x, widths[0], widths[1], node.given(2) or node.attribute("value", 0))
 
 
 def _gather(node: Node) -> Tensor:
@@ -392,20 +447,34 @@ def _coordinates(node: Node) -> tuple[np.ndarray, ...]:
 
 def _gather_nd(node: Node) -> Tensor:
     node.require("batch_dims", 0)
-    return node.x[_coordinates(node)]
+    x, index = node.inputs
+    if index.known:
+        return node.x[_coordinates(node)]
+    places, rest = index.shape[:-1], x.shape[index.shape[-1] :]
+    rows = x.moved(lambda a: np.broadcast_to(a, places + a.shape))
+    for column in index.columns():
+        rows = rows.moved(lambda a: np.moveaxis(a, len(places), -1))
+        rows = rows.element(column.reshape(places + (1,) * (rows.ndim - 1 - len(places))))
+    return rows.reshape(places + rest)
 
 
-def _scatter_nd(node: Node) -> Tensor:
+def _assigned(node: Node, coordinates: tuple[np.ndarray, ...]) -> Tensor:
     """This is how torch writes an assignment to a part of a tensor."""
     node.require("reduction", "none")
-    coordinates = _coordinates(node)
 
-    def assigned(old: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    def assign(old: np.ndarray, updates: np.ndarray) -> np.ndarray:
         new = old.astype(np.result_type(old, updates))
         new[coordinates] = updates
         return new
 
-    return node.x.moved(assigned, node.inputs[2])
+    return node.x.moved(assign, node.inputs[2])
+
+
+def _scatter_elements(node: Node) -> Tensor:
+    index = np.array(node.constant(1, "indices"), int)
+    coordinates = np.indices(index.shape)
+    coordinates[node.attribute("axis", 0)] = index
+    return _assigned(node, tuple(coordinates))
 
 
 def _one_hot(node: Node) -> Tensor:
@@ -458,6 +527,8 @@ OPERATORS: dict[str, Callable[[Node], Tensor | list[Tensor]]] = {
     "Sum": lambda node: reduce(Tensor.__add__, node.inputs),
     "Mean": lambda node: reduce(Tensor.__add__, node.inputs) / len(node.inputs),
     "Where": lambda node: node.x.choose(*node.inputs[1:]),
+    "IsNaN": _is_not_finite,
+    "IsInf": _is_not_finite,
     "Cast": lambda node: _cast(node, node.attribute("to")),
     "CastLike": lambda node: _cast(node, node.types[1]),
     "LeakyRelu": lambda node: activations.leaky_relu(node.x, node.coefficient("alpha", 0.01)),
@@ -481,7 +552,9 @@ OPERATORS: dict[str, Callable[[Node], Tensor | list[Tensor]]] = {
     "InstanceNormalization": _instance_normalization,
     "LayerNormalization": _layer_normalization,
     "RMSNormalization": _rms_normalization,
+    "LpNormalization": _lp_normalization,
     "Dropout": _dropout,
+    "ai.onnx.ml.LinearRegressor": _linear_regressor,
     "ai.onnx.ml.Scaler": lambda node: (node.x - node.attribute("offset", 0)) * node.attribute("scale", 1),
     "ReduceSum": partial(_reduce, along_last=Tensor.sum),
     "ReduceMin": partial(_reduce, along_last=partial(_pairwise, "min")),
@@ -490,14 +563,17 @@ OPERATORS: dict[str, Callable[[Node], Tensor | list[Tensor]]] = {
     "ReduceL1": partial(_reduce, along_last=lambda x: x.apply("abs").sum()),
     "ReduceSumSquare": partial(_reduce, along_last=lambda x: (x * x).sum()),
     "ReduceMean": partial(_reduce, along_last=Tensor.mean, rounds=True),
-    "ReduceL2": partial(_reduce, along_last=lambda x: (x * x).sum().apply("sqrt"), rounds=True),
+    "ReduceL2": partial(_reduce, along_last=_length, rounds=True),
     "ReduceLogSum": partial(_reduce, along_last=lambda x: x.sum().apply("log"), rounds=True),
     "ReduceLogSumExp": partial(_reduce, along_last=Tensor.log_sum_exp, rounds=True),
+    "CumSum": _cumulative_sum,
     "ArgMax": partial(_arg_extreme, largest=True),
     "ArgMin": partial(_arg_extreme, largest=False),
     "Identity": lambda node: node.x,
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
+    "EyeLike": _eye,
+    "Trilu": _triangle,
     "Range": _range,
     "Shape": lambda node: node.x.lift(np.array(node.x.shape, int)[node.attribute("start") : node.attribute("end")]),
     "Size": lambda node: node.x.lift(node.x.size),
@@ -515,11 +591,12 @@ OPERATORS: dict[str, Callable[[Node], Tensor | list[Tensor]]] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
-    "ScatterND": _scatter_nd,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": lambda node: _assigned(node, _coordinates(node)),
     "OneHot": _one_hot,
 }
 
-_TRUTHS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
+_TRUTHS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "IsNaN", "IsInf")
 _COUNTS = ("ArgMax", "ArgMin", "Shape", "Size")
 _TYPED_LIKE = {"Where": 1, "CastLike": 1, "OneHot": 2}
 
@@ -532,6 +609,6 @@ def result_type(operator: str, types: list[int], attributes: dict[str, Any]) -> 
         if "value" in attributes:
             return int(np_dtype_to_tensor_dtype(attributes["value"].dtype))
         return int(TensorProto.INT64 if {"value_int", "value_ints"} & set(attributes) else TensorProto.FLOAT)
-    if operator == "ai.onnx.ml.Scaler":
+    if operator.startswith("ai.onnx.ml."):
         return int(TensorProto.FLOAT)
-    return int(attributes["to"]) if operator == "Cast" else types[_TYPED_LIKE.get(operator, 0)]
+    return int(attributes.get("to") or attributes.get("dtype") or types[_TYPED_LIKE.get(operator, 0)])
