@@ -16,7 +16,8 @@ from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.simulator import GOAL, nominal
+from safeagent.numeric.sampling import nominal
+from safeagent.numeric.simulator import GOAL
 from safeagent.regions import Regions
 from safeagent.shield.continuous import limits
 

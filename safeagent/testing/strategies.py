@@ -18,7 +18,7 @@ from hypothesis.strategies import SearchStrategy
 from safeagent.check.rules.program import bounded_noise
 from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
-from safeagent.numeric.simulator import ends_of, nominal
+from safeagent.numeric.sampling import ends_of, nominal
 from safeagent.regions import Regions, Subject, regions_of
 from safeagent.testing import adversaries
 from safeagent.testing.pools import Pool, Pools, of_states, tightest
