@@ -1,5 +1,6 @@
 """The rule, the monitor and episodes, against what can be worked out by hand."""
 
+import json
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import safeagent as sa
+from safeagent.cli import run
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, Simulator
@@ -361,9 +363,11 @@ def test_an_action_that_has_started_runs_to_its_end():
 
 
 def test_a_proof_by_chance_gives_no_bound_and_no_violation():
-    shield = Shield(replace(countdown(), deviations=Fraction(3)))
+    task = {"lyapunov": "x", "goal": "x <= 0", "level": 9, "start": {"x": 5}, "property": "reaches_by_chance"}
+    tables = {"state": {"x": [-9, 9]}, "noise": {"w": {"normal": 0.1}}, "step": {"x": "x - 1 + w"}}
+    shield = Shield(sa.verify(sa.Formulation(task=task, **tables)).certificate)
     episode = shield.start([5])
-    episode.filter("down")
+    episode.filter(0)
     episode.observe([7])
     assert (shield.sure, shield.step_bound, shield.record.violations) == (False, None, 0)
 
@@ -422,3 +426,42 @@ def test_a_radius_covers_every_point_within_reach(function, x, y, s, t):
 def test_the_bounds_hold_right_beside_a_pole(function):
     bound, point = ErrorBound({X: X / 10}), {X: Fraction(1, 10**80)}
     assert exact.holds(g.all_of(g.le(bound.lowest(function), function), g.le(function, bound.highest(function))), point)
+
+
+def test_a_start_in_the_goal_that_is_measured_outside_it_meets_any_deadline():
+    tables = {"state": {"x": [-1, 10]}, "sensor": {"x": 0.2}, "step": {"x": "x - 0.5"}}
+    task = {"lyapunov": "x + 5", "goal": "x <= 0.5", "start": {"x": [0.3, 0.5]}, "level": 13}
+    shield = Shield(sa.verify(sa.Formulation(**tables, task=task)).certificate, deadline=0)
+    assert shield.start([0.6]).perhaps_done
+    with pytest.raises(OutsideRegion, match="deadline"):
+        shield.start([5])
+
+
+@pytest.mark.parametrize("forgery", [{"delta": Fraction(2)}, {"substeps": -1}, {"top": Fraction(1)}, "keeps", "chance"])
+def test_a_forged_certificate_with_a_correct_checksum_steers_nothing(forgery, tmp_path):
+    (proof,), honest = countdown().tasks, countdown()
+    if forgery == "keeps":
+        forgery = {"cells": replace(proof.cells, keeps=proof.cells.keeps | True, least=proof.cells.least * 0 + 1)}
+    if forgery == "chance":
+        forged = replace(honest, deviations=Fraction(3))
+    else:
+        forged = replace(honest, tasks=(replace(proof, **forgery),))
+    forged.save(path := tmp_path / "forged.cert")
+    with pytest.raises(sa.InvalidCertificate):
+        Shield(sa.Certificate.load(path))
+    assert run(["export", str(path), "--c", str(tmp_path)]) != 0
+    assert not (tmp_path / "shield.c").exists()
+
+
+@pytest.mark.parametrize("settings", [{"tolerance": 100}, {"step": 0.1}])
+def test_the_settings_that_a_shield_reads_are_part_of_the_match(settings):
+    tables = {"state": {"x": [-1, 1]}, "flow": {"x": "-x"}, "task": {"safe": "abs(x) <= 1"}}
+    certificate = sa.verify(sa.Formulation(**tables, simulation=settings)).certificate
+    with pytest.raises(sa.InvalidCertificate, match="another formulation"):
+        Shield(certificate, formulation=sa.Formulation(**tables))
+
+
+def test_the_settings_rebuild_the_shield():
+    shield = Shield(countdown(), free_steps=np.int64(2), budget=np.float32(0.5), fallback="stay", tolerance=0.01)
+    again = Shield(countdown(), **json.loads(json.dumps(shield.settings)))
+    assert (again.freedom, again.fallback, again.tolerance) == (shield.freedom, 1, 0.01)

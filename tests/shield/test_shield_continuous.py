@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from numba.core.dispatcher import Dispatcher
 from scipy.integrate import solve_ivp
 
 import safeagent as sa
 from safeagent.gym import FormulationEnv, ShieldWrapper
+from safeagent.numeric.assembly import Code
 from safeagent.shield import OutsideRegion, Shield, Status
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -177,3 +179,50 @@ def test_a_double_that_float32_would_round_past_its_limit_is_moved_inside():
     shield = sa.Shield(sa.verify(sa.Formulation(**tables, actions={"rest": {"u": 0}}), jobs=1).certificate)
     assert shield.start([0]).filter([0.1 - 1e-12]).tolist() == [0.1 - 1e-12]
     assert 0.0999999 < float(np.float32(shield.start([0], single=True).filter([0.1 - 1e-12])[0])) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("step", "executed"), [("n + u", -2), ("n + 2 * u", -2), ("n + floor(u)", -1.5), ("n + u / 2", -4)]
+)
+def test_held_inputs_leave_an_integer_state_whole(step, executed):
+    tables = {"state": {"n": {"range": [-9, 10], "integer": True}}, "input": {"u": [-4, 4]}, "step": {"n": step}}
+    formulation = sa.Formulation(**tables, task={"lyapunov": "n", "goal": "n <= 0"}, actions={"down": {"u": -4}})
+    assert Shield(sa.verify(formulation).certificate).start([5]).filter([-1.5]).tolist() == [executed]
+
+
+def feedback(law, **task):
+    tables = {"state": {"x": [-1, 1]}, "input": {"u": [-500, 500]}, "flow": {"x": "u"}, "actions": {"home": {"u": law}}}
+    return Shield(sa.verify(sa.Formulation(**tables, task={"safe": "abs(x) <= 1"} | task)).certificate)
+
+
+def test_a_law_proved_as_continuous_feedback_is_held_only_where_that_is_safe():
+    gentle, harsh = (feedback(law).start([0.9]) for law in ("-x", "-500 * x"))
+    assert gentle.filter("home") == harsh.filter("home") == 0
+    assert gentle.inputs.tolist() == [-0.9]
+    with pytest.raises(sa.ModelError, match="period"):
+        harsh.inputs  # noqa: B018
+
+
+def test_a_held_law_that_would_step_over_the_goal_for_ever_is_refused():
+    x, episode = (
+        0.5,
+        feedback("-100 * sign(x)", lyapunov="abs(x)", goal="abs(x) <= 0.1", start={"x": 0.5}, level=0.6).start([0.5]),
+    )
+    with pytest.raises(sa.ModelError, match="period"):
+        for _ in range(100):
+            episode.filter("home")
+            x += 0.01 * episode.inputs[0]
+            episode.observe([x], samples=1)
+    with pytest.raises(sa.ModelError, match="period"):
+        feedback("-500 * sign(x)", lyapunov="abs(x)", goal="abs(x) <= 0.1").start([0.11]).filter([500.0])
+
+
+@pytest.mark.parametrize("model", [{"step": {"x": "x + u"}}, {"flow": {"x": "u"}, "timing": {"period": 0.5}}])
+def test_nothing_is_compiled_after_the_start(model, monkeypatch):
+    formulation = line({"lyapunov": "x**2", "level": 1, "start": {"x": 0}}, **{"step": None} | model)
+    episode = Shield(sa.verify(formulation).certificate).start([0.5])
+    monkeypatch.setattr(Code, "finish", lambda code: pytest.fail("a function was assembled"))
+    monkeypatch.setattr(Dispatcher, "compile", lambda *_: pytest.fail("a kernel was compiled"))
+    for proposal in (np.array([1.0]), np.float32([-1]), "left"):
+        episode.filter(proposal)
+        episode.observe(episode.state + episode.inputs * float(formulation.core.period))
