@@ -60,8 +60,8 @@ def menu():
 
 def awkward(count):
     rng = np.random.default_rng(0)
-    reals = rng.choice([*np.arange(-10, 31) / 10, 1e-17, -1e-200, 5e-324, 1, 1, 0, 0.6, 0.8], (count, 2))
-    reals = np.where(rng.random(reals.shape) < 0.2, np.nextafter(reals, rng.choice([-9, 9], reals.shape)), reals)
+    reals = rng.choice([*np.arange(-10, 31) / 10, 1e-17, -1e-100, 1, 1, 0, 0.6, 0.8], (count, 2))
+    reals = np.where((rng.random(reals.shape) < 0.2) & (reals != 0), np.nextafter(reals, rng.choice([-9, 9], reals.shape)), reals)
     wholes = rng.choice([7, 14, 28, 29, 57, 58, 100, 100, 200, 45_001, 2**16 + 1], (count, 2))
     return np.hstack([reals, wholes])
 
@@ -84,6 +84,12 @@ def test_an_action_is_offered_exactly_where_its_condition_holds(tmp_path):
     assert np.any(true, axis=0).all()
     assert shield.allowed(states).tolist() == [shield.allowed(state).tolist() for state in states] == true
     assert (build(shield, tmp_path)(1, 0, states)[:, 3:-1] > 0).tolist() == true
+
+
+def test_a_sign_is_exact_where_a_product_underflows():
+    for x, y in [(5e-324, 0), (-5e-324, 5e-324), (1e-200, -1e-200), (7 * 5e-324, 3 * 5e-324)]:
+        for law in ("sign(x * y)", "sign(0.3 * x - 0.7 * y)", "floor(x / 0.1)"):
+            assert law_at(menu(), [x, y, 1, 1], LAWS.index(law)) == exactly(law, x=x, y=y)
 
 
 def test_roots_and_angles_are_exact_beside_their_jumps():
@@ -119,7 +125,7 @@ def test_a_state_that_rounding_put_past_a_wall_gets_the_law_on_that_wall_or_none
 
 
 def test_an_input_is_within_its_limits_exactly():
-    shield = still({"x": [-1, 1]}, [0.1, -0.1, "x / 10"], limits=(-0.1, 0.1))
+    shield = still({"x": [-1, 1]}, [0.1, -0.1, "clip(x, -0.1, 0.1)"], limits=(-0.1, 0.1))
     for action in range(3):
         assert 0.0999999999999999 < abs(Fraction(law_at(shield, [1], action))) <= Fraction(1, 10)
 

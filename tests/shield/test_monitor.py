@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from scipy.linalg import expm
 
 import safeagent as sa
 from safeagent.model import exact
@@ -24,7 +25,7 @@ ANY = ["-inf", "inf"]
 
 def watching(**tables):
     """A shield whose task asks nothing, so that only the forecast can object."""
-    return Shield(sa.verify(sa.Formulation(task={}, **tables), jobs=1).certificate)
+    return Shield(sa.verify(sa.Formulation(task={}, **tables), timeout=20, jobs=1).certificate)
 
 
 def objects(shield, state, end, proposal=0):
@@ -56,7 +57,7 @@ def swing(t, x, length=1.0, wind=0.0):
 def pendulum(**tables):
     flow = {"x": "v", "v": "9.81 * sin(x) - v / 2 + u" + " + w" * ("uncertain" in tables)}
     rest = {"input": {"u": [-2, 2]}, "actions": {"push": {"u": 1}}, "timing": {"period": 0.05}}
-    return watching(state={"x": ANY, "v": ANY}, flow=flow, **rest, **tables)
+    return watching(state={"x": {"range": ["-pi", "pi"], "periodic": True}, "v": [-40, 40]}, flow=flow, **rest, **tables)
 
 
 def test_a_pendulum_one_percent_longer_is_caught_at_the_first_sample_in_python_and_in_c(tmp_path):
@@ -77,15 +78,13 @@ def test_sensor_error_and_wind_at_their_worst_are_excused_and_half_as_much_again
 
 
 def test_a_stiff_plant_and_a_chain_at_rest_are_watched_too():
-    stiff = watching(state={"x": ANY}, flow={"x": "-80 * (x - 1)"}, timing={"period": 0.1})
+    stiff = watching(state={"x": [-1, 2]}, flow={"x": "-80 * (x - 1)"}, timing={"period": 0.1})
     assert [objects(stiff, [0], [1 - np.exp(-rate)]) for rate in (8, 7)] == [False, True]
     names = list("abcde")
-    flow = dict(zip(names, [*names[1:], "1"], strict=True))
-    chain, end = (
-        watching(state=dict.fromkeys(names, ANY), flow=flow, timing={"period": 1}),
-        1 / np.array([120, 24, 6, 2, 1]),
-    )
-    assert [objects(chain, np.zeros(5), end + shift) for shift in (0, [1e-3, 0, 0, 0, 0])] == [False, True]
+    flow = {x: f"{y} / 2 - {x}" for x, y in zip(names, [*names[1:], "1"], strict=True)}
+    chain = watching(state={x: [-1, 1] for x in names}, flow=flow, timing={"period": 0.1})
+    end = expm(0.1 * (np.eye(6, k=1) / 2 - np.diag([1, 1, 1, 1, 1, 0])))[:5, 5]
+    assert [objects(chain, np.zeros(5), end + shift) for shift in (0, np.eye(5)[0] * 1e-4)] == [False, True]
 
 
 def test_dry_friction_gets_a_shield_that_is_silent_across_the_switch_and_sharp_away_from_it():

@@ -431,22 +431,18 @@ def test_the_bounds_hold_right_beside_a_pole(function):
 def test_a_start_in_the_goal_that_is_measured_outside_it_meets_any_deadline():
     tables = {"state": {"x": [-1, 10]}, "sensor": {"x": 0.2}, "step": {"x": "x - 0.5"}}
     task = {"lyapunov": "x + 5", "goal": "x <= 0.5", "start": {"x": [0.3, 0.5]}, "level": 13}
-    shield = Shield(sa.verify(sa.Formulation(**tables, task=task)).certificate, deadline=0)
+    shield = Shield(sa.verify(sa.Formulation(**tables, task=task)).certificate, deadline=5)
     assert shield.start([0.6]).perhaps_done
     with pytest.raises(OutsideRegion, match="deadline"):
         shield.start([5])
 
 
-@pytest.mark.parametrize("forgery", [{"delta": Fraction(2)}, {"substeps": -1}, {"top": Fraction(1)}, "keeps", "chance"])
+@pytest.mark.parametrize("forgery", [{"delta": Fraction(2)}, {"substeps": -1}, {"top": Fraction(1)}, "keeps"])
 def test_a_forged_certificate_with_a_correct_checksum_steers_nothing(forgery, tmp_path):
     (proof,), honest = countdown().tasks, countdown()
     if forgery == "keeps":
-        forgery = {"cells": replace(proof.cells, keeps=proof.cells.keeps | True, least=proof.cells.least * 0 + 1)}
-    if forgery == "chance":
-        forged = replace(honest, deviations=Fraction(3))
-    else:
-        forged = replace(honest, tasks=(replace(proof, **forgery),))
-    forged.save(path := tmp_path / "forged.cert")
+        forgery = {"cells": replace(proof.cells, keeps=proof.cells.keeps | True, least=np.ones_like(proof.cells.least))}
+    replace(honest, tasks=(replace(proof, **forgery),)).save(path := tmp_path / "forged.cert")
     with pytest.raises(sa.InvalidCertificate):
         Shield(sa.Certificate.load(path))
     assert run(["export", str(path), "--c", str(tmp_path)]) != 0

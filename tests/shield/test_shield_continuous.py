@@ -187,7 +187,7 @@ def test_a_double_that_float32_would_round_past_its_limit_is_moved_inside():
 def test_held_inputs_leave_an_integer_state_whole(step, executed):
     tables = {"state": {"n": {"range": [-9, 10], "integer": True}}, "input": {"u": [-4, 4]}, "step": {"n": step}}
     formulation = sa.Formulation(**tables, task={"lyapunov": "n", "goal": "n <= 0"}, actions={"down": {"u": -4}})
-    assert Shield(sa.verify(formulation).certificate).start([5]).filter([-1.5]).tolist() == [executed]
+    assert Shield(sa.verify(formulation).certificate, free_steps=1).start([5]).filter([-1.5]).tolist() == [executed]
 
 
 def feedback(law, **task):
