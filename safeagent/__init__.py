@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from safeagent.ll.base import NoLyapunovFunction as NoLyapunovFunction
     from safeagent.ll.learner import LL as LL
     from safeagent.ll.learner import LLE as LLE
-    from safeagent.ll.shield import LearningShield as LearningShield
     from safeagent.loading import load as load
     from safeagent.model.ecosystem import from_control as from_control
     from safeagent.model.ecosystem import from_mechanics as from_mechanics
@@ -44,6 +43,7 @@ if TYPE_CHECKING:
     from safeagent.shield import OutsideRegion as OutsideRegion
     from safeagent.shield import Shield as Shield
     from safeagent.shield import Violation as Violation
+    from safeagent.shield.learning import LearningShield as LearningShield
     from safeagent.training import Stopped as Stopped
     from safeagent.training import train as train
     from safeagent.training import train_neural as train_neural
@@ -86,7 +86,7 @@ _HOMES = {
     "LL": "ll.learner",
     "LLE": "ll.learner",
     "NoLyapunovFunction": "ll.base",
-    "LearningShield": "ll.shield",
+    "LearningShield": "shield.learning",
     "NotProved": "certify",
     "Stopped": "training",
     "train": "training",

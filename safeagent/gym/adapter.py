@@ -12,10 +12,10 @@ from safeagent.gym import timing
 from safeagent.gym.layers import spaces_of, stacks
 from safeagent.gym.reading import Probe, Reader, as_it_is, flat_floats, half_gap, has_singles, holds_singles, in_doubles
 from safeagent.gym.rounding import Cover, Wiring, cover_of, covering, spacing
-from safeagent.ll.shield import LearningShield
 from safeagent.model.errors import ModelError
 from safeagent.shield import Shield, Violation
 from safeagent.shield.continuous import limits
+from safeagent.shield.learning import LearningShield
 
 Array = np.ndarray
 

@@ -14,8 +14,7 @@ from gymnasium import spaces
 from safeagent.gym.reading import Reader, as_it_is
 from safeagent.gym.timing import declared_step
 from safeagent.ll.adaptive import AdaptiveLL
-from safeagent.ll.base import Functions
-from safeagent.ll.shield import RULED_OUT
+from safeagent.ll.base import RULED_OUT, Functions
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record
 

@@ -15,6 +15,7 @@ from safeagent.model.archive import read_archive, restore, write_archive
 from safeagent.model.errors import ModelError, located
 
 MAX_ACTIONS = 10_000
+RULED_OUT = "LL has seen this action fail to descend here"  # The reason for an intervention.
 
 Functions = Mapping[str, Any] | Sequence[Any]
 

@@ -84,6 +84,9 @@ class Episodes:
         return self._read(self.shield.rule.layout.allowed) > 0
 
     def start(self, states: Array, rows: Array) -> None:
+        """If the task has parameters, each state goes on with its own: see `Shield.with_parameters`."""
+        if self.shield.parameters:
+            states = self.shield.with_parameters(self.shield.read(states, singles=True), None)
         self._memories[rows], self._decisions[rows] = 0, 0
         self._memories[rows, m.ROUNDING] = m.SINGLE * self._single
         self.record.episodes += len(rows)

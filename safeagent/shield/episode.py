@@ -112,7 +112,7 @@ class Episode:
     """
 
     @ieee()
-    def __init__(self, shield: Shield, state: Any, rng: Any, record: Record, single: bool) -> None:
+    def __init__(self, shield: Shield, row: Array, rng: Any, record: Record, single: bool) -> None:
         self.shield, self.record = shield, record
         self._memory = shield.memory()
         self._memory[ROUNDING] = SINGLE * single
@@ -124,16 +124,18 @@ class Episode:
         self._waiting = self._refused = False
         self._status = self._decisions = 0
         record.episodes += 1
-        self.observe(state)
+        self._row[:] = row
+        self.observe(row[: len(shield.states)])
         self._highest = self._memory[m.HIGHEST] if self._status < OUTSIDE else math.inf
         shield.require_in_time(self._memory)
 
     @ieee()
     def _attach(self) -> None:
         layout, self._tables = self.shield.rule.layout, self.shield.tables
-        self._allowed, self._state, self._inputs = (
+        self._allowed, self._row, self._inputs = (
             self._memory[entries.start : entries.stop] for entries in (layout.allowed, layout.state, layout.inputs)
         )
+        self._state = self._row[: len(self.shield.states)]
         self._see, self._begin = _entry_points()
         self._held, self._feedback = self.shield.held_inputs, not all(self.shield.rule.holdable)
         self._shape, self._actions = self._state.shape, len(self._allowed)
@@ -149,6 +151,11 @@ class Episode:
     def state(self) -> Array:
         """The last state observed, with angles wrapped."""
         return self._state.copy()
+
+    @property
+    def parameters(self) -> Array:
+        """The value of each of the shield's `parameters`."""
+        return self._row[len(self._state) :].copy()
 
     @property
     def status(self) -> Status:
@@ -252,6 +259,8 @@ class Episode:
         """
         if not (type(state) is Array and state.shape == self._shape and state.dtype in _FLOATS):
             state = self.shield.read(state, rows=False, singles=True)
+            if state.shape != self._shape and (state[len(self._state) :] != self.parameters).any():
+                raise ModelError("the parameters hold for a whole episode. Start a new one for other values.")
         if samples is not None and not ((type(samples) is int or isinstance(samples, Integral)) and samples >= 1):
             raise ModelError(f"samples={samples!r}: give the number of samples since the last state, at least 1.")
         if self._rng is not None and self.shield.tosses(self._memory):

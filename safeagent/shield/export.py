@@ -88,9 +88,11 @@ def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Expo
         keep_trailing_newline=True,
     )
     templates.filters["quoted"] = quoted
+    given = ["state", "parameters"] if shield.parameters else ["state"]
     values = {
         "p": prefix, "P": prefix.upper(), "shield": shield, "core": shield.formulation.core, "m": memory,
         "layout": layout, "functions": functions, "tables": tables, "report": report, "steps": steps,
+        "given": ", ".join(given), "start": ", ".join(f"const double *{name}" for name in given),
     }  # fmt: skip
     for path in report.files:
         write_atomically(path, templates.get_template(f"shield{path.suffix}.jinja").render(values).encode())

@@ -117,7 +117,8 @@ def look(tables: Array, memory: Array, samples: float) -> int:
 
 @inline
 def put(tables: Array, memory: Array, state: Array) -> None:
-    for k in range(tables[STATES]):
+    """A state that leaves out the parameters, which come last, keeps those in the memory."""
+    for k in range(min(len(state), tables[STATES])):
         memory[ALLOWED + tables[ACTIONS] + k] = state[k]
 
 

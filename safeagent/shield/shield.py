@@ -20,6 +20,7 @@ from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.assembly import MachineCode
+from safeagent.numeric.compile import Compiled
 from safeagent.shield import kernels
 from safeagent.shield import memory as m
 from safeagent.shield.continuous import HeldInputs
@@ -67,7 +68,7 @@ class Shield:
     def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
         if candidates is None:
             return super().__new__(cls)
-        from safeagent.ll.shield import LearningShield
+        from safeagent.shield.learning import LearningShield
 
         return LearningShield(cls(*arguments, **settings), candidates)
 
@@ -162,6 +163,7 @@ class Shield:
     ) -> None:
         self.freedom, self.on_violation, self.tolerance = freedom, on_violation, tolerance
         self.actions, self.states = self.formulation.actions, self.formulation.states
+        self.parameters = self.formulation.parameters
         self.fallback = None if fallback is None else self.index(fallback)
         self.record = Record()  # What its episodes in this process did, unless they were given their own.
 
@@ -271,54 +273,98 @@ class Shield:
         return memory[..., m.SAMPLES_HELD] % self.formulation.core.samples == 0
 
     def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
-        """A state, or rows of them, as doubles. With `singles`, float32 stays so. A mapping gives a state by name."""
+        """A state, or rows of them, as doubles. With `singles`, float32 stays so.
+
+        A mapping gives a state by name. A sequence may go on with a number for each of `parameters`.
+        """
         singles = singles and getattr(state, "dtype", None) == FLOAT32
         try:
-            listed = [state[name] for name in self.states] if isinstance(state, Mapping) else state
+            listed = self._by_name(state) if isinstance(state, Mapping) else state
             array = np.array(listed, FLOAT32 if singles else FLOAT64, order="C")
         except (TypeError, ValueError, KeyError, OverflowError):
             array = np.empty(0)
-        if not 0 < array.ndim <= 1 + rows or array.shape[-1] != len(self.states):
+        if not 0 < array.ndim <= 1 + rows or array.shape[-1] - len(self.states) not in (0, len(self.parameters)):
             raise ModelError(f"a state is a number for each of {', '.join(self.states)}, and this is {state!r:.200}.")
         return array
 
-    def allowed(self, state: Any, step: int = 0, spent: float = 0.0) -> Array:
+    def _by_name(self, state: Mapping[Any, Any]) -> list[Any]:
+        if not all(name in state for name in self.states):
+            state = self.formulation.elements("state", state)
+        return [state[name] for name in self.states]
+
+    @ieee()
+    def with_parameters(self, states: Array, parameters: Mapping[str, Any] | None) -> Array:
+        """States from `read`, each followed by the parameters. A setpoint that is not given is the task's guess."""
+        if parameters is None and states.shape[-1] == len(self.states) + len(self.parameters):
+            return states
+        if not isinstance(parameters, Mapping | None):
+            raise ModelError(f"parameters={parameters!r:.100}: give a dict from names to numbers or arrays.")
+        given = self.formulation.elements("parameters", parameters or {})
+        if unknown := [name for name in given if name not in self.parameters]:
+            raise ModelError(f"parameters: {unknown[0]} is no [parameter] or [setpoint] of this task.")
+        guessed, guess = self._guesses
+        if missing := [name for name in self.parameters if name not in given and name not in guessed]:
+            raise ModelError(f"parameters: this task needs a value for {missing[0]}. Pass parameters={{name: value}}.")
+        rows = np.zeros((*states.shape[:-1], len(self.states) + len(self.parameters)))
+        rows[..., : len(self.states)] = states[..., : len(self.states)]
+        try:
+            rows[..., len(self.states) :] = [float(given.get(name, 0)) for name in self.parameters]
+        except (TypeError, ValueError, OverflowError):
+            raise ModelError(f"parameters: each must be a number, and these are {parameters!r:.200}.") from None
+        for name, column in zip(guessed, guess(rows).T if guessed else (), strict=True):
+            if name not in given:
+                rows[..., len(self.states) + self.parameters.index(name)] = column
+        return rows
+
+    @cached_property
+    def _guesses(self) -> tuple[list[str], Compiled]:
+        core = self.formulation.core
+        guesses = {x.name: y for own in core.setpoints for x, y in zip(own.states, own.guess or (), strict=False)}
+        return list(guesses), Compiled(list(guesses.values()), core.symbols)
+
+    def allowed(self, state: Any, step: int = 0, spent: float = 0.0, parameters: Any = None) -> Array:
         """Booleans by action, after `step` actions that used `spent` of the budget. (n, d) states give (n, actions).
 
         Under `probability` these are the actions of a forced descent. Raises OutsideRegion, unless there is a fallback.
         """
-        if type(state) is Array and state.dtype is FLOAT64 and state.ndim == 1:
+        if type(state) is Array and state.dtype is FLOAT64 and state.ndim == 1 and parameters is None:
             look, _, tables, unpack = self._one_mask
             if bits := look(tables, state, step, spent):
                 return unpack(bits).copy()
-        state = self.read(state, singles=True)
-        if state.ndim == 1:
-            double, single, tables, unpack = self._one_mask
-            if bits := (double if state.itemsize == 8 else single)(tables, state, step, spent):
+        state, single = self._rows(state, parameters)
+        if state.ndim == 1 and single == (state.itemsize == 4):
+            *looks, tables, unpack = self._one_mask
+            if bits := looks[single](tables, state, step, spent):
                 return unpack(bits).copy()
         if not (step >= 0 and spent >= 0):
             raise ModelError(f"step={step} and spent={spent} cannot be negative.")
-        masks, outside = self._masks(state, float(step), float(spent))
+        masks, outside = self._masks(state, single, float(step), float(spent))
         if outside >= 0:
             self.require_fallback(np.atleast_2d(state)[outside // 8], outside % 8)
             masks[..., self.fallback] |= ~masks.any(axis=-1)
         return masks
 
-    def certified(self, state: Any) -> Any:
+    def certified(self, state: Any, parameters: Any = None) -> Any:
         """Whether the shield allows some action in a state, or in each of (n, d) states, with no fallback."""
-        return self._masks(self.read(state, singles=True), 0.0, 0.0)[0].any(axis=-1)
+        return self._masks(*self._rows(state, parameters), 0.0, 0.0)[0].any(axis=-1)
+
+    def _rows(self, state: Any, parameters: Any) -> tuple[Array, bool]:
+        """The state with the parameters, and whether it came as float32."""
+        state = self.read(state, singles=True)
+        plain = parameters is None and not self.parameters
+        return state if plain else self.with_parameters(state, parameters), state.itemsize == 4
 
     @ieee()
-    def _masks(self, states: Array, step: float, spent: float) -> tuple[Array, int]:
+    def _masks(self, states: Array, single: bool, step: float, spent: float) -> tuple[Array, int]:
         masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
         memories, paths = np.zeros((BLOCK // WIDTH, self.rule.layout.size, WIDTH)), np.empty((2, BLOCK), np.int64)
         memories[:, m.STEP], memories[:, m.SPENT] = step, spent
-        memories[:, m.ROUNDING] = SINGLE * (states.itemsize == 4)
+        memories[:, m.ROUNDING] = SINGLE * single
         flat = states.astype(float, copy=False).ravel()
         return masks, fill_masks(self.tables, self._wide_code[1], memories.ravel(), paths, flat, masks.ravel())
 
     def describe(self, state: Any) -> str:
-        return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=True))
+        return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=False))
 
     def require_fallback(self, state: Any, status: int) -> None:
         """Where the guarantee does not apply, raise OutsideRegion, unless the user declared what to do."""
@@ -340,13 +386,18 @@ class Shield:
                 f"{self.freedom.deadline}. Begin at one of the task's starts, or raise the deadline."
             )
 
-    def start(self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False) -> Episode:
+    def start(
+        self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False, parameters: Any = None
+    ) -> Episode:
         """An episode from `state`. `rng`, a seed or a Generator, is read only under `probability`.
 
+        `parameters` gives each [parameter] and [setpoint] by name. They hold for the whole episode.
         The first call compiles all that an episode can need, so that nothing is compiled in its loop.
         `single` says that the states will have passed through float32, as does any state of that type.
         """
-        return Episode(self, state, rng, record or self.record, single)
+        state = self.read(state, rows=False, singles=True)
+        row = state if parameters is None and not self.parameters else self.with_parameters(state, parameters)
+        return Episode(self, row, rng, record or self.record, single or state.itemsize == 4)
 
     def __repr__(self) -> str:
         return f"<Shield for {self.formulation.name!r}: {self.freedom}, step_bound={self.step_bound}>"

@@ -61,7 +61,9 @@ def menu():
 def awkward(count):
     rng = np.random.default_rng(0)
     reals = rng.choice([*np.arange(-10, 31) / 10, 1e-17, -1e-100, 1, 1, 0, 0.6, 0.8], (count, 2))
-    reals = np.where((rng.random(reals.shape) < 0.2) & (reals != 0), np.nextafter(reals, rng.choice([-9, 9], reals.shape)), reals)
+    reals = np.where(
+        (rng.random(reals.shape) < 0.2) & (reals != 0), np.nextafter(reals, rng.choice([-9, 9], reals.shape)), reals
+    )
     wholes = rng.choice([7, 14, 28, 29, 57, 58, 100, 100, 200, 45_001, 2**16 + 1], (count, 2))
     return np.hstack([reals, wholes])
 

@@ -57,7 +57,9 @@ def swing(t, x, length=1.0, wind=0.0):
 def pendulum(**tables):
     flow = {"x": "v", "v": "9.81 * sin(x) - v / 2 + u" + " + w" * ("uncertain" in tables)}
     rest = {"input": {"u": [-2, 2]}, "actions": {"push": {"u": 1}}, "timing": {"period": 0.05}}
-    return watching(state={"x": {"range": ["-pi", "pi"], "periodic": True}, "v": [-40, 40]}, flow=flow, **rest, **tables)
+    return watching(
+        state={"x": {"range": ["-pi", "pi"], "periodic": True}, "v": [-40, 40]}, flow=flow, **rest, **tables
+    )
 
 
 def test_a_pendulum_one_percent_longer_is_caught_at_the_first_sample_in_python_and_in_c(tmp_path):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from safeagent.certificate import Certificate
-from safeagent.ll.base import Functions
+from safeagent.ll.base import RULED_OUT, Functions
 from safeagent.ll.learner import LLE, DoesNotApply
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
@@ -18,9 +18,9 @@ from safeagent.numeric.compile import Compiled
 from safeagent.shield.episode import Episode
 from safeagent.shield.memory import Status
 from safeagent.shield.record import OutsideRegion, Record, Violation
-from safeagent.shield.shield import Shield
 
-RULED_OUT = "LL has seen this action fail to descend here"
+if TYPE_CHECKING:
+    from safeagent.shield.shield import Shield
 
 
 class LearningShield:
@@ -38,6 +38,8 @@ class LearningShield:
         self.covered = shield.certificate is not None  # The plant has not contradicted the proof.
         self.shield = self._given = shield
         self.ll = None
+        if self.formulation.parameters:
+            raise ModelError("LL learns what descends on one plant, so it takes no task with parameters or setpoints.")
         try:
             own = LLE.of(self.formulation, () if isinstance(candidates, LLE) else candidates, **settings)
         except DoesNotApply:
@@ -50,7 +52,7 @@ class LearningShield:
         self._follow(shield)
         core = self.formulation.core
         self._open, self._goal = (
-            Shield.unrestricted(self.formulation),
+            shield.unrestricted(self.formulation),
             Compiled([core.tasks[0].goal or g.FALSE], core.symbols),
         )
 
@@ -86,7 +88,10 @@ class LearningShield:
         ]
         return self._open.allowed(states) & np.reshape(masks, (*states.shape[:-1], -1))
 
-    def start(self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False) -> Any:
+    def start(
+        self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False, parameters: Any = None
+    ) -> Any:
+        state = self.shield.with_parameters(self.read(state, False, True), parameters)
         # A start outside the certified region is no violation, so the shield's own answer to that stands.
         with suppress(OutsideRegion):
             if self.ll is not None:
