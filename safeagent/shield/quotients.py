@@ -29,7 +29,7 @@ def as_quotient(root: Expr) -> Quotient:
     def visit(node: Expr, parts: list[Quotient]) -> Quotient:
         match node.op, parts:
             case "const", _:
-                scale = _odd_part(node.data.denominator)
+                scale = _clearing(node.data.denominator)
                 return Quotient(g.const(node.data * scale), scale)
             case "sum", _:
                 tops, scale, bottom = _together([Quotient(ONE), *parts], [node.data[0], *node.data[1]])
@@ -65,7 +65,7 @@ def same_sign(gap: Expr) -> Expr:
 def _together(parts: Sequence[Quotient], weights: Sequence[Fraction]) -> tuple[list[Expr], int, Expr]:
     """Each part times its weight, over one scale and one bottom."""
     weights = [weight / part.scale for weight, part in zip(weights, parts, strict=True)]
-    scale = _odd_part(math.lcm(*(weight.denominator for weight in weights)))
+    scale = _clearing(math.lcm(*(weight.denominator for weight in weights)))
     bottoms = list(dict.fromkeys(part.bottom for part in parts))
     tops = [
         reduce(g.multiply, [other for other in bottoms if other is not part.bottom], part.top) * (weight * scale)
@@ -74,6 +74,6 @@ def _together(parts: Sequence[Quotient], weights: Sequence[Fraction]) -> tuple[l
     return tops, scale, reduce(g.multiply, bottoms)
 
 
-def _odd_part(number: int) -> int:
-    """A double holds a power of two in its denominator exactly."""
-    return number // (number & -number)
+def _clearing(denominator: int) -> int:
+    """What to multiply by. A large power of two, as in a network's weights, is left: a double holds that exactly."""
+    return denominator if denominator < 2**32 else denominator // (denominator & -denominator)

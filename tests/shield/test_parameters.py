@@ -15,26 +15,23 @@ TABLES = {
     "state": {"p": {"shape": [2], "range": [-2, 2]}},
     "input": {"u": {"shape": [2], "range": [-1, 1]}},
     "parameter": {"posts": {"shape": [2, 2], "range": [-1, 1]}},
-    "setpoint": {
-        "rest": {"shape": [2], "range": [-1.5, 1.5], "guess": "p", "when": "all(norm(rest - q) >= 0.5 for q in posts)"}
-    },
-    "define": {"L": "(p - rest) @ (p - rest)"},
+    "setpoint": {"rest": {"shape": [2], "range": [-1, 1], "guess": "p", "when": "all(rest[0] <= q[0] - 0.5 for q in posts)"}},
     "step": {"p": "p + u"},
-    "task": {"safe": "all(norm(p - q) >= 0.3 for q in posts)", "lyapunov": "L", "level": 0.01, "start": "L <= 0.01"},
-    "actions": {"hold": {"u": "(rest - p) / 2"}},
+    "task": {"lyapunov": "(p[0] - rest[0])**2", "level": 0.01, "start": {"p": 0, "rest": 0, "posts": 1}},
+    "actions": {"hold": {"u": "[(rest[0] - p[0]) / 4, 0]"}},
 }
-POSTS = {"posts": [[1, 1], [-1, 0]]}
+POSTS = {"posts": [[1, 1], [0.75, 0]]}
 
 
 @cache
 def shield():
-    return Shield(sa.verify(sa.Formulation(**TABLES), timeout=60).certificate)
+    return Shield(sa.verify(sa.Formulation(**TABLES), timeout=20).certificate)
 
 
 def test_a_state_is_certified_or_not_by_the_parameters_that_come_with_it():
     assert (shield().states, len(shield().parameters)) == (("p[0]", "p[1]"), 6)
-    assert shield().certified([[0, 0], [0.9, 0.9], [-0.6, 0]], POSTS).tolist() == [True, False, False]
-    assert shield().certified({"p": [-0.6, 0]}, {"posts": 1})
+    assert shield().certified([[0, 0], [0.9, 0.9], [0.3, 0]], POSTS).tolist() == [True, False, False]
+    assert shield().certified({"p": [0.3, 0]}, {"posts": 1})
     assert [shield().certified([0, 0], POSTS | {"rest": [x, 0]}) for x in (0.05, 0.2)] == [True, False]
     assert shield().allowed(np.zeros(2), parameters=POSTS).tolist() == [True]
     with pytest.raises(OutsideRegion):
@@ -44,12 +41,12 @@ def test_a_state_is_certified_or_not_by_the_parameters_that_come_with_it():
 def test_an_episode_keeps_its_parameters_and_is_told_only_the_state():
     p, episode = np.zeros(2), shield().start([0, 0], parameters=POSTS | {"rest": [0.06, 0]})
     episode.filter("hold")
-    assert episode.inputs.tolist() == [0.03, 0]
+    assert episode.inputs.tolist() == [0.015, 0]
     for _ in range(20):
         episode.observe(p := p + episode.inputs)
         episode.filter([1.0, 0.0])
     assert 0.155 < p[0] <= 0.16
-    assert (episode.state.tolist(), episode.parameters.tolist()) == (p.tolist(), [1, 1, -1, 0, 0.06, 0])
+    assert (episode.state.tolist(), episode.parameters.tolist()) == (p.tolist(), [1, 1, 0.75, 0, 0.06, 0])
     with pytest.raises(sa.ModelError, match="whole episode"):
         episode.observe([*p, 0, 0, 0, 0, 0, 0])
 
@@ -69,9 +66,9 @@ def test_c_takes_the_parameters_at_the_start(tmp_path):
         #include "shield.h"
         int main(void)
         {
-            double p[SHIELD_STATES] = {0, 0}, given[SHIELD_PARAMETERS] = {1, 1, -1, 0, 0.06, 0}, u[SHIELD_INPUTS];
+            double p[SHIELD_STATES] = {0, 0}, given[SHIELD_PARAMETERS] = {1, 1, 0.75, 0, 0.06, 0}, u[SHIELD_INPUTS];
             shield_episode episode;
-            if (shield_start(&episode, p, given) || shield_filter(&episode, 0, u) || u[0] != 0.03) return 1;
+            if (shield_start(&episode, p, given) || shield_filter(&episode, 0, u) || u[0] != 0.015) return 1;
             if (shield_observe(&episode, u, 1) || shield_violated(&episode)) return 2;
             given[2] = -0.1;
             return shield_start(&episode, p, given) == SHIELD_UNSAFE ? 0 : 3;

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent import budget
-from safeagent.certificate import CellProof, Cells, Tree
+from safeagent.certificate import CellProof, Cells
 from safeagent.check.steps.cells import some_offered
 from safeagent.check.steps.enclosure import Enclosure
 from safeagent.check.steps.matrices import rotated
@@ -61,7 +61,7 @@ def gap_in_handover(core: Core, seek: CellProof, hold: CellProof, undecided: Exp
     # A measurement may lie outside of the ranges, by the sensor's error and by rounding.
     low, high = _leaves(seek.cells, whole, 2 * seek.cells.slack * [not z.periodic for z in variables])
     first = np.flatnonzero(tested.on(low, high)[0].possible)
-    boxes, second = _meeting(hold.cells.tree, *found_by_second(low[first], high[first]))
+    boxes, second = hold.cells.tree.meeting(*found_by_second(low[first], high[first]))
     pairs, work = _Pairs(low[first[boxes]], high[first[boxes]], first[boxes], second), 0
     if same_axes := turned == symbols:
         pairs = pairs._replace(
@@ -106,17 +106,6 @@ def _leaves(cells: Cells, whole: Array, beyond: Array | float) -> tuple[Array, A
     tree = cells.tree
     low, high = tree.leaves(whole)
     return np.where(low == tree.low, low - beyond, low), np.where(high == tree.high, high + beyond, high)
-
-
-def _meeting(tree: Tree, low: Array, high: Array) -> tuple[Array, Array]:
-    """Each pair of a box and a leaf that a lookup of one of its points can reach."""
-    box, node = np.arange(len(low)), np.zeros(len(low), int)
-    while (inner := tree.axes[node] >= 0).any():
-        boxes, axis, cut = box[inner], tree.axes[node[inner]], tree.ranks[node[inner]]
-        first, second = ~(low[boxes, axis] > tree.cuts[cut]), ~(high[boxes, axis] <= tree.cuts[cut])
-        box = np.concatenate([box[~inner], boxes[first], boxes[second]])
-        node = np.concatenate([node[~inner], 2 * cut[first] + 1, 2 * cut[second] + 2])
-    return box, tree.ranks[node]
 
 
 def _scale(variables: tuple[Variable, ...], roots: list[Expr]) -> Array:
