@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,17 @@ from gymnasium.vector import VectorEnv
 
 from safeagent.gym import timing
 from safeagent.gym.layers import spaces_of, stacks
-from safeagent.gym.reading import Probe, Reader, as_it_is, flat_floats, half_gap, has_singles, holds_singles, in_doubles
+from safeagent.gym.parameters import Parameters, after_the_states, before_the_parameters
+from safeagent.gym.reading import (
+    Probe,
+    Reader,
+    RoundingGuard,
+    as_it_is,
+    flat_floats,
+    has_singles,
+    holds_singles,
+    in_doubles,
+)
 from safeagent.gym.rounding import Cover, Wiring, cover_of, covering, spacing
 from safeagent.model.errors import ModelError
 from safeagent.shield import Shield, Violation
@@ -18,6 +30,9 @@ from safeagent.shield.continuous import limits
 from safeagent.shield.learning import LearningShield
 
 Array = np.ndarray
+
+# How far a parameter may seem to move in an episode, relative to 1 + |x|, if it is worked out anew at each step.
+_STEADY, _STEADY_IN_SINGLES = 1e-9, 1e-6
 
 
 def coins(seed: Any) -> np.random.Generator:
@@ -43,29 +58,45 @@ class Adapter:
     continuous: bool  # The agent proposes inputs.
     first: int  # The environment's number for the first action.
     action_space: spaces.Space[Any]  # The agent's.
-    watches_rounding: bool  # Whether `require_covered` has anything to do.
-    _cover: Cover
-    _probe: Probe | None
+    watches: bool  # Whether `watch` has anything to do.
+    _guard: RoundingGuard | None
     _largest_inputs: Array | None
 
     def __init__(
         self, env: Any, shield: Shield | LearningShield, state: Reader | None, *,
+        parameters: Reader | Mapping[str, Any] | None,
         menu: bool, command: Reader | None, samples: int | None, stop_at_goal: bool | None, check: bool,
     ) -> None:  # fmt: skip
         if not isinstance(shield, Shield | LearningShield):
             raise ModelError(f"expected a Shield, and got {type(shield).__name__}. Pass Shield(verdict.certificate).")
         self.shield, self.command, self._reader = shield, command, state or as_it_is
-        self._fit_spaces(*spaces_of(env), menu)
+        self._direct, self._batch = state is None, (env.num_envs,) if isinstance(env, VectorEnv) else ()
+        self._fit_observations(spaces_of(env)[0], parameters)
+        self._fit_actions(spaces_of(env)[1], menu)
         self._fit_step(timing.declared_step(env), samples, stop_at_goal, check)
         self._fit_rounding(self._wiring_of(env))
 
-    def _fit_spaces(self, observations: spaces.Space[Any], actions: spaces.Space[Any], menu: bool) -> None:
-        shield, core = self.shield, self.shield.formulation.core
-        if self._reader is as_it_is and observations.shape != (len(shield.states),):
+    def _fit_observations(self, observations: spaces.Space[Any], parameters: Any) -> None:
+        shield, formulation = self.shield, self.shield.formulation
+        if self._direct and formulation.parameters and observations.shape == (len(formulation.core.names),):
+            self._reader = partial(before_the_parameters, formulation)
+            parameters = partial(after_the_states, formulation) if parameters is None else parameters
+        elif self._direct and observations.shape != (len(shield.states),):
             raise ModelError(
                 f"the observations are {observations}, and a state is a number for each of {', '.join(shield.states)}. "
                 f"Pass state=, a function from an observation to those numbers."
             )
+        setpoints = {name for point in formulation.core.setpoints for name in point.states}
+        if parameters is None and (needed := [name for name in formulation.parameters if name not in setpoints]):
+            raise ModelError(
+                f"this task needs a value for {needed[0]} in each episode. Pass parameters=, a function from an "
+                f"observation to a dict of the parameters by name."
+            )
+        self._parameters = None if parameters is None else Parameters(formulation, parameters, self._batch)
+        self._values = np.empty(0)  # Of the parameters, as each episode began.
+
+    def _fit_actions(self, actions: spaces.Space[Any], menu: bool) -> None:
+        shield, core = self.shield, self.shield.formulation.core
         self.takes_inputs = self.command is not None or not isinstance(actions, spaces.Discrete)
         self.continuous = isinstance(actions, spaces.Box) and self.command is None and not menu
         self.first = int(actions.start) if isinstance(actions, spaces.Discrete) and self.command is None else 0
@@ -102,41 +133,50 @@ class Adapter:
         single_inputs = sum(has_singles(actions) for _, actions in inner) > 0
         self._widened = single_states and not has_singles(spaces_of(env)[0])
         return Wiring(
-            single_states,
-            single_inputs,
-            direct=self._reader is as_it_is,
+            single_states=single_states,
+            single_parameters=False,
+            single_inputs=single_inputs,
+            direct=self._direct,
             # Under continuous feedback no proof is about a law that the wrapper runs.
             runs_laws=self.takes_inputs and self.shield.formulation.core.time != "continuous",
             filters=self.continuous,
-            command_errors=self._command_errors(env) if single_inputs and self.command else None,
+            command_errors=self._command_errors() if single_inputs and self.command else None,
         )
 
     def _fit_rounding(self, wiring: Wiring) -> None:
         self.shield, self._wiring = covering(self.shield, wiring), wiring
-        self.rounds = wiring.single_states or (self.continuous and wiring.single_inputs)
-        known = getattr(self._reader, "rounding", None)
-        self._converts = wiring.single_states and not wiring.direct and known is None
-        self.watches_rounding, self._largest_inputs, self._probe = False, None, None
-        if (certificate := self.shield.certificate) is None or not (wiring.single_states or wiring.single_inputs):
-            return
-        cover = self._cover = cover_of(certificate, wiring, self.shield.states)
-        if (cover.largest_inputs < np.abs(self._limits).max(0)).any():
-            self._largest_inputs = cover.largest_inputs
-        least = cover.allowance(np.zeros(len(self.shield.states)))
-        if not wiring.single_states or np.isinf(least).all():
-            return
-        if wiring.direct:
-            self.watches_rounding = cover.outgrown
-        elif known is None or (known > least).any():
-            states = [x for x in certificate.formulation.core.states if x.name in self.shield.states]
-            self._probe = Probe(self._read_doubles, states, only_singles=not self._widened)
-            self.watches_rounding = self._converts = True
+        self.rounds = wiring.single_states or wiring.single_parameters or (self.continuous and wiring.single_inputs)
+        self._guard = self._largest_inputs = None
+        if self.shield.certificate is not None and (wiring.single_states or wiring.single_inputs):
+            cover = cover_of(self.shield.certificate, wiring, self.shield.states)
+            self._guard = self._state_guard(cover) if wiring.single_states else None
+            if (cover.largest_inputs < np.abs(self._limits).max(0)).any():
+                self._largest_inputs = cover.largest_inputs
+        probed = self._guard is not None and self._guard.probe is not None
+        self._converts = probed or (
+            wiring.single_states and not wiring.direct and not hasattr(self._reader, "rounding")
+        )
+        self.watches = self._guard is not None or (self._parameters is not None and self._parameters.observed)
 
-    def _command_errors(self, env: Any) -> tuple[float, ...]:
+    def _state_guard(self, cover: Cover) -> RoundingGuard | None:
+        """None if no observation can be rounded by more than is covered."""
+        names = self.shield.states
+        least = cover.allowance(np.zeros(len(names)))
+        if self._direct:
+            return RoundingGuard(names, cover.allowance, None) if cover.outgrown else None
+        if (getattr(self._reader, "rounding", np.inf) <= least).all():
+            return None
+        return RoundingGuard(names, cover.allowance, self._probe(self._read_doubles, names))
+
+    def _probe(self, reader: Reader, names: Sequence[str]) -> Probe:
+        variables = [x for x in self.shield.formulation.core.states if x.name in names]
+        return Probe(reader, variables, only_singles=not self._widened)
+
+    def _command_errors(self) -> tuple[float, ...]:
         """How far the rounding of its orders moves each input, taking `command` to be affine over the input's range."""
         assert self.command is not None
         low, high = np.where(np.isfinite(self._limits), self._limits, self._limits.clip(-1, 1))
-        rows = (env.num_envs, 1) if isinstance(env, VectorEnv) else 1
+        rows = (*self._batch, 1)
         errors = []
         for moved in np.eye(len(low), dtype=bool):
             ends = [self.command(np.tile(np.where(moved, end, (low + high) / 2), rows)) for end in (low, high)]
@@ -153,26 +193,54 @@ class Adapter:
         state: Array = self.shield.read(self._reader(observation))
         return state
 
-    def first_state(self, observation: Any) -> Any:
-        """As `state`, at a reset. If that shows float32 where no space declared it, `shield` is made to cover it."""
-        state = self.state(observation)
-        if self._wiring.single_states or not holds_singles([observation, state]):
-            return state
-        self._fit_rounding(self._wiring._replace(single_states=True))
-        return self.state(observation)
+    def begin(self, observation: Any, fresh: Any = True) -> tuple[Any, Any]:
+        """The state at a reset, and what an episode starts from: that, followed by any parameters.
 
-    def require_covered(self, observation: Any, state: Any, promised: Any = True) -> None:
-        """Raise ModelError if, where something is `promised`, float32 has moved the state by more than was proved."""
-        state = self.shield.read(state, singles=True)
-        error = np.abs(half_gap(state)) if self._probe is None else self._probe(observation, state)
-        beyond = ~(error <= self._cover.allowance(state)) & np.asarray(promised)[..., None]
-        if beyond.any():
-            place = tuple(np.argwhere(beyond)[0])
-            name, cause = self.shield.states[place[-1]], "" if self._probe is None else ", as state= reads it,"
+        In a vector, `fresh` says which environments begin. If the observation shows float32 where no space declared
+        it, or in a parameter, `shield` is made to cover that.
+        """
+        state = self.state(observation)
+        if not self._wiring.single_states and holds_singles([observation, state]):
+            self._fit_rounding(self._wiring._replace(single_states=True))
+            state = self.state(observation)
+        if self._parameters is None:
+            return state, state
+        values = self._parameters(in_doubles(observation))
+        if self._parameters.observed and self.shield.certificate is not None:
+            self._cover_parameters(self._parameters, observation, values)
+        self._values = values if np.all(fresh) else np.where(fresh[:, None], values, self._values)
+        return state, self.with_parameters(state, self._values)
+
+    def with_parameters(self, state: Any, values: Array) -> Array:
+        assert self._parameters is not None
+        rows = zip(np.atleast_2d(self.shield.read(state)), np.atleast_2d(values).tolist(), strict=True)
+        names = self._parameters.names
+        whole = [self.shield.with_parameters(row, dict(zip(names, given, strict=True))) for row, given in rows]
+        return np.reshape(whole, (*self._batch, -1))
+
+    def _cover_parameters(self, parameters: Parameters, observation: Any, values: Array) -> None:
+        probe = self._probe(parameters, parameters.names)
+        if not probe(observation, values).any():
+            return
+        if not self._wiring.single_parameters:
+            self._fit_rounding(self._wiring._replace(single_parameters=True))
+        cover = cover_of(self.shield.certificate, self._wiring, parameters.names)
+        RoundingGuard(parameters.names, cover.allowance, probe).require(observation, values)
+
+    def watch(self, observation: Any, state: Any, promised: Any = True) -> None:
+        """Raise ModelError if, where something is `promised`, rounding outgrows the proof or a parameter has moved."""
+        if self._guard is not None:
+            self._guard.require(observation, self.shield.read(state, singles=True), promised)
+        if self._parameters is None or not self._parameters.observed:
+            return
+        room = (_STEADY_IN_SINGLES if self.rounds else _STEADY) * (1 + np.abs(self._values))
+        values = self._parameters(in_doubles(observation))
+        for place in map(
+            tuple, np.argwhere(~(np.abs(values - self._values) <= room) & np.asarray(promised)[..., None])
+        ):
             raise ModelError(
-                f"at {name} = {state[place]:.9g}, the observation's rounding to float32{cause} moves {name} by up to "
-                f"{error[place]:.2g}, and the proof covers {self._cover.allowance(state)[place]:.2g}. Declare the "
-                f"error under [sensor] and prove it again, or have the environment use float64."
+                f"{self._parameters.names[place[-1]]} has moved from {self._values[place]:.9g} to {values[place]:.9g}, "
+                f"and the proof is for parameters that hold for a whole episode. Make it a state, and prove it again."
             )
 
     def proposal(self, action: Array) -> Array:

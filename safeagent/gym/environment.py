@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from safeagent.ll.log import action_index
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.model.graph import FALSE
@@ -16,7 +17,6 @@ from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.starts import read_state, start_states
 from safeagent.shield.continuous import limits, with_held_inputs
-from safeagent.shield.shield import Shield
 
 _DRAWS = 16  # Of each kind of start, at a reset.
 _HORIZON = 1000  # Actions, where the formulation states no horizon.
@@ -25,9 +25,11 @@ _HORIZON = 1000  # Actions, where the formulation states no horizon.
 class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
     """The simulator, with minus the cost as reward and the state, as its sensors measure it, as observation.
 
+    The observation goes on with the episode's parameters and setpoints, and leaves out what is not measured.
     A step is one whole action of the menu or, with `continuous`, inputs held for one sample. An episode terminates in
     the goal of a "reaches" task, or with info["failed"] on an action that is not admissible. It is truncated at
-    `[simulation] horizon`, or after 1000 actions. `reset(options={"state": ...})` chooses the start. Under a task
+    `within`, at `[simulation] horizon`, or after 1000 actions.
+    `reset(options={"state": ...})` chooses the start. Under a task
     that goes on in the goal, entering it ends an action only with `stop_at_goal`: see `Shield.stops_at_goal`.
 
     Failing is not punished beyond the formulation's own cost, so an unshielded learner may need a penalty for it.
@@ -49,19 +51,23 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         self.metadata = self.metadata | {"samples_per_step": self.samples_per_step, "stop_at_goal": self.stop_at_goal}
         if core.time != "step":
             self.metadata["dt"] = float(core.period * self.samples_per_step)
-        self._simulator = sim.Simulator(with_held_inputs(core) if continuous else core)
+        self._simulator = sim.Simulator(with_held_inputs(core) if continuous else core, rows=1)
         self._limit = int(-(-core.horizon // core.period)) if core.horizon else _HORIZON * core.samples
+        self._limit = core.within_samples or self._limit
+        self._shown = np.array([not (x.hidden or x.clock) for x in core.states])
         self._sensor = np.array([float(x.sensor) for x in core.states])
         names = [w.name for w in self._simulator.uncertain]
         self._errors = [(k, names.index(x.error.name)) for k, x in enumerate(core.states) if x.sensor]
         self._in_goal = Compiled([(core.tasks[0].goal if core.tasks else None) or FALSE], core.symbols)
         # The state that ends an episode may be beyond any range that can be left.
         ends = np.array([x.box if x.periodic or x.saturate else (-np.inf, np.inf) for x in core.states])
-        self.observation_space = spaces.Box(ends[:, 0] - self._sensor, ends[:, 1] + self._sensor, dtype=np.float64)
+        low, high = (ends + np.outer(self._sensor, [-1, 1]))[self._shown].T
+        self.observation_space = spaces.Box(low, high, dtype=np.float64)
         self._low, self._high = limits(core.inputs)[:2]
         menu = spaces.Discrete(len(core.actions))
         self.action_space = spaces.Box(self._low, self._high, dtype=np.float64) if continuous else menu
-        self._offers = Shield.unrestricted(formulation)
+        uncertain = [w.symbol for w in self._simulator.uncertain]
+        self._offers = Compiled([action.when for action in core.actions], [*core.symbols, *uncertain])
         self.state = np.empty(0)
 
     def reset(
@@ -87,15 +93,15 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
     def _measure(self) -> np.ndarray:
         if len(self.formulation.core.tasks) > 1:
             self._holding = not self.stop_at_goal or bool(self._in_goal(self.state)[0])
-        self._measured = self.state.copy()
+        measured = self.state.copy()
         for state, column in self._errors:  # The laws read what the agent sees.
             error = self._uncertain[0, column] = self.np_random.uniform(-1, 1) * self._sensor[state]
-            self._measured[state] += error
-        return self._measured.copy()
+            measured[state] += error
+        return measured[self._shown]
 
     def action_masks(self) -> np.ndarray:
         """Which actions of the menu are offered."""
-        return self._offers.allowed(self._measured)
+        return self._offers(np.concatenate([self.state, self._uncertain[0]])) > 0
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if not len(self.state):
@@ -104,7 +110,7 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         if self._continuous:
             start = np.concatenate([start, np.clip(np.reshape(action, self._low.shape), self._low, self._high)])
         else:
-            index = self._offers.index(action[()] if isinstance(action, np.ndarray) else action)
+            index = action_index(action, self.formulation.actions)
         outcome = self._simulator.run(start, index + sim.HOLDING * self._holding, self._uncertain, self._seeds)
         self.state, flags = outcome.states[0, : len(self.state)], int(outcome.flags[0])
         self._samples += int(outcome.samples[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -126,3 +126,25 @@ class Probe:
         count = min(rows.shape[1], _MOST_NUDGES)
         chosen = np.arange(rows.shape[1]) % _MOST_NUDGES == np.arange(count)[:, None, None]
         return list((rows - chosen * (_NO_TIE * half_gap(rows))).reshape(count, *array.shape))
+
+
+class RoundingGuard(NamedTuple):
+    """Holds the rounding of each observation to what the proof covers."""
+
+    names: Sequence[str]
+    allowance: Callable[[Array], Array]
+    probe: Probe | None  # None: the observation is the values themselves.
+
+    def require(self, observation: Any, values: Array, promised: Any = True) -> None:
+        """Raise ModelError if, where something is `promised`, float32 has moved a value by more than was proved."""
+        error = np.abs(half_gap(values)) if self.probe is None else self.probe(observation, values)
+        allowed = self.allowance(values)
+        if (error <= allowed).all():
+            return
+        for place in map(tuple, np.argwhere(~(error <= allowed) & np.asarray(promised)[..., None])):
+            name, cause = self.names[place[-1]], "" if self.probe is None else ", as your function reads it,"
+            raise ModelError(
+                f"at {name} = {values[place]:.9g}, the observation's rounding to float32{cause} moves {name} by up to "
+                f"{error[place]:.2g}, and the proof covers {allowed[place]:.2g}. Declare the error under [sensor] and "
+                f"prove it again, or have the environment use float64."
+            )

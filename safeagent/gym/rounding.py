@@ -37,6 +37,7 @@ class Wiring(NamedTuple):
     """Where numbers pass through float32 between the shield and the plant, and what they are used for."""
 
     single_states: bool
+    single_parameters: bool  # Known only from the first observation.
     single_inputs: bool
     direct: bool  # The observation is the state, with no `state=` in between.
     runs_laws: bool  # The wrapper computes the menu's laws, and sends their inputs.
@@ -65,7 +66,7 @@ def covering(shield: Any, wiring: Wiring) -> Any:
     """
     if (certificate := shield.certificate) is None:
         return shield
-    seen = _uncovered_in_states(certificate, wiring) if wiring.single_states else ()
+    seen = _uncovered_in_states(certificate, wiring) if wiring.single_states or wiring.single_parameters else ()
     sent = _uncovered_in_inputs(certificate, wiring)
     if not seen and not sent:
         return shield
@@ -101,8 +102,8 @@ def cover_of(certificate: Certificate, wiring: Wiring, observed: Sequence[str]) 
     loose = np.array([x in straying or not np.isfinite(x.box).all() for x in core.states])
     rounded = _rounded_laws(core, wiring)
     largest = [_size_within(_declared(core, u)) if u in rounded else np.inf for u in core.inputs]
-    outgrown = bool((loose & np.isfinite(np.minimum(most, absolute))).any())
     told = np.array([x.name in observed for x in core.states])
+    outgrown = bool((told & loose & np.isfinite(np.minimum(most, absolute))).any())
     return Cover(most[told], absolute[told], relative[told], outgrown, np.array(largest))
 
 
@@ -160,12 +161,9 @@ def _read_exactly(certificate: Certificate, wiring: Wiring) -> set[g.Expr]:
 def _read_warily(certificate: Certificate, wiring: Wiring) -> set[g.Expr]:
     """The states for which the shield allows their own rounding to float32, which `state=` may have magnified."""
     core = certificate.formulation.core
-    if wiring.direct:
-        return set()
-    if wiring.filters:
-        return set(core.symbols)
     task = core.tasks[0]
-    return set(g.variables(task.goal, task.lyapunov or g.ZERO)) if task.goal else set()
+    read = core.symbols if wiring.filters else g.variables(task.goal, task.lyapunov or g.ZERO) if task.goal else ()
+    return {x.symbol for x in core.states if x.symbol in read and (x.parameter or not wiring.direct)}
 
 
 def _cells(certificate: Certificate) -> list[Cells]:
@@ -181,9 +179,11 @@ def _within_margins(certificate: Certificate, errors: Array) -> bool:
 
 def _is_exact(x: Variable, core: Core, wiring: Wiring) -> bool:
     """Whether a state is not observed at all, or holds only earlier inputs that float32 holds exactly."""
-    if x.delayed:
+    if x.delayed and wiring.single_states:
         return not _inexact_laws(core) and (wiring.single_inputs or not wiring.filters)
-    return x.clock or x.hidden or x.parameter
+    if x.parameter:  # A setpoint is whatever the shield takes it to be.
+        return not wiring.single_parameters or any(x.name in point.states for point in core.setpoints)
+    return x.clock or x.hidden or not wiring.single_states
 
 
 def _state_errors(certificate: Certificate, wiring: Wiring) -> dict[Variable, float]:
@@ -194,7 +194,9 @@ def _state_errors(certificate: Certificate, wiring: Wiring) -> dict[Variable, fl
         gap = 0.0 if _is_exact(x, core, wiring) else _gap(certificate, x, (x.symbol,))
         if x in straying and not x.integer:
             gap *= _ROOM
-        errors[x] = 0.0 if x.integer and gap <= 1 else gap / 2 if wiring.direct and not x.delayed else gap
+        errors[x] = (
+            0.0 if x.integer and gap <= 1 else gap / 2 if wiring.direct and not (x.delayed or x.parameter) else gap
+        )
     return errors
 
 
@@ -205,7 +207,8 @@ def _uncovered_in_states(certificate: Certificate, wiring: Wiring) -> Errors:
     and each observation is held to it.
     """
     core = certificate.formulation.core
-    read = _read_exactly(certificate, wiring) | _read_warily(certificate, wiring)
+    parameters = {x.symbol for x in core.states if x.parameter}  # They are watched where they are read warily.
+    read = _read_exactly(certificate, wiring) | (_read_warily(certificate, wiring) - parameters)
     if not read and not _cells(certificate):
         return ()
     errors = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pkgutil
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +29,8 @@ def described(value: Any) -> Any:
     if isinstance(value, Shield) and value.certificate is not None:
         settings = json.dumps(value.settings, default=float)
         text = Described(f'{{"settings": {settings}, "certificate": {value.certificate.to_bytes().decode()}}}')
+    elif isinstance(value, Mapping):
+        return {str(name): np.asarray(entry).tolist() for name, entry in value.items()}
     elif callable(value):
         path = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
         text = Described(path if _imported(path) is value else f"<{path}>")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -23,7 +24,7 @@ _PRESENT = ("_proposed_action", "_executed_action", "_intervened", "_violated") 
 class VectorShieldWrapper(VectorWrapper):
     """`ShieldWrapper` for a vector environment, in any autoreset mode. The shield is asked once for each batch.
 
-    `state` and `command` take and give whole batches, and the entries of info are arrays.
+    `state`, `parameters` and `command` take and give whole batches, and the entries of info are arrays.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class VectorShieldWrapper(VectorWrapper):
         shield: Shield,
         state: Reader | None = None,
         *,
+        parameters: Reader | Mapping[str, Any] | None = None,
         menu: bool = False,
         command: Reader | None = None,
         samples: int | None = None,
@@ -44,7 +46,15 @@ class VectorShieldWrapper(VectorWrapper):
             raise ModelError("this needs a plain Shield. With candidates, wrap each environment in ShieldWrapper.")
         super().__init__(env)
         self.adapter = adapter = Adapter(
-            env, shield, state, menu=menu, command=command, samples=samples, stop_at_goal=stop_at_goal, check=check
+            env,
+            shield,
+            state,
+            parameters=parameters,
+            menu=menu,
+            command=command,
+            samples=samples,
+            stop_at_goal=stop_at_goal,
+            check=check,
         )
         if adapter.action_space is not env.single_action_space:
             self.single_action_space = adapter.action_space
@@ -62,10 +72,19 @@ class VectorShieldWrapper(VectorWrapper):
         """As for `ShieldWrapper`."""
         return self.adapter.shield
 
-    def _require_covered(self, observations: Any, states: Any) -> None:
-        if self.adapter.watches_rounding:
+    def _watch(self, observations: Any, states: Any) -> None:
+        if self.adapter.watches:
             promised = (self.episodes.statuses < Status.GOAL) & ~self.episodes.violated
-            self.adapter.require_covered(observations, states, promised)
+            self.adapter.watch(observations, states, promised)
+
+    def _start(self, starts: Any, fresh: Array) -> None:
+        if self.episodes.shield is not self.shield:
+            raise ModelError("these observations are rounded to float32, and the first were not. Reset them all.")
+        self.episodes.start(starts, self._all[fresh])
+
+    def _require_untouched(self, states: Array, rows: Array) -> None:
+        if not np.array_equal(states[rows], self.episodes.seen[rows, : states.shape[1]], equal_nan=True):
+            raise ModelError("the environment also changed what reset_mask leaves out. Reset it without a mask.")
 
     def _end(self, ended: Array) -> None:
         self._ended, self._live = ended, self._all[~ended]
@@ -77,17 +96,16 @@ class VectorShieldWrapper(VectorWrapper):
         self._live = None
         observations, infos = self.env.reset(seed=seed, options=options)
         adapter = self.adapter
-        state = (adapter.first_state if np.all(chosen) else adapter.state)(observations)
-        states = self.shield.read(state)
+        states, starts = adapter.begin(observations, chosen)
         if np.all(chosen):  # The first observations may have changed the adapter's shield.
             rng, self.episodes = self.episodes.rng, Episodes(adapter.shield, self.num_envs, self.record, adapter.rounds)
             self.episodes.rng = rng
-        if not np.all(chosen) and not np.array_equal(states[~chosen], self.episodes.seen[~chosen], equal_nan=True):
-            raise ModelError("the environment also changed what reset_mask leaves out. Reset it without a mask.")
+        else:
+            self._require_untouched(self.shield.read(states), ~chosen)
         if seed is not None:
             self.episodes.rng = coins(seed)
-        self.episodes.start(states, self._all[chosen])
-        self._require_covered(observations, state)
+        self._start(starts, chosen)
+        self._watch(observations, states)
         self._end(self._ended & ~chosen)
         return observations, infos
 
@@ -131,8 +149,8 @@ class VectorShieldWrapper(VectorWrapper):
             "violated": episodes.violated,
         }
         if fresh.any():
-            episodes.start(states, self._all[fresh])
-        self._require_covered(observations, states)
+            self._start(adapter.begin(observations, fresh)[1], fresh)
+        self._watch(observations, states)
         present = dict.fromkeys(_PRESENT, ~self._ended)
         self._end(ended)
         return observations, rewards, terminated, truncated, {**infos, **extra, **present}

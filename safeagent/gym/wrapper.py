@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, SupportsFloat
@@ -27,6 +28,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     and passes unchanged if that provably keeps the guarantee. Put this inside any wrapper that changes actions.
 
         state         a function from an observation to the state. By default the observation is the state
+        parameters    a function from an observation to a dict of the task's parameters, or such a dict
         menu          over a Box, let the agent choose among the menu's laws, as Discrete actions
         command       a function from the inputs to the environment's action. The agent then chooses from the menu
         samples       how many samples one step is: 1, unless the environment has `samples_per_step`
@@ -44,6 +46,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         shield: Shield,
         state: Reader | None = None,
         *,
+        parameters: Reader | Mapping[str, Any] | None = None,
         menu: bool = False,
         command: Reader | None = None,
         samples: int | None = None,
@@ -54,12 +57,13 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise ModelError("this is a vector environment. Wrap it in VectorShieldWrapper.")
         super().__init__(env)
         self._arguments: dict[str, Any] = {
-            "shield": shield, "state": state, "menu": menu, "command": command,
+            "shield": shield, "state": state, "parameters": parameters, "menu": menu, "command": command,
             "samples": samples, "stop_at_goal": stop_at_goal, "check": check,
         }  # fmt: skip
         self.adapter = Adapter(env, **self._arguments)
         self.action_space, self.record = self.adapter.action_space, Record()
         self.episode: Any = None
+        self._in_step = False  # False until a reset, and from when anything but the monitor raises.
         self._rng = coins(None)
 
     @property
@@ -77,27 +81,27 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return replace(inner, additional_wrappers=(*inner.additional_wrappers, own))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        adapter, self.episode = self.adapter, None
+        adapter, self._in_step = self.adapter, False
         observation, info = self.env.reset(seed=seed, options=options)
         if seed is not None:
             self._rng = coins(seed)
-        state = adapter.first_state(observation)
-        episode = adapter.shield.start(state, rng=self._rng, record=self.record, single=adapter.rounds)
-        if adapter.watches_rounding and episode.status < Status.GOAL:
-            adapter.require_covered(observation, state)
-        self.episode = episode
+        state, start = adapter.begin(observation)
+        episode = self.episode = adapter.shield.start(start, rng=self._rng, record=self.record, single=adapter.rounds)
+        if adapter.watches and episode.status < Status.GOAL:
+            adapter.watch(observation, state)
+        self._in_step = True
         return observation, info
 
     def action_masks(self) -> np.ndarray:
         """Booleans by action of the menu. `Discrete.sample` wants them as int8."""
-        if self.episode is None:
+        if not self._in_step:
             raise gymnasium.error.ResetNeeded("Call `reset` before `action_masks`.")
         mask: np.ndarray = self.episode.allowed()
         return mask
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         adapter, episode = self.adapter, self.episode
-        if episode is None:
+        if not self._in_step:
             raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
         if adapter.continuous:
             action = np.array(action, ndmin=1)
@@ -113,18 +117,18 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
             executed = order = episode.filter(action - adapter.first) + adapter.first
             if adapter.takes_inputs:
                 order = adapter.order(episode.inputs)
-        self.episode = None  # If the environment or `state` raises, the episode is out of step until a reset.
+        self._in_step = False
         observation, reward, terminated, truncated, info = self.env.step(order)
-        state, self.episode = adapter.state(observation), episode
+        state, self._in_step = adapter.state(observation), True
         try:
             episode.observe(state, adapter.samples)
         except Violation as violation:
             advise(violation)
             raise
-        if adapter.watches_rounding and episode.status < Status.GOAL and not episode.violated:
-            self.episode = None
-            adapter.require_covered(observation, state)
-            self.episode = episode
+        if adapter.watches and episode.status < Status.GOAL and not episode.violated:
+            self._in_step = False
+            adapter.watch(observation, state)
+            self._in_step = True
         info = {
             **info,
             "proposed_action": action,

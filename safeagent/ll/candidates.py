@@ -9,7 +9,8 @@ import numpy as np
 
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, located
-from safeagent.model.parse import Scope, identifier
+from safeagent.model.parse import Scope
+from safeagent.model.syntax import spelling
 from safeagent.numeric.compile import Compiled
 
 
@@ -26,7 +27,7 @@ class Candidates:
         self.texts = {name: self._text(item, states) for name, item in given.items() if not _is_callable(item)}
         if self.texts and not states:
             raise ModelError("a candidate given as a formula needs the names of the states. Pass states=[...].")
-        symbols = {identifier(name): g.var(identifier(name)) for name in states} if self.texts else {}
+        symbols = {spelling(name): g.var(spelling(name)) for name in states} if self.texts else {}
         scope, formulas = Scope(symbols, self.define), []
         for name in self.names:
             with located(f"candidates.{name}"):

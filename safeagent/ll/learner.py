@@ -189,6 +189,8 @@ class LLE(LL):
         core, written, states = formulation.core, formulation.written, formulation.states
         if not core.promise.ends_at_goal:
             raise DoesNotApply('LL bounds the time to a goal, so it needs a task with the property "reaches".')
+        if formulation.parameters or core.clock:
+            raise DoesNotApply("LL learns what descends on one plant, so it takes no parameters, setpoints or `time`.")
         if core.noises or any(not w.constant for w in core.disturbances):
             raise DoesNotApply(
                 "LL needs a deterministic plant, and this has noise, sensor error or a varying disturbance."

@@ -55,7 +55,8 @@ def assert_matches_law(
 ) -> None:
     """Assert that `controller(state)` gives the inputs of the action's law, at safe states where that is offered.
 
-    The state is an array. The result is a number, a sequence or a mapping by name. `tolerance` is relative to 1 + |u|,
+    The state is an array, which goes on with any parameters, setpoints and the time.
+    The result is a number, a sequence or a mapping by name. `tolerance` is relative to 1 + |u|,
     and within that relative distance of a guard either side's value counts; float32 code needs about 1e-6.
     `states`, a strategy or a list, replaces the usual ones.
     """
@@ -92,7 +93,7 @@ def assert_matches_law(
         domain, accept = _where_promised(regions) if core.samples == 1 else (regions.task.safe, None)
         _falsify(of_states(regions, action=index or 0, domain=g.all_of(applies, domain), accept=accept), check)
     else:
-        _run(states, lambda state: check(in_order(regions.formulation.states, state, "a state")))
+        _run(states, lambda state: check(in_order(core.names, state, "a state")))
 
 
 def assert_conforms(
@@ -107,7 +108,8 @@ def assert_conforms(
     """Assert that `step(state, inputs)` gives the model's state one sample later, with the inputs held.
 
     Both are arrays, and the result is a sequence or a mapping by name. Under a delay they are the plant's own state
-    and the input that reaches it. A sample is one [step], or `timing.period`, or else `period`.
+    and the input that reaches it. The state goes on with any parameters, setpoints and the time, which the result may
+    leave out. A sample is one [step], or `timing.period`, or else `period`.
 
     The result must lie within `tolerance`, relative to 1 + |x|, of what the model can do under some disturbance. By
     default that is the simulator's tolerance, and at least 1e-6. With `pass_uncertain`, `step` gets a third argument,
@@ -123,6 +125,7 @@ def assert_conforms(
     _require_tolerance(tolerance)
     free = [*plant.states, *core.inputs, *(plant.uncertain if pass_uncertain else ())]
     names, d, m = [x.name for x in free], len(plant.states), len(core.inputs)
+    own = plant.own
 
     def check(case: State) -> None:
         __tracebackhide__ = True
@@ -132,13 +135,15 @@ def assert_conforms(
             return
         extra = [named(names[d + m :], values)._asdict()] if pass_uncertain else []
         place = f"Replay it with cases=[{case!r}]."
-        got = in_order(names[:d], _called(place, step, state.copy(), inputs.copy(), *extra), "the simulator's result")
+        result = _called(place, step, state.copy(), inputs.copy(), *extra)
+        result = result[:own] if isinstance(result, np.ndarray | list) and np.shape(result) == (d,) else result
+        got = in_order(names[:own], result, "the simulator's result")
         if not (error := plant.error(ends, np.array(got))).max() <= tolerance:
             rows = [("state", _spell(named(names[:d], state))), ("inputs", _spell(named(names[d:], case[d:])))]
-            spans = zip(names[:d], ends.min(0), ends.max(0), strict=True)
+            spans = zip(names[:own], ends.min(0), ends.max(0), strict=True)
             exact = pass_uncertain or not plant.uncertain
             span = ", ".join(f"{name} in [{low:.12g}, {high:.12g}]" for name, low, high in spans)
-            rows += [("model", _spell(named(names[:d], ends[0])) if exact else span), ("simulator", _spell(got))]
+            rows += [("model", _spell(named(names[:own], ends[0])) if exact else span), ("simulator", _spell(got))]
             rows += [("error", f"{error.max():.3g} in {names[error.argmax()]}, and the tolerance is {tolerance:.3g}")]
             raise Mismatch(f"The simulator is not the model of {core.name!r}.", rows, place, error.max())
 
@@ -172,7 +177,9 @@ class _Plant:
         held = with_held_inputs(replace(core, period=Fraction(str(period)) if period else core.period))
         self.regions, self.simulator = regions, Simulator(held)
         self.states = [x for x in core.states if not x.delayed]
-        self._queue = (len(core.states) - len(self.states)) // max(len(core.inputs), 1)
+        self.own = sum(not (x.parameter or x.clock) for x in self.states)  # How many of them the simulator moves.
+        self._delayed = [x for x in core.states if x.delayed]
+        self._queue = len(self._delayed) // max(len(core.inputs), 1)
         read = set(g.variables(*core.dynamics, *core.reset))  # Not the sensors' errors.
         everything = bounded_noise(core, _NOISE)
         self._columns = [k for k, w in enumerate(everything) if w.symbol in read]
@@ -180,16 +187,16 @@ class _Plant:
         self._tried = sampling.corners(self.uncertain, 64)[::-1]
         if self.uncertain:
             self._tried = np.vstack([self._tried, sampling.sample(self.uncertain, g.TRUE, 32)])
-        self._turn = np.array([np.ptp(x.box) if x.periodic else 0.0 for x in self.states])
+        self._turn = np.array([np.ptp(x.box) if x.periodic else 0.0 for x in self.states[: self.own]])
 
     def in_terms_of(self, free: Sequence[Variable], expressions: list[g.Expr]) -> list[g.Expr]:
-        queue = zip(self.core.states[len(self.states) :], self.core.inputs * self._queue, strict=True)
+        queue = zip(self._delayed, self.core.inputs * self._queue, strict=True)
         expressions = g.substitute(expressions, {old.symbol: u.symbol for old, u in queue})
         return self.regions.nominal(expressions, but=[x.name for x in free])
 
     def whole_states(self, states: Array, inputs: Array) -> Array:
         """Rows of the model's states, in which every delayed input is the one that reaches the plant."""
-        return np.hstack([states, np.tile(inputs, self._queue)])
+        return np.hstack([states[:, : self.own], np.tile(inputs, self._queue), states[:, self.own :]])
 
     def ends(self, state: Array, inputs: Array, values: Array | None) -> Array:
         """Where the model goes from within rounding of `state`, under `values` or a spread of them."""
@@ -200,7 +207,7 @@ class _Plant:
         uncertain[:, self._columns] = np.tile(tried, (len(near), 1))
         ends, _, _, flags = self.simulator.run(starts, 0, uncertain)
         defined = flags & UNDEFINED == 0
-        return ends[defined & defined[0], : len(self.states)]
+        return ends[defined & defined[0], : self.own]
 
     def _shortest(self, gaps: Array) -> Array:
         return np.where(self._turn > 0, (gaps + self._turn / 2) % self._turn - self._turn / 2, gaps)

@@ -100,7 +100,7 @@ def shield_machine(
         def _choose(self, agent: Callable[..., int], lane: int, space: Any) -> Any:
             episode, index = self.referee.episodes[lane], 0
             if self.referee.live(lane):
-                index = agent(episode.state, episode.allowed(), self._steps)
+                index = agent(self.referee.row(lane), episode.allowed(), self._steps)
             if isinstance(space, spaces.Discrete):
                 return int(space.start) + index % int(space.n)
             # Over a Box: the law of the chosen action, a corner of the box, or any point in it.
@@ -108,7 +108,7 @@ def shield_machine(
             kind, share = self._rng.integers(3), self._rng.random(space.shape)
             proposal = low + (high - low) * (np.round(share) if kind else share)
             if kind == 2 and episode is not None and space.shape == (len(regions.core.inputs),):
-                proposal = regions.values([*regions.core.actions[index].law], episode.state)[0].clip(low, high)
+                proposal = regions.values([*regions.core.actions[index].law], self.referee.row(lane))[0].clip(low, high)
             return proposal.astype(space.dtype)
 
         def teardown(self) -> None:

@@ -2,7 +2,8 @@
 
 A record is a `Trajectory`, or rows of states together with their `subject`: a formulation, its path, a verdict or a
 certificate. Rows are one sample apart, unless `times` says otherwise, and every limit is a time. `safe` and `goal`,
-as expressions, replace the task's. A finite record can break a property that speaks of all time, but never prove it.
+as expressions, replace the task's. A row goes on with any parameters and setpoints, and those after the task's
+`within` are passed over. A finite record can break a property that speaks of all time, but never prove it.
 """
 
 from __future__ import annotations
@@ -42,8 +43,9 @@ class _Record:
         if subject is None and self.run is None:
             raise ModelError("rows of states need their formulation. Pass it as the second argument.")
         self.regions = regions = regions_of(trajectory.formulation if subject is None else subject)
-        core, names = regions.core, regions.formulation.states
-        rows = trajectory.states if self.run else trajectory
+        core = regions.core
+        names = core.names[:-1] if core.clock else core.names
+        rows = trajectory.rows[:, : len(names)] if self.run else trajectory
         if not (isinstance(rows, np.ndarray) and rows.shape[1:] == (len(names),)):
             rows = [in_order(names, row, "each row of the trajectory") for row in rows]
         self.rows = np.array(rows, float).reshape(-1, len(names))
@@ -52,6 +54,12 @@ class _Record:
         if not len(rows) or self.times.shape != (len(rows),) or not (np.diff(self.times) >= 0).all():
             raise ModelError("a trajectory needs at least one row, and one time for each row, in order.")
         self.times -= self.times[0]
+        if core.clock:
+            self.rows = np.column_stack([self.rows, self.times])
+        self._length = len(self.rows)
+        if core.within is not None:  # Nothing is promised of what comes later.
+            covered = self.times <= float(core.within) * (1 + _SLACK)
+            self.rows, self.times = self.rows[covered], self.times[covered]
         wrapped = apparent([x for x in core.states if x.periodic])
         turned = regions.values([wrapped.get(x, x) for x in core.symbols], self.rows)
         low, high = np.array([x.box for x in core.states]).T
@@ -73,9 +81,7 @@ class _Record:
         heights = self.regions.height(self.states)
         for k in range(max(row - 1, 0), row + 1):
             height = "" if np.isnan(heights[k]) else f", L = {heights[k]:.9g}"
-            lines.append(
-                f"  row {k}, time {self.times[k]:.9g}: {named(self.regions.formulation.states, self.rows[k])}{height}"
-            )
+            lines.append(f"  row {k}, time {self.times[k]:.9g}: {named(core.names, self.rows[k])}{height}")
         if self.run and self.run.actions and row:
             lines.append(
                 f"  under the action {self.run.actions[min((row - 1) // core.samples, len(self.run.actions) - 1)]}"
@@ -91,7 +97,7 @@ class _Record:
         """In the first `rows` rows, and between them if a simulation saw that."""
         __tracebackhide__ = True
         self.require((np.isfinite(self.rows).all(1) & self.regions.holds(self._safe, self.states))[:rows], "is unsafe")
-        if self.run and self._own_safe and self.run.outcome in _FAULTS and rows in (None, len(self.rows)):
+        if self.run and self._own_safe and self.run.outcome in _FAULTS and (rows or len(self.rows)) == self._length:
             self.fail(len(self.rows) - 1, f"ends in an action with a fault: {self.run.outcome}")
 
     def in_goal(self) -> Array:
@@ -99,7 +105,8 @@ class _Record:
             raise ModelError('this task has no goal. Give one, as in goal="abs(x) <= 0.1".')
         inside = self.regions.holds(self._goal, self.states)
         # The simulator rounds a little differently, and has the last word on where it stopped.
-        inside[-1] |= self.run is not None and self.run.outcome == "goal" and self._goal is self.regions.task.goal
+        stopped = self.run is not None and self.run.outcome == "goal" and len(inside) == self._length
+        inside[-1] |= stopped and self._goal is self.regions.task.goal
         return inside
 
     def require_by(self, row: int, within: float | None, what: str) -> None:

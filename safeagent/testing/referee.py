@@ -16,7 +16,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from safeagent.gym import ShieldWrapper, VectorShieldWrapper
 from safeagent.gym.layers import autoreset_mode, layers, spaces_of
-from safeagent.gym.reading import as_it_is
+from safeagent.gym.reading import as_it_is, has_singles
 from safeagent.gym.timing import declared_step
 from safeagent.model.errors import ModelError
 from safeagent.regions import Regions
@@ -51,6 +51,7 @@ class Referee:
         below = list(layers(env if self.wrapper is None else self.wrapper.env))
         plant: Any = next((layer for layer in below if self.wrapper and isinstance(layer, _TRANSLATORS)), below[-1])
         self._read = state or (adapter.state if adapter else as_it_is)
+        self._adapter = None if state else adapter
         self._command = command or (adapter and adapter.command)
         self._samples = adapter.samples if adapter else declared_step(plant).samples or 1
         self.vector = isinstance(plant, VectorEnv)
@@ -76,14 +77,23 @@ class Referee:
     def _states(self, observation: Any) -> list[Any]:
         return list(self._read(observation)) if self.vector else [self._read(observation)]
 
-    def _start(self, lane: int, state: Any) -> None:
-        single = self._seen.dtype in (np.float32, None)
-        self.episodes[lane] = self.shield.start(state, _Lenient(np.random.PCG64(0)), Record(1), single)
+    def _start(self, observation: Any, fresh: Array) -> None:
+        if self._adapter is None:
+            starts = self._states(observation)
+        else:  # With the parameters.
+            found = self._adapter.begin(observation, fresh)[1]
+            starts = list(found) if self.vector else [found]
+        single = has_singles(self._seen)
+        for lane in np.flatnonzero(fresh):
+            self.episodes[lane] = self.shield.start(starts[lane], _Lenient(np.random.PCG64(0)), Record(1), single)
+
+    def row(self, lane: int) -> Array:
+        """The state, followed by the parameters."""
+        return np.concatenate([self.episodes[lane].state, self.episodes[lane].parameters])
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         result = self._reset(seed=seed, options=options)
-        for lane, state in enumerate(self._states(result[0])):
-            self._start(lane, state)
+        self._start(result[0], np.ones(len(self.episodes), bool))
         self._fresh[:] = False
         return result
 
@@ -99,10 +109,10 @@ class Referee:
         for lane, state in enumerate(self._states(observation)):
             if self.live(lane):
                 self._observe(lane, self._last_state(info, lane) if at_once and ended[lane] else state)
-            if ended[lane] if at_once else self._fresh[lane]:
-                self._start(lane, state)
-            elif ended[lane]:
+            if ended[lane]:
                 self.episodes[lane] = None
+        if (fresh := ended if at_once else self._fresh).any():
+            self._start(observation, fresh)
         self._fresh = ended & (self.mode is AutoresetMode.NEXT_STEP)
         return result
 
@@ -132,7 +142,7 @@ class Referee:
         """An allowed action whose law gives this order. Where several do, the one that the wrapper says it runs."""
         __tracebackhide__ = True
         core, found = self.regions.core, []
-        laws = self.regions.values([u for action in core.actions for u in action.law], episode.state)
+        laws = self.regions.values([u for action in core.actions for u in action.law], self.row(lane))
         for index, inputs in enumerate(laws.reshape(len(core.actions), -1)):
             if self._command is not None:
                 inputs = self._command(inputs[None])[0] if self.vector else self._command(inputs)

@@ -6,6 +6,8 @@ import keyword
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from safeagent.model.errors import ModelError
 
 __all__ = ["State"]
@@ -27,8 +29,12 @@ class State(tuple[float, ...]):
     def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, float]]:
         return (), self._asdict()
 
-    def __getattr__(self, name: str) -> float:
-        raise AttributeError(f"there is no {name} in this state")
+    def __getattr__(self, name: str) -> Any:
+        """The elements p[0], p[1], ... make up the array p."""
+        found = {_indices(key): value for key, value in vars(self).items() if key.startswith(f"{name}[")}
+        if not found:
+            raise AttributeError(f"there is no {name} in this state")
+        return np.reshape([found[place] for place in sorted(found)], np.add(max(found), 1))
 
     def __repr__(self) -> str:
         if all(name.isidentifier() and not keyword.iskeyword(name) for name in self._fields):
@@ -43,12 +49,22 @@ def named(names: Sequence[str], numbers: Iterable[float]) -> State:
     return State(**{name: float(number) + 0.0 for name, number in zip(names, numbers, strict=True)})
 
 
+def _indices(element: str) -> tuple[int, ...]:
+    return tuple(map(int, element.partition("[")[2].removesuffix("]").split(",")))
+
+
+def _entry(values: Mapping[str, Any], name: str) -> Any:
+    """The value of this name or, for an element such as p[0], that of the array p."""
+    array, bracket, _ = name.partition("[")
+    return np.asarray(values[array])[_indices(name)] if bracket and name not in values else values[name]
+
+
 def in_order(names: Sequence[str], given: Any, what: str) -> State:
     """A State from a State or a mapping, which go by name, or from a sequence or a single number."""
     values = given._asdict() if isinstance(given, State) else given
     try:
         if isinstance(values, Mapping):
-            return named(names, [values[name] for name in names])
+            return named(names, [_entry(values, name) for name in names])
         return named(names, values if getattr(values, "ndim", isinstance(values, Sequence)) else [values])
-    except (KeyError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError):
         raise ModelError(f"{what} must be a number for each of {', '.join(names)}, and is {given!r:.200}.") from None

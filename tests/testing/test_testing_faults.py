@@ -9,6 +9,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from hypothesis import find, given, settings
 from hypothesis.stateful import run_state_machine_as_test
 from scipy.integrate import solve_ivp
@@ -168,7 +169,7 @@ def test_with_a_certificate_only_its_region_is_tried(lyapunov):
 
 
 def test_the_machine_tries_the_very_environment_and_gives_it_back():
-    class Rebuilt(gymnasium.envs.classic_control.CartPoleEnv, gymnasium.utils.EzPickle):
+    class Rebuilt(CartPoleEnv, gymnasium.utils.EzPickle):
         """A copy of it is made by the constructor, and so forgets every edit."""
 
         def __init__(self):
