@@ -87,6 +87,16 @@ def limited(seconds: float | None = None, memory: float | None = None) -> Iterat
             limits.timer.cancel()
 
 
+@contextmanager
+def lifted() -> Iterator[None]:
+    """No budget, for the moment that it takes to put an answer into words."""
+    token = _current.set(_UNLIMITED)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def seconds_left(share: float = 1) -> float | None:
     """That share of the time that is left. None if there is no limit."""
     deadline = _current.get().deadline

@@ -4,7 +4,7 @@ from safeagent.certificate import Certificate
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.prove.synthesis import synthesize
-from safeagent.prove.verdict import Proved, Verdict
+from safeagent.prove.verdict import Proved, Refuted, Verdict
 from safeagent.prove.verification import verify
 
 
@@ -31,12 +31,15 @@ def certify(
     task = core.tasks[0]
     if table:
         verdict = synthesize(formulation, timeout, jobs=jobs, method="table")
-    elif task.lyapunov is not None or core.candidates:
+    elif task.lyapunov is not None or core.candidates or core.within is not None:
         verdict = verify(formulation, timeout, jobs=jobs)
     elif task.goal is not None:
         verdict = synthesize(formulation, timeout, jobs=jobs)
     else:
-        verdict = verify(formulation, timeout, jobs=jobs) or synthesize(formulation, timeout, jobs=jobs)
+        verdict = verify(formulation, timeout, jobs=jobs)
+        # With no `start`, every safe state is one, so no part of a refuted set will do.
+        if not verdict and (task.starts is not None or not isinstance(verdict, Refuted)):
+            verdict = synthesize(formulation, timeout, jobs=jobs)
     if not isinstance(verdict, Proved):
         raise NotProved(verdict)
     return verdict.certificate

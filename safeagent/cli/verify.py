@@ -96,6 +96,10 @@ def summary(verdict: Verdict) -> dict[str, Any]:
         found |= {"delta": verdict.delta, "step_bound": verdict.step_bound, "assumptions": verdict.assumptions}
         found |= {"level": None if level is None else float(level), "sure": chance is None}
         found |= {"checked": verdict.checked, "kept": wording.kept_set(verdict.certificate)}
+        found["fitted"] = [
+            {"name": w.name, "coverage": float(w.coverage), "confidence": float(w.confidence), "samples": w.samples}
+            for w in verdict.formulation.core.fitted
+        ]
         found |= {} if chance is None else {"log10_p": chance.log10_p}
     elif isinstance(verdict, Refuted):
         found["counterexample"] = {name: str(value) for name, value in verdict.counterexample.items()}

@@ -7,60 +7,12 @@ from safeagent.check.refutation import Defeat
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Task
+from safeagent.model.formulation import Formulation
 from safeagent.prove import wording
-from safeagent.prove.outcomes import Undecided
+from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.verdict import Boxes
 
 Point = Mapping[g.Expr, Fraction]
-
-_LONGEST_QUOTE = 24  # Nodes of an expression that a message spells out.
-_OUTSIDE_DOMAIN = {
-    "inv": lambda x: g.equal(x, g.ZERO),
-    "log": g.le,
-    "sqrt": g.lt,
-    "asin": lambda x: g.lt(g.ONE, x**2),
-}
-
-
-def _quoted(node: g.Expr) -> str:
-    from safeagent.model.symbolic import to_sympy  # sympy takes a while to import.
-
-    return str(to_sympy(node)) if len(g.order([node])) <= _LONGEST_QUOTE else "..."
-
-
-def _failing_power(node: g.Expr, point: Point) -> str | None:
-    """If `node` is base**exponent as the lowering writes it, with a negative base and a fractional exponent."""
-    if node.op != "ite" or node.args[1].op != "exp":
-        return None
-    logarithms = [part for part in g.order([node.args[1]]) if part.op == "log"]
-    if not logarithms or node.args[0] is not g.lt(-(base := logarithms[-1].args[0])):
-        return None
-    exponent = g.substitute([node.args[1].args[0]], {logarithms[-1]: g.ONE})[0]
-    if not exact.holds(g.all_of(g.lt(base), g.lt(g.call("floor", exponent), exponent)), point):
-        return None
-    x, p = _quoted(base), _quoted(exponent)
-    found = f"The power {x if base.op == 'var' else f'({x})'}**({p}) has a negative base there."
-    if exponent.op != "const" or exponent.data.denominator % 2 == 0:
-        return found
-    return f"{found} For the real root, write {f'sign({x}) * ' * (exponent.data.numerator % 2)}abs({x})**({p})."
-
-
-def why_undefined(expressions: Sequence[g.Expr], point: Point) -> str:
-    """A sentence on the first operation that has no value at `point`. Empty if that was simplified away."""
-    reached, pending = set(), list(expressions)
-    while pending:  # A branch that is not taken need not be defined.
-        if (node := pending.pop()) not in reached:
-            reached.add(node)
-            taken = exact.holds(node.args[0], point) if node.op == "ite" else None
-            pending += node.args if taken is None else (node.args[0], node.args[1 if taken else 2])
-    for node in (node for node in g.order(expressions) if node in reached):
-        if power := _failing_power(node, point):
-            return power
-        if node.op in _OUTSIDE_DOMAIN and exact.holds(_OUTSIDE_DOMAIN[node.op](node.args[0]), point):
-            if node.op == "inv":
-                return f"It divides by {_quoted(node.args[0])}, which is zero there."
-            return f"The argument of {node.op}({_quoted(node.args[0])}) is outside its domain there."
-    return ""
 
 
 def sentences(*parts: str) -> str:
@@ -73,10 +25,10 @@ def bad_start(core: Core, task: Task, level: Fraction | None, point: Point) -> s
         if exact.holds(state.contains(), point) is False:
             return f"This start is out of range: it needs {wording.box({state.name: state.box})}."
     if exact.holds(task.safe, point) is False:
-        return sentences("This start is unsafe.", why_undefined([task.safe], point))
+        return "This start is unsafe."
     L = task.lyapunov or g.ZERO
     if exact.holds(task.defined, point) is False:
-        return sentences("The Lyapunov function is undefined at this start.", why_undefined([L], point))
+        return "The Lyapunov function is undefined at this start."
     value = exact.bounds(L, point)[0]
     return sentences(
         f"This start is above the level: L = {value:.7g}, and the level is {float(level or 0):.7g}.",
@@ -84,9 +36,7 @@ def bad_start(core: Core, task: Task, level: Fraction | None, point: Point) -> s
     )
 
 
-def _cause(core: Core, task: Task, action: Action, defeat: Defeat, point: Point) -> str:
-    if defeat.kind == "undefined":
-        return why_undefined([*action.law, *core.closed(action, core.dynamics)], point)
+def _cause(core: Core, action: Action, defeat: Defeat, point: Point) -> str:
     if defeat.kind == "beyond limits":
         for u, law in zip(core.inputs, action.law, strict=True):
             if exact.holds(u.contains(law), point) is False:
@@ -103,13 +53,22 @@ def _cause(core: Core, task: Task, action: Action, defeat: Defeat, point: Point)
 def defeated(core: Core, task: Task, defeats: Sequence[tuple[Action, Defeat, Point]]) -> str:
     """How each action fails from one state, at the values of what is uncertain that defeat it."""
     told = "; ".join(f"{action.name} {defeat.words}" for action, defeat, _ in defeats)
-    causes = dict.fromkeys(_cause(core, task, *each) for each in defeats)
+    causes = dict.fromkeys(_cause(core, *each) for each in defeats)
     moral = (
         "So this Lyapunov function and level fail. The system itself may still be safe."
         if task.lyapunov
         else "So this set cannot be kept. A smaller one may be."
     )
     return sentences(f"From this certified state, {told}.", *causes, moral)
+
+
+def what_is_undefined(formulation: Formulation, found: Refutation, values: Mapping[str, Fraction]) -> str:
+    """Sentences that name each operation that has no value at a counterexample, as the file spells it."""
+    if not found.undefined:
+        return ""
+    places = {action: values | more for action, more in found.disturbances.items()} or {found.action: values}
+    causes = (formulation.why_undefined(point, action, found.claim) for action, point in places.items())
+    return sentences(*dict.fromkeys(cause or "" for cause in causes))
 
 
 def room_to_give(core: Core) -> list[str]:

@@ -1,5 +1,6 @@
 """How an attempt ends, if not with a proof."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -16,6 +17,9 @@ class Refutation(Exception):
     action: str | None = None
     disturbances: dict[str, dict[str, Fraction]] = field(default_factory=dict)
     defeats: tuple[Defeat, ...] = ()  # How each action fails.
+    claim: str | None = None
+    undefined: bool = False  # Something that is needed has no value there.
+    run: Sequence[dict[str, Fraction]] = ()
 
 
 @dataclass(eq=False)

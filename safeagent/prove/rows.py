@@ -26,6 +26,28 @@ def lawful(core: Core, action: Action) -> g.Expr:
     return g.all_of(within_limits(core, action), *core.closed(action, [core.defined]))
 
 
+def unread(core: Core) -> np.ndarray:
+    """For each state, whether it is a parameter on which nothing that is proved depends. No cell is cut along it."""
+    parameters = np.array([state.parameter for state in core.states])
+    if not parameters.any():
+        return parameters
+    ranges = set(g.conjuncts(core.in_range))
+    roots = [
+        y for state, *ys in zip(core.states, core.dynamics, core.reset, strict=True) if not state.parameter for y in ys
+    ]
+    roots += [part for action in core.actions for part in (*action.law, action.when, action.defined)]
+    for task in core.tasks:
+        conditions = g.all_of(core.defined, core.reset_defined, task.safe, task.defined, task.goal or g.TRUE)
+        roots += [task.lyapunov or g.ZERO, *(part for part in g.conjuncts(conditions) if part not in ranges)]
+    read = set(g.variables(*roots))
+    return parameters & [state.symbol not in read for state in core.states]
+
+
+def dimension(core: Core) -> int:
+    """The number of states along which cells may have to be cut."""
+    return int((~unread(core)).sum())
+
+
 @dataclass(frozen=True, eq=False)
 class Setting:
     """A task, and every choice that its rows depend on."""
@@ -187,7 +209,8 @@ class DescentImage:
         ends = flow.push(moved, moved, rest).end_low.reshape(-1, n + 1, n)
         effects = (abs(ends[:, 1:] - ends[:, :1]) / scale / 1e-6)[..., ~still].max(2, initial=0)
         effects = effects[np.isfinite(effects).all(1)]
-        return np.where(still, np.clip(2 * np.median(effects, 0), 1 / 128, 1) if len(effects) else 1, 1) / scale
+        gains = np.where(still, np.clip(2 * np.median(effects, 0), 1 / 128, 1) if len(effects) else 1, 1)
+        return gains * ~unread(core) / scale
 
     def _by_enclosure(
         self, rows: Rows, chosen: np.ndarray, low: np.ndarray, high: np.ndarray, rest: np.ndarray

@@ -1,12 +1,13 @@
 """Prove actions on the whole region at once, by the pointwise rules of check/rules/actions.py."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 
 from safeagent.certificate import Proof
+from safeagent.certificate.tube import Image
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
 from safeagent.check.rules.descent import offered_by
@@ -19,8 +20,8 @@ from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
 from safeagent.prove.extremes import Incumbent
 from safeagent.prove.pointwise import Attempt, Counterexample
-from safeagent.prove.rows import Setting
-from safeagent.prove.survey import short_delta
+from safeagent.prove.rows import Setting, dimension
+from safeagent.prove.survey import Survey, short_delta
 
 
 def change_under(setting: Setting, a: int) -> g.Expr:
@@ -42,14 +43,21 @@ def present_drops(setting: Setting, points: np.ndarray) -> np.ndarray:
     return falls if setting.task.goal is not None else np.where(falls >= 0, 1.0, falls)
 
 
+@dataclass(frozen=True)
+class Failure:
+    """Of a rule for one action."""
+
+    false: bool  # The action does fail somewhere, so no other rule will do.
+    reads_delta: bool  # A smaller delta may help.
+
+
 class Rules:
     """The actions proved so far, their lemmas, and the states at which a rule failed."""
 
-    def __init__(
-        self, setting: Setting, effort: Effort, points: np.ndarray, attempts: dict[Obligation, Attempt]
-    ) -> None:
-        self.setting, self.effort, self._points, self._attempts = setting, effort, points, attempts
+    def __init__(self, setting: Setting, effort: Effort, survey: Survey, attempts: dict[Obligation, Attempt]) -> None:
+        self.setting, self.effort, self._survey, self._attempts = setting, effort, survey, attempts
         self.lemmas: dict[str, Proof] = {}
+        self.images: dict[int, Image | None] = {}  # By action, for those that were tried that way.
         self.suspects: list[dict[g.Expr, Fraction]] = []
         self.stuck = 0  # Lemmas that were left undecided in this attempt.
 
@@ -69,29 +77,47 @@ class Rules:
             ]
         variables = (*core.states, *setting.disturbances)
         incumbent = Incumbent(variables, given, change_under(setting, a))
-        if len(self._points):
-            lowest = self._points[np.argmin(present_drops(setting, self._points)[:, a])]
+        if len(points := self._survey.points):
+            lowest = points[np.argmin(present_drops(setting, points)[:, a])]
             values = np.concatenate([lowest, sampling.corners(setting.disturbances, 1)[-1]])
             incumbent.offer(
                 [x for v, x in zip(variables, values, strict=True) if v in incumbent.set.variables], locally=True
             )
         return 1.0 if incumbent.value is None else -float(incumbent.value)
 
-    def _prove(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | str:
-        """The action's lemmas, or the name of one that was not proved."""
-        setting, found = self.setting, {}
-        parts = rule(
-            setting.core, setting.task, setting.core.actions[a], setting.level, delta, setting.disturbances, derivative
-        )
-        for name, ob in (parts or {}).items():
+    def _by_image(self, a: int) -> bool:
+        """Whether one sample is seen to take an ellipsoid or a polytope into itself, which needs no lemmas."""
+        core, task = self.setting.core, self.setting.task
+        if task.goal is not None or core.noises or self.effort.method != "auto":
+            return False
+        from safeagent.prove.tube.images import find_image  # scipy takes a while to import.
+
+        if a not in self.images:
+            self.images[a] = find_image(core, task, self.setting.level, a)
+        return self.images[a] is not None
+
+    def _prove(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | Failure:
+        """The action's lemmas, or why there are none."""
+        if dimension(self.setting.core) > schedule.MOST_STATES_FOR_CELLS and self._by_image(a):
+            return {}
+        result = self._lemmas(a, delta, work)
+        return {} if isinstance(result, Failure) and not result.false and self._by_image(a) else result
+
+    def _lemmas(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | Failure:
+        setting, core = self.setting, self.setting.core
+        parts = rule(core, setting.task, core.actions[a], setting.level, delta, setting.disturbances, derivative)
+        if parts is None:
+            return Failure(false=False, reads_delta=False)
+        found = {}
+        for name, ob in parts.items():
             result = self._decide(ob, work)
             if not isinstance(result, Proof):
                 self.suspects += [result.point] if result else []
                 self.stuck += result is None
-                return name
+                return Failure(false=bool(result) and setting.one_step, reads_delta=name.startswith(("rate", "part")))
             if ob.show is not g.TRUE:
                 found[f"action {a}: {name}"] = result
-        return "" if parts is None else found
+        return found
 
     def attempt(self, actions: Sequence[int], work: float, briefly: bool = False) -> bool:
         """Try these actions, with `work` for each lemma. True if those proved are enough for the task.
@@ -115,14 +141,14 @@ class Rules:
             share = (
                 schedule.SHARE_FOR_AN_EXACT_DELTA if setting.one_step and delta is deltas[0] and len(deltas) > 1 else 1
             )
-            results: dict[int, dict[str, Proof] | str] = {}
+            results: dict[int, dict[str, Proof] | Failure] = {}
             for a in actions:
                 results[a] = self._prove(a, delta, work * share)
                 if briefly and self.stuck:
                     return False
-                if task.require == "all" and isinstance(results[a], str):
+                if task.require == "all" and isinstance(results[a], Failure):
                     break
-            ruled = tuple(a for a, result in results.items() if not isinstance(result, str))
+            ruled = tuple(a for a, result in results.items() if not isinstance(result, Failure))
             offered = offered_by(setting.core, task, setting.level, ruled)
             cover = self._decide(offered, work) if ruled else None
             if isinstance(cover, Proof) and (task.require == "some" or len(ruled) == len(setting.core.actions)):
@@ -135,7 +161,7 @@ class Rules:
                 self.lemmas["offered"] = cover
                 self.setting = replace(setting, ruled=ruled, delta=delta)
                 return True
-            curable = any(isinstance(name, str) and name.startswith(("rate", "part")) for name in results.values())
+            curable = any(isinstance(result, Failure) and result.reads_delta for result in results.values())
             if not curable or self.stuck > (1 + setting.one_step) * len(actions):
                 break
         return False

@@ -12,6 +12,7 @@ SECOND = 1000 * MILLISECOND
 MEMORY = 2 * 10**9  # Bytes, unless the caller says otherwise.
 PATIENCE = 120 * SECOND  # With no timeout, an obligation is given up after this much work.
 FIRST_TURN_OF_A_CLAIM = 200 * MILLISECOND
+WORK_ON_A_SET_FOR_EVER = 2 * SECOND  # When only a finite time is asked for.
 
 # Sharing boxes among threads.
 SHORTEST_CHUNK = 2 * MILLISECOND  # Less is not worth a thread's while.
@@ -56,6 +57,8 @@ WORK_ON_A_ROUND_TOP = 20 * MILLISECOND
 MOST_STATES_FOR_CELLS = 4  # With more, rules go first, and cells are not spent on optional actions.
 RULES_BEFORE_CELLS, RULES_BESIDE_CELLS, RULES_ALONE = 500 * MILLISECOND, SECOND, 20 * SECOND  # For each lemma.
 CELLS_BEFORE_RULES, CELLS_BEFORE_FALSIFYING = SECOND, 5 * SECOND
+MOST_STATES_FOR_ESTIMATES = 32  # Once rules have proved the task.
+SHARE_FOR_ESTIMATES = 0.2  # Of the time that is then left.
 SAMPLES_OF_A_MAP, SAMPLES_OF_A_FLOW = 512, 96
 DELTA_SHARE = 0.6  # Of the least drop that was seen.
 DELTA_SHARES_OF_A_RULE = (DELTA_SHARE, 0.1, 1e-2, 1e-4, 0)
@@ -92,7 +95,7 @@ SHARE_FOR_LOWEST_FAILURE = 0.6
 # Synthesis: tables take turns with templates.
 FIRST_TURN_OF_A_TABLE = 8 * SECOND  # Before a template, or less noise, is tried.
 MOST_TABLE_STATES = 4  # With fewer, a table may go first. With more, it is a last resort.
-TEMPLATE_SHARE, TEMPLATE_SHARE_IN_MANY_STATES = 0.5, 0.9  # Of the time.
+MOST_TEMPLATE_STATES = 8  # With more, a set that returns into itself is taken if there is one.
 
 # A table's cells.
 FIRST_CELLS = 256
@@ -140,6 +143,11 @@ INSTANT = 1e-6  # Under continuous feedback, the rate is the change over this sh
 def work_of_a_round(edges: int, rows: int) -> int:
     """For the graph of a table's cells and the game on it."""
     return MILLISECOND + 25 * edges + 200 * rows
+
+
+def template_share(other_ways: bool) -> float:
+    """Of the time, until a template is proved."""
+    return 0.5 if other_ways else 0.9
 
 
 def improving(check: bool) -> float:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,30 +43,37 @@ def short_delta(value: float, setting: Setting) -> Fraction:
 
 
 class Survey:
-    """Samples of the states that need an action. The first `uniform` are uniform; the rest lie near the lowest L."""
+    """Samples of the states that need an action, drawn when they are first asked for."""
 
     def __init__(self, setting: Setting) -> None:
-        core, task = setting.core, setting.task
-        count = schedule.SAMPLES_OF_A_MAP if setting.one_step else schedule.SAMPLES_OF_A_FLOW
-        need = g.all_of(task.defined, o.in_need(core, task, setting.level))
-        points = sampling.sample(core.states, need, count)
-        self.uniform = len(points)
-        tape = record([need, task.lyapunov or g.ZERO], core.symbols)
+        self._setting = setting
+        self._need = g.all_of(setting.task.defined, o.in_need(setting.core, setting.task, setting.level))
+
+    @cached_property
+    def uniform(self) -> np.ndarray:
+        count = schedule.SAMPLES_OF_A_MAP if self._setting.one_step else schedule.SAMPLES_OF_A_FLOW
+        return sampling.sample(self._setting.core.states, self._need, count)
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """The uniform ones, then the corners of the ranges, then some near the lowest L."""
+        core, points = self._setting.core, self.uniform
+        tape = record([self._need, self._setting.task.lyapunov or g.ZERO], core.symbols)
         extra = sampling.corners(core.states, 64)
         if len(points):
             centres = np.vstack([extra, points])
             centre = centres[np.argmin(enclose(tape, centres, centres).high[1])]
             extra = np.vstack([extra, sampling.toward(points, centre, np.array([s.integer for s in core.states]))])
-        self.points = np.vstack([points, extra[enclose(tape, extra, extra).low[0] > 0]])
+        return np.vstack([points, extra[enclose(tape, extra, extra).low[0] > 0]])
 
     def estimates(self, setting: Setting, seen: "Seen") -> tuple[dict[str, float], dict[str, dict[str, float]]]:
         """Each action's share of the region, among the samples that were decided, and the state where it does worst."""
-        shares, failures, core = {}, {}, setting.core
-        for a, action in enumerate(core.actions if self.uniform else ()):
+        shares, failures, core, count = {}, {}, setting.core, len(self.uniform)
+        for a, action in enumerate(core.actions if count else ()):
             works = (seen.least[:, a] >= float(setting.delta or 1)) | (a in setting.ruled)
             fails = ~works & (seen.most[:, a] < float(setting.delta or 1))
-            if 2 * (decided := (works | fails)[: self.uniform].sum()) >= self.uniform:
-                shares[action.name] = float(works[: self.uniform].sum() / decided)
+            if 2 * (decided := (works | fails)[:count].sum()) >= count:
+                shares[action.name] = float(works[:count].sum() / decided)
             if fails.any():
                 worst = self.points[np.argmin(np.where(fails, seen.most[:, a], np.inf))].tolist()
                 failures[action.name] = {state.name: x for state, x in zip(core.states, worst, strict=True)}
@@ -224,7 +232,8 @@ def refute(
             disturbances[action.name] = {x.data[0]: v for x, v in values.items()}
             if len(failed) == len(core.actions) or (task.require == "all" and defeat.kind != "not offered"):
                 reason, kinds = diagnosis.defeated(core, task, failed), tuple(each[1] for each in failed)
-                raise Refutation("actions", point | values, reason, action.name, disturbances, kinds)
+                undefined = any(each.kind == "undefined" for each in kinds)
+                raise Refutation("actions", point | values, reason, action.name, disturbances, kinds, None, undefined)
 
 
 def refute_closely(setting: Setting, points: np.ndarray, sure_level: Fraction | None) -> None:

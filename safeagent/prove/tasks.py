@@ -24,7 +24,7 @@ from safeagent.prove.effort import Effort
 from safeagent.prove.extremes import decimal_above, upper_bound
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
-from safeagent.prove.rows import DescentImage, Rows, Setting
+from safeagent.prove.rows import DescentImage, Rows, Setting, dimension
 from safeagent.prove.rules import Rules
 
 _SIDE_FAULTS = {
@@ -135,11 +135,11 @@ class TaskProver:
         core, task, (kind, _, number) = self.core, self.task, name.partition(" ")
         if kind == "start":
             point = completed(self.starts[int(number) - 1].ranges, found.point)
-            raise Refutation("start", point, diagnosis.bad_start(core, task, self.level, point))
+            undefined = exact.holds(task.defined, point) is False
+            raise Refutation("start", point, diagnosis.bad_start(core, task, self.level, point), undefined=undefined)
         point = completed(core.states, found.point)
         if kind == "defined":
-            cause = diagnosis.why_undefined([task.lyapunov or g.ZERO, task.distance or g.ZERO], point)
-            raise Refutation("function", point, diagnosis.sentences(_SIDE_FAULTS[kind], cause))
+            raise Refutation("function", point, _SIDE_FAULTS[kind], undefined=True)
         if kind in _SIDE_FAULTS and needs_action(core, task, self.sure_level, point):
             raise Refutation("function", point, _SIDE_FAULTS[kind])
 
@@ -173,11 +173,11 @@ class TaskProver:
         core, task, method = self.core, self.task, self.effort.method
         points = survey.Survey(setting)
         bounded = all(np.isfinite(s.box).all() for s in core.states)
-        rules = Rules(setting, self.effort, points.points, self._attempts)
+        rules = Rules(setting, self.effort, points, self._attempts)
         by_cells = can_integrate(core) and method not in ("algebra", "z3") and (setting.one_step or task.decay is None)
         rules_first = (
             core.time == "continuous"
-            or len(core.states) > schedule.MOST_STATES_FOR_CELLS
+            or dimension(core) > schedule.MOST_STATES_FOR_CELLS
             or not bounded
             or task.decay is not None
         )
@@ -186,13 +186,13 @@ class TaskProver:
                 range(len(core.actions)), schedule.RULES_BEFORE_CELLS if by_cells else schedule.RULES_ALONE
             ):
                 return self._with_rules(rules, points, by_cells)
-            if core.noises and core.time == "continuous" and len(core.states) > schedule.MOST_STATES_FOR_CELLS:
+            if core.noises and core.time == "continuous" and dimension(core) > schedule.MOST_STATES_FOR_CELLS:
                 raise diagnosis.too_noisy()
             if (
                 rules.stuck
                 and self.effort.limit
                 and core.time == "continuous"
-                and len(core.states) >= schedule.MOST_STATES_FOR_CELLS
+                and dimension(core) >= schedule.MOST_STATES_FOR_CELLS
             ):
                 raise Undecided("The rate of L was not decided, and cells would cost more than this try may.")
         if not can_integrate(core) or not (by_cells or task.decay):
@@ -235,7 +235,7 @@ class TaskProver:
         core = self.core
         fails = rows.offered & (rows.doomed | (rows.best <= 0))
         promising = np.flatnonzero(~fails.any(0)).tolist()
-        setting = survey.with_best_axes(setting, points.points[: points.uniform])
+        setting = survey.with_best_axes(setting, points.uniform)
         if core.noises and self._search is not None and not self._search.frontier.jammed:
             search = self._search.under(setting.disturbances)
         else:
@@ -248,7 +248,7 @@ class TaskProver:
                 if not len((search := self._advanced(search, work)).frontier):
                     cells, delta = search.finish()
                     self._estimate(points, replace(setting, delta=delta), seen)
-                    return self._proof(replace(search.setting, delta=delta), cells, {})
+                    return self._proof(replace(search.setting, delta=delta), cells)
             except Undecided as error:
                 trouble = error
             turn = self.effort.method != "flow" and (trouble or (work < patience and not search.converging))
@@ -297,27 +297,28 @@ class TaskProver:
     def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> Descent:
         """The rules suffice. Cells can still allow the other actions, where there are few enough dimensions."""
         setting, core = rules.setting, self.core
-        if by_cells and len(setting.ruled) < len(core.actions) and len(core.states) <= schedule.MOST_STATES_FOR_CELLS:
+        if by_cells and len(setting.ruled) < len(core.actions) and dimension(core) <= schedule.MOST_STATES_FOR_CELLS:
             setting = survey.with_fine_steps(setting, points.points)
             search = CellSearch(setting, self.sure_level, self.effort)
             search.advance(np.inf)
             self._estimate_others(points, setting)
-            return self._proof(setting, search.finish()[0], rules.lemmas)
+            return self._proof(setting, search.finish()[0], rules)
         self._estimate_others(points, setting)
         keeps = np.isin(np.arange(len(core.actions)), setting.ruled)[None]
         cells = DropCells(Tree.whole(*np.array([s.box for s in core.states]).T), setting.frame.slack, keeps)
         if setting.delta is not None:
             least = np.where(keeps, single_above(setting.delta), -np.inf).astype(np.float32)
             cells = replace(cells, least=least, most=np.full_like(least, np.inf))
-        return self._proof(setting, cells, rules.lemmas)
+        return self._proof(setting, cells, rules)
 
-    def _proof(self, setting: Setting, cells: DropCells, lemmas: dict[str, Proof]) -> Descent:
+    def _proof(self, setting: Setting, cells: DropCells, rules: Rules | None = None) -> Descent:
         return Descent(
             method="map" if setting.one_step else "flow",
             cells=cells,
             level=self.level,
             delta=setting.delta,
-            lemmas=lemmas,
+            lemmas=rules.lemmas if rules else {},
+            images=tuple(image for image in rules.images.values() if image) if rules else (),
             ruled=setting.ruled,
             shards=setting.shards,
             substeps=setting.substeps,
@@ -331,12 +332,15 @@ class TaskProver:
 
     def _estimate_others(self, points: survey.Survey, setting: Setting) -> None:
         """The estimates, once rules have proved some actions everywhere."""
-        unknown = np.full((len(points.points), len(self.core.actions)), np.inf)
-        seen = survey.Seen(-unknown, unknown)
-        if len(setting.ruled) < len(self.core.actions) and can_integrate(self.core) and self.task is self.core.tasks[0]:
-            image = DescentImage(setting)
-            seen = survey.seen_from(image, points.points, image(points.points, points.points))
-        self._estimate(points, setting, seen)
+        core = self.core
+        if self.task is not core.tasks[0]:
+            return
+        self.findings.shares, self.findings.failures = {core.actions[a].name: 1.0 for a in setting.ruled}, {}
+        few = len(core.states) <= schedule.MOST_STATES_FOR_ESTIMATES
+        if len(setting.ruled) < len(core.actions) and can_integrate(core) and few:
+            with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(schedule.SHARE_FOR_ESTIMATES)):
+                image, states = DescentImage(setting), points.points
+                self._estimate(points, setting, survey.seen_from(image, states, image(states, states)))
 
     def _estimate_level(self, setting: Setting) -> None:
         """The lowest L at which a sampled safe state has no descending action."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -12,8 +14,9 @@ from safeagent.certificate import Certificate
 from safeagent.model.formulation import Formulation
 from safeagent.prove import wording
 
-# What a counterexample breaks: a claim, a condition on a start or on L, or what the actions must do from there.
-Fault = Literal["claim", "start", "function", "actions"]
+# What a counterexample breaks: a claim, a condition on a start or on L, what the actions must do from there, or the
+# promise itself, on a whole run from a start.
+Fault = Literal["claim", "start", "function", "actions", "run"]
 INTERRUPT = "interrupt"
 
 
@@ -106,10 +109,12 @@ class Refuted(Verdict):
     fault: Fault = "actions"
     action: str | None = None  # One that fails there.
     disturbances: dict[str, dict[str, Fraction]] = field(default_factory=dict)  # What defeats each action.
+    run: Sequence[dict[str, Fraction]] = ()  # For the fault "run": the disturbances in each sample until the failure.
 
     @property
     def state(self) -> tuple[Fraction, ...]:
-        return tuple(self.counterexample[name] for name in self.formulation.states)
+        """The states, and after them any parameters, setpoints and the time."""
+        return tuple(self.counterexample[name] for name in self.formulation.core.names)
 
     @property
     def trajectory(self) -> object:
@@ -120,9 +125,12 @@ class Refuted(Verdict):
             return None
         core, values = self.formulation.core, self.counterexample | self.disturbances.get(self.action, {})
         stated = {w.name for w in (*core.uncertain, *core.noises)}
-        start = {name: float(values[name]) for name in self.formulation.states}
-        uncertain = {name: float(value) for name, value in values.items() if name in stated}
-        return simulate(self.formulation, self.action, start, repeat=1, uncertain=uncertain)
+        start = {name: float(values[name]) for name in core.names}
+        uncertain: dict[str, Any] = {name: float(value) for name, value in values.items() if name in stated}
+        if self.run:
+            uncertain |= {name: [float(row[name]) for row in self.run] for name in self.run[0] if name in stated}
+        actions = max(1, math.ceil(len(self.run) / core.samples))
+        return simulate(self.formulation, self.action, start, repeat=actions, uncertain=uncertain)
 
     def explanation(self) -> list[str]:
         return [f"At {wording.point(self.counterexample)}", self.reason, *super().explanation()]

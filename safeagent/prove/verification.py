@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, get_args
@@ -23,7 +23,7 @@ from safeagent.model.core import Claim, Core, Variable
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.prove import diagnosis, noise, schedule
-from safeagent.prove.effort import Effort, Method, sharing
+from safeagent.prove.effort import Effort, Method, OutOfWork, sharing
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample
 from safeagent.prove.tasks import Findings, completed, is_empty
@@ -97,15 +97,18 @@ def decide(formulation: Formulation, effort: Effort, tasks: TaskMethod | None = 
         return Proved(certificate=certificate, checked=effort.check, **common())
     except Refutation as found:
         values = {x.data[0]: value for x, value in completed(core.states, found.point).items()}
-        details = {name: getattr(found, name) for name in ("fault", "reason", "action", "disturbances")}
-        return Refuted(counterexample=values, **details, **common())
+        details = {name: getattr(found, name) for name in ("fault", "action", "disturbances", "run")}
+        with budget.lifted():
+            reason = diagnosis.sentences(found.reason, diagnosis.what_is_undefined(formulation, found, values))
+        return Refuted(counterexample=values, reason=reason, **details, **common())
     except Undecided as open_:
         advice = open_.advice or diagnosis.if_tight(core)
         return Unknown(reason=open_.reason, advice=advice, undecided=open_.region, **common())
     except (budget.OutOfBudget, KeyboardInterrupt) as stop:
         exhausted = isinstance(stop, budget.OutOfBudget)
         cause, reason = getattr(stop, "resource", INTERRUPT), str(stop) if exhausted else "Interrupted."
-        region = effort.stuck[-1].undecided() if effort.stuck and certificate is None else None
+        with budget.lifted():
+            region = effort.stuck[-1].undecided() if effort.stuck and certificate is None else None
         effort.stuck.clear()
     if certificate is not None:
         advice = "Allow more with --timeout or --memory."
@@ -137,10 +140,22 @@ def _confirmed(certificate: Certificate, effort: Effort) -> Certificate:
 def _by_its_own_function(formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
     core = formulation.core
     if core.within is not None:
-        raise Undecided("No proof over a finite time was found.", "Leave out `within`.")
+        return over_a_finite_time(formulation, effort, findings)
     if core.tasks and core.tasks[0].goal is not None and core.tasks[0].lyapunov is None:
         raise ModelError("task: there is a goal but no Lyapunov function. Give one, or run `safeagent synthesize`.")
     return Certificate(formulation, (), *noise.prove_tasks(core, effort, findings))
+
+
+def over_a_finite_time(formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
+    """A tube, unless a stated level set is kept for ever. If that set is left, it may be only after `within`."""
+    from safeagent.prove.tube.horizon import prove_horizon  # scipy takes a while to import.
+
+    core = formulation.core
+    if not core.promise.has_goal and core.tasks[0].level is not None and not core.noises:
+        hopeful = effort.limited_to(schedule.WORK_ON_A_SET_FOR_EVER)
+        with suppress(Refutation, Undecided, OutOfWork):
+            return Certificate(formulation, (), *noise.prove_tasks(core, hopeful, findings))
+    return Certificate(formulation, (), (prove_horizon(core),))
 
 
 def _certificate(formulation: Formulation, effort: Effort, findings: Findings, prove: TaskMethod) -> Certificate:
@@ -173,12 +188,10 @@ def _claim(core: Core, claim: Claim, attempt: Attempt, work: float | None) -> Pr
     if not isinstance(result, Counterexample):
         return result
     point = completed(_ranged_over(core, claim), result.point)
-    reason = f"The claim {claim.name!r} is false there."
-    if any(exact.holds(part, point) is False for part in g.conjuncts(claim.defined)):
-        cause = diagnosis.why_undefined([*claim.given, claim.show], point)
-        reason = diagnosis.sentences(f"The claim {claim.name!r} is undefined there.", cause)
+    undefined = any(exact.holds(part, point) is False for part in g.conjuncts(claim.defined))
+    reason = f"The claim {claim.name!r} is {'undefined' if undefined else 'false'} there."
     action = claim.action or (core.actions[0].name if core.actions and not core.inputs else None)
-    raise Refutation("claim", point, reason, action)
+    raise Refutation("claim", point, reason, action, claim=claim.name, undefined=undefined)
 
 
 def _best_candidate(formulation: Formulation, effort: Effort) -> Verdict:

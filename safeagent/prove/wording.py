@@ -6,9 +6,11 @@ from fractions import Fraction
 import numpy as np
 
 from safeagent.certificate import CellProof, Certificate
+from safeagent.certificate.tube import TubeProof
 from safeagent.check.rules.chance import chance_of
 from safeagent.model import exact
 from safeagent.model.core import Core
+from safeagent.prove.tube import wording as tube_wording
 
 _SYSTEMS = {
     "step": "the system is the map under [step].",
@@ -26,7 +28,15 @@ def point(values: Mapping[str, Fraction] | Mapping[str, float]) -> str:
 
 
 def box(ranges: Mapping[str, tuple[float, float]]) -> str:
-    return ", ".join(f"{name} in [{low:.6g}, {high:.6g}]" for name, (low, high) in ranges.items())
+    """Elements of an array that all have one range are named together."""
+    arrays: dict[str, dict[str, tuple[float, float]]] = {}
+    for name, ends in ranges.items():
+        arrays.setdefault(name.partition("[")[0], {})[name] = ends
+    named = {}
+    for array, elements in arrays.items():
+        alike = len(elements) > 1 and len(set(elements.values())) == 1
+        named |= {f"{array}[...]": next(iter(elements.values()))} if alike else elements
+    return ", ".join(f"{name} in [{low:.6g}, {high:.6g}]" for name, (low, high) in named.items())
 
 
 def either(options: Sequence[str]) -> str:
@@ -37,6 +47,13 @@ def assumptions(core: Core) -> list[str]:
     lines = [_SYSTEMS[core.time].format(period=float(core.period))] if core.dynamics else []
     if core.disturbances:
         lines.append(f"what is uncertain stays in range: {box({w.name: w.box for w in core.disturbances})}.")
+    for coverage, confidence, runs in dict.fromkeys((w.coverage, w.confidence, w.samples) for w in core.fitted):
+        names = [w.name for w in core.fitted if (w.coverage, w.confidence, w.samples) == (coverage, confidence, runs)]
+        lines.append(
+            f"the model was fitted to data. With {float(100 * confidence):.12g}% confidence, the ranges of "
+            f"{', '.join(names)} hold throughout at least {float(100 * coverage):.12g}% of runs like the {runs} that "
+            f"were held out, taken as independent. Elsewhere only the shield's monitor watches them."
+        )
     if core.noises:
         lines.append("each draw of noise is independent, and has its stated distribution.")
     return lines
@@ -48,6 +65,8 @@ def promises(certificate: Certificate) -> list[str]:
     if not certificate.tasks:
         return lines
     task, proof = core.tasks[0], certificate.tasks[0]
+    if isinstance(proof, TubeProof):
+        return [*lines, *tube_wording.promises(core, proof)]
     region = "the safe states in range" + ("" if proof.level is None else f" with L <= {float(proof.level):.7g}")
     region = proof.region_in_words or region
     who = "every action" if task.require == "all" and not certificate.own else "some action"

@@ -19,10 +19,9 @@ def reason(**tables):
 @pytest.mark.parametrize(
     ("rate", "words"),
     [
-        ("-x^(1/3)", "power x**(1/3) has a negative base there. For the real root, write sign(x) * abs(x)**(1/3)."),
-        ("-x * (x + 1)**(2/3)", "write abs(x + 1)**(2/3)."),
-        ("-x * (1 + sqrt(x))", "sqrt(x) is outside its domain"),
-        ("-x * (1 + log(x + 4)**2)", "log(x + 4) is outside its domain"),
+        ("-x^(1/3)", "sign(x) * abs(x)**(1/3)"),
+        ("-x * (1 + sqrt(x))", "In flow.x, sqrt(x) is undefined"),
+        ("-x * (1 + log(x + 4)**2)", "In flow.x, log(x + 4) is undefined"),
     ],
 )
 def test_what_is_undefined_is_named(rate, words):
@@ -31,7 +30,7 @@ def test_what_is_undefined_is_named(rate, words):
 
 def test_a_branch_that_is_not_taken_is_not_blamed():
     found = reason(claims=[{"show": "(sqrt(x - 9) if x > 8.5 else 1) / (x - 1)**2 > 0"}])
-    assert "divides by" in found and "sqrt" not in found
+    assert "(x - 1)" in found and "sqrt" not in found
 
 
 def test_an_input_beyond_its_limits_is_named():

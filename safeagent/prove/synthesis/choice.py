@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 import tomli_w
 
 from safeagent import budget
-from safeagent.certificate import Certificate, Descent
+from safeagent.certificate import CellProof, Certificate, Descent
 from safeagent.check.rules.program import bounded_noise, can_integrate
 from safeagent.check.steps import table
 from safeagent.model.core import Core
@@ -21,24 +21,25 @@ from safeagent.model.formulation import Formulation
 from safeagent.prove import noise, schedule
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation, Undecided
+from safeagent.prove.rows import dimension
 from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
 from safeagent.prove.verdict import Proved, Unknown, Verdict
-from safeagent.prove.verification import attempting, decide
+from safeagent.prove.verification import attempting, decide, over_a_finite_time
 
 Method = Literal["auto", "table", "template"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Synthesized(Proved):
-    """A proof with the function that was found. `formulation` has the `keys`, which are empty for a table."""
+    """A proof with the function that was found. `formulation` has the `keys`, which only a template needs."""
 
     keys: dict[str, Any] = field(default_factory=dict)
     volume: float | None = None  # An estimate, for the certified region. None if it is unbounded or unknown.
 
     @property
     def method(self) -> str:
-        return "template" if self.keys else "table"
+        return "template" if self.keys else "table" if isinstance(self.certificate.tasks[0], CellProof) else "tube"
 
     @property
     def toml(self) -> str:
@@ -46,9 +47,11 @@ class Synthesized(Proved):
         return tomli_w.dumps(self.keys)
 
     def explanation(self) -> list[str]:
-        lines = [f"L is a table of {len(self.certificate.tasks[0].cells.tree):,} cells."]
+        lines, proof = [], self.certificate.tasks[0]
         if self.keys:
             lines = ["Add these keys to the file:", *(f"    {line}" for line in self.toml.splitlines() if line)]
+        elif isinstance(proof, CellProof):
+            lines = [f"L is a table of {len(proof.cells.tree):,} cells."]
         if self.volume is not None:
             lines.append(f"Estimate: the certified region has a volume of {self.volume:.4g}.")
         return [*lines, *super().explanation()]
@@ -137,7 +140,7 @@ class _Search:
 
     def __call__(self, formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
         if formulation.core.within is not None:
-            raise Undecided("No proof over a finite time was found.", "Leave out `within`.")
+            return over_a_finite_time(formulation, effort, findings)
         certificate = self._certificate(formulation.core, effort, findings)
         self.found = True
         self._tables.clear()  # The check needs the memory.
@@ -149,29 +152,46 @@ class _Search:
             core = self._with_own_proof(core, effort)
         if self.method != "auto":
             return self._template(effort) if self.method == "template" else self._table(core, effort, effort.patience)
-        size = sum(not state.delayed for state in core.states)
+        size = dimension(core) - sum(state.delayed for state in core.states)
+        few = size <= schedule.MOST_TABLE_STATES
+        # A returning set is found quickly, but a function gives a shield that allows more.
+        returning = None if few else self._returning(core)
+        if returning and (size > schedule.MOST_TEMPLATE_STATES or any(state.parameter for state in core.states)):
+            return returning
         if size < schedule.MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1:
             with suppress(Undecided):
                 return self._table(core, effort, schedule.FIRST_TURN_OF_A_TABLE)
-        elif can_integrate(core) and not core.by_chance:  # One round exposes a start that is plainly lost.
+        elif can_integrate(core) and not core.by_chance and not returning:  # One round exposes a plainly lost start.
             self._rivals(core, None, effort)[0].advance()
         try:
-            return self._template(
-                effort,
-                schedule.TEMPLATE_SHARE
-                if size <= schedule.MOST_TABLE_STATES
-                else schedule.TEMPLATE_SHARE_IN_MANY_STATES,
-            )
+            return self._template(effort, schedule.template_share(few or bool(returning)), patient=not returning)
         except budget.OutOfBudget as stop:
             reason, advice = f"Templates ran out of {stop.resource}.", None
         except Undecided as failure:
             reason, advice = failure.reason, failure.advice
+        if few:
+            with suppress(Undecided):
+                return self._table(core, effort, schedule.FIRST_TURN_OF_A_TABLE)
+        if returning := self._returning(core) if few else returning:
+            return returning
         try:
             return self._table(core, effort, effort.patience)
         except Undecided as failure:
-            if size <= schedule.MOST_TABLE_STATES:
+            if few:
                 raise
             raise Undecided(f"{reason} {failure.reason}", advice or failure.advice, failure.region) from None
+
+    def _returning(self, core: Core) -> Certificate | None:
+        """A set that returns into itself, for a task with no goal. Raises Refutation."""
+        if core.promise.has_goal or core.noises:
+            return None
+        from safeagent.prove.tube.returning import find_returning
+
+        try:
+            proof, self.volume = find_returning(core)
+        except Undecided:
+            return None
+        return Certificate(self.formulation, (), (proof,))
 
     def _with_own_proof(self, core: Core, effort: Effort) -> Core:
         """If the user's function shows that every action descends, the table is free to count the best ones."""
@@ -183,10 +203,10 @@ class _Search:
             return core
         return replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
 
-    def _template(self, effort: Effort, share: float = 1) -> Certificate:
+    def _template(self, effort: Effort, share: float = 1, patient: bool = True) -> Certificate:
         from safeagent.prove.synthesis.templates import Options, TemplateSearch  # scipy takes a while to import.
 
-        search = TemplateSearch(self.formulation, Options(*self.shape), effort, share)
+        search = TemplateSearch(self.formulation, Options(*self.shape), effort, share, patient)
         certificate, self.keys, self.volume = search.run()
         return replace(certificate, formulation=self.formulation.replace(**self.keys))
 

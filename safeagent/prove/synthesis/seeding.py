@@ -5,6 +5,7 @@ import numpy as np
 from safeagent.model import exact
 from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
+from safeagent.prove.rows import unread
 from safeagent.prove.synthesis.partition import Partition, shares
 from safeagent.prove.synthesis.table_image import TableImage, needy_points
 
@@ -14,7 +15,7 @@ def shapes(image: TableImage) -> list[np.ndarray]:
 
     An action makes no progress until it leaves its cell, so a slow state may need narrow cells. Or it may not matter.
     """
-    states, usual = image.core.states, np.ones(len(image.core.states))
+    states, usual = image.core.states, np.where(unread(image.core), np.inf, 1.0)
     points = needy_points(image.core)
     if not len(points) or not len((ends := image(points, points)[1]).rows):
         return [usual]
@@ -24,7 +25,7 @@ def shapes(image: TableImage) -> list[np.ndarray]:
     if not (moving := moves > schedule.STILL).any():
         return [usual]
     moves = np.where(moving, np.maximum(moves, moves.max() / schedule.MOST_OBLONG), moves.max())
-    return [moves / moves.min(), usual] if moves.max() > schedule.WORTH_A_SHAPE * moves.min() else [usual]
+    return [usual * moves / moves.min(), usual] if moves.max() > schedule.WORTH_A_SHAPE * moves.min() else [usual]
 
 
 def first_cells(image: TableImage, shape: np.ndarray, effort: Effort) -> Partition:

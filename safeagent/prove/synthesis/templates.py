@@ -59,7 +59,7 @@ def _count(states: int, degree: int) -> int:
 
 def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]:
     """An action for the regulator, clipped to the limits of the inputs."""
-    offsets, law, name = _offsets(formulation.states, linear.centre), {}, "regulate"
+    offsets, law, name = _offsets(formulation.core.names, linear.centre), {}, "regulate"
     for u, idle, gains in zip((u.name for u in formulation.core.inputs), linear.inputs, linear.gain, strict=True):
         law[u] = _sum(-loops.short(gains, abs(gains).max()), offsets, idle)
         for bound, end in zip(("max", "min"), formulation.written.ranges[u], strict=True):
@@ -70,11 +70,13 @@ def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]
 
 
 class TemplateSearch:
-    """Until it has a proof, it uses no more than `share` of the time."""
+    """Until it has a proof, it uses no more than `share` of the time. Unless `patient`, it gives up early."""
 
-    def __init__(self, formulation: Formulation, options: Options, effort: Effort, share: float = 1) -> None:
+    def __init__(
+        self, formulation: Formulation, options: Options, effort: Effort, share: float = 1, patient: bool = True
+    ) -> None:
         self.formulation, self.options = formulation.replace(claims=None), options
-        self.effort, self._share = effort, share
+        self.effort, self._share, self._patient = effort, share, patient
         self.best: Formula | None = None
         self._added: dict[str, Any] = {}
         self._undecided, self._obstacle = 0, "None of the functions that were fitted holds every start and falls."
@@ -144,7 +146,7 @@ class TemplateSearch:
         """The quadratic as it comes from the linearisation, which is often the easiest to prove; then each template."""
         (linear, by_rate), sound = self._linearised(), None
         system = loops.Loops(self.formulation.core, linear, by_rate)
-        for number, (terms, degree) in enumerate(self._templates(_offsets(self.formulation.states, linear.centre))):
+        for number, (terms, degree) in enumerate(self._templates(_offsets(self.formulation.core.names, linear.centre))):
             core = self._with_terms(terms).core
             basis = loops.function(list(core.candidates.values()), core.symbols)
             if number == 0:
@@ -160,7 +162,7 @@ class TemplateSearch:
                 yield (sound := fit), terms
 
     def _given_up(self) -> bool:
-        return self._undecided >= schedule.SLOW_FAILURES // (1 + (self.best is not None))
+        return self._undecided >= schedule.SLOW_FAILURES // (1 if self._patient and self.best is None else 2)
 
     def _prove(self, fit: Fit, terms: list[str]) -> Iterator[Verdict]:
         """Try lower and lower levels. After a counterexample, mend the fit and try the same level again."""
@@ -171,7 +173,7 @@ class TemplateSearch:
             least = schedule.WORTH_PROVING * (self.best.volume or np.inf) if self.best else 0
             if not (fit.start_level < level and least < fit.volume(level) < np.inf):
                 return
-            verdict = self._attempt(fit, terms, level, last_hope=level == lowest and self.best is None)
+            verdict = self._attempt(fit, terms, level, last_hope=self._patient and level == lowest and not self.best)
             yield verdict
             if isinstance(verdict, Proved):
                 levels = [higher for higher in levels if higher > 1.1 * level]
