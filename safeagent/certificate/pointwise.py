@@ -18,16 +18,26 @@ class Equilibrium:
 
 
 @dataclass(frozen=True, eq=False)
+class Part:
+    """How one conjunct of what is to be shown is made an obligation of its own."""
+
+    givens: tuple[int, ...]  # Those that it keeps.
+    axes: Doubles | None = None  # It is stated in z = axes @ x, for the variables x that it then reads.
+    inner: Proof | None = None  # None if it is identical to an earlier part.
+
+
+@dataclass(frozen=True, eq=False)
 class Proof:
     """Evidence for one pointwise obligation.
 
     "boxes"     the obligation holds on each leaf of `tree`, by one affine form for each comparison
     "definite"  with `multipliers`, its gap is a negative semidefinite quadratic form
     "squares"   with `multipliers`, and less some squares, it is a smaller obligation, which `inner` proves
+    "parts"     each conjunct follows from some of the givens
     "z3"        z3 finds no counterexample; the checker asks it again, and says so
     """
 
-    method: Literal["boxes", "definite", "squares", "z3"]
+    method: Literal["boxes", "definite", "squares", "parts", "z3"]
     tree: Tree | None = None
     axes: Doubles | None = None  # The tree divides z = axes @ x.
     rewrites: Graph = ()  # In pairs: an expression, and an identical one to enclose in its place.
@@ -37,7 +47,9 @@ class Proof:
     parameters: tuple[str, ...] = ()  # Variables that count as coefficients of the quadratic form.
     squares: Graph = ()  # A, S, B, T with gap = A - S, the ellipsoid's gap = B + T, and sums of squares S and T.
     inner: Proof | None = None
+    parts: tuple[Part, ...] = ()
 
     @property
     def trusts_z3(self) -> bool:
-        return self.method == "z3" or (self.inner is not None and self.inner.trusts_z3)
+        inner = (self.inner, *(part.inner for part in self.parts))
+        return self.method == "z3" or any(proof is not None and proof.trusts_z3 for proof in inner)

@@ -13,10 +13,13 @@ from safeagent.numeric.bisect import bisect
 class Frontier:
     """`low` and `high` are the boxes to be judged next: the deepest level, or its first `widest` boxes.
 
-    The rest of a wider level waits until those are done with, which keeps few boxes in memory at once.
+    The rest of a wider level waits until those are done with, which keeps few boxes in memory at once. The
+    variables marked `last` are cut only for a reason, never for their width.
     """
 
-    def __init__(self, variables: Sequence[Variable], lean: float = 0.0, widest: int = 2**62) -> None:
+    def __init__(
+        self, variables: Sequence[Variable], lean: float = 0.0, widest: int = 2**62, last: np.ndarray | bool = False
+    ) -> None:
         self.variables, self._widest = tuple(variables), widest
         box = np.array([v.box for v in variables]).reshape(-1, 2)
         self.root = (box[:, 0].copy(), box[:, 1].copy())
@@ -24,7 +27,7 @@ class Frontier:
         self.whole = np.array([v.integer for v in variables], bool)
         widths = box[:, 1] - box[:, 0]
         self.scale = np.where(np.isfinite(widths) & (widths > 0), widths, 1.0)
-        self.manner = (self.scale, self.whole, lean)  # The last arguments of `bisect`.
+        self.manner = (np.where(last, np.inf, self.scale), self.whole, lean)  # The last arguments of `bisect`.
         self.depth = self.nodes = 0
         self.jammed = False  # Some box had to be cut, and could not be. Those boxes stay, so this never looks done.
         self._levels: list[tuple[int, np.ndarray, np.ndarray]] = []  # The depth, axes and cuts of each split.

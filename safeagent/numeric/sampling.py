@@ -68,7 +68,9 @@ def in_boxes(low: np.ndarray, high: np.ndarray, whole: np.ndarray, rng: np.rando
     return np.where(whole, np.floor(points), points)
 
 
-def sample(variables: Sequence[Variable], predicate: g.Expr, count: int, rng: np.random.Generator | None = None) -> np.ndarray:
+def sample(
+    variables: Sequence[Variable], predicate: g.Expr, count: int, rng: np.random.Generator | None = None
+) -> np.ndarray:
     """Up to `count` points that satisfy `predicate`, about uniform on finite ranges. With no `rng` they never vary."""
     rng, frontier = rng or np.random.default_rng(0), Frontier(variables)
     tape, found, kept = record([predicate], [v.symbol for v in variables]), [], []

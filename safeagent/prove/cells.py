@@ -17,7 +17,7 @@ from safeagent.numeric.frontier import Frontier
 from safeagent.prove import diagnosis, schedule, survey
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Undecided
-from safeagent.prove.rows import DescentImage, Rows, Setting
+from safeagent.prove.rows import DescentImage, Rows, Setting, dimension, unread
 from safeagent.prove.verdict import Boxes
 
 _BYTES_PER_ROW = 60
@@ -50,8 +50,9 @@ class CellSearch:
 
     def __init__(self, setting: Setting, sure_level: Fraction | None, effort: Effort, shrink: bool = False) -> None:
         self.setting, self.sure_level, self.effort, self.shrink = setting, sure_level, effort, shrink
-        self.image, self.frontier = DescentImage(setting), Frontier(setting.frame.variables)
+        self.image, self.frontier = DescentImage(setting), Frontier(setting.frame.variables, last=unread(setting.core))
         self.spent, self._optional, self._failed_probes, self._relaxed = 0.0, 0.0, 0, schedule.WORK_BEFORE_DELTA_YIELDS
+        self._dimension = dimension(setting.core)
         self._leaves: list[tuple[np.ndarray, ...]] = []
         self._wanted = np.ones((1, len(setting.core.actions)), bool)
         self._open, self._cost, self._crowd, self._most = np.ones(1, bool), 0.0, schedule.CELL_PROBES, 1
@@ -127,7 +128,7 @@ class CellSearch:
         )
         self._optional = (
             self._optional + price
-            if generous and frontier.depth < schedule.OPTIONAL_CUTS_PER_AXIS * len(frontier.variables)
+            if generous and frontier.depth < schedule.OPTIONAL_CUTS_PER_AXIS * self._dimension
             else np.inf
         )
         leaf = frontier.split(open_ | (optional & (self._optional < np.inf)), rows.blame.T, open_)

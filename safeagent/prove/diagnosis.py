@@ -62,12 +62,13 @@ def defeated(core: Core, task: Task, defeats: Sequence[tuple[Action, Defeat, Poi
     return sentences(f"From this certified state, {told}.", *causes, moral)
 
 
-def what_is_undefined(formulation: Formulation, found: Refutation, values: Mapping[str, Fraction]) -> str:
+def what_is_undefined(formulation: Formulation, found: Refutation, values: dict[str, Fraction]) -> str:
     """Sentences that name each operation that has no value at a counterexample, as the file spells it."""
     if not found.undefined:
         return ""
-    places = {action: values | more for action, more in found.disturbances.items()} or {found.action: values}
-    causes = (formulation.why_undefined(point, action, found.claim) for action, point in places.items())
+    places: list[tuple[str | None, dict[str, Fraction]]]
+    places = [(action, values | more) for action, more in found.disturbances.items()] or [(found.action, values)]
+    causes = (formulation.why_undefined(point, action, found.claim) for action, point in places)
     return sentences(*dict.fromkeys(cause or "" for cause in causes))
 
 

@@ -1,6 +1,6 @@
 """Decide one pointwise obligation. Tactics take turns, each for a fixed amount of work that grows by rounds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -9,9 +9,11 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import Proof
+from safeagent.certificate.pointwise import Part
 from safeagent.check.refutation import refutes
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps import pointwise as steps
+from safeagent.check.steps.parts import generalised, in_axes
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
@@ -20,6 +22,7 @@ from safeagent.prove import definite, rewrite, schedule, squares
 from safeagent.prove.boxes import Boxes
 from safeagent.prove.effort import Effort
 from safeagent.prove.falsify import LocalSearch, falsify
+from safeagent.prove.parts import Splitter, completions_of, relative_axes
 from safeagent.prove.verdict import Boxes as Region
 
 TRIVIAL = Proof("definite")
@@ -50,10 +53,11 @@ class Attempt:
         self._completions = (
             iter(()) if nested or len(ob.variables) < schedule.FEWEST_VARIABLES_FOR_SQUARES else squares.completions(ob)
         )
+        self._splits = not nested and any(v.parameter for v in ob.variables)
         self._smaller: tuple[Proof, Attempt] | None = None
         self.result: Proof | Counterexample | None = TRIVIAL if ob.show is g.TRUE else None
         self.forms: list[Boxes] = []
-        self.spent = 0.0
+        self.spent, self.given_up = 0.0, False
         self._turns = self._take_turns()
 
     def decide(self, work: float | None = None) -> Proof | Counterexample | None:
@@ -64,6 +68,7 @@ class Attempt:
             try:
                 self.result = next(self._turns)
             except StopIteration:
+                self.given_up = True
                 break
         self.effort.stuck.pop()
         return self.result
@@ -98,6 +103,8 @@ class Attempt:
             yield definite.by_quadratic_form(ob) if method == "algebra" else self._z3(1.0)
             return
         automatic = method != "boxes"
+        if self._splits:
+            yield from self._by_parts()
         self.forms.append(Boxes(ob, Proof("boxes")))
         work = schedule.FIRST_TURN_IN_THE_PLANE if len(ob.variables) <= 2 else schedule.FIRST_TURN
         z3_share = schedule.FIRST_Z3_SHARE
@@ -137,6 +144,38 @@ class Attempt:
                 z3_share *= 1 + (z3_share >= 1)
             if not self._ranked():
                 return
+
+    def _by_parts(self) -> Iterator[Proof | Counterexample | None]:
+        """Each conjunct from the fewest givens that do. This ends without a result only if one fails under them all."""
+        splitter, parts = Splitter(self.ob), []
+        proved: dict[Obligation, bool] = {}
+        for show in g.conjuncts(self.ob.show):
+            for givens in splitter.options(show):
+                part = Part(givens)
+                if (general := generalised(self.ob, show, givens)) not in proved:
+                    axes = relative_axes(general)
+                    result = yield from self._nested(in_axes(general, axes))
+                    if isinstance(result, Counterexample):
+                        yield self._confirmed(completions_of(self.ob, show, givens, axes, result.point))
+                    proved[general] = isinstance(result, Proof)
+                    part = Part(givens, axes, result if isinstance(result, Proof) else None)
+                if proved[general]:
+                    parts.append(part)
+                    break
+            else:
+                return
+        yield Proof("parts", parts=tuple(parts))
+
+    def _nested(self, ob: Obligation) -> Generator[None, None, Proof | Counterexample | None]:
+        """Decide another obligation in turns of this one."""
+        attempt, work = Attempt(ob, replace(self.effort, stuck=[])), schedule.FIRST_TURN
+        while attempt.result is None and not attempt.given_up:
+            before, work = attempt.spent, work * schedule.GROWTH_OF_A_TURN
+            attempt.decide(work)
+            self.spent += attempt.spent - before
+            if attempt.result is None:
+                yield None
+        return attempt.result
 
     def _ranked(self) -> list[Boxes]:
         """The forms still in the race, the one with least left to do first."""

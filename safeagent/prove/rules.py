@@ -10,6 +10,7 @@ from safeagent.certificate import Proof
 from safeagent.certificate.tube import Image
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
+from safeagent.check.rules.barrier import barrier_rule
 from safeagent.check.rules.descent import offered_by
 from safeagent.check.rules.obligations import Obligation
 from safeagent.model import graph as g
@@ -20,7 +21,7 @@ from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
 from safeagent.prove.extremes import Incumbent
 from safeagent.prove.pointwise import Attempt, Counterexample
-from safeagent.prove.rows import Setting, dimension
+from safeagent.prove.rows import Setting
 from safeagent.prove.survey import Survey, short_delta
 
 
@@ -58,6 +59,7 @@ class Rules:
         self.setting, self.effort, self._survey, self._attempts = setting, effort, survey, attempts
         self.lemmas: dict[str, Proof] = {}
         self.images: dict[int, Image | None] = {}  # By action, for those that were tried that way.
+        self.barriers: set[int] = set()  # The actions whose last lemmas were those of a barrier.
         self.suspects: list[dict[g.Expr, Fraction]] = []
         self.stuck = 0  # Lemmas that were left undecided in this attempt.
 
@@ -98,14 +100,22 @@ class Rules:
 
     def _prove(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | Failure:
         """The action's lemmas, or why there are none."""
-        if dimension(self.setting.core) > schedule.MOST_STATES_FOR_CELLS and self._by_image(a):
-            return {}
-        result = self._lemmas(a, delta, work)
-        return {} if isinstance(result, Failure) and not result.false and self._by_image(a) else result
-
-    def _lemmas(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | Failure:
         setting, core = self.setting, self.setting.core
-        parts = rule(core, setting.task, core.actions[a], setting.level, delta, setting.disturbances, derivative)
+        many = sum(not state.parameter for state in core.states) > schedule.MOST_STATES_FOR_CELLS
+        if many and self._by_image(a):
+            return {}
+        task, action, rest = setting.task, core.actions[a], (setting.disturbances, derivative)
+        result = self._lemmas(a, rule(core, task, action, setting.level, delta, *rest), work)
+        if not isinstance(result, Failure) or result.false or task.goal is not None:
+            self.barriers.discard(a)
+            return result
+        if self._by_image(a):
+            self.barriers.discard(a)
+            return {}
+        self.barriers.add(a)
+        return self._lemmas(a, barrier_rule(core, task, action, setting.level, *rest), work)
+
+    def _lemmas(self, a: int, parts: dict[str, Obligation] | None, work: float) -> dict[str, Proof] | Failure:
         if parts is None:
             return Failure(false=False, reads_delta=False)
         found = {}
@@ -114,7 +124,9 @@ class Rules:
             if not isinstance(result, Proof):
                 self.suspects += [result.point] if result else []
                 self.stuck += result is None
-                return Failure(false=bool(result) and setting.one_step, reads_delta=name.startswith(("rate", "part")))
+                return Failure(
+                    false=bool(result) and self.setting.one_step, reads_delta=name.startswith(("rate", "part"))
+                )
             if ob.show is not g.TRUE:
                 found[f"action {a}: {name}"] = result
         return found

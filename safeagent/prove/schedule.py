@@ -26,6 +26,7 @@ WORK_OF_A_TURN = MILLISECOND / 10  # Apart from its boxes.
 SHARE_OF_A_TRAILING_FORM = 1 / 16
 MOST_VARIABLES_TO_CUT = 6  # With more, the tactics that cut few of them go first.
 FALSIFIER_SAMPLES = 256
+FILLINGS = 16  # Values that are tried for the parameters that a part's counterexample leaves open.
 FIRST_Z3_SHARE = 1e-4  # Of its full effort.
 WORK_OF_Z3 = SECOND  # At its full effort.
 WORK_BEFORE_Z3 = 0.02 * MILLISECOND  # Times the square of the formula's size, since z3 is slow on large ones.
@@ -43,6 +44,8 @@ SKEW_FOR_OWN_AXES = 0.3  # The least eigenvalue, with the diagonal scaled to 1, 
 FEWEST_VARIABLES_FOR_SQUARES = 4
 MOST_NODES_FOR_SQUARES = 3000
 MOST_REMAINDERS = 60
+WIDENINGS_OF_A_PART = 3  # Sets of givens that a part is tried with before it gets them all.
+MOST_RELATIVE_VARIABLES = 40  # In a part that is searched for variables that only differences read.
 WEAK_NONLINEARITY = 0.05  # A variable with less than this share of the strongest one's is eliminated.
 
 # Proved bounds on a function, and a task's side conditions.

@@ -13,6 +13,7 @@ from safeagent.check.refutation import needs_action, satisfies
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.program import can_integrate
+from safeagent.check.steps.parts import generalised
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
@@ -23,6 +24,7 @@ from safeagent.prove.cells import CellSearch, TooCoarse
 from safeagent.prove.effort import Effort
 from safeagent.prove.extremes import decimal_above, upper_bound
 from safeagent.prove.outcomes import Refutation, Undecided
+from safeagent.prove.parts import Splitter
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 from safeagent.prove.rows import DescentImage, Rows, Setting, dimension
 from safeagent.prove.rules import Rules
@@ -53,6 +55,10 @@ def is_empty(ob: Obligation, effort: Effort) -> bool:
     nothing = o.obligation(ob.variables, ob.given, g.FALSE)
     if not nothing.given:
         return False
+    if any(v.parameter for v in nothing.variables):  # Each given, with those that read the same parameters.
+        splitter = Splitter(nothing)
+        parts = (generalised(nothing, g.FALSE, next(splitter.options(given))) for given in nothing.given)
+        return any(is_empty(part, effort) for part in dict.fromkeys(parts))
     attempt = Attempt(nothing, replace(effort, method="auto"))
     if attempt.decide(schedule.GLANCE) is None and len(sampling.sample(nothing.variables, g.all_of(*nothing.given), 2)):
         return False
@@ -233,7 +239,7 @@ class TaskProver:
     ) -> Descent:
         """If the cells take long or get stuck, the rules have a turn, and then the search for a counterexample."""
         core = self.core
-        fails = rows.offered & (rows.doomed | (rows.best <= 0))
+        fails = rows.offered & (rows.doomed | ((rows.best <= 0) & (self.task.goal is not None)))
         promising = np.flatnonzero(~fails.any(0)).tolist()
         setting = survey.with_best_axes(setting, points.uniform)
         if core.noises and self._search is not None and not self._search.frontier.jammed:
@@ -251,7 +257,9 @@ class TaskProver:
                     return self._proof(replace(search.setting, delta=delta), cells)
             except Undecided as error:
                 trouble = error
-            turn = self.effort.method != "flow" and (trouble or (work < patience and not search.converging))
+            turn = self.effort.method != "flow" and (
+                trouble or (work < patience and (self.task.goal is None or not search.converging))
+            )
             try:
                 briefly = work == schedule.CELLS_BEFORE_RULES and not (trouble or setting.one_step)
                 ruled = turn and rules.attempt(
@@ -292,7 +300,9 @@ class TaskProver:
             except TooCoarse as coarse:
                 if coarse.setting is None:
                     raise diagnosis.too_coarse(self.task, search.undecided()) from None
-                search = CellSearch(coarse.setting, self.sure_level, self.effort)
+                spent, search = search.spent, CellSearch(coarse.setting, self.sure_level, self.effort)
+                if self.task.goal is None:  # No cell settles a tangency, so the rules must not wait for every restart.
+                    search.spent = spent
 
     def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> Descent:
         """The rules suffice. Cells can still allow the other actions, where there are few enough dimensions."""
@@ -318,6 +328,7 @@ class TaskProver:
             level=self.level,
             delta=setting.delta,
             lemmas=rules.lemmas if rules else {},
+            barriers=tuple(a for a in setting.ruled if rules and a in rules.barriers),
             images=tuple(image for image in rules.images.values() if image) if rules else (),
             ruled=setting.ruled,
             shards=setting.shards,

@@ -32,7 +32,7 @@ def box(ranges: Mapping[str, tuple[float, float]]) -> str:
     arrays: dict[str, dict[str, tuple[float, float]]] = {}
     for name, ends in ranges.items():
         arrays.setdefault(name.partition("[")[0], {})[name] = ends
-    named = {}
+    named: dict[str, tuple[float, float]] = {}
     for array, elements in arrays.items():
         alike = len(elements) > 1 and len(set(elements.values())) == 1
         named |= {f"{array}[...]": next(iter(elements.values()))} if alike else elements

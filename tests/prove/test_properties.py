@@ -143,6 +143,23 @@ PAIRS = {
         },
         {"edge": 0.3001},
     ),
+    "a field that is tangent to the edge": (
+        {"state": {"x": [-2, 2], "y": [-2, 2]}, "define": {"top": 1}, "task": {"safe": "4/5 <= x^2 + y^2 <= top"}}
+        | {"flow": {"x": "x - y - x*(x^2 + 2*y^2)", "y": "x + y - y*(x^2 + y^2)"}},
+        {"top": 0.85},
+    ),
+    "standing still at a wall": (
+        {
+            "state": {"x": [-1, 11], "v": {"range": [0, 3], "saturate": True}},
+            "input": {"a": [-1, 1]},
+            "define": {"braking": 1},
+            "flow": {"x": "v", "v": "a"},
+            "timing": {"period": 0.1},
+            "task": {"lyapunov": "x + v**2", "level": 10, "safe": "x <= 10", "start": {"x": 0, "v": 1}},
+            "actions": {"brake": {"a": "-braking"}, "go": {"a": 1}},
+        },
+        {"braking": 0.1},
+    ),
     "cruise control": (
         {
             "state": {

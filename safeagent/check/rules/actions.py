@@ -38,6 +38,11 @@ def rule(
     return at_samples | _safe_between_samples(core, task, action, sample.path, (*variables, sample.moment), given)
 
 
+def _parts(core: Core, condition: Expr) -> list[tuple[int, Expr]]:
+    """Its conjuncts, numbered. With parameters it stays whole, so that one proof can serve parts that are alike."""
+    return list(enumerate([condition] if any(state.parameter for state in core.states) else g.conjuncts(condition)))
+
+
 def _each_step_does_its_share(
     core: Core,
     task: Task,
@@ -55,8 +60,7 @@ def _each_step_does_its_share(
     """
     share = None if delta is None else delta / core.samples
     step = o.step_conditions(core, task, action, level, share, task.lyapunov or ZERO, o.change_of(core, task, action))
-    parts = enumerate(g.conjuncts(step.descends))
-    return {f"part {k}": obligation(variables, given, part) for k, part in reversed(list(parts))}
+    return {f"part {k}": obligation(variables, given, part) for k, part in reversed(_parts(core, step.descends))}
 
 
 def _safe_between_samples(
@@ -64,4 +68,4 @@ def _safe_between_samples(
 ) -> dict[str, Obligation]:
     """`path` is the state at any moment of a sample, with its error. So this is safety at every instant."""
     (safe,) = core.closed(action, core.at(path, core.seen([task.safe])))
-    return {f"between samples {k}": obligation(variables, given, part) for k, part in enumerate(g.conjuncts(safe))}
+    return {f"between samples {k}": obligation(variables, given, part) for k, part in _parts(core, safe)}

@@ -14,6 +14,7 @@ from safeagent.check.steps.covers import leaves, unconfirmed
 from safeagent.check.steps.derivative import derivative
 from safeagent.check.steps.enclosure import Enclosure, enclose_ranges, work_of
 from safeagent.check.steps.matrices import pivots, quadratic, rotated
+from safeagent.check.steps.parts import distinct_parts
 from safeagent.check.steps.squares import check_squares, in_ellipsoid, without_squares
 from safeagent.model import algebra
 from safeagent.model import graph as g
@@ -162,6 +163,9 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
         case "squares":
             check_squares(ob := in_ellipsoid(with_axes(ob, proof.axes), proof.ellipsoid), proof)
             yield from jobs_for(without_squares(ob, proof), proof.inner)
+        case "parts":
+            for part, evidence in distinct_parts(ob, proof):
+                yield from jobs_for(part, evidence)
         case "z3":
             yield partial(_check_z3, ob)
         case _:
