@@ -46,7 +46,9 @@ def require_enough(core: Core, proofs: Sequence[TaskProof], deviations: Fraction
 
 def prove_tasks(core: Core, effort: Effort, findings: Findings) -> tuple[tuple[Descent, ...], Fraction | None]:
     """The proofs, and the bound on the noise for which they hold. Raises Refutation or Undecided."""
-    if core.noises and core.tasks and not chance.small_noise_may_suffice(core):
+    if not core.tasks:
+        return (), None
+    if core.noises and not chance.small_noise_may_suffice(core):
         return _for_all_noise(core, effort, findings), None
     provers = [TaskProver(core, task, effort, findings) for task in core.tasks]
     smaller = schedule.GAUSSIAN_BOUNDS if is_gaussian(core) else schedule.UNIFORM_BOUNDS

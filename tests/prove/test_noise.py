@@ -75,3 +75,9 @@ def test_the_statement_about_one_action_is_proved_by_name_and_passes_for_nothing
     forged = replace(verdict.certificate, formulation=halving(NORMAL))
     with pytest.raises(sa.InvalidCertificate, match="only for small noise"):
         require_promise(forged.formulation.core, forged)
+
+
+def test_a_claim_with_no_task_is_about_every_draw():
+    tables = {"state": {"x": [-1, 1]}, "noise": {"z": NORMAL}, "step": {"x": "x / 2 + z"}}
+    assert sa.verify(sa.Formulation(**tables, claims=[{"show": "next(x) - z <= 0.5"}]), jobs=1)
+    assert sa.verify(sa.Formulation(**tables, claims=[{"show": "next(x) <= 5"}]), jobs=1).status == "refuted"
