@@ -1,10 +1,12 @@
+import copy
 import csv
 import json
 import multiprocessing
 import pickle
 import zipfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from unittest.mock import Mock
 
 import gymnasium
@@ -35,6 +37,28 @@ def certificate(name):
 
 def same(first, second):
     return all(np.array_equal(a, second.arrays[name], equal_nan=True) for name, a in first.arrays.items())
+
+
+def test_a_forged_certificate_with_a_correct_checksum_trains_nothing(tmp_path, capsys):
+    honest = certificate("corridor")
+    (proof,) = honest.tasks
+    everything = np.ones_like(proof.cells.keeps)
+    cells = replace(proof.cells, keeps=everything, least=np.ones_like(proof.cells.least))
+    replace(honest, tasks=(replace(proof, cells=cells),)).save(path := tmp_path / "forged.cert")
+    forged = sa.Certificate.load(path)
+    for use in (partial(sa.train, honest.formulation, shield=forged), partial(sa.search, forged)):
+        with pytest.raises(sa.InvalidCertificate):
+            use()
+    honest.formulation.save(file := tmp_path / "corridor.toml")
+    assert cli.run(["train", str(file), "--certificate", str(path)]) != 0
+    assert "final test cost" not in capsys.readouterr().out
+
+    training = sa.train(honest.formulation, 1, shield=honest)
+    training.shield = copy.copy(training.shield)
+    training.shield.certificate = forged
+    sa.Training(replace(training.world, shield=training.shield), training.settings, training.arrays, 0).save(path)
+    with pytest.raises((sa.InvalidCertificate, sa.ModelError)):
+        sa.Training.load(path)
 
 
 def test_sarsa_makes_the_textbook_updates():
