@@ -4,6 +4,7 @@ import hashlib
 import tomllib
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -17,14 +18,14 @@ from tests.reference.layers import Case, examine
 
 ROUTES = ["directly"] * 3 + ["from_a_file"] * 3 + ["saved_and_loaded", "by_replacing", "by_replacing", "in_sympy"]
 # Of the formulations that get so far, how many in a hundred go through a layer. The dearer ones see fewer.
-SHARES = {"lowering": 100, "simulator": 8, "verdict": 25, "shield": 60, "wrapper": 50, "vector wrapper": 40, "C": 20}
+SHARES = {"lowering": 100, "simulator": 12, "verdict": 25, "shield": 100, "wrapper": 60, "vector wrapper": 50, "C": 25}
 
 
 @st.composite
 def cases(draw):
     rng = draw(st.randoms(use_true_random=False))
     layers = frozenset(layer for layer, share in SHARES.items() if chance(rng, share))
-    tables = formulation(rng, plausible="verdict" in layers and chance(rng, 80))
+    tables = formulation(rng, plausible="verdict" in layers and chance(rng, 85))
     tables = vectorised(rng, tables) if chance(rng, 15) else tables
     tables = respelled(rng, tables) if chance(rng, 25) else tables
     digest = hashlib.sha256(repr(tables).encode()).hexdigest()
@@ -46,7 +47,7 @@ class _Enough(BaseException):
     """It passes through Hypothesis."""
 
 
-def run(count, shard, on_failure):
+def run(count, shard, on_failure, timeout=None):
     """Compare `count` different formulations, and count what was done. `on_failure` gets (number, case, result)."""
     counts, seen = Counter(), set()
 
@@ -58,7 +59,7 @@ def run(count, shard, on_failure):
         if case.seed in seen:
             return
         seen.add(case.seed)
-        result = examine(case)
+        result = examine(replace(case, timeout=timeout))
         counts.update(result.counts + Counter(formulations=1, failures=bool(result.failure)))
         if (result.failure and on_failure(len(seen), case, result)) or len(seen) == count:
             raise _Enough

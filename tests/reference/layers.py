@@ -29,6 +29,7 @@ class Case:
     route: str = "directly"
     seed: int = 0
     layers: frozenset = LAYERS
+    timeout: float | None = None  # For the verdict, whose sampling is not counted as work.
 
 
 @dataclass
@@ -81,13 +82,16 @@ def _compare(case, accuracy, result):
     if not enters("verdict"):
         return None
     try:
-        verdict = verdict_on(formulation)
+        verdict = verdict_on(formulation, case.timeout)
     except sa.ModelError:
         result.counts["verdict: an empty question"] += 1
         return None
     result.counts[f"verdict: {'a task' if 'task' in case.tables else 'a claim'} {verdict.status}"] += 1
     compare_verdict(trial, verdict)
     if verdict and _takes_a_plain_shield(trial) and enters("shield"):
+        for name, function in trial.task.keys.get("candidates", {}).items():
+            if verdict.candidates[name].formulation is verdict.formulation:
+                trial = trial.with_lyapunov(function)
         promise = Promise(trial, verdict.certificate)
         if (shield := random_shield(trial, verdict.certificate)) is not None:
             compare_shield(promise, shield)
@@ -101,7 +105,7 @@ def _compare(case, accuracy, result):
 
 def _takes_a_plain_shield(trial):
     keys, system = trial.task.keys, trial.system
-    return keys and not keys.keys() & {"candidates", "within"} and system.given == system.states
+    return keys and "within" not in keys and system.given == system.states
 
 
 def _is_refused(tables):

@@ -17,9 +17,9 @@ INSIDE = 0.999  # Of the sensor's error. The rest leaves room for rounding the m
 class Plant:
     """Each sample is exact, and its end is then rounded to doubles. Raises Undecided where it cannot go on."""
 
-    def __init__(self, promise):
+    def __init__(self, promise, system=None):
         self.promise, self.trial, self.system = promise, promise.trial, promise.system
-        self.task, self.history = Task(self.system, flow.FINE), []
+        self.task, self.history = Task(system or self.system, flow.FINE), []
 
     def reset(self, state=None):
         state = as_doubles(self.trial.probes.start(self.task)) if state is None else state

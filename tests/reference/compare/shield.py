@@ -1,5 +1,7 @@
 """The shield: where it applies, what it allows, the inputs that it computes, and its monitor."""
 
+from contextlib import suppress
+
 import numpy as np
 
 import safeagent as sa
@@ -9,7 +11,9 @@ from tests.reference.generate.expressions import chance
 from tests.reference.generate.probes import as_doubles
 from tests.reference.meaning.arithmetic import Undecided
 from tests.reference.meaning.moment import law_of
+from tests.reference.meaning.system import System
 
+HELD_FOR = 0.01  # The default of [simulation] step.
 NO_FREEDOM_LEFT = {"step": 10**6, "spent": 10**6}
 
 
@@ -122,6 +126,18 @@ def compare_monitor(plant, episode):
         expect(False, "the monitor is silent off the model", inputs=inputs, seen=elsewhere, history=plant.history)
 
 
+def compare_holding(promise, shield):
+    """A law that was proved as continuous feedback is held for a step only if that is safe."""
+    trial = promise.trial
+    sampled = System(trial.tables | {"timing": trial.tables["timing"] | {"period": HELD_FOR}})
+    for state in states_to_try(promise, 4):
+        with trial.probe("a continuous law, held"), suppress(sa.ModelError, sa.OutsideRegion):
+            plant = Plant(promise, sampled)
+            plant.hold(propose(plant, shield.start(plant.reset(state), rng=0), held_inputs=True))
+
+
 def compare_shield(promise, shield):
     compare_masks(promise, shield)
+    if promise.system.kind == "continuous" and promise.system.inputs:
+        compare_holding(promise, shield)
     compare_episodes(promise, lambda measured: shield.start(measured, rng=0), shield.step_bound, held_inputs=True)

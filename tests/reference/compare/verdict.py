@@ -3,6 +3,7 @@
 import numpy as np
 
 import safeagent as sa
+from safeagent import budget
 from safeagent.prove.effort import MILLISECOND, Effort
 from safeagent.prove.verification import decide
 from tests.reference.compare.lowering import STEPS_AHEAD, place_of, unless_undefined
@@ -15,9 +16,9 @@ from tests.reference.meaning.system import TIME, Draw
 WORK = 15 * MILLISECOND  # It is counted, not timed.
 
 
-def verdict_on(formulation, work=WORK):
-    with np.errstate(all="ignore"):
-        return decide(formulation, Effort(check=True).limited_to(work))
+def verdict_on(formulation, timeout=None):
+    with np.errstate(all="ignore"), budget.limited(timeout):
+        return decide(formulation, Effort(check=True).limited_to(WORK))
 
 
 def exact_or_none(value):

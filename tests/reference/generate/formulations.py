@@ -17,7 +17,7 @@ FORMS = [
     [e.JUMPING, e.KINKED],
     [e.SMOOTH, e.KINKED, e.JUMPING, e.PARTIAL],
 ]
-REDRAWS = 5  # Most random tasks are false at a glance, and only a true one reaches the shield.
+REDRAWS = 8  # Most random tasks are false at a glance, and only a true one reaches the shield.
 PROPERTIES = ["reaches", "remains", "reaches", "reaches_and_remains", "returns", "approaches"]
 
 
@@ -27,7 +27,7 @@ def formulation(rng, plausible):
     if chance(rng, 70 if plausible else 50):
         draft.add_task()
         if plausible:
-            draft.redraw_until_plausible(8)
+            draft.redraw_until_plausible(14)
         draft.add_costs()
     if "task" not in draft.tables or chance(rng, 10):
         draft.add_claim()

@@ -18,6 +18,7 @@ from tests.reference.meaning.arithmetic import Undefined
 IN_PRINT = {"−": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "π": "pi", "^": "**"}
 IN_PRINT |= {"²": "**2", "³": "**3"}
 FREE_KEYWORDS = set(keyword.kwlist) - {"and", "or", "not", "if", "else", "for", "in", "True", "False"}
+STEEP = {"sqrt": [0], "cbrt": [0], "norm": [0], "asin": [-1, 1], "acos": [-1, 1], "acosh": [1]}  # Infinite slopes.
 MISSING = object()  # An element that is undefined.
 COMPARISONS = {ast.Lt: (-1,), ast.LtE: (-1, 0), ast.Eq: (0,), ast.NotEq: (-1, 1), ast.GtE: (0, 1), ast.Gt: (1,)}
 
@@ -92,7 +93,8 @@ def total(values):
 class Sides(list):
     """The side of each jump that an evaluation took, by which two evaluations are told to lie across one."""
 
-    on_a_jump = on_a_kink = False
+    on_a_jump = False  # Of the expression, or of its slope to infinity.
+    on_a_kink = False
 
 
 class Scope:
@@ -218,10 +220,14 @@ class Scope:
             case ast.Mod():
                 return elementwise(lambda x, y: x - y * self.floor(a.divide(x, y)), left, right)
             case ast.Pow():
+                self.note_steep(left, [] if type(right) is fmpq and right.q == 1 else [0])
                 return elementwise(a.power, left, right)
             case ast.MatMult():
                 return product(left, right)
         raise NotImplementedError(node.op)
+
+    def note_steep(self, argument, places):
+        self.sides.on_a_jump |= any(x == place for x in boxed(argument).flat for place in places)
 
     def floor(self, x):
         self.sides.on_a_jump |= x == a.floor(x)
@@ -255,6 +261,8 @@ class Scope:
         if name in ("abs", "min", "max", "clip", "relu"):
             numbers = [a.ZERO, *(x for argument in arguments for x in boxed(argument).flat if x is not MISSING)]
             self.sides.on_a_kink |= any(x == y for x, y in combinations(map(as_number, numbers), 2))
+        if name in STEEP:
+            self.note_steep(arguments[0], STEEP[name])
         if name in ("sum", "all", "any", "norm", "min", "max"):
             return self.reduce(name, arguments if len(arguments) > 1 else boxed(arguments[0]).flat)
         if name in a.CONTINUOUS:
