@@ -204,7 +204,6 @@ class Core:
     actions: tuple[Action, ...]
     period: Fraction
     samples: int
-    property: str | None
     promise: Promise
     by_chance: bool  # Only this is asked: that each action does its part with some probability above zero.
     within: Fraction | None  # The promise covers the times from 0 to this, inclusive. A map counts steps.

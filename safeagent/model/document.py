@@ -6,6 +6,7 @@ from fractions import Fraction
 from numbers import Integral
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from safeagent.model.errors import ModelError, suggest
@@ -27,6 +28,9 @@ _CAUSES = {
 
 def as_text(value: Any) -> str:
     """A number or an expression as the text of an expression. A float stands for its shortest decimal."""
+    if isinstance(value, np.floating):  # What str gives for these depends on numpy's print options.
+        value = Decimal(np.format_float_scientific(value, trim="-"))
+        value = repr(float(value)) if Decimal(repr(float(value))) == value else value
     if isinstance(value, str | Decimal | Fraction | Integral | float) or hasattr(value, "is_integer"):
         text = str(value).replace("Infinity", "inf") if isinstance(value, Decimal) else str(value)
         return str(Decimal(text) or 0).lower() if _NUMERAL.fullmatch(text) else text  # One form, however it is saved.

@@ -110,12 +110,8 @@ class Visitor:
     def value(self, node: ast.expr) -> Value:
         if (rule := _RULES.get(type(node))) is None:
             raise self._refusal(node)
-        return rule(self, node)
-
-    def _part(self, node: ast.expr) -> Value:
-        """The value of an operand. Inside a call or a generator, which may be repeated, it is charged for."""
-        found = self.value(node)
-        if self._local and isinstance(found, Term):
+        found = rule(self, node)
+        if self._local and isinstance(found, Term):  # Inside a call or a generator, which may be repeated.
             value, defined = found  # A constant such as sqrt(2) may be evaluated in full, to see where it is defined.
             self._names.charge(size(value) if value.constant else NODE + len(value.args) + len(defined.args))
         return found
@@ -141,7 +137,7 @@ class Visitor:
         if isinstance(node.op, ast.Add | ast.Sub):
             return self._sum(node)
         if isinstance(node.op, ast.MatMult):
-            return arrays.product(self._part(node.left), self._part(node.right), self._names.charge)
+            return arrays.product(self.value(node.left), self.value(node.right), self._names.charge)
         if type(node.op) not in _BINARY:
             raise self._refusal(node)
 
@@ -155,7 +151,7 @@ class Visitor:
                 return result
             return Term(result.value, g.all_of(left.defined, right.defined, result.defined))
 
-        return elementwise(self._names, apply, [self._part(node.left), self._part(node.right)])
+        return elementwise(self._names, apply, [self.value(node.left), self.value(node.right)])
 
     def _sum(self, node: ast.expr) -> Value:
         parts = []  # A long sum is a deep tree, so walk down it without recursion.
@@ -163,7 +159,7 @@ class Visitor:
             parts.append(self._weighed(1 if isinstance(node.op, ast.Add) else -1, node.right))
             node = node.left
         weights, operands = zip(*parts, self._weighed(1, node), strict=True)
-        values = [self._part(operand) for operand in operands]
+        values = list(map(self.value, operands))
         return elementwise(self._names, lambda *terms: weighted_sum(weights, terms), values)
 
     def _weighed(self, sign: int, node: ast.expr) -> tuple[int | Fraction, ast.expr]:
@@ -177,7 +173,7 @@ class Visitor:
     def _unary(self, node: ast.UnaryOp) -> Value:
         if isinstance(node.op, ast.Invert):
             raise self._refusal(node)
-        operand = self._part(node.operand)
+        operand = self.value(node.operand)
         if isinstance(node.op, ast.Not):
             inner = one_condition(operand)
             return Term(g.negate(inner.value), inner.defined)
@@ -195,15 +191,15 @@ class Visitor:
             ]
             return reduce(both, links)
 
-        return elementwise(self._names, apply, [self._part(side) for side in (node.left, *node.comparators)])
+        return elementwise(self._names, apply, list(map(self.value, (node.left, *node.comparators))))
 
     def _logic(self, node: ast.BoolOp) -> Value:
-        tests = [one_condition(self._part(test)) for test in node.values]
+        tests = list(map(one_condition, map(self.value, node.values)))
         return conjunction(tests) if isinstance(node.op, ast.And) else disjunction(tests)
 
     def _choice(self, node: ast.IfExp) -> Value:
-        test = one_condition(self._part(node.test))
-        return elementwise(self._names, partial(choose, test), [self._part(node.body), self._part(node.orelse)])
+        test = one_condition(self.value(node.test))
+        return elementwise(self._names, partial(choose, test), [self.value(node.body), self.value(node.orelse)])
 
     def _call(self, node: ast.Call) -> Value:
         if not isinstance(node.func, ast.Name):
@@ -215,13 +211,13 @@ class Visitor:
             raise self._refusal(node)
         if name in ("min", "max"):
             _refuse_decimal_comma(node.args, self._text)
-        return self._names.call(name, tuple(map(self._part, node.args)), self._local, self._source(node))
+        return self._names.call(name, tuple(map(self.value, node.args)), self._local, self._source(node))
 
     def _reduction(self, name: str, node: ast.Call) -> Value:
         over_rows = isinstance(node.args[0], ast.GeneratorExp)
         if [keyword.arg for keyword in node.keywords] not in ([], [] if over_rows else ["axis"]):
             raise ModelError(f"{name} takes a generator, or an array and perhaps `axis`, as in {name}(A, axis=1).")
-        value = self._part(node.args[0])
+        value = self.value(node.args[0])
         axis = self._whole(node.keywords[0].value) if node.keywords else None
         if over_rows and name in ("min", "max") and len(shape := arrays.shape_of(value)) > 1:
             raise ModelError(f"{name} over a generator compares numbers, and these have {arrays.spelled(shape[1:])}.")
@@ -233,18 +229,20 @@ class Visitor:
             self._text, node.col_offset, first.right.col_offset + 1
         ):
             raise ModelError(f"{self._source(node)[:80]} is one entry. For several, put commas between them.")
-        entries = [self._part(entry) for entry in node.elts]
+        entries = [self.value(entry) for entry in node.elts]
         self._names.charge(sum(len(arrays.items_of(entry)) for entry in entries))
         return arrays.stack(entries)
 
     def _attribute(self, node: ast.Attribute) -> Value:
         if node.attr != "T":
             raise self._refusal(node)
-        return self._charged(arrays.transposed(self._part(node.value)))
+        return self._charged(arrays.transposed(self.value(node.value)))
 
     def _subscript(self, node: ast.Subscript) -> Value:
+        if isinstance(node.value, ast.List) and self._text[node.value.end_col_offset :].startswith(b" "):
+            raise ModelError(f"{self._source(node)[:80]} would be an index. Put commas between the rows.")
         parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        value, index = self._part(node.value), tuple(map(self._index, parts))
+        value, index = self.value(node.value), tuple(map(self._index, parts))
         try:
             return self._charged(arrays.indexed(value, index))
         except ModelError as error:
@@ -260,7 +258,7 @@ class Visitor:
         return [self._whole(entry) for entry in node.elts] if isinstance(node, ast.List) else self._whole(node)
 
     def _whole(self, node: ast.expr) -> int:
-        match self._part(node):
+        match self.value(node):
             case Term(value, defined) if value.op == "const" and value.integer and defined is TRUE:
                 return int(value.data)
         raise ModelError(
@@ -268,7 +266,7 @@ class Visitor:
         )
 
     def _generator(self, node: ast.GeneratorExp | ast.ListComp) -> Value:
-        entries = [self._charged(inner._part(node.elt)) for inner in self._rounds(node.generators)]
+        entries = [self._charged(inner.value(node.elt)) for inner in self._rounds(node.generators)]
         return arrays.stack(entries)
 
     def _rounds(self, clauses: Sequence[ast.comprehension]) -> Iterator["Visitor"]:
@@ -283,7 +281,7 @@ class Visitor:
                 yield from inner._rounds(clauses[1:])
 
     def _passes(self, test: ast.expr) -> bool:
-        value, defined = one_condition(self._part(test))
+        value, defined = one_condition(self.value(test))
         if value not in (TRUE, g.FALSE) or defined is not TRUE:
             raise ModelError(
                 f"the filter {self._source(test)[:80]} must be constant. Put it in the entry: `a if c else b`."
@@ -294,7 +292,7 @@ class Visitor:
         """What `for` runs over: values or, from zip, lists of them."""
         called = node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
         if not isinstance(node, ast.Call) or called not in ("range", "zip") or self._names.defines_function(called):
-            return arrays.rows(self._charged(self._part(node)))
+            return arrays.rows(self._charged(self.value(node)))
         if node.keywords or not node.args:
             raise self._refusal(node)
         if called == "zip":

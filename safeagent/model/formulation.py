@@ -90,10 +90,11 @@ class Formulation:
         A name may be any variable's, or a part of an array. One value holds for every element. Raises ModelError,
         which begins with `key`, for an unknown name or the wrong shape.
         """
-        core, found = self.core, {}
+        core = self.core
+        found: dict[str, Any] = {}
         given = {str(name): value for name, value in values.items()}
-        made = {x.name for x in (*core.states, *core.disturbances) if x.clock or x.name.endswith(" error")}
-        known = {x.name for x in (*core.states, *core.inputs, *core.uncertain, *core.noises)}
+        known = {x.name for x in (*core.states, *core.inputs, *core.uncertain, *core.noises) if not x.clock}
+        made = {x.name for x in (*core.states, *core.disturbances)} - known  # The time, and the errors.
         declared = {name: value for name, value in given.items() if name not in made}
         for place, names, shape, value in self._reader.assignments(key, declared, known, "name"):
             array = np.array(value, object)

@@ -109,7 +109,6 @@ def _plant(read: Reader, declared: Variables, assumed: Sequence[Expr], of_states
         actions=(),
         period=timing.period,
         samples=timing.samples,
-        property=None,
         promise=Promise(),
         by_chance=False,
         within=timing.within,

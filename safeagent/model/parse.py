@@ -41,7 +41,9 @@ _FOREIGN = {
     "log10": "Write log(x) / log(10).",
     "dot": "Write a @ b.",
     "transpose": "Write A.T.",
+    "T": "Write a transpose as A.T.",
     "array": "Write the list alone: [a, b].",
+    "Matrix": "Write the list of rows alone: [[a, b], [c, d]].",
     "range": "range may only follow `for ... in`.",
     "zip": "zip may only follow `for ... in`.",
 }
@@ -219,6 +221,8 @@ class Scope:
             return elementwise(self, lambda term: self._operated(name, term, text), args)
         if name in ("rate", "next"):
             raise ModelError("rate(e) needs [flow] and next(e) needs [step], and the dynamics cannot use them.")
+        if isinstance(local.get(name) or self._names.get(name), Array):
+            raise ModelError(f"{name} is an array. Its first element is {name}[0].")
         if name in local or name in self._names or name in self._constants:
             raise ModelError(f"{name} is not a function. Write {name} alone, or {name} * (...) for a product.")
         raise _unknown("function", name, [*self._definitions, *self._networks, *FUNCTIONS])

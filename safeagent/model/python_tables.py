@@ -28,7 +28,13 @@ def plain_tables(tables: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[
     if conversion.decided:
         raise ModelError(
             f"{conversion.decided[0]}: got Python's True or False, which is what == and != give for sympy objects. "
-            f"Write sympy.Eq or sympy.Ne, or sympy.true if that is meant."
+            f'Write sympy.Eq or sympy.Ne, or "True" in quotes if that is meant.'
+        )
+    states = _table(tables, "state")
+    if conversion.simplified and (earlier or not states or any(isinstance(key, str) for key in states)):
+        raise ModelError(
+            f"{conversion.simplified[0]}: sympy has reduced this to true or false, perhaps by what a symbol assumes, "
+            f'and that symbol is lost. Write the condition as text, or "True" or "False" if that is meant.'
         )
     writer = conversion.writer
     if writer.definitions:
@@ -58,7 +64,8 @@ class _Conversion:
     def __init__(self, tables: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:
         self._tables = (earlier, tables)
         self.used_sympy = False
-        self.decided: list[str] = []  # Conditions that are Python's True or False.
+        self.decided: list[str] = []  # Conditions that are Python's True or False,
+        self.simplified: list[str] = []  # and those that are sympy's.
 
     @cached_property
     def writer(self) -> "Writer":
@@ -96,6 +103,8 @@ class _Conversion:
             self.decided.append(".".join(place))
         if not _is_sympy(value):
             return value
+        if place[-1] in _CONDITIONS and isinstance(value, sys.modules["sympy"].logic.boolalg.BooleanAtom):
+            self.simplified.append(".".join(place))
         with located(".".join(place)):
             arguments = signature(place[1])[1] if place[0] == "define" and len(place) > 1 else ()
             return self.writer.source(value, arguments, column_as_vector=place[0] != "define")

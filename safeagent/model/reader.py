@@ -44,19 +44,21 @@ class Assignment(NamedTuple):
 
 
 class Reader:
-    def __init__(self, doc: document.Document, delayed: Any = None) -> None:
+    def __init__(self, doc: document.Document) -> None:
         self.doc = doc
         self.definitions = doc.define | {name + NETWORK: table for name, table in doc.networks.items()}
         self.shapes: dict[str, Shape] = {}  # By declared name.
         self.partial: list[tuple[str, Expr]] = []  # Each key that was read and is not always defined, with where it is.
         self._kinds: dict[str, str] = {}
+        self._parts: dict[str, tuple[list[str], Shape]] = {}  # What each key names: a declared name, or a part of one.
         variables: dict[str, Expr] = {}
         for table, written, entry, shape in self._declarations():
             with located(f"{table}.{written}"):
                 if (name := identifier(written)) in self.shapes:
                     raise ModelError(f"{name} is declared twice. Rename one of them.")
             self.shapes[name] = shape
-            for element in arrays.element_names(name, shape):
+            self._parts[name] = (arrays.element_names(name, shape), shape)
+            for element in self._parts[name][0]:
                 self._kinds[element] = table if getattr(entry, "measured", True) else "unmeasured"
                 variables[element] = g.var(element, getattr(entry, "integer", False))
         self._declared = {"state", *self._kinds.values()}
@@ -118,7 +120,7 @@ class Reader:
 
     def elements(self, name: str) -> list[str]:
         """The names of all that was declared as `name`."""
-        return arrays.element_names(identifier(name), self.shapes[identifier(name)])
+        return self._parts[identifier(name)][0]
 
     def assignments(
         self, section: str, table: Mapping[str, Any], known: Collection[str], what: str
@@ -135,12 +137,15 @@ class Reader:
 
     def named(self, written: str, known: Collection[str], what: str) -> tuple[list[str], Shape]:
         """The variables that a key such as x, p or p[0] names, in any spelling."""
-        name, bracket, _ = (key := spelling(written)).partition("[")
+        name = (key := spelling(written)).partition("[")[0]
         if name not in self.shapes or self.elements(name)[0] not in known:
             declared = [each for each in self.shapes if self.elements(each)[0] in known]
             raise ModelError(f"there is no such {what}. {suggest(name, declared)}")
-        if not bracket:
-            return self.elements(name), self.shapes[name]
+        if key not in self._parts:
+            self._parts[key] = self._part(name, key)
+        return self._parts[key]
+
+    def _part(self, name: str, key: str) -> tuple[list[str], Shape]:
         part = self.scope.value(key)
         names = [term.value.data[0] for term in arrays.items_of(part) if term.value.op == "var"]
         if not key.endswith("]") or len(set(names) & set(self.elements(name))) != len(arrays.items_of(part)):

@@ -3,6 +3,7 @@
 import ast
 import keyword
 import re
+import threading
 import unicodedata
 import warnings
 from decimal import Decimal, InvalidOperation
@@ -15,6 +16,7 @@ MAX_LENGTH = 200_000
 MAX_DIGITS = 2_000
 ESCAPE = "__keyword_"  # Lets users name things `lambda` or `in`.
 
+_parsing = threading.Lock()  # The filters of warnings belong to the whole process.
 _SYNTAX = ("if", "else", "and", "or", "not", "True", "False")
 _KEYWORDS = re.compile(rf"\b({'|'.join(sorted(set(keyword.kwlist) - set(_SYNTAX)))})\b")
 _FOR = re.compile(rf"\b{ESCAPE}for\b(?! (?:if|else|and|or)\b)([ (][\w, ()]{{1,200}}?)\b{ESCAPE}in\b")
@@ -35,13 +37,16 @@ _ADVICE = {
     r"&|∧|\bAND\b": "Write `and` between conditions.",
     r"\bin ?[\[(]|∈": "Write an interval as 0 <= x <= 1.",
     r"√": "Write sqrt(x).",
+    r"‖|(?:^|[-+*/(<>=] ?)\|\|": "Write norm(x).",
+    r"\w['′] ?[*@]": "Write a transpose as A.T, and a product of matrices with @.",
+    r"\.dot\(": "Write a @ b.",
     r"\|\||∨|\bOR\b|\) ?\| ?\(": "Write `or` between conditions.",
     r"\|": "Write abs(x) for a size, and `or` between conditions.",
     r"=[<>]|<>|~=": "Write <=, >= or !=.",
     r"(?<![<>=!])=(?!=)": "Compare with ==. To name something, give it a line of its own under [define].",
     r"!(?!=)|~|¬": "Write `not` before a condition.",
     r"\?|^if\b|\bthen\b": "Write a choice as `a if c else b`.",
-    r"\b(?:np|numpy|math|sp|sympy|torch|jnp)\.\w": "Write sin(x) and pi, with no prefix.",
+    r"\b(?:np|numpy|math|sp|sympy|torch|jnp)\.\w": "Write sin(x), pi and [1, 2], with no prefix.",
     r"[\"'“”‘’′]": "Put one pair of straight quotes around it and none inside. A derivative is rate(x).",
     r"\[[^\]]*(?:;|[\d.] +[\d.])": "Write an array with commas, and a matrix as a list of rows: [[1, 2], [3, 4]].",
     r"^\*": "Lists are never joined. Write out each element: [a[0], a[1], b].",
@@ -124,7 +129,7 @@ def read(text: str) -> Tree | Row:
         raise ModelError(f"an expression is longer than the limit of {MAX_LENGTH} characters. Name its parts.")
     escaped = _FOR.sub(r"for\1in", _KEYWORDS.sub(rf"{ESCAPE}\1", line))
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _parsing, warnings.catch_warnings(action="ignore"):
             return Tree(ast.parse(escaped, mode="eval").body, escaped.encode())
     except (SyntaxError, ValueError) as error:
         cause, place = getattr(error, "msg", str(error)).partition("; ")[0], getattr(error, "offset", None) or 0

@@ -69,7 +69,7 @@ def lower_task(read: Reader, core: Core, task: document.Task, assumed: Sequence[
             second = replace(second, lyapunov=None, defined=TRUE)
         tasks = (replace(first, goal=g.all_of(goal, core.in_range, below)), second)
     return replace(
-        core, property=name, promise=PROMISES[name], by_chance=asked != name, tasks=tasks,
+        core, promise=PROMISES[name], by_chance=asked != name, tasks=tasks,
         candidates={key: term.value for key, term in candidates.items()},
     )  # fmt: skip
 

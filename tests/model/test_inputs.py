@@ -216,6 +216,19 @@ def test_a_chain_of_definitions_may_be_long_but_not_circular():
         Scope({}, chain | {"d1000": "d0"}).number("d0")
 
 
+def test_a_polynomial_in_horners_form_may_be_deeply_nested():
+    text = "1 + x * (" * 150 + "1" + ")" * 150
+    assert Scope({"x": g.ONE}, {}).number(text).value is g.const(151)
+
+
+def test_a_chain_of_roots_is_read_in_linear_work(monkeypatch):
+    visited, order = [], g.order
+    monkeypatch.setattr(g, "order", lambda *args: visited.append(len(nodes := order(*args))) or nodes)
+    chain = {f"d{k}": f"sqrt(1 + d{k + 1}**2) * 2 + 1" for k in range(500)}
+    Scope({"x": g.var("x")}, chain | {"d500": "x"}).number("d0")
+    assert 500 < sum(visited) < 20 * 500
+
+
 def test_a_row_means_what_pythons_parser_would_make_of_it():
     rng, rows = random.Random(0), 0
     words = ["2", ".5", "1e-3", "3.", "*x", " * f(y)", "*f(x, y)", "*c", "*pi", "*True", "*not(c)", "**2", "e", " "]

@@ -28,6 +28,20 @@ def test_an_assumption_outlives_define_replace_save_and_pickle(tmp_path):
         sa.load(tmp_path / "f.toml", {"k": 0})
 
 
+def test_a_condition_that_sympy_settled_with_a_symbol_that_is_lost_is_refused():
+    with pytest.raises(sa.ModelError, match="that symbol is lost"):
+        claim_of(p > 0, state={"p": [-1, 1]})
+    with pytest.raises(sa.ModelError, match="that symbol is lost"):
+        sa.Formulation(state={"p": [-1, 1]}, step={"p": 0}, task={}).replace(task={"safe": p > 0})
+
+
+def test_numpys_print_options_do_not_round_a_number():
+    with np.printoptions(legacy="1.13", precision=2):
+        ends = [np.float32(0.1), np.float64(1.2345678901234567)]
+        (state,) = sa.Formulation(state={"x": ends}, step={"x": 0}, task={}).core.states
+    assert (state.low.data, state.high.data) == (Fraction("0.1"), Fraction("1.2345678901234567"))
+
+
 def test_an_assumption_on_a_definition_must_hold_on_the_ranges():
     claim_of(sp.Abs(p) - p + x <= 1, state={x: [0, 1]}, define={p: x + 1})
     with pytest.raises(sa.ModelError, match="p is assumed positive"):
