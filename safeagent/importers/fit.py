@@ -83,6 +83,8 @@ def fit_model(
     errors = _differences(log.next_states, predicted, states)
     errors = np.where(stopped * errors < 0, 0, np.abs(errors))  # A prediction beyond a limit is stopped there too.
 
+    _require_no_jump(log, errors, states)
+
     held_out_runs = len(np.unique(runs[held_out]))
     evidence = {"coverage": coverage(held_out_runs, confidence), "confidence": confidence, "samples": held_out_runs}
     bounds = margin * tolerance_bounds(errors, held_out, _ROUNDING * (1 + np.abs(log.states).max(0)))
@@ -230,6 +232,18 @@ def _require_informative(
             raise ModelError(
                 f"in the data, {texts[k]} follows from the rest, as under a fixed controller, so its own effect cannot "
                 "be told. Log runs in which it varies freely, such as with noise added to the inputs."
+            )
+
+
+def _require_no_jump(log: Transitions, errors: np.ndarray, states: Sequence[Variable]) -> None:
+    """An error of half the range would still be sound, and nothing could be proved with it."""
+    for k, x in enumerate(states):
+        row = np.argmax(errors[:, k])
+        if errors[row, k] > (x.box[1] - x.box[0]) / 2:
+            raise ModelError(
+                f"the model misses by over half the range where {x.name} goes from {log.states[row, k]:.6g} to "
+                f"{log.next_states[row, k]:.6g}. If that is an angle wrapping, declare it with periodic = true. "
+                "If it is a reset, mark the episodes."
             )
 
 

@@ -129,7 +129,7 @@ def test_the_verdict_states_the_confidence_and_the_monitor_watches_the_bound(tmp
         with nullcontext() if silent else pytest.raises(sa.Violation):
             episode.observe(linear(state, np.array(episode.inputs)) + push * bounds(formulation))
 
-    assert not sa.verify(sa.fit_model(draws(400, noise=0.1), STATE, INPUT, task=task))
+    assert not sa.verify(sa.fit_model(draws(400, noise=0.05), STATE, INPUT, task=task))
 
 
 def under_feedback():
@@ -144,6 +144,7 @@ def under_feedback():
         ({"state": {"x": [-1, 3], "v": [-1, 1]}}, "nothing about much of the range of x"),
         ({"state": {"x": ["-inf", 1], "v": [-1, 1]}}, "nothing about much of the range of x"),
         ({"state": {"x": [5, 6], "v": [-1, 1]}}, "only 0 transitions"),
+        ({"data": draws(400, lambda state, held: (state + 1.05) % 2 - 1)}, "declare it with periodic = true"),
         ({"data": draws(20)}, "only 20 transitions"),
         ({"data": draws(0)}, "only 0 transitions"),
         ({"data": draws(200)[:2]}, r"expected \(states, inputs, next_states\)"),

@@ -92,6 +92,12 @@ GRAPHS = {
     "residual": model("a = MatMul(x, W_3_3); b = Relu(a); c = Add(b, x); y = Concat<axis=1>(c, W_1_2, b)"),
     "two outputs": model("a = Sin(x); y, z = Split<axis=1>(a, <1, 2>)", outputs="float[] z, float[] y"),
     "uneven split": model("z, y = Split<axis=-1, num_outputs=2>(x)", outputs="float[] y, float[] z"),
+    "sequences": model(
+        "n = Squeeze(<2>); s = SplitToSequence<axis=1>(x, n); i = Squeeze(<-1>); y = SequenceAt(s, i); "
+        "t = SplitToSequence<axis=1, keepdims=0>(x); z = SequenceAt(t, i)",
+        outputs="float[] y, float[] z",
+    ),
+    "pooled": model("y = GlobalAveragePool(x)", IMAGE),
     "old split": model("z, y = Split<axis=1, split=[2, 1]>(x)", opset=11),
     "slice": model("y = Slice(x, <-1, 1>, <-9, 9>, <3, 2>, <-2, 1>)", IMAGE),
     "old slice": model("y = Slice<starts=[1], ends=[9], axes=[1]>(x)", opset=9),
@@ -153,6 +159,7 @@ GRAPHS = {
         "y = ai.onnx.ml.LinearRegressor<targets=2, coefficients=[1.0, 2.0, 3.0, 0.5, 0.0, -1.0], "
         "intercepts=[1.0, 2.0]>(x)"
     ),
+    "a late row that differs": model("k = Squeeze(<-1>); y = Trilu(x, k)", "float[4,3] x"),
     "rows that differ": model("y = Mul(x, W_2_1)", GRID),
     "rows that mix": model("m = ReduceMean(x, <0>); y = Sub(x, m)", GRID),
 }
@@ -184,7 +191,7 @@ def test_the_first_opsets_broadcast_from_an_axis_and_flatten_before_a_product_or
     assert network_values(read(tmp_path, graph), [x])[0] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("declared", ["float[8,3] x", "float[N,M] x", "float[N] x", "float[] x"])
+@pytest.mark.parametrize("declared", ["float[8,3] x", "float[500000,3] x", "float[N,M] x", "float[N] x", "float[] x"])
 def test_a_network_takes_one_sample_whatever_batch_it_was_exported_with(tmp_path, declared):
     graph = model("a = Gemm(x, W_3_4, W_4); y = Tanh(a)")
     points = _rng.normal(size=(5, 3))
@@ -256,6 +263,7 @@ def test_a_gelu_network_is_proved_and_its_false_twin_is_refuted(tmp_path):
     ("graph", "message"),
     [
         (model("y = GRU(x, W_1_3_3, W_1_3_1)"), "the operator GRU is not supported"),
+        (model("y = Relu(x)", opset=99), "it has opset 99"),
         (model("y = own.Relu(x)"), "the operator own.Relu is not supported"),
         (model("y = Relu<leak=0.1>(x)"), "it has the attribute leak"),
         (model("y = Conv<group=2>(x, W_2_1_1_1)", IMAGE), "group = 2"),

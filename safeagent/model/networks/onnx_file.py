@@ -21,6 +21,8 @@ from safeagent.model.networks.tensors import Recorder, Tensor, require_small
 from safeagent.model.storage import read_bytes
 
 MAX_BYTES = 50_000_000
+NEWEST_OPSET = 29  # A later one may give an operator another meaning.
+_ROWS_COMPARED = 64
 _STANDARD = ("", "ai.onnx")
 _WITHOUT_EFFECT = ("consumed_inputs",)  # The first opsets' hint for reusing memory.
 _DAMAGE = (DecodeError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
@@ -56,6 +58,8 @@ class _File:
         self.opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
         if not self.opset or not model.graph.output:
             raise ModelError("this is not an ONNX model, or it has no output. Export it again.")
+        if self.opset > NEWEST_OPSET:
+            raise ModelError(f"it has opset {self.opset}. Export it with opset {NEWEST_OPSET} or an earlier one.")
         self.graph = (onnx.inliner.inline_local_functions(model) if model.functions else model).graph
         self.folder = folder
         weights = {tensor.name for tensor in self.graph.initializer}
@@ -75,7 +79,8 @@ class _File:
         """The network for one sample."""
         shapes = [self._input_shape(value) for value in self.inputs]
         batch = shapes[0][0] if all(len(shape) > 1 and shape[0] == shapes[0][0] for shape in shapes) else 1
-        for rows in sorted({2, batch}) if batch > 1 else ():  # Two rows cost less, but not every graph takes them.
+        # A large batch may be beyond the limits, and a graph with the size written into it takes no smaller one.
+        for rows in sorted({min(batch, _ROWS_COMPARED), batch} - {1}):
             if sample := self._one_row([(rows, *shape[1:]) for shape in shapes]):
                 return sample
         recorder, results = self._run(shapes)
@@ -84,16 +89,18 @@ class _File:
     def _one_row(self, shapes: list[Shape]) -> Circuit | None:
         """The first row's network, if the rows are samples, as they are after an export with a batch as the example.
 
-        They are if the first and the last row of the outputs each read only their own inputs, and alike.
+        They are if each row of the outputs reads only its own inputs, and all do so alike.
         """
         (recorder, results), rows = self._run(shapes), shapes[0][0]
         if {result.tensor.shape[:1] for result in results if isinstance(result, Value)} != {(rows,)}:
             return None
         row_of_input = np.concatenate([np.repeat(np.arange(rows), math.prod(shape[1:])) for shape in shapes])
-        first, last = (
-            recorder.circuit(self._parts(results, row)).of_only(row_of_input == row) for row in (0, rows - 1)
-        )
-        return first if first and last and pack(first) == pack(last) else None
+        compared = sorted({*range(min(rows, _ROWS_COMPARED)), rows - 1})
+        samples = (recorder.circuit(self._parts(results, row)).of_only(row_of_input == row) for row in compared)
+        if (first := next(samples)) is None:
+            return None
+        packed = pack(first)
+        return first if all(sample and pack(sample) == packed for sample in samples) else None
 
     def _parts(self, results: list[Value | Unread], row: int | None = None) -> list[Tensor | str]:
         """The outputs, or one row of each. One that is unread gives its reason, once for each of its elements."""

@@ -144,14 +144,14 @@ def _cast(node: Node, to: int) -> Tensor:
 def _gemm(node: Node) -> Tensor:
     a, b = node.inputs[:2]
     node.ignore("broadcast")
-    if a.ndim > 2:  # MATLAB leaves the axes of an image on a vector.
+    if a.ndim > 2 and node.opset < 29:  # MATLAB leaves the axes of an image on a vector.
         a = a.reshape([a.shape[0], -1])
-    a = a.swapped(0, 1) if node.attribute("transA") else a
+    a = a.swapped(-1, -2) if node.attribute("transA") and a.ndim > 1 else a
     b = b.swapped(0, 1) if node.attribute("transB") else b
     alpha, beta, c = node.coefficient("alpha", 1), node.coefficient("beta", 1), node.given(2) or a.lift(0)
     if alpha == beta == 1 and b.known and c.known and c.shape[:-1] in ((), (1,)):
         return a.dense(b.array.T, c.array.ravel())
-    return (a @ b) * alpha + c * beta
+    return (a @ b) * alpha + (c * beta if beta else 0)
 
 
 def _convolve(node: Node) -> Tensor:
@@ -405,6 +405,16 @@ def _split(node: Node) -> list[Tensor]:
     return [node.x.moved(partial(np.take, indices=part, axis=axis)) for part in places]
 
 
+def _split_to_sequence(node: Node) -> tuple[Tensor, ...]:
+    axis, keep, sizes = node.attribute("axis", 0), node.attribute("keepdims", 1), node.constant(1, "split")
+    length = node.x.shape[axis]
+    if sizes is None:
+        places: Any = np.arange(length)[:, None] if keep else range(length)
+    else:
+        places = np.split(np.arange(length), np.cumsum(sizes)[:-1] if np.ndim(sizes) else range(sizes, length, sizes))
+    return tuple(node.x.moved(partial(np.take, indices=part, axis=axis)) for part in places)
+
+
 def _padded(x: Tensor, before: Any, after: Any, value: Any) -> Tensor:
     if min([*before, *after]) < 0:
         raise ModelError("negative padding is not supported")
@@ -512,7 +522,8 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Xor": lambda a, b: (a | b) & ~(a & b),
 }
 
-OPERATORS: dict[str, Callable[[Node], Tensor | list[Tensor]]] = {
+# A list is several outputs, and a tuple is one that is a sequence.
+OPERATORS: dict[str, Callable[[Node], Any]] = {
     **{name: partial(_unary, name.lower()) for name in _SAME_NAME},
     **{name: partial(_binary, function) for name, function in _BINARY.items()},
     "Neg": lambda node: -node.x,
@@ -566,6 +577,7 @@ OPERATORS: dict[str, Callable[[Node], Tensor | list[Tensor]]] = {
     "ReduceL2": partial(_reduce, along_last=_length, rounds=True),
     "ReduceLogSum": partial(_reduce, along_last=lambda x: x.sum().apply("log"), rounds=True),
     "ReduceLogSumExp": partial(_reduce, along_last=Tensor.log_sum_exp, rounds=True),
+    "GlobalAveragePool": lambda node: _flat_from(node.x, 2).mean().reshape(node.x.shape[:2] + (1,) * (node.x.ndim - 2)),
     "CumSum": _cumulative_sum,
     "ArgMax": partial(_arg_extreme, largest=True),
     "ArgMin": partial(_arg_extreme, largest=False),
@@ -586,6 +598,8 @@ OPERATORS: dict[str, Callable[[Node], Tensor | list[Tensor]]] = {
     "Tile": _tile,
     "Concat": lambda node: concatenate(node.inputs, node.attribute("axis", 1)),
     "Split": _split,
+    "SplitToSequence": _split_to_sequence,
+    "SequenceAt": lambda node: node.inputs[0][np.ravel(node.constant(1, "position")).item()],
     "Slice": _slice,
     "Pad": _pad,
     "Gather": _gather,
