@@ -10,7 +10,8 @@ from safeagent.agents.search import Plan, SearchProblem
 from safeagent.agents.search.lookahead import open_space
 from safeagent.agents.search.run import Search, Settings
 from safeagent.agents.search.space import ModelSpace, Space
-from safeagent.certificate import Certificate
+from safeagent.certificate import CellProof, Certificate
+from safeagent.check.checker import require_checked
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
@@ -70,10 +71,13 @@ def search(
 
 
 def _space(problem: Any, algorithm: str) -> Space:
-    if isinstance(problem, Certificate):
+    if isinstance(problem, Certificate) and problem.tasks and not isinstance(problem.tasks[0], CellProof):
+        require_checked(problem)
+        space: Space = ModelSpace(problem.formulation)  # A proof without cells says nothing of other plans.
+    elif isinstance(problem, Certificate):
         # Look-ahead commits to its actions, so it must stay where the certificate applies.
         shield = Shield(problem, free_steps=MAX_SETTING)
-        space: Space = ModelSpace(problem.formulation, shield, prunes=algorithm.startswith("rfds-"))
+        space = ModelSpace(problem.formulation, shield, prunes=algorithm.startswith("rfds-"))
     else:
         space = open_space(problem)
     if isinstance(space, ModelSpace):

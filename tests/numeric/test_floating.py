@@ -66,12 +66,12 @@ FALSE_CLAIMS = [
     ("log(x) <= -800", ["1e-310", "2e-310"]),
 ]
 SERVO = {
-    "state": {"x": [-1, 1], "v": [-1, 1]},
+    "state": {"x": [-1, 1]},
     "input": {"u": [-5, 5]},
-    "flow": {"x": "v", "v": "sin(x) / 10 + u"},
+    "flow": {"x": "sin(x) / 10 + u"},
     "timing": {"period": "0.1", "duration": "0.5"},
-    "actions": {"firm": {"u": "-2 * x - 2 * v"}, "soft": {"u": "-x - v"}},
-    "task": {"lyapunov": "3 * x**2 + 2 * x * v + v**2", "goal": "x**2 + v**2 <= 0.04", "start": {"x": "0.3", "v": 0}},
+    "actions": {"firm": {"u": "-2 * x"}, "soft": {"u": "-x"}},
+    "task": {"lyapunov": "x**2", "goal": "x**2 <= 0.01", "start": {"x": "0.3"}},
 }
 
 
@@ -84,7 +84,7 @@ def work():
     servo = sa.Formulation(**SERVO)
     certificate = sa.verify(servo, jobs=1).certificate
     sa.check_certificate(certificate, jobs=1)
-    episode, run = sa.Shield(certificate).start([0.25, 0.0]), sa.simulate(servo, "firm")
+    episode, run = sa.Shield(certificate).start([0.25]), sa.simulate(servo, "firm")
     plan, training = sa.search(servo, heuristic="lyapunov"), sa.train(servo, 3, shield=certificate, jobs=1)
     return certificate.to_bytes(), episode.filter(1), run.rows.tobytes(), plan.costs, training.test.costs.tobytes()
 

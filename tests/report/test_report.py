@@ -196,3 +196,34 @@ def test_the_starter_file_is_proved_and_never_overwritten(tmp_path, monkeypatch,
     Path("model.toml").write_text("mine")
     assert cli.run(["init"]) == 2
     assert Path("model.toml").read_text() == "mine"
+
+
+def gliding(**task):
+    return sa.Formulation(
+        state={"p": {"shape": [2], "range": [-3, 3]}},
+        parameter={"rate": [0.9, 1]},
+        define={"turn": [[-1, 2], [-2, -1]]},
+        flow={"p": "rate * (turn @ p)"},
+        timing={"period": 0.1},
+        task={"start": {"p": {"low": [1, -0.1], "high": [1.2, 0.1]}}, "within": 3, **task},
+    )
+
+
+def test_the_tubes_that_are_drawn_hold_the_closed_form_solution_and_little_more():
+    verdict = sa.verify(gliding(goal="norm(p) <= 0.3", safe="p[1] >= -1"), jobs=1)
+    band = report.plot_tubes(verdict, ["p[0]"]).axes[0].patches[0].get_data()
+    t = band.edges[:-1]
+    for x, rate in ((1, 0.9), (1.2, 1)):
+        solution = x * np.exp(-rate * t) * np.cos(2 * rate * t)
+        assert np.all((band.baseline <= solution) & (solution <= band.values))
+    assert (band.values - band.baseline).max() < 0.7
+    html = report.report_html(verdict)
+    assert "The tubes against time" in html and "is missing" not in html and "Where each action" not in html
+    assert "Parameters" in html and "[[−1, 2], [−2, −1]]" in html
+    with pytest.raises(sa.ModelError, match="plot_tubes"):
+        report.plot_action(verdict, verdict.formulation.actions[0])
+
+
+def test_a_refuted_promise_over_a_time_is_reported_with_its_run():
+    html = report.report_html(sa.verify(gliding(safe="p[1] >= -0.5"), jobs=1))
+    assert "Refuted" in html and "What happens from the counterexample" in html and "is missing" not in html
