@@ -28,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self) -> None:
         super().__init__(add_help=False, allow_abbrev=False)
         self.add_argument("--set", action="append", default=[])
-        for name, kind in ({"define": str, "certificate": str, "timeout": float} | _FLOORS).items():
+        for name, kind in ({"define": str, "certificate": str, "timeout": float, "jobs": int} | _FLOORS).items():
             self.add_argument(f"--{name.replace('_', '-')}", type=kind)
 
     def error(self, message: str) -> NoReturn:
@@ -42,7 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "safeagent_files",
         "formulation files to prove, one pattern a line, each with any of --define FILE, --set NAME=VALUE, "
-        "--min-delta, --min-level, --min-region, --max-steps, --timeout and --certificate FILE",
+        "--min-delta, --min-level, --min-region, --max-steps, --timeout, --jobs and --certificate FILE",
         type="linelist",
     )
     parser.getgroup("safeagent").addoption(
@@ -154,6 +154,7 @@ class Proof(pytest.Item):
                 self.path,
                 constants | assignments("--set", options.set),
                 timeout=options.timeout,
+                jobs=options.jobs,
                 certificate=options.certificate and root / options.certificate,
                 cache=cache and cache.mkdir("safeagent") / f"{name}.cert",
                 **{floor: getattr(options, floor) for floor in _FLOORS},

@@ -59,8 +59,8 @@ class Adapter:
     first: int  # The environment's number for the first action.
     action_space: spaces.Space[Any]  # The agent's.
     watches: bool  # Whether `watch` has anything to do.
+    largest_inputs: Array | None  # None if the inputs' ranges already bound their rounding.
     _guard: RoundingGuard | None
-    _largest_inputs: Array | None
 
     def __init__(
         self, env: Any, shield: Shield | LearningShield, state: Reader | None, *,
@@ -146,12 +146,12 @@ class Adapter:
     def _fit_rounding(self, wiring: Wiring) -> None:
         self.shield, self._wiring = covering(self.shield, wiring), wiring
         self.rounds = wiring.single_states or wiring.single_parameters or (self.continuous and wiring.single_inputs)
-        self._guard = self._largest_inputs = None
+        self._guard = self.largest_inputs = None
         if self.shield.certificate is not None and (wiring.single_states or wiring.single_inputs):
             cover = cover_of(self.shield.certificate, wiring, self.shield.states)
             self._guard = self._state_guard(cover) if wiring.single_states else None
             if (cover.largest_inputs < np.abs(self._limits).max(0)).any():
-                self._largest_inputs = cover.largest_inputs
+                self.largest_inputs = cover.largest_inputs
         probed = self._guard is not None and self._guard.probe is not None
         self._converts = probed or (
             wiring.single_states and not wiring.direct and not hasattr(self._reader, "rounding")
@@ -166,7 +166,7 @@ class Adapter:
             return RoundingGuard(names, cover.allowance, None) if cover.outgrown else None
         if (getattr(self._reader, "rounding", np.inf) <= least).all():
             return None
-        return RoundingGuard(names, cover.allowance, self._probe(self._read_doubles, names))
+        return RoundingGuard(names, cover.allowance, self._probe(self._listed_state, names))
 
     def _probe(self, reader: Reader, names: Sequence[str]) -> Probe:
         variables = [x for x in self.shield.formulation.core.states if x.name in names]
@@ -189,9 +189,9 @@ class Adapter:
         """The state for an observation, or the states for a batch."""
         return self._reader(in_doubles(observation) if self._converts else observation)
 
-    def _read_doubles(self, observation: Any) -> Array:
-        state: Array = self.shield.read(self._reader(observation))
-        return state
+    def _listed_state(self, observation: Any) -> Any:
+        state = self._reader(observation)
+        return state if type(state) in (list, Array) else self.shield.read(state)
 
     def begin(self, observation: Any, fresh: Any = True) -> tuple[Any, Any]:
         """The state at a reset, and what an episode starts from: that, followed by any parameters.
@@ -247,13 +247,17 @@ class Adapter:
         """The agent's inputs. They stay float32 only where the proof covers a law that is rounded to that."""
         return action.astype(float) if action.dtype == np.float32 and not self._wiring.single_inputs else action
 
-    def order(self, inputs: Array) -> Any:
-        """The environment's action for the inputs of a law."""
-        if self._largest_inputs is not None and (np.abs(inputs) > self._largest_inputs).any():
+    def require_small(self, laws: Array) -> None:
+        """Raise ModelError if the inputs of a law are so large that the proof does not cover their rounding."""
+        if self.largest_inputs is not None and (np.abs(laws) > self.largest_inputs).any():
             raise ModelError(
-                f"the inputs {inputs} are so large that the proof does not cover their rounding to float32. Give each "
+                f"the inputs {laws} are so large that the proof does not cover their rounding to float32. Give each "
                 f"input a finite range, and prove it again."
             )
+
+    def order(self, inputs: Array) -> Any:
+        """The environment's action for the inputs of a law."""
+        self.require_small(inputs)
         if self.command is not None:
             return self.command(inputs)
         return inputs.clip(*self._limits).astype(self._dtype)  # Rounding would take 0.1 past a limit of 0.1.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Sequence
@@ -30,7 +31,8 @@ class LLWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         candidates  functions of the state that fall toward the goal: text, sympy or callables. Or a saved AdaptiveLL
         states      names for the numbers of the state, which formulas may use. By default x0, x1, ...
         state       a function from an observation to the state. By default the observation is the state
-        goal        a function from the state to whether it is in the goal. By default, terminating is reaching it
+        goal        a function from the state to whether it is in the goal. By default info["is_success"] says,
+                    and where there is none, terminating is reaching the goal
         actions     the environment's actions to choose from, which the agent then numbers from 0. By default all of a
                     Discrete space, or each combination of the ends and the middle of a Box
 
@@ -100,10 +102,10 @@ class LLWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         if executed != proposed:
             self.record.add(("intervention", RULED_OUT, self._steps, before.tolist(), proposed, executed))
         self._state = None  # If anything below raises, the episode is out of step until a reset.
-        observation, reward, terminated, truncated, info = self.env.step(self.actions[executed])
+        observation, reward, terminated, truncated, info = self.env.step(copy.copy(self.actions[executed]))
         after, ended = self._state_of(observation), bool(terminated or truncated)
         if not self._over:
-            self._over = bool(terminated if self._goal is None else self._goal(after))
+            self._over = bool(info.get("is_success", terminated) if self._goal is None else self._goal(after))
             self.ll.observe(before, executed, after, self._over, ended)
         self._state, self._steps, self._over = after, self._steps + 1, self._over or ended
         self.record.steps += 1

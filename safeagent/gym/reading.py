@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from functools import lru_cache
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -15,7 +17,8 @@ Array = np.ndarray
 Reader = Callable[[Any], Any]
 
 _MOST_NUDGES = 32  # For one observation. In a larger one, several entries are nudged at once.
-_NO_TIE = 1 - 2.0**-20  # A nudged entry still rounds back to itself.
+_NEARLY_HALF = 0.5 - 2.0**-20  # Of a gap. An entry that is nudged by this still rounds back to itself.
+_ZERO = np.float32(0)
 
 
 def as_it_is(observation: Any) -> Any:
@@ -62,24 +65,19 @@ def _float_parts(observation: Any) -> Iterator[Any]:
         yield np.asarray(observation)
 
 
-def _mapped(observation: Any, change: Callable[[Any], Any]) -> Any:
-    """`observation` with `change` applied to each of its arrays of floats."""
-    if isinstance(observation, Array | np.generic):
-        return change(observation) if observation.dtype.kind == "f" else observation
-    if isinstance(observation, Mapping):
-        return {key: _mapped(part, change) for key, part in observation.items()}
-    return tuple(_mapped(part, change) for part in observation) if type(observation) is tuple else observation
-
-
 def in_doubles(observation: Any) -> Any:
     """The same numbers as float64, so that arithmetic on them adds no rounding of float32's."""
-    return _mapped(observation, lambda part: part.astype(float))
+    if isinstance(observation, Array | np.generic):
+        return observation.astype(float) if observation.dtype.kind == "f" else observation
+    if isinstance(observation, Mapping):
+        return {key: in_doubles(part) for key, part in observation.items()}
+    return tuple(map(in_doubles, observation)) if type(observation) is tuple else observation
 
 
 def half_gap(values: Any) -> Array:
     """Half of the way from each value to the next float32 toward zero, with the value's sign."""
     singles = np.asarray(values, np.float32)
-    half: Array = (singles - np.nextafter(singles, np.float32(0))).astype(float) / 2
+    half: Array = (singles - np.nextafter(singles, _ZERO)).astype(float) / 2
     return half
 
 
@@ -93,24 +91,23 @@ class Probe:
     def __init__(self, reader: Reader, states: Sequence[Variable], only_singles: bool) -> None:
         self._reader, self._only_singles = reader, only_singles
         self._whole = np.flatnonzero([x.integer for x in states])
-        self._angles = np.flatnonzero([x.periodic for x in states])
-        self._turns = np.array([np.ptp(x.box) for x in states if x.periodic])
+        self._turns = np.array([np.ptp(x.box) if x.periodic else np.inf for x in states])
+        self._least_turn = self._turns.min(initial=np.inf)
 
     def __call__(self, observation: Any, state: Array) -> Array:
         """For one observation and its state, or a batch of each."""
         nudged = [self._reader(each) for each in self._nudged(observation, batched=state.ndim > 1)]
         moves = np.abs(np.array(nudged, float).reshape(-1, *state.shape) - state)
-        if len(self._angles):
-            turned = moves[..., self._angles]
-            moves[..., self._angles] = np.minimum(turned, np.abs(self._turns - turned))
+        if moves.max(initial=0) > self._least_turn / 2:  # A nudge took an angle across its seam.
+            moves = np.minimum(moves, np.abs(self._turns - moves))
         error: Array = moves.sum(0)
-        if state.dtype == np.float32:  # The reader's own rounding may have hidden the nudges.
+        if state.itemsize == 4:  # The reader's own rounding may have hidden the nudges.
             error = np.maximum(error, np.abs(half_gap(state)))
         if len(self._whole):  # A whole number is read back exactly, for as long as float32 can hold it.
             error[..., self._whole] = np.abs(half_gap(state[..., self._whole]))
         return error
 
-    def _nudged(self, observation: Any, batched: bool) -> list[Any]:
+    def _nudged(self, observation: Any, batched: bool) -> Any:
         """Copies of `observation` in float64, each with one entry nudged."""
         if isinstance(observation, Mapping):
             doubles = in_doubles(observation)
@@ -120,27 +117,35 @@ class Probe:
             changes = [(k, each) for k, part in enumerate(observation) for each in self._nudged(part, batched)]
             return [(*doubles[:k], each, *doubles[k + 1 :]) for k, each in changes]
         array = np.asarray(observation)
-        if array.dtype.kind != "f" or (self._only_singles and array.dtype.itemsize == 8):
+        if array.dtype.kind != "f" or (self._only_singles and array.itemsize == 8):
             return []
-        rows = array.reshape(len(array) if batched else 1, -1)
-        count = min(rows.shape[1], _MOST_NUDGES)
-        chosen = np.arange(rows.shape[1]) % _MOST_NUDGES == np.arange(count)[:, None, None]
-        return list((rows - chosen * (_NO_TIE * half_gap(rows))).reshape(count, *array.shape))
+        singles = array.astype(np.float32, copy=False)
+        return array - _shares(array.shape, batched) * (singles - np.nextafter(singles, _ZERO))
 
 
-class RoundingGuard(NamedTuple):
+@lru_cache(64)
+def _shares(shape: tuple[int, ...], batched: bool) -> Array:
+    """For each nudged copy of an array, the share of its gap by which each entry moves. A batch moves alike."""
+    entries = np.arange(math.prod(shape[batched:]))
+    chosen = entries % _MOST_NUDGES == entries[:_MOST_NUDGES, None]
+    shares: Array = chosen.reshape(len(chosen), *[1] * batched, *shape[batched:]) * _NEARLY_HALF
+    return shares
+
+
+class RoundingGuard:
     """Holds the rounding of each observation to what the proof covers."""
 
-    names: Sequence[str]
-    allowance: Callable[[Array], Array]
-    probe: Probe | None  # None: the observation is the values themselves.
+    def __init__(self, names: Sequence[str], allowance: Callable[[Array], Array], probe: Probe | None) -> None:
+        """With no `probe`, the observation is the values themselves."""
+        self.names, self.allowance, self.probe = names, allowance, probe
+        self.least = allowance(np.zeros(len(names)))
 
     def require(self, observation: Any, values: Array, promised: Any = True) -> None:
         """Raise ModelError if, where something is `promised`, float32 has moved a value by more than was proved."""
         error = np.abs(half_gap(values)) if self.probe is None else self.probe(observation, values)
-        allowed = self.allowance(values)
-        if (error <= allowed).all():
+        if (error <= self.least).all():
             return
+        allowed = self.allowance(values)
         for place in map(tuple, np.argwhere(~(error <= allowed) & np.asarray(promised)[..., None])):
             name, cause = self.names[place[-1]], "" if self.probe is None else ", as your function reads it,"
             raise ModelError(

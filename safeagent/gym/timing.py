@@ -118,6 +118,8 @@ def require_same_stop(stops: bool | None, proof_stops: bool, samples: int, core:
             advice = "Add its step as [timing] period, and prove it again"
         else:
             advice = "Wrap it where a step is one sample, since the shield itself runs an action to its end"
+        if not core.promise.ends_at_goal and core.time != "continuous":
+            advice += ", or take a table from `synthesize`, whose actions run through the goal"
         raise ModelError(
             f"the proof is for actions that end on entering the goal, and a step of this environment may run past it. "
             f"{advice}. If a step does end as soon as the goal is entered, pass stop_at_goal=True."

@@ -127,10 +127,11 @@ class VectorShieldWrapper(VectorWrapper):
             proposed - adapter.first if adapter.first else adapter.proposal(proposed), live
         )
         executed = executed + adapter.first if adapter.first else executed
-        order = (
-            adapter.order(episodes.inputs(live)) if adapter.takes_inputs and not adapter.continuous else executed.copy()
-        )
         self._live = None  # If anything below raises, the episodes are out of step until a reset.
+        if adapter.continuous and adapter.largest_inputs is not None:
+            adapter.require_small(executed[live][episodes.actions[live] >= 0])
+        runs_laws = adapter.takes_inputs and not adapter.continuous
+        order = adapter.order(episodes.inputs(live)) if runs_laws else executed.copy()
         observations, rewards, terminated, truncated, infos = self.env.step(order)
         states, ended = self.adapter.state(observations), np.logical_or(terminated, truncated)
         fresh, reached = self._ended, states

@@ -108,6 +108,8 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
             executed = episode.filter(adapter.proposal(action))
             if executed.dtype is not action.dtype and action.dtype == np.float32:
                 executed = adapter.order(executed)
+            if adapter.largest_inputs is not None and episode.action is not None:
+                adapter.require_small(executed)
             order = executed.copy()
         else:
             try:

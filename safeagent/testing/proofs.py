@@ -37,6 +37,7 @@ def assert_proved(
     min_region: float | None = None,
     max_steps: int | None = None,
     timeout: float | None = None,
+    jobs: int | None = None,
     certificate: Certificate | str | Path | None = None,
     cache: str | Path | None = None,
 ) -> Proved:
@@ -47,6 +48,7 @@ def assert_proved(
         min_level    the least level of L that bounds the certified region
         min_region   the least share of the declared ranges that is certified, estimated to about 1 % of itself
         max_steps    the highest bound on the number of actions to the goal
+        jobs         how many cores prove and check at once
         certificate  confirm this one, which must be about the formulation, and prove nothing anew
         cache        a file that keeps the proof. It is used only if it is about the formulation and passes the checker
 
@@ -66,36 +68,38 @@ def assert_proved(
         raise ModelError("min_delta and max_steps need a task with a goal. Leave them out.")
 
     if certificate is None:
-        verdict = _proved(formulation, timeout, cache)
+        verdict = _proved(formulation, timeout, jobs, cache)
     else:
         try:
-            verdict = _confirmed(certificate, formulation)
+            verdict = _confirmed(certificate, formulation, jobs)
         except InvalidCertificate as error:
             raise ProofFailure(f"The certificate does not prove {formulation.name!r}: {error}") from None
     if min_delta is not None and certificate is None and _below(verdict.certificate.delta, min_delta):
         # The prover settles for about half of the true drop, unless it is told what is needed.
         stricter = formulation.replace(task={"min_drop": min_delta})
         preface = f"δ = {verdict.delta:.4g} is proved, but not min_delta = {min_delta:g}.\n"
-        verdict = _proved(stricter, timeout, cache and f"{cache}.delta", preface)
+        verdict = _proved(stricter, timeout, jobs, cache and f"{cache}.delta", preface)
     if faults := _shortfalls(verdict, min_delta, min_level, min_region, max_steps):
         raise ProofFailure(f"{formulation.name!r} is proved, but {'; and '.join(faults)}.", verdict)
     return verdict
 
 
-def _confirmed(certificate: Certificate | str | Path, formulation: Formulation) -> Proved:
+def _confirmed(certificate: Certificate | str | Path, formulation: Formulation, jobs: int | None) -> Proved:
     certificate = certificate if isinstance(certificate, Certificate) else Certificate.load(certificate)
-    check_certificate(certificate, formulation)
+    check_certificate(certificate, formulation, jobs=jobs)
     return Proved(formulation=formulation, certificate=certificate)
 
 
-def _proved(formulation: Formulation, timeout: float | None, cache: str | Path | None, preface: str = "") -> Proved:
+def _proved(
+    formulation: Formulation, timeout: float | None, jobs: int | None, cache: str | Path | None, preface: str = ""
+) -> Proved:
     __tracebackhide__ = True
     if cache is not None:
         with suppress(ModelError, InvalidCertificate):  # Missing, stale, damaged or false: prove it again.
-            return _confirmed(cache, formulation)
+            return _confirmed(cache, formulation, jobs)
     task = next(iter(formulation.core.tasks), None)
     lacking = task is not None and task.goal is not None and task.lyapunov is None
-    verdict = (safeagent.synthesize if lacking else safeagent.verify)(formulation, timeout, check=True)
+    verdict = (safeagent.synthesize if lacking else safeagent.verify)(formulation, timeout, jobs=jobs)
     if not isinstance(verdict, Proved):
         raise ProofFailure(f"{preface}{verdict}", verdict)
     if cache is not None:

@@ -61,7 +61,7 @@ def test_the_certificates_in_the_package_prove_the_present_models(name):
     certificate = sa.Certificate.load(
         Path(sa.gym.__file__).with_name("certificates") / f"{STOCK[name].formulation}.cert"
     )
-    assert sa.check_certificate(certificate, against=sa.load(STOCK[name].formulation), workers=1).trusted == ()
+    assert sa.check_certificate(certificate, against=sa.load(STOCK[name].formulation), jobs=1).trusted == ()
     assert Shield(certificate).sure
 
 

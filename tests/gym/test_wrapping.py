@@ -276,6 +276,29 @@ def test_float32_is_covered_where_the_outer_space_does_not_show_it(wrap, hidden_
     assert np.atleast_2d(env.action_masks())[0].tolist() == [True, False]
 
 
+@either_wrapper
+def test_a_law_that_outgrows_its_declared_error_is_refused(wrap):
+    tables = {
+        "state": {"x": [-99, 99]},
+        "input": {"u": ["-inf", "inf"]},
+        "step": {"x": "x + u"},
+        "actuator": {"u": 1e-6},
+    }
+    task = {"lyapunov": "abs(x)", "level": 4, "start": {"x": 0}}
+    formulation = sa.Formulation(**tables, task=task, actions={"a": {"u": "-x / 3"}})
+
+    def make_env():
+        space = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+        return wrappers.TransformAction(FormulationEnv(formulation, continuous=True), np.float64, space)
+
+    env = wrap(make_env, shield_for(formulation, fallback="a"), menu=True)
+    env.reset(options={"state": [3]})
+    step(env)
+    env.reset(options={"state": [90]})
+    with pytest.raises(sa.ModelError, match="so large"):
+        step(env)
+
+
 def test_the_rounding_of_a_command_is_covered_at_its_own_size():
     formulation, space = walk(), spaces.Box(999, 1001, (1,), np.float32)
     plant = wrappers.TransformAction(FormulationEnv(formulation, continuous=True), lambda a: a - 1000.0, space)
