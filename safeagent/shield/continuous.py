@@ -13,26 +13,27 @@ import numpy as np
 
 from safeagent.check.rules import obligations
 from safeagent.check.rules.program import bounded_noise, program
+from safeagent.check.steps.derivative import derivative
+from safeagent.check.steps.flow import ValidatedFlow
+from safeagent.check.steps.tape import Tape, record
 from safeagent.floating import ieee
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.model.errors import ModelError
-from safeagent.numeric import affine
 from safeagent.numeric.compile import Compiled
-from safeagent.numeric.flow import Flow
-from safeagent.numeric.tape import Tape, record
 from safeagent.shield import memory as m
 from safeagent.shield import segment
 from safeagent.shield.exact_values import doubles_within
 from safeagent.shield.machine import FLOAT32, Room, entry_point
 from safeagent.shield.memory import ACTION, HELD, Status
 from safeagent.shield.rule import MAX_TURNS, Rule
-from safeagent.shield.segment_flow import FlowSearch
+from safeagent.shield.segment_flow import FlowSearch, Phase
 from safeagent.shield.table import UNBOUNDED
 
 Array = np.ndarray
 _CHANGED, _WRONG_MODE = segment.CHANGED, segment.WRONG_MODE
+_NARROW = 1e-5
 _NO_TASK = Task(g.TRUE, None, None, g.TRUE, None, None, "some", Fraction(1))
 
 
@@ -96,10 +97,12 @@ class HeldInputs:
             int(core.promise.ends_at_goal) if self._ranked else -1,
             2**31 if core.promise.returns_to_goal else 0,
             rule.persist,
+            # Affine forms pay only where some box is wider than rounding.
+            any(w.box[1] - w.box[0] > _NARROW for w in self._loose) * (len(core.states + core.inputs + self._loose)),
         )
         self._is_map = core.time == "step"
         size = segment.scratch_size(len(core.states), len(core.inputs), len(core.actions), len(self._loose))
-        self._room = Room(size + (len(affine.workspace.py_func(self._tape)) if self._is_map else 0))
+        self._room = Room(size + (segment.forms_size(self._tape, self._setup.slopes) if self._is_map else 0))
         self._search = self._compiled()
 
     def _task(self, phase: int) -> tuple[Task, Fraction | None]:
@@ -127,10 +130,7 @@ class HeldInputs:
         if self._ranked:  # The kernel wraps angles far more cheaply than an enclosure does.
             unwrapped = replace(core, states=tuple(replace(x, periodic=False) for x in core.states))
             roots += obligations.successor(unwrapped, held)
-        inputs = [x.symbol for x in (*core.states, *core.inputs, *self._loose)]
-        # Affine forms pay only where some box is wider than rounding.
-        wide = any(high - low > 1e-5 for low, high in self._setup.loose)
-        return record(roots, inputs, len(inputs) if wide else 0)
+        return record(roots, [x.symbol for x in (*core.states, *core.inputs, *self._loose)])
 
     def _compiled(self) -> Callable[..., int]:
         """From the room, a memory, inputs that it overwrites and whether they are float32, to what became of them."""
@@ -141,8 +141,8 @@ class HeldInputs:
         for task, level in map(self._task, range(len(core.tasks))) if self._proofs else [(_NO_TASK, None)]:
             limit = obligations.level_of(task, level)
             share = -math.expm1(-float((task.decay or 0) * core.period)) * (1 + 2.0**-40)
-            flow = Flow(program(core, task, core.actions[0], self._loose), steps)
-            phases.append((flow, math.inf if limit is None else exact.bounds(limit)[0], share))
+            flow = ValidatedFlow(program(core, task, core.actions[0], self._loose, derivative), steps)
+            phases.append(Phase(flow, math.inf if limit is None else exact.bounds(limit)[0], share))
         return FlowSearch(self._tables, self._setup, phases)
 
     def filter(self, memory: Array, proposal: Any) -> tuple[Array, bool]:

@@ -71,7 +71,7 @@ def require_finite(shield: Shield, inputs: list[float], state: Array) -> None:
     if not all(map(math.isfinite, inputs)):
         raise OutsideRegion(
             f"the action's law has no value at {shield.describe(state)}, or is too near a jump or a pole there for "
-            f"doubles to vouch for one. Move the jump away from this state, or make the law continuous across it."
+            f"doubles to vouch for one. Move the jump, of the law or of the plant, or make it continuous there."
         )
 
 

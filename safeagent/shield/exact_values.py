@@ -18,13 +18,13 @@ from typing import Any
 
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.core import Variable
+from safeagent.model.core import Core, Variable
 from safeagent.model.graph import Expr
 from safeagent.numeric.assembly import TRUTH, Code, Value
 from safeagent.numeric.compile import evaluate
 from safeagent.shield import memory as m
 from safeagent.shield.double_double import DoubleDoubles, is_jump
-from safeagent.shield.intervals import Interval, Intervals, Truth, size
+from safeagent.shield.intervals import EPSILON, Interval, Intervals, Truth, size
 
 # How far an input may be from its law, relative to its size plus that of its range, or plus 1 if that is less.
 ROUGH = 2.0**-40  # Beyond this it is worked out again,
@@ -66,28 +66,78 @@ def work_out_tests(
 
 
 def work_out_laws(
-    state: Measurement, inputs: Mapping[int, Variable], laws: Sequence[Sequence[Expr]], thorough: bool, code: Code,
-    memory: Sequence[Value],
-) -> dict[int, Value]:  # fmt: skip
-    """The inputs of the action under way, within their limits. One that cannot be vouched for is NaN."""
+    state: Measurement, core: Core, entries: range, thorough: bool, code: Code, memory: Sequence[Value]
+) -> dict[int, Value]:
+    """The inputs of the action under way, within their limits. They are NaN if they cannot be vouched for."""
+    laws = [as_measured(core, action.law) for action in core.actions]
     evaluation = _Evaluation(code, state, memory, thorough, excused=[law for row in laws for law in row])
-    results, settled = {}, []
-    for index, (entry, u) in enumerate(inputs.items()):
-        value, close = evaluation.law(laws[-1][index], u)
-        for action, row in enumerate(laws[:-1]):
-            own, chosen = evaluation.law(row[index], u), memory[m.ACTION].equals(float(action))
-            value, close = chosen.select(own[0], value), chosen.select(own[1], close)
-        low, high = doubles_within(u)
-        results[entry] = close.select(value.at_least(low).at_most(high), code.constant(math.nan))
-        settled.append(close)
-    return results | {m.UNSETTLED: _unless_all(code, settled)}
+
+    def of_action(choices: Sequence[Sequence[Value]]) -> Sequence[Value]:
+        found = choices[-1]
+        for action, own in enumerate(choices[:-1]):
+            found = [memory[m.ACTION].equals(float(action)).select(a, b) for a, b in zip(own, found, strict=True)]
+        return found
+
+    values, closes = zip(
+        *(of_action([evaluation.law(row[k], u) for row in laws]) for k, u in enumerate(core.inputs)), strict=True
+    )
+    inputs, close = _limited(core, values), reduce(operator.and_, closes)
+    if switches := switches_on_inputs(core):
+        # The plant may jump between a law's value and the double beside it. The double on the other side may do.
+        closed = (as_measured(core, core.closed(action, switches)) for action in core.actions)
+        meant = of_action([[end for switch in row for end in evaluation.enclosure(switch)] for row in closed])
+        agreed = code.constant(False, TRUTH)
+        for nudge in (0, EPSILON, -EPSILON) if thorough else (0,):
+            tried = _limited(core, [value + size(value) * nudge for value in values])
+            sent = dict(zip((u.symbol for u in core.inputs), tried, strict=True))
+            plant = _Evaluation(code, state, memory, thorough, further=sent)
+            found = [plant.enclosure(switch) for switch in switches]
+            agrees = reduce(
+                operator.and_, map(_is_narrow, map(Interval.hull, found, map(Interval, meant[::2], meant[1::2])))
+            )
+            inputs = [(agrees & ~agreed).select(new, old) for new, old in zip(tried, inputs, strict=True)]
+            agreed = agreed | agrees
+        close = close & agreed
+    results = {entry: close.select(u, code.constant(math.nan)) for entry, u in zip(entries, inputs, strict=True)}
+    return results | {m.UNSETTLED: _unless_all(code, [close])}
+
+
+def as_measured(core: Core, expressions: Sequence[Expr]) -> list[Expr]:
+    """Laws and their `when` read a state plus its sensor's error, which is what was measured."""
+    return g.substitute(expressions, {x.error.symbol: g.ZERO for x in core.states if x.sensor})
+
+
+def switches_on_inputs(core: Core) -> list[Expr]:
+    """The parts of the plant that jump at some value of the inputs alone, as a dead band or a gear does."""
+    inputs = {u.symbol for u in core.inputs}
+
+    def switches(node: Expr) -> bool:
+        read = set(g.variables(node.args[0])) if node.op in ("ite", "floor") else set()
+        return bool(read) and read <= inputs
+
+    found = filter(switches, g.order([*core.dynamics, *core.reset], switches))
+    return g.substitute(list(found), {w.symbol: middle_of(w) for w in (*core.disturbances, *core.noises)})
+
+
+def middle_of(w: Variable) -> Expr:
+    """A value in its range, or 0 if that has no middle."""
+    middle = sum(w.box) / 2
+    return g.const((middle // 1 if w.integer else middle) if math.isfinite(middle) else 0)
 
 
 def doubles_within(u: Variable) -> tuple[float, float]:
     """The lowest and the highest double within an input's limits."""
-    return -math.inf if u.low is None else exact.bounds(u.low)[1], (
-        math.inf if u.high is None else exact.bounds(u.high)[0]
-    )
+    low = -math.inf if u.low is None else exact.bounds(u.low)[1]
+    return low, math.inf if u.high is None else exact.bounds(u.high)[0]
+
+
+def _limited(core: Core, values: Sequence[Value]) -> list[Value]:
+    limits = map(doubles_within, core.inputs)
+    return [value.at_least(low).at_most(high) for value, (low, high) in zip(values, limits, strict=True)]
+
+
+def _is_narrow(x: Interval) -> Value:
+    return x.high - x.low <= (size(x.low) + 1.0) * REFUSED
 
 
 def _unless_all(code: Code, truths: list[Value]) -> Value:
@@ -111,10 +161,16 @@ class _Evaluation:
     """One pass. The jumps in the `excused` expressions are decided for all the states that the measurement may be."""
 
     def __init__(
-        self, code: Code, state: Measurement, memory: Sequence[Value], thorough: bool, excused: Iterable[Expr] = ()
+        self,
+        code: Code,
+        state: Measurement,
+        memory: Sequence[Value],
+        thorough: bool,
+        excused: Iterable[Expr] = (),
+        further: Mapping[Expr, Value] | None = None,
     ) -> None:
         self._code, self._thorough = code, thorough
-        self._values = {x: memory[entry] for x, entry in state.entries.items()}
+        self._values = {x: memory[entry] for x, entry in state.entries.items()} | dict(further or {})
         self._at = self._near = _Arithmetics(code, self._values, {})
         self._jumps: dict[Expr, Interval | Truth] = {}
         self._on_walls: dict[Expr, bool] = {}

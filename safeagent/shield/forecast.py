@@ -30,6 +30,7 @@ from safeagent.model.graph import ZERO, Expr
 from safeagent.numeric.assembly import Code, Value
 from safeagent.numeric.compile import Compiled, evaluate
 from safeagent.shield import memory as m
+from safeagent.shield.exact_values import middle_of
 from safeagent.shield.intervals import Interval, Intervals, size
 from safeagent.shield.rule import Rule, bit
 
@@ -146,7 +147,7 @@ class Forecast:
     def _nominal(self) -> dict[Expr, Expr]:
         """Each varying disturbance's middle. Any point would do."""
         varying = [w for w in self._core.disturbances if not w.constant]
-        return {w.symbol: g.const(middle if math.isfinite(middle := sum(w.box) / 2) else 0) for w in varying}
+        return {w.symbol: middle_of(w) for w in varying}
 
     @cached_property
     def _field(self) -> list[Expr]:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from safeagent.numeric.assembly import Code, Value
 from safeagent.numeric.compile import evaluate
-from safeagent.shield.exact_values import work_out_laws, work_out_tests
+from safeagent.shield.exact_values import switches_on_inputs, work_out_laws, work_out_tests
 from safeagent.shield.forecast import Forecast
 from safeagent.shield.observation import observation, without_episode
 from safeagent.shield.rule import Rule, Update
@@ -55,9 +55,9 @@ def program(rule: Rule) -> tuple[Program, int]:
         return write
 
     core, observed = rule.core, observation(rule)
-    laws = [rule.as_measured(action.law) for action in core.actions]
     test = partial(work_out_tests, rule.measurement(acting=False), rule.jumps, rule.offers)
-    law = partial(work_out_laws, rule.measurement(acting=True), dict(zip(rule.layout.inputs, core.inputs)), laws)  # noqa: B905
+    law = partial(work_out_laws, rule.measurement(acting=True), core, rule.layout.inputs)
+    plain = all(u.constant for action in core.actions for u in action.law) and not switches_on_inputs(core)
     forecast = Forecast(rule) if rule.monitored else None
     steps = forecast.steps if forecast else 0
     functions = Program(
@@ -68,7 +68,7 @@ def program(rule: Rule) -> tuple[Program, int]:
         mask=from_graphs(without_episode(rule, observed)),
         act=from_graphs(rule.act()),
         law=partial(law, False) if core.inputs else None,
-        relaw=partial(law, True) if not all(u.constant for row in laws for u in row) else None,
+        relaw=None if plain else partial(law, True),
         depart=forecast.depart if forecast else None,
         advance=forecast.advance if forecast and steps else None,
         arrive=forecast.arrive if forecast and steps else None,

@@ -19,7 +19,7 @@ from safeagent.numeric.compile import cleared
 from safeagent.shield import memory as m
 from safeagent.shield.double_double import is_jump
 from safeagent.shield.error_bound import ROUNDOFF, ErrorBound, larger, size
-from safeagent.shield.exact_values import OPEN, Measurement
+from safeagent.shield.exact_values import OPEN, Measurement, as_measured
 from safeagent.shield.freedom import ANY, Freedom, Progress, above, progress_of
 from safeagent.shield.memory import Layout, Status
 
@@ -80,13 +80,9 @@ class Rule:
     def state(self) -> list[Expr]:
         return self.layout.read(self.layout.state)
 
-    def as_measured(self, expressions: Sequence[Expr]) -> list[Expr]:
-        """Laws and their `when` read a state plus its sensor's error, which is what was measured."""
-        return g.substitute(expressions, {x.error.symbol: ZERO for x in self.core.states if x.sensor})
-
     def here(self, expression: Expr) -> Expr:
         """An expression of the model at the measured state, as doubles compute it."""
-        (measured,) = self.as_measured(self.sharpened([expression]))
+        (measured,) = as_measured(self.core, self.sharpened([expression]))
         return g.substitute([measured], dict(zip(self.core.symbols, self.state, strict=True)))[0]
 
     def sharpened(self, roots: list[Expr]) -> list[Expr]:
@@ -185,7 +181,7 @@ class Rule:
 
     @cached_property
     def _offers(self) -> list[Expr]:
-        whens = self.as_measured([action.when for action in self.core.actions])
+        whens = as_measured(self.core, [action.when for action in self.core.actions])
         return list(dict.fromkeys(when for when in whens if when.args))
 
     @cached_property
@@ -200,7 +196,7 @@ class Rule:
     def offered(self) -> list[Expr]:
         """By action, whether its `when` surely holds."""
         found = {when: g.le(ONE, self[entry]) for entry, when in self.offers.items()}
-        return [found.get(when, when) for when in self.as_measured([action.when for action in self.core.actions])]
+        return [found.get(when, when) for when in as_measured(self.core, [action.when for action in self.core.actions])]
 
     def exactly(self, root: Expr, *, walls: bool, surely: bool = False) -> Expr:
         """`root` with its jumps read from the memory. A comparison that was left open holds, but not `surely`."""

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.jit import inline, lean_inline, lean_kernel
-from safeagent.lanes import LANES, load, store
-from safeagent.numeric import affine
+from safeagent.check.steps.affine import Forms, evaluate
+from safeagent.check.steps.tape import Tape
+from safeagent.jit import lean_inline, lean_kernel, subroutine
+from safeagent.lane_arrays import in_lanes
+from safeagent.lanes import LANES, where
 from safeagent.numeric.compile import call
-from safeagent.numeric.tape import Tape
 from safeagent.shield.kernels import (
     ACTIONS,
     AXIS_BITS,
@@ -44,6 +45,7 @@ NEAR, FAR, BEST, CANDIDATES = range(4)
 SENSOR, SEAM_LOW, SEAM_HIGH, AXES = range(4)
 _HOLDING, _GOAL = int(Status.HOLDING), int(Status.GOAL)
 _STACK = 64
+_FORM_ROWS = 6  # The numbers in `Forms` that each node has, beside its slopes.
 WHOLE = 4  # The last row of `Setup.limits`.
 UNCHANGED, CHANGED, WRONG_MODE = range(3)  # What became of a proposal. With the last, nothing was done.
 
@@ -57,14 +59,15 @@ class Setup(NamedTuple):
     least_rank: int  # What any state outside the goal counts as, or -1 if L is a formula.
     held_rank: int  # The highest rank that may follow a state in the goal.
     persist: bool
+    slopes: int  # For a map, so many variables have a slope in each affine form.
 
 
 class Scratch(NamedTuple):
-    """Room for one search, which `carve` cuts from one array. A Tape's workspace takes what is left."""
+    """Room for one search, which `carve` cuts from one array. The forms of a map take what is left."""
 
     line: Array
     lanes: Array
-    box: Array  # As `affine.run` reads it: the states, the inputs, then the disturbances.
+    box: Array  # (2, variables, LANES): the low and the high ends of the states, the inputs and the disturbances.
     proposal: Array
     laws: Array
     corners: Array
@@ -73,12 +76,12 @@ class Scratch(NamedTuple):
 
 
 def scratch_size(states: int, inputs: int, actions: int, loose: int) -> int:
-    """Without the workspace."""
+    """Without the forms."""
     rows = END + 2 * states + 2 * (states + inputs + loose)
     return rows * LANES + (CANDIDATES + LANES + 1 + actions) * inputs + 2 * states + _STACK + LANES
 
 
-@inline
+@lean_inline
 def carve(tables: Array, setup: Setup, room: Array) -> Scratch:
     states, inputs = tables[STATES], setup.limits.shape[1]
     a = (END + 2 * states) * LANES
@@ -87,9 +90,35 @@ def carve(tables: Array, setup: Setup, room: Array) -> Scratch:
     d = c + inputs
     e = d + tables[ACTIONS] * inputs
     f = e + 2 * states
-    line, lanes = room[b:c].reshape(-1, inputs), room[:a].reshape(-1, LANES)
+    line, lanes = room[b:c].reshape(CANDIDATES + LANES, inputs), room[:a].reshape(END + 2 * states, LANES)
+    box = room[a:b].reshape(2, states + inputs + len(setup.loose), LANES)
     work = room[(f + _STACK + LANES) // LANES * LANES :]  # Whatever holds vectors starts a line of the cache.
-    return Scratch(line, lanes, room[a:b], room[c:d], room[d:e], room[e:f], room[f : f + _STACK], work)
+    return Scratch(line, lanes, box, room[c:d], room[d:e], room[e:f], room[f : f + _STACK], work)
+
+
+def forms_size(tape: Tape, slopes: int) -> int:
+    return (_FORM_ROWS + slopes + 1) * len(tape.nodes) * LANES
+
+
+@lean_inline
+def _carve_forms(work: Array, nodes: int, slopes: int) -> Forms:
+    a = _FORM_ROWS * nodes * LANES
+    b = a + slopes * nodes * LANES
+    rows, flags = (
+        work[:a].reshape(_FORM_ROWS, nodes, LANES),
+        work[b:].view(np.bool_)[: 2 * nodes * LANES].reshape(2, nodes, LANES),
+    )
+    return Forms(
+        rows[0],
+        rows[1],
+        rows[2],
+        rows[3],
+        work[a:b].reshape(nodes, slopes, LANES),
+        rows[4],
+        rows[5],
+        flags[0],
+        flags[1],
+    )
 
 
 @lean_inline
@@ -98,7 +127,7 @@ def _radius(setup: Setup, memory: Array, k: int, size: float) -> float:
     return (setup.geometry[k, SENSOR] + (memory[ROUNDING] + 2.0**-48) * size) * (1 + 2.0**-20)
 
 
-@inline
+@lean_inline
 def _trusted(setup: Setup, memory: Array) -> bool:
     return setup.persist or memory[BROKEN] == 0
 
@@ -109,7 +138,7 @@ def _fit(setup: Setup, single: bool, k: int, value: float) -> float:
     return float(np.float32(value)) if single else value
 
 
-@lean_kernel
+@subroutine
 def aim(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, inputs: Array, tried: int) -> int:
     """Set the ends of the segment, and return the action at its far end, or -1 if all are among the bits of `tried`.
 
@@ -138,26 +167,28 @@ def aim(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
     return nearest
 
 
-@inline
+@lean_inline
 def searches(setup: Setup, memory: Array) -> bool:
     """Whether there is a guarantee to keep, and one task that says what keeps it."""
     undecided = memory[DROP] == -math.inf and memory[STATUS] <= _HOLDING and memory[PHASE] != 0.5
     return undecided and _trusted(setup, memory)
 
 
-@lean_kernel
+@subroutine
 def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool) -> None:
-    """Spread the candidates over the segment, and write each one's box: the states, then the inputs."""
+    """Spread the candidates over the segment, and write each one's box."""
     states, count, line, box = tables[STATES], len(scratch.proposal), scratch.line, scratch.box
+    corners = in_lanes(box)
     for k in range(states):
         x = memory[ALLOWED + tables[ACTIONS] + k]
         radius = _radius(setup, memory, k, abs(x)) if setup.geometry[k, SENSOR] >= 0 else 0.0
         first, last = setup.geometry[k, SEAM_LOW], setup.geometry[k, SEAM_HIGH]
         across = radius > 2.0**-30 and (x - radius < first or x + radius > last)  # And by more than rounding.
-        store(box, 2 * k, first if across else x - radius)
-        store(box, 2 * k + 1, last if across else x + radius)
+        corners[0, k], corners[1, k] = (first, last) if across else (x - radius, x + radius)
+    for k in range(len(setup.loose)):
+        corners[0, states + count + k], corners[1, states + count + k] = setup.loose[k, 0], setup.loose[k, 1]
     for k in range(count):
-        near, far, low = line[NEAR, k], line[FAR, k], 2 * (states + k) * LANES
+        near, far = line[NEAR, k], line[FAR, k]
         for lane in range(LANES):
             share = lane / (LANES - 1)
             u = near if lane == 0 or near == far else _fit(setup, single, k, near * (1 - share) + far * share)
@@ -168,7 +199,8 @@ def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
             if rounded < setup.limits[0, k] or rounded > setup.limits[1, k]:  # As 0.1 does, past a limit of 0.1.
                 u = _fit(setup, False, k, _fit(setup, True, k, u))
                 rounded = float(np.float32(u)) if memory[ROUNDING] else u
-            line[CANDIDATES + lane, k], box[low + lane], box[low + LANES + lane] = u, min(u, rounded), max(u, rounded)
+            line[CANDIDATES + lane, k] = u
+            box[0, states + k, lane], box[1, states + k, lane] = min(u, rounded), max(u, rounded)
 
 
 @lean_inline
@@ -245,7 +277,7 @@ def _drop(tables: Array, setup: Setup, memory: Array, scratch: Scratch, lane: in
     return math.inf if phase else memory[VALUE] - max(after, setup.least_rank)
 
 
-@lean_kernel
+@subroutine
 def choose(tables: Array, setup: Setup, memory: Array, scratch: Scratch) -> bool:
     """Bisect for a candidate that keeps the guarantee, and narrow the segment. True if a nearer one may too."""
     line, root = scratch.line, tables[FIRST_TABLE + 2]
@@ -271,7 +303,7 @@ def choose(tables: Array, setup: Setup, memory: Array, scratch: Scratch) -> bool
     return 0 < good < known
 
 
-@lean_kernel
+@subroutine
 def finish(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, action: int, out: Array) -> bool:
     """Start the best candidate, or else the action. Returns whether the inputs differ from the proposal."""
     first, changed = ALLOWED + tables[ACTIONS] + tables[STATES], False
@@ -299,19 +331,16 @@ def filter_on_map(
         return WRONG_MODE
     scratch = carve(tables, setup, room)
     action = aim(tables, setup, memory, scratch, single, inputs, np.int64(0))
-    for side in range(2 * len(setup.loose)):
-        store(scratch.box, 2 * (tables[STATES] + len(inputs)) + side, setup.loose[side // 2, side % 2])
+    box, found = in_lanes(scratch.box), in_lanes(scratch.lanes)
+    forms = in_lanes(_carve_forms(scratch.work, len(tape.nodes), setup.slopes))
     for _ in range(ROUNDS if searches(setup, memory) else 0):
         lay(tables, setup, memory, scratch, single)
-        affine.run(tape, scratch.box, scratch.work)
-        for target in range(END + 2 * (len(tape.roots) - END)):
-            root = target if target < END else END + (target - END) // 2
-            upper = target == CHANGE or (target >= END and (target - END) % 2 == 1)
-            store(
-                scratch.lanes,
-                target,
-                load(scratch.work, affine.row(tape, root) + (affine.HIGH if upper else affine.LOW)),
-            )
+        evaluate(tape, box[0], box[1], forms)
+        for row in range(CHANGE):
+            found[row] = where(forms.sure[tape.roots[row]], 1.0, 0.0)
+        found[CHANGE] = forms.high[tape.roots[CHANGE]]
+        for k in range(len(tape.roots) - END):
+            found[END + 2 * k], found[END + 2 * k + 1] = forms.low[tape.roots[END + k]], forms.high[tape.roots[END + k]]
         if not choose(tables, setup, memory, scratch):
             break
     return CHANGED if finish(tables, setup, memory, scratch, single, action, inputs) else UNCHANGED

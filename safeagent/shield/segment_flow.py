@@ -1,62 +1,95 @@
 """The search of segment.py where the model is a flow: each round of candidates goes through the validated flow."""
 
 import math
+import threading
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from safeagent.check.steps.enclosure import Bounds
+from safeagent.check.steps.flow import ValidatedFlow, follow_blocks
+from safeagent.check.steps.sample import Outcome
 from safeagent.floating import ieee
-from safeagent.jit import inline
+from safeagent.jit import lean_inline
 from safeagent.lanes import LANES
-from safeagent.numeric import push
-from safeagent.numeric.flow import Flow
 from safeagent.shield import segment
 from safeagent.shield.kernels import STATES
 from safeagent.shield.machine import brief_kernel, entry_point
 from safeagent.shield.memory import DROP, PHASE
-from safeagent.shield.segment import Scratch, Setup, carve
+from safeagent.shield.segment import CHANGE, END, ENTERS, KEEPS, Scratch, Setup, carve
 
 Array = np.ndarray
+_ENOUGH = 2**40  # An allowance of work that one sample never uses up.
 
 
-@inline
-def _lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, boxes: Array) -> None:
-    """As `segment.lay`, into the (2, LANES, coordinates) corners that the flow reads."""
+class Phase(NamedTuple):
+    """What a held input must do in one task."""
+
+    flow: ValidatedFlow
+    level: float
+    share: float  # L must decay by this much of itself, unless that is 0.
+
+
+class _Paths(NamedTuple):
+    """The part of the flow's memory that says where its one block of boxes starts, and what became of it."""
+
+    boxes: Bounds
+    found: Outcome
+    ends: Bounds
+    ended: Array
+
+
+@lean_inline
+def _lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, paths: _Paths) -> None:
+    """As `segment.lay`, into the flow's own boxes, of which nothing is then known."""
     segment.lay(tables, setup, memory, scratch, single)
-    for row in range(2 * (tables[STATES] + len(scratch.proposal))):
-        for lane in range(LANES):
-            boxes[row % 2, lane, row // 2] = scratch.box[row * LANES + lane]
+    found = paths.found
+    for lane in range(LANES):
+        for k in range(tables[STATES] + len(scratch.proposal)):
+            paths.boxes.low[0, k, lane], paths.boxes.high[0, k, lane] = scratch.box[0, k, lane], scratch.box[1, k, lane]
+        found.undecided[0, lane] = False
+        found.change_low[0, lane] = found.after_low[0, lane] = math.inf
+        found.change_high[0, lane] = found.after_high[0, lane] = -math.inf
+        for piece in range(paths.ended.shape[1]):
+            paths.ended[0, piece, lane] = False
 
 
 @brief_kernel
 def _open(
-    tables: Array, setup: Setup, room: Array, memory: Array, single: bool, boxes: Array, inputs: Array, tried: int
+    tables: Array, setup: Setup, room: Array, memory: Array, single: bool, paths: _Paths, inputs: Array, tried: int
 ) -> tuple[int, bool]:
     """Aim at the nearest action that was not tried. Returns it, and whether to search."""
     scratch = carve(tables, setup, room)
     action = segment.aim(tables, setup, memory, scratch, single, inputs, tried)
-    _lay(tables, setup, memory, scratch, single, boxes)
+    _lay(tables, setup, memory, scratch, single, paths)
     return action, action >= 0 and segment.searches(setup, memory)
 
 
 @brief_kernel
 def _weigh(
-    tables: Array, setup: Setup, room: Array, memory: Array, single: bool, boxes: Array, found: Array,
-    level: float, share: float,
-) -> bool:  # fmt: skip
-    """Choose by what the flow found. True if a further round is laid. L must decay by `share`, unless that is 0."""
-    scratch = carve(tables, setup, room)
+    tables: Array, setup: Setup, room: Array, memory: Array, single: bool, paths: _Paths, level: float, share: float
+) -> bool:
+    """Choose by what the flow found. True if a further round is laid."""
+    scratch, found = carve(tables, setup, room), paths.found
     for lane in range(LANES):
-        least, most, after = found[push.CHANGE_LOW, lane], found[push.CHANGE_HIGH, lane], found[push.AFTER_HIGH, lane]
+        least, most, after = found.change_low[0, lane], found.change_high[0, lane], found.after_high[0, lane]
         enters = least > most
         # L was at most its value afterwards, less its change.
         below = most <= -share * (after - least) if share else enters or most <= 0 or after <= level
-        scratch.lanes[segment.KEEPS + int(memory[PHASE]), lane] = below and found[push.FAILED, lane] == 0
-        scratch.lanes[segment.ENTERS, lane], scratch.lanes[segment.CHANGE, lane] = enters, most
-        for row in range(2 * tables[STATES]):
-            scratch.lanes[segment.END + row, lane] = found[push.END + row, lane]
-    again: bool = segment.choose(tables, setup, memory, scratch)
-    _lay(tables, setup, memory, scratch, single, boxes)
+        scratch.lanes[KEEPS + int(memory[PHASE]), lane] = below and not found.undecided[0, lane]
+        scratch.lanes[ENTERS, lane], scratch.lanes[CHANGE, lane] = enters, most
+        for k in range(tables[STATES] if setup.least_rank >= 0 else 0):
+            low, high = math.inf, -math.inf
+            for piece in range(paths.ended.shape[1]):
+                if paths.ended[0, piece, lane]:
+                    low, high = (
+                        min(low, paths.ends.low[0, piece, k, lane]),
+                        max(high, paths.ends.high[0, piece, k, lane]),
+                    )
+            scratch.lanes[END + 2 * k, lane], scratch.lanes[END + 2 * k + 1, lane] = low, high
+    if again := segment.choose(tables, setup, memory, scratch):
+        _lay(tables, setup, memory, scratch, single, paths)
     return again
 
 
@@ -65,39 +98,36 @@ def _finish(tables: Array, setup: Setup, room: Array, memory: Array, single: boo
     return segment.finish(tables, setup, memory, carve(tables, setup, room), single, action, inputs)
 
 
-class FlowSearch:
-    """Called as `segment.filter_on_map` is. For each phase there is a flow, a level, and the share that must decay."""
+class FlowSearch(threading.local):
+    """Called as `segment.filter_on_map` is. Each thread has its own memory for the flow."""
 
-    def __init__(self, tables: Array, setup: Setup, phases: list[tuple[Flow, float, float]]) -> None:
-        self._phases = phases
-        vector, matrix, cube = np.empty(0), np.empty((0, 0)), np.empty((0, 0, 0))
+    def __init__(self, tables: Array, setup: Setup, phases: list[Phase]) -> None:
+        self._phases = []
+        for phase in phases:
+            plan = phase.flow.program
+            low, high = np.array([v.box for v in (*plan.coordinates, *plan.loose)]).T
+            own = phase.flow.memory(low[None], high[None])
+            follow = partial(entry_point(follow_blocks, phase.flow.sample, own, 0, 0, 0, 0), phase.flow.sample, own)
+            paths = _Paths(own.boxes, own.found, own.ends, own.ended)
+            self._phases.append((follow, paths, phase.level, phase.share))
+        vector = np.empty(0)
         self._open, self._weigh, self._finish = (
             partial(entry_point(kernel, tables, setup, vector, vector, False, *others), tables, setup)
-            for kernel, others in [
-                (_open, (cube, vector, 0)),
-                (_weigh, (cube, matrix, 0.0, 0.0)),
-                (_finish, (0, vector)),
-            ]
+            for kernel, others in [(_open, (paths, vector, 0)), (_weigh, (paths, 0.0, 0.0)), (_finish, (0, vector))]
         )
-        first = phases[0][0]
-        self._no_pieces = np.empty((LANES, 0, first.program.states, 2))
-        self._push = entry_point(push.push_boxes, *first.fixed, matrix, matrix, self._no_pieces)
-        corners = np.vstack([np.zeros((first.program.states, 2)), first.rest]).T
-        self._boxes = np.ascontiguousarray(corners[:, None].repeat(LANES, axis=1))
 
     @ieee()
     def __call__(self, room: Array, memory: Array, inputs: Array, single: bool) -> int:
-        boxes, tried = self._boxes.copy(), 0
-        action, searches = self._open(room, memory, single, boxes, inputs, tried)
-        nearest, (held, level, share) = action, self._phases[int(memory[PHASE])]
+        (follow, paths, level, share), tried = self._phases[int(memory[PHASE])], 0
+        nearest, searches = action, _ = self._open(room, memory, single, paths, inputs, tried)
         # A law that descends over its whole duration need not when held for one sample, so each is tried.
         while searches:
             for _ in range(segment.ROUNDS):
-                found = self._push(*held.fixed, boxes[0], boxes[1], self._no_pieces)
-                if not self._weigh(room, memory, single, boxes, found, level, share):
+                follow(0, 0, 0, _ENOUGH)
+                if not self._weigh(room, memory, single, paths, level, share):
                     break
             if memory[DROP] > -math.inf:
                 break
             tried |= np.int64(1) << action
-            action, searches = self._open(room, memory, single, boxes, inputs, tried)
+            action, searches = self._open(room, memory, single, paths, inputs, tried)
         return segment.CHANGED if self._finish(room, memory, single, nearest, inputs) else segment.UNCHANGED

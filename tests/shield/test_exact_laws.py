@@ -132,6 +132,20 @@ def test_an_input_is_within_its_limits_exactly():
         assert 0.0999999999999999 < abs(Fraction(law_at(shield, [1], action))) <= Fraction(1, 10)
 
 
+def test_an_input_is_on_the_side_of_the_plants_own_jump_that_its_law_is_on():
+    def shield_for(plant, *laws):
+        tables = {"state": {"x": [-9, 9]}, "input": {"u": [-1, 0.9]}, "step": {"x": plant}, "task": {}}
+        actions = {f"law {k}": {"u": law} for k, law in enumerate(laws)}
+        return Shield(sa.verify(sa.Formulation(**tables, actions=actions), jobs=1).certificate)
+
+    shield = shield_for("floor(10 * u) / 2 + (1 if u > 0.1 else 0)", 0.3, "0.7 * sign(x)", 0.25)
+    assert Fraction(0.3) < Fraction(3, 10) and Fraction(0.7) < Fraction(7, 10)
+    assert [math.floor(10 * Fraction(law_at(shield, [1], action))) for action in range(3)] == [3, 7, 2]
+    assert law_at(shield_for("u if u < 0.9 else 0.9", 0.9), [0]) == pytest.approx(0.9)
+    with pytest.raises(OutsideRegion, match="jump"):
+        law_at(shield_for("1 if u == 0.3 else 0", 0.3), [0])
+
+
 def test_the_safe_set_and_the_goal_of_whole_numbers_are_exact():
     state = {"n": {"range": [0, 99], "integer": True}, "m": {"range": [100, 100], "integer": True}}
     assert still(state, [0], {"safe": "100 * n // m <= 28"}).certified([[28, 100], [29, 100]]).tolist() == [1, 0]

@@ -15,7 +15,9 @@ TABLES = {
     "state": {"p": {"shape": [2], "range": [-2, 2]}},
     "input": {"u": {"shape": [2], "range": [-1, 1]}},
     "parameter": {"posts": {"shape": [2, 2], "range": [-1, 1]}},
-    "setpoint": {"rest": {"shape": [2], "range": [-1, 1], "guess": "p", "when": "all(rest[0] <= q[0] - 0.5 for q in posts)"}},
+    "setpoint": {
+        "rest": {"shape": [2], "range": [-1, 1], "guess": "p", "when": "all(rest[0] <= q[0] - 0.5 for q in posts)"}
+    },
     "step": {"p": "p + u"},
     "task": {"lyapunov": "(p[0] - rest[0])**2", "level": 0.01, "start": {"p": 0, "rest": 0, "posts": 1}},
     "actions": {"hold": {"u": "[(rest[0] - p[0]) / 4, 0]"}},
