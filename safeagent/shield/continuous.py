@@ -211,7 +211,7 @@ class HeldInputs:
 
 def _geometry(state: Variable) -> list[float]:
     """The error of a measurement, which is -1 if it is exact, and the seams."""
-    error = -1.0 if state.integer else -exact.float_below(-state.sensor)
+    error = -1.0 if state.integer or state.parameter else -exact.float_below(-state.sensor)
     if not state.periodic:
         return [error, -math.inf, math.inf]
     low, high = state.box

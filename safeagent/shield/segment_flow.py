@@ -83,12 +83,11 @@ def _weigh(
             low, high = math.inf, -math.inf
             for piece in range(paths.ended.shape[1]):
                 if paths.ended[0, piece, lane]:
-                    low, high = (
-                        min(low, paths.ends.low[0, piece, k, lane]),
-                        max(high, paths.ends.high[0, piece, k, lane]),
-                    )
+                    low = min(low, paths.ends.low[0, piece, k, lane])
+                    high = max(high, paths.ends.high[0, piece, k, lane])
             scratch.lanes[END + 2 * k, lane], scratch.lanes[END + 2 * k + 1, lane] = low, high
-    if again := segment.choose(tables, setup, memory, scratch):
+    again: bool = segment.choose(tables, setup, memory, scratch)
+    if again:
         _lay(tables, setup, memory, scratch, single, paths)
     return again
 

@@ -319,7 +319,7 @@ class Shield:
     @cached_property
     def _guesses(self) -> tuple[list[str], Compiled]:
         core = self.formulation.core
-        guesses = {x.name: y for own in core.setpoints for x, y in zip(own.states, own.guess or (), strict=False)}
+        guesses = {x: y for own in core.setpoints for x, y in zip(own.states, own.guess, strict=False)}
         return list(guesses), Compiled(list(guesses.values()), core.symbols)
 
     def allowed(self, state: Any, step: int = 0, spent: float = 0.0, parameters: Any = None) -> Array:

@@ -52,7 +52,9 @@ def _store(forms: Forms, f: int, low: Any, high: Any, centre: Any, error: Any, r
 def _input(forms: Forms, k: int, low: Any, high: Any) -> None:
     low, high = widened(low, high)
     centre, radius = middle_of(low, high)
-    forms.slopes[k, k] = slope = where(radius < INF, radius, 0.0)
+    slope = spread(0.0)
+    if k < len(forms.slopes[k]):  # An input that `forms` has no slopes for is a plain interval.
+        forms.slopes[k, k] = slope = where(radius < INF, radius, 0.0)
     _store(forms, k, low, high, centre, radius - slope, slope)
 
 

@@ -52,7 +52,7 @@ class Paths(NamedTuple):
     ends: Ends
 
 
-class _Memory(NamedTuple):
+class Memory(NamedTuple):
     boxes: Bounds
     current: Pieces
     held: Pieces
@@ -63,7 +63,9 @@ class _Memory(NamedTuple):
 
 
 @lean_kernel
-def _follow(plan: Sample, arrays: _Memory, block: int, done: int, used: int, allowance: int) -> tuple[int, int, int]:
+def follow_blocks(
+    plan: Sample, arrays: Memory, block: int, done: int, used: int, allowance: int
+) -> tuple[int, int, int]:
     """Go on from a block of which `done` samples have left `used` pieces, for `allowance` samples of a piece."""
     memory = in_lanes(arrays)
     current, found = memory.current, memory.found
@@ -135,21 +137,21 @@ class ValidatedFlow:
         inputs, (epochs, epoch) = self._inputs, plan.epochs
         self._generators = len(plan.coordinates) + (AGES + epochs) * plan.states
         self._entry = Enclosure(plan.entry, inputs)
-        self._sample = Sample(
+        self.sample = Sample(
             sample.Shape(plan.states, len(plan.coordinates), epoch, plan.samples, refute),
             _stage(plan.law, inputs),
             _flow(plan, substeps, refute, inputs),
             _stage(plan.jump, inputs),
             _tests(plan, inputs),
         )
-        law, jump, flow = self._sample.law, self._sample.jump, self._sample.flow
+        law, jump, flow = self.sample.law, self.sample.jump, self.sample.flow
         self._tapes = (
             flow.field.tape,
             law.conditions,
             law.values,
             jump.conditions,
             jump.values,
-            self._sample.tests.tape,
+            self.sample.tests.tape,
         )
         sets = 10 * len(inputs) * self._generators
         self._each = sum(map(work_of, self._tapes)) + sets + flow.substeps * (2 * work_of(flow.field.tape) + sets)
@@ -163,10 +165,10 @@ class ValidatedFlow:
         low, high = joined(low, high, np.vstack([unset, disturbances]))
         for k, start in enumerate(self._entry.on(low, high) if plan.entry else ()):
             low[:, k], high[:, k] = start
-        memory, position = self._memory(low, high), (0, 0, 0)
+        memory, position = self.memory(low, high), (0, 0, 0)
         while position[0] < len(memory.ended):
             budget.consult()
-            position = _follow(self._sample, memory, *position, 1 + WORK_PER_CALL // (LANES * self._each))
+            position = follow_blocks(self.sample, memory, *position, 1 + WORK_PER_CALL // (LANES * self._each))
 
         found = Outcome._make(column.reshape(-1)[:count] for column in memory.found)
         block, slot, lane = np.nonzero(memory.ended)
@@ -177,7 +179,8 @@ class ValidatedFlow:
         return Paths(found.undecided, found.fault, change, after, found.deepest, ends)
 
     @np.errstate(invalid="ignore")
-    def _memory(self, low: np.ndarray, high: np.ndarray) -> _Memory:
+    def memory(self, low: np.ndarray, high: np.ndarray) -> Memory:
+        """For `follow_blocks`, from boxes of all the coordinates and then the varying disturbances."""
         plan, boxes = self.program, Bounds(in_blocks(low), in_blocks(high))
         blocks, shape = len(boxes.low), (len(self._inputs) + 1, self._generators)
         fault, change_low, change_high, after_low, after_high, deepest = allocate(6, blocks)
@@ -185,7 +188,7 @@ class ValidatedFlow:
         change_high[:] = after_high[:] = -np.inf
         undecided, small = allocate(2, blocks, dtype=bool)
         small[:] = ((boxes.high - boxes.low)[:, : plan.states] <= np.array(plan.fine)[:, None]).all(1)
-        return _Memory(
+        return Memory(
             boxes=boxes,
             current=slots(*shape),
             held=slots(*shape),
