@@ -4,7 +4,8 @@
 
 Each file's first line is `# expect: proved` or `# expect: refuted`. z3 and cvc5 run live, for 3 s each. If the folder
 has a peers.csv with recorded times (problem, dreal_s, z3_s), dReal's are scaled by how z3's live times compare with
-its recorded ones. Our time is the median CPU time of `verify(load(file))` on one thread, in a warm process.
+its recorded ones. Our time is the median CPU time of `verify(load(file))`, which includes the check, on one thread in a
+warm process.
 """
 
 import argparse
@@ -15,6 +16,8 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+
+from clock import timed
 
 import safeagent as sa
 from safeagent.certificate import Proof
@@ -57,23 +60,30 @@ def peer(solver, path, expected):
     return seconds if answer == {"proved": "unsat", "refuted": "sat"}[expected] and seconds <= LIMIT else None
 
 
-def timed(path, jobs=1, clock=time.process_time):
+def verified(path, jobs=1):
+    return sa.verify(sa.load(path), timeout=60, jobs=jobs)
+
+
+def afresh(function, *arguments, **options):
     gc.collect()  # The graph of the run before is gone, so nothing is reused.
-    began = clock()
-    verdict = sa.verify(sa.load(path), timeout=60, jobs=jobs)
-    return clock() - began, verdict
+    return timed(function, *arguments, **options)[1]
+
+
+def by_the_wall(path, jobs):
+    began = time.perf_counter()
+    verified(path, jobs)
+    return time.perf_counter() - began
 
 
 def measure(path, peers):
     row = {"name": path.stem, "expected": path.read_text().splitlines()[0].split()[-1]}
-    first = timed(path)[0]
-    row["ours"] = statistics.median(timed(path)[0] for _ in range(5 if first < 1 else 1))
-    verdict = timed(path)[1]
+    repeats = 5 if afresh(verified, path) < 1 else 1
+    row["ours"] = statistics.median(afresh(verified, path) for _ in range(repeats))
+    verdict = verified(path)
     row["verdict"] = verdict.status
     if verdict:
-        began = time.process_time()
-        sa.check_certificate(verdict.certificate, workers=1)
-        row |= {"check": time.process_time() - began, "kB": len(verdict.certificate.to_bytes()) / 1000}
+        row["check"] = afresh(sa.check_certificate, verdict.certificate, jobs=1)
+        row["kB"] = len(verdict.certificate.to_bytes()) / 1000
     with tempfile.TemporaryDirectory() as folder:
         for query in export(sa.Certificate(verdict.formulation, (Proof("z3"),)), folder) if peers else ():
             row |= {solver: peer(solver, query, row["expected"]) for solver in ("z3", "cvc5")}
@@ -93,9 +103,8 @@ def main():
     both = [(row["z3"], recorded.get(row["name"], {}).get("z3_s")) for row in rows if row.get("z3")]
     ratios = [live / float(then) for live, then in both if then]
     scale = statistics.median(ratios) if ratios else 1.0
-    print(
-        "| problem | verdict | ours, s | dReal, s | z3, s | cvc5, s | best peer / ours | certificate, kB | check, s |"
-    )
+    columns = "proved and checked, s | dReal, s | z3, s | cvc5, s | best peer / ours | certificate, kB | check alone, s"
+    print(f"| problem | verdict | {columns} |")
     print("|---" * 9 + "|")
     gains, lags = [], []
     for row in rows:
@@ -117,7 +126,7 @@ def main():
         print(f"We are never slower than the best peer by more than {max(0, *lags):.3f} s.")
     for path, row in zip(paths, rows, strict=True):
         if options.threads and row["ours"] > 1:
-            one, two = (min(timed(path, jobs, time.perf_counter)[0] for _ in range(2)) for jobs in (1, 2))
+            one, two = (min(by_the_wall(path, jobs) for _ in range(2)) for jobs in (1, 2))
             print(f"{row['name']}: two threads are {one / two:.2f} times as fast as one.")
 
 

@@ -1,4 +1,4 @@
-"""Synthesize Lyapunov functions with the default options, and check each certificate.
+"""Synthesize Lyapunov functions with the default options. Finding each and checking it are timed apart.
 
     python benchmarks/synthesis.py [FOLDER] [--only NAME ...]
 
@@ -8,12 +8,12 @@ LEVEL_SETS are run with V removed, against the volume of V <= b. Times are CPU s
 
 import argparse
 import math
-import time
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import sympy
+from clock import timed
 
 import safeagent as sa
 
@@ -80,7 +80,7 @@ def problems(folder):
     hold = {"goal": None, "property": None, "safe": "abs(theta) <= 0.3", "start": {"theta": 0, "omega": 0}}
     yield "hold-upright", pendulum.replace(task=hold), certified_volume, "the true area is 1.97"
     cartpole = sa.load(CASES / "cartpole-v1.toml")
-    known = f"its ellipsoid has {ellipsoid_volume(quadratic(cartpole, cartpole.document.task.lyapunov), 1):.2g}"
+    known = f"its ellipsoid has {ellipsoid_volume(quadratic(cartpole, cartpole.written.lyapunov), 1):.2g}"
     yield "cartpole-v1", cartpole.replace(task={"lyapunov": None, "level": None}), certified_volume, known
     yield "pendulum-descending", sa.load("pendulum-descending"), step_bound, "16 actions suffice"
     oscillator = sa.Formulation(
@@ -97,26 +97,21 @@ def problems(folder):
         yield name, formulation, certified_volume, f"its level set has {volume:.4g}"
 
 
-def timed(function, *arguments, **options):
-    began = time.process_time()
-    return function(*arguments, **options), time.process_time() - began
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--only", nargs="+", metavar="NAME")
     options = parser.parse_args()
-    print("| problem | method | result | to compare | synthesize, s | check, s | certificate, kB |")
+    print("| problem | method | result | to compare | find, s | check, s | certificate, kB |")
     print("|---" * 7 + "|")
     for name, formulation, measure, known in problems(options.folder):
         if options.only and name not in options.only:
             continue
-        verdict, seconds = timed(sa.synthesize, formulation, jobs=1)
+        verdict, seconds = timed(sa.synthesize, formulation, jobs=1, check=False)
         if not verdict:
             print(f"| {name} | | {verdict.status}: {verdict.reason} | {known} | {seconds:.1f} | | |", flush=True)
             continue
-        checking = timed(sa.check_certificate, verdict.certificate, formulation, workers=1)[1]
+        checking = timed(sa.check_certificate, verdict.certificate, formulation, jobs=1)[1]
         figures = f"{seconds:.1f} | {checking:.1f} | {len(verdict.certificate.to_bytes()) / 1000:.0f}"
         print(f"| {name} | {verdict.method} | {measure(verdict)} | {known} | {figures} |", flush=True)
 

@@ -3,8 +3,9 @@
 python benchmarks/theorems.py
 """
 
-import time
 from pathlib import Path
+
+from clock import timed
 
 import safeagent as sa
 from safeagent.check.rules.chance import chance_of
@@ -12,16 +13,11 @@ from safeagent.check.rules.chance import chance_of
 PROOFS = Path(__file__).parents[1] / "proofs"
 
 
-def timed(function, *args, **options):
-    began = time.process_time()
-    return function(*args, **options), time.process_time() - began
-
-
 def row(name, formulation):
-    verdict, proving = timed(sa.verify, formulation, jobs=1)
+    verdict, proving = timed(sa.verify, formulation, jobs=1, check=False)
     if not verdict:
         return f"| {name} | {verdict.status} | | {proving:.2g} | | |"
-    checking, chance = timed(sa.check_certificate, verdict.certificate, workers=1)[1], chance_of(verdict.certificate)
+    checking, chance = timed(sa.check_certificate, verdict.certificate, jobs=1)[1], chance_of(verdict.certificate)
     delta, p = f"{verdict.delta:.3g}" if verdict.delta else "", f"{chance.log10_p:.0f}" if chance else ""
     size = len(verdict.certificate.to_bytes()) / 1000
     return f"| {name} | {delta} | {p} | {proving:.2g} | {float(f'{checking:.2g}'):g} | {size:.0f} |"
