@@ -11,7 +11,7 @@ import numpy as np
 from safeagent.agents.streams import scramble
 from safeagent.jit import lean_inline
 
-_ENTRIES = 1 << 12
+_ENTRIES_PER_RUN = 1 << 11
 _ACTION, _COST, _SAMPLES, _FLAGS, _STATES = range(5)  # The columns of an entry: then the state before, and after.
 
 
@@ -39,7 +39,7 @@ def new_batch(runs: int, states: int, uncertain: int, cached: bool) -> Batch:
         costs=np.zeros(runs),
         samples=np.zeros(runs, np.int64),
         flags=np.zeros(runs, np.int64),
-        cache=np.full((_ENTRIES * cached, _STATES + 2 * states), -1, np.int64),
+        cache=np.full((_ENTRIES_PER_RUN * runs * cached, _STATES + 2 * states), -1, np.int64),
     )
 
 
@@ -49,11 +49,11 @@ def _bits(number: float) -> int:
 
 
 @lean_inline
-def _place(state: np.ndarray, action: int) -> np.uint64:
+def _place(batch: Batch, state: np.ndarray, action: int) -> np.uint64:
     mixed = np.uint64(action)
     for i in range(len(state)):
         mixed = scramble(mixed + np.uint64(_bits(state[i])))
-    return mixed % np.uint64(_ENTRIES)
+    return mixed % np.uint64(len(batch.cache))
 
 
 @lean_inline
@@ -61,7 +61,7 @@ def recall(batch: Batch, row: int, state: np.ndarray, action: int) -> bool:
     """Fill a row with the outcome of `action` from `state`, if that is in the cache."""
     if not len(batch.cache):
         return False
-    entry, size = batch.cache[_place(state, action)], len(state)
+    entry, size = batch.cache[_place(batch, state, action)], len(state)
     found = entry[_ACTION] == action
     for i in range(size):
         found &= entry[_STATES + i] == _bits(state[i])
@@ -78,7 +78,7 @@ def remember(batch: Batch, row: int, state: np.ndarray) -> None:
     """Keep the outcome that the simulator has left in a row, which began at `state`."""
     if not len(batch.cache):
         return
-    entry, size = batch.cache[_place(state, batch.actions[row])], len(state)
+    entry, size = batch.cache[_place(batch, state, batch.actions[row])], len(state)
     entry[_ACTION], entry[_COST] = batch.actions[row], _bits(batch.costs[row])
     entry[_SAMPLES], entry[_FLAGS] = batch.samples[row], batch.flags[row]
     for i in range(size):

@@ -31,7 +31,7 @@ from safeagent.shield.memory import REASONS
 USUAL_HORIZON = 1_000  # Actions.
 _POOL = 1 << 14  # Where the start is a set, trials draw from this many of its states.
 _FEW_STARTS = 64
-_WORTH_CACHING = 8  # Integration steps in an action.
+_WORTH_CACHING = 8  # Steps of a map in an action.
 
 
 def _physics(core: Core) -> tuple[Any, ...]:
@@ -88,9 +88,16 @@ class World:
     @property
     def repeats(self) -> bool:
         """Whether transitions will come again, and cost more to simulate than to look up."""
-        simulator = self.simulator
-        long = self.plant.core.samples * simulator.substeps >= _WORTH_CACHING
-        return long and not simulator.uncertain and len(self.setup.starts) <= _FEW_STARTS
+        core = self.plant.core
+        dear = core.time != "step" or core.samples >= _WORTH_CACHING
+        starts = self._listed if self.starts is None else len(self.starts)
+        return dear and not (core.disturbances or core.noises) and 0 < starts <= _FEW_STARTS
+
+    @property
+    def _listed(self) -> int:
+        """How many starts the task has, if each is a single state. Otherwise 0."""
+        listed = len(point_starts(self.plant.core))
+        return listed if listed == len(self.plant.core.tasks[0].starts or ()) else 0
 
     @property
     def discount(self) -> float:
@@ -149,8 +156,7 @@ class World:
         core = self.plant.core
         if self.starts is not None:
             return np.ascontiguousarray(self.starts, float), self.stride
-        listed = len(point_starts(core))
-        if listed != len(core.tasks[0].starts or ()) or not listed:
+        if not (listed := self._listed):
             return self._draw(rng, _POOL), -1
         repeats = -(-_POOL // listed) if any(w.constant for w in core.disturbances) else 1
         return self._draw(rng, listed * repeats), 0
