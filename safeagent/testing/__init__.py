@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from safeagent.testing.strategies import *  # noqa: F403
     from safeagent.testing.values import *  # noqa: F403
 
-# Modules load on first use, so that a proof is confirmed without numba, and a trajectory without Hypothesis.
+# Modules load on first use, so that a proof or a trajectory is tested without Hypothesis.
 _NAMES = {
     "conformance": "assert_conforms assert_matches_law",
     "machine": "assert_shielded shield_machine",

@@ -25,7 +25,7 @@ import sys
 def pytest_terminal_summary(terminalreporter):
     ours = sorted(name for name in sys.modules if name.startswith("safeagent."))
     heavy = [name for name in ("numpy", "numba", "sympy", "pydantic") if name in sys.modules]
-    terminalreporter.line(f"heavy: {heavy}; ours: {ours[:2]}")
+    terminalreporter.line(f"heavy: {heavy}; ours: {ours}")
 """
 
 
@@ -63,10 +63,10 @@ def test_a_gain_raised_in_a_config_file_fails_a_test_that_passed(project):
     project.list("tests/test_pd.toml --define gains.toml")
     name = "tests.test_pd.toml proved[--define gains.toml]"
     assert project.run() == {name: None}
-    assert "'numba'" in project.done.stdout
+    assert "safeagent.prove.verification" in project.done.stdout
 
     assert project.run() == {name: None}
-    assert "'numba'" not in project.done.stdout  # The checker confirmed the kept proof, and the prover never loaded.
+    assert "safeagent.prove.verification" not in project.done.stdout  # The checker confirmed the kept proof, and the prover never loaded.
 
     project.write("gains.toml", "gain = 80")  # Sampling at 100 Hz is unstable above 2 / (3 * 0.01).
     failure = project.run("--safeagent-reports=reports")[name]
@@ -135,7 +135,7 @@ def test_a_file_named_on_the_command_line_is_collected(project):
 def test_other_projects_load_nothing_but_the_plugin(project):
     project.write("test_plain.py", "def test_sum(): assert 1 + 1 == 2")
     assert project.run() == {"test_plain test_sum": None}
-    assert "heavy: []; ours: ['safeagent.pytest_plugin']" in project.done.stdout
+    assert "heavy: []; ours: ['safeagent.floating', 'safeagent.pytest_plugin']" in project.done.stdout
 
 
 @pytest.mark.parametrize(
