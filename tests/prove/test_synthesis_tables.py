@@ -115,7 +115,7 @@ def test_each_row_of_a_table_is_true_of_the_system(name):
     assert verdict
     sa.check_certificate(verdict.certificate, formulation, workers=1)
     cells, (state,), ends = verdict.certificate.tasks[0].cells, formulation.core.states, 0
-    stops, error = formulation.core.property == "reaches", float(state.sensor)
+    stops, error = formulation.core.promise.ends_at_goal, float(state.sensor)
     for x in rng.uniform(*np.clip(state.box, -50, 50), 600):
         cell = lookup(cells, [x + error * rng.choice([-1, 1])])
         if cells.rank[cell] < 0 or (stops and in_goal(x)) or ("obstacle" in name and abs(x) < 0.3):
