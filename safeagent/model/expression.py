@@ -83,22 +83,20 @@ def reduction(names: Names, name: str, value: Value, axis: int | None = None) ->
     return arrays.shaped(shape, [REDUCTIONS[name](lane) for lane in lanes])
 
 
-def one_number(value: Value) -> Term:
+def _only(value: Value, wanted: str, advice: str) -> Term:
     if len(items := arrays.items_of(value)) != 1:
         raise ModelError(
-            f"found {arrays.spelled(arrays.shape_of(value))} where {arrays.spelled(())} is needed. "
-            f"Take an element, as in x[0], or use sum, norm or @."
+            f"found {arrays.spelled(arrays.shape_of(value))} where one {wanted} (shape []) is needed. {advice}"
         )
-    return as_number(items[0])
+    return items[0]
+
+
+def one_number(value: Value) -> Term:
+    return as_number(_only(value, "number", "Take an element, as in x[0], or use sum, norm or @."))
 
 
 def one_condition(value: Value) -> Term:
-    if len(items := arrays.items_of(value)) != 1:
-        raise ModelError(
-            f"found {arrays.spelled(arrays.shape_of(value))} where one condition (shape []) is needed. "
-            f"Write all(...) or any(...) around a comparison of arrays."
-        )
-    return as_predicate(items[0])
+    return as_predicate(_only(value, "condition", "Write all(...) or any(...) around a comparison of arrays."))
 
 
 class Visitor:
