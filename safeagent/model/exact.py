@@ -111,7 +111,8 @@ def float_below(number: Fraction) -> float:
         nearest = float(number)
     except OverflowError:
         nearest = math.nextafter(math.inf if number > 0 else -math.inf, 0)
-    return nearest if nearest <= number else math.nextafter(nearest, -math.inf)
+    (a, b), (c, d) = nearest.as_integer_ratio(), number.as_integer_ratio()  # Quicker than a Fraction compares.
+    return nearest if a * d <= c * b else math.nextafter(nearest, -math.inf)
 
 
 @ieee()

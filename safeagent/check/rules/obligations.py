@@ -32,13 +32,14 @@ class Obligation(NamedTuple):
 
 def assume(facts: Sequence[Expr], predicates: Sequence[Expr]) -> list[Expr]:
     """`predicates`, less the comparisons that `facts` settle as they stand. Rounding could never settle those."""
-    known: dict[Expr, Expr] = {}
+    nodes, known = g.order(predicates), {}
+    compared = {frozenset(g.terms(node.args[0])[1]) for node in nodes if g.is_atom(node)}
     for fact in filter(g.is_atom, facts):
-        known |= {fact: TRUE, g.le(fact.args[0]): TRUE, g.negate(fact): g.FALSE, g.lt(-fact.args[0]): g.FALSE}
-    predicates = g.substitute(predicates, known)
-    return g.substitute(
-        predicates, {node: decide(node) for node in g.order(predicates) if node.constant and g.is_atom(node)}
-    )
+        if frozenset(g.terms(fact.args[0])[1]) in compared:  # Any other settles nothing, and is slow to negate.
+            known |= {fact: TRUE, g.le(fact.args[0]): TRUE, g.negate(fact): g.FALSE, g.lt(-fact.args[0]): g.FALSE}
+    if known:
+        nodes = g.order(predicates := g.substitute(predicates, known))
+    return g.substitute(predicates, {node: decide(node) for node in nodes if node.constant and g.is_atom(node)})
 
 
 def obligation(variables: Sequence[Variable], given: Sequence[Expr], show: Expr) -> Obligation:
