@@ -24,7 +24,7 @@ def replay(path, attempts):
 
 
 def explore(count, options):
-    kinds = Counter()
+    kinds, shares = Counter(), campaign.SHARES | {"verdict": options.verdicts, "simulator": options.verdicts // 2}
 
     def report(number, case, result):
         kinds[kind := f"{result.layer}: {result.failure.splitlines()[0]}"] += 1
@@ -35,7 +35,7 @@ def explore(count, options):
             (options.out / f"{options.seed}-{number}.toml").write_text(campaign.as_file(case, result.failure))
         return options.first
 
-    for name, number in sorted(campaign.run(count, options.seed, report, options.timeout).items()):
+    for name, number in sorted(campaign.run(count, options.seed, report, options.timeout, shares).items()):
         print(f"{number:9} {name}")
     print(f"{time.process_time():9.0f} CPU seconds")
     return bool(kinds)
@@ -47,6 +47,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a folder for each formulation on which they disagree")
     parser.add_argument("--shrink", type=int, default=200, help="attempts to shrink the first of each kind")
+    parser.add_argument(
+        "--verdicts", type=int, default=campaign.SHARES["verdict"], help="how many in a hundred get one"
+    )
     parser.add_argument("--timeout", type=float, help="seconds after which a verdict is given up")
     parser.add_argument("--first", action="store_true", help="stop at the first disagreement")
     options = parser.parse_args()

@@ -22,9 +22,9 @@ SHARES = {"lowering": 100, "simulator": 12, "verdict": 25, "shield": 100, "wrapp
 
 
 @st.composite
-def cases(draw):
+def cases(draw, shares):
     rng = draw(st.randoms(use_true_random=False))
-    layers = frozenset(layer for layer, share in SHARES.items() if chance(rng, share))
+    layers = frozenset(layer for layer, share in shares.items() if chance(rng, share))
     tables = formulation(rng, plausible="verdict" in layers and chance(rng, 85))
     tables = vectorised(rng, tables) if chance(rng, 15) else tables
     tables = respelled(rng, tables) if chance(rng, 25) else tables
@@ -47,14 +47,14 @@ class _Enough(BaseException):
     """It passes through Hypothesis."""
 
 
-def run(count, shard, on_failure, timeout=None):
+def run(count, shard, on_failure, timeout=None, shares=SHARES):
     """Compare `count` different formulations, and count what was done. `on_failure` gets (number, case, result)."""
     counts, seen = Counter(), set()
 
     @seed(shard)
     @settings(max_examples=10 * count, phases=[Phase.generate], database=None, deadline=None, derandomize=False,
               suppress_health_check=list(HealthCheck))  # fmt: skip
-    @given(cases())
+    @given(cases(shares))
     def compare(case):
         if case.seed in seen:
             return

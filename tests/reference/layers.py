@@ -105,7 +105,7 @@ def _compare(case, accuracy, result):
 
 def _takes_a_plain_shield(trial):
     keys, system = trial.task.keys, trial.system
-    return keys and "within" not in keys and system.given == system.states
+    return keys and "within" not in keys and all(x.measured for x in system.states)
 
 
 def _is_refused(tables):

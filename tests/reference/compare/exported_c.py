@@ -22,13 +22,18 @@ def address(array):
     return ctypes.c_void_p(array.ctypes.data)
 
 
+def state_and_parameters(system, row):
+    return [address(row), address(row[-len(system.parameters) :])][: 1 + bool(system.parameters)]
+
+
 class EpisodeInC:
     """As much of an episode's interface as the comparison uses."""
 
-    def __init__(self, library, size, inputs, state):
+    def __init__(self, library, size, system, row):
+        inputs = 0 if system.kind == "continuous" else len(system.inputs)  # Such a law is not held.
         self.library, self.memory, self.inputs = library, np.zeros(size, np.uint8), np.zeros(inputs)
         self._to_fill = address(self.inputs) if inputs else None
-        self._note(library.shield_start(address(self.memory), address(state)))
+        self._note(library.shield_start(address(self.memory), *state_and_parameters(system, row)))
 
     def _note(self, status):
         if self.library.shield_violated(address(self.memory)):
@@ -55,10 +60,9 @@ def compare_c(promise, shield):
         library = ctypes.CDLL(str(Path(folder) / "shield.so"))
     for state in states_to_try(promise, 20):
         measured, mask = trial.vector(state), np.zeros(len(shield.actions), np.uint8)
-        library.shield_mask(address(measured), ctypes.c_ulong(0), address(mask))
+        library.shield_mask(*state_and_parameters(trial.system, measured), ctypes.c_ulong(0), address(mask))
         right = shield.allowed(measured) if shield.certified(measured) else np.zeros_like(mask)
         expect(np.all(mask == right), "the masks of C and Python differ", state=state, in_c=mask, in_python=right)
-    inputs = 0 if promise.system.kind == "continuous" else len(promise.system.inputs)  # Such a law is not held.
     compare_episodes(
-        promise, lambda state: EpisodeInC(library, size, inputs, state), shield.step_bound, held_inputs=False
+        promise, lambda state: EpisodeInC(library, size, trial.system, state), shield.step_bound, held_inputs=False
     )

@@ -107,7 +107,7 @@ class Plant:
             after = system.settle(path.states[-1], asked, received, draw)
             drift = float(system.period) * max(map(a.radius, system.field(state, received, draw).values()))
         shift = 4 * (a.radius(after[x.name]) + drift + float(system.sensor.get(x.name, 0))) + 0.02
-        if shift > 0.4 or not x.measured:
+        if shift > 0.4:
             raise Undecided
         moved = float(after[x.name]) + self.trial.rng.choice([-1, 1]) * (2 if x.integer else shift)
         return self.trial.vector(after | {x.name: moved})

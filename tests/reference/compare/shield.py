@@ -22,8 +22,8 @@ def random_shield(trial, certificate):
     rng, settings = trial.rng, {}
     if certificate.delta is not None:
         settings = rng.choice([{}, {}, {"free_steps": 2}, {"budget": 0.3}, {"probability": 0.5}])
-        if certificate.step_bound is not None and certificate.step_bound < 10**6 and chance(rng, 25):
-            settings = {"deadline": certificate.step_bound + rng.choice([0, 3]) or 1}
+        if trial.task.property != "returns" and (certificate.step_bound or 10**6) < 10**6 and chance(rng, 25):
+            settings = {"deadline": certificate.step_bound + rng.choice([0, 3])}
     try:
         return sa.Shield(certificate, **settings)
     except sa.ModelError as error:

@@ -64,8 +64,8 @@ class Trial:
             self.counts[f"compared: {name}"] += 1
 
     def vector(self, state):
-        """A state as users give it."""
-        return np.array([float(state[x.name]) for x in self.system.given])
+        """A state as users give it, followed by its parameters."""
+        return np.array([float(state[x.name]) for x in self.system.states])
 
     def blurred(self, state):
         exact = {x.name for x in self.system.states if x.integer} | {TIME}

@@ -14,6 +14,7 @@ from tests.reference.meaning.moment import judge
 from tests.reference.meaning.system import TIME, Draw
 
 WORK = 15 * MILLISECOND  # It is counted, not timed.
+UNTOLD_DELTA = a.exact(10**9)  # Without a proof, the verdict does not say what drop its estimates ask for.
 
 
 def verdict_on(formulation, timeout=None):
@@ -211,7 +212,7 @@ def compare_estimates(trial, verdict):
     if isinstance(verdict, sa.Proved) and verdict.largest_level is not None and verdict.certificate.level is not None:
         expect(verdict.largest_level >= float(verdict.certificate.level) - 1e-6, "a proved level cannot be passed")
     level = exact_or_none(verdict.certificate.level) if isinstance(verdict, sa.Proved) else task.level
-    delta = exact_or_none(verdict.certificate.delta) if isinstance(verdict, sa.Proved) else None
+    delta = exact_or_none(verdict.certificate.delta) if isinstance(verdict, sa.Proved) else UNTOLD_DELTA
     for action, values in verdict.failures.items():
         with trial.probe("an estimated failure"):
             state = trial.blurred({TIME: a.ZERO} | {name: a.exact(value) for name, value in values.items()})

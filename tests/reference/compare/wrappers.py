@@ -30,7 +30,7 @@ class PlantEnv(gymnasium.Env):
         self.plant, self.build, self.step_bound, self.calls = Plant(promise), build, step_bound, 0
         self.metadata = {"samples_per_step": build.samples} | ({"stop_at_goal": True} if build.stop_at_goal else {})
         system = promise.system
-        self.observation_space = spaces.Box(-np.inf, np.inf, (len(system.given),), build.dtype)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (len(system.states),), build.dtype)
         self.action_space = spaces.Discrete(len(system.actions))
         if build.takes_inputs:
             ends = np.array([[float(u.low), float(u.high)] for u in system.inputs], build.dtype)

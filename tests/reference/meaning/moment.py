@@ -55,7 +55,7 @@ class Moment(Scope):
         h = STEPS[self.depth]
 
         def after(time):
-            state = self.state | {name: self.state[name] + time * slope for name, slope in field.items()}
+            state = self.state | {name: self.state[name] + time * slope for name, slope in field.items() if time}
             moment = Moment(self.system, state, self.steer, self.draws, self.depth + 1)
             return moment.numbers(node, bound), moment.sides
 

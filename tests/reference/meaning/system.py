@@ -89,7 +89,6 @@ class System:
                 self.states += delayed
                 for u, x in zip(self.elements[spelled(name)].flat, delayed, strict=True):
                     self.queues[u].append(x.name)
-        self.given = [x for x in self.states if x.measured]  # In a state vector.
         self.states += self.parameters
         self.sensor = self.by_element(tables.get("sensor", {}), self.constants)
         self.actuator = self.by_element(tables.get("actuator", {}), self.constants)

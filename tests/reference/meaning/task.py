@@ -223,6 +223,8 @@ class Task:
                 return False
             if not outcome.complete or (system.kind == "continuous" and outcome.arrived and self.goes_on):
                 raise Undecided
+            if outcome.arrived and not self.goes_on:
+                return True
             return self.can_last(outcome.state, draws[outcome.samples :], actions, entered)
 
         return any(map(lasts, actions))
