@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -193,8 +193,7 @@ class Training(Curves):
             "model": shield.formulation.tables(),
             "plant": world.plant.tables(),
             "certificate": shield.certificate and shield.certificate.to_bytes().decode(),
-            "shield": asdict(shield.freedom)
-            | {"fallback": shield.fallback, "on_violation": shield.on_violation, "tolerance": shield._tolerance},
+            "shield": shield.settings,
         }
         write_archive(path, KIND, header, self.arrays)
 

@@ -117,7 +117,8 @@ def proved_runs(verdict: Proved) -> list[Trajectory]:
     """Simulations from a few starts, with random disturbances, for as long as a proof's tubes last."""
     formulation, proof = verdict.certificate.formulation, verdict.certificate.tasks[0]
     assert isinstance(proof, TubeProof)
-    core, samples = formulation.core, len(tubes_of(verdict.certificate).hull().low)
+    core, tubes = formulation.core, tubes_of(verdict.certificate)
+    samples = len(tubes.hull().low) + (len(tubes.returning.low) if tubes.returning else 0)
     action, repeat = formulation.actions[proof.action], max(1, -(-samples // core.samples))
     return [
         simulate(formulation, action, dict(zip(core.names, start, strict=True)), repeat=repeat, seed=seed)

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 import safeagent as sa
 from safeagent import cli, report
 from safeagent.certificate import Certificate
+from safeagent.prove.tube.returning import find_returning
 from safeagent.prove.verdict import Boxes
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -229,14 +230,15 @@ def test_a_refuted_promise_over_a_time_is_reported_with_its_run():
     assert "Refuted" in html and "What happens from the counterexample" in html and "is missing" not in html
 
 
-def test_a_set_that_returns_is_drawn_after_the_tubes_that_lead_into_it():
+def test_a_set_that_returns_is_drawn_around_the_equilibrium():
     names = [f"x{k}" for k in range(6)]
     chain = sa.Formulation(
         state={name: [-2, 2] for name in names},
         step={name: f"0.5 * {name} + 0.3 * sin({names[k - 1]})" for k, name in enumerate(names)},
         task={"start": {name: [0.4, 0.5] for name in names}, "safe": "x0 + x1 <= 1.5"},
     )
-    verdict = sa.synthesize(chain, jobs=1, method="tube")
-    starts, ellipsoid = (patch.get_data() for patch in report.plot_tubes(verdict).axes[0].patches)
-    assert starts.edges[-1] == ellipsoid.edges[0] and (ellipsoid.baseline < 0).all() and (ellipsoid.values > 0).all()
+    verdict = sa.Certificate(chain, (), (find_returning(chain.core)[0],))
+    ellipsoid = report.plot_tubes(verdict).axes[0].patches[-1].get_data()
+    assert len(ellipsoid.values) == verdict.tasks[0].samples
+    assert (ellipsoid.baseline < 0).all() and (ellipsoid.values > 0).all()
     assert "is missing" not in report.report_html(verdict)
