@@ -125,7 +125,7 @@ class Intervals:
     def _number(self, node: Expr, args: list[Any]) -> Interval:
         match node.op, args:
             case "sum", _:
-                return self._sum(*node.data, args)
+                return self._sum(node.data[0], node.data[1], args)
             case "mul", [x, y]:
                 return product(x, y)
             case "pow", [x]:

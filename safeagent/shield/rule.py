@@ -205,7 +205,7 @@ class Rule:
         return g.substitute([root], {jump: g.le(least, x) if g.is_atom(jump) else x for jump, x in found.items()})[0]
 
     def measurement(self, acting: bool) -> Measurement:
-        """For the tests, which come before the state is judged, or for the laws, which come after."""
+        """For the tests, which come before the state is assessed, or for the laws, which come after."""
         core, entries = self.core, dict(zip(self.core.symbols, self.layout.state, strict=True))
         entries |= {self[entry]: entry for entry in (m.ROUNDING, m.ARRIVED, m.STATUS)}
         if not self.proofs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from dataclasses import asdict
 from fractions import Fraction
 from functools import cached_property, lru_cache
@@ -20,7 +20,6 @@ from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.assembly import MachineCode
-from safeagent.numeric.compile import Compiled
 from safeagent.shield import kernels
 from safeagent.shield import memory as m
 from safeagent.shield.continuous import HeldInputs
@@ -31,6 +30,7 @@ from safeagent.shield.masks import BLOCK, WIDTH, fill_masks, mask_bits
 from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, Status
 from safeagent.shield.observation import undecided
 from safeagent.shield.program import Program, program
+from safeagent.shield.reading import StateReader
 from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.rule import Rule
 from safeagent.shield.table import Table, tabulate
@@ -41,7 +41,7 @@ Array = np.ndarray
 MAP_TOLERANCE, FLOW_TOLERANCE = Fraction(1, 10**9), Fraction(1, 10**6)
 
 
-class Shield:
+class Shield(StateReader):
     """Allows only actions that the certificate proves to keep the guarantee. It never changes, and it pickles.
 
     By default an action must descend. These grant freedom, alone or together, and `step_bound` tells what is left:
@@ -62,7 +62,6 @@ class Shield:
     """
 
     certificate: Certificate | None
-    formulation: Formulation
     _progress: Progress | None = None
 
     def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
@@ -101,8 +100,14 @@ class Shield:
         if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
             raise ModelError(f"tolerance={tolerance!r}: give a finite number that is not negative.")
         _require_runnable(certificate)
-        self.certificate, self.formulation = certificate, certificate.formulation
-        self._prepare(Freedom(free_steps, budget, deadline, probability), fallback, on_violation, tolerance)
+        self.certificate = certificate
+        self._prepare(
+            certificate.formulation,
+            Freedom(free_steps, budget, deadline, probability),
+            fallback,
+            on_violation,
+            tolerance,
+        )
         require_checked(certificate)
         progress = self._progress = progress_of(self.formulation.core, self.rule.proofs[0])
         self._require_handover()
@@ -137,8 +142,8 @@ class Shield:
     def unrestricted(cls, formulation: Formulation) -> Shield:
         """No shield, behind the same interface: every offered action is allowed, and nothing is promised."""
         shield: Shield = cls.__new__(cls)
-        shield.certificate, shield.formulation = None, formulation
-        shield._prepare(Freedom(), None, "continue", 0.0)
+        shield.certificate = None
+        shield._prepare(formulation, Freedom(), None, "continue", 0.0)
         return shield
 
     def with_certificate(self, certificate: Certificate) -> Shield:
@@ -159,11 +164,16 @@ class Shield:
         return self.tolerance
 
     def _prepare(
-        self, freedom: Freedom, fallback: int | str | None, on_violation: str, tolerance: float | None
+        self,
+        formulation: Formulation,
+        freedom: Freedom,
+        fallback: int | str | None,
+        on_violation: str,
+        tolerance: float | None,
     ) -> None:
         self.freedom, self.on_violation, self.tolerance = freedom, on_violation, tolerance
-        self.actions, self.states = self.formulation.actions, self.formulation.states
-        self.parameters = self.formulation.parameters
+        super().__init__(formulation)
+        self.actions = formulation.actions
         self.fallback = None if fallback is None else self.index(fallback)
         self.record = Record()  # What its episodes in this process did, unless they were given their own.
 
@@ -272,56 +282,6 @@ class Shield:
         """Whether a memory, or each of several, is due a new coin. Held inputs share one for the time of an action."""
         return memory[..., m.SAMPLES_HELD] % self.formulation.core.samples == 0
 
-    def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
-        """A state, or rows of them, as doubles. With `singles`, float32 stays so.
-
-        A mapping gives a state by name. A sequence may go on with a number for each of `parameters`.
-        """
-        singles = singles and getattr(state, "dtype", None) == FLOAT32
-        try:
-            listed = self._by_name(state) if isinstance(state, Mapping) else state
-            array = np.array(listed, FLOAT32 if singles else FLOAT64, order="C")
-        except (TypeError, ValueError, KeyError, OverflowError):
-            array = np.empty(0)
-        if not 0 < array.ndim <= 1 + rows or array.shape[-1] - len(self.states) not in (0, len(self.parameters)):
-            raise ModelError(f"a state is a number for each of {', '.join(self.states)}, and this is {state!r:.200}.")
-        return array
-
-    def _by_name(self, state: Mapping[Any, Any]) -> list[Any]:
-        if not all(name in state for name in self.states):
-            state = self.formulation.elements("state", state)
-        return [state[name] for name in self.states]
-
-    @ieee()
-    def with_parameters(self, states: Array, parameters: Mapping[str, Any] | None) -> Array:
-        """States from `read`, each followed by the parameters. A setpoint that is not given is the task's guess."""
-        if parameters is None and states.shape[-1] == len(self.states) + len(self.parameters):
-            return states
-        if not isinstance(parameters, Mapping | None):
-            raise ModelError(f"parameters={parameters!r:.100}: give a dict from names to numbers or arrays.")
-        given = self.formulation.elements("parameters", parameters or {})
-        if unknown := [name for name in given if name not in self.parameters]:
-            raise ModelError(f"parameters: {unknown[0]} is no [parameter] or [setpoint] of this task.")
-        guessed, guess = self._guesses
-        if missing := [name for name in self.parameters if name not in given and name not in guessed]:
-            raise ModelError(f"parameters: this task needs a value for {missing[0]}. Pass parameters={{name: value}}.")
-        rows = np.zeros((*states.shape[:-1], len(self.states) + len(self.parameters)))
-        rows[..., : len(self.states)] = states[..., : len(self.states)]
-        try:
-            rows[..., len(self.states) :] = [float(given.get(name, 0)) for name in self.parameters]
-        except (TypeError, ValueError, OverflowError):
-            raise ModelError(f"parameters: each must be a number, and these are {parameters!r:.200}.") from None
-        for name, column in zip(guessed, guess(rows).T if guessed else (), strict=True):
-            if name not in given:
-                rows[..., len(self.states) + self.parameters.index(name)] = column
-        return rows
-
-    @cached_property
-    def _guesses(self) -> tuple[list[str], Compiled]:
-        core = self.formulation.core
-        guesses = {x: y for own in core.setpoints for x, y in zip(own.states, own.guess, strict=False)}
-        return list(guesses), Compiled(list(guesses.values()), core.symbols)
-
     def allowed(self, state: Any, step: int = 0, spent: float = 0.0, parameters: Any = None) -> Array:
         """Booleans by action, after `step` actions that used `spent` of the budget. (n, d) states give (n, actions).
 
@@ -362,9 +322,6 @@ class Shield:
         memories[:, m.ROUNDING] = SINGLE * single
         flat = states.astype(float, copy=False).ravel()
         return masks, fill_masks(self.tables, self._wide_code[1], memories.ravel(), paths, flat, masks.ravel())
-
-    def describe(self, state: Any) -> str:
-        return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=False))
 
     def require_fallback(self, state: Any, status: int) -> None:
         """Where the guarantee does not apply, raise OutsideRegion, unless the user declared what to do."""

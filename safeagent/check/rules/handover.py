@@ -67,7 +67,7 @@ def gap_in_handover(core: Core, seek: CellProof, hold: CellProof, undecided: Exp
         pairs = pairs._replace(
             low=np.maximum(pairs.low, second_low[second]), high=np.minimum(pairs.high, second_high[second])
         )
-        pairs = pairs.only((pairs.low <= pairs.high).all(axis=1))
+        pairs = pairs.only(np.flatnonzero((pairs.low <= pairs.high).all(axis=1)))
     scale = _scale(variables, [*tests, *([] if same_axes else turned)])
     while len(pairs.low):
         budget.consult()

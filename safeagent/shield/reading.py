@@ -1,0 +1,75 @@
+"""States and parameters as users give them, turned into the rows that the kernels read."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from safeagent.floating import ieee
+from safeagent.model.errors import ModelError
+from safeagent.model.formulation import Formulation
+from safeagent.numeric.compile import Compiled
+from safeagent.shield.machine import FLOAT32, FLOAT64
+
+Array = np.ndarray
+
+
+class StateReader:
+    """A row is a number for each of `states`, and then for each of `parameters`."""
+
+    def __init__(self, formulation: Formulation) -> None:
+        self.formulation, self.states, self.parameters = formulation, formulation.states, formulation.parameters
+
+    def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
+        """A state, or rows of them, as doubles. With `singles`, float32 stays so.
+
+        A mapping gives a state by name. A sequence may go on with a number for each of `parameters`.
+        """
+        singles = singles and getattr(state, "dtype", None) == FLOAT32
+        try:
+            listed = self._by_name(state) if isinstance(state, Mapping) else state
+            array = np.array(listed, FLOAT32 if singles else FLOAT64, order="C")
+        except (TypeError, ValueError, KeyError, OverflowError):
+            array = np.empty(0)
+        if not 0 < array.ndim <= 1 + rows or array.shape[-1] - len(self.states) not in (0, len(self.parameters)):
+            raise ModelError(f"a state is a number for each of {', '.join(self.states)}, and this is {state!r:.200}.")
+        return array
+
+    def _by_name(self, state: Mapping[Any, Any]) -> list[Any]:
+        if not all(name in state for name in self.states):
+            state = self.formulation.elements("state", state)
+        return [state[name] for name in self.states]
+
+    @ieee()
+    def with_parameters(self, states: Array, parameters: Mapping[str, Any] | None) -> Array:
+        """States from `read`, each followed by the parameters. A setpoint that is not given is the task's guess."""
+        if parameters is None and states.shape[-1] == len(self.states) + len(self.parameters):
+            return states
+        if not isinstance(parameters, Mapping | None):
+            raise ModelError(f"parameters={parameters!r:.100}: give a dict from names to numbers or arrays.")
+        given = self.formulation.elements("parameters", parameters or {})
+        if unknown := [name for name in given if name not in self.parameters]:
+            raise ModelError(f"parameters: {unknown[0]} is no [parameter] or [setpoint] of this task.")
+        guessed, guess = self._guesses
+        if missing := [name for name in self.parameters if name not in given and name not in guessed]:
+            raise ModelError(f"parameters: this task needs a value for {missing[0]}. Pass parameters={{name: value}}.")
+        rows = np.zeros((*states.shape[:-1], len(self.states) + len(self.parameters)))
+        rows[..., : len(self.states)] = states[..., : len(self.states)]
+        try:
+            rows[..., len(self.states) :] = [float(given.get(name, 0)) for name in self.parameters]
+        except (TypeError, ValueError, OverflowError):
+            raise ModelError(f"parameters: each must be a number, and these are {parameters!r:.200}.") from None
+        for name, column in zip(guessed, guess(rows).T if guessed else (), strict=True):
+            if name not in given:
+                rows[..., len(self.states) + self.parameters.index(name)] = column
+        return rows
+
+    @cached_property
+    def _guesses(self) -> tuple[list[str], Compiled]:
+        core = self.formulation.core
+        guesses = {x: y for own in core.setpoints for x, y in zip(own.states, own.guess, strict=False)}
+        return list(guesses), Compiled(list(guesses.values()), core.symbols)
+
+    def describe(self, state: Any) -> str:
+        return ", ".join(f"{name} = {value:.9g}" for name, value in zip(self.states, state, strict=False))
