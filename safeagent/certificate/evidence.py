@@ -14,11 +14,11 @@ from safeagent.certificate.descent import Descent
 from safeagent.certificate.fields import Embedded, Exact, InvalidCertificate
 from safeagent.certificate.pointwise import Proof
 from safeagent.certificate.ranks import Ranks
-from safeagent.certificate.tube import Horizon, Returning
+from safeagent.certificate.tube import Horizon, LedToTable, Returning
 from safeagent.model.formulation import Formulation
 from safeagent.model.storage import write_atomically
 
-AnyProof = Annotated[Descent | Ranks | Horizon | Returning, Field(discriminator="method")]  # Every kind of TaskProof.
+AnyProof = Annotated[Descent | Ranks | Horizon | Returning | LedToTable, Field(discriminator="method")]  # Every kind of TaskProof.
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from safeagent.certificate.fields import Doubles, Graph, Integers
 from safeagent.certificate.proof import TaskProof
+from safeagent.certificate.ranks import Ranks
 from safeagent.certificate.tree import Tree
 
 NO_START = -1
@@ -21,7 +22,7 @@ class Pieces:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TubeProof(TaskProof):
-    """One action, taken again and again, does the task from every start."""
+    """One action, taken again and again, leads from every start to where the tubes end."""
 
     action: int
     generators: int
@@ -55,6 +56,16 @@ class Returning(TubeProof):
     substeps: int
 
     region_in_words: ClassVar[str | None] = "the tubes of the starts, and of an ellipsoid that returns into itself"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LedToTable(TubeProof):
+    """The tubes end in the cells that `table` certifies and keeps, which need not hold the starts."""
+
+    method: Literal["led"] = "led"
+    table: Ranks
+
+    region_in_words: ClassVar[str | None] = "the tubes of the starts, and the cells of a table"
 
 
 @dataclass(frozen=True, eq=False)

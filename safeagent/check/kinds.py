@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from safeagent.certificate import Descent, InvalidCertificate, Ranks, TaskProof
-from safeagent.certificate.tube import Horizon, Returning
+from safeagent.certificate.tube import Horizon, LedToTable, Returning
 from safeagent.check.jobs import Job, Replay
 from safeagent.check.rules.descent import descent_lemmas
 from safeagent.check.rules.horizon import horizon_jobs
 from safeagent.check.rules.invariance import returning_jobs
+from safeagent.check.rules.invariance_table import led_jobs
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps.descent import DescentReplay
 from safeagent.check.steps.ranks import RanksReplay
@@ -35,6 +36,7 @@ KINDS: dict[type[TaskProof], Kind] = {
     Ranks: Kind(lambda core, *_: start_conditions(core), RanksReplay),
     Horizon: _by_jobs(horizon_jobs),
     Returning: _by_jobs(returning_jobs),
+    LedToTable: _by_jobs(led_jobs),
 }
 
 

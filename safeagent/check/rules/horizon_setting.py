@@ -140,9 +140,9 @@ class Setting:
             goal=goal,
         )
 
-    def loop(self, action: int) -> Loop:
+    def loop(self, action: int, wrap_all: bool = False) -> Loop:
         require(0 <= action < len(self.core.actions), "the tube follows no action of the menu")
-        return closed_loop(self.core, self.core.actions[action], self.conditions(self.core.actions[action]))
+        return closed_loop(self.core, self.core.actions[action], self.conditions(self.core.actions[action]), wrap_all)
 
     def box_around(self, start: Start) -> tuple[np.ndarray, np.ndarray]:
         """A box that holds the start, with every value of the unknown constants."""

@@ -164,7 +164,7 @@ def image_jobs(core: Core, task: Task, level: Fraction | None, image: Image) -> 
     ellipsoid = level_set(core, task, level)
     if ellipsoid is None or image.tree is None:
         raise InvalidCertificate("the level set is no ellipsoid.")
-    whole, loop = ellipsoid.states, ellipsoid.setting.loop(image.action)
+    whole, loop = ellipsoid.states, ellipsoid.setting.loop(image.action, wrap_all=True)
     low, high = image.tree.leaves(np.zeros(len(whole.centre), bool))
     require(
         ((image.tree.low <= whole.low) & (whole.high <= image.tree.high)).all(), "the boxes do not cover the region"

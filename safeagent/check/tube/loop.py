@@ -15,7 +15,7 @@ from safeagent.check.tube.evaluate import formulas
 from safeagent.check.tube.flow import Field
 from safeagent.check.tube.sample import Assignment, Stages
 from safeagent.model import graph as g
-from safeagent.model.core import Action, Core, Variable
+from safeagent.model.core import Action, Core, Variable, seen
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 
 _COUNT = g.var("samples so far", integer=True)
@@ -87,7 +87,22 @@ def _held_exactly(core: Core, laws: Sequence[Expr]) -> list[Expr]:
     return g.substitute(laws, {old: new for old, new in switches.items() if new is not old})
 
 
-def closed_loop(core: Core, action: Action, conditions: Conditions) -> Loop:
+def _settled(core: Core, after: list[Expr], readers: list[Expr], wrap_all: bool) -> list[Expr]:
+    """`after`, with limits applied and angles wrapped.
+
+    Wrapping tears a set that lies across the seam. So an angle is left to run on if nothing can tell: `readers`, the
+    other states' values and its own change do not notice whole turns of it. The tube then holds it up to whole turns.
+    """
+    settled = core.at(after, core.settle)
+    for row, state in enumerate(core.states):
+        if state.periodic and not wrap_all and not any(other.stops == state.name for other in core.states):
+            blind = [*readers, *settled[:row], after[row] - state.symbol, *settled[row + 1 :]]
+            if seen([state], blind) == blind:
+                settled[row] = after[row]
+    return settled
+
+
+def closed_loop(core: Core, action: Action, conditions: Conditions, wrap_all: bool = False) -> Loop:
     """Raises Unsupported for a reset under continuous feedback, where no sample says when it falls."""
     continuous, flows = core.time == "continuous", core.time != "step"
     if continuous and (core.reset != core.symbols or core.reset_defined is not TRUE):
@@ -114,7 +129,8 @@ def closed_loop(core: Core, action: Action, conditions: Conditions) -> Loop:
     if not flows:
         *after, jump_defined = core.at(rates, [*after, jump_defined])
         jump_defined, rates, defined, between = g.all_of(defined, jump_defined), [ZERO] * len(rates), TRUE, TRUE
-    new = dict(zip(core.symbols, core.at(after, core.settle), strict=True)) | dict.fromkeys(held, ZERO)
+    readers = [*action.law, action.defined, jump_defined, conditions.law, conditions.after, conditions.goal]
+    new = dict(zip(core.symbols, _settled(core, after, readers, wrap_all), strict=True)) | dict.fromkeys(held, ZERO)
     if core.clock:
         new |= {_COUNT: _COUNT + 1, core.clock.symbol: (_COUNT + 1) * period_of(core)}
     moving = [row for row, rate in enumerate(rates) if rate is not ZERO]

@@ -136,6 +136,7 @@ class _Search:
         self.own: tuple[Descent, ...] = ()
         self.volume: float | None = None
         self.found = False
+        self._no_tube: Undecided | None = None
         self._tables: dict[Fraction | None, list[TableSearch]] = {}
 
     def __call__(self, formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
@@ -154,13 +155,15 @@ class _Search:
             return self._template(effort) if self.method == "template" else self._table(core, effort, effort.patience)
         size = dimension(core) - sum(state.delayed for state in core.states)
         few = size <= schedule.MOST_TABLE_STATES
-        # A returning set is found quickly, but a function gives a shield that allows more.
-        returning = None if few else self._returning(core)
+        # A tube is found quickly, but a function gives a shield that allows more.
+        returning = None if few else self._by_tubes(core)
         if returning and (size > schedule.MOST_TEMPLATE_STATES or any(state.parameter for state in core.states)):
             return returning
         if size < schedule.MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1:
             with suppress(Undecided):
                 return self._table(core, effort, schedule.FIRST_TURN_OF_A_TABLE)
+            if led := self._led_into_table(core, only_if_blurred=True):
+                return led
         elif can_integrate(core) and not core.by_chance and not returning:  # One round exposes a plainly lost start.
             self._rivals(core, None, effort)[0].advance()
         try:
@@ -172,26 +175,48 @@ class _Search:
         if few:
             with suppress(Undecided):
                 return self._table(core, effort, schedule.FIRST_TURN_OF_A_TABLE)
-        if returning := self._returning(core) if few else returning:
+        if returning := self._by_tubes(core) if few else returning:
             return returning
         try:
             return self._table(core, effort, effort.patience)
         except Undecided as failure:
+            if led := self._led_into_table(core, only_if_blurred=False):
+                return led
             if few:
                 raise
+            if self._no_tube is not None:  # In many states, a tube says best what is wrong.
+                reason, advice = self._no_tube.reason, self._no_tube.advice
             raise Undecided(f"{reason} {failure.reason}", advice or failure.advice, failure.region) from None
+        except budget.OutOfBudget as stop:
+            if few or self._no_tube is None:
+                raise
+            raise Undecided(f"{stop} {self._no_tube.reason}", self._no_tube.advice, self._no_tube.region) from None
 
-    def _returning(self, core: Core) -> Certificate | None:
-        """A set that returns into itself, for a task with no goal. Raises Refutation."""
-        if core.promise.has_goal or core.noises:
+    def _by_tubes(self, core: Core) -> Certificate | None:
+        """Tubes into the goal or, with none, into a set that returns into itself. Raises Refutation."""
+        if core.noises or len(core.tasks) > 1:
             return None
+        from safeagent.prove.tube.horizon import prove_horizon
         from safeagent.prove.tube.returning import find_returning
 
         try:
+            if core.promise.has_goal:
+                return Certificate(self.formulation, (), (prove_horizon(core),))
             proof, self.volume = find_returning(core)
-        except Undecided:
+        except Undecided as failure:
+            self._no_tube = failure
             return None
         return Certificate(self.formulation, (), (proof,))
+
+    def _led_into_table(self, core: Core, only_if_blurred: bool) -> Certificate | None:
+        """The largest table so far, with tubes from the starts that it misses."""
+        from safeagent.prove.tube.leading import lead_into
+
+        search = max(self._tables.get(None, []), key=lambda search: search.share, default=None)
+        if search is None or search.last is None or (only_if_blurred and not search.is_blurred_by_sensors):
+            return None
+        proof = lead_into(core, search.proof())
+        return proof and Certificate(self.formulation, (), (proof,))
 
     def _with_own_proof(self, core: Core, effort: Effort) -> Core:
         """If the user's function shows that every action descends, the table is free to count the best ones."""

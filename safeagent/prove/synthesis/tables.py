@@ -115,13 +115,21 @@ class TableSearch:
         volume = float((high - low + whole)[safe].prod(1).sum())
         return volume if np.isfinite(volume) else None
 
+    @property
+    def is_blurred_by_sensors(self) -> bool:
+        """Whether the cells of the starts that it misses are already narrower than a sensor's error."""
+        missed = self.undecided()
+        return len(missed) > 0 and bool((np.median(missed.high - missed.low, axis=0) < self.image.slack).any())
+
     def proof(self) -> Ranks:
-        assert self.best is not None
-        flags, game, order = self.best.cells.flags, self.best.game, self.best.cells.by_leaf
+        """Of the best round or, if no round has certified every start, of the last."""
+        found = self.best or self.last
+        assert found is not None
+        flags, game, order = found.cells.flags, found.game, found.cells.by_leaf
         rank, after = game.solution
         keeps = (after >= 0) & (flags.needed & (rank >= 0))[:, None]
         after = np.where(keeps, after, -1)
-        cells = RankCells(self.best.cells.tree, self.image.slack, keeps[order], rank=rank[order], after=after[order])
+        cells = RankCells(found.cells.tree, self.image.slack, keeps[order], rank=rank[order], after=after[order])
         proof = Ranks(cells=cells, substeps=self.image.substeps)
         top = Fraction(int(rank[flags.start].max(initial=0)))
         return replace(proof, delta=Fraction(1), floor=Fraction(0), top=top) if game.promise.has_goal else proof

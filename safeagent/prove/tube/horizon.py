@@ -66,9 +66,15 @@ def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier)
 
 
 def prove_horizon(core: Core) -> Horizon:
-    """Each action is tried in turn, for all of the time. Raises Refutation or Undecided."""
-    samples = core.within_samples
-    if samples is None or samples > MOST_SAMPLES:
+    """Each action is tried in turn, for all of the time. Raises Refutation or Undecided.
+
+    A goal with no deadline gets a short try, at a time that most loops settle in.
+    """
+    samples, limit = core.within_samples, None
+    if samples is None:
+        samples = min(schedule.LONGEST_LEAD * max(core.samples, schedule.SHORT_SAMPLES), MOST_SAMPLES)
+        limit = schedule.LEADING_WORK
+    if samples > MOST_SAMPLES:
         raise Undecided(f"A tube is at most {MOST_SAMPLES:,} samples long.", "State a shorter `within`.")
     failures = []
     with within_reach():
@@ -81,7 +87,7 @@ def prove_horizon(core: Core) -> Horizon:
                 falsifier.from_corners(start, _STEPS_OF_A_RUN)
             raise
         for action in range(len(core.actions)):
-            runner = Runner.of(setting.loop(action))
+            runner = Runner.of(setting.loop(action), limit)
             try:
                 starts = tuple(_cover(setting, start, runner, falsifier) for start in setting.starts)
             except Undecided as failure:

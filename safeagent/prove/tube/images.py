@@ -52,7 +52,7 @@ class _EllipsoidSearch:
 
     def __init__(self, ellipsoid: Ellipsoid, action: int) -> None:
         self.ellipsoid, self.action, setting = ellipsoid, action, ellipsoid.setting
-        self.tube = Tube(setting.loop(action), GENERATORS_OF_AN_IMAGE)
+        self.tube = Tube(setting.loop(action, wrap_all=True), GENERATORS_OF_AN_IMAGE)
         self.substeps = substeps_for(linear.free_runner(setting, setting.core.actions[action]), ellipsoid.states, 1)
         self._inverse = np.linalg.inv(ellipsoid.axes)
 
@@ -69,9 +69,21 @@ class _EllipsoidSearch:
         errors = np.hstack([image.generators[:, part.generators.shape[1] :], np.diag(image.slack)])
         return float(np.linalg.norm(self._inverse @ errors, axis=0).sum())
 
-    def _fails_at_a_point(self, box: Box) -> bool:
-        """At the point of the ellipsoid's edge that lies toward the middle of `box`."""
-        point, rows = box.middle, self.ellipsoid.setting.changing
+    def _is_hopeless(self, root: Box) -> bool:
+        """Whether the bend is far more than the contraction, or it fails where a state or the growth is greatest."""
+        whole, size = self.ellipsoid.states, len(self._inverse)
+        remainder = self._remainder(root)
+        _, gains, directions = np.linalg.svd(
+            self._inverse @ self.tube.now.generators[self.ellipsoid.setting.changing, :size]
+        )
+        if size > schedule.FEW_STATES and remainder > schedule.BEND_BEYOND_CUTTING * (1 - gains[0]):
+            return True
+        offsets = np.vstack([directions[:1], self.ellipsoid.axes]) @ whole.generators[:, :size].T
+        return any(self._fails_toward(whole.centre + sign * offset) for offset in offsets for sign in (1, -1))
+
+    def _fails_toward(self, point: np.ndarray) -> bool:
+        """At the point of the ellipsoid's edge that lies toward `point`."""
+        rows = self.ellipsoid.setting.changing
         offset = self.ellipsoid.offsets.on(Zonotope.box(point, point)).centre
         if (distance := np.sqrt(offset @ self.ellipsoid.matrix @ offset)) > 0:
             point[rows] += offset * (1 / distance - 1)
@@ -88,7 +100,7 @@ class _EllipsoidSearch:
             if is_kept(self.ellipsoid, self.tube, self.substeps, part, slabs):
                 continue
             scores = {axis: sum(map(self._remainder, box.halves(axis))) / 2 for axis in box.open_axes}
-            if not scores or self._fails_at_a_point(box):
+            if not scores or self._fails_toward(box.middle) or (box is root and self._is_hopeless(root)):
                 return None
             axis = min(scores, key=scores.__getitem__)
             if scores[axis] > schedule.SETTLED * self._remainder(box):  # What is left is the disturbances' own.

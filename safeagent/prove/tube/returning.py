@@ -120,7 +120,7 @@ def _under(core: Core, index: int) -> tuple[Returning, float]:
             f"Under {action.name}, even from its equilibrium, the linearised loop can be pushed past a limit.",
             "Narrow the ranges of what is uncertain, or widen the limits.",
         )
-    runner = Runner.of(setting.loop(index))
+    runner = Runner.of(setting.loop(index), schedule.RETURNING_WORK)
     found = _returning(setting, runner, free, (admissible, linear.around_disturbances(near)), near.samples)
     if found is None:
         raise Undecided(

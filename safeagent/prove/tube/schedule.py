@@ -17,6 +17,14 @@ SEGMENTS = 48  # In it a disturbance takes at most so many values in turn.
 
 TIME_CONSTANTS = 14  # A set has so many of the loop's slowest time constant to return in,
 LONGEST_RETURN = 20_000  # and at most so many samples.
+RETURNING_WORK = 3e10  # For one action. The starts are not cut further after that.
 AROUND_DISTURBANCES = (1.2, 1.7)  # How much larger it is than what the disturbances alone fill.
 SHRINKING, SIZES, BISECTIONS = 0.5, 10, 3
-MOST_IMAGE_PIECES = 8000
+
+MOST_IMAGE_PIECES = 6000
+FEW_STATES = 4  # With more, an ellipsoid is not cut if the error of linearising on it
+BEND_BEYOND_CUTTING = 30  # is so many times its contraction.
+
+LONGEST_LEAD = 500  # Actions, from a start into a table or to a goal with no deadline,
+SHORT_SAMPLES = 4  # counting each as at least so many samples on the way to a goal,
+LEADING_WORK = 1e10  # and the work that one action may spend on that.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.certificate import Tree
 from safeagent.certificate.tube import NO_START, Pieces
 from safeagent.check.rules.horizon_setting import Setting
@@ -98,30 +99,34 @@ class Splitter:
         failed, axis, substeps, proved = 0, None, 1, False
         # In a scattered order, so that the first few speak for all.
         for index in np.random.default_rng(self.depth).permutation(len(self.open)):
+            budget.consult()
+            self.runner.count_call()
             box = self.open[index]
             box.substeps = max(box.substeps, substeps)
             if self._condition.on(Zonotope.box(box.low, box.high)).high[0] == 0:
                 box.samples, self.share = NO_START, self.share + 0.5**self.depth
                 continue
             if proved or failed < schedule.HOPELESS_AFTER or axis not in box.open_axes:
-                axis, substeps = self._settle(box, axis, first=not failed), box.substeps
+                axis, substeps = self._settle(box, axis), box.substeps
             if box.samples is None and axis is not None:
                 following, failed = following + box.cut(axis, self.setting.given[axis].integer), failed + 1
             else:
                 proved, self.share = True, self.share + 0.5**self.depth
         self.open, self.depth = following, self.depth + 1
 
-    def _settle(self, box: Box, usual: int | None, first: bool) -> int | None:
+    def _settle(self, box: Box, usual: int | None) -> int | None:
         """Prove `box`, with more steps if those help most, or else return the axis to cut."""
         while not (trial := self.attempt(self.states(box.low, box.high), box.substeps)).succeeded:
             self.last = box, trial
-            if trial.outcome.certain or self.depth >= schedule.DEEPEST or self.runner.exhausted:
-                raise Stuck(box, trial, trial.outcome.certain)
+            if trial.outcome.certain:
+                self._require_middle(box)
+            if self.depth >= schedule.DEEPEST or self.runner.exhausted:
+                raise Stuck(box, trial, False)
             if usual in box.open_axes and self._probing > schedule.PROBING_SHARE * self.runner.work:
                 return usual
             before = self.runner.work
             choice = self._best_move(box, trial)
-            if choice != _FINER_STEPS and first and self.depth % 4 == 1:
+            if choice != _FINER_STEPS and self.depth:
                 self._require_middle(box)
             self._probing += self.runner.work - before
             if choice != _FINER_STEPS:

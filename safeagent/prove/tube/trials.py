@@ -14,7 +14,7 @@ from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.prove.tube import schedule
 
 _WORK_OF_A_NODE = 4  # Beside its operands: passes over the generators.
-_WORK_OF_A_CALL = 100_000
+_WORK_OF_A_CALL = 1_000_000
 
 
 class Trial(NamedTuple):
@@ -32,15 +32,21 @@ class Runner:
     """A tube, and the work that it has done."""
 
     tube: Tube
+    limit: float | None = None  # None: the time limit, if there is one.
     work: float = field(default=0.0, init=False)
 
     @staticmethod
-    def of(loop: Loop) -> "Runner":
-        return Runner(Tube(loop, generators_for(loop)))
+    def of(loop: Loop, limit: float | None = None) -> "Runner":
+        return Runner(Tube(loop, generators_for(loop)), limit)
 
     @property
     def exhausted(self) -> bool:
+        if self.limit is not None:
+            return self.work > self.limit
         return self.work > schedule.PATIENCE and budget.seconds_left() is None
+
+    def count_call(self) -> None:
+        self.work += _WORK_OF_A_CALL
 
     def _count(self, samples: int, substeps: int) -> None:
         loop = self.tube.loop
@@ -57,11 +63,13 @@ class Runner:
         self._count(outcome.samples, substeps)
         return outcome
 
-    def until(self, start: Zonotope, done: Callable[[Zonotope], bool], least: int, most: int, substeps: int) -> Trial:
-        """Go on until `done` accepts the set, which it is asked now and then."""
+    def until(
+        self, start: Zonotope, done: Callable[[Zonotope], bool], least: int, most: int, substeps: int, every: int = 0
+    ) -> Trial:
+        """Go on until `done` accepts the set. It is asked after `every` so many samples, or else ever more rarely."""
         outcome = self.run(start, least, substeps)
         while outcome.fault == Fault.NONE and not (succeeded := done(self.tube.now)) and outcome.samples < most:
-            further = self.tube.advance(1 + outcome.samples // 8, substeps)
+            further = self.tube.advance(every or 1 + outcome.samples // 8, substeps)
             self._count(further.samples, substeps)
             outcome = further._replace(samples=outcome.samples + further.samples)
         return Trial(outcome.fault == Fault.NONE and succeeded, outcome)

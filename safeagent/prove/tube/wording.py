@@ -1,6 +1,6 @@
 """What a proof by tubes promises, in plain sentences."""
 
-from safeagent.certificate.tube import NO_START, Returning, TubeProof
+from safeagent.certificate.tube import NO_START, LedToTable, Returning, TubeProof
 from safeagent.check.tube.loop import period_of
 from safeagent.model.core import Core
 
@@ -16,6 +16,11 @@ def promises(core: Core, proof: TubeProof) -> list[str]:
         return [
             f"From every start, {name} stays safe for ever.",
             f"By {end} the state is in an ellipsoid, to which it returns safely every {proof.samples} samples.",
+        ]
+    if isinstance(proof, LedToTable):
+        return [
+            f"From every start, {name} stays safe until the measured state is in a table's cells, by {end} at most.",
+            f"From each of those cells, some action stays safe and in them. The table has {len(proof.table.cells.tree):,}.",
         ]
     what = f"stays safe and enters the goal by {end}" if core.promise.has_goal else f"stays safe until {end}"
     return [f"From every start, {name} {what}. Nothing is promised after that.", f"{count} all of those runs."]
