@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from safeagent.check.rules.obligations import region
 from safeagent.check.rules.program import program
 from safeagent.check.steps import table
-from safeagent.check.steps.covers import flow_pieces, joined, pieces_of
+from safeagent.check.steps.covers import flow_pieces, pieces_of
 from safeagent.model import exact
 from safeagent.model.core import Core, Variable
 from safeagent.numeric import sampling
-from safeagent.numeric.enclose import enclose, record
-from safeagent.numeric.tape import cost
 from safeagent.prove import schedule
 from safeagent.prove.images import FlowImage, StepImage, one_step, room
 
@@ -64,15 +62,17 @@ def margin(core: Core) -> np.ndarray:
 class TableImage:
     """Finds the images of cells. `cost` is the work for one cell."""
 
+    step_image: ClassVar[type[StepImage]] = StepImage
+
     def __init__(self, core: Core, disturbances: tuple[Variable, ...], substeps: int = 1) -> None:
         self.core, self.disturbances, self.substeps, self.slack = core, disturbances, substeps, margin(core)
         inputs, task = [v.symbol for v in (*core.states, *disturbances)], core.tasks[0]
-        self._tests = record([*table.cell_tests(core), task.goal or region(core, task, None)], inputs)
-        self._rest, self.cost = pieces_of(disturbances, ())[0], cost(self._tests) + 150 * len(core.actions)
+        self._tests = self.step_image([[*table.cell_tests(core), task.goal or region(core, task, None)]], inputs)
+        self._rest, self.cost = pieces_of(disturbances, ())[0], self._tests.cost + 150 * len(core.actions)
         if one_step(core):
             tests = [(a, roots) for a, action in enumerate(core.actions) for roots in table.step_tests(core, action)]
             self._actions = [a for a, _ in tests]
-            self._step = StepImage([roots for _, roots in tests], inputs)
+            self._step = self.step_image([roots for _, roots in tests], inputs)
             self.cost += self._step.cost
         else:
             self._flows = [
@@ -86,8 +86,7 @@ class TableImage:
         """The boxes come in no particular order."""
         count, actions, slack = len(low), len(self.core.actions), self.slack * _ROOM
         low, high, owner = table.around(self.core.states, slack, low, high)
-        tests = enclose(self._tests, *joined(low, high, self._rest))
-        sure, possible = tests.low > 0, tests.high > 0
+        sure, possible = (ends[0] > 0 for ends in self._tests(low, high, self._rest)[:2])
         wanted = possible[0][:, None] & possible[3:-1].T
         flags = Flags(
             possible[0], sure[1], possible[-1], possible[2], sure[3:-1].T, ~possible[3:-1].T,

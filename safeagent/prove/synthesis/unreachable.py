@@ -7,6 +7,7 @@ cell loses even when the agent picks the next cell of each image as well as the 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property
 from itertools import compress
 
 import numpy as np
@@ -14,8 +15,9 @@ import numpy as np
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import program
 from safeagent.check.steps import table
-from safeagent.check.steps.covers import flow_pieces
+from safeagent.check.steps.covers import flow_pieces, joined
 from safeagent.check.steps.derivative import derivative
+from safeagent.check.steps.enclosure import Enclosure
 from safeagent.check.steps.flow import ValidatedFlow
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -24,7 +26,7 @@ from safeagent.numeric import sampling
 from safeagent.numeric.cellgraph import Graph
 from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
-from safeagent.prove.images import one_step
+from safeagent.prove.images import StepImage, one_step
 from safeagent.prove.outcomes import Refutation
 from safeagent.prove.pointwise import exact_point
 from safeagent.prove.synthesis.games import Game
@@ -45,13 +47,27 @@ class _CornerImage(TableImage):
         flags.doomed[:], flags.escapes[:] = ~alive, escapes
 
 
-class _CheckedImage(TableImage):
-    """The compiled flow only hints that an action fails. The checker's flow shows it."""
+class _CheckedStep(StepImage):
+    def __init__(self, groups: Sequence[Sequence[g.Expr]], inputs: Sequence[g.Expr]) -> None:
+        super().__init__(groups, inputs)
+        self._checked = Enclosure([root for group in groups for root in group], inputs)
 
-    def __init__(self, core: Core, disturbances: tuple[Variable, ...], substeps: int) -> None:
-        super().__init__(core, disturbances, substeps)
-        plans = (program(core, table.motion(core), action, disturbances, derivative) for action in core.actions)
-        self._checked = [ValidatedFlow(plan, substeps, refute=True) for plan in plans]
+    def __call__(self, low: np.ndarray, high: np.ndarray, disturbances: np.ndarray) -> tuple[np.ndarray, ...]:
+        found = np.array(self._checked.on(*joined(low, high, disturbances)), float)
+        least, most = np.moveaxis(found.reshape(self._groups, self._roots // self._groups, 2, len(low)), 2, 0)
+        return least, most, np.zeros_like(low)
+
+
+class _CheckedImage(TableImage):
+    """The prover's arithmetic only suggests that a start is lost. The checker's shows it."""
+
+    step_image = _CheckedStep
+
+    @cached_property
+    def _checked(self) -> list[ValidatedFlow]:
+        core = self.core
+        plans = (program(core, table.motion(core), action, self.disturbances, derivative) for action in core.actions)
+        return [ValidatedFlow(plan, self.substeps, refute=True) for plan in plans]
 
     def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
         for a, flow in enumerate(self._checked):
@@ -103,7 +119,7 @@ def _explored(image: TableImage, cells: Partition, new: np.ndarray, effort: Effo
 
 
 def _dead_ends(image: TableImage, starts: Sequence[dict[g.Expr, Fraction]], effort: Effort) -> np.ndarray:
-    """From which of the starts every sequence of actions soon fails. For the compiled flow this is only a hint."""
+    """From which of the starts every sequence of actions soon fails. In the prover's flow this is only a hint."""
     low, high = (
         sign * np.array([[exact.float_below(sign * x) for x in s.values()] for s in starts]) for sign in (1, -1)
     )
@@ -121,7 +137,7 @@ def _dead_ends(image: TableImage, starts: Sequence[dict[g.Expr, Fraction]], effo
 
 
 def _pessimistic(flags: Flags, core: Core) -> Flags:
-    """The compiled flow drops a box once part of it fails. Assume that all of it does."""
+    """The prover's flow drops a box once part of it fails. For a hint, count all of it as failing."""
     return flags if one_step(core) else flags._replace(doomed=~flags.keeps, escapes=flags.escapes & flags.keeps)
 
 
@@ -135,7 +151,7 @@ def _lost_soon(now: Round, image: TableImage, effort: Effort) -> dict[g.Expr, Fr
     if not (starts := [start for _, start in _starts_in(core, now.cells, now.rank < 0)]):
         return None
     starts = list(compress(starts, _dead_ends(image, starts, effort)))
-    if starts and not one_step(core):
+    if starts:
         starts = list(
             compress(starts, _dead_ends(_CheckedImage(core, image.disturbances, image.substeps), starts, effort))
         )
@@ -149,7 +165,7 @@ def _lost_on_cells(now: Round, image: TableImage, effort: Effort) -> dict[g.Expr
     game = _explored(image, cells, np.arange(len(cells)), effort)
     if game is None or (found := next(_starts_in(core, cells, _suspects(game, core)), None)) is None:
         return None
-    for kind in () if one_step(core) else (_CornerImage, _CheckedImage):
+    for kind in (_CheckedImage,) if one_step(core) else (_CornerImage, _CheckedImage):
         game = _explored(kind(core, image.disturbances, image.substeps), cells, np.array(found[:1]), effort)
         if game is None or not game.hopeless[found[0]]:
             return None
@@ -187,7 +203,7 @@ def refute(now: Round, image: TableImage, effort: Effort) -> None:
         return
     if core.tasks[0].goal is not None and (core.samples > 1 or core.time == "continuous"):
         # An action may stop on entering the goal, where a table goes on.
-        core = replace(core, property="reaches", promise=PROMISES["reaches"])
+        core = replace(core, promise=PROMISES["reaches"])
     # Noise can take any values for a while, but it does not keep them for ever. So it can only refute safety.
     for lost in (_lost_soon,) if core.noises and core.promise.has_goal else (_lost_soon, _lost_on_cells):
         for chosen, fixed in _fixed(image.disturbances):
