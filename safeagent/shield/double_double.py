@@ -197,7 +197,10 @@ class DoubleDoubles:
         return found._replace(error=apart.select(found.error, found.error + gap.error))
 
     def _floor(self, argument: Expr) -> Ball:
-        """With n the whole number nearest to top / bottom, this is n or n - 1, by the sign of top - n * bottom."""
+        """With n the whole number nearest to top / bottom, this is n or n - 1, by the sign of top - n * bottom.
+
+        The result's `high` is the least that the floor may be.
+        """
         quotient, x = as_quotient(argument), self(argument)
         top, bottom = self(quotient.top), self(quotient.scale * quotient.bottom)
         n = (x.high + 0.5).call("floor")

@@ -215,7 +215,7 @@ class _Evaluation:
             found = self._near.coarse(jump)
         else:
             found = self._near.fine(jump)
-            found = found if isinstance(found, Truth) else found.interval
+            found = found if isinstance(found, Truth) else Interval(found.high, found.high + found.error)
         if isinstance(found, Truth) and (truth := self._on_walls.get(_normalised(jump))) is not None:
             if truth:
                 return Truth(found.sure | (self._excused & found.possible), found.possible)

@@ -222,6 +222,10 @@ class Rule:
         certified = g.any_of(regions[0], regions[-1] if self.goal is None else g.all_of(core.tasks[0].safe, self.goal))
         if core.promise.keeps_goal:
             certified = g.ite(g.le(ONE, self[m.ARRIVED]), regions[-1], certified)
+        # Where nothing is promised, the measurement stands for itself.
+        unpromised = g.le(g.const(Status.GOAL), self[m.STATUS]) if acting else FALSE
+        ended = g.le(ONE, self[m.ARRIVED]) if core.promise.ends_at_goal else FALSE
+        certified = g.any_of(certified, unpromised, ended)
         rounded = [x.symbol for x in core.states if not x.integer and not x.sensor]
         return Measurement(entries, rounded, 8 * (self[m.ROUNDING] + ROUNDOFF), certified, walls)
 

@@ -159,10 +159,6 @@ class Shield(StateReader):
         }
         return plain | {"fallback": self.fallback, "on_violation": self.on_violation}
 
-    @property
-    def _tolerance(self) -> float | None:
-        return self.tolerance
-
     def _prepare(
         self,
         formulation: Formulation,

@@ -126,6 +126,11 @@ def test_a_state_that_rounding_put_past_a_wall_gets_the_law_on_that_wall_or_none
         law_at(shield, [0.1], 2)
 
 
+def test_a_fallback_outside_the_region_is_exact_on_its_own_jump():
+    certificate = still({"x": [-9, 9]}, ["1 if x >= 3 else 0"], {"safe": "abs(x) <= 1"}).certificate
+    assert [law_at(Shield(certificate, fallback=0), [x]) for x in (math.nextafter(3, 0), 3)] == [0, 1]
+
+
 def test_an_input_is_within_its_limits_exactly():
     shield = still({"x": [-1, 1]}, [0.1, -0.1, "clip(x, -0.1, 0.1)"], limits=(-0.1, 0.1))
     for action in range(3):
