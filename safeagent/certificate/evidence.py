@@ -18,7 +18,8 @@ from safeagent.certificate.tube import Horizon, LedToTable, Returning
 from safeagent.model.formulation import Formulation
 from safeagent.model.storage import write_atomically
 
-AnyProof = Annotated[Descent | Ranks | Horizon | Returning | LedToTable, Field(discriminator="method")]  # Every kind of TaskProof.
+# Every kind of TaskProof.
+AnyProof = Annotated[Descent | Ranks | Horizon | Returning | LedToTable, Field(discriminator="method")]
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,6 +54,8 @@ class Returning(TubeProof):
     matrix: Doubles
     samples: int
     substeps: int
+    # Boxes over the states and the unknown constants, cut only where nothing changes. Each has a tube of its own.
+    constants: Tree | None = None
 
     region_in_words: ClassVar[str | None] = "the tubes of the starts, and of an ellipsoid that returns into itself"
 
@@ -72,8 +74,8 @@ class LedToTable(TubeProof):
 class Image:
     """Evidence that one sample of an action takes the whole certified region into itself.
 
-    If that is an ellipsoid, a tube sets out from its part in each leaf of `tree`. If it is a polytope, `duals` has a row
-    for each thing to be shown, with a weight for each face.
+    If that is an ellipsoid, a tube sets out from its part in each leaf of `tree`. If it is a polytope, `duals` has a
+    row for each thing to be shown, with a weight for each face.
     """
 
     action: int

@@ -229,3 +229,18 @@ def test_starts_that_a_table_misses_are_led_into_it(monkeypatch):
     for false in (edge(start=(0.8, 0.91)), edge(push=0.42)):
         with pytest.raises(InvalidCertificate):
             sa.check_certificate(replace(certificate, formulation=false))
+
+
+def test_an_unknown_constant_is_cut_until_the_set_returns():
+    """It turns by an unknown angle and shrinks by a tenth. Over all the angles at once, the turn is lost in its error."""
+    turning = sa.Formulation(
+        state={"x": [-1, 1], "y": [-1, 1]}, uncertain={"k": {"range": [0.2, 0.8], "constant": True}},
+        step={"x": "0.9 * (x * cos(k) - y * sin(k))", "y": "0.9 * (x * sin(k) + y * cos(k))"},
+        task={"start": {"x": [-0.1, 0.1], "y": 0}},
+    )  # fmt: skip
+    certificate = certificate_for(turning)
+    (proof,) = certificate.tasks
+    tree = proof.constants
+    for constants, message in [(None, "tube|action"), (Tree.whole(tree.low, tree.low), "do not cover the constants")]:
+        with pytest.raises(InvalidCertificate, match=message):
+            sa.check_certificate(replace(certificate, tasks=(replace(proof, constants=constants),)))

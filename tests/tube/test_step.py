@@ -1,4 +1,4 @@
-"""The tube against trajectories that know nothing of the graph: Python evaluates the same text, and mpmath or scipy solves it."""
+"""The tube against runs that know nothing of the graph: Python evaluates the text, and mpmath or scipy solves it."""
 
 import math
 
@@ -48,7 +48,8 @@ def test_the_tube_holds_a_run_under_extreme_switching_disturbances(time, generat
     law, error = str(rng.choice(LAWS[:3] if time == "continuous" else LAWS)), 0.01
     lines = [f"{name} + 0.1 * ({rate})" if time == "step" else rate for name, rate in zip(NAMES, rates, strict=True)]
     tube = tube_of(
-        generators, state=dict.fromkeys(NAMES, (-9, 9)), input={"u": [-9, 9]}, sensor={"x": error}, actions={"a": {"u": law}},
+        generators, state=dict.fromkeys(NAMES, (-9, 9)), input={"u": [-9, 9]}, sensor={"x": error},
+        actions={"a": {"u": law}},
         uncertain={"w": [-0.1, 0.2], "k": {"range": [0.4, 0.5], "constant": True}},
         **{"step" if time == "step" else "flow": dict(zip(NAMES, lines, strict=True))},
         **{"sampled": {"timing": {"period": period}}, "continuous": {"simulation": {"step": period}}}.get(time, {}),

@@ -1,13 +1,13 @@
 """Promises without end, in many states: an ellipsoid that returns into itself, after one sample or after many."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 
 import numpy as np
 
-from safeagent.certificate import InvalidCertificate
+from safeagent.certificate import InvalidCertificate, Tree
 from safeagent.certificate.tube import Image, Returning
 from safeagent.check.jobs import Job, require
 from safeagent.check.rules import horizon
@@ -55,8 +55,18 @@ class Ellipsoid:
     @cached_property
     def states(self) -> Zonotope:
         """A set that holds the ellipsoid, with every parameter and unknown constant."""
-        setting, size = self.setting, len(self.axes)
-        low, high = np.array([v.box for v in setting.given]).T.copy()
+        return self.states_for(*self.ranges)
+
+    @property
+    def ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the parameters and the unknown constants. The other sides of this box are zero."""
+        low, high = np.array([v.box for v in self.setting.given]).T.copy()
+        low[self.setting.changing] = high[self.setting.changing] = 0.0
+        return low, high
+
+    def states_for(self, low: np.ndarray, high: np.ndarray) -> Zonotope:
+        """The same, with the parameters and the unknown constants that are in a box. Its other sides are not read."""
+        setting, size, low, high = self.setting, len(self.axes), low.copy(), high.copy()
         low[setting.changing] = high[setting.changing] = 0.0
         others = Zonotope.box(low, high)
         ball = np.zeros((len(low), size))
@@ -88,18 +98,20 @@ def returning_jobs(core: Core, proof: Returning) -> Iterator[Job]:
     setting = Setting(core, core.tasks[0], proof.centre)
     loop, ellipsoid = setting.loop(proof.action), Ellipsoid(setting, proof.matrix)
 
-    def confirm(tube: Tube, start: Zonotope, samples: int, substeps: int) -> None:
-        require_admissible(carried(tube, start, samples, substeps))
-        require(ellipsoid.holds(tube.now), "a tube does not end in the ellipsoid")
-
-    def lead_in(batch: Sequence[tuple[Zonotope, Leaf]]) -> None:
+    def confirm(states_in: Callable[[np.ndarray, np.ndarray], Zonotope], batch: Sequence[Leaf]) -> None:
         tube = Tube(loop, proof.generators)
-        for start, leaf in batch:
-            confirm(tube, start, leaf.samples, leaf.substeps)
+        for leaf in batch:
+            require_admissible(carried(tube, states_in(leaf.low, leaf.high), leaf.samples, leaf.substeps))
+            require(ellipsoid.holds(tube.now), "a tube does not end in the ellipsoid")
 
-    yield partial(confirm, Tube(loop, proof.generators), ellipsoid.states, proof.samples, proof.substeps)
+    least, most = ellipsoid.ranges
+    tree = proof.constants or Tree.whole(least, most)
+    boxes = zip(*tree.leaves(np.zeros(len(least), bool)), strict=True)
+    require(((tree.low <= least) & (most <= tree.high)).all(), "the boxes do not cover the constants")
+    for batch in in_batches([Leaf(low, high, proof.samples, proof.substeps) for low, high in boxes]):
+        yield partial(confirm, ellipsoid.states_for, batch)
     for batch in in_batches(setting.leaves(proof.starts)):
-        yield partial(lead_in, [(setting.states_in(Zonotope.box(leaf.low, leaf.high)), leaf) for leaf in batch])
+        yield partial(confirm, lambda low, high: setting.states_in(Zonotope.box(low, high)), batch)
 
 
 def level_set(core: Core, task: Task, level: Fraction | None) -> Ellipsoid | None:

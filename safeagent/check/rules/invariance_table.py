@@ -1,7 +1,7 @@
 """Starts outside a table's certified cells, led into them by tubes.
 
-A table forgets at each action what it knew of the state, and takes the sensor's error in full again. A tube that follows
-one action reads no sensor to choose it, so it gets through where a table cannot.
+A table forgets at each action what it knew of the state, and takes the sensor's error in full again. A tube that
+follows one action reads no sensor to choose it, so it gets through where a table cannot.
 """
 
 from collections.abc import Iterator, Sequence

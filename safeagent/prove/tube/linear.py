@@ -105,7 +105,7 @@ def linearised(setting: Setting, runner: Runner) -> Linear | None:
 
 
 def walls(setting: Setting, action: Action, linear: Linear) -> tuple[np.ndarray, np.ndarray]:
-    """H and b with H (x - rest) <= b: the comparisons that a tube must pass, linearised, and a box far outside them."""
+    """H and b with H (x - rest) <= b: the comparisons that a tube must pass, linearised, and the ranges."""
     core, conditions = setting.core, setting.conditions(action)
     needed = [part for part in g.conjuncts(g.all_of(conditions.law, conditions.after)) if g.is_atom(part)]
     gaps = []
@@ -119,7 +119,11 @@ def walls(setting: Setting, action: Action, linear: Linear) -> tuple[np.ndarray,
     nudge[setting.changing] = _NUDGE * linear.scales
     forms = Function(gaps, [], setting.symbols).on(Zonotope.box(linear.point - nudge, linear.point + nudge))
     H, room = forms.generators[:, : len(linear.A)] / nudge[setting.changing], -forms.centre
-    return np.vstack([H[room > 0], np.eye(len(linear.A))]), np.concatenate([room[room > 0], 10 * linear.scales])
+    low, high = np.array([setting.given[row].box for row in setting.changing]).T
+    rest = linear.point[setting.changing]
+    reach = np.minimum(np.minimum(rest - low, high - rest), 10 * linear.scales)
+    reach = np.where(reach > linear.scales / 100, reach, linear.scales)  # It may rest on a limit, or on a seam.
+    return np.vstack([H[room > 0], np.eye(len(rest))]), np.concatenate([room[room > 0], reach])
 
 
 def largest_admissible(linear: Linear, H: np.ndarray, b: np.ndarray) -> np.ndarray | None:

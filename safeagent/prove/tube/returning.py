@@ -1,23 +1,25 @@
 """Find an ellipsoid that returns into itself, as large as the tube allows, and lead the starts into it."""
 
+import itertools
 import math
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.certificate import InvalidCertificate
+from safeagent.certificate import InvalidCertificate, Tree
 from safeagent.certificate.tube import Pieces, Returning
 from safeagent.check.rules.horizon import require_one_action_suffices
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.rules.invariance import Ellipsoid
 from safeagent.check.tube.tube import Zonotope
+from safeagent.model import graph as g
 from safeagent.model.core import Core, Start
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.tube import advice, linear, schedule
 from safeagent.prove.tube.falsifier import Falsifier
 from safeagent.prove.tube.horizon import within_reach
-from safeagent.prove.tube.splitting import Splitter, Stuck
+from safeagent.prove.tube.splitting import Box, Splitter, Stuck
 from safeagent.prove.tube.trials import Runner, Trial, substeps_for
 
 _ROOM = 0.98  # A set is put to the checker's test only if no point of it is seen beyond this share of the ellipsoid.
@@ -28,8 +30,10 @@ _PROBED_SAMPLES = 8
 
 class Found(NamedTuple):
     ellipsoid: Ellipsoid
+    size: float
     samples: int
     substeps: int
+    constants: Tree
 
 
 def _is_inside(ellipsoid: Ellipsoid, states: Zonotope) -> bool:
@@ -47,41 +51,70 @@ def _is_inside(ellipsoid: Ellipsoid, states: Zonotope) -> bool:
     return bool(np.linalg.norm(point) < _ROOM) and ellipsoid.holds(states)
 
 
-def _returning(
-    setting: Setting, runner: Runner, free: Runner, shapes: tuple[np.ndarray, np.ndarray], most: int
-) -> Found | None:
-    """The first of ever smaller ellipsoids that returns, and then one a little larger if there is one."""
-    admissible, disturbed = shapes
+class _Search:
+    """Ellipsoids between two shapes: the largest that is admissible, and what the disturbances fill."""
 
-    def ellipsoid(size: float, around: float) -> Ellipsoid:
-        """Of the largest admissible one times `size`, but not much less than the disturbances need in any direction."""
+    def __init__(self, setting: Setting, runner: Runner, near: linear.Linear, admissible: np.ndarray) -> None:
+        self.setting, self.runner, self.most = setting, runner, near.samples
         root = np.linalg.cholesky(admissible)
-        inner = np.linalg.solve(root, np.linalg.solve(root, disturbed).T)
-        needed, axes = np.linalg.eigh(inner)
-        inverse = np.linalg.solve(root.T, axes) / np.sqrt(np.maximum(size**2, around**2 * needed))
-        matrix = inverse @ inverse.T
-        return Ellipsoid(setting, (matrix + matrix.T) / 2)
+        disturbed = np.linalg.solve(root, np.linalg.solve(root, linear.around_disturbances(near)).T)
+        self._needed, axes = np.linalg.eigh(disturbed)
+        self._rows = np.linalg.solve(root.T, axes)
 
-    def attempt(size: float, around: float) -> Found | None:
+    def ellipsoid(self, size: float, around: float) -> Ellipsoid:
+        """The admissible one times `size`, but in no direction less than `around` times what the disturbances need."""
+        rows = self._rows / np.sqrt(np.maximum(size**2, around**2 * self._needed))
+        matrix = rows @ rows.T
+        return Ellipsoid(self.setting, (matrix + matrix.T) / 2)
+
+    def _constants(self, ellipsoid: Ellipsoid, depth: int) -> tuple[Tree, list[Box]]:
+        """What the dynamics read and never changes, halved so many times, along each side in turn."""
+        boxes = [root := Box(*ellipsoid.ranges)]
+        read = set(g.variables(*self.setting.core.dynamics))
+        axes = [axis for axis in root.open_axes if self.setting.symbols[axis] in read]
+        for level in range(depth if axes else 0):
+            boxes = [half for box in boxes for half in box.cut(axes[level % len(axes)])]
+        return root.tree()
+
+    def _attempt(self, size: float, around: float, depth: int, substeps: int) -> Found | None:
+        """All boxes of the constants must be back at the same sample, so they go round until none needs longer."""
         try:
-            candidate = ellipsoid(size, around)
+            candidate = self.ellipsoid(size, around)
         except InvalidCertificate:  # It is too flat.
             return None
-        trial = runner.until(candidate.states, partial(_is_inside, candidate), 1, most, substeps)
-        return Found(candidate, trial.outcome.samples, substeps) if trial.succeeded else None
+        (tree, boxes), samples, agreed = self._constants(candidate, depth), 1, 0
+        for box in itertools.cycle(boxes):
+            states = candidate.states_for(box.low, box.high)
+            trial = self.runner.until(states, partial(_is_inside, candidate), samples, self.most, substeps)
+            if not trial.succeeded or self.runner.exhausted:
+                break
+            samples, agreed = trial.outcome.samples, 1 + agreed * (trial.outcome.samples == samples)
+            if agreed == len(boxes):
+                return Found(candidate, size, samples, substeps, tree)
+        return None
 
-    substeps = substeps_for(free, ellipsoid(schedule.SHRINKING**3, 1).states, _PROBED_SAMPLES)
-    for around in schedule.AROUND_DISTURBANCES[: 2 if disturbed.any() else 1]:
-        for step in range(schedule.SIZES):
-            size = _FIRST_SIZE * schedule.SHRINKING**step
-            if found := attempt(size, around):
-                factor = 1 / schedule.SHRINKING
-                for _ in range(schedule.BISECTIONS if step else 0):
-                    factor = math.sqrt(factor)
-                    if larger := attempt(size * factor, around):
-                        found, size = larger, size * factor
+    def _largest(self, depth: int, substeps: int, least: float) -> Found | None:
+        """The first of ever smaller ellipsoids that returns, and then one a little larger if there is one."""
+        sizes = [_FIRST_SIZE * schedule.SHRINKING**step for step in range(schedule.SIZES)]
+        for around, size in itertools.product(schedule.AROUND_DISTURBANCES[: 1 + self._needed.any()], sizes):
+            if size > least and (found := self._attempt(size, around, depth, substeps)):
+                for step in range(1, 1 + schedule.BISECTIONS * (size < _FIRST_SIZE)):
+                    found = (
+                        self._attempt(found.size / schedule.SHRINKING ** (0.5**step), around, depth, substeps) or found
+                    )
                 return found
-    return None
+        return None
+
+    def run(self, free: Runner) -> Found | None:
+        """An unknown constant times a state is an error that does not shrink with the set, but does with its range."""
+        small = self.ellipsoid(schedule.SHRINKING**3, 1)
+        substeps, found = substeps_for(free, small.states, _PROBED_SAMPLES), None
+        for depth in schedule.CUTS_OF_CONSTANTS if len(self._constants(small, 1)[1]) > 1 else [0]:
+            finer = self._largest(depth, substeps, found.size if found else 0.0)
+            if found and not finer:
+                break
+            found = finer
+        return found
 
 
 def _lead_in(setting: Setting, start: Start, runner: Runner, found: Found, most: int) -> Pieces:
@@ -121,17 +154,18 @@ def _under(core: Core, index: int) -> tuple[Returning, float]:
             "Narrow the ranges of what is uncertain, or widen the limits.",
         )
     runner = Runner.of(setting.loop(index), schedule.RETURNING_WORK)
-    found = _returning(setting, runner, free, (admissible, linear.around_disturbances(near)), near.samples)
+    found = _Search(setting, runner, near, admissible).run(free)
     if found is None:
         raise Undecided(
             f"No ellipsoid around the equilibrium of {action.name} was seen to return into itself.",
             "The equilibrium may be unsafe or on a switch; or the disturbances fill a set on which the error of "
             "linearising grows faster than the loop contracts. Narrow their ranges.",
         )
+    runner.work = 0.0
     starts = tuple(_lead_in(setting, start, runner, found, 2 * near.samples) for start in setting.starts)
     proof = Returning(
         action=index, generators=runner.tube.generators, starts=starts, centre=near.centre,
-        matrix=found.ellipsoid.matrix, samples=found.samples, substeps=found.substeps,
+        matrix=found.ellipsoid.matrix, samples=found.samples, substeps=found.substeps, constants=found.constants,
     )  # fmt: skip
     half = len(proof.matrix) / 2
     return proof, float(np.exp(half * np.log(np.pi) - math.lgamma(half + 1) - np.linalg.slogdet(proof.matrix)[1] / 2))

@@ -20,7 +20,7 @@ def promises(core: Core, proof: TubeProof) -> list[str]:
     if isinstance(proof, LedToTable):
         return [
             f"From every start, {name} stays safe until the measured state is in a table's cells, by {end} at most.",
-            f"From each of those cells, some action stays safe and in them. The table has {len(proof.table.cells.tree):,}.",
+            "From each of those cells, some action stays safe and in them.",
         ]
     what = f"stays safe and enters the goal by {end}" if core.promise.has_goal else f"stays safe until {end}"
     return [f"From every start, {name} {what}. Nothing is promised after that.", f"{count} all of those runs."]
