@@ -140,7 +140,7 @@ def _tubes(verdict: Proved) -> dict[str, Any]:
         tubes_of(verdict.certificate),
         _picture("The tubes against time", lambda: plots.plot_tubes(verdict)),
     )
-    return {"picture": picture, "drawn": len(tubes.from_starts), "count": tubes.count, "returns": bool(tubes.returning)}
+    return {"picture": picture, "drawn": len(tubes.from_starts), "total": tubes.total, "returns": bool(tubes.returning)}
 
 
 def _map(draw: Callable[..., Any], verdict: Verdict, plane: tuple[str, ...], *name: str) -> Picture:

@@ -29,7 +29,7 @@ class Bounds(NamedTuple):
 class Tubes(NamedTuple):
     period: float
     from_starts: list[Bounds]
-    count: int  # How many set out from the starts. If there are very many, `from_starts` has an even share of them.
+    total: int  # How many set out from the starts. If there are very many, `from_starts` has an even share of them.
     returning: Bounds | None  # The tube of the ellipsoid that returns into itself.
 
     def hull(self) -> Bounds:
