@@ -78,6 +78,17 @@ class Frontier:
         step = 1 if about is None else max(1, sum(len(low) for low, _ in parts) // about) | 1
         return np.vstack([low[::step] for low, _ in parts]), np.vstack([high[::step] for _, high in parts])
 
+    def outline(self, about: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `open_boxes`, and with the same hull as all of them. It takes little memory, however many there are."""
+        parts = [(self.low, self.high), *(entry[1:] for entry in self._waiting if not self.jammed)]
+        if sum(len(low) for low, _ in parts) <= about:
+            return self.open_boxes()
+        found = [self.open_boxes(about)]
+        for low, high in (part for part in parts if len(part[0])):
+            outermost = [*(side.argmin() for side in low.T), *(side.argmax() for side in high.T)]
+            found.append((low[outermost], high[outermost]))
+        return np.vstack([low for low, _ in found]), np.vstack([high for _, high in found])
+
     def share_left(self) -> float:
         share, cut = 0.0, self.root[1] > self.root[0]
         for _, low, high in [(0, self.low, self.high), *self._waiting]:

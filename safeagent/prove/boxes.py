@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.certificate import Proof
 from safeagent.check.rules.obligations import Obligation
 from safeagent.model import graph as g
@@ -47,8 +48,8 @@ class Boxes:
         """Go on until `work` is spent in all, and yield any point that looks like a counterexample."""
         frontier = self.frontier
         while len(frontier) and not self.exhausted and self.spent + len(frontier) * self.cost <= work:
-            image = partial(_bound, self.tape, frontier.manner)
-            parts = effort.map_boxes(image, frontier.low, frontier.high, self.cost)
+            bound = partial(_bound, self.tape, frontier.manner)
+            parts = effort.map_boxes(bound, frontier.low, frontier.high, self.cost)
             inside, *halves = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
             self.spent += (
                 len(frontier) * self.cost
@@ -59,7 +60,7 @@ class Boxes:
             frontier.accept(*halves)
             # The checker holds the corners of every leaf, which is far more than the tree takes here.
             too_large = frontier.nodes * 8 * (len(frontier.variables) + 1) > effort.memory
-            self.exhausted = frontier.jammed or too_large
+            self.exhausted = frontier.jammed or too_large or not budget.has_room(frontier.bytes_for_level())
             if len(frontier) and (frontier.depth % 4 == 0 or self.exhausted):
                 yield from self._probe()
             if len(frontier) * self.cost > 10**6 and self.spent > 10**7:

@@ -60,8 +60,9 @@ class CellSearch:
 
     def undecided(self) -> Boxes:
         frontier, axes = self.frontier, self.setting.axes
-        chosen = slice(None) if frontier.jammed or len(self._open) != len(frontier) else self._open
-        low, high = frontier.low[chosen], frontier.high[chosen]
+        low, high = frontier.outline(schedule.REPORTED_BOXES)
+        if not frontier.jammed and len(self._open) == len(frontier) <= schedule.REPORTED_BOXES:
+            low, high = low[self._open], high[self._open]
         if axes is not None:
             back = np.linalg.inv(axes)
             middle, radius = (low + high) @ back.T / 2, (high - low) @ abs(back).T / 2
@@ -100,7 +101,6 @@ class CellSearch:
 
     def _level(self) -> None:
         frontier, self._most = self.frontier, max(self._most, len(self.frontier))
-        budget.reserve(frontier.bytes_for_level(_BYTES_PER_ROW * self._wanted.shape[1]))
         boxes = np.hstack([frontier.low, self._wanted])
         enough = float(self.setting.delta or -np.inf) if self.setting.task.require == "all" else None
         image, cost = partial(_bound, self.image, enough), self._cost or self.image.cost
@@ -139,7 +139,8 @@ class CellSearch:
             (self._wanted & (~rows.doomed | open_[:, None]))[~leaf].repeat(2, 0),
             open_[~leaf].repeat(2),
         )
-        if frontier.bytes_needed(_BYTES_PER_ROW * self._wanted.shape[1]) > self.effort.memory:
+        each = _BYTES_PER_ROW * self._wanted.shape[1]
+        if frontier.bytes_needed(each) > self.effort.memory or not budget.has_room(frontier.bytes_for_level(each)):
             raise Undecided("The cells no longer fit in the memory allowed.", region=self.undecided())
         self.effort.progress(1 - frontier.share_left())
 

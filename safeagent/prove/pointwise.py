@@ -83,7 +83,7 @@ class Attempt:
         if not plain:
             return Region(names, *np.array([v.box for v in self.ob.variables]).reshape(-1, 2).T[:, None])
         best = min(plain, key=lambda frontier: frontier.share_left())
-        return Region(names, *best.open_boxes())
+        return Region(names, *best.outline(schedule.REPORTED_BOXES))
 
     def _confirmed(self, points: Iterable[Iterable[float | Fraction]]) -> Counterexample | None:
         for values in points:

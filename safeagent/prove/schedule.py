@@ -11,6 +11,7 @@ SECOND = 1000 * MILLISECOND
 # A whole attempt.
 MEMORY = 2 * 10**9  # Bytes, unless the caller says otherwise.
 PATIENCE = 120 * SECOND  # With no timeout, an obligation is given up after this much work.
+REPORTED_BOXES = 2**16  # Of an undecided region that has more, about this many are reported.
 FIRST_TURN_OF_A_CLAIM = 200 * MILLISECOND
 WORK_ON_A_SET_FOR_EVER = 2 * SECOND  # When only a finite time is asked for.
 

@@ -102,3 +102,14 @@ def test_no_cell_is_cut_along_a_parameter_that_nothing_reads(prove):
         task={"lyapunov": "x**2", "goal": "abs(x) <= 0.2", "start": {"x": [-1, 1]}},
     )
     assert set(prove(formulation, jobs=1).certificate.tasks[0].cells.tree.axes.tolist()) == {-1, 0}
+
+
+def test_one_template_is_fitted_for_every_value_of_a_parameter():
+    tables = {
+        "state": {"x": [-2, 2]},
+        "step": {"x": "a * x"},
+        "task": {"goal": "abs(x) <= 0.1", "start": {"x": [-1, 1]}},
+    }
+    verdict = sa.synthesize(sa.Formulation(**tables, parameter={"a": [0.4, 0.6]}), jobs=1, degree=2)
+    assert verdict and "a" not in verdict.keys["task"]["lyapunov"]
+    assert not sa.synthesize(sa.Formulation(**tables, parameter={"a": [0.4, 1.1]}), jobs=1, degree=2)

@@ -1,9 +1,10 @@
 """The system in plain floating point, for fitting: its equilibrium, its linearisation, and where actions lead."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize
@@ -11,7 +12,7 @@ from scipy import linalg, optimize
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import bounded_noise
 from safeagent.model import graph as g
-from safeagent.model.core import Core, Variable
+from safeagent.model.core import Core, Start, Task, Variable
 from safeagent.numeric import sampling
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.enclose import Tape, enclose, record
@@ -31,6 +32,32 @@ def _values(tape: Tape, points: np.ndarray) -> np.ndarray:
 def function(roots: Sequence[g.Expr], inputs: Sequence[g.Expr]) -> Function:
     """From (points, inputs) to (points, roots)."""
     return partial(_values, record(roots, inputs, 0))
+
+
+def for_fitting(core: Core) -> Core:
+    """`core` with no parameters among its states: the system takes them as disturbances, and the task at their middles.
+
+    One function is then fitted for all their values. The prover still decides for each of them.
+    """
+    parameters = tuple(state for state in core.states if state.parameter)
+    own = len(core.states) - len(parameters)
+    middles = {v.symbol: g.const(x) for v, x in zip(parameters, sampling.corners(parameters, 1)[-1], strict=True)}
+
+    def nominal(node: Any) -> Any:
+        return node and g.substitute([node], middles)[0]
+
+    def starts(task: Task) -> tuple[Start, ...] | None:
+        return task.starts and tuple(Start(start.ranges[:own], nominal(start.condition)) for start in task.starts)
+
+    return replace(
+        core,
+        states=core.states[:own],
+        dynamics=core.dynamics[:own],
+        reset=core.reset[:own],
+        disturbances=(*core.disturbances, *(replace(v, parameter=False, constant=True) for v in parameters)),
+        tasks=tuple(replace(t, safe=nominal(t.safe), goal=nominal(t.goal), starts=starts(t)) for t in core.tasks),
+        candidates={name: nominal(term) for name, term in core.candidates.items()},
+    )
 
 
 def short(values: np.ndarray, scale: np.ndarray | float) -> np.ndarray:

@@ -59,7 +59,7 @@ def _count(states: int, degree: int) -> int:
 
 def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]:
     """An action for the regulator, clipped to the limits of the inputs."""
-    offsets, law, name = _offsets(formulation.core.names, linear.centre), {}, "regulate"
+    offsets, law, name = _offsets(loops.for_fitting(formulation.core).names, linear.centre), {}, "regulate"
     for u, idle, gains in zip((u.name for u in formulation.core.inputs), linear.inputs, linear.gain, strict=True):
         law[u] = _sum(-loops.short(gains, abs(gains).max()), offsets, idle)
         for bound, end in zip(("max", "min"), formulation.written.ranges[u], strict=True):
@@ -100,7 +100,7 @@ class TemplateSearch:
 
     def _linearised(self) -> tuple[loops.Linear, bool]:
         """The first quadratic, and whether one action under continuous feedback is to lower it."""
-        core = self.formulation.core
+        core = loops.for_fitting(self.formulation.core)
         if any(state.integer for state in core.states) or (guess := loops.middle_of_target(core)) is None:
             raise Undecided("Templates need real states, and a goal that is not empty.", "Use a table.")
         if not self.options.controller and (linear := loops.stabilised(core, guess)):
@@ -145,9 +145,9 @@ class TemplateSearch:
     def _fits(self) -> Iterator[tuple[Fit, list[str]]]:
         """The quadratic as it comes from the linearisation, which is often the easiest to prove; then each template."""
         (linear, by_rate), sound = self._linearised(), None
-        system = loops.Loops(self.formulation.core, linear, by_rate)
-        for number, (terms, degree) in enumerate(self._templates(_offsets(self.formulation.core.names, linear.centre))):
-            core = self._with_terms(terms).core
+        system = loops.Loops(loops.for_fitting(self.formulation.core), linear, by_rate)
+        for number, (terms, degree) in enumerate(self._templates(_offsets(system.core.names, linear.centre))):
+            core = loops.for_fitting(self._with_terms(terms).core)
             basis = loops.function(list(core.candidates.values()), core.symbols)
             if number == 0:
                 fit = Fit(system, linear, basis, degree)
@@ -178,7 +178,7 @@ class TemplateSearch:
             if isinstance(verdict, Proved):
                 levels = [higher for higher in levels if higher > 1.1 * level]
             elif isinstance(verdict, Refuted) and mends:
-                fit.learn(np.array(verdict.state, float), level)
+                fit.learn(np.array(verdict.state[: len(fit.loops.centre)], float), level)
                 fit.improve(0, 0)
                 mends -= 1
             elif level == lowest:
