@@ -3,7 +3,7 @@
 Two moves change the set, and each can only enlarge it:
 
     boxing    a generator is dropped, and the sizes of its entries are added to the slack of their rows;
-    merging   a generator g = a k + r is dropped, k is lengthened by the factor 1 + |a|, and r is boxed.
+    merging   a generator g = a k + b m + r is dropped, k and m grow by the factors 1 + |a| and 1 + |b|, and r is boxed.
 
 The rest of this file only chooses among them, and any choice is sound. What a disturbance added in one sample is nearly
 parallel to what it added in the next, so merging those loses far less than boxing them would.
@@ -19,6 +19,8 @@ from safeagent.check.tube.forms import BLUR, TINY, Forms, above
 from safeagent.jit import lean_inline, subroutine
 
 _BESIDE_THE_SLACK = 0.05  # An entry below this share of its row's slack is no reason to keep a generator.
+_HARM_OF_BOXING = 2.0  # Beside that of lengthening a generator by as much.
+_NEARLY_PARALLEL = 1e-9
 _NO_PARTNER = -1
 
 
@@ -31,6 +33,8 @@ class Choices(NamedTuple):
     lengths: np.ndarray
     partners: np.ndarray  # The place of the longer generator that is most nearly parallel.
     cosines: np.ndarray
+    to_it: np.ndarray  # Cosines with the generator at hand,
+    to_partner: np.ndarray  # and with its partner.
     costs: np.ndarray
     ranking: np.ndarray
     rows: np.ndarray
@@ -44,20 +48,22 @@ def new_choices(rows: int, columns: int) -> Choices:
     return Choices(
         scales=numbers(), directions=np.zeros((rows, columns)), columns=numbers(np.int64), lengths=numbers(),
         partners=numbers(np.int64), cosines=numbers(), costs=numbers(), ranking=numbers(np.int64),
-        rows=numbers(np.int64), weights=numbers(),
+        to_it=numbers(), to_partner=numbers(), rows=numbers(np.int64), weights=numbers(),
     )  # fmt: skip
 
 
-@lean_inline
-def _merge(forms: Forms, column: int, into: int, a: float) -> None:
-    """With a = 0 this is boxing."""
+@subroutine
+def _merge(forms: Forms, column: int, first: int, a: float, second: int, b: float) -> None:
+    """The two that take it in are different columns, unless b = 0. With a = b = 0 this is boxing."""
     for row in range(len(forms.about)):
-        g, k = forms.terms[row, column], forms.terms[row, into]
-        if g != 0.0 or a * k != 0.0:
-            longer = (1 + abs(a)) * k
-            forms.about[row].slack = above(forms.about[row].slack + abs(g - a * k) + BLUR * (abs(g) + abs(longer)))
-            forms.terms[row, into] = longer
-            forms.terms[row, column] = 0.0
+        terms = forms.terms[row]
+        g, k, m = terms[column], terms[first], terms[second]
+        if g != 0.0 or a * k != 0.0 or b * m != 0.0:
+            terms[second] = (1 + abs(b)) * m
+            terms[first] = (1 + abs(a)) * k
+            rounding = BLUR * (abs(g) + abs(terms[first]) + abs(terms[second]))
+            forms.about[row].slack = above(forms.about[row].slack + abs(g - a * k - b * m) + rounding)
+            terms[column] = 0.0
 
 
 @subroutine
@@ -89,7 +95,7 @@ def box_lonely(forms: Forms, first: int, choices: Choices) -> None:
         for row in range(len(forms.about)):
             rows += abs(forms.terms[row, column]) > _BESIDE_THE_SLACK * forms.about[row].slack
         if rows <= 1:
-            _merge(forms, column, column, 0.0)
+            _merge(forms, column, column, 0.0, column, 0.0)
     _close_up(forms, first, choices)
 
 
@@ -127,21 +133,56 @@ def _lay_out(forms: Forms, c: Choices, first: int, count: int) -> None:
             c.directions[row, place] = forms.terms[row, c.columns[place]] * (c.scales[row] / c.lengths[place])
 
 
-@lean_inline
-def _find_partner(c: Choices, place: int) -> None:
-    """The longer generator that is most nearly parallel, unless an axis is more so."""
-    used, best, partner, dots = 0, 0.0, _NO_PARTNER, c.costs
+@subroutine
+def _compare(cosines: np.ndarray, c: Choices, place: int, count: int) -> float:
+    """Fill in the cosines between one direction and the first `count`. Returns the highest with an axis."""
+    used, nearest_axis = 0, 0.0
     for row in range(len(c.directions)):
         if c.directions[row, place] != 0.0:
             c.rows[used], c.weights[used], used = row, c.directions[row, place], used + 1
-            best = max(best, abs(c.directions[row, place]))
+            nearest_axis = max(nearest_axis, abs(c.directions[row, place]))
+    for other in range(count):
+        cosines[other] = 0.0
+    f.add_rows(cosines, c.directions, c.rows, c.weights, used, count)
+    return nearest_axis
+
+
+@lean_inline
+def _find_partner(c: Choices, place: int) -> None:
+    """The longer generator that is most nearly parallel, unless an axis is more so."""
+    best, partner = _compare(c.to_it, c, place, place), _NO_PARTNER
     for other in range(place):
-        dots[other] = 0.0
-    f.add_rows(dots, c.directions, c.rows, c.weights, used, place)
+        if abs(c.to_it[other]) > best:
+            best, partner = abs(c.to_it[other]), other
+    c.partners[place], c.cosines[place] = partner, best if partner == _NO_PARTNER else c.to_it[partner]
+
+
+@lean_inline
+def _least_squares(cosine: float, to_it: float, to_partner: float) -> tuple[float, float, float]:
+    """The a and b for a direction, its partner and another, given their cosines; and how much that enlarges the set."""
+    aside = to_it - cosine * to_partner
+    b = aside / (1 + _NEARLY_PARALLEL - to_partner**2)
+    a = cosine - b * to_partner
+    return a, b, abs(a) + abs(b) + _HARM_OF_BOXING * math.sqrt(max(1 - cosine**2 - b * aside, 0.0))
+
+
+@subroutine
+def _merge_with_partners(forms: Forms, c: Choices, place: int) -> None:
+    """Between two generators, what is left over is of the second order in the angle. Beside one, it is of the first."""
+    first, cosine, harms = c.partners[place], c.cosines[place], c.costs
+    _compare(c.to_it, c, place, place)
+    _compare(c.to_partner, c, first, place)
     for other in range(place):
-        if abs(dots[other]) > best:
-            best, partner = abs(dots[other]), other
-    c.partners[place], c.cosines[place] = partner, best if partner == _NO_PARTNER else dots[partner]
+        harms[other] = _least_squares(cosine, c.to_it[other], c.to_partner[other])[2]
+    second = first
+    for other in range(place):
+        if harms[other] < harms[second]:
+            second = other
+    a, b, _ = (cosine, 0.0, 0.0) if second == first else _least_squares(cosine, c.to_it[second], c.to_partner[second])
+    a, b = a * c.lengths[place], b * c.lengths[place]
+    _merge(forms, c.columns[place], c.columns[first], a / c.lengths[first], c.columns[second], b / c.lengths[second])
+    c.lengths[first] += abs(a)
+    c.lengths[second] += abs(b)
 
 
 @lean_inline
@@ -168,11 +209,9 @@ def reduce(forms: Forms, most: int, c: Choices) -> None:
             if _cost(c, place) > affordable:
                 continue
             if partner == _NO_PARTNER:
-                _merge(forms, column, column, 0.0)
+                _merge(forms, column, column, 0.0, column, 0.0)
             else:
-                along = c.cosines[place] * c.lengths[place]
-                _merge(forms, column, c.columns[partner], along / c.lengths[partner])
-                c.lengths[partner] += abs(along)
+                _merge_with_partners(forms, c, place)
         for row in range(len(forms.about)):
             if forms.about[row].width > symbols.kept:
                 forms.about[row].width = symbols.count

@@ -87,7 +87,7 @@ def prove_horizon(core: Core) -> Horizon:
                 falsifier.from_corners(start, _STEPS_OF_A_RUN)
             raise
         for action in range(len(core.actions)):
-            runner = Runner.of(setting.loop(action), limit)
+            runner = Runner.of(setting.loop(action), samples, limit)
             try:
                 starts = tuple(_cover(setting, start, runner, falsifier) for start in setting.starts)
             except Undecided as failure:

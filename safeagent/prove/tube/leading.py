@@ -35,7 +35,7 @@ def lead_into(core: Core, table: Ranks) -> LedToTable | None:
     for action in range(len(core.actions)):
         with suppress(Stuck, Unsupported, InvalidCertificate):
             require_one_action_suffices(core)
-            runner = Runner.of(setting.loop(action, wrap_all=True), schedule.LEADING_WORK)
+            runner = Runner.of(setting.loop(action, wrap_all=True), schedule.LONGEST_LEAD, schedule.LEADING_WORK)
             starts = tuple(_cover(setting, start, runner, cells) for start in setting.starts)
             return LedToTable(action=action, generators=runner.tube.generators, starts=starts, table=table)
     return None

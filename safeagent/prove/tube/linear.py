@@ -45,7 +45,7 @@ class Linear(NamedTuple):
 
 def free_runner(setting: Setting, action: Action) -> Runner:
     """A tube that tests nothing."""
-    return Runner.of(closed_loop(setting.core, action, Conditions()))
+    return Runner.of(closed_loop(setting.core, action, Conditions()), 1)
 
 
 def _round(number: float) -> Fraction:

@@ -153,7 +153,7 @@ def _under(core: Core, index: int) -> tuple[Returning, float]:
             f"Under {action.name}, even from its equilibrium, the linearised loop can be pushed past a limit.",
             "Narrow the ranges of what is uncertain, or widen the limits.",
         )
-    runner = Runner.of(setting.loop(index), schedule.RETURNING_WORK)
+    runner = Runner.of(setting.loop(index), near.samples, schedule.RETURNING_WORK)
     found = _Search(setting, runner, near, admissible).run(free)
     if found is None:
         raise Undecided(

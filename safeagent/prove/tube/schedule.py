@@ -6,6 +6,7 @@ BEFORE_SIMULATING = 2e9
 PROBING_SHARE = 0.3  # Of the work so far, that may go to finding the best cut.
 
 GENERATORS_PER_STATE, FEWEST_GENERATORS, MOST_GENERATORS = 16, 60, 400
+SHORT_TUBE = 400  # Samples. A longer one has more generators, by the root of its length.
 MOST_SUBSTEPS = 512
 SETTLED = 0.97  # Twice the steps, or half a box, must bring the widths below this share to be worth it.
 DEEPEST = 48

@@ -22,8 +22,10 @@ class Trial(NamedTuple):
     outcome: Outcome  # Its `samples` count from the start.
 
 
-def generators_for(loop: Loop) -> int:
+def generators_for(loop: Loop, samples: int) -> int:
+    """A long tube is merged more often, so it needs more of them."""
     wanted = schedule.GENERATORS_PER_STATE * (len(loop.stages.field.moving) or len(loop.stages.jump.targets))
+    wanted = round(wanted * max(1.0, samples / schedule.SHORT_TUBE) ** 0.5)
     return min(max(wanted, schedule.FEWEST_GENERATORS), max(schedule.MOST_GENERATORS, 4 * loop.coordinates))
 
 
@@ -36,8 +38,8 @@ class Runner:
     work: float = field(default=0.0, init=False)
 
     @staticmethod
-    def of(loop: Loop, limit: float | None = None) -> "Runner":
-        return Runner(Tube(loop, generators_for(loop)), limit)
+    def of(loop: Loop, samples: int, limit: float | None = None) -> "Runner":
+        return Runner(Tube(loop, generators_for(loop, samples)), limit)
 
     @property
     def exhausted(self) -> bool:
