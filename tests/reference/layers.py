@@ -105,7 +105,8 @@ def _compare(case, accuracy, result):
 
 def _takes_a_plain_shield(trial):
     keys, system = trial.task.keys, trial.system
-    return keys and "within" not in keys and all(x.measured for x in system.states)
+    told = all(x.measured for x in system.states) and not any(x.name in system.sensor for x in system.parameters)
+    return keys and "within" not in keys and told
 
 
 def _is_refused(tables):

@@ -11,6 +11,7 @@ from tests.reference.meaning import arithmetic as a
 from tests.reference.meaning.arithmetic import Undecided, Undefined
 from tests.reference.meaning.moment import judge, law_of
 from tests.reference.meaning.system import TIME, Variable
+from tests.reference.meaning.task import perhaps
 
 POINTS = 5
 STEPS_AHEAD = 5  # The most that a claim looks ahead, and one.
@@ -180,6 +181,10 @@ def compare_action(trial, action, state, draw):
         agree("the field", dynamics, core.defined, past | asked, field and dict.fromkeys(names, a.ZERO) | field)
     settled = core.at(core.reset, core.settle)
     right = unless_undefined(system.settle, past, asked, received, draw)
+    for x in system.own_states if right else ():
+        expect(
+            not x.saturate or perhaps(x.contains, right[x.name]), "a sample ends past a limit", end=right, **evidence
+        )
     agree("the end of a sample", dict(zip(names, settled, strict=True)), core.reset_defined, past | asked, right)
 
 

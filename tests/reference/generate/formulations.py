@@ -186,6 +186,8 @@ class Draft:
         if chance(rng, 8):
             self.put("parameter", "c", rng.choice([[0.2, 0.4], [-0.5, 0.5]]))
             self.readable.append("c")
+            if chance(rng, 15):
+                self.put("sensor", "c", 0.05)
         if chance(rng, 4):
             when = {"when": "abs(s) <= c" if self.has("parameter", "c") else "s**2 <= 0.005"} if chance(rng, 70) else {}
             self.put("setpoint", "s", {"range": [-0.1, 0.1]} | when)
