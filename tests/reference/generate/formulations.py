@@ -1,4 +1,4 @@
-"""Random formulations, as tables. Each is a stable loop, spoiled by random terms of a random size."""
+"""Random formulations, as tables. Most are a stable loop, spoiled by random terms of a random size."""
 
 import random
 from fractions import Fraction
@@ -23,7 +23,7 @@ PROPERTIES = ["reaches", "remains", "reaches", "reaches_and_remains", "returns",
 
 def formulation(rng, plausible):
     """A task, a claim or both. With `plausible`, a task that fails at a glance is drawn again."""
-    draft = Draft(rng)
+    draft = Draft(rng, stable=plausible or chance(rng, 50))
     if chance(rng, 70 if plausible else 50):
         draft.add_task()
         if plausible:
@@ -74,8 +74,8 @@ def is_plausible(tables, count):
 class Draft:
     """x, and perhaps y, are steered to the origin by the input u. The other states ride along, and may be read."""
 
-    def __init__(self, rng, first_format=False):
-        self.rng, self.first_format, self.tables = rng, first_format, {}
+    def __init__(self, rng, stable=True, first_format=False):
+        self.rng, self.stable, self.first_format, self.tables = rng, stable, first_format, {}
         kind = self.kind = rng.choice(["map", "map", "map", "sampled", "continuous"])
         self.forms, self.size = rng.choice(FORMS), rng.choice([0.02, 0.02, 0.1, 0.4])
         self.counting = kind == "map" and chance(rng, 20)  # x is an integer.
@@ -243,6 +243,8 @@ class Draft:
             rates = {"x": rng.choice(["y - x", "y - x / 2", "2 * y"]), "y": "-x - y" + push}
         for name in self.steered:
             rate = self.spoiled(rates[name], *self.disturbances)
+            if not self.stable:  # Then it runs into its limits, and across its seam.
+                rate += rng.choice([" + 2", " - 2", f" + 3 * {name}"])
             self.put(
                 self.dynamics, name, f"{name} + {rng.choice([0.4, 0.25, 1])} * ({rate})" if self.kind == "map" else rate
             )
