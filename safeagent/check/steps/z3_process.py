@@ -17,6 +17,7 @@ from typing import NamedTuple
 from safeagent import budget
 
 _LOOK_EVERY = 0.02  # Seconds between looks at the budget.
+_BYTES_TO_START = 10**8
 
 
 class Reply(NamedTuple):
@@ -33,6 +34,7 @@ def _forward(lines: Iterable[str], to: "queue.SimpleQueue[str]") -> None:
 
 class _Process:
     def __init__(self) -> None:
+        budget.reserve(_BYTES_TO_START)
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
