@@ -238,6 +238,7 @@ class Scope:
 
     def atan2(self, y, x):
         angle = a.atan2(y, x)
+        self.sides.on_a_jump |= x < 0 and y == 0
         self.side(x < 0 and y < 0 and abs(y) < abs(x))  # It jumps across the negative axis.
         return self.rounded(angle)
 

@@ -124,5 +124,7 @@ def judge(system, claim, state, draws):
     try:
         moment.asked()
     except Undefined:
+        if "undefined" in givens:
+            raise Undecided from None  # A given may be false whatever the inputs are.
         return "undefined"
     return "undefined" if "undefined" in givens else truth(claim["show"])
