@@ -98,13 +98,18 @@ def differentiable(function: Expr, still: Collection[Expr] = ()) -> Expr:
     The variables in `still` do not move, so nothing that reads only those can jump.
     """
     fixed = set(still)
+    stepwise: set[Expr] = set()  # Constant between its own jumps, as sign(x) is, so it adds none to what reads it.
 
     def visit(node: Expr, inner: list[Expr]) -> Expr:
         if node.op != "var" and fixed.issuperset(node.args):
             fixed.add(node)
         if node in fixed or node.op == "var":
             return g.TRUE
-        x = node.args[0]
+        x, flat = node.args[0], all(part in fixed or part in stepwise for part in node.args)
+        if flat or node.op == "floor" or g.is_atom(node):
+            stepwise.add(node)
+        if flat and node.op != "ite":
+            return g.all_of(*inner)
         if node.op == "ite":
             return g.all_of(g.TRUE if node in SEAMLESS else inner[0], g.ite(x, inner[1], inner[2]))
         if node.op in g.FUNCTIONS and node.op != "abs":

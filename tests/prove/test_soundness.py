@@ -117,6 +117,9 @@ TRUE = {
     "atan2 has a rate on the diagonals": claiming(
         "rate(atan2(y, x)) > 0.5", {"x": [0.5, 1], "y": [-1, 1]}, {"x": "-y", "y": "x"}
     ),
+    "an if on a sign switches only where the sign does": claiming(
+        "rate(x if sign(v - 2) == -1 else 0) == 1", {"x": [-1, 1], "v": [-1, 1]}, {"x": 1, "v": 1}
+    ),
     "an if on a state that is still does not switch": claiming(
         "rate((1 if n == 0 else 2) * x**2) <= 0", {"x": [-1, 1], "n": whole(0, 1)}, {"x": "-x", "n": 0}
     ),
@@ -141,6 +144,9 @@ FALSE = {
     },
     "atan2 has no rate where it jumps": claiming(
         "rate(atan2(y, x)) > 0.5", {"x": [-1, -0.5], "y": [-1, 1]}, {"x": "-y", "y": "x"}
+    ),
+    "an if on a sign does switch where the sign does": claiming(
+        "rate(x if sign(v - 1) <= 0 else 0) == 1", {"x": [-1, 1], "v": [-1, 1]}, {"x": 1, "v": 1}
     ),
     "an if on a state that moves does switch": claiming("rate(1 if x == 0 else 2) == 0", {"x": [-1, 1]}, {"x": 1}),
     "a measured angle is wrapped": measuring(ANGLE)

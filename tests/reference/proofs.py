@@ -36,15 +36,18 @@ def perturbed(rng, entry):
     return float(f"{entry * rng.uniform(0.97, 1.03):.4g}") if isinstance(entry, float) and rng.random() < 0.5 else entry
 
 
-def questions(count, seed):
+def questions(count, seed, skip):
     texts = [path.read_text() for path in sorted((ROOT / "tests" / "cases").glob("*.toml"))]
     cases = [tomllib.loads(text) for text in texts if text.startswith("# expect: proved")]
     seen = set()
     for number in range(count):
         rng = random.Random(f"{seed} {number}")
         tables = perturbed(rng, rng.choice(cases))
-        if number % CASE_EVERY == 0 and repr(tables) not in seen:
+        if is_a_new_case := number % CASE_EVERY == 0 and repr(tables) not in seen:
             seen.add(repr(tables))
+        if number < skip:
+            continue
+        if is_a_new_case:
             yield {"kind": "perturbed cases", "tables": tables, "milliseconds": CASE_WORK}
         else:
             yield {"kind": "random tasks", "tables": plausible_task(rng), "milliseconds": RANDOM_WORK}
@@ -66,8 +69,8 @@ def answers(asked, checkout, path):
 
 def main(count, seed, out, baseline):
     out.mkdir(parents=True, exist_ok=True)
-    if len(lines_of(path := out / "questions.jsonl")) < count:
-        path.write_text("".join(json.dumps(question) + "\n" for question in questions(count, seed)))
+    with (path := out / "questions.jsonl").open("a") as file:
+        file.writelines(json.dumps(question) + "\n" for question in questions(count, seed, skip=len(lines_of(path))))
     asked = lines_of(path)[:count]
     before = baseline and answers(asked, baseline.resolve(), out / "baseline.jsonl")
     here = answers(asked, ROOT, out / "here.jsonl")
