@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
@@ -56,13 +56,18 @@ class _Limits:
 _UNLIMITED = _Limits()
 _current = ContextVar("budget", default=_UNLIMITED)
 _timer_lock = threading.Lock()
+helpers: set[int] = set()  # The numbers of child processes whose memory counts as ours.
 
 
-def resident(process: int | None = None) -> int:
-    """The bytes of memory that a process holds, by default this one."""
+def resident() -> int:
+    """The bytes of memory that this process and its helpers hold."""
     import psutil
 
-    return int(psutil.Process(process).memory_info().rss)
+    total = psutil.Process().memory_info().rss
+    for number in tuple(helpers):
+        with suppress(psutil.NoSuchProcess):
+            total += psutil.Process(number).memory_info().rss
+    return int(total)
 
 
 @contextmanager

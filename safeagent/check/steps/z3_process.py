@@ -44,6 +44,7 @@ class _Process:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,  # Ctrl-C is for the caller, who then kills it.
         )
+        budget.helpers.add(self._child.pid)
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._reader = threading.Thread(target=_forward, args=(self._child.stdout, self._lines), daemon=True)
         self._reader.start()
@@ -58,9 +59,10 @@ class _Process:
             with suppress(queue.Empty):
                 line = self._lines.get(timeout=_LOOK_EVERY)
                 return Reply(*json.loads(line)) if line else Reply("unknown", {})  # z3 can crash.
-            budget.reserve(budget.resident(self._child.pid))
+            budget.consult()
 
     def kill(self) -> None:
+        budget.helpers.discard(self._child.pid)
         self._child.kill()
         self._reader.join()
         with suppress(BrokenPipeError), self._child:  # Leaving it closes the pipes, and waits.
