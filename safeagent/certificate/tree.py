@@ -39,6 +39,15 @@ class Tree:
         inner = self.axes >= 0
         return np.where(inner, np.cumsum(inner), np.cumsum(~inner)) - 1
 
+    @cached_property
+    def thresholds(self) -> np.ndarray:
+        """For each node that is cut: a lookup goes to its second child if the coordinate is above this.
+
+        It is the cut, except that a cut at the top of the root gives that face a child of its own.
+        """
+        at_top = self.cuts == self.high[self.axes[self.axes >= 0]]
+        return np.where(at_top, np.nextafter(self.cuts, -np.inf), self.cuts)
+
     def meeting(
         self, low: np.ndarray, high: np.ndarray, matters: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +63,8 @@ class Tree:
             inner = axis >= 0
             found.append((box[~inner], number[~inner]))
             box, axis, number = box[inner], axis[inner], number[inner]
-            first, second = ~(low[box, axis] > self.cuts[number]), ~(high[box, axis] <= self.cuts[number])
+            limit = self.thresholds[number]
+            first, second = ~(low[box, axis] > limit), ~(high[box, axis] <= limit)
             box, node = np.append(box[first], box[second]), np.append(2 * number[first] + 1, 2 * number[second] + 2)
         boxes, leaves = zip(*found, strict=True)
         return np.concatenate(boxes), np.concatenate(leaves)
@@ -87,7 +97,8 @@ class Tree:
             cuts, rows, cut = self.cuts[cut : cut + len(axes)], 2 * np.arange(len(axes)), cut + len(axes)
             low, high = low[inner].repeat(2, axis=0), high[inner].repeat(2, axis=0)
             whole = integer[axes]
-            if not np.all((low[rows, axes] <= cuts) & (cuts <= high[rows, axes]) & (~whole | (abs(cuts) < 2**52))):
+            countable = ~whole | ((abs(cuts) < 2**52) & (cuts < self.high[axes]))
+            if not np.all((low[rows, axes] <= cuts) & (cuts <= high[rows, axes]) & countable):
                 raise InvalidCertificate("a cut lies outside its box, so the tree does not cover the region.")
             high[rows, axes] = np.where(whole, np.floor(cuts), cuts)
             low[rows + 1, axes] = np.where(whole, np.floor(cuts) + 1, cuts)

@@ -39,7 +39,7 @@ def connect(tree: Tree, cells: np.ndarray, boxes: Sequence[np.ndarray], actions:
     """
     most, room = min(most, 2**31 - 1), 64 * len(boxes[2]) + 1  # Pages that are never written take no memory.
     forward, done = np.zeros(len(cells) * actions + 1, np.int64), False
-    walk = (tree.axes, tree.ranks.astype(np.uint32), tree.cuts, cells)
+    walk = (tree.axes, tree.ranks.astype(np.uint32), tree.thresholds, cells)
     while not done:
         targets = np.empty(min(room, most), np.int32)
         done = _meet(*walk, *boxes, targets, forward, budget.alarm())

@@ -29,7 +29,7 @@ def tabulate(proof: CellProof, core: Core) -> Table:
     axes, inner = cells.tree.axes, np.flatnonzero(cells.tree.axes >= 0)
     rows, row_of_leaf = _distinct(_rows(proof, core))
     cuts, links = np.zeros(len(axes)), np.empty(len(axes), np.int64)
-    cuts[inner], links[inner], links[axes < 0] = cells.tree.cuts, 2 * np.arange(len(inner)) + 1, row_of_leaf
+    cuts[inner], links[inner], links[axes < 0] = cells.tree.thresholds, 2 * np.arange(len(inner)) + 1, row_of_leaf
     return _merged(Table(axes.astype(np.int64), cuts, links, rows))
 
 

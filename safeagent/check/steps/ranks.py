@@ -15,12 +15,14 @@ Then such actions lead from any start to rank 0 within `top` actions, and stay t
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from safeagent.certificate import Ranks
 from safeagent.check.jobs import Job, RowReplay, batches, require
 from safeagent.check.rules.program import can_integrate, program
+from safeagent.check.rules.resting import Rest, keep_in_place, rests_of, unmoved
 from safeagent.check.steps.cells import some_offered
 from safeagent.check.steps.covers import flow_pieces, joined, leaves, pieces_of, unconfirmed
 from safeagent.check.steps.derivative import derivative
@@ -66,12 +68,20 @@ class _FlowImage:
         return ~paths.undecided, paths.ends
 
 
+class _Way(NamedTuple):
+    """A way to follow an action: from any cell, or more exactly from the cells on some limits."""
+
+    rest: Rest
+    image: _StepImage | _FlowImage
+    unmoved: list[int]
+
+
 class RanksReplay(RowReplay):
     def __init__(self, core: Core, task: Task, proof: Ranks, disturbances: tuple[Variable, ...], strict: bool) -> None:
         super().__init__(core, proof, self._jobs, strict)
         self.core, self.proof, self.disturbances = core, proof, disturbances
         self._tests = Enclosure(cell_tests(core), [v.symbol for v in (*core.states, *disturbances)])
-        self._images: dict[tuple[int, bool], _StepImage | _FlowImage] = {}  # By action, and whether the rank is 0.
+        self._images: dict[tuple[int, bool], list[_Way]] = {}  # By action, and whether the rank is 0.
         self._highest = np.empty(0)  # The highest rank under each node of the tree. No rank counts as infinite.
 
     def _jobs(self) -> Iterator[Job]:
@@ -79,13 +89,11 @@ class RanksReplay(RowReplay):
         low, high = leaves(cells.tree, core.states)
         self._require_well_formed(len(low))
         self._highest = cells.tree.highest(np.where(cells.rank < 0, np.inf, cells.rank))
+        on_limits = [] if cells.slack.any() else [rest for rest in rests_of(core) if rest.holds(low, high).any()]
         for a, action in enumerate(core.actions):
             for held in np.unique(cells.rank[cells.keeps[:, a]] == 0).tolist():
-                if core.time == "step" and core.samples == 1:
-                    self._images[a, held] = self._images.get((a, False)) or _StepImage(core, action, self.disturbances)
-                else:
-                    self._images[a, held] = _FlowImage(core, action, self.disturbances, held, self.proof.substeps)
-        work = work_of(self._tests.tape) + sum(image.work for image in self._images.values())
+                self._images[a, held] = [self._image(rest, action, held) for rest in (Rest((), core), *on_limits)]
+        work = work_of(self._tests.tape) + sum(images[0].image.work for images in self._images.values())
         for part in batches(len(low), work):
             yield partial(self._check, np.arange(len(low))[part], low[part], high[part])
 
@@ -116,9 +124,9 @@ class RanksReplay(RowReplay):
         require(highest_start <= (self.proof.top or 0), "a start has a rank above the stated top")
         require(final.sure[rank == 0].all(), "a cell of rank 0 is not inside the goal, or the set to be kept")
 
-        for (a, held), image in self._images.items():
+        for (a, held), ways in self._images.items():
             chosen = needed & cells.keeps[rows, a] & offered.possible[:, a] & ((rank == 0) == held)
-            self._confirm_rows(a, image, rows[chosen], low[chosen], high[chosen])
+            self._confirm_rows(a, ways, rows[chosen], low[chosen], high[chosen])
 
         # Hypothesis 3. From a goal that may be left again, any action that keeps will do.
         free = (rank == 0) & core.promise.returns_to_goal
@@ -128,22 +136,35 @@ class RanksReplay(RowReplay):
         require(covered.all(), "some certified states are left without an action")
         require(core.tasks[0].require == "some" or harmless.all(), "not every action descends")
 
-    def _confirm_rows(
-        self, a: int, image: _StepImage | _FlowImage, rows: np.ndarray, low: np.ndarray, high: np.ndarray
-    ) -> None:
-        """Hypothesis 2, for one action."""
+    def _image(self, rest: Rest, action: Action, held: bool) -> _Way:
+        core, exact = rest.core, self.proof.cells.slack == 0
+        axes = [axis for axis in unmoved(core, action) if exact[axis]]
+        if core.time == "step" and core.samples == 1:
+            return _Way(rest, _StepImage(core, action, self.disturbances), axes)
+        return _Way(rest, _FlowImage(core, action, self.disturbances, held, self.proof.substeps), axes)
+
+    def _ends_low_enough(self, way: _Way, low: np.ndarray, high: np.ndarray, bound: np.ndarray) -> np.ndarray:
+        """Whether the action is admissible from each box, and ends in the goal or in cells of at most that rank."""
         cells = self.proof.cells
+        fine, ends = way.image.of(low, high)
+        keep_in_place(self.core, way.unmoved, low[ends.source], high[ends.source], ends.low, ends.high)
+        end_low, end_high, end = around(self.core.states, cells.slack, ends.low, ends.high)
+        source = ends.source[end]
+        too_high, _ = cells.tree.meeting(end_low, end_high, lambda box, node: self._highest[node] > bound[source[box]])
+        fine[source[too_high]] = False
+        return fine
+
+    def _confirm_rows(self, a: int, ways: list[_Way], rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        """Hypothesis 2, for one action. Any way that applies to a box may show it."""
 
         def holds(which: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-            fine, ends = image.of(low, high)
-            end_low, end_high, end = around(self.core.states, cells.slack, ends.low, ends.high)
-            source = ends.source[end]
-            bound = cells.after[rows[which[source]], a]
-            too_high, _ = cells.tree.meeting(end_low, end_high, lambda box, node: self._highest[node] > bound[box])
-            fine[source[too_high]] = False
+            fine, bound = np.zeros(len(which), bool), self.proof.cells.after[rows[which], a]
+            for way in ways:
+                if (tried := ~fine & way.rest.holds(low, high)).any():
+                    fine[tried] = self._ends_low_enough(way, low[tried], high[tried], bound[tried])
             return fine
 
         for box in unconfirmed(holds, low, high, self.core.states):
-            (admissible,), _ = image.of(low[box][None], high[box][None])
+            (admissible,), _ = ways[0].image.of(low[box][None], high[box][None])
             fault = "may end in a cell that is not certified, or is above the stated rank,"
             self.strike(rows[box], a, fault if admissible else "is not admissible", low[box], high[box])

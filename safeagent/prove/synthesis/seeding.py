@@ -29,7 +29,11 @@ def shapes(image: TableImage) -> list[np.ndarray]:
 
 
 def first_cells(image: TableImage, shape: np.ndarray, effort: Effort) -> Partition:
-    cells = _with_queues(Partition.whole(image, shape), image, effort)
+    cells = Partition.whole(image, shape)
+    for axis, _, limit in image.faces:
+        chosen = np.flatnonzero(cells.low[:, axis] < cells.high[:, axis])
+        cells = cells.cut(chosen, np.full(len(chosen), axis), np.full(len(chosen), limit), image, effort)
+    cells = _with_queues(cells, image, effort)
     while len(cells) < schedule.FIRST_CELLS and cells.divisible.any():
         cells = cells.split(np.flatnonzero(cells.divisible), image, effort)
     return cells

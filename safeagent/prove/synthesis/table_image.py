@@ -9,6 +9,7 @@ import numpy as np
 
 from safeagent.check.rules.obligations import region
 from safeagent.check.rules.program import program
+from safeagent.check.rules.resting import Limit
 from safeagent.check.steps import table
 from safeagent.check.steps.covers import flow_pieces, pieces_of
 from safeagent.model import exact
@@ -80,6 +81,11 @@ class TableImage:
                 for task in dict.fromkeys([table.motion(core), table.motion(core, held=True)])
             ]
             self.cost += 2 * self._flows[0].cost
+
+    @property
+    def faces(self) -> list[Limit]:
+        """The limits that get cells of their own, with no width."""
+        return []
 
     @np.errstate(all="ignore")
     def __call__(self, low: np.ndarray, high: np.ndarray) -> tuple[Flags, Ends]:

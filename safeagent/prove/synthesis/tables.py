@@ -1,5 +1,6 @@
 """A counting Lyapunov function, by backward reachability on cells that are cut where it pays (Theorem 5.9)."""
 
+import itertools
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
@@ -18,6 +19,7 @@ from safeagent.prove.synthesis import unreachable
 from safeagent.prove.synthesis.games import Game, covers_of
 from safeagent.prove.synthesis.refinement import Progress, Round
 from safeagent.prove.synthesis.seeding import first_cells, shapes
+from safeagent.prove.synthesis.standing import StandingImage, may_stand_still
 from safeagent.prove.synthesis.table_image import TableImage, fine_enough
 from safeagent.prove.verdict import Boxes
 
@@ -136,10 +138,11 @@ class TableSearch:
 
 
 def searches(core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> list[TableSearch]:
-    """One for each shape of cell that is worth trying. They share the memory."""
+    """One for each shape of cell and kind of image that is worth trying. They share the memory."""
     image = fine_enough(core, disturbances)
-    found = shapes(image)
-    return [TableSearch(image, shape, replace(effort, memory=effort.memory // len(found))) for shape in found]
+    images = [image, StandingImage(core, disturbances, image.substeps)] if may_stand_still(core) else [image]
+    found = list(itertools.product(images, shapes(image)))
+    return [TableSearch(*choice, replace(effort, memory=effort.memory // len(found))) for choice in found]
 
 
 def race(rivals: list[TableSearch], work: float) -> TableSearch | None:
