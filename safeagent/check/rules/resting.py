@@ -25,7 +25,7 @@ class Limit(NamedTuple):
 
 
 class Rest(NamedTuple):
-    """Some states are exactly on a limit. From there, an action that is admissible in `core` does as it does in that."""
+    """Some states are exactly on a limit. From there, an action that is admissible in `core` acts as it does there."""
 
     limits: tuple[Limit, ...]
     core: Core
