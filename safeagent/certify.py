@@ -31,7 +31,7 @@ def certify(
     task = core.tasks[0]
     if table:
         verdict = synthesize(formulation, timeout, jobs=jobs, method="table")
-    elif task.lyapunov is not None or core.candidates or core.within is not None:
+    elif task.lyapunov is not None or core.candidates or core.within is not None or core.risk is not None:
         verdict = verify(formulation, timeout, jobs=jobs)
     elif task.goal is not None:
         verdict = synthesize(formulation, timeout, jobs=jobs)

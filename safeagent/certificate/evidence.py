@@ -14,12 +14,15 @@ from safeagent.certificate.descent import Descent
 from safeagent.certificate.fields import Embedded, Exact, InvalidCertificate
 from safeagent.certificate.pointwise import Proof
 from safeagent.certificate.ranks import Ranks
+from safeagent.certificate.risk import NearlyLinear, RiskProof, RiskTable
 from safeagent.certificate.tube import Horizon, LedToTable, Returning
 from safeagent.model.formulation import Formulation
 from safeagent.model.storage import write_atomically
 
 # Every kind of TaskProof.
-AnyProof = Annotated[Descent | Ranks | Horizon | Returning | LedToTable, Field(discriminator="method")]
+AnyProof = Annotated[
+    Descent | Ranks | Horizon | Returning | RiskTable | NearlyLinear | LedToTable, Field(discriminator="method")
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,16 @@ class Certificate:
     def step_bound(self) -> int | None:
         """How many descending actions reach the goal from any start. None if there is no sure, finite bound."""
         return self.tasks[0].steps_from(self.tasks[0].top) if self.tasks and self.deviations is None else None
+
+    @property
+    def risk(self) -> float | None:
+        """If the task has a risk: a bound on the chance that the promise fails, under the proof's own policy."""
+        return next((proof.risk for proof in self.tasks if isinstance(proof, RiskProof)), None)
+
+    @property
+    def expected_steps(self) -> float | None:
+        """With a risk: any known bound on the expected number of actions until the promise is kept or fails."""
+        return next((proof.expected_steps for proof in self.tasks if isinstance(proof, RiskProof)), None)
 
     def require_about(self, formulation: Formulation) -> None:
         """Raise InvalidCertificate unless this proves `formulation`, as loaded with its overrides."""

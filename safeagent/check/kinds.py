@@ -4,8 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from safeagent.certificate import Descent, InvalidCertificate, Ranks, TaskProof
+from safeagent.certificate.risk import NearlyLinear, RiskTable
 from safeagent.certificate.tube import Horizon, LedToTable, Returning
 from safeagent.check.jobs import Job, Replay
+from safeagent.check.risk.linear import linear_jobs
+from safeagent.check.risk.promise import start_lemmas
+from safeagent.check.risk.table import table_jobs
 from safeagent.check.rules.descent import descent_lemmas
 from safeagent.check.rules.horizon import horizon_jobs
 from safeagent.check.rules.invariance import returning_jobs
@@ -36,6 +40,8 @@ KINDS: dict[type[TaskProof], Kind] = {
     Ranks: Kind(lambda core, *_: start_conditions(core), RanksReplay),
     Horizon: _by_jobs(horizon_jobs),
     Returning: _by_jobs(returning_jobs),
+    RiskTable: _by_jobs(table_jobs)._replace(lemmas=lambda core, *_: start_lemmas(core)),
+    NearlyLinear: _by_jobs(linear_jobs)._replace(lemmas=lambda core, *_: start_lemmas(core)),
     LedToTable: _by_jobs(led_jobs),
 }
 

@@ -19,7 +19,14 @@ from safeagent.prove.effort import Method
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 
 _EXITS = {"proved": common.PROVED, "refuted": common.REFUTED, "unknown": common.UNKNOWN}
-_ALWAYS = ("delta", "step_bound", "level", "counterexample")  # Keys that the JSON of every verdict has.
+_ALWAYS = (
+    "delta",
+    "step_bound",
+    "level",
+    "counterexample",
+    "risk",
+    "expected_steps",
+)  # Keys that the JSON of every verdict has.
 
 
 def verify(
@@ -94,7 +101,8 @@ def summary(verdict: Verdict) -> dict[str, Any]:
     if isinstance(verdict, Proved):
         level, chance = verdict.certificate.level, chance_of(verdict.certificate)
         found |= {"delta": verdict.delta, "step_bound": verdict.step_bound, "assumptions": verdict.assumptions}
-        found |= {"level": None if level is None else float(level), "sure": chance is None}
+        found |= {"level": None if level is None else float(level), "sure": chance is None and verdict.risk is None}
+        found |= {"risk": verdict.risk, "expected_steps": verdict.expected_steps}
         found |= {"checked": verdict.checked, "kept": wording.kept_set(verdict.certificate)}
         found["fitted"] = [
             {"name": w.name, "coverage": float(w.coverage), "confidence": float(w.confidence), "samples": w.samples}

@@ -43,7 +43,7 @@ class Variable:
     clock: bool = False  # The state `time`. It starts at 0, and its rate, or its change in a step, is 1.
     hidden: bool = False  # A state that is not measured. No law reads it.
     sensor: Fraction = Fraction(0)  # How far a measurement of this state may be from the truth.
-    deviation: Fraction | None = None  # Gaussian noise has this, and no bounds. Other noise is uniform.
+    deviation: Fraction | None = None  # Gaussian noise has this, and no bounds. For other noise see `noise.py`.
 
     @cached_property
     def symbol(self) -> Expr:
@@ -207,6 +207,7 @@ class Core:
     promise: Promise
     by_chance: bool  # Only this is asked: that each action does its part with some probability above zero.
     within: Fraction | None  # The promise covers the times from 0 to this, inclusive. A map counts steps.
+    risk: Fraction | None  # The highest chance, from any start, that the promise may fail.
     tasks: tuple[Task, ...]  # The second, if any, applies once the first one's goal is entered.
     candidates: dict[str, Expr]
     claims: tuple[Claim, ...]

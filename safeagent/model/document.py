@@ -136,6 +136,10 @@ class Noise(Table):
     shape: Sizes | None = None
     normal: Source = None  # The standard deviation.
     uniform: Annotated[Ranged, BeforeValidator(lambda v: v if isinstance(v, dict) else _as_range(v))] | None = None
+    truncate: Span | None = None  # With `normal`.
+    triangular: Sizes | None = None  # Low, mode and high.
+    finite: Sizes | None = None  # The values,
+    weights: Sizes | None = None  # which by default are equally likely.
 
 
 class Timing(Table):
@@ -170,6 +174,7 @@ class Task(Table):
     min_drop: Text = "1e-9"
     property: str | None = None
     within: Text | None = None
+    risk: Text | None = None
     hold: Text | None = None
     decay: Text | None = None
     distance: Text | None = None

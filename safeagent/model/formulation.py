@@ -183,6 +183,7 @@ class Formulation:
 
         # Only under continuous feedback is anything held for the simulator's step, and there it is the period.
         shape = [spell(getattr(self.core, field)) for field in _MATCHED]
+        shape += [] if self.core.risk is None else [spell(self.core.risk)]
         return hashlib.sha256(json.dumps([shape, g.encode(nodes)]).encode()).hexdigest()
 
     def answers(self, question: Formulation) -> bool:

@@ -112,6 +112,7 @@ def _plant(read: Reader, declared: Variables, assumed: Sequence[Expr], of_states
         promise=Promise(),
         by_chance=False,
         within=timing.within,
+        risk=None,
         tasks=(),
         candidates={},
         claims=(),

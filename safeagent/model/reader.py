@@ -58,9 +58,11 @@ class Reader:
                     raise ModelError(f"{name} is declared twice. Rename one of them.")
             self.shapes[name] = shape
             self._parts[name] = (arrays.element_names(name, shape), shape)
+            with located(f"{table}.{written}"):
+                whole = self.is_whole(entry)
             for element in self._parts[name][0]:
                 self._kinds[element] = table if getattr(entry, "measured", True) else "unmeasured"
-                variables[element] = g.var(element, getattr(entry, "integer", False))
+                variables[element] = g.var(element, whole)
         self._declared = {"state", *self._kinds.values()}
         self.time = None if TIME in self.shapes else g.var(TIME, integer=doc.step is not None)
         self._kinds.setdefault(TIME, "state")
@@ -99,6 +101,12 @@ class Reader:
     def _count(self, text: str) -> int | None:
         value, defined = self._constants.number(text)
         return int(value.data) if value.op == "const" and value.integer and exact.holds(defined) else None
+
+    def is_whole(self, entry: Any) -> bool:
+        """Whether a declared variable takes only whole values. Finite noise does if it lists no others."""
+        if isinstance(entry, document.Noise):
+            return entry.finite is not None and all(self._count(text) is not None for text in entry.finite)
+        return bool(getattr(entry, "integer", False))
 
     def _shape(self, key: str, entry: document.Ranged | document.Noise) -> Shape:
         with located(key):

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 from safeagent.model import assumptions, document, exact
 from safeagent.model import graph as g
@@ -15,6 +16,7 @@ from safeagent.model.reader import LEVEL, Reader
 
 MAX_STARTS = 10_000
 BY_CHANCE = "_by_chance"
+LEAST_RISK = Fraction(1, 10**50)
 
 
 def lower_task(read: Reader, core: Core, task: document.Task, assumed: Sequence[Expr]) -> Core:
@@ -28,6 +30,7 @@ def lower_task(read: Reader, core: Core, task: document.Task, assumed: Sequence[
         raise ModelError(f'task.property: "{asked}" is a statement about [noise], and there is none. Write "{name}".')
     if asked != name and task.within is not None:
         raise ModelError(f'task.within: "{asked}" is about one action, so it has no end. Remove one of the two.')
+    risk = _risk(read, core, task, by_chance=asked != name)
     _require_keys(task, name)
     candidates = {key: read.number(f"task.candidates.{key}", text, LEVEL) for key, text in task.candidates.items()}
     function: Term | None = next(iter(candidates.values()), None)
@@ -69,9 +72,28 @@ def lower_task(read: Reader, core: Core, task: document.Task, assumed: Sequence[
             second = replace(second, lyapunov=None, defined=TRUE)
         tasks = (replace(first, goal=g.all_of(goal, core.in_range, below)), second)
     return replace(
-        core, promise=PROMISES[name], by_chance=asked != name, tasks=tasks,
+        core, promise=PROMISES[name], by_chance=asked != name, risk=risk, tasks=tasks,
         candidates={key: term.value for key, term in candidates.items()},
     )  # fmt: skip
+
+
+def _risk(read: Reader, core: Core, task: document.Task, by_chance: bool) -> Fraction | None:
+    if task.risk is None:
+        return None
+    if not LEAST_RISK <= (risk := read.rational("task.risk", task.risk)) < 1:
+        raise ModelError(
+            f"task.risk: got {task.risk:.80}. It is a probability below 1, and at least {float(LEAST_RISK):g}. "
+            f"For a sure promise, leave it out."
+        )
+    if not core.noises:
+        raise ModelError(
+            "task.risk: this is a statement about [noise], and there is none. Remove it, or add the noise."
+        )
+    if by_chance:
+        raise ModelError(
+            f'task.risk: "{task.property}" is about one action, and risk about all. Remove one of the two.'
+        )
+    return risk
 
 
 def _require_keys(task: document.Task, name: str) -> None:
@@ -92,6 +114,7 @@ def _require_keys(task: document.Task, name: str) -> None:
             has_function
             and task.level is None
             and task.within is None
+            and task.risk is None
             and (name == "remains" or (name == "returns" and task.start is not None))
         ),
         "start is empty. Give at least one state, or leave it out to mean every safe state.": task.start == [],

@@ -10,6 +10,7 @@ from safeagent.model.core import Fitted, Setpoint, Variable
 from safeagent.model.errors import ModelError, located
 from safeagent.model.functions import as_number
 from safeagent.model.graph import TRUE, Expr
+from safeagent.model.noise import noises
 from safeagent.model.reader import FIXED, KNOWN, Reader
 from safeagent.model.syntax import identifier, spelling
 
@@ -58,7 +59,7 @@ def declare(read: Reader) -> Variables:
             for name, entry in doc.uncertain.items()
             for w in _declared(read, "uncertain", name, entry)
         ),
-        noises=tuple(z for name, entry in doc.noise.items() for z in _noises(read, name, entry)),
+        noises=tuple(z for name, entry in doc.noise.items() for z in noises(read, name, entry)),
         actuator_errors={
             u.symbol: replace(u, sensor=most).error
             for name, most in actuator.items()
@@ -133,19 +134,6 @@ def _with_sensor(state: Variable, error: Fraction | None) -> Variable:
         if state.periodic and state.low and state.high and not exact.holds(g.lt(state.low + 2 * error, state.high)):
             raise ModelError("this error is half a period or more, so a measurement says nothing.")
     return replace(state, sensor=error)
-
-
-def _noises(read: Reader, name: str, entry: document.Noise) -> list[Variable]:
-    key, names, shape = f"noise.{name}", read.elements(name), read.shapes[identifier(name)]
-    if entry.uniform is not None and entry.normal is None:
-        noises = read.ranges(key, names, shape, entry.uniform)
-        if all(noise.low is not None and noise.high is not None for noise in noises):
-            return noises
-    elif entry.uniform is None and entry.normal is not None:
-        if (least := min(deviations := read.rationals(key, entry.normal, shape))) <= 0:
-            raise ModelError(f"{key}: got {float(least):g}. It must be positive.")
-        return [Variable(each, None, None, deviation=sigma) for each, sigma in zip(names, deviations, strict=True)]
-    raise ModelError(f"{key}: give either normal = deviation, or uniform = [low, high] with finite bounds.")
 
 
 def setpoints(read: Reader) -> tuple[Setpoint, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
+from safeagent.model.noise import Finite
 from safeagent.numeric.enclose import enclose, record
 from safeagent.numeric.frontier import Frontier
 
@@ -17,7 +18,9 @@ _MOST_LEVELS = 60
 
 
 def nominal(variable: Variable) -> float:
-    """The middle of a range, or else its point nearest to zero."""
+    """The middle of a range, or else its point nearest to zero. For finite noise, the likeliest value."""
+    if isinstance(variable, Finite):
+        return float(variable.values[variable.probabilities.index(max(variable.probabilities))])
     low, high = ends_of(variable)
     middle = low / 2 + high / 2 if math.isfinite(high - low) else min(max(0.0, low), high)
     return float(math.floor(middle)) if variable.integer else middle
@@ -31,9 +34,12 @@ def ends_of(variable: Variable) -> tuple[float, float]:
 
 
 def scatter(variables: tuple[Variable, ...], rng: np.random.Generator, n: int) -> np.ndarray:
-    """n rows of draws: Gaussian for such noise, else uniform, with an infinite end _FAR from the nominal value."""
+    """n rows of draws: uniform but for Gaussian and finite noise. An infinite end is _FAR from the nominal value."""
     rows = np.empty((n, len(variables)))
     for j, variable in enumerate(variables):
+        if isinstance(variable, Finite):
+            rows[:, j] = rng.choice(np.array(variable.values, float), n, p=np.array(variable.probabilities, float))
+            continue
         (low, high), middle = ends_of(variable), nominal(variable)
         low, high = (middle - _FAR if math.isinf(low) else low), (middle + _FAR if math.isinf(high) else high)
         share = rng.random(n)

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
 from safeagent.model.graph import FALSE, TRUE, Expr
+from safeagent.model.noise import Finite, Triangular, TruncatedNormal
 from safeagent.numeric import vectormath
 from safeagent.numeric.assembly import REAL, TRUTH, WHOLE, Code, MachineCode, Rows, Value, register_lanes
 from safeagent.numeric.compile import evaluate
@@ -28,6 +30,7 @@ _PARAMETERS = (
 )
 _ACTION, _HOLDING = g.var("the action", True), g.var("the task", True)  # No user's name has a space.
 _TICK = 1e-9  # A clock this close to a whole number of periods, relative to that number, differs by rounding.
+_ERF_IS_ONE, _HALVINGS = 6.0, 32
 _SMALL = 200  # Below this many nodes a sample waits on latency, which more registers of lanes hide.
 
 
@@ -64,8 +67,32 @@ def _draw(variable: Variable, seed: Value) -> tuple[Value, Value]:
     if not math.isfinite(high - low):
         return seed.code.constant(nominal(variable)), seed
     draw, seed = vectormath.uniform(seed)
+    if isinstance(variable, Finite | Triangular | TruncatedNormal):
+        return _quantile(variable, draw).at_least(low).at_most(high), seed
     value = fused(draw, high - low + variable.integer, low)
     return (value.call("floor") if variable.integer else value).at_most(high), seed
+
+
+def _quantile(noise: Finite | Triangular | TruncatedNormal, share: Value) -> Value:
+    """The value that this share of the draws lie below."""
+    low, high = ends_of(noise)
+    if isinstance(noise, Finite):
+        value = share.like(low)
+        for below, higher in zip(accumulate(noise.probabilities), noise.values[1:], strict=False):
+            value = (share > float(below)).select(share.like(float(higher)), value)
+        return value
+    if isinstance(noise, Triangular):
+        width, mode = high - low, float(noise.mode)
+        rising = (share * (width * (mode - low))).call("sqrt") + low
+        falling = -((-share + 1) * (width * (high - mode))).call("sqrt") + high
+        return (share < (mode - low) / width).select(rising, falling)
+    unit = float(noise.scale) * math.sqrt(2)  # Solve erf(t) = target by bisection.
+    first, last = max(low / unit, -_ERF_IS_ONE), min(high / unit, _ERF_IS_ONE)
+    target, t = share * (math.erf(last) - math.erf(first)) + math.erf(first), share.like(first)
+    for halving in range(1, _HALVINGS + 1):
+        further = t + (last - first) / 2**halving
+        t = (further.call_library("erf") < target).select(further, t)
+    return t * unit
 
 
 class _Lanes:

@@ -15,8 +15,8 @@ from safeagent.model.formulation import Formulation
 from safeagent.prove import wording
 
 # What a counterexample breaks: a claim, a condition on a start or on L, what the actions must do from there, or the
-# promise itself, on a whole run from a start.
-Fault = Literal["claim", "start", "function", "actions", "run"]
+# promise itself, on a whole run from a start, or with more than the stated risk.
+Fault = Literal["claim", "start", "function", "actions", "run", "risk"]
 INTERRUPT = "interrupt"
 
 
@@ -88,6 +88,16 @@ class Proved(Verdict):
     @property
     def step_bound(self) -> int | None:
         return self.certificate.step_bound
+
+    @property
+    def risk(self) -> float | None:
+        """If the task states a risk: the least one that was proved."""
+        return self.certificate.risk
+
+    @property
+    def expected_steps(self) -> float | None:
+        """With a risk: a proved bound on the expected number of actions until the goal, a failure or the time limit."""
+        return self.certificate.expected_steps
 
     @property
     def assumptions(self) -> list[str]:

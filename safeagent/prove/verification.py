@@ -26,6 +26,7 @@ from safeagent.prove import diagnosis, noise, schedule
 from safeagent.prove.effort import Effort, Method, OutOfWork, sharing
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample
+from safeagent.prove.risk.choice import prove_risk
 from safeagent.prove.tasks import Findings, completed, is_empty
 from safeagent.prove.verdict import INTERRUPT, Proved, Refuted, Unknown, Verdict
 
@@ -139,6 +140,8 @@ def _confirmed(certificate: Certificate, effort: Effort) -> Certificate:
 
 def _by_its_own_function(formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
     core = formulation.core
+    if core.risk is not None:
+        return prove_risk(formulation, effort, findings)
     if core.within is not None:
         return over_a_finite_time(formulation, effort, findings)
     if core.tasks and core.tasks[0].goal is not None and core.tasks[0].lyapunov is None:

@@ -6,10 +6,12 @@ from fractions import Fraction
 import numpy as np
 
 from safeagent.certificate import CellProof, Certificate
+from safeagent.certificate.risk import RiskProof
 from safeagent.certificate.tube import TubeProof
 from safeagent.check.rules.chance import chance_of
 from safeagent.model import exact
 from safeagent.model.core import Core
+from safeagent.prove.risk import wording as risk_wording
 from safeagent.prove.tube import wording as tube_wording
 
 _SYSTEMS = {
@@ -65,6 +67,8 @@ def promises(certificate: Certificate) -> list[str]:
     if not certificate.tasks:
         return lines
     task, proof = core.tasks[0], certificate.tasks[0]
+    if isinstance(proof, RiskProof):
+        return [*lines, *risk_wording.promises(core, proof)]
     if isinstance(proof, TubeProof):
         return [*lines, *tube_wording.promises(core, proof)]
     region = "the safe states in range" + ("" if proof.level is None else f" with L <= {float(proof.level):.7g}")

@@ -112,7 +112,9 @@ def _range(entry: Any) -> str:
 
 
 def _noise(entry: dict[str, Any]) -> str:
-    law = f"normal, with deviation {_text(entry['normal'])}" if "normal" in entry else None
+    lead = {"normal": "normal, with deviation", "truncate": "truncated to", "triangular": "triangular on"}
+    lead |= {"finite": "one of", "weights": "with the weights"}
+    law = ", ".join(f"{words} {_text(entry[key])}" for key, words in lead.items() if key in entry)
     shape = _range({"shape": entry["shape"]}) if "shape" in entry else None
     return ", ".join(filter(None, [law or f"uniform on {_range(entry['uniform'])}", shape]))
 

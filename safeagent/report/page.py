@@ -119,6 +119,10 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
         certificate = verdict.certificate
         if (chance := chance_of(certificate)) is not None:
             yield "log₁₀ p for each action, at least", f"{chance.log10_p:.6g}"
+        if verdict.risk is not None:
+            yield "chance of failure, at most", f"{verdict.risk:.3g}"
+        if verdict.expected_steps is not None:
+            yield "expected actions, at most", f"{verdict.expected_steps:g}"
         if (within := certificate.formulation.core.within) is not None:
             yield "the promise lasts", f"{float(within):g}"
         if verdict.step_bound is not None:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from flint import arb
 
 from safeagent.certificate import Certificate, TaskProof
+from safeagent.certificate.risk import RiskProof
 from safeagent.check.jobs import require
 from safeagent.check.rules.program import within_limits
 from safeagent.floating import arb_precision
@@ -82,6 +83,12 @@ def proves_what_is_asked(core: Core, proofs: Sequence[TaskProof], deviations: Fr
 
 def require_promise(core: Core, certificate: Certificate) -> None:
     """Raise InvalidCertificate unless the certificate's bound on the noise leaves its formulation's promise whole."""
+    of_risk = [isinstance(proof, RiskProof) for proof in (*certificate.tasks, *certificate.own)]
+    require(
+        all(each == (core.risk is not None) for each in of_risk),
+        "a risk needs its own kind of proof, and no other task takes that",
+    )
+    require(core.risk is None or certificate.deviations is None, "a proof of a risk is about all the noise")
     require(certificate.deviations is None or certificate.deviations > 0, "the bound on the noise is not positive")
     require(
         proves_what_is_asked(core, certificate.tasks, certificate.deviations),

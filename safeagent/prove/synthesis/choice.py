@@ -13,6 +13,7 @@ import tomli_w
 
 from safeagent import budget
 from safeagent.certificate import CellProof, Certificate, Descent
+from safeagent.certificate.risk import RiskProof, RiskTable
 from safeagent.check.rules.program import bounded_noise, can_integrate
 from safeagent.check.steps import table
 from safeagent.model.core import Core
@@ -21,6 +22,7 @@ from safeagent.model.formulation import Formulation
 from safeagent.prove import noise, schedule
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation, Undecided
+from safeagent.prove.risk.choice import prove_risk
 from safeagent.prove.rows import dimension
 from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
@@ -39,7 +41,10 @@ class Synthesized(Proved):
 
     @property
     def method(self) -> str:
-        return "template" if self.keys else "table" if isinstance(self.certificate.tasks[0], CellProof) else "tube"
+        proof = self.certificate.tasks[0]
+        if isinstance(proof, RiskProof):
+            return "table" if isinstance(proof, RiskTable) else "linear"
+        return "template" if self.keys else "table" if isinstance(proof, CellProof) else "tube"
 
     @property
     def toml(self) -> str:
@@ -114,6 +119,9 @@ def _chosen(formulation: Formulation, method: str, degree: Any, terms: Any, cont
             isinstance(refine, Real) and 0 <= float(refine) < math.inf
         ),
         "degree, terms and controller shape a template. Leave them out for a table.": shaped and method == "table",
+        "task.risk: no template is fitted for a risk. Leave out method, degree, terms and controller.": (
+            core.risk is not None and (shaped or method == "template")
+        ),
         "a controller sets inputs, and there is no [input].": controller and not core.inputs,
         'task: "approaches" is a statement about your own Lyapunov function. Use `verify`, or state a goal.': (
             core.promise.decays
@@ -124,7 +132,7 @@ def _chosen(formulation: Formulation, method: str, degree: Any, terms: Any, cont
     }
     if found := [fault for fault, present in faults.items() if present]:
         raise ModelError(found[0])
-    return "template" if shaped else "table" if own else method
+    return "template" if shaped else "table" if own and core.risk is None else method
 
 
 class _Search:
@@ -140,6 +148,8 @@ class _Search:
         self._tables: dict[Fraction | None, list[TableSearch]] = {}
 
     def __call__(self, formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
+        if formulation.core.risk is not None:
+            return prove_risk(formulation, effort, findings, only_table=self.method == "table")
         if formulation.core.within is not None:
             return over_a_finite_time(formulation, effort, findings)
         certificate = self._certificate(formulation.core, effort, findings)

@@ -1,0 +1,47 @@
+"""Proofs that a promise fails with no more than some probability."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from safeagent.certificate.fields import Doubles, Exact
+from safeagent.certificate.proof import TaskProof
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RiskProof(TaskProof):
+    """The two bounds hold from every start, under the proof's own policy, whatever the disturbances do."""
+
+    risk: float
+    expected_steps: float | None  # Actions until the goal, a failure or the end of `within`. None: no bound.
+    reach: Exact  # Gaussian noise is followed for this many deviations. A larger draw counts as a failure.
+    substeps: int = 1  # For each sample of a flow.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RiskTable(RiskProof):
+    """A supermartingale that is constant on each cell of an even grid.
+
+    Under `within` there is a table for each action that is left, and the checker works them out again from the last.
+    Otherwise there is one, which is given.
+    """
+
+    method: Literal["risk table"] = "risk table"
+    cells: tuple[int, ...]  # Into how many the range of each state is cut.
+    bins: int  # Into how many each continuous noise is cut, unless it is simply added to a state.
+    risks: Doubles | None = None
+    steps: Doubles | None = None
+
+    region_in_words: ClassVar[str | None] = "the cells of a table of risks"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NearlyLinear(RiskProof):
+    """One action, taken for `samples` samples, keeps the loop in a box where it is linear but for a small remainder."""
+
+    method: Literal["nearly linear"] = "nearly linear"
+    action: int
+    samples: int
+    low: Doubles  # The box, over the states and then the inputs.
+    high: Doubles
+
+    region_in_words: ClassVar[str | None] = "the runs that set out from the starts"

@@ -1,0 +1,1 @@
+"""The theorems that bound the chance of failure under noise."""

@@ -1,0 +1,73 @@
+"""Which kind of proof is tried for a risk."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from safeagent.certificate import Certificate
+from safeagent.certificate.risk import RiskProof
+from safeagent.check.risk.distributions import MAX_REACH
+from safeagent.check.risk.grid import why_no_grid
+from safeagent.check.risk.promise import starting_task, sure_to_leave, why_unsupported
+from safeagent.model.core import Core
+from safeagent.model.formulation import Formulation
+from safeagent.prove.effort import Effort
+from safeagent.prove.outcomes import Refutation, Undecided
+from safeagent.prove.risk import schedule
+from safeagent.prove.risk.linear import best_linear
+from safeagent.prove.risk.refuting import going_starts
+from safeagent.prove.risk.tables import TableSearch
+from safeagent.prove.risk.wording import rounded
+from safeagent.prove.tasks import Findings, TaskProver
+
+
+@np.errstate(all="ignore")
+def prove_risk(formulation: Formulation, effort: Effort, findings: Findings, only_table: bool = False) -> Certificate:
+    """A certificate without the claims. Raises Refutation or Undecided."""
+    core = formulation.core
+    assert core.risk is not None
+    lemmas = TaskProver(core, starting_task(core), effort, findings).side_lemmas(None, None)
+    if (state := sure_to_leave(core)) is not None and (start := next(going_starts(core), None)) is not None:
+        raise Refutation(
+            "risk",
+            start,
+            f"Gaussian noise takes {state.name} out of its range in the end, with probability one, whatever is done. "
+            f"Say how long the promise lasts, with task.within.",
+        )
+    if (fault := why_unsupported(core)) is not None:
+        raise Undecided(f"No risk can be proved here: {fault}.", "See what `risk` covers, in the manual.")
+    proof = _best(core, effort, only_table)
+    risk = min(rounded(proof.risk), max(proof.risk, math.nextafter(float(core.risk), 0)))
+    return Certificate(formulation, (), (replace(proof, risk=risk, lemmas=lemmas),))
+
+
+def _best(core: Core, effort: Effort, only_table: bool) -> RiskProof:
+    """A table where one is cheap, since a shield can run it. Otherwise whatever succeeds first."""
+    assert core.risk is not None
+    needed = math.sqrt(-2 * math.log(schedule.TAIL_SHARE * core.risk))
+    reach = Fraction(min(MAX_REACH, max(schedule.LEAST_REACH, round(needed))))
+    no_grid = why_no_grid(core)
+    tables = None if no_grid else TableSearch(core, reach, effort)
+    few = sum(not state.integer for state in core.states) <= 2
+    if tables and few and (table := tables.run(schedule.WORK_ON_A_TIGHT_BOUND)):
+        return table
+    linear = None if only_table else best_linear(core, reach)
+    if linear is not None and linear.risk <= core.risk:
+        return linear
+    if tables and (table := tables.run(schedule.MOST_WORK)):
+        return table
+    least = min(1.0 if linear is None else linear.risk, tables.least_proved if tables else 1.0)
+    reason = f"The least risk that was proved is {rounded(least):.3g}." if least < 1 else "No risk below 1 was proved."
+    if tables is None:
+        reason += f" No table covers this model, since {no_grid}."
+        advice = (
+            "Without a table, one action must keep the loop stable and nearly linear, from a box of starts, and a "
+            "task with no goal needs `within`. Allow a higher risk, narrow the starts, or model fewer states."
+        )
+    else:
+        if tables.most_refuted > 0:
+            reason += f" From some start the risk is at least {rounded(tables.most_refuted, upward=False):.3g}."
+        advice = "Allow a higher risk, or narrow the ranges of the states, so that the cells are finer."
+    raise Undecided(reason, advice)

@@ -1,0 +1,28 @@
+"""How hard a risk is tried for. Work is counted in estimated nanoseconds, so that no result depends on a clock."""
+
+SECOND = 10**9
+
+# The cost of one sample of value iteration: in all, and for each box, entry of a sum, and slot.
+WORK_OF_A_SAMPLE, WORK_OF_A_BOX, WORK_OF_A_TERM, WORK_OF_A_SLOT = 40_000, 14, 0.3, 25
+WORK_OF_A_STEP_IMAGE, WORK_OF_A_FLOW_IMAGE = 250, 2_000  # For each box, once.
+
+FIRST_CELLS, FIRST_BINS = 16, 8
+WORK_ON_PROPORTIONS = SECOND // 16  # Grids up to this cost are compared, to see which state needs the cells most.
+WORK_ON_A_TIGHT_BOUND = 6 * SECOND // 10  # The first grid that may be the answer.
+GROWTH = 4  # In work, from then on.
+MOST_WORK = 70 * SECOND
+MOST_BOXES = 30_000_000
+
+# With no time limit, value iteration is priced at first as so many actions. It stops when a quarter more of them
+# lowers the risk by less than SETTLED.
+FIRST_SWEEPS, MOST_SWEEPS, SETTLED = 100, 200_000, 0.02
+SPARE_STEPS = 0.05  # The expected steps are summed until a further action adds less than this.
+
+LEAST_REACH, TAIL_SHARE = 8, 1e-6  # In deviations; and the share of the risk that one draw's tails may take.
+SUBSTEPS = (1, 2, 4, 8, 16, 32)
+
+# For a loop that is nearly linear: how far the box reaches, in units of the reach of the noise.
+BOX_SCALES = (1.0, 1.6, 4.0, 0.75)
+SAMPLES_TO_FORECAST = 2_000
+SAMPLES_TO_A_GOAL = (4, 16, 64, 256, 1024, 4096)
+DIGITS = 3  # Bounds are stated to so many, rounded up.

@@ -1,0 +1,39 @@
+"""What a proof of a risk promises, in plain sentences."""
+
+import math
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+
+from safeagent.certificate.risk import NearlyLinear, RiskProof, RiskTable
+from safeagent.model.core import Core
+from safeagent.prove.risk import schedule
+
+
+def rounded(value: float, upward: bool = True) -> float:
+    """A short decimal on that side of `value`, as a double."""
+    return float(Context(schedule.DIGITS, ROUND_CEILING if upward else ROUND_FLOOR).plus(Decimal(value)))
+
+
+def promises(core: Core, proof: RiskProof) -> list[str]:
+    task = core.tasks[0]
+    span = None if core.within is None else f"{float(core.within):g}" + " steps" * (core.time == "step")
+    if task.goal is None:
+        promise = "stays safe " + (f"for {span}" if span else "for ever")
+    else:
+        promise = "enters the goal" + (f" within {span}" if span else "") + ", and is safe until then"
+    if isinstance(proof, NearlyLinear):
+        who = f"Under {core.actions[proof.action].name}"
+    else:
+        who = "Whichever actions are taken" if task.require == "all" else "Under the best actions that were found"
+    lines = [
+        f"{who}, from every start the state {promise}, except with a probability of at most {proof.risk:.3g}. "
+        f"The task allows {float(core.risk or 0):.3g}."
+    ]
+    if task.level is not None:
+        lines.append("To be above the stated level of L at the end of a sample counts as a failure too.")
+    elif task.lyapunov is not None:
+        lines.append("The proof has no need of the Lyapunov function, and says nothing about it.")
+    if task.goal is not None and proof.expected_steps is not None:
+        lines.append(f"On average it takes at most {proof.expected_steps:g} actions to arrive or to fail.")
+    if isinstance(proof, RiskTable):
+        lines.append(f"The evidence is a supermartingale on {math.prod(proof.cells):,} cells.")
+    return lines
