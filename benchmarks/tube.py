@@ -25,6 +25,7 @@ from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model import exact
 from safeagent.model import graph as g
+from safeagent.prove.tube.returning import find_returning
 
 ROUNDS, SAMPLES, TIMEOUT = 5, 100, 600
 GENERATORS, SUBSTEPS = 60, 2  # Beside immrax.
@@ -95,95 +96,89 @@ def verdicts(*places):
 
 
 def in_jax(roots, inputs):
-    """Expressions as a JAX function of one vector. Sums of one depth are one product of matrices, as in a network."""
+    """Expressions as a JAX function of one vector, in layers as a network is: matrices, and functions of vectors."""
+    import jax
     import jax.numpy as jnp
 
-    depth = {}
+    depth, layers = {}, defaultdict(list)
     for node in g.order(roots, lambda node: node.constant):
-        depth[node] = 0 if node.constant or node.op == "var" else 1 + max(depth[arg] for arg in node.args)
-    layers = defaultdict(list)
-    for node in sorted(depth, key=depth.get):
-        if depth[node]:
-            layers[depth[node], node.op, node.data if node.op == "pow" else None].append(node)
-    constants = [node for node in depth if node.constant]
-    place = {
-        node: row for row, node in enumerate([*inputs, *constants, *(n for layer in layers.values() for n in layer)])
-    }
+        deepest = max((depth[arg] for arg in node.args), default=0) if not node.constant else 0
+        depth[node] = deepest + (not node.constant and node.op not in ("var", "sum"))
+        if depth[node] > deepest:
+            layers[depth[node], node.op, node.data or 0, any(arg.constant for arg in node.args)].append(node)
+    layers = dict(sorted(layers.items()))
+    blocks = [list(inputs), *layers.values()]
     table = {"mul": jnp.multiply, "min": jnp.minimum, "max": jnp.maximum, "inv": lambda x: 1 / x}
+    table["tanh"] = lambda x: 2 * jax.nn.sigmoid(2 * x) - 1
 
-    def function(values):
-        values = jnp.concatenate([values, jnp.array([exact.nearest(node) for node in constants])])
-        for (_, op, exponent), layer in layers.items():
-            if op == "sum":
-                read = sorted({place[arg] for node in layer for arg in node.args})
-                weights = np.zeros((len(layer), len(values)))
-                for row, node in zip(weights, layer, strict=True):
-                    row[[place[arg] for arg in node.args]] = node.data[1]
-                new = weights[:, read] @ values[np.array(read)] + np.array([node.data[0] for node in layer], float)
-            else:
-                args = [
-                    values[np.array([place[arg] for arg in column])]
-                    for column in zip(*(n.args for n in layer), strict=True)
-                ]
-                new = args[0] ** exponent if op == "pow" else (table.get(op) or getattr(jnp, op))(*args)
-            values = jnp.concatenate([values, new])
-        return values[np.array([place[root] for root in roots])]
+    def affine(nodes, values):
+        offsets, weights = zip(*map(g.terms, nodes), strict=True)
+        total = np.array(offsets, float) + [
+            sum(w * exact.nearest(t) for t, w in row.items() if t.constant) for row in weights
+        ]
+        for block, value in zip(blocks, values, strict=False):
+            matrix = np.array([[row.get(node, 0) for node in block] for row in weights], float)
+            total = matrix @ value + total if matrix.any() else total
+        return total
+
+    def function(point):
+        values = [point]
+        for (_, op, exponent, _), layer in layers.items():
+            columns = zip(*(sorted(node.args, key=lambda arg: arg.constant) for node in layer), strict=True)
+            args = [affine(column, values) for column in columns]
+            values.append(args[0] ** exponent if op == "pow" else (table.get(op) or getattr(jnp, op))(*args))
+        return affine(roots, values)
 
     return function
 
 
-def immrax(*paths):
-    """immrax encloses one sample, taken as a map of two midpoint steps with the disturbances held.
+def boxes_of(core, start, samples):
+    """A job that runs immrax: linear bounds on the law, and the plant's Jacobian inclusion with those in it.
 
-    That leaves out the error of integration and of rounding, which the tube covers.
+    A sample is two midpoint steps with the disturbances held. That leaves out errors that the tube covers.
     """
     import immrax as irx
     import jax
     import jax.numpy as jnp
 
-    for path in paths:
-        core = sa.load(path).core
-        setting, samples, h = (
-            Setting(core, core.tasks[0]),
-            core.within_samples or SAMPLES,
-            float(core.period) / SUBSTEPS,
-        )
-        if any(state.parameter for state in core.states):
-            from safeagent.prove.tube.returning import find_returning
+    own, known, h = len(core.states), [*core.symbols, *(w.symbol for w in core.disturbances)], float(core.period)
+    law, field = in_jax(core.actions[0].law, known), in_jax(core.dynamics, [*known, *(u.symbol for u in core.inputs)])
+    least, most = np.array([w.box for w in core.disturbances]).reshape(-1, 2).T
 
-            setting = Setting(core, core.tasks[0], find_returning(core)[0].centre)
-        start, job = follower(setting, closed_loop(core, core.actions[0], Conditions()), GENERATORS, samples, SUBSTEPS)
-        outcome, end = job()
-        own, loose = len(core.states), [w.symbol for w in core.disturbances]
-        widest = math.inf if outcome.fault == Fault.LOST else (end.high - end.low).max()
-        print(
-            f"{Path(path).stem}, {samples} samples\n  tube    {best_time(job) * 1e3:8.2f} ms, widest side {widest:.3g}"
-        )
-        law = in_jax(core.actions[0].law, [*core.symbols, *loose])
-        field = in_jax(core.dynamics, [*core.symbols, *loose, *(u.symbol for u in core.inputs)])
+    def step(box, _):
+        low, high = jnp.concatenate([box[0], least]), jnp.concatenate([box[1], most])
+        bounds = irx.fastlin(law)(irx.interval(low, high))
 
-        def sample(point, law=law, field=field, own=own, h=h):
-            x, held = point[:own], jnp.concatenate([point[own:], law(point)])
+        def sample(point):
+            x, given = point[:own], point[: len(known)]
+            held = jnp.concatenate([given[own:], bounds.C @ given + point[len(known) :]])
             for _ in range(SUBSTEPS):
-                x = x + h * field(jnp.concatenate([x + h / 2 * field(jnp.concatenate([x, held])), held]))
+                halfway = x + h / SUBSTEPS / 2 * field(jnp.concatenate([x, held]))
+                x = x + h / SUBSTEPS * field(jnp.concatenate([halfway, held]))
             return x
 
-        least, most = np.array([w.box for w in core.disturbances]).reshape(-1, 2).T
-        for transform in (irx.natif, irx.jacif):
+        found = irx.jacif(sample)(irx.interval(jnp.concatenate([low, bounds.ld]), jnp.concatenate([high, bounds.ud])))
+        return (found.lower, found.upper), None
 
-            def step(box, _, enclosure=transform(sample), least=least, most=most):  # noqa: B008
-                found = enclosure(irx.interval(jnp.concatenate([box[0], least]), jnp.concatenate([box[1], most])))
-                return (found.lower, found.upper), None
+    run = jax.jit(lambda box: jax.lax.scan(step, box, length=samples)[0])
+    return lambda: jax.block_until_ready(run((start.low[:own], start.high[:own])))
 
-            run = jax.jit(lambda box, step=step, samples=samples: jax.lax.scan(step, box, length=samples)[0])
-            box = jnp.array(start.low[:own]), jnp.array(start.high[:own])
-            try:
-                low, high = run(box)
-            except NotImplementedError as refusal:
-                print(f"  {transform.__name__:7} does not apply: {refusal}")
-                continue
-            seconds = best_time(lambda run=run, box=box: jax.block_until_ready(run(box)))
-            print(f"  {transform.__name__:7} {seconds * 1e3:8.2f} ms, widest side {float((high - low).max()):.3g}")
+
+def immrax(*paths):
+    for path in paths:
+        core = sa.load(path).core
+        centre = find_returning(core)[0].centre if core.setpoints else None
+        setting, samples = Setting(core, core.tasks[0], centre), core.within_samples or SAMPLES
+        start, job = follower(setting, closed_loop(core, core.actions[0], Conditions()), GENERATORS, samples, SUBSTEPS)
+        boxes = boxes_of(core, start, samples)
+        (outcome, end), (low, high) = job(), boxes()
+        ours = math.inf if outcome.fault == Fault.LOST else (end.high - end.low).max()
+        theirs = np.nan_to_num(np.asarray(high - low), nan=math.inf, posinf=math.inf).max()
+        print(
+            f"{Path(path).stem:20} {samples:4} samples.  Tube: {best_time(job) * 1e3:6.2f} ms, widest side {ours:<7.3g}"
+            f"immrax: {best_time(boxes) * 1e3:6.2f} ms, widest side {theirs:.3g}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -232,7 +232,7 @@ def test_starts_that_a_table_misses_are_led_into_it(monkeypatch):
 
 
 def test_an_unknown_constant_is_cut_until_the_set_returns():
-    """It turns by an unknown angle and shrinks by a tenth. Over all the angles at once, the turn is lost in its error."""
+    """It turns by an unknown angle and shrinks by a tenth. Over all angles at once, the error outweighs that."""
     turning = sa.Formulation(
         state={"x": [-1, 1], "y": [-1, 1]}, uncertain={"k": {"range": [0.2, 0.8], "constant": True}},
         step={"x": "0.9 * (x * cos(k) - y * sin(k))", "y": "0.9 * (x * sin(k) + y * cos(k))"},

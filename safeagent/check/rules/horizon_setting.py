@@ -94,7 +94,7 @@ class Setting:
         A state that never changes stays in its range, and goes on satisfying what the starts say of such states alone.
         A delayed input stays in its range, which is the input's.
         """
-        found = []
+        found: list[Expr] = []
         for row, state in enumerate(self.core.states if self.starts else ()):
             if (state.delayed or row not in self.changing) and all(_inside(s.ranges[row], state) for s in self.starts):
                 found += g.conjuncts(state.contains())

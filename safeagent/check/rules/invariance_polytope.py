@@ -49,9 +49,9 @@ def gaps(core: Core, task: Task, level: Fraction | None, action: Action) -> Gaps
     defined = core.closed(action, [core.defined, *core.at(core.dynamics, [core.reset_defined])])
     needed, rest = _gaps_of(g.all_of(action.when, within_limits(core, action), *defined))
     after = core.at(successor(core, action), [*faces, *others])
-    faces_after, rest = after[: len(faces)], g.all_of(*rest, *after[len(faces) :])
+    faces_after, remaining = after[: len(faces)], g.all_of(*rest, *after[len(faces) :])
     faces = [face for face in faces if g.is_affine(face)]
-    function = Function([*faces, *needed, *faces_after], [rest], [v.symbol for v in variables])
+    function = Function([*faces, *needed, *faces_after], [remaining], [v.symbol for v in variables])
     forms = function.on(Zonotope.box(*np.array([v.box for v in variables]).T))
     return Gaps(forms.rows(slice(len(faces))), forms.rows(slice(len(faces), -1)), forms.low[-1] == 1)
 

@@ -170,10 +170,11 @@ class _Search:
         if returning and (size > schedule.MOST_TEMPLATE_STATES or any(state.parameter for state in core.states)):
             return returning
         if size < schedule.MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1:
-            with suppress(Undecided):
-                return self._table(core, effort, schedule.FIRST_TURN_OF_A_TABLE)
-            if led := self._led_into_table(core, only_if_blurred=True):
-                return led
+            for work in (schedule.FIRST_TURN_OF_A_TABLE / 2, schedule.FIRST_TURN_OF_A_TABLE)[core.by_chance :]:
+                with suppress(Undecided):
+                    return self._table(core, effort, work)
+                if led := self._led_into_table(core, only_if_blurred=True):
+                    return led
         elif can_integrate(core) and not core.by_chance and not returning:  # One round exposes a plainly lost start.
             self._rivals(core, None, effort)[0].advance()
         try:
@@ -226,7 +227,7 @@ class _Search:
         if search is None or search.last is None or (only_if_blurred and not search.is_blurred_by_sensors):
             return None
         proof = lead_into(core, search.proof())
-        return proof and Certificate(self.formulation, (), (proof,))
+        return None if proof is None else Certificate(self.formulation, (), (proof,))
 
     def _with_own_proof(self, core: Core, effort: Effort) -> Core:
         """If the user's function shows that every action descends, the table is free to count the best ones."""

@@ -57,7 +57,7 @@ class Falsifier:
         self.setting, self.core, self.samples = setting, setting.core, samples
         self.possible = len(self.core.actions) == 1 and not self.core.noises
         self._loose = [w for w in self.core.disturbances if not w.constant]
-        self._ranges = np.array([w.box for w in self._loose]).reshape(-1, 2).T
+        self._least, self._most = np.array([w.box for w in self._loose]).reshape(-1, 2).T
 
     @cached_property
     def _loop(self) -> Loop:
@@ -84,7 +84,7 @@ class Falsifier:
     def from_point(self, start: Start, point: np.ndarray, substeps: int) -> None:
         """With each disturbance at the middle of its range, and then with all at one end or the other."""
         for share in (0.0, 1.0, -1.0)[: (3 if self._loose else 1) * self.possible]:
-            values = _within(*self._ranges, np.full((self.samples, len(self._loose)), share))
+            values = _within(self._least, self._most, np.full((self.samples, len(self._loose)), share))
             self.confirm(start, point, values, [substeps])
 
     def from_corners(self, start: Start, substeps: int) -> None:
@@ -92,7 +92,7 @@ class Falsifier:
         corners = rng.choice([-1.0, 1.0], (schedule.CORNERS, len(low) + len(self._loose)))
         corners[:2] = [[1.0], [-1.0]]
         for corner in corners if self.possible else ():
-            values = _within(*self._ranges, np.tile(corner[len(low) :], (self.samples, 1)))
+            values = _within(self._least, self._most, np.tile(corner[len(low) :], (self.samples, 1)))
             self.confirm(start, _within(low, high, corner[: len(low)]), values, [substeps])
 
     def by_simulation(self, start: Start, substeps: int) -> None:
@@ -109,7 +109,7 @@ class Falsifier:
         with suppress(ModelError):  # The simulator refuses this model.
             for generation in range(schedule.GENERATIONS):
                 points = _within(low, high, shares[:, :size])
-                values = _within(*self._ranges, shares[:, size:].reshape(shape))[:, segment_of]
+                values = _within(self._least, self._most, shares[:, size:].reshape(shape))[:, segment_of]
                 margins = self._margins(start, points, values, substeps)
                 best = np.argsort(margins, kind="stable")[: schedule.ELITE]
                 # The last generation's failure is the plainest, but an early one may do.
@@ -129,7 +129,7 @@ class Falsifier:
     @cached_property
     def _tests(self) -> Compiled:
         core, task = self.core, self.setting.task
-        clock = core.clock and core.clock.symbol
+        clock = core.clock.symbol if core.clock else None
         roots = [_margin(g.all_of(task.safe, core.in_range), clock), _margin(task.goal or g.FALSE, clock)]
         return Compiled(roots, core.symbols, fast=True)
 
