@@ -57,8 +57,6 @@ class Cells:
     keeps: Flags  # (cells, actions): it is admissible, and ends in the goal or the certified region.
     axes: Doubles | None = field(default=None, kw_only=True)
 
-    least = most = rank = after = None  # type: ignore
-
 
 class Drops(NamedTuple):
     """Bounds, as (cells, actions), on how far L falls over an action that keeps."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from safeagent.certificate import Certificate, InvalidCertificate
+from safeagent.certificate.wording import assumptions, kept_set
 from safeagent.check.checker import check_certificate
 from safeagent.check.rules.chance import chance_of
 from safeagent.cli import common
@@ -41,8 +42,10 @@ def check(
     try:
         loaded, code = Certificate.load(certificate), common.REFUTED
         with common.progress_bar("checked") as progress:
-            trusted = check_certificate(loaded, formulation, jobs=jobs, progress=progress).trusted
-        result, code = {"valid": True, "trusted": trusted, "sure": chance_of(loaded) is None}, common.PROVED
+            checked = check_certificate(loaded, formulation, jobs=jobs, progress=progress)
+        result = {"valid": True, "trusted": checked.trusted, "sure": chance_of(loaded) is None}
+        result |= {"kept": kept_set(loaded), "assumptions": assumptions(loaded.formulation.core)}
+        code = common.PROVED
     except (InvalidCertificate, ModelError) as error:
         result["error"] = str(error)
         common.fail(str(error), False)
@@ -51,5 +54,8 @@ def check(
     elif result["valid"]:
         by_chance = "" if result["sure"] else " Its task holds with a probability, not surely."
         print(f"valid: {loaded.formulation.name}, checked in {time.perf_counter() - began:.3g} s.{by_chance}")
+        if result["kept"]:
+            print(f"  The set that is entered and kept is {result['kept']}.")
+        print("".join(f"  Assumes: {line}\n" for line in result["assumptions"]), end="")
         print("".join(f"  Rests on {step}\n" for step in result["trusted"]), end="")
     return code
