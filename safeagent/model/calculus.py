@@ -108,6 +108,9 @@ def differentiable(function: Expr, still: Collection[Expr] = ()) -> Expr:
         x, flat = node.args[0], all(part in fixed or part in stepwise for part in node.args)
         if flat or node.op == "floor" or g.is_atom(node):
             stepwise.add(node)
+        if node.op in ("and", "or"):  # One part that settles it, and does not switch, makes the others idle.
+            settling = node.args if node.op == "or" else map(g.negate, node.args)
+            return g.any_of(g.all_of(*inner), *map(g.all_of, settling, inner))
         if flat and node.op != "ite":
             return g.all_of(*inner)
         if node.op == "ite":

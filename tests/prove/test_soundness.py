@@ -120,6 +120,9 @@ TRUE = {
     "an if on a sign switches only where the sign does": claiming(
         "rate(x if sign(v - 2) == -1 else 0) == 1", {"x": [-1, 1], "v": [-1, 1]}, {"x": 1, "v": 1}
     ),
+    "an if does not switch where another part settles it": claiming(
+        "rate(0 if x > 2 and v > 0 else x) == 1", {"x": [-1, 1], "v": [-1, 1]}, {"x": 1, "v": 1}
+    ),
     "an if on a state that is still does not switch": claiming(
         "rate((1 if n == 0 else 2) * x**2) <= 0", {"x": [-1, 1], "n": whole(0, 1)}, {"x": "-x", "n": 0}
     ),
@@ -147,6 +150,9 @@ FALSE = {
     ),
     "an if on a sign does switch where the sign does": claiming(
         "rate(x if sign(v - 1) <= 0 else 0) == 1", {"x": [-1, 1], "v": [-1, 1]}, {"x": 1, "v": 1}
+    ),
+    "an if does switch where no other part settles it": claiming(
+        "rate(0 if x < 2 and v > 1 else x) == 1", {"x": [-1, 1], "v": [-1, 1]}, {"x": 1, "v": 1}
     ),
     "an if on a state that moves does switch": claiming("rate(1 if x == 0 else 2) == 0", {"x": [-1, 1]}, {"x": 1}),
     "a measured angle is wrapped": measuring(ANGLE)

@@ -94,7 +94,9 @@ class Promise:
 
 def compare_proved_task(trial, certificate):
     promise, task, system = Promise(trial, certificate), trial.task, trial.system
-    expect(not promise.calm or task.by_chance, "a task is proved that holds only by chance")
+    confined = all(x.periodic or x.saturate or x.low is x.high is None for x in system.own_states)
+    arrives_in_the_end = confined and "goal" in task.keys
+    expect(not promise.calm or task.by_chance or arrives_in_the_end, "a task is proved that holds only by chance")
     expect(task.level is None or promise.level >= task.level, "the level is not the stated one", level=promise.level)
     expect(promise.delta is None or promise.delta >= task.min_drop, "delta is below min_drop", delta=promise.delta)
     for _ in range(3):

@@ -29,8 +29,19 @@ class Moment(Scope):
 
     def next(self, node, bound):
         """The expression after one step. Each step has its own input and its own draw."""
-        after = self.system.step(self.state, self.asked(), self.draws[0])
-        return Moment(self.system, after, self.steer, self.draws[1:], sides=self.sides).value(node, bound)
+
+        def after(asked):
+            state = self.system.step(self.state, asked, self.draws[0])
+            return Moment(self.system, state, self.steer, self.draws[1:], sides=self.sides).numbers(node, bound)
+
+        try:
+            asked = self.asked()
+        except Undefined:
+            low, high = ({u.name: getattr(u, end) for u in self.system.inputs} for end in ("low", "high"))
+            if differ(after(low), after(high)):
+                raise
+            raise Undecided from None  # A law needs a value only at a step whose input is read.
+        return after(asked)
 
     def field(self):
         system, draw = self.system, self.draws[0]
