@@ -54,6 +54,13 @@ def _rational(text: Any) -> Fraction:
     return Fraction(int(top), int(bottom or 1))
 
 
+def _numbers(rows: Any) -> tuple[g.Expr, ...]:
+    roots = tuple(g.decode(rows))
+    if any(root.op in g.PREDICATES for root in roots):  # No arithmetic has a meaning for x + true.
+        raise ValueError("a condition stands where a number is needed")
+    return roots
+
+
 def _reader(read: Callable[[Any], Any]) -> PlainValidator:
     def checked(value: Any) -> Any:
         try:
@@ -70,5 +77,5 @@ Integers = Annotated[np.ndarray, _reader(partial(_unpack, "<i4")), PlainSerializ
 Bytes = Annotated[np.ndarray, _reader(partial(_unpack, "i1")), PlainSerializer(partial(_pack, "i1"))]
 Flags = Annotated[np.ndarray, _reader(partial(_unpack, "?")), PlainSerializer(partial(_pack, "?"))]
 Exact = Annotated[Fraction, _reader(_rational), PlainSerializer(str)]
-Graph = Annotated[tuple[g.Expr, ...], _reader(lambda rows: tuple(g.decode(rows))), PlainSerializer(g.encode)]
+Graph = Annotated[tuple[g.Expr, ...], _reader(_numbers), PlainSerializer(g.encode)]
 Embedded = Annotated[Formulation, _reader(lambda tables: Formulation(**tables)), PlainSerializer(Formulation.tables)]

@@ -14,6 +14,7 @@ from safeagent.check.steps.flow import ValidatedFlow
 from safeagent.check.steps.sample import Fault
 from safeagent.model import exact
 from safeagent.model import graph as g
+from safeagent.model.calculus import differentiable
 from safeagent.model.core import Action, Core, Task, Variable
 from safeagent.model.graph import Expr
 
@@ -44,6 +45,7 @@ _FAULTS = {
 
 
 def satisfies(variables: Sequence[Variable], point: Point, predicate: Expr) -> bool:
+    """Whether `point` surely gives each variable a value that it can take, and makes `predicate` true."""
     whole = all(point[v.symbol].denominator == 1 for v in variables if v.integer)
     return whole and exact.holds(g.all_of(predicate, *(v.contains() for v in variables)), point) is True
 
@@ -53,6 +55,7 @@ def refutes(ob: Obligation, point: Point) -> bool:
 
 
 def needs_action(core: Core, task: Task, level: Fraction | None, point: Point) -> bool:
+    """Whether `point` is surely certified and outside the goal. `level` may be any number at or below the true one."""
     return satisfies(core.states, point, g.all_of(task.defined, o.in_need(core, task, level)))
 
 
@@ -67,49 +70,87 @@ def defeats(
 ) -> Defeat | None:
     """Why `action` surely fails from `point`, which also holds a value for each disturbance. None if it may not.
 
-    `level` may be any number at or above the true one.
+    `level` may be any number at or above the true one. This knows nothing of `within`: see rules/horizon.py for that.
     """
     if not satisfies(disturbances, point, g.TRUE):
         return None
-    if exact.holds(action.when, point) is False:
+    offered = exact.holds(action.when, point)
+    if offered is False:
         return Defeat("not offered", "is not offered")
+    if offered is None and task.require == "all":  # Its failure would refute the task only if it is offered.
+        return None
     if exact.holds(g.all_of(action.defined, *core.closed(action, [core.defined])), point) is False:
         return Defeat("undefined", "is undefined")
     if exact.holds(within_limits(core, action), point) is False:
         return Defeat("beyond limits", "asks for an input beyond its limits")
-    delta, rises = None if task.goal is None else task.min_drop, Defeat("rises", "raises L")
-    too_little = (
-        Defeat("leaves region", "leaves the certified region")
-        if delta is None
-        else Defeat("falls too little", f"lowers L by less than {float(delta):g}")
-    )
-    if task.decay is not None and core.time == "continuous":
-        L = task.lyapunov or g.ZERO
-        rate = derivative(L, dict(zip(core.symbols, core.closed(action, core.dynamics), strict=True)))
-        if exact.holds(g.lt(-rate, task.decay * L), point) and not any(n.op == "ite" for n in g.order([rate])):
-            return Defeat("decays too slowly", "lets L decay too slowly")
+    if _decays_too_slowly(core, task, action, point):
+        return Defeat("decays too slowly", "lets L decay too slowly")
     if core.time == "step" and core.samples == 1:
-        step = o.step_conditions(
-            core, task, action, level, delta, task.lyapunov or g.ZERO, o.change_of(core, task, action)
-        )
-        if exact.holds(step.descends, point) is not False:
-            return None
-        after = core.at(o.successor(core, action), [g.all_of(task.safe, g.any_of(task.goal or g.FALSE, core.in_range))])
-        if exact.holds(after[0], point) is False:
-            return Defeat("unsafe", "leaves the safe set or the ranges")
-        return rises if delta and exact.holds(g.lt(-o.change_of(core, task, action)), point) else too_little
-    if not can_integrate(core):
+        return _by_one_step(core, task, action, level, point)
+    if can_integrate(core):
+        return _by_the_flow(core, task, action, level, disturbances, point, substeps)
+    return None
+
+
+def _falls_short(task: Task, rises: bool) -> Defeat:
+    """The failure of an action that may be admissible."""
+    if task.goal is None:
+        return Defeat("leaves region", "leaves the certified region")
+    if rises:
+        return Defeat("rises", "raises L")
+    return Defeat("falls too little", f"lowers L by less than {float(task.min_drop):g}")
+
+
+def _decays_too_slowly(core: Core, task: Task, action: Action, point: Point) -> bool:
+    """Under continuous feedback, the rate of L along the field is above -decay * L.
+
+    That is the true rate of L only if the state moves as the field says: nothing switches there, and the state is
+    neither on a limit, which may hold it still, nor on the seam of an angle.
+    """
+    if task.decay is None or core.time != "continuous":
+        return False
+    L = task.lyapunov or g.ZERO
+    rate = derivative(L, dict(zip(core.symbols, core.closed(action, core.dynamics), strict=True)))
+    ends = [end for s in core.states if s.saturate or s.periodic for end in g.atoms(s.contains())]
+    moves_freely = g.all_of(differentiable(L), differentiable(rate), *(g.lt(end.args[0]) for end in ends))
+    return exact.holds(g.all_of(moves_freely, g.lt(-rate, task.decay * L)), point) is True
+
+
+def _by_one_step(core: Core, task: Task, action: Action, level: Fraction | None, point: Point) -> Defeat | None:
+    """For an action that is one step of a map: the very condition that a proof needs is false at `point`."""
+    delta, change = None if task.goal is None else task.min_drop, o.change_of(core, task, action)
+    step = o.step_conditions(core, task, action, level, delta, task.lyapunov or g.ZERO, change)
+    if exact.holds(step.descends, point) is not False:
         return None
-    plan = program(core, task, action, disturbances, derivative)
-    states, rest = (
+    may_end_here = g.all_of(task.safe, g.any_of(task.goal or g.FALSE, core.in_range))
+    if exact.holds(core.at(o.successor(core, action), [may_end_here])[0], point) is False:
+        return Defeat("unsafe", "leaves the safe set or the ranges")
+    return _falls_short(task, rises=exact.holds(g.lt(-change), point) is True)
+
+
+def _by_the_flow(
+    core: Core,
+    task: Task,
+    action: Action,
+    level: Fraction | None,
+    disturbances: tuple[Variable, ...],
+    point: Point,
+    substeps: int,
+) -> Defeat | None:
+    """No path from `point` enters the goal, and each is either inadmissible or ends with L too high."""
+    states, constants_first = (
         np.array([exact.bounds(g.const(point[v.symbol])) for v in variables]).reshape(-1, 2)
         for variables in (core.states, sorted(disturbances, key=lambda w: not w.constant))
     )
-    paths = ValidatedFlow(plan, substeps, refute=True).follow(states[None, :, 0], states[None, :, 1], rest)
+    flow = ValidatedFlow(program(core, task, action, disturbances, derivative), substeps, refute=True)
+    paths = flow.follow(states[None, :, 0], states[None, :, 1], constants_first)
     if paths.undecided[0]:
         return None
     if not len(paths.ends.source):
         return _FAULTS[Fault(int(paths.fault[0]))]
-    c, change, after = o.level_of(task, level), paths.change.low[0], paths.after.low[0]
-    fails = change > -exact.float_below(delta) if delta else after > (np.inf if c is None else exact.bounds(c)[1])
-    return None if not fails else rises if delta and change > 0 else too_little
+    c, least_change = o.level_of(task, level), paths.change.low[0]
+    if task.goal is None:
+        fails = c is not None and paths.after.low[0] > exact.bounds(c)[1]
+    else:
+        fails = least_change > -exact.float_below(task.min_drop)
+    return _falls_short(task, rises=least_change > 0) if fails else None

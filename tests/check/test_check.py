@@ -15,6 +15,7 @@ from scipy.integrate import solve_ivp
 import safeagent as sa
 from safeagent.certificate import Descent, DropCells, Equilibrium, Proof, Tree
 from safeagent.certificate.file import _checksum
+from safeagent.check.refutation import refutes
 from safeagent.check.rules.actions import rule
 from safeagent.check.rules.obligations import for_claim
 from safeagent.check.rules.sampled import as_map
@@ -393,3 +394,19 @@ def test_cvc5_reads_the_exported_obligations_and_agrees(verdict_of, tmp_path):
     assert set(answers) <= {"unsat", "unknown"} and answers.count("unsat") >= 6
     false = sa.Certificate(hostile.replace(claims=[{"name": "a\n(assert false)", "show": "x**2 < 1"}]), (Proof("z3"),))
     assert ask_cvc5(*export(false, tmp_path / "false")) == "sat"
+
+
+def test_a_file_cannot_put_a_condition_in_place_of_a_number():
+    formulation = sa.Formulation(state={"x": [0, 1]}, claims=[{"show": "x <= 2"}])
+    forged = sa.Certificate(formulation, (Proof("boxes", rewrites=(g.ONE, g.TRUE)),))
+    with pytest.raises(sa.InvalidCertificate, match="a condition stands where a number is needed"):
+        loads(forged.to_bytes())
+
+
+@pytest.mark.parametrize("outside", ["x < 0", "x != 0 and 1 / x < 0", "x != 0 and atan(1 / x) < -1"])
+@pytest.mark.parametrize(("rate", "kept"), [(1, True), (-1, False)])
+def test_a_branch_meets_a_wall_also_at_a_pole_of_its_condition(outside, rate, kept):
+    """From x = 0, a Filippov solution may take the rate that the field has just outside the range."""
+    core = sa.Formulation(state={"x": [0, 1]}, flow={"x": f"{rate} if {outside} else 0.5 - x"}, task={}).core
+    lemmas = rule(core, core.tasks[0], core.actions[0], None, None, (), derivative).values()
+    assert any(refutes(ob, {core.symbols[0]: Fraction(0)}) for ob in lemmas) != kept

@@ -17,6 +17,7 @@ from fractions import Fraction
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.obligations import Obligation, obligation
 from safeagent.check.rules.program import within_limits
+from safeagent.check.rules.switches import with_poles
 from safeagent.check.steps.enclosure import enclose_ranges
 from safeagent.model import graph as g
 from safeagent.model.branches import branches, uses
@@ -89,7 +90,8 @@ def barrier_rule(
     moving = {x for x, rate in zip(core.symbols, velocity, strict=True) if rate is not ZERO}
     found = {"lawful": obligation(variables, near, lawful), "regular": obligation(variables, [], regular)}
     for j, field in enumerate(fields):
-        on_branch = [g.le(guard.args[0]) for guard in field.guards]  # Filippov's solutions mix the branches that meet.
+        # Filippov's solutions mix the branches that meet, so each counts on its closure.
+        on_branch = [with_poles(g.le(guard.args[0]), lawful) for guard in field.guards]
         if uses(on_branch, "ite", "floor"):
             return None
         found[f"poles {j}"] = obligation(variables, near + on_branch, g.all_of(*off_poles(field.values)))

@@ -15,6 +15,7 @@ from safeagent.check.rules import obligations as o
 from safeagent.check.rules.nagumo import reads_endless
 from safeagent.check.rules.obligations import Obligation, obligation
 from safeagent.check.rules.program import within_limits
+from safeagent.check.rules.switches import with_poles
 from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.branches import Branch, branches, unkinked, uses
@@ -25,6 +26,8 @@ from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 Lemmas = dict[str, Obligation]
 
 GROWTH = 10**6  # Any number would do. This one is large, so that the bound is easy to prove.
+# The band above a level c is this share of |c| wide, plus this much. Any width above zero would do.
+_BAND_SHARE, _BAND_WIDTH = Fraction(1, 2**20), Fraction(1, 2**40)
 
 
 class _NoRule(Exception):
@@ -46,7 +49,7 @@ class _Loop(NamedTuple):
     variables: tuple[Variable, ...]  # The states, then the disturbances.
     derivative: Derivative
     velocity: list[Expr]
-    moving: list[Expr]  # States that cannot be confined to a hyperplane. Filippov's solutions ignore the field there.
+    moving: list[Expr]  # Filippov's solutions ignore what the field is on a hyperplane in these states alone.
     fields: list[Branch]  # The branches of the velocity.
     lawful: Expr  # The law is within its limits, and it, the field and L are defined.
     L: Expr
@@ -88,8 +91,9 @@ def _interior(predicate: Expr) -> Expr:
     return _with_comparisons(predicate, "lt", FALSE)
 
 
-def _closed_guards(branch: Branch) -> list[Expr]:
-    return [_closure(guard) for guard in branch.guards]
+def _closed_guards(loop: _Loop, branch: Branch) -> list[Expr]:
+    """Conditions that hold on the closure of a branch, wherever the loop is lawful."""
+    return [with_poles(_closure(guard), loop.lawful) for guard in branch.guards]
 
 
 def rule(
@@ -146,12 +150,13 @@ def _solutions_exist(loop: _Loop) -> Lemmas:
     variables, found = loop.variables, {"limits": obligation(loop.variables, loop.up_to_the_goal, loop.lawful)}
     for j, field in enumerate(loop.fields):
         poles = [part for part in off_poles(field.values) if part not in g.conjuncts(loop.lawful)]
-        found[f"poles {j}"] = obligation(variables, loop.up_to_the_goal + _closed_guards(field), g.all_of(*poles))
+        on_branch = loop.up_to_the_goal + _closed_guards(loop, field)
+        found[f"poles {j}"] = obligation(variables, on_branch, g.all_of(*poles))
     rates = zip(loop.core.states, loop.velocity, strict=True)
     if unbounded := [(state.symbol, v) for state, v in rates if state.low is None or state.high is None]:
         growth = g.total((1, x * v - GROWTH * x**2) for x, v in unbounded)
         for k, branch in enumerate(branches([growth], loop.moving)):
-            given = loop.on_the_way + _closed_guards(branch)
+            given = loop.on_the_way + _closed_guards(loop, branch)
             found[f"growth {k}"] = obligation(variables, given, g.le(branch.values[0], GROWTH))
     return found
 
@@ -167,13 +172,13 @@ def _falls(loop: _Loop, name: str, function: Expr, given: list[Expr], op: str, m
     for i, piece in enumerate(branches([unkinked(function)], symbols)):
         if uses(piece.values, "ite"):
             raise _NoRule
-        (smooth,), on_piece = piece.values, given + _closed_guards(piece)
+        (smooth,), on_piece = piece.values, given + _closed_guards(loop, piece)
         found[f"{name} smooth {i}"] = obligation(variables, on_piece, differentiable(smooth))
         for j, field in enumerate(loop.fields):
             rate = loop.derivative(smooth, dict(zip(symbols, field.values, strict=True)))
             # Along a branch on which it is constant, a function cannot cross a wall either.
             bound = TRUE if rate is ZERO and margin is ZERO else g.atom(op, rate + margin)
-            found[f"{name} {i} {j}"] = obligation(variables, on_piece + _closed_guards(field), bound)
+            found[f"{name} {i} {j}"] = obligation(variables, on_piece + _closed_guards(loop, field), bound)
         for state, sign, value in loop.limits:
             held = loop.symbol(state.stops or state.name)
             outward_slope = sign * loop.derivative(smooth, {held: g.ONE})
@@ -184,7 +189,7 @@ def _falls(loop: _Loop, name: str, function: Expr, given: list[Expr], op: str, m
 
 def _level_is_kept(loop: _Loop, c: Expr) -> Lemmas:
     """To pass above c, L would have to rise in a thin band above it. There the loop is lawful, and L does not."""
-    top = c + g.call("abs", c) / 2**20 + Fraction(1, 2**40)
+    top = c + _BAND_SHARE * g.call("abs", c) + _BAND_WIDTH
     band = [_closure(loop.walls), g.le(c, loop.L), g.le(loop.L, top)]
     found = _falls(loop, "level", loop.L, band, "le", ZERO)
     return found | {"limits in the band": obligation(loop.variables, band, loop.lawful)}

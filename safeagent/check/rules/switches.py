@@ -1,11 +1,21 @@
 """Equal forms of a piecewise expression, in which an enclosure sees each piece by itself and blurs none together."""
 
 from safeagent.model import graph as g
+from safeagent.model.calculus import off_poles
 from safeagent.model.graph import Expr
 
 
 def _conditions(roots: list[Expr]) -> list[Expr]:
     return [node.args[0] for node in g.order(roots, lambda node: node.op == "ite") if node.op == "ite"]
+
+
+def with_poles(guard: Expr, excluded: Expr) -> Expr:
+    """A guard, or else a pole of its gap, unless `excluded` says that there is none there.
+
+    The closure of 1/x < 0 holds x = 0, where 1/x <= 0 means nothing. So that point must be put in by name.
+    """
+    regular = [part for part in off_poles([guard]) if part not in g.conjuncts(excluded)]
+    return g.any_of(guard, *map(g.negate, regular))
 
 
 def lifted(roots: list[Expr], depth: int) -> list[Expr]:
