@@ -225,3 +225,8 @@ def test_a_finite_tube_proves_no_other_promise(task):
     other = sa.Formulation(**decay().tables() | {"task": {"start": {"x": [1, 2]}} | task})
     with pytest.raises(InvalidCertificate):
         sa.check_certificate(replace(certificate, formulation=other))
+
+
+def test_a_start_that_is_empty_is_bad_input():
+    with pytest.raises(sa.ModelError, match="there is no start"):
+        sa.verify(decay().replace(task={"start": "x**2 <= 1 and x >= 2"}), jobs=1)

@@ -69,6 +69,7 @@ def _multipliers(form: np.ndarray, constraints: Constraints, target: float) -> n
     own = np.count_nonzero(rows, axis=1) == 1  # By Cauchy and Schwarz, these start it off inside the cone.
     np.maximum.at(t, groups[own], 2 * (rows[own] ** 2 @ lengths) * lengths.sum() / costs[groups[own]])
     size, signed = len(form) + len(costs), np.arange(len(costs)) > 0
+    identity = np.eye(len(costs))
     weight, last = costs @ t / size, t
     for _ in range(_NEWTON_STEPS):
         factor, failed = lapack.dpotrf(_combined(constraints, t) - form, lower=True)
@@ -78,8 +79,8 @@ def _multipliers(form: np.ndarray, constraints: Constraints, target: float) -> n
             return t
         half = lapack.dtrtrs(factor, rows.T, lower=True)[0]
         inner, pull = half.T @ half, np.where(signed, 1 / t, 0.0)
-        inward = np.diag(inner) @ member + pull
-        hessian = lapack.dpotrf(member.T @ inner**2 @ member + np.diag(pull**2), lower=True)[0]
+        inward = inner.diagonal() @ member + pull
+        hessian = lapack.dpotrf(member.T @ inner**2 @ member + identity * pull**2, lower=True)[0]
         while True:
             gradient = costs / weight - inward
             step = lapack.dpotrs(hessian, gradient, lower=True)[0]

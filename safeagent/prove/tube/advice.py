@@ -67,4 +67,4 @@ def undecided(splitter: Splitter, stuck: Stuck, missed: str) -> Undecided:
     reason = f"By {when}, a run {what}. Tubes cover {splitter.share:.1%} of the box of starts."
     names = tuple(v.name for v in splitter.setting.given)
     states = splitter.states(stuck.box.low, stuck.box.high)
-    return Undecided(reason, _cause(splitter, stuck), Boxes(names, states.low[None], states.high[None]))
+    return Undecided(reason, _cause(splitter, stuck), Boxes(names, states.low[None] + 0.0, states.high[None] + 0.0))

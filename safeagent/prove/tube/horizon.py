@@ -14,6 +14,7 @@ from safeagent.check.tube.loop import Unsupported
 from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Zonotope
 from safeagent.model.core import Core, Start
+from safeagent.model.errors import ModelError
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.tube import advice, schedule
 from safeagent.prove.tube.falsifier import Falsifier
@@ -93,7 +94,9 @@ def prove_horizon(core: Core) -> Horizon:
             except Undecided as failure:
                 failures.append(failure)
                 continue
-            longest = max((leaf.samples for leaf in setting.leaves(starts)), default=0)
+            if not (leaves := setting.leaves(starts)):
+                raise ModelError("task.start: there is no start, since no state in range satisfies it.")
+            longest = max(leaf.samples for leaf in leaves)
             proof = Horizon(action=action, generators=runner.tube.generators, starts=starts)
             if not core.promise.has_goal:
                 return proof

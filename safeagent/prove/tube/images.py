@@ -92,7 +92,7 @@ class _EllipsoidSearch:
     def run(self) -> Image | None:
         whole = self.ellipsoid.states
         stack = [root := Box(whole.low, whole.high)]
-        for _ in range(schedule.MOST_IMAGE_PIECES):
+        for pieces in range(schedule.MOST_IMAGE_PIECES):
             if not stack:
                 return Image(self.action, root.tree()[0], self.substeps)
             box = stack.pop()
@@ -100,7 +100,9 @@ class _EllipsoidSearch:
             if is_kept(self.ellipsoid, self.tube, self.substeps, part, slabs):
                 continue
             scores = {axis: sum(map(self._remainder, box.halves(axis))) / 2 for axis in box.open_axes}
-            if not scores or self._fails_toward(box.middle) or (box is root and self._is_hopeless(root)):
+            if not scores or (box is root and self._is_hopeless(root)):
+                return None
+            if pieces % schedule.POINT_EVERY == 0 and self._fails_toward(box.middle):
                 return None
             axis = min(scores, key=scores.__getitem__)
             if scores[axis] > schedule.SETTLED * self._remainder(box):  # What is left is the disturbances' own.

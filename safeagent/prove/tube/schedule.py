@@ -24,6 +24,7 @@ AROUND_DISTURBANCES = (1.2, 1.7)  # How much larger it is than what the disturba
 SHRINKING, SIZES, BISECTIONS = 0.5, 10, 3
 
 MOST_IMAGE_PIECES = 6000
+POINT_EVERY = 5  # Of so many pieces, one that fails is also tried at a single point.
 FEW_STATES = 4  # With more, an ellipsoid is not cut if the error of linearising on it
 BEND_BEYOND_CUTTING = 30  # is so many times its contraction.
 
