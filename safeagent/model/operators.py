@@ -1,6 +1,7 @@
 """next(e) and rate(e): an expression one step on, and its rate along the flow. The inputs are left open."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from safeagent.model import calculus
@@ -9,6 +10,7 @@ from safeagent.model.core import LATER, Action, Core, Variable
 from safeagent.model.errors import ModelError
 from safeagent.model.functions import Term
 from safeagent.model.graph import ONE, TRUE, ZERO, Expr
+from safeagent.model.noise import Finite
 
 
 class Operators:
@@ -94,7 +96,10 @@ class Operators:
 def _at_step(variable: Variable, step: int) -> Variable:
     if step == 1:
         return variable
-    return Variable(f"{variable.name}{LATER}{step}", variable.low, variable.high, variable.integer)
+    name = f"{variable.name}{LATER}{step}"
+    if isinstance(variable, Finite):  # Its range does not say which values it takes.
+        return replace(variable, name=name)
+    return Variable(name, variable.low, variable.high, variable.integer)
 
 
 def _limits(state: Variable) -> list[tuple[Expr, int]]:

@@ -3,6 +3,7 @@
 The table is written by hand: steps of 1.5 over cells one wide, so each image meets the next two cells.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from fractions import Fraction
 
@@ -70,6 +71,7 @@ FALSE = {
     "a rare branch": (table(WALK.replace(step={"x": "x if x == 2.5 else x + u"})), "stated rank"),
     "the margin is below the sensor's error": (table(WALK.replace(sensor={"x": 0.02})), "margin"),
     "the margin is not a number": (table(slack=np.nan), "margin"),
+    "the margin is a matrix": (table(slack=[0.01]), "margin"),
     "the margins meet": (table(WALK.replace(task={"goal": "x >= 4.7"}), slack=0.26), "stated rank"),
     "the tree is short": (table(tree=replace(TREE, low=np.full(1, 0.1))), "does not cover"),
     "a row is missing": (table(rank=RANK[1:]), "do not match"),
@@ -112,3 +114,33 @@ def test_a_tree_knows_the_highest_value_under_each_node_and_the_leaves_that_a_bo
     assert tree.highest(values).tolist() == [values[(a <= low) & (high <= b)].max() for a, b in spans]
     a, b = sorted(rng.random(2))
     assert sorted(tree.meeting(np.array([[a]]), np.array([[b]]))[1]) == list(np.flatnonzero((low < b) & (a < high)))
+
+
+@pytest.mark.parametrize(("most", "true"), [(9, True), (1.5, False)])
+def test_a_reset_sees_how_far_a_resting_state_was_pushed_past_its_limit(most, true):
+    """From x = 1, `fast` ends the sample at x = 2, which [reset] reads before the limit is applied."""
+    formulation = sa.Formulation(
+        state={"x": {"range": [0, 1], "saturate": True}, "y": [-1, 1]},
+        input={"u": [0, 1]},
+        flow={"x": "u", "y": "-y"},
+        reset={"y": f"5 if x > {most} else 0"},
+        timing={"period": 1},
+        task={"safe": "y <= 2"},
+        actions={"slow": {"u": 0.1}, "fast": {"u": 1}},
+    )
+    face = Tree(np.array([0.0, -1]), np.ones(2), np.array([0, -1, -1], np.int8), np.ones(1))
+    keeps = np.array([[True, False], [True, True]])
+    cells = RankCells(face, np.zeros(2), keeps, rank=np.zeros(2, np.int32), after=np.zeros((2, 2), np.int32))
+    certificate = Certificate(formulation, (), (Ranks(cells=cells, substeps=8),))
+    with nullcontext() if true else pytest.raises(sa.InvalidCertificate, match="fast is not admissible"):
+        sa.check_certificate(certificate)
+
+
+@pytest.mark.parametrize(("top", "fault"), [(1.0, "stated rank"), (2.0, "beyond the range")])
+def test_a_cell_that_only_a_measurement_can_reach_is_not_overlooked(top, fault):
+    """The state comes to rest at 0.99, where it may be measured as 1.1, and looked up in a cell with no rank."""
+    formulation = sa.Formulation(state={"x": [0, 1]}, sensor={"x": 0.125}, step={"x": 0.99}, task={"start": {"x": 0}})
+    tree = Tree(np.zeros(1), np.full(1, top), np.array([0, -1, -1], np.int8), np.ones(1))
+    forged = table(formulation, [0, -1], [[0], [-1]], 0.125, tree, delta=None, floor=None, top=None)
+    with pytest.raises(sa.InvalidCertificate, match=fault):
+        sa.check_certificate(forged)

@@ -5,7 +5,8 @@ from fractions import Fraction
 import pytest
 
 import safeagent as sa
-from safeagent.check.refutation import defeats
+from safeagent.check.refutation import defeats, refutes
+from safeagent.check.rules.obligations import for_claim
 
 
 def defeat_at(formulation, *state):
@@ -39,3 +40,18 @@ def test_an_action_that_may_not_be_offered_does_not_refute_that_all_must_keep(wh
         actions={"away": {"u": 5, "when": when}, "home": {"u": 0}},
     )
     assert defeat_at(formulation, "1/2") == kind
+
+
+@pytest.mark.parametrize("values", [[-1, 1], [-0.5, 0.5]])
+@pytest.mark.parametrize("later", ["next(x)", "next(next(x))"])
+def test_a_claim_is_about_only_the_values_that_a_finite_noise_takes(values, later):
+    core = sa.Formulation(
+        state={"x": [-2, 2]},
+        noise={"z": {"finite": values}},
+        step={"x": "z"},
+        task={"within": 1, "risk": 0.01},
+        claims=[{"show": f"{later} > 0.1"}],
+    ).core
+    ob = for_claim(core, core.claims[0])
+    (z,) = ob.variables
+    assert [refutes(ob, {z.symbol: Fraction(value)}) for value in (values[0], 0, values[1])] == [True, False, False]

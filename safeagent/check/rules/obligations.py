@@ -6,12 +6,13 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from safeagent.check.jobs import require
-from safeagent.check.rules.program import bounded_noise, within_limits
+from safeagent.check.rules.program import within_limits
 from safeagent.model import graph as g
 from safeagent.model.calculus import difference
 from safeagent.model.core import Action, Claim, Core, Start, Task, Variable
 from safeagent.model.functions import decide
 from safeagent.model.graph import TRUE, ZERO, Expr
+from safeagent.model.noise import Finite
 
 
 class Obligation(NamedTuple):
@@ -72,7 +73,12 @@ def weighted(ob: Obligation, gap: Expr, multipliers: Sequence[tuple[int, Fractio
 
 
 def for_claim(core: Core, claim: Claim) -> Obligation:
-    return obligation((*core.states, *bounded_noise(core, None), *claim.variables), claim.given, claim.show)
+    """A claim is about every value that a disturbance or a noise can take."""
+    variables = (*core.states, *core.disturbances, *core.noises, *claim.variables)
+    read = g.variables(claim.show, *claim.given)
+    listed = [z for z in variables if isinstance(z, Finite) and z.symbol in read]
+    drawn = [g.any_of(*(g.equal(z.symbol, g.const(value)) for value in z.values)) for z in listed]
+    return obligation(variables, [*claim.given, *drawn], claim.show)
 
 
 def level_of(task: Task, level: Fraction | None) -> Expr | None:

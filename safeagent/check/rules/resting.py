@@ -39,14 +39,19 @@ class Rest(NamedTuple):
 
 
 def limits_of(core: Core) -> list[Limit]:
-    """The limits that are doubles, of the states that only the dynamics can take off them."""
+    """The limits that are doubles, of the states that only the dynamics can take off them.
+
+    A flow carries a state past its limit, which only [reset] can see. So that must not read the state.
+    """
     if core.time == "continuous" or (core.time == "step" and core.samples > 1):
         return []
     stopped, found = {state.stops for state in core.states}, []
+    jumps = [after for x, after in zip(core.symbols, core.reset, strict=True) if after is not x]
+    read_unclipped = g.variables(*jumps, core.reset_defined) if core.time == "sampled" else []
     for axis, state in enumerate(core.states):
         plain = state.saturate and not state.stops and state.name not in stopped and not state.integer
         continuous = core.time == "step" or not uses([core.dynamics[axis]], "ite", "floor")
-        if plain and continuous and core.reset[axis] is state.symbol:
+        if plain and continuous and core.reset[axis] is state.symbol and state.symbol not in read_unclipped:
             ends = zip((-1, 1), (state.low, state.high), state.box, strict=True)
             found += [Limit(axis, sign, value) for sign, end, value in ends if end and end is g.const(value)]
     return found

@@ -105,11 +105,20 @@ class RanksReplay(RowReplay):
         require(cells.axes is None and proof.level is None, "the rows do not suit a table")
         suits = task.decay is None and can_integrate(core) and 0 < proof.substeps <= MAX_SUBSTEPS
         require(suits, "no table suits the model")
-        margins = zip(cells.slack.tolist(), core.states, strict=True)
-        require(all(margin >= state.sensor for margin, state in margins), "too small a margin")
+        self._require_margins()
         counts = (proof.delta, proof.floor) == (1, 0) and proof.top is not None
         holds = proof.delta is proof.floor is proof.top is None and cells.rank.max() <= 0
         require(holds if task.goal is None else counts, "delta, floor, top or the ranks do not suit the task")
+
+    def _require_margins(self) -> None:
+        """A measurement may lie beyond a range, where no image is followed. It must find the cell at the end of it."""
+        cells, tree = self.proof.cells, self.proof.cells.tree
+        require(cells.slack.shape == (len(self.core.states),), "the margins do not match the states")
+        for axis, (margin, state) in enumerate(zip(cells.slack.tolist(), self.core.states, strict=True)):
+            require(margin >= state.sensor, "too small a margin")
+            if state.sensor:
+                (low, high), cuts = state.box, tree.thresholds[tree.axes[tree.axes >= 0] == axis]
+                require(((low <= cuts) & (cuts < high)).all(), f"a cell lies beyond the range of {state.name}")
 
     def _check(self, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
         core, cells = self.core, self.proof.cells
