@@ -16,10 +16,10 @@ from safeagent.model.graph import Expr
 
 def single_above(number: Fraction) -> float:
     """The first single-precision number that is no less than `number`."""
-    single = np.float32(float(min(number, Fraction(10**38))))
-    return float(
-        single if float(single) >= number else np.nextafter(single, np.float32(np.inf)) if number < 10**38 else np.inf
-    )
+    if number > float(np.finfo(np.float32).max):
+        return np.inf
+    nearest = np.float32(float(number))
+    return float(nearest if float(nearest) >= number else np.nextafter(nearest, np.float32(np.inf)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Descent(CellProof):
 
     @property
     def least_delta(self) -> float:
-        """What stands for delta in `DropCells.least`."""
+        """What stands for delta in `DropCells.least`, which is in single precision. It means a drop of delta."""
         return single_above(self.delta or Fraction(0))
 
     @property

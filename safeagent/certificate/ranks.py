@@ -53,5 +53,6 @@ class Ranks(CellProof):
         return Drops(least, unbounded)
 
     def _descends(self) -> np.ndarray:
+        """It ends at a lower rank or, from rank 0, stays there."""
         cells = self.cells
         return cells.keeps & (cells.after < np.maximum(cells.rank, 1)[:, None])

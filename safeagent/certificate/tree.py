@@ -73,8 +73,8 @@ class Tree:
         """For each node, the highest of the values of the leaves under it."""
         found, inner = np.empty(len(self.axes)), np.flatnonzero(self.axes >= 0)
         found[self.axes < 0], last = values, len(inner)
-        while last:  # The nodes that are cut, from `first` to before `last`, have none of their children among them.
-            first = min(inner[last - 1] // 2 + inner[last - 1] % 2, last - 1)
+        while last:  # From the bottom up. The cuts from `first` to before `last` have all their children after them.
+            first = min((inner[last - 1] + 1) // 2, last - 1)
             children = found[2 * first + 1 : 2 * last + 1]
             found[inner[first:last]], last = np.maximum(children[::2], children[1::2]), first
         return found
@@ -88,13 +88,15 @@ class Tree:
         if shapes != (integer.shape, integer.shape, (2 * count + 1,), (count,)) or self.axes.max() >= size:
             raise InvalidCertificate("the tree of boxes is malformed, so it does not cover the region.")
         found: list[tuple[np.ndarray, np.ndarray]] = []
+        # One level at a time: its boxes, and how many nodes and cuts came before it.
         low, high, node, cut = self.low[None], self.high[None], 0, 0
         while len(low) and len(found) < MAX_DEPTH:
             axes = self.axes[node : node + len(low)]
             inner = axes >= 0
             found.append((low[~inner], high[~inner]))
             node, axes = node + len(low), axes[inner]
-            cuts, rows, cut = self.cuts[cut : cut + len(axes)], 2 * np.arange(len(axes)), cut + len(axes)
+            cuts, cut = self.cuts[cut : cut + len(axes)], cut + len(axes)
+            rows = 2 * np.arange(len(axes))  # Of the first children, in the next level.
             low, high = low[inner].repeat(2, axis=0), high[inner].repeat(2, axis=0)
             whole = integer[axes]
             countable = ~whole | ((abs(cuts) < 2**52) & (cuts < self.high[axes]))

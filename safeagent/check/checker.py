@@ -1,6 +1,11 @@
-"""Confirm a certificate."""
+"""Confirm a certificate.
 
-from collections.abc import Callable
+The functions in `rules/` turn the formulation into obligations of two sorts. Those that are pointwise, "for all values
+in these ranges, this follows from that", are listed by `statements`, and discharged by `steps/pointwise.py`. What a
+proof says of cells or of tubes is worked out again by a replay, which `kinds` names for each kind of proof.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +15,7 @@ import numpy as np
 from safeagent.certificate import Certificate, TaskProof
 from safeagent.check import remembered
 from safeagent.check.jobs import Job, Replay, labelled, require, run
-from safeagent.check.kinds import kind_of
+from safeagent.check.kinds import Disturbances, kind_of
 from safeagent.check.rules.program import bounded_noise
 from safeagent.check.statements import statements
 from safeagent.check.steps import pointwise
@@ -79,6 +84,10 @@ def _as_asked(certificate: Certificate, against: Formulation) -> Certificate:
 
 @np.errstate(all="ignore")
 def _check(certificate: Certificate, strict: bool, threads: int | None, progress: Progress | None) -> Checked:
+    """A certificate is valid if its pointwise obligations are proved, and the replay of each of its proofs passes.
+
+    Unless this is `strict`, a replay may strike out rows of a proof that holds without them.
+    """
     core = certificate.formulation.lowered(derivative)
     work: list[tuple[str, Job]] = []
     trusted = []
@@ -88,24 +97,31 @@ def _check(certificate: Certificate, strict: bool, threads: int | None, progress
         if evidence is not None and evidence.trusts_z3 and ob.show is not g.TRUE:
             trusted.append(f"z3: {label}")
 
-    def replays(core: Core, proofs: tuple[TaskProof, ...]) -> list[Replay]:
-        found = []
-        for number, (task, proof) in enumerate(zip(core.tasks, proofs, strict=False), 1):
-            with labelled(label := f"task {number}"):
-                found.append(kind_of(proof).replay(core, task, proof, disturbances, strict))
-                work.extend([(label, job) for job in found[-1].jobs()])
-        return found
-
     disturbances = bounded_noise(core, certificate.deviations)
-    own = replays(core, certificate.own)
+    own, own_work = _replays(core, certificate.own, disturbances, strict)
     if own:  # These answer for require = "all", so the proof beside them need not.
         require(not any(proof.uses_lyapunov for proof in certificate.tasks), "the task is proved twice over")
         core = replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
-    tasks = replays(core, certificate.tasks)
-    run(work, threads, progress)
+    tasks, tasks_work = _replays(core, certificate.tasks, disturbances, strict)
+    run([*work, *own_work, *tasks_work], threads, progress)
 
-    confirmed: Any = [tuple(replay.confirmed() for replay in part) for part in (tasks, own)]
-    certificate = replace(certificate, tasks=confirmed[0], own=confirmed[1])
+    certificate = replace(certificate, tasks=_confirmed(tasks), own=_confirmed(own))
     if certificate.tasks:  # Only these can steer anything.
         remembered.note(certificate)
     return Checked(certificate, tuple(trusted))
+
+
+def _replays(
+    core: Core, proofs: Sequence[TaskProof], disturbances: Disturbances, strict: bool
+) -> tuple[list[Replay], list[tuple[str, Job]]]:
+    """The replay of each proof, and all their jobs with a label each. `statements` has matched proofs to tasks."""
+    replays, work = [], []
+    for number, (task, proof) in enumerate(zip(core.tasks, proofs, strict=False), 1):
+        with labelled(label := f"task {number}"):
+            replays.append(replay := kind_of(proof).replay(core, task, proof, disturbances, strict))
+            work += [(label, job) for job in replay.jobs()]
+    return replays, work
+
+
+def _confirmed(replays: Sequence[Replay]) -> tuple[Any, ...]:
+    return tuple(replay.confirmed() for replay in replays)

@@ -20,7 +20,8 @@ def persists(
 ) -> Expr:
     """On one box, a predicate that held at first still holds if no comparison in it can turn false.
 
-    That is so if its gap does not grow, or if it is settled on the whole box. Only an enclosure may judge this.
+    That is so if its gap does not grow, or if it is settled on the whole box. Only an enclosure may judge this, since
+    "a or not a" stands here for "a throughout the box, or nowhere on it".
     """
 
     def steady(atom: Expr) -> Expr:
@@ -29,9 +30,8 @@ def persists(
 
     parts, faces = [], _faces(predicate, field, disturbances)
     for part in g.conjuncts(predicate):
-        if not uses([part], "inv", "log"):
-            settled = [(a, g.negate(a)) if a is not part else () for a in g.atoms(part)]
-            each = [g.any_of(*sides, steady(a)) for sides, a in zip(settled, g.atoms(part), strict=True)]
+        if not uses([part], "inv", "log"):  # A gap can pass a pole, and so rise, while its rate is negative.
+            each = [steady(a) if a is part else g.any_of(a, g.negate(a), steady(a)) for a in g.atoms(part)]
             part = g.any_of(part, g.all_of(*each), faces.get(part, g.FALSE)) if each else part
         parts.append(part)
     return g.all_of(*parts)

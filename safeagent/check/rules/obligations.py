@@ -24,6 +24,7 @@ class Obligation(NamedTuple):
 
     @property
     def constraints(self) -> list[Expr]:
+        """The givens that are single comparisons. A proof refers to them by their place in this list."""
         return [part for part in self.given if g.is_atom(part)]
 
     @property
@@ -35,7 +36,7 @@ def assume(facts: Sequence[Expr], predicates: Sequence[Expr]) -> list[Expr]:
     """`predicates`, less the comparisons that `facts` settle as they stand. Rounding could never settle those."""
     nodes, known = g.order(predicates), {}
     compared = {frozenset(g.terms(node.args[0])[1]) for node in nodes if g.is_atom(node)}
-    for fact in filter(g.is_atom, facts):
+    for fact in filter(g.is_atom, facts):  # A fact gap <= 0 or gap < 0 settles itself, gap <= 0, and their negations.
         if frozenset(g.terms(fact.args[0])[1]) in compared:  # Any other settles nothing, and is slow to negate.
             known |= {fact: TRUE, g.le(fact.args[0]): TRUE, g.negate(fact): g.FALSE, g.lt(-fact.args[0]): g.FALSE}
     if known:
@@ -105,7 +106,11 @@ def starts_of(core: Core, task: Task) -> tuple[Start, ...]:
 def side_conditions(
     core: Core, task: Task, level: Fraction | None, floor: Fraction | None, top: Fraction | None
 ) -> dict[str, Obligation]:
-    """Everything a task asks, apart from what its actions must do."""
+    """Everything a task asks, apart from what its actions must do.
+
+    Each start is safe, in range, and in the goal or certified, with L <= top outside the goal. L is defined outside
+    the goal, and above `floor` where an action is needed. With a rate of decay, 0 <= distance <= L on the region.
+    """
     L, goal, found = task.lyapunov or ZERO, task.goal or g.FALSE, {}
     for number, start in enumerate(starts_of(core, task), 1):
         inside = g.all_of(task.safe, *(state.contains() for state in core.states))
@@ -134,22 +139,30 @@ class Step(NamedTuple):
 
 
 def successor(core: Core, action: Action) -> list[Expr]:
+    """The state after one step of a map: the law, the dynamics, [reset], then wrapping and saturation."""
     return core.closed(action, core.at(core.at(core.dynamics, core.reset), core.settle))
+
+
+def _one_step_on(core: Core, action: Action) -> dict[Expr, Expr]:
+    """What to put for each state, and for each test of an end of its range, to speak of the next step.
+
+    `contains` decides such a test exactly for a value that was clipped. A delayed input is in range because the input
+    was within its limits.
+    """
+    after = successor(core, action)
+    moved = dict(zip(core.symbols, after, strict=True))
+    for state, value in zip(core.states, after, strict=True):
+        for one_end in (replace(state, high=None), replace(state, low=None)):
+            if g.is_atom(test := one_end.contains()):
+                moved[test] = TRUE if state.delayed else one_end.contains(value)
+    return moved
 
 
 def step_conditions(
     core: Core, task: Task, action: Action, level: Fraction | None, delta: Fraction | None, L: Expr, change: Expr
 ) -> Step:
     """`L` and `change` stand for the Lyapunov function and its change, in whatever form suits the caller."""
-    after, c = successor(core, action), level_of(task, level)
-    moved = dict(zip(core.symbols, after, strict=True))
-    for state, value in zip(core.states, after, strict=True):  # Lets a clipped state be in range exactly.
-        for bound in (
-            Variable(state.name, state.low, None, state.integer),
-            Variable(state.name, None, state.high, state.integer),
-        ):
-            if g.is_atom(atom := bound.contains()):
-                moved[atom] = TRUE if state.delayed else bound.contains(value)
+    moved, c = _one_step_on(core, action), level_of(task, level)
     safe, enters, in_range = g.substitute([task.safe, task.goal or g.FALSE, core.in_range], moved)
     defined = core.closed(action, [core.defined, *core.at(core.dynamics, [core.reset_defined])])
     admissible = g.all_of(within_limits(core, action), *defined, safe, g.any_of(enters, in_range))
@@ -163,5 +176,6 @@ def step_conditions(
 
 
 def change_of(core: Core, task: Task, action: Action) -> Expr:
+    """L after one step of a map, less L before it."""
     step = {x: y - x for x, y in zip(core.symbols, successor(core, action), strict=True)}
     return difference(task.lyapunov or ZERO, step)

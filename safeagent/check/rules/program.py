@@ -32,8 +32,9 @@ class Stage(NamedTuple):
 class Program(NamedTuple):
     """A sample is: law, flow, jump, then the tests. The change in L so far is `tally + remainder(state)`.
 
-    The tally starts at -remainder(state), grows at the last rate in `field`, and gains what the stages say. Along
-    a flow a continuous L is all tally, which keeps the cancellations in its rate. Any other L is all remainder.
+    The tally is one more coordinate. It starts at -remainder(state), grows at the last rate in `field`, and gains what
+    the stages say. Along a flow a continuous L is all tally, which keeps the cancellations in its rate. Any other L is
+    all remainder.
     """
 
     coordinates: tuple[Variable, ...]  # States, held inputs, and unknown constants.
@@ -92,6 +93,7 @@ def near_seams(core: Core, expressions: list[Expr]) -> list[Expr]:
 
 
 def _reads_seam(core: Core, expression: Expr) -> bool:
+    """Whether it tells a measured angle from the same angle a turn further on."""
     return near_seams(core, [expression])[0] is not expression
 
 

@@ -15,6 +15,7 @@ from safeagent.model.branches import Branch
 from safeagent.model.core import Core
 from safeagent.model.graph import TRUE, ZERO, Expr
 
+# The fields of a `Program` that are single expressions in the states.
 _PLAIN = ("along", "stays", "allowed", "after", "goal", "in_range", "remainder", "lyapunov", "interrupts")
 
 
@@ -81,6 +82,7 @@ def _shifted(symbols: Sequence[Expr], plan: Program, k: int, rest: Expr, derivat
         (moved,) = g.substitute([rest], dict(zip(symbols, state, strict=True)))
         return [x + moved if i == k else x for i, x in enumerate(state)]
 
+    # The new coordinate moves as the old one and `rest` do together, in a flow and in a jump.
     field, jump = list(plan.field), plan.jump
     if field:
         field[k] += derivative(rest, dict(zip(symbols, field, strict=False)))

@@ -99,6 +99,7 @@ def _finish(forms: Forms, f: int, draft: _Draft, whole: bool) -> None:
 
 @lean_inline
 def _sum(forms: Forms, f: int, node: Any, operands: Any) -> _Draft:
+    """A sum of n terms, each with a rounded weight, errs by less than n + 3 roundings of the sum of their sizes."""
     low, high = widened(spread(node.low), spread(node.high))
     centre, error = middle_of(low, high)
     low_size, high_size, size = abs(low), abs(high), abs(centre)
@@ -123,7 +124,10 @@ def _sum(forms: Forms, f: int, node: Any, operands: Any) -> _Draft:
 
 @lean_inline
 def _product(forms: Forms, f: int, x: int, y: int) -> _Draft:
-    """The terms in t_k t_j go into the error, but for the middle of each t_k**2, which is 1/2 +- 1/2."""
+    """The terms in t_k t_j go into the error, but for the middle of each t_k**2, which is 1/2 +- 1/2.
+
+    That middle shifts the centre, and what it saves is taken off the product of the two radii.
+    """
     count, shift, saved = len(forms.slopes[f]), spread(0.0), spread(0.0)
     for k in range(count):
         half_square = 0.5 * forms.slopes[x, k] * forms.slopes[y, k]
@@ -166,7 +170,10 @@ def _extreme(forms: Forms, f: int, x: int, y: int, greatest: bool) -> _Draft:
 
 @lean_inline
 def _function(forms: Forms, f: int, x: int, node: Any) -> _Draft:
-    """A function of one argument is its chord, moved to the middle of how far it may lie above and below that."""
+    """A function of one argument is its chord, moved to the middle of how far it may lie above and below that.
+
+    The error is that of the argument times the slope, half the bend, the error of the chord's ends, and rounding.
+    """
     a, b = domain(node.op, forms.low[x], forms.high[x])
     found = curve(node.op, node.exponent, a, b)
     slope = where(b > a, (found.at_b - found.at_a) / (b - a), 0.0)
@@ -208,6 +215,7 @@ def _highest_where(forms: Forms, x: int, h: int, best: Any) -> Any:
 
 @lean_inline
 def _comparison(forms: Forms, f: int, gap: int, node: Any, constraints: Any) -> None:
+    """gap <= 0, or gap < 0. It is sure if it holds at each point that satisfies the constraints it may assume."""
     low, high = forms.low[gap], forms.high[gap]
     for i in range(len(constraints) if node.assumes else 0):
         if some(high >= 0.0):

@@ -11,11 +11,6 @@ from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import Program, near_seams
 from safeagent.check.rules.shear import along_axes, sheared
 from safeagent.check.rules.switches import lifted, sharp
-from safeagent.check.steps.covers import flow_pieces as flow_pieces
-from safeagent.check.steps.covers import joined as joined
-from safeagent.check.steps.covers import pieces_of as pieces_of
-from safeagent.check.steps.covers import shards_of as shards_of
-from safeagent.check.steps.covers import with_margin as with_margin
 from safeagent.check.steps.enclosure import enclose_ranges, up
 from safeagent.check.steps.matrices import rotated
 from safeagent.model import algebra, exact
@@ -24,6 +19,9 @@ from safeagent.model.branches import is_tautology
 from safeagent.model.calculus import Derivative, difference
 from safeagent.model.core import Core, Task, Variable
 from safeagent.model.graph import ZERO, Expr
+
+_SINGLE_ROUNDING = 2.0**-23  # The share by which a number changes in single precision, at most.
+_SUM_ROUNDING = 2.0**-40  # The same for a sum of thousands of doubles with one sign.
 
 
 class Frame(NamedTuple):
@@ -37,27 +35,35 @@ class Frame(NamedTuple):
 
     @property
     def constraints(self) -> list[Expr]:
+        """The curved edges of `need`, which a box cannot follow. An enclosure may assume them."""
         return [part for part in g.conjuncts(self.need) if g.is_atom(part) and not g.is_affine(part.args[0])]
 
 
 def frame(core: Core, task: Task, level: Fraction | None, axes: np.ndarray | None) -> Frame:
+    """The task on cells of the states or, with `axes`, of z = axes @ state."""
     slack = np.array([-exact.float_below(-state.sensor) for state in core.states])
     need, L = near_seams(core, [o.in_need(core, task, level), task.lyapunov or ZERO])
     if axes is None:
         return Frame(core.states, slack, g.with_gaps(need, sharp), {}, sharp(L))
     require(not any(s.periodic or s.saturate for s in core.states), "these states allow no change of axes")
     variables, back = rotated(core.states, axes)
-    size = np.abs([state.box for state in core.states]).max(1) + slack
+    largest = np.abs([state.box for state in core.states]).max(1) + slack
+    margin = up(abs(axes) @ (slack + _SINGLE_ROUNDING * largest)) * (1 + _SUM_ROUNDING)
     tidy = algebra.expanded(g.substitute([L], back)[0])
-    c, others = o.level_of(task, level), g.substitute([o.in_need(core, replace(task, lyapunov=None), None)], back)[0]
+    c = o.level_of(task, level)
+    (others,) = g.substitute([o.in_need(core, replace(task, lyapunov=None), None)], back)  # All but L <= c.
     need = g.all_of(g.TRUE if c is None else g.le(tidy, c), others)
-    return Frame(variables, up(abs(axes) @ (slack + 2.0**-23 * size)) * (1 + 2.0**-40), need, back, tidy)
+    return Frame(variables, margin, need, back, tidy)
 
 
 def step_roots(
     core: Core, task: Task, view: Frame, axes: np.ndarray | None, level: Fraction | None, delta: Fraction | None
 ) -> list[Expr]:
-    """For each action of a one-step map, four roots: keeps, descends, enters the goal, and the change in L."""
+    """For each action of a one-step map, four roots: keeps, descends, enters the goal, and the change in L.
+
+    The conditions are written with names for L and its change, which are then filled in, in the cells' coordinates.
+    They hold for states that need an action, so what `need` says outright is taken as known.
+    """
     L, change, roots = g.var("value of L"), g.var("change in L"), []
     for action in core.actions:
         steps = [y - x for x, y in zip(core.symbols, near_seams(core, o.successor(core, action)), strict=True)]

@@ -57,7 +57,8 @@ def _halves(low: np.ndarray, high: np.ndarray, axis: int, whole: bool) -> tuple[
 def with_margin(
     variables: Sequence[Variable], slack: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Cells widened by `slack`, but not past the end of a range unless it is the seam of an angle."""
+    """The states that may be measured in each cell: it is widened by `slack`, but not past the end of a range unless
+    that is the seam of an angle."""
     if not slack.any():
         return low, high
     least, most = np.array([(-np.inf, np.inf) if v.periodic else v.box for v in variables]).T

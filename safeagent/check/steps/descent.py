@@ -144,7 +144,7 @@ class DescentReplay(RowReplay):
         return {a: Enclosure(roots[4 * a : 4 * a + 4], self.inputs, self.view.constraints) for a in self._by_cells}
 
     def _by_map(self, a: int, low: np.ndarray, high: np.ndarray) -> Iterator[_Found]:
-        """By one enclosure of the conditions on a step."""
+        """By one enclosure of the conditions on a step. Where it surely descends, the drop counts as delta at least."""
         for part in pieces_of(self.disturbances, self.proof.parts):
             keeps, descends, enters, change = self._steps[a].on(*joined(low, high, part))
             drop = np.maximum(-change.high, np.where(descends.sure, self.proof.least_delta, -np.inf))

@@ -127,6 +127,7 @@ def _power(a: Any, b: Any, n: int) -> Curve:
 
 @lean_inline
 def _inverse(a: Any, b: Any) -> Curve:
+    """On one side of the pole it runs from 1/b up to 1/a, with that side's sign. Toward the pole it has no bound."""
     at_a, at_b = 1.0 / a, 1.0 / b
     low, high = _odd_increasing(where(b < 0.0, -1.0, 1.0), where(a < 0.0, -1.0, 1.0), at_b, at_a, EPS)
     low, high = where((a < 0.0) & (b >= 0.0), -INF, low), where((a <= 0.0) & (b > 0.0), INF, high)
@@ -137,6 +138,7 @@ def _inverse(a: Any, b: Any) -> Curve:
 
 @lean_inline
 def _sqrt(a: Any, b: Any) -> Curve:
+    """-f'' = x**-1.5 / 4 is positive, and greatest at a."""
     at_a, at_b = sqrt(a), sqrt(b)
     low, high = _odd_increasing(a, b, at_a, at_b, EPS)
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, EPS), _off_chord(a, b, 0.25 / a / low), filled(a, 0.0))
@@ -144,6 +146,7 @@ def _sqrt(a: Any, b: Any) -> Curve:
 
 @lean_inline
 def _exp(a: Any, b: Any) -> Curve:
+    """f'' = f. Below -EXP_LIMIT, both the true value and the computed one are under TINY."""
     at_a, at_b = elementary.exp(a), where(b > EXP_LIMIT, INF, elementary.exp(b))
     low, high = larger(_below(at_a, ERROR) - TINY, 0.0), _above(at_b, ERROR)
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, ERROR), filled(a, 0.0), _off_chord(a, b, high))
@@ -151,6 +154,7 @@ def _exp(a: Any, b: Any) -> Curve:
 
 @lean_inline
 def _log(a: Any, b: Any) -> Curve:
+    """-f'' = 1 / x**2 is positive, and greatest at a."""
     at_a, at_b = where(a < 1 / LOG_LIMIT, -INF, elementary.log(a)), where(b > LOG_LIMIT, INF, elementary.log(b))
     over = _off_chord(a, b, 1.0 / a / a)
     return Curve(_below(at_a, ERROR), _above(at_b, ERROR), at_a, at_b, _error(at_a, at_b, ERROR), over, filled(a, 0.0))
@@ -162,6 +166,7 @@ def _sine(a: Any, b: Any, shift: float) -> Curve:
     first, last = a + shift, b + shift
     at_a, at_b = elementary.sin(first), elementary.sin(last)
     error = ERROR * (larger(abs(first), abs(last)) + shift) + TINY  # The spare part of ERROR covers the shift.
+    # In turns, rounded outward. It reaches -1 if [first, last] + 1/4 holds a whole number, and 1 if that less 1/2 does.
     first, last = first * (0.5 / math.pi), last * (0.5 / math.pi)
     first, last = first - EPS * (1.0 + abs(first)), last + EPS * (1.0 + abs(last))
     low = where(floor(last + 0.25) < first + 0.25, larger(down(smaller(at_a, at_b) - error), -1.0), -1.0)
@@ -225,6 +230,7 @@ def _abs(a: Any, b: Any) -> Curve:
 
 @lean_inline
 def _floor(a: Any, b: Any) -> Curve:
+    """Only its range is given."""
     return Curve(floor(a), floor(b), floor(a), floor(b), filled(a, 0.0), filled(a, INF), filled(a, INF))
 
 

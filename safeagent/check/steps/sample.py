@@ -178,7 +178,11 @@ def _apply(
 
 @lean_inline
 def _age(shape: Shape, z: Zonotope, turn: int, between_samples: bool) -> None:
-    """Make each state's error a generator, in place of the oldest ones. After an epoch, in place of all that age."""
+    """Make each state's error a generator, in place of the oldest ones. After an epoch, in place of all that age.
+
+    After the `lasting` generators come AGES groups that take turns, and then one group for each epoch, with a generator
+    for each state in every group. Whichever are chosen, the set only grows.
+    """
     n, first = shape.states, shape.lasting
     if between_samples and turn and turn % shape.epoch == 0:  # This epoch's generators are still zero.
         zonotope.renew_generators(z, n, first, first + AGES * n, first + (AGES + turn // shape.epoch - 1) * n)
@@ -191,7 +195,10 @@ def _age(shape: Shape, z: Zonotope, turn: int, between_samples: bool) -> None:
 def _flow(
     flow: Flow, shape: Shape, sample: int, held: Pieces, slot: int, scratch: Scratch, found: Outcome, block: int
 ) -> None:
-    """Carry one piece through the flow of a sample."""
+    """Carry one piece through the flow of a sample.
+
+    A proof judges `along` on the box around whole paths. A refutation judges `allowed` where each step ends.
+    """
     z, alive, forms = one_of(held.sets, slot), held.alive[slot], scratch.forms
     for substep in range(flow.substeps):
         if not some(alive):

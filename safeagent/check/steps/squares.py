@@ -31,6 +31,7 @@ def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:
     c = max(0, -offset - _dot(middle, linear))
 
     def highest(node: Expr) -> Fraction | float:
+        """A bound on an affine `node`: over the ellipsoid in its variables, and over their ranges in any others."""
         constant, weights = g.terms(node)
         w = [weights.pop(x, Fraction(0)) for x in symbols]
         ends = [ranges[x][weight > 0] if x in ranges else math.inf for x, weight in weights.items()]
@@ -54,6 +55,7 @@ def _dot(left: list[Fraction], right: list[Fraction]) -> Fraction:
 
 
 def last_option(ob: Obligation) -> Expr:
+    """One alternative of what is to be shown. To show it is enough."""
     return ob.show.args[-1] if ob.show.op == "or" and ob.show.args else ob.show
 
 
@@ -66,7 +68,10 @@ def without_squares(ob: Obligation, proof: Proof) -> Obligation:
 
 
 def check_squares(ob: Obligation, proof: Proof) -> None:
-    """The new gap is the old one plus a sum of squares, and the new given's is the ellipsoid's less one."""
+    """The old gap is `upper` - `raised`, and the ellipsoid's is `lower` + `lowered`.
+
+    `raised` and `lowered` are sums of squares. So lower <= 0 may be assumed, and it is enough to show upper <= 0.
+    """
     upper, raised, lower, lowered = proof.squares
     require(g.is_atom(last_option(ob)) and proof.ellipsoid is not None, "these squares do not apply")
     for offset, weights in map(g.terms, (raised, lowered)):

@@ -1,7 +1,4 @@
-"""A Lyapunov function that is a table: each cell's rank counts the actions left (Perkins 2002, Theorem 5.9).
-
-A state may be measured in any cell within `slack` of it. So cells are widened by that, and so are their images.
-"""
+"""The conditions that a table of ranks tests on its cells. steps/ranks.py has the theorem that they serve."""
 
 from dataclasses import replace
 
@@ -48,7 +45,8 @@ def around(states: tuple[Variable, ...], slack: ndarray, low: ndarray, high: nda
     (low, high), owner = with_margin(states, slack, low, high), np.arange(len(low))
     for k, state in enumerate(states):
         if state.periodic and state.low is not None and state.high is not None:
-            (a, b), period, x, y = state.box, exact.nearest(state.high - state.low), low[:, k, None], high[:, k, None]
+            (a, b), period = state.box, exact.nearest(state.high - state.low)
+            x, y = low[:, k, None], high[:, k, None]  # The arc from x to y is to be brought into the range [a, b].
             pad = 4 * EPS * (abs(x) + abs(y) + abs(a) + abs(b))
             # The turn that brings the middle of a short arc into range, and those on either side, bring all of it.
             shift, short = period * (np.round((x + y - a - b) / (2 * period)) + np.arange(-1, 2)), y - x + pad < period

@@ -129,7 +129,8 @@ def clear(z: Zonotope, k: int) -> None:
 def add_to_row(target: Zonotope, k: int, factor: float, forms: Forms, f: int, source: Zonotope) -> None:
     """Add to row k of `target` a factor times the affine form of node f, taken at the zonotope of `source`.
 
-    The form is affine in t_i = (x_i - centre_i) / radius_i, and each x_i is affine in the generators.
+    The form is affine in t_i = (x_i - centre_i) / radius_i, and each x_i is affine in the generators. `size`
+    bounds the sum of the sizes of all that is added, and so its rounding. TINY covers a `gain` that underflows.
     """
     inputs, row = len(forms.slopes[f]), target.generators[k]
     size = abs(target.middle[k]) + radius_of(target, k) + abs(factor) * forms.size[f]
@@ -209,7 +210,9 @@ def _shorten(z: Zonotope, j: int, share: Any, from_above: Any) -> None:
 def cut(z: Zonotope, forms: Forms, gap: int, lasting: int, scratch: Zonotope) -> None:
     """Shrink the set toward its points with gap <= 0, none of which is lost. Only `lasting` coordinates are cut.
 
-    The same bound that narrows the box in each coordinate narrows the zonotope in each t_j.
+    The same bound that narrows the box in each coordinate narrows the zonotope in each t_j: on the zonotope, the gap's
+    term slope_j t_j is at most spare - |slope_j|, which leaves t_j the share spare / (2 |slope_j|) of its range. With a
+    negative `spare`, no point is left.
     """
     _contract_box(z, forms, gap, lasting)
     row = len(scratch.low) - 1
