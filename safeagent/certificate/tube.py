@@ -37,6 +37,7 @@ class Horizon(TubeProof):
     """
 
     method: Literal["horizon"] = "horizon"
+    sloped: bool = False  # Switches are enclosed as suits a relay.
 
     region_in_words: ClassVar[str | None] = "the tubes that set out from the starts"
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.certificate import Certificate
+from safeagent.certificate import Certificate, Tree
 from safeagent.certificate.tube import Returning, TubeProof
-from safeagent.check.rules.horizon import carried
+from safeagent.check.rules.horizon import carried, loop_of
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.rules.invariance import Ellipsoid
 from safeagent.check.tube.loop import period_of
@@ -53,7 +53,7 @@ def tubes_of(certificate: Certificate) -> Tubes:
     if not isinstance(proof, TubeProof):
         raise ModelError("this is not a proof by tubes. Use plot_region.")
     setting = Setting(core, core.tasks[0], proof.centre if isinstance(proof, Returning) else None)
-    tube, leaves = Tube(setting.loop(proof.action), proof.generators), setting.leaves(proof.starts)
+    tube, leaves = Tube(loop_of(setting, proof), proof.generators), setting.leaves(proof.starts)
 
     def bounds(start: Zonotope, samples: int, substeps: int) -> Bounds:
         carried(tube, start, samples, substeps)
@@ -66,5 +66,11 @@ def tubes_of(certificate: Certificate) -> Tubes:
     ]
     returning = None
     if isinstance(proof, Returning):
-        returning = bounds(Ellipsoid(setting, proof.matrix).states, proof.samples, proof.substeps)
+        ellipsoid = Ellipsoid(setting, proof.matrix)
+        boxes = (proof.constants or Tree.whole(*ellipsoid.ranges)).leaves()
+        lows, highs = zip(
+            *(bounds(ellipsoid.states_for(*box), proof.samples, proof.substeps) for box in zip(*boxes, strict=True)),
+            strict=True,
+        )
+        returning = Bounds(np.min(lows, axis=0), np.max(highs, axis=0))
     return Tubes(float(period_of(core)), from_starts, len(leaves), returning)

@@ -56,7 +56,9 @@ def test_a_form_holds_the_exact_value_at_the_same_symbols(expression, seed):
     if rng.random() < 0.3:  # Bounds that are narrower than the forms.
         near, reach = np.array(list(point.values()), float), abs(points.generators).sum(1) * rng.random((2, 2)) / 3
         points = points._replace(low=near - reach[0] - 1e-14, high=near + reach[1] + 1e-14)
-    form = Function([expression], [], [X, Y]).on(points)
+    function = Function([expression], [], [X, Y])
+    function._code = function._code._replace(sloped=seed % 2 == 1)
+    form = function.on(points)
     low, high = exact.bounds(expression, point)
     assert form.low[0] <= high and low <= form.high[0]
     if np.isfinite(form.slack[0]):

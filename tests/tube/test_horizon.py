@@ -98,6 +98,19 @@ TWINS = {
         )
         for c in (0.29, 0.31)
     ),
+    "a relay that chatters": tuple(
+        held("1 if x < 0.3 else -1", task={"within": 20, "start": {"x": [0, 0.1]}, "safe": f"x <= {c}"})
+        for c in (0.7, 0.39)
+    ),
+    "a start at rest on a limit": tuple(
+        sa.Formulation(
+            state={"x": [0, 9], "v": [0, 3], "a": [-3, 3]},
+            flow={"x": "v", "v": "a", "a": f"{push} - a"},
+            timing={"period": 0.1},
+            task={"within": 2, "start": {"x": 0, "v": 0, "a": 0}},
+        )
+        for push in (1, -0.01)
+    ),
     "an angle across its seam": tuple(
         sa.Formulation(
             state={"a": {"range": ["-pi", "pi"], "periodic": True}, "w": [-5, 5]},

@@ -11,7 +11,7 @@ from scipy.integrate import solve_ivp
 from scipy.optimize import linprog
 
 import safeagent as sa
-from safeagent.check.tube.loop import Conditions, closed_loop
+from safeagent.check.tube.loop import Conditions, closed_loop, with_sloped_switches
 from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Tube, Zonotope
 
@@ -21,7 +21,7 @@ TERMS = [
     "x * y", "sin(2 * z)", "y**2", "x**3", "tanh(3 * x)", "cos(x + y)", "z / (2 + x**2)", "abs(y)", "sqrt(3 + z**2)",
     "w * x", "k * y", "u * cos(z)", "max(x, z)", "exp(-y**2)", "w", "k",
 ]  # fmt: skip
-LAWS = ["-x - y", "clip(-3 * x, -0.4, 0.4)", "tanh(z - x)", "0.2 if y < 0 else -0.2"]
+LAWS = ["-x - y", "clip(-3 * x, -0.4, 0.4)", "tanh(z - x)", "0.2 if y < 0 else -0.2", "y if x < 0.1 else z - 1"]
 seeds = st.integers(0, 2**32)
 
 
@@ -54,6 +54,7 @@ def test_the_tube_holds_a_run_under_extreme_switching_disturbances(time, generat
         **{"step" if time == "step" else "flow": dict(zip(NAMES, lines, strict=True))},
         **{"sampled": {"timing": {"period": period}}, "continuous": {"simulation": {"step": period}}}.get(time, {}),
     )  # fmt: skip
+    tube = Tube(with_sloped_switches(tube.loop), generators) if seed % 2 else tube
     middle, radius = np.append(rng.uniform(-0.5, 0.5, 3), 0.45), np.append(10.0 ** rng.uniform(-4, -1, 3), 0.05)
     tube.begin(Zonotope.box(middle - radius, middle + radius))
     symbols = rng.choice([-1.0, 1.0], 4)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.certificate.tube import Horizon, TubeProof
+from safeagent.certificate.tube import Horizon, LedToTable, TubeProof
 from safeagent.check.jobs import Job, require
 from safeagent.check.refutation import satisfies
 from safeagent.check.rules.horizon_setting import Leaf, Setting
 from safeagent.check.rules.obligations import starts_of
 from safeagent.check.rules.program import within_limits
-from safeagent.check.tube.loop import Conditions, Loop, closed_loop
+from safeagent.check.tube.loop import Conditions, Loop, closed_loop, with_sloped_switches
 from safeagent.check.tube.sample import Fault, Outcome
 from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model import exact
@@ -36,6 +36,12 @@ def require_one_action_suffices(core: Core) -> None:
     require(len(core.tasks) == 1 and not core.promise.decays, "a tube proves only `remains` and `reaches`")
     require(core.tasks[0].level is None, "a tube says nothing of a level of the Lyapunov function")
     require(core.tasks[0].require == "some" or len(core.actions) == 1, 'a tube does not prove require = "all"')
+
+
+def loop_of(setting: Setting, proof: TubeProof) -> Loop:
+    """A table is looked up with angles wrapped. The other proofs may let them run on."""
+    loop = setting.loop(proof.action, wrap_all=isinstance(proof, LedToTable))
+    return with_sloped_switches(loop) if isinstance(proof, Horizon) and proof.sloped else loop
 
 
 def carried(tube: Tube, start: Zonotope, samples: int, substeps: int) -> Outcome:
@@ -70,7 +76,7 @@ def horizon_jobs(core: Core, proof: Horizon) -> Iterator[Job]:
     """
     require_one_action_suffices(core)
     setting, has_goal, deadline = Setting(core, core.tasks[0]), core.promise.has_goal, core.within_samples
-    loop, leaves = setting.loop(proof.action), setting.leaves(proof.starts)
+    loop, leaves = loop_of(setting, proof), setting.leaves(proof.starts)
     longest = max((leaf.samples for leaf in leaves), default=0)
     require(proof.level is None, "a tube has no level")
     if has_goal:

@@ -48,7 +48,7 @@ def led_jobs(core: Core, proof: LedToTable) -> Iterator[Job]:
     task = replace(core.tasks[0], starts=())
     yield from RanksReplay(replace(core, tasks=(task,)), task, proof.table, bounded_noise(core, None), True).jobs()
     setting, cells = Setting(core, core.tasks[0]), Certified(core, proof.table)
-    loop = setting.loop(proof.action, wrap_all=True)
+    loop = horizon.loop_of(setting, proof)
 
     def confirm(batch: Sequence[Leaf]) -> None:
         tube = Tube(loop, proof.generators)

@@ -27,6 +27,7 @@ class Formulas(NamedTuple):
     tape: Tape
     read: np.ndarray  # For each input: whether anything reads it.
     shared: np.ndarray  # For each node: whether its error can reach the values by two ways. Only a hint.
+    sloped: bool = False  # Another hint: see `_choice`.
 
 
 class Operands(NamedTuple):
@@ -158,14 +159,25 @@ def _extreme(forms: Forms, row: int, largest: bool, a: int, b: int) -> None:
 
 
 @lean_inline
-def _choice(forms: Forms, row: int, condition: int, a: int, b: int) -> None:
-    """If the condition is open, the value is the mean of the two, give or take half their difference."""
-    truth, x, y = forms.about[condition], forms.about[a], forms.about[b]
+def _choice(code: Formulas, forms: Forms, row: int, condition: int, a: int, b: int) -> None:
+    """If the condition is open, the value is the mean of the two plus t (a - b), where t is 1/2 or -1/2.
+
+    For a condition d <= 0 with |d| <= r, and any k from 0 to 1 / r, t + k d is also within 1/2 of zero. So the jump
+    may be given that slope with no more error, and a relay that draws the state to its switch then contracts the set.
+    """
+    truth, x, y, test = forms.about[condition], forms.about[a], forms.about[b], code.tape.nodes[condition]
     if truth.low == truth.high:
         f.copy(forms, row, forms, a if truth.low == 1.0 else b)
         return
-    gap = above((abs(x.centre - y.centre) + f.deviation(1.0, forms, a, -1.0, forms, b)) / 2)
-    f.blend(forms, row, 0.5, forms, a, 0.5, forms, b, -gap, gap, min(x.low, y.low), max(x.high, y.high))
+    jump, low, high = x.centre - y.centre, min(x.low, y.low), max(x.high, y.high)
+    gap = above((abs(jump) + f.deviation(1.0, forms, a, -1.0, forms, b)) / 2)
+    if code.sloped and (test.op == Op.LE or test.op == Op.LT):
+        d = code.tape.operands[test.first].node
+        slope = -jump / above(max(-forms.about[d].low, forms.about[d].high))
+        f.blend(forms, row, 0.5, forms, a, 0.5, forms, b, -gap, gap, -INF, INF)
+        f.blend(forms, row, 1.0, forms, row, slope, forms, d, 0.0, 0.0, low, high)
+    else:
+        f.blend(forms, row, 0.5, forms, a, 0.5, forms, b, -gap, gap, low, high)
 
 
 @lean_inline
@@ -206,7 +218,7 @@ def evaluate(code: Formulas, forms: Forms, operands: Operands, room: int) -> Non
             elif op == Op.MIN or op == Op.MAX:
                 _extreme(forms, row, op == Op.MAX, a, b)
             elif op == Op.ITE:
-                _choice(forms, row, a, tape.operands[node.first + 1].node, b)
+                _choice(code, forms, row, a, tape.operands[node.first + 1].node, b)
             else:
                 _function(forms, row, op, node.exponent, a)
         form = forms.about[row]

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.check.steps.intervals import INF, down, middle_of, product, up
+from safeagent.check.steps.intervals import INF, down, middle_of, product, up, widened
 from safeagent.check.tube import forms as f
 from safeagent.check.tube.evaluate import Formulas, Operands, evaluate
 from safeagent.check.tube.forms import BLUR, TINY, Forms, above
@@ -40,6 +40,8 @@ MOTION = np.dtype(
         ("high", np.float64),
         ("slowest", np.float64),  # Bounds on h f.
         ("fastest", np.float64),
+        ("start_low", np.float64),  # Bounds on x(0).
+        ("start_high", np.float64),
         ("steady", np.float64),  # |b|
         ("varying", np.float64),  # |v|
         ("bow", np.float64),  # The terms after +- in y(t),
@@ -51,6 +53,7 @@ MOTION = np.dtype(
 class Field(NamedTuple):
     code: Formulas  # The rate of each moving coordinate, and then the condition that all of them are defined.
     moving: np.ndarray  # The rows of the coordinates whose rate is not zero.
+    jumps: bool  # Whether a rate may be discontinuous.
 
 
 class Workspace(NamedTuple):
@@ -175,6 +178,7 @@ def _advance(field: Field, work: Workspace) -> None:
     for i in range(len(field.moving)):
         row, m = field.moving[i], work.motion[i]
         old, shift = between.about[row], shifts.about[i]
+        m.start_low, m.start_high = old.low, old.high
         low, high = _moved(old.low, old.high, m.slowest, m.fastest)
         f.blend(now, row, 1.0, between, row, 1.0, shifts, i, -m.miss, m.miss, low, high)
         # A path is within `bow` of the segment from x(0) to x(0) + shift.
@@ -199,3 +203,24 @@ def step(field: Field, work: Workspace, h: float) -> bool:
             return True
         symbols.count = count
     return False
+
+
+@subroutine
+def sharpen(field: Field, work: Workspace, h: float) -> None:
+    """After a step, narrow its bounds: the rates are those on `between`, which is less than the guess.
+
+    This shows that a state which starts at rest on a limit moves away from it. It is left out where the field jumps,
+    since a Filippov solution's rate also depends on the field just outside `between`.
+    """
+    if field.jumps:
+        return
+    load(field.code, work, work.between, False)
+    evaluate(field.code, work.nodes, work.operands, 0)
+    for i in range(len(field.moving)):
+        rate, m = work.nodes.about[field.code.tape.roots[i]], work.motion[i]
+        path, end = work.between.about[field.moving[i]], work.now.about[field.moving[i]]
+        least, most = product(down(h), up(h), rate.low, rate.high)
+        low, high = _moved(m.start_low, m.start_high, least, most)
+        end.low, end.high = widened(max(end.low, low), min(end.high, high))
+        low, high = _moved(m.start_low, m.start_high, min(least, 0.0), max(most, 0.0))
+        path.low, path.high = widened(max(path.low, low), min(path.high, high))

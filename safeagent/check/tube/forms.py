@@ -24,6 +24,7 @@ MOST_TERMS = 2**13
 BLUR = 2.0**-38  # Four times MOST_TERMS roundings.
 TINY = 2.0**-330
 _WORTH_A_SYMBOL = 2.0**-26  # Slack below this share of a form's size is rounding, and stays slack.
+_OUTDONE = 1.9  # An interval narrower than so many times the slack tells more than the terms do.
 
 FORM = np.dtype(
     [
@@ -126,7 +127,7 @@ def finish(forms: Forms, row: int, centre: float, slack: float, low: float, high
         return
     low, high = widened(low, high)
     form.low, form.high = widened(max(low, down(centre - radius)), min(high, up(centre + radius)))
-    if form.high - form.low < 2 * slack:  # The terms then tell less than the interval does.
+    if form.high - form.low < _OUTDONE * slack:
         set_interval(forms, row, form.low, form.high)
 
 

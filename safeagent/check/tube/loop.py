@@ -139,9 +139,18 @@ def closed_loop(core: Core, action: Action, conditions: Conditions, wrap_all: bo
         field=Field(
             formulas([rates[row] for row in moving], [g.all_of(defined, conditions.assumed)], inputs),
             np.array(moving, np.int64),
+            any(node.op in ("ite", "floor") for node in g.order(rates)),
         ),
         between=formulas([], [_timed(core, between, True)], inputs),
         jump=_assignment(new, jump_defined, TRUE, inputs),
         after=formulas([], [_timed(core, conditions.after, False), _timed(core, conditions.goal, False)], inputs),
     )
     return Loop(stages, given, len(coordinates), loose, period_of(core), flows)
+
+
+def with_sloped_switches(loop: Loop) -> Loop:
+    """The same loop, with tubes that suit a relay: tighter where runs chatter on a switch, wider where they cross it."""
+    stages = loop.stages
+    law, jump = (part._replace(code=part.code._replace(sloped=True)) for part in (stages.law, stages.jump))
+    field = stages.field._replace(code=stages.field.code._replace(sloped=True))
+    return loop._replace(stages=stages._replace(law=law, field=field, jump=jump))

@@ -14,6 +14,8 @@ from safeagent.check.tube.forms import Forms
 from safeagent.check.tube.merging import box_lonely, reduce
 from safeagent.jit import lean_inline, lean_kernel, subroutine
 
+_SHARPENINGS = 3  # Each carries a rate's sign through one more integrator.
+
 
 class Fault(IntEnum):
     NONE = 0
@@ -126,6 +128,10 @@ def _sample(stages: Stages, work: Workspace, h: float, substeps: int, generators
             return Outcome(0, fault, True, False, False) if certain else lost
         _cover(spans, work.between)
         _decide(stages.between, work, work.between)
+        for _ in range(_SHARPENINGS):
+            if not _truth(stages.between, work, 0).surely:
+                flow.sharpen(stages.field, work, h)
+                _decide(stages.between, work, work.between)
         fault, certain = _worse(fault, certain, Fault.BETWEEN.value, _truth(stages.between, work, 0))
     if not _assign(stages.jump, work)[0]:
         return Outcome(0, fault, True, False, False) if certain else lost

@@ -11,6 +11,11 @@ from safeagent.prove.tube.splitting import Splitter, Stuck
 from safeagent.prove.verdict import Boxes
 
 _MOST_NAMED = 3
+_NEARLY_ALL = 0.9
+SWITCHING = (
+    "The few boxes left lie across a switch, or the seam of an angle, where both branches are merged. "
+    "Smooth the switch, or give the promise more room."
+)
 GROWING = (
     "The error of linearising grows faster than the loop contracts, and cutting the start finer did not catch up. "
     "Allow more time with --timeout, or ask for smaller starts or a shorter time."
@@ -37,8 +42,12 @@ def _culprits(splitter: Splitter, stuck: Stuck) -> list[str] | None:
 
 def _cause(splitter: Splitter, stuck: Stuck) -> str:
     core, outcome = splitter.setting.core, stuck.trial.outcome
+    laws = [law for action in core.actions for law in action.law]
+    switches = any(node.op in ("ite", "floor") for node in g.order([*laws, *core.dynamics, *core.reset, *core.settle]))
+    if any(noise.deviation for noise in core.noises):
+        return "Gaussian noise can break any sure promise. State the `risk` that you accept."
     if not stuck.at_a_point:
-        return GROWING
+        return SWITCHING if switches and splitter.share > _NEARLY_ALL else GROWING
     if (names := _culprits(splitter, stuck)) is not None:
         what = " or ".join(names[:_MOST_NAMED]) or "all the disturbances"
         return (
@@ -53,8 +62,7 @@ def _cause(splitter: Splitter, stuck: Stuck) -> str:
         return (
             "The flow may escape, become undefined or, under continuous feedback, touch a limit. Simulate from there."
         )
-    laws = [law for action in core.actions for law in action.law]
-    if any(node.op in ("ite", "floor") for node in g.order([*laws, *core.dynamics, *core.reset, *core.settle])):
+    if switches:
         return "It fails even from a single start: a switch, or the seam of an angle, may blur it. Simulate from there."
     return "It fails even from a single start, so it may hold there with no margin. Simulate from there."
 

@@ -10,7 +10,8 @@ from safeagent.certificate import InvalidCertificate
 from safeagent.certificate.tube import Horizon, Pieces
 from safeagent.check.rules.horizon import actions_to_goal, require_one_action_suffices
 from safeagent.check.rules.horizon_setting import MOST_SAMPLES, Setting
-from safeagent.check.tube.loop import Unsupported
+from safeagent.check.steps.tape import Op
+from safeagent.check.tube.loop import Unsupported, with_sloped_switches
 from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Zonotope
 from safeagent.model.core import Core, Start
@@ -66,6 +67,22 @@ def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier)
     return splitter.pieces()
 
 
+def _runner_for(setting: Setting, action: int, samples: int, limit: float | None) -> Runner:
+    """Where there are switches, they are given a slope if the tube from the first start then gets further."""
+    plain = Runner.of(loop := setting.loop(action), samples, limit)
+    if not any(
+        Op.ITE in stage.code.tape.nodes["op"] for stage in (loop.stages.law, loop.stages.field, loop.stages.jump)
+    ):
+        return plain
+    start = Zonotope.box(*setting.box_around(setting.starts[0]))
+
+    def progress(runner: Runner) -> tuple[bool, int]:
+        outcome = runner.run(start, samples, _STEPS_OF_A_RUN)
+        return (True, 0) if outcome.fault == Fault.NONE else (False, outcome.samples)
+
+    return max(plain, Runner.of(with_sloped_switches(loop), samples, limit), key=progress)
+
+
 def prove_horizon(core: Core) -> Horizon:
     """Each action is tried in turn, for all of the time. Raises Refutation or Undecided.
 
@@ -88,7 +105,7 @@ def prove_horizon(core: Core) -> Horizon:
                 falsifier.from_corners(start, _STEPS_OF_A_RUN)
             raise
         for action in range(len(core.actions)):
-            runner = Runner.of(setting.loop(action), samples, limit)
+            runner = _runner_for(setting, action, samples, limit)
             try:
                 starts = tuple(_cover(setting, start, runner, falsifier) for start in setting.starts)
             except Undecided as failure:
@@ -97,7 +114,8 @@ def prove_horizon(core: Core) -> Horizon:
             if not (leaves := setting.leaves(starts)):
                 raise ModelError("task.start: there is no start, since no state in range satisfies it.")
             longest = max(leaf.samples for leaf in leaves)
-            proof = Horizon(action=action, generators=runner.tube.generators, starts=starts)
+            sloped = runner.tube.loop.stages.law.code.sloped
+            proof = Horizon(action=action, generators=runner.tube.generators, starts=starts, sloped=sloped)
             if not core.promise.has_goal:
                 return proof
             return replace(proof, delta=Fraction(1), floor=Fraction(0), top=Fraction(actions_to_goal(core, longest)))
