@@ -139,7 +139,7 @@ class Adapter:
             direct=self._direct,
             # Under continuous feedback no proof is about a law that the wrapper runs.
             runs_laws=self.takes_inputs and self.shield.formulation.core.time != "continuous",
-            filters=self.continuous,
+            filters=self.continuous or getattr(self.shield, "recovery", None) is not None,
             command_errors=self._command_errors() if single_inputs and self.command else None,
         )
 

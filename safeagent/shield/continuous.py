@@ -73,6 +73,22 @@ def whole_inputs(core: Core) -> list[bool] | None:
     return [u.symbol in read for u in core.inputs] if all(y.integer for y in whole) else None
 
 
+def read_inputs(core: Core, proposal: Any) -> Array:
+    """A new array of doubles, with a number for each input."""
+    try:
+        inputs = np.array(proposal, float)
+    except (TypeError, ValueError, OverflowError):
+        inputs = np.empty(0)
+    if not core.inputs:
+        raise ModelError(f"{core.name!r} has no inputs. Propose one of its actions, by index or by name.")
+    if inputs.shape != (len(core.inputs),):
+        raise ModelError(
+            f"a proposal is an action's index or name, or a sequence with a number for each input "
+            f"({', '.join(u.name for u in core.inputs)}). This is {proposal!r:.200}."
+        )
+    return inputs
+
+
 class HeldInputs:
     """Filters inputs for one shield. Nothing carries over from one call to the next."""
 
@@ -150,18 +166,7 @@ class HeldInputs:
 
         They are float32 if the proposal is, unless that would round a law of the menu.
         """
-        try:
-            inputs = np.array(proposal, float)
-        except (TypeError, ValueError, OverflowError):
-            inputs = np.empty(0)
-        if inputs.shape != self._shape or not inputs.size:
-            if not self._core.inputs:
-                raise ModelError(f"{self._core.name!r} has no inputs. Propose one of its actions, by index or by name.")
-            names = ", ".join(u.name for u in self._core.inputs)
-            raise ModelError(
-                f"a proposal is an action's index or name, or a sequence with a number for each input ({names}). "
-                f"This is {proposal!r:.200}."
-            )
+        inputs = read_inputs(self._core, proposal)
         single = getattr(proposal, "dtype", None) == FLOAT32
         if (outcome := self._search(self._room.array, memory, inputs, single)) == _WRONG_MODE:
             with ieee():

@@ -94,7 +94,7 @@ def report(shield: Shield, record: Record, code: int, step: int, before: Any, ex
 
 
 @cache
-def _entry_points() -> tuple[dict[int, Callable[..., int]], Callable[..., int]]:
+def entry_points() -> tuple[dict[int, Callable[..., int]], Callable[..., int]]:
     tables, memory = np.empty(0, np.int64), np.empty(0)
     by_size = {dtype.itemsize: entry_point(_see, tables, memory, any_vector(dtype), 0.0) for dtype in _FLOATS}
     return by_size, entry_point(_begin, tables, memory, 0)
@@ -136,7 +136,7 @@ class Episode:
             self._memory[entries.start : entries.stop] for entries in (layout.allowed, layout.state, layout.inputs)
         )
         self._state = self._row[: len(self.shield.states)]
-        self._see, self._begin = _entry_points()
+        self._see, self._begin = entry_points()
         self._held, self._feedback = self.shield.held_inputs, not all(self.shield.rule.holdable)
         self._shape, self._actions = self._state.shape, len(self._allowed)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from numbers import Integral, Real
@@ -13,6 +13,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from safeagent.certificate import CellProof, Certificate
+from safeagent.certificate.tube import LedToTable, Returning
 from safeagent.check.checker import require_checked
 from safeagent.check.rules.handover import gap_in_handover
 from safeagent.floating import ieee
@@ -32,6 +33,9 @@ from safeagent.shield.observation import undecided
 from safeagent.shield.program import Program, program
 from safeagent.shield.reading import StateReader
 from safeagent.shield.record import OutsideRegion, Record
+from safeagent.shield.recovery.episode import RecoveryEpisode
+from safeagent.shield.recovery.queries import first_masks, recoverable
+from safeagent.shield.recovery.recovery import Recovery, horizon_of, proof_of_region
 from safeagent.shield.rule import Rule
 from safeagent.shield.table import Table, tabulate
 
@@ -51,6 +55,9 @@ class Shield(StateReader):
         probability  descent is forced with this chance, and otherwise any action that keeps: see `chance_late`
         deadline     an action after which the goal can still be reached by this action. It caps the other three
 
+    With `recovery=N` it also allows whatever leaves the state recoverable: where a plan of at most N samples is
+    verified, at run time, to lead safely back to the certified region. A proof by tubes, or a hidden state, implies it.
+
     Outside the certified region the shield raises OutsideRegion, unless `fallback` names an action to use there.
     When the monitor sees a transition that contradicts the certificate, the episode raises Violation, or turns to the
     fallback for good. With on_violation="continue" it warns, and goes on by the tables, which then promise nothing.
@@ -62,6 +69,8 @@ class Shield(StateReader):
     """
 
     certificate: Certificate | None
+    recovery: int | None = None
+    plain: Shield | None = None  # Under recovery: the certificate's own shield, if it has cells to look up.
     _progress: Progress | None = None
 
     def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
@@ -69,13 +78,16 @@ class Shield(StateReader):
             return super().__new__(cls)
         from safeagent.shield.learning import LearningShield
 
-        return LearningShield(cls(*arguments, **settings), candidates)
+        if (shield := cls(*arguments, **settings)).recovery is not None:
+            raise ModelError("LL does not join a shield with recovery. Leave out `candidates` or `recovery`.")
+        return LearningShield(shield, candidates)
 
     @ieee()
     def __init__(
         self,
         certificate: Certificate,
         *,
+        recovery: int | None = None,
         free_steps: int = 0,
         budget: float | None = None,
         deadline: int | None = None,
@@ -100,7 +112,7 @@ class Shield(StateReader):
         if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
             raise ModelError(f"tolerance={tolerance!r}: give a finite number that is not negative.")
         _require_runnable(certificate)
-        self.certificate = certificate
+        self.certificate, self.recovery = certificate, horizon_of(certificate, recovery)
         self._prepare(
             certificate.formulation,
             Freedom(free_steps, budget, deadline, probability),
@@ -109,12 +121,38 @@ class Shield(StateReader):
             tolerance,
         )
         require_checked(certificate)
+        if self.recovery is None:
+            self._require_progress()
+        else:
+            self._prepare_recovery(certificate, self.recovery)
+
+    def _prepare_recovery(self, certificate: Certificate, most: int) -> None:
+        core, proof = self.formulation.core, proof_of_region(certificate)
+        if self.on_violation == "continue":
+            raise ModelError('after a violation no plan holds, so recovery cannot "continue". Give a fallback instead.')
+        self.states = tuple(x.name for x in core.states if x.name in self.states and not x.hidden)
+        if any(x.hidden for x in core.states) and self.fallback is not None:
+            raise ModelError("under a fallback nothing bounds a state that is not measured. Leave the fallback out.")
+        if not isinstance(proof, CellProof) or any(x.hidden for x in core.states):
+            if self.freedom.deadline is not None:
+                raise _no_goal(self.freedom.deadline)
+            return
+        plain = self.plain = Shield.__new__(Shield)
+        plain.certificate = replace(certificate, tasks=(proof, *certificate.tasks[1:]))
+        plain._prepare(self.formulation, self.freedom, None, "stop", self.tolerance)
+        plain._require_progress()
+        progress = self._progress = plain._progress
+        if progress is not None and progress.highest is not None:  # A plan's value may be this much above it.
+            self._progress = progress._replace(highest=progress.highest + most // core.samples * progress.delta)
+
+    def _require_progress(self) -> None:
+        deadline = self.freedom.deadline
         progress = self._progress = progress_of(self.formulation.core, self.rule.proofs[0])
         self._require_handover()
         if deadline is None:
             return
         if progress is None:
-            raise ModelError(f"deadline={deadline}: this task has no goal. Leave the deadline out.")
+            raise _no_goal(deadline)
         if (least := progress.steps_from(progress.top)) is not None and deadline < least:
             raise ModelError(
                 f"deadline={deadline}: this certificate promises the goal only within {least} actions. Give at least "
@@ -157,6 +195,7 @@ class Shield(StateReader):
         plain = {
             name: x if x is None else int(x) if isinstance(x, Integral) else float(x) for name, x in numbers.items()
         }
+        plain |= {} if self.recovery is None else {"recovery": self.recovery}
         return plain | {"fallback": self.fallback, "on_violation": self.on_violation}
 
     def _prepare(
@@ -196,7 +235,7 @@ class Shield(StateReader):
     @property
     def stops_at_goal(self) -> bool:
         """Whether an action ends on entering the goal. Under a table for a task that goes on there, it runs in full."""
-        return self.rule.stops_at_goal
+        return self.rule.stops_at_goal if self.recovery is None else self.plain is None or self.plain.stops_at_goal
 
     @property
     def step_bound(self) -> int | None:
@@ -217,13 +256,34 @@ class Shield(StateReader):
         """A bound on the chance that the goal is not reached from a start within `steps` actions."""
         return self.freedom.tail(self._progress, steps) if self._progress and self.sure else 1.0
 
+    @property
+    def _allowance(self) -> Fraction:
+        """The monitor's tolerance."""
+        core = self.formulation.core
+        usual = core.tolerance or (MAP_TOLERANCE if core.time == "step" else FLOW_TOLERANCE)
+        return Fraction(float(usual if self.tolerance is None else self.tolerance))
+
+    @cached_property
+    @ieee()
+    def recoverer(self) -> Recovery:
+        """Everything that an episode with recovery needs, compiled."""
+        assert self.certificate is not None and self.recovery is not None
+        if self.plain is not None:
+            _ = self.plain.held_inputs
+        laws = Shield.unrestricted(self.formulation)
+        return Recovery(self.certificate, self.freedom, self.recovery, self._allowance, laws)
+
     @cached_property
     @ieee()
     def rule(self) -> Rule:
-        core = self.formulation.core
+        core, tolerance = self.formulation.core, self._allowance
+        if self.recovery is not None:
+            raise ModelError(
+                "a shield with recovery, which a proof by tubes always has, runs through `start` or ShieldWrapper, one "
+                "environment at a time. It has no tables for C, vector environments, LL, or the built-in learners and "
+                "search. For those, leave recovery out, with a proof by a Lyapunov function or a table."
+            )
         proofs = cast(tuple[CellProof, ...], self.certificate.tasks if self.certificate else ())
-        usual = core.tolerance or (MAP_TOLERANCE if core.time == "step" else FLOW_TOLERANCE)
-        tolerance = Fraction(float(usual if self.tolerance is None else self.tolerance))
         return Rule(core, proofs, self.freedom, self.fallback, self.on_violation == "continue", self.sure, tolerance)
 
     @cached_property
@@ -283,6 +343,8 @@ class Shield(StateReader):
 
         Under `probability` these are the actions of a forced descent. Raises OutsideRegion, unless there is a fallback.
         """
+        if self.recovery is not None:
+            return first_masks(self, *self._rows(state, parameters), step, spent)
         if type(state) is Array and state.dtype is FLOAT64 and state.ndim == 1 and parameters is None:
             look, _, tables, unpack = self._one_mask
             if bits := look(tables, state, step, spent):
@@ -301,7 +363,12 @@ class Shield(StateReader):
         return masks
 
     def certified(self, state: Any, parameters: Any = None) -> Any:
-        """Whether the shield allows some action in a state, or in each of (n, d) states, with no fallback."""
+        """Whether the shield allows some action in a state, or in each of (n, d) states, with no fallback.
+
+        Under recovery: whether the state is recoverable.
+        """
+        if self.recovery is not None:
+            return recoverable(self, *self._rows(state, parameters))
         return self._masks(*self._rows(state, parameters), 0.0, 0.0)[0].any(axis=-1)
 
     def _rows(self, state: Any, parameters: Any) -> tuple[Array, bool]:
@@ -325,8 +392,11 @@ class Shield(StateReader):
             return
         if status < OUTSIDE:
             raise OutsideRegion("the monitor saw a violation in this episode, so the guarantee no longer applies.")
+        reason = REASONS[Status(status).name]
+        if self.recovery is not None and status == Status.UNCERTIFIED:
+            reason = f"no plan of at most {self.recovery} samples is found that leads safely to the certified region"
         raise OutsideRegion(
-            f"at {self.describe(state)} {REASONS[Status(status).name]}, so the guarantee does not apply. "
+            f"at {self.describe(state)} {reason}, so the guarantee does not apply. "
             f"Start from a certified state, or declare an action for this case with Shield(..., fallback=...)."
         )
 
@@ -341,7 +411,7 @@ class Shield(StateReader):
 
     def start(
         self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False, parameters: Any = None
-    ) -> Episode:
+    ) -> Any:
         """An episode from `state`. `rng`, a seed or a Generator, is read only under `probability`.
 
         `parameters` gives each [parameter] and [setpoint] by name. They hold for the whole episode.
@@ -350,24 +420,28 @@ class Shield(StateReader):
         """
         state = self.read(state, rows=False, singles=True)
         row = state if parameters is None and not self.parameters else self.with_parameters(state, parameters)
-        return Episode(self, row, rng, record or self.record, single or state.itemsize == 4)
+        record, single = record or self.record, single or state.itemsize == 4
+        if self.recovery is None:
+            return Episode(self, row, rng, record, single)
+        episode = RecoveryEpisode(self, row, rng, record, single)
+        episode.require_start()
+        return episode
 
     def __repr__(self) -> str:
         return f"<Shield for {self.formulation.name!r}: {self.freedom}, step_bound={self.step_bound}>"
 
 
+def _no_goal(deadline: int) -> ModelError:
+    return ModelError(f"deadline={deadline}: this task has no goal. Leave the deadline out.")
+
+
 def _require_runnable(certificate: Certificate) -> None:
     """Refuse what is proved, but not in a form that a shield can run."""
     core = certificate.formulation.core
-    if not all(isinstance(proof, CellProof) for proof in certificate.tasks):
+    if not all(isinstance(proof, CellProof | Returning | LedToTable) for proof in certificate.tasks):
         raise ModelError(
             f"this certificate follows the closed loop of {core.name!r}, and does not say which actions are allowed in "
             f"which states. A shield needs a proof by a Lyapunov function, or a table from `safeagent synthesize`."
         )
     if core.within is not None or core.clock is not None:
         raise ModelError("a shield has no clock for a task with `within`. Prove the task without it.")
-    if hidden := [x.name for x in core.states if x.hidden]:
-        raise ModelError(
-            f"a shield must be told every state, and {hidden[0]} is not measured. Estimate it, and declare the error "
-            f"of the estimate under [sensor] in place of measured = false."
-        )

@@ -80,8 +80,7 @@ def test_c_takes_the_parameters_at_the_start(tmp_path):
     assert subprocess.run([tmp_path / "main"]).returncode == 0
 
 
-def test_a_state_that_is_not_measured_is_refused():
+def test_a_state_that_is_not_measured_is_left_out():
     state = {"x": [-1, 1], "w": {"range": [-1, 1], "measured": False}}
     certificate = sa.verify(sa.Formulation(state=state, step={"x": "w / 2", "w": "x / 2"}, task={})).certificate
-    with pytest.raises(sa.ModelError, match="w is not measured"):
-        Shield(certificate)
+    assert Shield(certificate).states == ("x",) and Shield(certificate).start([0.5]).estimate.tolist() == [[-1, 1]]
