@@ -12,6 +12,7 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import CellProof, Certificate
+from safeagent.certificate.risk import NearlyLinear, RiskProof
 from safeagent.certificate.tube import TubeProof
 from safeagent.check.rules import obligations as o
 from safeagent.loading import load
@@ -25,6 +26,7 @@ from safeagent.numeric.compile import Compiled
 from safeagent.numeric.simulator import Simulator, nominal, scatter
 from safeagent.numeric.starts import start_states
 from safeagent.prove.verdict import Proved, Verdict
+from safeagent.shield.risk.prices import OneAction, TablePrices, prices_of
 
 Array = np.ndarray
 Subject = Verdict | Certificate | Formulation | str | Path
@@ -48,6 +50,7 @@ class Regions:
         self.proof = first if isinstance(first, CellProof) else None
         self.by_table = self.proof is not None and not self.proof.uses_lyapunov
         self.by_tubes = isinstance(first, TubeProof)
+        self.risky = first if isinstance(first, RiskProof) else None
         self._compiled: dict[tuple[g.Expr, ...], Compiled] = {}
 
     @cached_property
@@ -58,7 +61,7 @@ class Regions:
     def level(self) -> Fraction | None:
         """The proved level, or the stated one, or else an estimate of the highest L on the starts."""
         task = self.task
-        if task.lyapunov is None or self.by_table or self.by_tubes:
+        if task.lyapunov is None or self.by_table or self.by_tubes or (self.risky and task.level is None):
             return None
         if self.proof is not None:
             return self.proof.level
@@ -77,7 +80,7 @@ class Regions:
     @cached_property
     def predicate(self) -> g.Expr:
         """The certified region. A table certifies only some cells of this."""
-        if self.by_tubes:
+        if self.by_tubes or isinstance(self.risky, NearlyLinear):
             starts = o.starts_of(self.core, self.task)
             return g.any_of(*(g.all_of(*(x.contains() for x in start.ranges), start.condition) for start in starts))
         task = replace(self.task, lyapunov=None, defined=g.TRUE) if self.by_table else self.task
@@ -108,7 +111,18 @@ class Regions:
 
     def certified(self, points: Array) -> Array:
         inside = self.holds(self.predicate, points)
+        if self.risky is not None:
+            return inside & (self.risk(points) <= float(self.core.risk or 0))
         return inside & (self.height(points) >= 0) if self.by_table else inside
+
+    @cached_property
+    def _prices(self) -> TablePrices | OneAction:
+        assert self.risky is not None
+        return prices_of(self.core, self.risky)
+
+    def risk(self, points: Array) -> Array:
+        """For a proof of a risk: a bound on that of an episode from each safe point in range."""
+        return np.where(self.in_goal(points), 0.0, self._prices.risk_from(np.atleast_2d(points)))
 
     def height(self, points: Array) -> Array:
         """L at each point, or a table's rank. NaN where there is none."""
@@ -137,7 +151,7 @@ class Regions:
 
     def sample(self, count: int) -> Array:
         """Up to `count` certified states outside the goal, spread evenly, and the same every time."""
-        if self.by_tubes:
+        if self.by_tubes or isinstance(self.risky, NearlyLinear):
             points = start_states(self.core, np.random.default_rng(0), count)
             return points[~self.in_goal(points)]
         need = g.all_of(self.predicate, g.negate(self.task.goal or g.FALSE))

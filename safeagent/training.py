@@ -49,6 +49,11 @@ def make_shield(
         raise ModelError(f"{', '.join(freedom)}: this is a setting for making a shield, and here none is to be made.")
     if shield is False:
         return Shield.unrestricted(formulation)
+    if formulation.core.risk is not None:
+        raise ModelError(
+            "task.risk: the built-in learners do not run behind a shield that spends a risk. Train without the shield, "
+            "or put your own learner behind ShieldWrapper."
+        )
     if isinstance(shield, Shield):
         if shield.certificate is not None:
             shield.certificate.require_about(_with_task_of(shield.formulation, formulation))

@@ -28,6 +28,7 @@ from safeagent.model.errors import ModelError
 from safeagent.shield import Shield, Violation
 from safeagent.shield.continuous import limits
 from safeagent.shield.learning import LearningShield
+from safeagent.shield.risk.shield import RiskShield
 
 Array = np.ndarray
 
@@ -67,7 +68,7 @@ class Adapter:
         parameters: Reader | Mapping[str, Any] | None,
         menu: bool, command: Reader | None, samples: int | None, stop_at_goal: bool | None, check: bool,
     ) -> None:  # fmt: skip
-        if not isinstance(shield, Shield | LearningShield):
+        if not isinstance(shield, Shield | LearningShield | RiskShield):
             raise ModelError(f"expected a Shield, and got {type(shield).__name__}. Pass Shield(verdict.certificate).")
         self.shield, self.command, self._reader = shield, command, state or as_it_is
         self._direct, self._batch = state is None, (env.num_envs,) if isinstance(env, VectorEnv) else ()
@@ -99,6 +100,8 @@ class Adapter:
         shield, core = self.shield, self.shield.formulation.core
         self.takes_inputs = self.command is not None or not isinstance(actions, spaces.Discrete)
         self.continuous = isinstance(actions, spaces.Box) and self.command is None and not menu
+        if self.continuous and isinstance(shield, RiskShield):
+            raise ModelError("a risk is proved for the actions of the menu, and not for any inputs. Pass menu=True.")
         self.first = int(actions.start) if isinstance(actions, spaces.Discrete) and self.command is None else 0
         self.action_space = actions if self.continuous or not self.takes_inputs else spaces.Discrete(len(core.actions))
         self._dtype = actions.dtype

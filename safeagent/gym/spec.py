@@ -13,6 +13,7 @@ import numpy as np
 from safeagent.certificate import Certificate
 from safeagent.model.errors import ModelError
 from safeagent.shield import Shield
+from safeagent.shield.risk.shield import RiskShield
 
 
 class Described(str):
@@ -26,7 +27,7 @@ class Described(str):
 
 def described(value: Any) -> Any:
     """A shield as its certificate and settings, and a function as its import path. Other values stay as they are."""
-    if isinstance(value, Shield) and value.certificate is not None:
+    if isinstance(value, Shield | RiskShield) and value.certificate is not None:
         settings = json.dumps(value.settings, default=float)
         text = Described(f'{{"settings": {settings}, "certificate": {value.certificate.to_bytes().decode()}}}')
     elif isinstance(value, Mapping):

@@ -16,6 +16,8 @@ from safeagent.gym.reading import Reader
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield, Status, Violation
 from safeagent.shield.batch import Episodes
+from safeagent.shield.risk.episodes import RiskEpisodes
+from safeagent.shield.risk.shield import RiskShield
 
 Array = np.ndarray
 _PRESENT = ("_proposed_action", "_executed_action", "_intervened", "_violated")  # Gymnasium's masks for info.
@@ -42,7 +44,7 @@ class VectorShieldWrapper(VectorWrapper):
     ) -> None:
         if not isinstance(env, VectorEnv):
             raise ModelError("this is not a Gymnasium vector environment. Wrap each single one in ShieldWrapper.")
-        if not isinstance(shield, Shield):
+        if not isinstance(shield, Shield | RiskShield):
             raise ModelError("this needs a plain Shield. With candidates, wrap each environment in ShieldWrapper.")
         super().__init__(env)
         self.adapter = adapter = Adapter(
@@ -60,7 +62,7 @@ class VectorShieldWrapper(VectorWrapper):
             self.single_action_space = adapter.action_space
             self.action_space = batch_space(adapter.action_space, env.num_envs)
         self.record = Record()
-        self.episodes = Episodes(adapter.shield, env.num_envs, self.record, adapter.rounds)
+        self.episodes = self._new_episodes()
         self._mode = autoreset_mode(env)
         self._shape = self.action_space.shape
         self._all = np.arange(env.num_envs)
@@ -71,6 +73,11 @@ class VectorShieldWrapper(VectorWrapper):
     def shield(self) -> Any:
         """As for `ShieldWrapper`."""
         return self.adapter.shield
+
+    def _new_episodes(self) -> Episodes | RiskEpisodes:
+        if isinstance(self.shield, RiskShield):
+            return RiskEpisodes(self.shield, self.num_envs, self.record)
+        return Episodes(self.shield, self.num_envs, self.record, self.adapter.rounds)
 
     def _watch(self, observations: Any, states: Any) -> None:
         if self.adapter.watches:
@@ -98,7 +105,7 @@ class VectorShieldWrapper(VectorWrapper):
         adapter = self.adapter
         states, starts = adapter.begin(observations, chosen)
         if np.all(chosen):  # The first observations may have changed the adapter's shield.
-            rng, self.episodes = self.episodes.rng, Episodes(adapter.shield, self.num_envs, self.record, adapter.rounds)
+            rng, self.episodes = self.episodes.rng, self._new_episodes()
             self.episodes.rng = rng
         else:
             self._require_untouched(self.shield.read(states), ~chosen)

@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba_array
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
@@ -69,8 +69,14 @@ def plot_region(
         return _tubes_in_plane(axes, view, view.verdict)
     proved, paint, height = view.regions.proof is not None, view.region(), view.height()
     height[paint != Paint.REGION] = np.nan
+    proved |= view.regions.risky is not None
     colours, words = _PALETTE[paint], {Paint.REGION: "certified" if proved else "to be certified"}
-    if view.regions.by_table and view.regions.task.goal is not None and np.isfinite(height).any():
+    if view.regions.risky is not None and (paint == Paint.REGION).any():
+        allowed = float(view.core.risk or 0)
+        scale = ScalarMappable(LogNorm(view.regions.risky.risk / 100 or allowed / 100, allowed, clip=True), _RANKS)
+        colours[paint == Paint.REGION] = scale.to_rgba(view.risk()[paint == Paint.REGION])
+        axes.figure.colorbar(scale, ax=axes, pad=0.02, aspect=30).set_label("risk from there, at most")
+    elif view.regions.by_table and view.regions.task.goal is not None and np.isfinite(height).any():
         scale = ScalarMappable(Normalize(0, np.nanmax(height)), _RANKS)
         colours[paint == Paint.REGION] = scale.to_rgba(height[paint == Paint.REGION])
         bar = axes.figure.colorbar(scale, ax=axes, ticks=MaxNLocator(integer=True), pad=0.02, aspect=30)
@@ -206,7 +212,7 @@ def mapped_actions(verdict: Verdict) -> tuple[str, ...]:
     """The actions that get a map. None does if the question is about whole runs, and not about each state."""
     regions = regions_of(verdict)
     whole_runs = regions.by_tubes or (regions.core.within and regions.task.lyapunov is None and not regions.proof)
-    return () if whole_runs or not regions.core.tasks else regions.formulation.actions
+    return () if whole_runs or regions.core.risk or not regions.core.tasks else regions.formulation.actions
 
 
 def _index(kind: str, name: str, names: Sequence[str]) -> int:

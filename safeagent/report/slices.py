@@ -212,6 +212,10 @@ class Slice:
         ticks, points = self.grid()
         return self.regions.height(points).reshape(-1, len(ticks[0]))
 
+    def risk(self) -> Array:
+        ticks, points = self.grid()
+        return self.regions.risk(points).reshape(-1, len(ticks[0]))
+
     def action(self, index: int) -> Array:
         """What the certificate says of an action, or, if there is none, what a simulation does."""
         regions, proof = self.regions, self.regions.proof

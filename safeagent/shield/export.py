@@ -67,7 +67,7 @@ def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Expo
     if not re.fullmatch(r"[A-Za-z]\w{0,40}", prefix, re.ASCII):
         raise ModelError(f"the prefix {prefix!r} is not a name in C. Use letters, digits and underscores.")
     if not isinstance(shield, Shield) or shield.certificate is None:
-        raise ModelError("only a plain Shield of a certificate can be written as C.")
+        raise ModelError("only a plain Shield of a certificate can be written as C: none with candidates or a risk.")
     layout, (program, steps) = shield.rule.layout, shield.program
     written = {name: function for name, function in program._asdict().items() if function and name != "mask"}
     functions = {name: statements(function, layout.size) for name, function in written.items()}

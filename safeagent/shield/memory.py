@@ -5,9 +5,11 @@ node has to store. Each of those entries stays 0 unless the shield's settings or
 """
 
 from enum import IntEnum
+from fractions import Fraction
 from functools import cached_property
 
 from safeagent.model import graph as g
+from safeagent.model.core import Core
 from safeagent.model.graph import Expr
 
 STEP = 0  # The actions started so far.
@@ -113,3 +115,8 @@ class Layout:
 
     def read(self, entries: range) -> list[Expr]:
         return self.variables[entries.start : entries.stop]
+
+
+def usual_tolerance(core: Core) -> Fraction:
+    """How far a monitor lets a plant be from the model by default: a map's rounding, an integrator's error."""
+    return core.tolerance or Fraction(1, 10**9 if core.time == "step" else 10**6)

@@ -36,13 +36,11 @@ from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.recovery.episode import RecoveryEpisode
 from safeagent.shield.recovery.queries import first_masks, recoverable
 from safeagent.shield.recovery.recovery import Recovery, horizon_of, proof_of_region
+from safeagent.shield.risk.shield import RiskShield
 from safeagent.shield.rule import Rule
 from safeagent.shield.table import Table, tabulate
 
 Array = np.ndarray
-
-# How far the monitor lets a plant be from the model unless told otherwise: a map's rounding, an integrator's error.
-MAP_TOLERANCE, FLOW_TOLERANCE = Fraction(1, 10**9), Fraction(1, 10**6)
 
 
 class Shield(StateReader):
@@ -74,6 +72,9 @@ class Shield(StateReader):
     _progress: Progress | None = None
 
     def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
+        proved = arguments[0] if arguments else settings.get("certificate")
+        if isinstance(proved, Certificate) and proved.risk is not None:
+            return RiskShield(*arguments, candidates=candidates, **settings)
         if candidates is None:
             return super().__new__(cls)
         from safeagent.shield.learning import LearningShield
@@ -260,7 +261,7 @@ class Shield(StateReader):
     def _allowance(self) -> Fraction:
         """The monitor's tolerance."""
         core = self.formulation.core
-        usual = core.tolerance or (MAP_TOLERANCE if core.time == "step" else FLOW_TOLERANCE)
+        usual = m.usual_tolerance(core)
         return Fraction(float(usual if self.tolerance is None else self.tolerance))
 
     @cached_property

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from safeagent.testing.machine import *  # noqa: F403
     from safeagent.testing.proofs import *  # noqa: F403
     from safeagent.testing.properties import *  # noqa: F403
+    from safeagent.testing.risk import *  # noqa: F403
     from safeagent.testing.strategies import *  # noqa: F403
     from safeagent.testing.values import *  # noqa: F403
 
@@ -18,6 +19,7 @@ _NAMES = {
     "proofs": "assert_proved",
     "properties": "assert_approaches assert_property assert_reaches assert_reaches_and_remains assert_remains "
     "assert_returns",
+    "risk": "assert_within_risk simulate_risk",
     "strategies": "action_sequences agents boundary_states certified_states disturbances inputs start_states states "
     "tightest_states",
     "values": "State",

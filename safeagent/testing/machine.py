@@ -16,6 +16,7 @@ from safeagent.gym.layers import layers, spaces_of
 from safeagent.model.errors import ModelError
 from safeagent.regions import regions_of
 from safeagent.shield import OutsideRegion, Shield
+from safeagent.shield.risk.shield import RiskShield
 from safeagent.testing.referee import Function, Referee
 from safeagent.testing.strategies import agents, own_settings
 
@@ -49,6 +50,8 @@ def shield_machine(
     guard: Any = shield or next((layer.shield for layer in layers(sample) if hasattr(layer, "shield")), None)
     if not made:
         sample.close()
+    if isinstance(guard, RiskShield):
+        raise ModelError("this tests a sure promise, and a risk allows failures. Use `assert_within_risk`.")
     if not isinstance(guard, Shield) or guard.certificate is None:
         raise ModelError("no wrapper in the environment has a proved `shield`. Pass the Shield it should obey.")
     if max_steps < 1:

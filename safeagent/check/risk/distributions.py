@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flint import arb
 
+from safeagent.check.jobs import require
 from safeagent.floating import arb_precision
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -32,6 +33,7 @@ class Bins(NamedTuple):
 
 def above(ball: Any) -> float:
     """A double that is at least every number in a ball of probabilities."""
+    require(ball.is_finite(), "a probability of the noise cannot be bounded. Rescale it")
     return 0.0 if ball <= 0 else max(math.nextafter(float(ball.upper()), math.inf), LEAST)
 
 

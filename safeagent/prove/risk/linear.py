@@ -1,5 +1,6 @@
 """A box in which the loop is nearly linear, and that it hardly ever leaves."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from safeagent.model.core import Core
 from safeagent.numeric.sampling import nominal
 from safeagent.prove.risk import schedule
 
-_NEAR = 1e-3  # The first box, about the middle of the ranges, only gives the slopes.
+_NEAR = 1e-3  # The first box, about the middle of the ranges or of the starts, only gives the slopes.
 
 
 def _forecast(core: Core, loop: Loop, samples: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -39,11 +40,10 @@ def _forecast(core: Core, loop: Loop, samples: int) -> tuple[np.ndarray, np.ndar
     return np.asarray(low), np.asarray(high), np.sqrt(variance)
 
 
-def _proposals(core: Core, action: int, reach: Fraction, samples: int) -> Iterator[NearlyLinear]:
+def _proposals(core: Core, action: int, reach: Fraction, samples: int, middle: np.ndarray) -> Iterator[NearlyLinear]:
     variables = (*core.states, *core.inputs)
     least = [-np.inf if v.low is None else exact.bounds(v.low)[1] for v in variables]
     most = [np.inf if v.high is None else exact.bounds(v.high)[0] for v in variables]
-    middle = np.array([nominal(v) for v in variables])
     near = _NEAR * np.minimum(1, np.subtract(most, least))
     loop = Loop(core, core.actions[action], middle - near, middle + near, reach, 1)
     low, high, deviation = _forecast(core, loop, samples)
@@ -66,11 +66,13 @@ def best_linear(core: Core, reach: Fraction) -> NearlyLinear | None:
     """The proof with the least risk that was found, whether or not the task allows that much."""
     limit = core.within_samples
     lengths = [count for count in schedule.SAMPLES_TO_A_GOAL if core.promise.has_goal and count < (limit or np.inf)]
+    start, usual = start_box(core), [nominal(v) for v in (*core.states, *core.inputs)]
+    middles = np.unique([usual, [*(start.low / 2 + start.high / 2), *usual[len(core.states) :]]], axis=0)
     best = None
     for action in range(len(core.actions) if core.tasks[0].require == "some" else len(core.actions) == 1):
-        for samples in lengths + [limit or 0] * bool(limit):
+        for samples, middle in itertools.product(lengths + [limit or 0] * bool(limit), middles):
             with suppress(InvalidCertificate):
-                for proof in _proposals(core, action, reach, samples):
+                for proof in _proposals(core, action, reach, samples, middle):
                     with suppress(InvalidCertificate):
                         proof = replace(proof, risk=risk_of(core, proof))
                         best = proof if best is None or proof.risk < best.risk else best

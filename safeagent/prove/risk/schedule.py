@@ -1,15 +1,20 @@
 """How hard a risk is tried for. Work is counted in estimated nanoseconds, so that no result depends on a clock."""
 
+import math
+
 SECOND = 10**9
 
 # The cost of one sample of value iteration: in all, and for each box, entry of a sum, and slot.
 WORK_OF_A_SAMPLE, WORK_OF_A_BOX, WORK_OF_A_TERM, WORK_OF_A_SLOT = 40_000, 14, 0.3, 25
-WORK_OF_A_STEP_IMAGE, WORK_OF_A_FLOW_IMAGE = 250, 2_000  # For each box, once.
+WORK_OF_A_STEP_IMAGE, WORK_OF_A_FLOW_IMAGE = 250, 700  # For each box, once; for a flow, times its states.
+WORK_OF_A_BIN = 30_000
 
 FIRST_CELLS, FIRST_BINS = 16, 8
 WORK_ON_PROPORTIONS = SECOND // 16  # Grids up to this cost are compared, to see which state needs the cells most.
 WORK_ON_A_TIGHT_BOUND = 6 * SECOND // 10  # The first grid that may be the answer.
 GROWTH = 4  # In work, from then on.
+# A proof is tightened on the next grid if its own lowered the bound by this factor, and left it above NEGLIGIBLE.
+GAIN_WORTH_MORE, NEGLIGIBLE, MOST_WORK_TO_TIGHTEN = 2.5, 1e-9, 10 * SECOND
 MOST_WORK = 70 * SECOND
 MOST_BOXES = 30_000_000
 
@@ -22,7 +27,7 @@ LEAST_REACH, TAIL_SHARE = 8, 1e-6  # In deviations; and the share of the risk th
 SUBSTEPS = (1, 2, 4, 8, 16, 32)
 
 # For a loop that is nearly linear: how far the box reaches, in units of the reach of the noise.
-BOX_SCALES = (1.0, 1.6, 4.0, 0.75)
+BOX_SCALES = (1.0, 1.6, 4.0, 0.75, math.inf)
 SAMPLES_TO_FORECAST = 2_000
 SAMPLES_TO_A_GOAL = (4, 16, 64, 256, 1024, 4096)
 DIGITS = 3  # Bounds are stated to so many, rounded up.

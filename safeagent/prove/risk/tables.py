@@ -78,9 +78,12 @@ class TableSearch:
             terms += slots * spans[-1] * (1 if self.core.samples == 1 else len(self.core.actions))
         if boxes > schedule.MOST_BOXES or slots > MAX_SLOTS or max(*spans, bins) > MAX_BINS:
             return math.inf
-        image = schedule.WORK_OF_A_STEP_IMAGE if self.core.time == "step" else schedule.WORK_OF_A_FLOW_IMAGE
+        image = (
+            schedule.WORK_OF_A_STEP_IMAGE if self.core.time == "step" else schedule.WORK_OF_A_FLOW_IMAGE * len(cells)
+        )
         sample = boxes * schedule.WORK_OF_A_BOX + terms * schedule.WORK_OF_A_TERM + slots * schedule.WORK_OF_A_SLOT
-        return boxes * image * self._substeps + self._sweeps * sample
+        once = boxes * image * self._substeps + (sum(spans) + sum(each)) * schedule.WORK_OF_A_BIN
+        return once + self._sweeps * sample
 
     def _chain(self, sizes: Sizes, core: Core | None = None) -> Chain:
         return Chain(core or self.core, sizes[:-1], sizes[-1], self.reach, self._substeps)
@@ -200,6 +203,10 @@ class TableSearch:
                 return
             followed = share
 
+    @property
+    def _is_proved(self) -> bool:
+        return self._trial is not None and self._trial.proof.risk <= self.risk
+
     def run(self, most: float) -> RiskTable | None:
         """Go on through the grids that cost up to `most`. Raises Refutation."""
         with suppress(InvalidCertificate):  # A grid is past a limit of the checker.
@@ -207,9 +214,10 @@ class TableSearch:
                 self._trial = self._proportioned()
                 if self._trial is not None and self._trial.proof.risk > self.risk:
                     self._refute(self._trial.sizes, schedule.WORK_ON_PROPORTIONS if self._free else schedule.MOST_WORK)
-            while self._trial is not None and self._free and self._work <= most and self._advance():
-                pass
-        return self._trial.proof if self._trial is not None and self._trial.proof.risk <= self.risk else None
+            while self._trial is not None and self._free and (self._work <= most or self._is_proved):
+                if not self._advance():
+                    break
+        return self._trial.proof if self._trial is not None and self._is_proved else None
 
     def _advance(self) -> bool:
         """Try the next grid, and say whether to go on. A proof that is in hand is not lost to the budget."""
@@ -228,5 +236,6 @@ class TableSearch:
             self._trial = trial
         if self._trial.proof.risk > self.risk:
             self._refute(sizes, work)
-            return self._cost(self._grown(sizes, self._work)) > self._cost(sizes)
-        return False
+            return self._grown(sizes, self._work) != sizes
+        falling = before.proof.risk / schedule.GAIN_WORTH_MORE > trial.proof.risk > schedule.NEGLIGIBLE
+        return falling and self._work <= schedule.MOST_WORK_TO_TIGHTEN

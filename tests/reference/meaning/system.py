@@ -100,6 +100,8 @@ class System:
     def declare(self, name, entry):
         name, entry = spelled(name), entry if isinstance(entry, dict) else {"range": entry}
         low, high = entry.get("range") or entry.get("uniform") or (entry.get("low", "-inf"), entry.get("high", "inf"))
+        if listed := entry.get("finite") or entry.get("triangular") or entry.get("truncate"):
+            low, high = (pick(listed, key=self.constants.number) for pick in (min, max))
         shape = entry.get("shape") or np.broadcast_shapes(np.shape(low), np.shape(high))
         names = [f"{name}[{','.join(map(str, index))}]" if index else name for index in np.ndindex(*shape)]
         self.elements[name] = np.array(names, object).reshape(shape)

@@ -1,0 +1,1 @@
+"""The shield for a task with a risk, and its test of the noise."""

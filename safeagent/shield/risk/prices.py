@@ -1,0 +1,105 @@
+"""What each action costs of the risk.
+
+With V and Q as in `check/risk/table.py`, an episode's budget is V(x) plus a *spare* part, which starts as the stated
+risk less V(start). An action has the price Q(x, a) - V(x), is allowed if the spare part covers that, and is paid from
+it. The expected budget after the action is then at most Q + spare - price, which is the budget before. A run that has
+failed has a budget of at least 1, so whatever the agent does, it fails with no more than the stated risk (Ville's
+inequality). The policy's own action has no price, so some action is always allowed.
+"""
+
+from fractions import Fraction
+
+import numpy as np
+
+from safeagent import budget
+from safeagent.certificate.risk import NearlyLinear, RiskProof, RiskTable
+from safeagent.check.risk.grid import Axis
+from safeagent.check.risk.linear import start_box
+from safeagent.check.risk.table import Bellman, Stage, chain_of, starting
+from safeagent.check.steps.enclosure import up
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.core import Core
+
+Array = np.ndarray
+
+
+def _exact_cell(axis: Axis, value: float, first: int, last: int) -> int:
+    """The cell of a real state that is so near an edge that it may be any from `first` to `last`."""
+    state, x = axis.state, g.const(Fraction(value))
+    assert state.low is not None and state.high is not None
+    if axis.saturates and exact.holds(g.le(x, state.low)):
+        return -1
+    if x is state.high:
+        return axis.cells - (not axis.saturates)
+    return first + sum(bool(exact.holds(g.le(state.low + k * axis.width, x))) for k in range(first + 1, last + 1))
+
+
+def _slots_along(axis: Axis, values: Array) -> Array:
+    first, last = axis.span(*(np.rint(values) if axis.state.integer else values,) * 2)
+    if len(doubtful := np.flatnonzero((first != last) & (last - first <= 2))):
+        _, one, which = np.unique(values[doubtful], return_index=True, return_inverse=True)
+        cells = [_exact_cell(axis, float(values[row]), int(first[row]), int(last[row])) for row in doubtful[one]]
+        first[doubtful] = np.array(cells)[which]
+    return axis.slot_of(first)
+
+
+class TablePrices:
+    """Prices by the slot of the measurement. Each holds for every state within sensor error of it."""
+
+    def __init__(self, core: Core, proof: RiskTable) -> None:
+        bellman = Bellman(chain := chain_of(core, proof))
+        self._grid, self.samples = chain.grid, core.within_samples
+
+        def prices(stage: Stage) -> Array:
+            budget.reserve(40 * len(core.actions) * chain.grid.size)
+            price = bellman.near(up(stage.after - stage.risks) * chain.offered.possible).T
+            single = price.astype(np.float32)
+            return np.where(single < price, np.nextafter(single, np.float32(np.inf)), single)
+
+        if proof.risks is not None:
+            stage = bellman.stage(proof.risks, core.samples)._replace(risks=proof.risks)
+            self._prices = prices(stage)[None]
+        else:
+            count = -(-(self.samples or 0) // core.samples)
+            self._prices = np.empty((count, chain.grid.size, len(core.actions)), np.float32)
+            for done, (_, stage) in enumerate(bellman.stages(), 1):
+                self._prices[count - done] = prices(stage)
+        # A measurement that fits a start is taken to be of one.
+        risks, starts = bellman.near(np.array([stage.risks, starting(chain)]))
+        self._risks = np.where(starts > 0, np.minimum(risks, proof.risk), risks)
+
+    def _slots(self, states: Array) -> Array:
+        along = [_slots_along(axis, column) for axis, column in zip(self._grid.axes, states.T, strict=True)]
+        return np.asarray(np.ravel_multi_index(along, self._grid.shape))
+
+    def risk_from(self, states: Array) -> Array:
+        """For going states, as (count, states): the risk of an episode that begins there."""
+        return np.asarray(self._risks[self._slots(states)])
+
+    def of(self, states: Array, steps: Array) -> Array:
+        """(count, actions): the prices after this many actions."""
+        return np.asarray(self._prices[np.minimum(steps, len(self._prices) - 1), self._slots(states)])
+
+
+class OneAction:
+    """The proof is about one action, from the starts, so no other has a price that can be paid."""
+
+    def __init__(self, core: Core, proof: NearlyLinear) -> None:
+        self.samples, self._risk, self._starts = proof.samples, proof.risk, start_box(core)
+        self._sensor = np.array([float(x.sensor) for x in core.states])
+        self._prices = np.where(np.arange(len(core.actions)) == proof.action, 0.0, np.inf)
+
+    def risk_from(self, states: Array) -> Array:
+        inside = (self._starts.low - self._sensor <= states) & (states <= self._starts.high + self._sensor)
+        return np.where(inside.all(1), self._risk, 1.0)
+
+    def of(self, states: Array, steps: Array) -> Array:
+        return np.tile(self._prices, (len(states), 1))
+
+
+def prices_of(core: Core, proof: RiskProof) -> TablePrices | OneAction:
+    if isinstance(proof, RiskTable):
+        return TablePrices(core, proof)
+    assert isinstance(proof, NearlyLinear)
+    return OneAction(core, proof)

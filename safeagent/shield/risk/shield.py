@@ -1,0 +1,217 @@
+"""The shield for a certificate with a risk."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from safeagent.certificate import Certificate
+from safeagent.certificate.risk import NearlyLinear, RiskTable
+from safeagent.check.checker import require_checked
+from safeagent.check.steps.enclosure import Enclosure, down, up
+from safeagent.floating import ieee
+from safeagent.model import exact
+from safeagent.model import graph as g
+from safeagent.model.errors import ModelError, suggest
+from safeagent.model.formulation import Formulation
+from safeagent.numeric.compile import Compiled
+from safeagent.shield.continuous import limits
+from safeagent.shield.memory import OUTSIDE, REASONS, Status, usual_tolerance
+from safeagent.shield.reading import StateReader
+from safeagent.shield.record import OutsideRegion, Record
+from safeagent.shield.risk.betting import Bets
+from safeagent.shield.risk.draws import ByImages, ByLeastSquares
+from safeagent.shield.risk.episodes import RiskEpisode, RiskEpisodes
+from safeagent.shield.risk.prices import prices_of
+
+Array = np.ndarray
+
+
+class RiskShield(StateReader):
+    """What `Shield(certificate)` gives for a task with a risk. Behind it, any agent fails with at most that chance.
+
+    Each episode may spend what the task allows beyond the proof's own risk, on actions that are not the safest. The
+    monitor raises Violation on a transition that the model cannot make, or once the noise has been too unlike its
+    stated distribution. For a plant that is the model, an episode has such an alarm with a chance of at most
+    `false_alarms`, plus that of a draw beyond the proof's reach. The other settings are those of `Shield`.
+    """
+
+    sure, stops_at_goal, step_bound = False, True, None
+
+    @ieee()
+    def __init__(
+        self,
+        certificate: Certificate,
+        *,
+        false_alarms: float = 1e-6,
+        fallback: int | str | None = None,
+        on_violation: Literal["stop", "continue"] = "stop",
+        tolerance: float | None = None,
+        formulation: Formulation | None = None,
+        **others: Any,
+    ) -> None:
+        if formulation is not None:
+            certificate.require_about(formulation)
+        super().__init__(certificate.formulation)
+        core, proof = self.formulation.core, certificate.tasks[0]
+        if given := [
+            name for name, value in others.items() if value is not None and (name, value) != ("free_steps", 0)
+        ]:
+            raise ModelError(f"{given[0]}: under a risk, the agent's freedom is the risk left to spend. Leave it out.")
+        if on_violation not in ("stop", "continue"):
+            raise ModelError(f'on_violation={on_violation!r}: give "stop" or "continue".')
+        if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
+            raise ModelError(f"tolerance={tolerance!r}: give a finite number that is not negative.")
+        if not (isinstance(false_alarms, Real) and 0 < false_alarms < 1):
+            raise ModelError(f"false_alarms={false_alarms!r}: give a probability between 0 and 1.")
+        if untold := [x.name for x in core.states if x.hidden or x.parameter or x.clock]:
+            raise ModelError(f"a shield for a risk takes only measured states, and {untold[0]} is not one.")
+        require_checked(certificate)
+        assert isinstance(proof, RiskTable | NearlyLinear) and core.risk is not None
+        self.certificate, self.actions, self.record = certificate, self.formulation.actions, Record()
+        self.false_alarms, self.on_violation, self.tolerance = float(false_alarms), on_violation, tolerance
+        self.fallback = None if fallback is None else self.index(fallback)
+        self.risk = exact.float_below(core.risk)
+
+        room = float(usual_tolerance(core) if tolerance is None else tolerance) + 1e-12  # Its own rounding too.
+        self.prices = prices_of(core, proof)
+        self.inverse = (
+            ByImages(core, proof, room) if isinstance(proof, RiskTable) else ByLeastSquares(core, proof, room)
+        )
+        self.bets = Bets(self.inverse.bins)
+
+        task, self._sensor = core.tasks[0], np.array([float(x.sensor) for x in core.states])
+        tests = [task.safe, task.goal or g.FALSE, core.in_range]
+        self._tests = Enclosure(core.seen(tests), core.symbols) if self._sensor.any() else Compiled(tests, core.symbols)
+        self._offered = self._on_measurements([action.when for action in core.actions])
+        self._laws = self._on_measurements([law for action in core.actions for law in action.law])
+        self._input_limits = limits(core.inputs)[:2]
+
+    def _on_measurements(self, roots: Sequence[g.Expr]) -> Compiled:
+        core = self.formulation.core
+        return Compiled(g.substitute(roots, {x.error.symbol: g.ZERO for x in core.states if x.sensor}), core.symbols)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """So that `Shield(certificate, **settings)` is this shield again."""
+        return {name: getattr(self, name) for name in ("false_alarms", "fallback", "on_violation", "tolerance")}
+
+    def with_certificate(self, certificate: Certificate) -> RiskShield:
+        return RiskShield(certificate, **self.settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(RiskShield, **self.settings), (self.certificate,)
+
+    def __deepcopy__(self, memo: Any) -> RiskShield:
+        return self
+
+    def index(self, action: Any) -> int:
+        """The index of an action given by name or by index."""
+        if isinstance(action, str) and action in self.actions:
+            return self.actions.index(action)
+        if isinstance(action, int | np.integer) and 0 <= int(action) < len(self.actions):
+            return int(action)
+        raise ModelError(f"there is no action {action!r}. {suggest(str(action), self.actions)}")
+
+    def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
+        exactly = (x.name for x in self.formulation.core.states if not (x.sensor or x.integer or x.delayed))
+        if getattr(state, "dtype", None) == np.float32 and (name := next(exactly, None)):
+            raise ModelError(
+                f"this state is rounded to float32, and the risk is proved for an exact {name}. Pass float64, or "
+                f"declare the rounding under [sensor] and prove it again."
+            )
+        return super().read(state, rows, singles)
+
+    def wrapped(self, states: Array) -> Array:
+        """A copy of (count, states) measurements, with the angles in range."""
+        states = states.copy()
+        for column, x in zip(states.T, self.formulation.core.states, strict=True):
+            low, high = x.box
+            if x.periodic and (past := np.isfinite(column) & ((column < low) | (column > high))).any():
+                column[past] = low + (column[past] - low) % (high - low)
+        return states
+
+    def statuses_at(self, states: Array) -> Array:
+        """For each measurement, the Status that is sure. Where a sensor leaves it open, the run is taken to go on."""
+        if isinstance(self._tests, Compiled):
+            safe, arrived, in_range = self._tests(states).T > 0
+        else:
+            tests = self._tests.on(down(states - up(self._sensor)), up(states + up(self._sensor)))
+            safe, arrived, in_range = tests[0].possible, tests[1].sure, tests[2].possible
+        whole = (states == np.rint(states))[:, [x.integer for x in self.formulation.core.states]].all(1)
+        statuses = np.where(in_range & whole, Status.CERTIFIED, Status.OUT_OF_RANGE)
+        statuses[arrived], statuses[~safe] = Status.GOAL, Status.UNSAFE
+        statuses[~np.isfinite(states).all(1)] = Status.NOT_FINITE
+        return statuses
+
+    def beginning(self, states: Array) -> tuple[Array, Array]:
+        """The Status and the spare risk of episodes that begin in these states."""
+        statuses, spare = self.statuses_at(states), np.zeros(len(states))
+        going = statuses == Status.CERTIFIED
+        spare[going] = down(self.risk - self.prices.risk_from(states[going]))
+        statuses[spare < 0] = Status.UNCERTIFIED
+        return statuses, spare
+
+    def prices_at(self, states: Array, statuses: Array, steps: Array) -> Array:
+        """(count, actions). The price is infinite if an action is not offered, and else 0 once the promise ends."""
+        prices, going = np.zeros((len(states), len(self.actions))), statuses == Status.CERTIFIED
+        prices[going] = self.prices.of(states[going], steps[going])
+        return np.where(self._offered(states) > 0, prices, np.inf)
+
+    def inputs_at(self, states: Array, actions: Array) -> Array:
+        """What the laws of these actions give."""
+        count = len(self.formulation.core.inputs)
+        laws = self._laws(states).reshape(len(states), len(self.actions), count)[np.arange(len(states)), actions]
+        for row in np.flatnonzero(~np.isfinite(laws).all(1)):
+            raise OutsideRegion(f"the action's law has no value at {self.describe(states[row])}.")
+        return np.asarray(laws.clip(*self._input_limits))
+
+    def require_fallback(self, state: Any, status: int, under_way: bool) -> None:
+        """Where the guarantee does not apply, raise OutsideRegion, unless the user declared what to do."""
+        if self.fallback is not None:
+            return
+        if status < OUTSIDE:
+            raise OutsideRegion("the monitor saw a violation in this episode, so the guarantee no longer applies.")
+        cause = REASONS[Status(status).name]
+        if status == Status.UNCERTIFIED:
+            cause = "time is up, or no action is offered" if under_way else "the stated risk is not proved"
+        advice = "This episode has failed, as the risk allows: end it" if under_way else "Begin at one of the starts"
+        raise OutsideRegion(
+            f"at {self.describe(state)} {cause}, so the guarantee does not apply. {advice}, or declare an action for "
+            f"this case with Shield(..., fallback=...)."
+        )
+
+    @ieee()
+    def allowed(self, state: Any) -> Array:
+        """Booleans by action, for the first of an episode. Later ones depend on its budget: ask the episode."""
+        states = self.read(state)
+        episodes = RiskEpisodes(self, len(np.atleast_2d(states)), Record())
+        episodes.start(np.atleast_2d(states), np.arange(len(episodes.states)))
+        return episodes.allowed().reshape(*states.shape[:-1], -1)
+
+    @ieee()
+    def certified(self, state: Any) -> Any:
+        """Whether an episode may begin in a state, or in each of (n, d) states."""
+        states = self.read(state)
+        return (self.beginning(self.wrapped(np.atleast_2d(states)))[0] < OUTSIDE).reshape(states.shape[:-1])[()]
+
+    def start(
+        self, state: Any, rng: Any = None, record: Record | None = None, single: bool = False, parameters: Any = None
+    ) -> RiskEpisode:
+        """An episode from `state`. Raises OutsideRegion if the stated risk is not proved from there."""
+        return RiskEpisode(self, self.with_parameters(self.read(state, rows=False), parameters), record or self.record)
+
+    def start_many(self, states: Any) -> RiskEpisodes:
+        """Episodes side by side, from (n, d) states."""
+        states = np.atleast_2d(self.read(states))
+        episodes = RiskEpisodes(self, len(states), self.record)
+        episodes.start(states, np.arange(len(states)))
+        return episodes
+
+    def __repr__(self) -> str:
+        return f"<Shield for {self.formulation.name!r}: risk={self.risk:.3g}>"

@@ -1,0 +1,162 @@
+"""The shield spends the risk and no more, and its monitor tests the noise."""
+
+import pickle
+
+import gymnasium
+import numpy as np
+import pytest
+
+import safeagent as sa
+from safeagent.gym import ShieldWrapper, VectorShieldWrapper
+from safeagent.shield import OutsideRegion, Shield, Violation
+from safeagent.testing import assert_within_risk, simulate_risk
+from tests.risk.problems import chain, leaky, ledge, proved, ruin
+
+LEFT, STAY, RIGHT = range(3)
+
+
+def outward(states, steps):
+    return np.where(states[:, 0] < 0, LEFT, RIGHT)
+
+
+def gambling(shield, count, rng):
+    """An agent that takes the allowed action that leads furthest out. Returns the share of episodes that fail."""
+    x, rows = np.zeros((count, 1)), np.arange(count)
+    run = shield.start_many(x)
+    for _ in range(15):
+        proposals = np.where(run.allowed(), abs(x + 0.25 * np.arange(-1, 2)), -1).argmax(1)
+        executed, changed = run.filter(proposals, rows)
+        assert not changed.any()
+        x[rows, 0] += 0.25 * (executed[rows] - 1) + rng.normal(0, 0.15, len(rows))
+        run.observe(x, rows, 1)
+        rows = rows[abs(x[rows, 0]) <= 1]
+    assert (run.spare >= 0).all()
+    return 1 - len(rows) / count
+
+
+def test_a_hostile_agent_gets_to_use_the_risk_and_no_more():
+    assert 0.035 < gambling(Shield(proved(ledge).certificate), 20_000, np.random.default_rng(0)) < 0.05 + 0.003
+
+
+@pytest.mark.parametrize("tables", [{}, {"sensor": {"x": 0.05}}, {"timing": {"duration": 2}}])
+def test_simulation_stays_within_the_risk_with_no_alarm(tables):
+    trials = assert_within_risk(sa.verify(ledge(**tables), jobs=1), outward, episodes=4000)
+    assert trials.interventions > 0 < trials.failures
+    assert trials.alarms == trials.unfinished == 0
+
+
+def test_the_testing_kit_sees_a_shield_that_overspends():
+    shield = Shield(proved(ledge).certificate)
+    shield.risk = 0.5
+    with pytest.raises(AssertionError, match="episodes failed"):
+        assert_within_risk(shield, outward, episodes=1000)
+
+
+def test_with_no_time_limit_every_episode_ends():
+    trials = simulate_risk(proved(ruin), episodes=2000)
+    assert trials.unfinished == trials.alarms == 0
+    assert 19 < trials.mean_steps < proved(ruin).expected_steps
+
+
+def test_an_episode_pays_for_each_action_and_ends_with_the_promise():
+    episode = pickle.loads(pickle.dumps(Shield(proved(ledge).certificate))).start([0.0])
+    assert episode.spare == pytest.approx(0.05 - proved(ledge).risk, rel=1e-3)
+    while not episode.done:
+        allowed, spare = episode.allowed(), episode.spare
+        action = episode.filter("right")
+        assert allowed[action]
+        assert episode.intervened != allowed[RIGHT]
+        assert 0 <= episode.spare <= spare
+        episode.observe(episode.state + 0.25 * episode.inputs)
+    assert (episode.step, episode.failed, episode.violated) == (15, False, False)
+    assert episode.record.interventions > 0
+
+
+def test_a_failure_ends_the_promise_and_is_no_violation():
+    episode = Shield(proved(ledge).certificate).start([0.5])
+    episode.filter(STAY)
+    episode.observe([1.01])
+    assert (episode.failed, episode.violated, episode.done) == (True, False, False)
+    with pytest.raises(OutsideRegion, match="has failed"):
+        episode.filter(STAY)
+
+
+def test_what_the_proof_does_not_cover_is_refused():
+    certificate = proved(ledge).certificate
+    shield = Shield(certificate)
+    assert shield.certified([[0.0], [0.999], [2.0], [np.nan]]).tolist() == [True, False, False, False]
+    with pytest.raises(OutsideRegion, match="not proved"):
+        shield.start([0.999])
+    assert Shield(certificate, fallback="left").start([0.999]).filter(RIGHT) == LEFT
+    for attempt, words in [
+        (lambda: Shield(certificate, free_steps=3), "free_steps"),
+        (lambda: Shield(certificate, false_alarms=0), "false_alarms"),
+        (lambda: shield.start([0.0]).filter([0.5]), "not inputs"),
+        (lambda: shield.start([0.0]).observe([0.0]), "Call `filter` first"),
+        (lambda: shield.start(np.zeros(1, np.float32)), "float32"),
+    ]:
+        with pytest.raises(sa.ModelError, match=words):
+            attempt()
+
+
+def long_run(tables):
+    return leaky("0.9", 0.05, 200, **tables)
+
+
+@pytest.mark.parametrize("step", ["0.8 * x + z", "0.8 * x + max(z, -9)"])
+@pytest.mark.parametrize(("mean", "deviation", "alarms"), [(0, 0.05, False), (0, 0.1, True), (0.05, 0.05, True)])
+def test_the_monitor_tells_the_stated_noise_from_another(step, mean, deviation, alarms):
+    certificate = sa.verify(long_run({"step": {"x": step}}), jobs=1).certificate
+    rng, x, rows = np.random.default_rng(1), np.zeros((100, 1)), np.arange(100)
+    run = Shield(certificate, false_alarms=0.01, fallback=0).start_many(x)
+    with pytest.warns(RuntimeWarning, match="not the model") if alarms else np.errstate():
+        for _ in range(150):
+            run.filter(np.zeros(100, int), rows)
+            x = 0.8 * x + rng.normal(mean, deviation, x.shape)
+            run.observe(x, rows, 1)
+    assert run.violated.mean() >= 0.95 if alarms else not run.violated.any()
+
+
+@pytest.mark.parametrize(("make", "start", "after"), [(ruin, [10], [12]), (chain, [0] * 6, [0.01, 0, 0, 0, 0, 0])])
+def test_a_move_that_no_draw_explains_is_a_violation(make, start, after):
+    episode = Shield(proved(make).certificate).start(start)
+    episode.filter(0)
+    with pytest.raises(Violation, match="not one that the model can reach"):
+        episode.observe(after)
+
+
+class Ledge(gymnasium.Env):
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def __init__(self, dtype=np.float64):
+        self.observation_space = gymnasium.spaces.Box(-9, 9, (1,), dtype)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.steps = 0.0, 0
+        return np.zeros(1, self.observation_space.dtype), {}
+
+    def step(self, action):
+        self.x, self.steps = self.x + 0.25 * (int(action) - 1) + self.np_random.normal(0, 0.15), self.steps + 1
+        return np.array([self.x], self.observation_space.dtype), self.x, abs(self.x) > 1, self.steps == 15, {}
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_the_wrapper_keeps_an_agent_on_the_ledge(dtype):
+    env, falls = ShieldWrapper(Ledge(dtype), Shield(proved(ledge).certificate)), 0
+    for seed in range(30):
+        env.reset(seed=seed)
+        fell = over = False
+        while not (fell or over):
+            _, _, fell, over, _ = env.step(RIGHT)
+        falls += fell
+    assert falls <= 5 < env.record.interventions
+    assert env.record.violations == 0
+
+
+def test_the_vector_wrapper_does_too():
+    env = VectorShieldWrapper(gymnasium.vector.SyncVectorEnv([Ledge] * 8), Shield(proved(ledge).certificate))
+    env.reset(seed=0)
+    falls = sum(env.step(np.full(8, RIGHT))[2].sum() for _ in range(160))
+    assert falls <= 0.12 * env.record.episodes
+    assert env.record.violations == 0
