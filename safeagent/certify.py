@@ -4,7 +4,7 @@ from safeagent.certificate import Certificate
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.prove.synthesis import synthesize
-from safeagent.prove.verdict import Proved, Refuted, Verdict
+from safeagent.prove.verdict import Proved, Verdict
 from safeagent.prove.verification import verify
 
 
@@ -37,8 +37,8 @@ def certify(
         verdict = synthesize(formulation, timeout, jobs=jobs)
     else:
         verdict = verify(formulation, timeout, jobs=jobs)
-        # With no `start`, every safe state is one, so no part of a refuted set will do.
-        if not verdict and (task.starts is not None or not isinstance(verdict, Refuted)):
+        # With no `start`, every safe state is one, so no part of the set will do.
+        if not verdict and task.starts is not None:
             verdict = synthesize(formulation, timeout, jobs=jobs)
     if not isinstance(verdict, Proved):
         raise NotProved(verdict)

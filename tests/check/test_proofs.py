@@ -30,7 +30,7 @@ def test_it_is_refuted(path):
 def test_the_free_arm_is_proved_without_fl4_which_climbs():
     verdict = sa.verify(sa.load("arm-free"))
     assert 0 in verdict.certificate.tasks[0].ruled and 3 not in verdict.certificate.tasks[0].ruled
-    states = sa.simulate(verdict.formulation, "FL4", verdict.failures["FL4"], repeat=1).states[:2]
+    states = sa.simulate(verdict.formulation, "FL4", verdict.failures["FL4"], repeat=1).states[[0, -1]]
     q, w = states[:, :3], states[:, 3:]
     assert np.diff((np.sqrt(2.01) * (q**2 + w**2) + 2 * q * w).sum(1)) > 0
 
