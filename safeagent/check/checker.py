@@ -17,6 +17,7 @@ from safeagent.check import remembered
 from safeagent.check.jobs import Job, Replay, labelled, require, run
 from safeagent.check.kinds import Disturbances, kind_of
 from safeagent.check.rules.program import bounded_noise
+from safeagent.check.rules.unmeasured import chooses_by_measurement
 from safeagent.check.statements import statements
 from safeagent.check.steps import pointwise
 from safeagent.check.steps.derivative import derivative
@@ -106,6 +107,7 @@ def _check(certificate: Certificate, strict: bool, threads: int | None, progress
     run([*work, *own_work, *tasks_work], threads, progress)
 
     certificate = replace(certificate, tasks=_confirmed(tasks), own=_confirmed(own))
+    require(chooses_by_measurement(certificate), "the choice of action depends on a state that is not measured")
     if certificate.tasks:  # Only these can steer anything.
         remembered.note(certificate)
     return Checked(certificate, tuple(trusted))

@@ -16,6 +16,7 @@ from safeagent.certificate import Certificate, InvalidCertificate, Proof
 from safeagent.check.checker import confirmed_part
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import bounded_noise
+from safeagent.check.rules.unmeasured import chooses_by_measurement
 from safeagent.floating import ieee
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -169,6 +170,7 @@ def _certificate(formulation: Formulation, effort: Effort, findings: Findings, p
         _claim(core, claim, attempt, schedule.FIRST_TURN_OF_A_CLAIM)
     try:
         certificate = prove(formulation, effort, findings)
+        _require_a_choice(certificate)
     except Undecided:
         for claim, attempt in attempts:
             _claim(core, claim, attempt, None)
@@ -180,6 +182,15 @@ def _certificate(formulation: Formulation, effort: Effort, findings: Findings, p
         if not attempt.inhabited and is_empty(o.Obligation(_ranged_over(core, claim), claim.given, g.FALSE), effort):
             raise ModelError(f"claims.{claim.name}.given: no state in range satisfies it, so the claim says nothing.")
     return replace(certificate, claims=tuple(proof for proof in proofs if proof))
+
+
+def _require_a_choice(certificate: Certificate) -> None:
+    if not chooses_by_measurement(certificate):
+        hidden = ", ".join(x.name for x in certificate.formulation.core.states if x.hidden)
+        raise Undecided(
+            f"Each certified state has an action, but to choose it may need what is not measured: {hidden}.",
+            'Say with `when` where each action is to be used, and set require = "all". Or keep only one action.',
+        )
 
 
 def _ranged_over(core: Core, claim: Claim) -> tuple[Variable, ...]:
