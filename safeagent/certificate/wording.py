@@ -7,6 +7,7 @@ import numpy as np
 from safeagent.certificate import CellProof, Certificate
 from safeagent.model import exact
 from safeagent.model.core import Core
+from safeagent.model.graph import TRUE
 
 _SYSTEMS = {
     "step": "the system is the map under [step].",
@@ -37,6 +38,10 @@ def assumptions(core: Core) -> list[str]:
             f"the model was fitted to data. With {float(100 * confidence):.12g}% confidence, the ranges of "
             f"{', '.join(names)} hold throughout at least {float(100 * coverage):.12g}% of runs like the {runs} that "
             f"were held out, taken as independent. Elsewhere only the shield's monitor watches them."
+        )
+    if chosen := [setpoint.name for setpoint in core.setpoints if setpoint.when is not TRUE]:
+        lines.append(
+            f"the setpoint {', '.join(chosen)} satisfies its `when`. Nothing is promised where no value of it does."
         )
     if core.noises:
         lines.append("each draw of noise is independent, and has its stated distribution.")

@@ -16,7 +16,7 @@ import numpy as np
 from safeagent.floating import ieee
 from safeagent.model import arrays, calculus, document, toml_text
 from safeagent.model import graph as g
-from safeagent.model.core import Core
+from safeagent.model.core import Core, Variable
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.lowering import lower, lower_with_reader
 from safeagent.model.python_tables import plain_tables
@@ -178,7 +178,9 @@ class Formulation:
                 nodes.append(value)
                 return "expression"
             if dataclasses.is_dataclass(value):
-                return [spell(getattr(value, field.name)) for field in dataclasses.fields(value)]
+                # Two distributions of noise may have the same numbers.
+                kind = [type(value).__name__] if isinstance(value, Variable) and type(value) is not Variable else []
+                return kind + [spell(getattr(value, field.name)) for field in dataclasses.fields(value)]
             return [spell(item) for item in value] if isinstance(value, tuple) else str(value)
 
         # Only under continuous feedback is anything held for the simulator's step, and there it is the period.

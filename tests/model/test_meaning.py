@@ -259,3 +259,20 @@ def test_bounds_are_right_in_any_floating_point_mode_and_at_any_precision_of_fli
         other = pickle.loads(pickle.dumps(sa.Formulation(**tables)))
         boxes = [x.box for x in other.core.states]
     assert other == usual and boxes == [x.box for x in usual.core.states] and boxes[0][0] > 0
+
+
+def test_a_proof_for_one_distribution_does_not_answer_for_another_with_the_same_numbers():
+    tables = {"state": {"x": [-1, 1]}, "step": {"x": "x / 2 + z"}, "task": {"risk": 1e-3, "within": 3}}
+    narrow = sa.Formulation(**tables, noise={"z": {"normal": 0.1, "truncate": [-1, 1]}})
+    assert not narrow.answers(sa.Formulation(**tables, noise={"z": {"triangular": [-1, 0.1, 1]}}))
+
+
+def test_a_verdict_says_that_it_leaves_out_the_parameters_with_no_setpoint():
+    formulation = sa.Formulation(
+        state={"x": [-1, 1]},
+        parameter={"gain": [0, 3]},
+        setpoint={"rest": {"range": [-1, 1], "when": "rest >= gain"}},
+        step={"x": "gain * x"},
+        task={"start": {"x": 0.5}},
+    )
+    assert "Nothing is promised where no value of it does" in str(sa.verify(formulation, jobs=1))
