@@ -237,6 +237,9 @@ class Adapter:
         if self._parameters is None or not self._parameters.observed:
             return
         room = (_STEADY_IN_SINGLES if self.rounds else _STEADY) * (1 + np.abs(self._values))
+        if self.takes_inputs:  # The laws keep to the first measurement. An environment's own might read a later one.
+            sensors = {x.name: float(x.sensor) for x in self.shield.formulation.core.states}
+            room += [2 * sensors[name] for name in self._parameters.names]
         values = self._parameters(in_doubles(observation))
         for place in map(
             tuple, np.argwhere(~(np.abs(values - self._values) <= room) & np.asarray(promised)[..., None])

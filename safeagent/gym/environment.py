@@ -58,6 +58,8 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         self._sensor = np.array([float(x.sensor) for x in core.states])
         names = [w.name for w in self._simulator.uncertain]
         self._errors = [(k, names.index(x.error.name)) for k, x in enumerate(core.states) if x.sensor]
+        # A parameter is measured once in an episode.
+        self._fresh_errors = [(k, column) for k, column in self._errors if not core.states[k].parameter]
         self._in_goal = Compiled([(core.tasks[0].goal if core.tasks else None) or FALSE], core.symbols)
         # The state that ends an episode may be beyond any range that can be left.
         ends = np.array([x.box if x.periodic or x.saturate else (-np.inf, np.inf) for x in core.states])
@@ -81,6 +83,7 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
             self.state = self._draw_start()
         self._uncertain, self._seeds = self._simulator.draw(rng, 1), rng.integers(2**63, size=1).astype(np.uint64)
         self._samples, self._holding = 0, False
+        self._draw_errors(self._errors)
         return self._measure(), {}
 
     def _draw_start(self) -> np.ndarray:
@@ -95,9 +98,12 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
             self._holding = not self.stop_at_goal or bool(self._in_goal(self.state)[0])
         measured = self.state.copy()
         for state, column in self._errors:  # The laws read what the agent sees.
-            error = self._uncertain[0, column] = self.np_random.uniform(-1, 1) * self._sensor[state]
-            measured[state] += error
+            measured[state] += self._uncertain[0, column]
         return measured[self._shown]
+
+    def _draw_errors(self, errors: list[tuple[int, int]]) -> None:
+        for state, column in errors:
+            self._uncertain[0, column] = self.np_random.uniform(-1, 1) * self._sensor[state]
 
     def action_masks(self) -> np.ndarray:
         """Which actions of the menu are offered."""
@@ -116,5 +122,6 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         self._samples += int(outcome.samples[0])
         failed, goal = bool(flags & sim.INADMISSIBLE), bool(flags & sim.GOAL)
         terminated = failed or (goal and self._ends)
+        self._draw_errors(self._fresh_errors)
         info = {"failed": failed, "is_success": goal and not failed}
         return self._measure(), -float(outcome.costs[0]), terminated, self._samples >= self._limit, info

@@ -133,3 +133,23 @@ def test_ll_reads_arrays_and_refuses_parameters():
     ll = sa.LLE.of(ROOM.replace(task=task, parameter=None))
     ll.observe([0, 0], "left", [-0.5, 0])
     assert ll.allowed([0, 0]).tolist() == [False, True]
+
+
+SENSED = ROOM.replace(sensor={"wall": 0.2})
+
+
+def test_a_formulation_measures_a_parameter_once_in_an_episode():
+    env = ShieldWrapper(FormulationEnv(SENSED), sa.Shield(sa.verify(SENSED, jobs=1).certificate))
+    first = env.reset(seed=0, options={"state": {"p": 0, "wall": 2}})[0][-1]
+    assert 0 < abs(first - 2) <= 0.2 and [env.step(1)[0][-1] for _ in range(5)] == [first] * 5
+
+
+def test_a_parameter_that_is_measured_anew_may_move_within_its_sensor_error():
+    walls = iter([1.8, 2.2, 1.9, 2.3])
+    inner, shield = FormulationEnv(SENSED, continuous=True), sa.Shield(sa.verify(SENSED, jobs=1).certificate)
+    seen = gymnasium.wrappers.TransformObservation(inner, lambda x: np.append(x[:2], next(walls)), None)
+    env = ShieldWrapper(seen, shield, menu=True)
+    env.reset(options={"state": {"p": 0, "wall": 2}})
+    env.step(1), env.step(1)
+    with pytest.raises(sa.ModelError, match="wall has moved"):
+        env.step(1)
