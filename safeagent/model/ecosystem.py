@@ -188,6 +188,7 @@ def _combination(weights: np.ndarray, terms: Sequence[str]) -> str:
 
 
 def _clipped(law: str, entry: Any) -> str:
-    for function, end in zip(("max", "min"), entry["range"] if isinstance(entry, Mapping) else entry, strict=True):
+    ends = entry.get("range", (entry.get("low"), entry.get("high"))) if isinstance(entry, Mapping) else entry
+    for function, end in zip(("max", "min"), ends, strict=True):
         law = law if str(end).lstrip("+-") == "inf" else f"{function}({law}, {end})"
     return law

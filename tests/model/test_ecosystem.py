@@ -64,8 +64,9 @@ def test_a_linear_loop_follows_its_matrices(dt, closed):
     assert run.lyapunov[0] == 10
 
 
-def test_a_gain_can_saturate():
-    tables = sa.from_control(SimpleNamespace(A=A, B=B, dt=1), input={"f": [-1, "inf"]}, gains={"k": K}, saturate=True)
+@pytest.mark.parametrize("limits", [[-1, "inf"], {"range": [-1, "inf"]}, {"low": -1, "high": "inf"}])
+def test_a_gain_can_saturate(limits):
+    tables = sa.from_control(SimpleNamespace(A=A, B=B, dt=1), input={"f": limits}, gains={"k": K}, saturate=True)
     assert sa.simulate(sa.Formulation(**tables, task={}), "k", [1, 0], repeat=1).inputs[0] == [-1]
 
 

@@ -207,6 +207,15 @@ def test_forces_from_outside_the_model_are_refused():
         mujoco.set_mjcb_passive(None)
 
 
+def test_an_environment_that_drives_mujoco_in_its_own_way_is_refused():
+    class Weak(type(gymnasium.make(STOCK[0]).unwrapped)):
+        def do_simulation(self, ctrl, n_frames):
+            super().do_simulation(ctrl / 2, n_frames)
+
+    with pytest.raises(sa.ModelError, match="its own do_simulation"):
+        sa.from_mujoco(Weak())
+
+
 def test_an_effect_that_the_reader_does_not_know_is_caught_by_comparison(monkeypatch):
     monkeypatch.setattr("safeagent.importers.mujoco.reading._UNSUPPORTED", {})
     with pytest.raises(sa.ModelError, match="MuJoCo's next a_dot differs"):

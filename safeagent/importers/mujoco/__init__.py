@@ -48,6 +48,11 @@ def from_mujoco(source: Any, frame_skip: int | None = None, **tables: Any) -> Fo
             f"{type(source).__name__} takes {source.action_space}, which is not the range of ctrl, so its step turns "
             "actions into controls in a way of its own. Pass its model, with frame_skip, to work with the controls."
         )
+    if own := _own_stepping(source):
+        raise ModelError(
+            f"{type(source).__name__} has its own {own}, which may change the controls or the motion. Pass its model, "
+            "with frame_skip, if it changes neither. Otherwise use fit_model."
+        )
     frame_skip = getattr(source, "frame_skip", 1) if frame_skip is None else frame_skip
     if not isinstance(frame_skip, Integral) or not 1 <= int(frame_skip) <= MAX_FRAME_SKIP:
         raise ModelError(f"frame_skip: got {frame_skip!r:.40}, and expected a whole number from 1 to {MAX_FRAME_SKIP}.")
@@ -65,6 +70,14 @@ def _unwrapped(env: Any) -> Any:
             )
         env = env.env
     return env
+
+
+def _own_stepping(env: Any) -> str | None:
+    """A method between `step` and MuJoCo that is not Gymnasium's."""
+    for name in ("do_simulation", "_step_mujoco_simulation"):
+        if hasattr(env, name) and not getattr(getattr(env, name), "__module__", "").startswith("gymnasium."):
+            return name
+    return None
 
 
 def _takes_controls(env: Any, model: Any) -> bool:
