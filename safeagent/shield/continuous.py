@@ -97,14 +97,17 @@ class HeldInputs:
         self._tables, self._proofs, self._shape = tables, rule.proofs, (len(core.inputs),)
         self._law = slice(rule.layout.inputs.start, rule.layout.inputs.stop)
         # The search keeps every candidate within the limits, so the enclosures need not.
-        self._core = replace(core, inputs=tuple(replace(u, low=None, high=None) for u in core.inputs))
+        unlimited = tuple(replace(u, low=None, high=None) for u in core.inputs)
+        self._core = replace(_with_parameters_accepted(core), inputs=unlimited)
         if not core.inputs:
             return
         self._loose, self._ranked = bounded_noise(core, deviations), rule.by_cells
         self._whole = whole_inputs(core) if rule.proofs else [False] * len(core.inputs)
         self._laws = Compiled([rule.here(u) for action in core.actions for u in action.law], rule.layout.variables)
         axes = rule.proofs[0].cells.axes if self._ranked else None
-        geometry = np.hstack([[_geometry(x) for x in core.states], np.eye(len(core.states)) if axes is None else axes])
+        chosen = {name for setpoint in core.setpoints for name in setpoint.states}
+        errors = [_geometry(x, exactly=x.integer or x.name in chosen) for x in core.states]
+        geometry = np.hstack([errors, np.eye(len(core.states)) if axes is None else axes])
         self._setup = segment.Setup(
             self._laws.address,
             np.vstack([limits(core.inputs), self._whole or [False] * len(core.inputs)]),
@@ -214,9 +217,27 @@ class HeldInputs:
             )
 
 
-def _geometry(state: Variable) -> list[float]:
+def _with_parameters_accepted(core: Core) -> Core:
+    """The model, less the conditions on parameters alone. They held at the start, and no input can break them.
+
+    A measurement's error would otherwise cast doubt on a parameter that is near the end of its range.
+    """
+    fixed = {x.symbol for x in core.states if x.parameter}
+    if not fixed or not core.tasks:
+        return core
+    parts = g.conjuncts(g.all_of(core.tasks[0].safe, core.in_range))
+    known = {part: g.TRUE for part in parts if not part.constant and fixed.issuperset(g.variables(part))}
+    tasks = []
+    for task in core.tasks:
+        safe, goal = g.substitute([task.safe, task.goal or g.FALSE], known)
+        tasks.append(replace(task, safe=safe, goal=task.goal and goal))
+    states = tuple(replace(x, low=None, high=None) if x.parameter else x for x in core.states)
+    return replace(core, states=states, tasks=tuple(tasks))
+
+
+def _geometry(state: Variable, exactly: bool) -> list[float]:
     """The error of a measurement, which is -1 if it is exact, and the seams."""
-    error = -1.0 if state.integer or state.parameter else -exact.float_below(-state.sensor)
+    error = -1.0 if exactly else -exact.float_below(-state.sensor)
     if not state.periodic:
         return [error, -math.inf, math.inf]
     low, high = state.box

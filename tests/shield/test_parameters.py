@@ -84,3 +84,20 @@ def test_a_state_that_is_not_measured_is_left_out():
     state = {"x": [-1, 1], "w": {"range": [-1, 1], "measured": False}}
     certificate = sa.verify(sa.Formulation(state=state, step={"x": "w / 2", "w": "x / 2"}, task={})).certificate
     assert Shield(certificate).states == ("x",) and Shield(certificate).start([0.5]).estimate.tolist() == [[-1, 1]]
+
+
+@pytest.mark.parametrize("dynamics", [{"step": {"x": "x + u"}}, {"flow": {"x": "u"}, "timing": {"period": 1}}])
+def test_held_inputs_allow_for_the_error_in_a_parameter(dynamics):
+    formulation = sa.Formulation(
+        state={"x": [-2, 2]},
+        input={"u": [-1, 1]},
+        parameter={"wall": [1, 1.5]},
+        sensor={"wall": 0.2},
+        task={"safe": "-3 <= x <= wall + 0.1", "lyapunov": "x**2", "level": 4, "start": {"x": 0}},
+        actions={"back": {"u": "-x / 4"}},
+        **dynamics,
+    )
+    shield = Shield(sa.verify(formulation, jobs=1).certificate)
+    for wall in (1.25, 1.5):  # The second is at the end of its range.
+        (u,) = shield.start([0.9], parameters={"wall": wall}).filter([1.0])
+        assert wall - 0.2 < 0.9 + u <= wall - 0.1
