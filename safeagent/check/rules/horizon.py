@@ -62,6 +62,7 @@ def in_batches(leaves: Sequence[Leaf]) -> Iterator[Sequence[Leaf]]:
 
 
 def actions_to_goal(core: Core, samples: int) -> int:
+    """How many actions have begun within so many samples."""
     return math.ceil(Fraction(samples, core.samples))
 
 

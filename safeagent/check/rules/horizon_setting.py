@@ -71,7 +71,8 @@ def _distance(atom: Expr) -> tuple[Expr, list[Expr]] | None:
 class Setting:
     """A task, with the states that can change measured from `centre`, which may read those that cannot.
 
-    Boxes are over the states and the unknown constants. Where the centre is not a constant, they bound x - centre.
+    Boxes are over the states and the unknown constants. They bound x itself where its centre is a constant, and
+    x - centre where that reads a parameter.
     """
 
     def __init__(self, core: Core, task: Task, centre: Sequence[Expr] | None = None) -> None:
@@ -195,5 +196,6 @@ class Setting:
 
 
 def _inside(part: Variable, whole: Variable) -> bool:
+    """Whether one range surely lies within another."""
     ends = ((whole.low, part.low, 1), (whole.high, part.high, -1))
     return all(a is None or (b is not None and decide(g.le(sign * (a - b))) is TRUE) for a, b, sign in ends)

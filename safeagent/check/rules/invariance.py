@@ -146,6 +146,9 @@ def part_of(ellipsoid: Ellipsoid, low: np.ndarray, high: np.ndarray) -> tuple[Zo
 
 def _is_empty(slabs: Zonotope) -> bool:
     """Whether no point is within the bounds: where one is, 0 <= -1 is false."""
+    nearest = np.linalg.lstsq(slabs.generators, np.clip(slabs.centre, slabs.low, slabs.high) - slabs.centre)[0]
+    if nearest @ nearest < 1:  # That looks like one, which saves the search below.
+        return False
     zero = np.zeros(1)
     nothing = Zonotope(zero, np.zeros((1, slabs.generators.shape[1])), zero, zero, zero, slabs.round)
     return stays_below(nothing, np.zeros((1, 1)), -1.0, slabs)

@@ -42,6 +42,7 @@ def _gaps_of(predicate: Expr) -> tuple[list[Expr], list[Expr]]:
 
 
 def gaps(core: Core, task: Task, level: Fraction | None, action: Action) -> Gaps:
+    """The region's affine faces, and all that one step must satisfy, enclosed together."""
     require(core.time == "step", "duals show only what a map keeps")
     variables = (*core.states, *core.disturbances, *core.noises)
     inside = region(core, task, level)

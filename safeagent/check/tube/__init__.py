@@ -8,5 +8,5 @@ merging    fewer generators for a slightly larger set
 sample     law, flow, jump and tests, sample after sample
 loop       a model and an action, laid out for those kernels
 tube       what Python code holds: a start, and the set that it has become
-sets       ellipsoids and parallelotopes, and whether a tube has ended in one
+quadratic  whether a set lies within an ellipsoid
 """

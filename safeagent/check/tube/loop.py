@@ -149,7 +149,7 @@ def closed_loop(core: Core, action: Action, conditions: Conditions, wrap_all: bo
 
 
 def with_sloped_switches(loop: Loop) -> Loop:
-    """The same loop, with tubes that suit a relay: tighter where runs chatter on a switch, wider where they cross it."""
+    """The same loop, to suit a relay: its tubes are tighter where runs chatter on a switch, and wider elsewhere."""
     stages = loop.stages
     law, jump = (part._replace(code=part.code._replace(sloped=True)) for part in (stages.law, stages.jump))
     field = stages.field._replace(code=stages.field.code._replace(sloped=True))
