@@ -100,4 +100,4 @@ def test_held_inputs_allow_for_the_error_in_a_parameter(dynamics):
     shield = Shield(sa.verify(formulation, jobs=1).certificate)
     for wall in (1.25, 1.5):  # The second is at the end of its range.
         (u,) = shield.start([0.9], parameters={"wall": wall}).filter([1.0])
-        assert wall - 0.2 < 0.9 + u <= wall - 0.1
+        assert 0.75 * (wall - 1) < u <= wall - 1  # The true wall may be 0.2 nearer. A flow's enclosure is wider.
