@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.certificate import Certificate
+from safeagent.certificate import Certificate, Ranks
 from safeagent.certificate.proof import CellProof, Cells
 from safeagent.certify import NotProved, certify
 from safeagent.check.rules.obligations import in_need
@@ -298,7 +298,7 @@ def _proved_with(certificate: Certificate, seen: Errors, sent: Errors, runs_laws
     if bounds := [f"abs({name}) <= {_WHOLE * gap}" for name, gap in gaps.items()]:
         task["safe"] = " and ".join([*_safe_set(formulation), *bounds])
     try:
-        stronger = certify(formulation.replace(**errors, task=task), _TIMEOUT, table=not proof.uses_lyapunov)
+        stronger = certify(formulation.replace(**errors, task=task), _TIMEOUT, table=isinstance(proof, Ranks))
     except NotProved as failure:
         raise ModelError(str(failure.verdict)) from None
     if stronger.deviations is not None and certificate.deviations is None:
