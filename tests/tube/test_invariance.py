@@ -244,3 +244,17 @@ def test_an_unknown_constant_is_cut_until_the_set_returns():
     for constants, message in [(None, "tube|action"), (Tree.whole(tree.low, tree.low), "do not cover the constants")]:
         with pytest.raises(InvalidCertificate, match=message):
             sa.check_certificate(replace(certificate, tasks=(replace(proof, constants=constants),)))
+
+
+@pytest.mark.parametrize("law", ["0.1", "0", "0.1 if x < 0 else -0.1", "-x * (1 - 1e-12)", "x**2 + 1", "-1e-13 * x"])
+@pytest.mark.parametrize("limit", [1, math.inf])
+def test_a_loop_with_no_plain_equilibrium_gets_an_answer_and_no_error(law, limit):
+    walk = sa.Formulation(
+        state={"x": [-limit, limit]}, input={"u": [-9, 9]}, sensor={"x": 1e-7}, step={"x": "x + u"},
+        actions={"go": {"u": law}}, task={"start": {"x": 0.05}, "safe": "abs(x) <= 1"},
+    )  # fmt: skip
+    if law.startswith("-x"):
+        assert certificate_for(walk).tasks[0].samples == 1
+    else:
+        with pytest.raises((Undecided, Refutation)):
+            find_returning(walk.core)

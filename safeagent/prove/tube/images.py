@@ -27,7 +27,7 @@ def find_image(core: Core, task: Task, level: Fraction | None, action: int) -> I
         if ellipsoid := level_set(core, task, level):
             return _EllipsoidSearch(ellipsoid, action).run()
         return _by_duals(core, task, level, action) if core.time == "step" else None
-    except (Unsupported, InvalidCertificate):
+    except (Unsupported, InvalidCertificate, np.linalg.LinAlgError):
         return None
 
 

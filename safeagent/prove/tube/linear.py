@@ -18,6 +18,7 @@ from safeagent.prove.tube import schedule
 from safeagent.prove.tube.trials import Runner
 
 _NUDGE = 2.0**-16  # Of each range: the box on which slopes are read.
+_FARTHEST = 2.0**24  # Ranges from zero.
 _NEWTON_STEPS, _SETTLING = 12, 400
 _STEPS = 16  # In a sample.
 _DESIGN_ROUNDS = 150
@@ -68,13 +69,14 @@ def linearised(setting: Setting, runner: Runner) -> Linear | None:
 
     def newton(point: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         for _ in range(_NEWTON_STEPS):
-            if (image := after(point)) is None:
+            # With no equilibrium to find, a step may go so far that doubles lose the nudge.
+            if not (abs(point) < _FARTHEST * scales).all() or (image := after(point)) is None:
                 return None
             slopes = image.generators[rows, : len(point)] / (_NUDGE * scales)
             step = np.linalg.lstsq(np.eye(len(rows)) - slopes[:, rows], (image.centre - point)[rows])[0]
             point = point.copy()
             point[rows] += step
-            if (abs(step) < 1e-6 * scales[rows]).all():
+            if (abs(step) < 1e-6 * scales[rows]).all() and (abs(image.centre - point) < scales / 100).all():
                 return point, slopes
         return None
 

@@ -187,4 +187,6 @@ def find_returning(core: Core) -> tuple[Returning, float]:
                 return _under(core, index)
             except Undecided as failure:
                 failures.append(failure)
+            except np.linalg.LinAlgError:
+                failures.append(Undecided("The linearised loop is too nearly singular for doubles.", "Rescale it."))
     raise failures[0]
