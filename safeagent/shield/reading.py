@@ -63,7 +63,14 @@ class StateReader:
         for name, column in zip(guessed, guess(rows).T if guessed else (), strict=True):
             if name not in given:
                 rows[..., len(self.states) + self.parameters.index(name)] = column
+        if open_ := [len(self.states) + self.parameters.index(name) for name in guessed if name not in given]:
+            flat = rows.reshape(-1, rows.shape[-1])
+            flat[np.ix_(self._in_doubt(flat), open_)] = np.nan
         return rows
+
+    def _in_doubt(self, rows: Array) -> Array:
+        """For each row with a guessed setpoint, whether that guess must not be used."""
+        return np.zeros(len(rows), bool)
 
     @cached_property
     def _guesses(self) -> tuple[list[str], Compiled]:

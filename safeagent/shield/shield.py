@@ -16,6 +16,7 @@ from safeagent.certificate import CellProof, Certificate
 from safeagent.certificate.tube import LedToTable, Returning
 from safeagent.check.checker import require_checked
 from safeagent.check.rules.handover import gap_in_handover
+from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.floating import ieee
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
@@ -372,6 +373,25 @@ class Shield(StateReader):
             return recoverable(self, *self._rows(state, parameters))
         return self._masks(*self._rows(state, parameters), 0.0, 0.0)[0].any(axis=-1)
 
+    @cached_property
+    @ieee()
+    def _guess_test(self) -> Enclosure | None:
+        """What the certified region asks of a setpoint, as far as a sensor can cast doubt on it."""
+        core = self.formulation.core
+        if self.certificate is None or self.recovery is not None:  # Recovery verifies each setpoint by a plan.
+            return None
+        chosen = {g.var(name) for setpoint in core.setpoints for name in setpoint.states}
+        parts = g.conjuncts(g.all_of(core.tasks[0].safe, self.rule.certified(0)))
+        parts = [part for part in parts if self.rule.is_sensed(part) and not chosen.isdisjoint(g.variables(part))]
+        return Enclosure(core.seen([g.all_of(*parts)]), core.symbols) if parts else None
+
+    def _in_doubt(self, rows: Array) -> Array:
+        """The user vouches for a start, but nobody does for a guess. So it must suit every state that fits the row."""
+        if self._guess_test is None:
+            return super()._in_doubt(rows)
+        errors = up(np.array([float(x.sensor) for x in self.formulation.core.states]))
+        return ~self._guess_test.on(down(rows - errors), up(rows + errors))[0].sure
+
     def _rows(self, state: Any, parameters: Any) -> tuple[Array, bool]:
         """The state with the parameters, and whether it came as float32."""
         state = self.read(state, singles=True)
@@ -394,6 +414,8 @@ class Shield(StateReader):
         if status < OUTSIDE:
             raise OutsideRegion("the monitor saw a violation in this episode, so the guarantee no longer applies.")
         reason = REASONS[Status(status).name]
+        if status == Status.NOT_FINITE and self.parameters and np.isfinite(state[: len(self.states)]).all():
+            reason = "a parameter is not finite, or a setpoint's guess is not certified for all that the sensors allow"
         if self.recovery is not None and status == Status.UNCERTIFIED:
             reason = f"no plan of at most {self.recovery} samples is found that leads safely to the certified region"
         raise OutsideRegion(

@@ -1,5 +1,6 @@
 """A task with arrays, parameters and a setpoint."""
 
+import pickle
 import subprocess
 from functools import cache
 
@@ -101,3 +102,22 @@ def test_held_inputs_allow_for_the_error_in_a_parameter(dynamics):
     for wall in (1.25, 1.5):  # The second is at the end of its range.
         (u,) = shield.start([0.9], parameters={"wall": wall}).filter([1.0])
         assert 0.75 * (wall - 1) < u <= wall - 1  # The true wall may be 0.2 nearer. A flow's enclosure is wider.
+
+
+def test_a_guess_does_not_have_the_benefit_of_a_sensor():
+    near = "(x - rest)**2 <= 0.0625"
+    formulation = sa.Formulation(
+        state={"x": [-2, 2]},
+        input={"u": [-1, 1]},
+        parameter={"wall": [0, 1.5]},
+        sensor={"wall": 0.2},
+        setpoint={"rest": {"range": [-1, 1.2], "guess": "x", "when": "rest <= wall - 0.3"}},
+        step={"x": "x + u"},
+        task={"safe": "x <= wall", "lyapunov": "(x - rest)**2", "level": 0.0625, "start": near},
+        actions={"hold": {"u": "(rest - x) / 2"}},
+    )
+    shield, seen = Shield(sa.verify(formulation, jobs=1).certificate), {"wall": 1.25}  # It may be at 1.05.
+    assert shield.certified([[0.7], [0.9]], seen).tolist() == [True, False]
+    assert pickle.loads(pickle.dumps(shield)).certified([0.9], seen | {"rest": 0.7})
+    with pytest.raises(OutsideRegion, match="guess"):
+        shield.start([0.9], parameters=seen)

@@ -45,10 +45,10 @@ def chooses_by_measurement(certificate: Certificate) -> bool:
 def _rows_agree(core: Core, table: CellProof) -> bool:
     """Each cell that has an action is stretched along the hidden axes, and held against all that it then meets."""
     cells, tree, hidden = table.cells, table.cells.tree, np.array([x.hidden for x in core.states])
-    unknown = hidden if cells.axes is None else cells.axes[:, hidden].any(1)
+    unknown = hidden if cells.axes is None else np.asarray(cells.axes[:, hidden].any(1))
     if not unknown[tree.axes[tree.axes >= 0]].any():
         return True
-    used = cells.keeps.any(1)
+    used = np.asarray(cells.keeps.any(1))
     low, high = (corner[used] for corner in tree.leaves())
     low = np.where((tree.low < low) & (low < high), np.nextafter(low, np.inf), low)  # A cut belongs to the cell below.
     low[:, unknown], high[:, unknown] = -np.inf, np.inf
