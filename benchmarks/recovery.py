@@ -1,7 +1,7 @@
 """Shields with recovery: how much they accept, how fast they decide, and that a hostile agent stays safe behind them.
 
     pip install casadi                       # Only for `speed`.
-    python benchmarks/recovery.py            # All parts. Or name some: accepted speed hostile hazards cartpole hidden
+    python benchmarks/recovery.py            # All parts. Or name some of PARTS.
     python benchmarks/recovery.py --steps 200000 hostile
 
 Times are CPU time on one core. The plants are those of recovery_plants.py, which shares no code with the product.
@@ -23,6 +23,7 @@ import safeagent as sa
 from safeagent.certify import certify
 from safeagent.gym import ShieldWrapper
 from safeagent.gym.stock import certificate_for
+from safeagent.prove.tube.returning import find_returning
 
 Array = np.ndarray
 MODELS = Path(__file__).with_name("recovering")
@@ -31,11 +32,11 @@ QUADROTOR = "quadrotor-in-wind"
 EPISODE = 500
 
 
-def certificate(name: str, options: argparse.Namespace) -> sa.Certificate:
-    kept = options.keep and options.keep / f"{name}.cert"
+def certificate(name: str, options: argparse.Namespace, **changes: Any) -> sa.Certificate:
+    kept = options.keep and options.keep / f"{'-'.join([name, *changes])}.cert"
     if kept and kept.exists():
         return sa.Certificate.load(kept)
-    found = certify(sa.load(MODELS / f"{name}.toml"), 600)
+    found = certify(sa.load(MODELS / f"{name}.toml").replace(**changes), 600)
     if kept:
         found.save(kept)
     return found
@@ -68,6 +69,19 @@ def accepted(options: argparse.Namespace) -> None:
         plain = f"{shield.plain.certified(states).mean():.1%}" if shield.plain else "no shield"
         share = shield.certified(states, parameters).mean()
         print(f"{name}: accepts {share:.1%} of {len(states)} states that its law recovers. Without recovery: {plain}")
+
+
+def pendulum(options: argparse.Namespace) -> None:
+    """MuJoCo's inverted pendulum, with the mass of its pole known exactly, and to 5 %. Both proofs are by tubes."""
+    name, pole = "mujoco-inverted-pendulum", {"k": {"range": [0.95, 1.05], "constant": True}}
+    scaled = {"a": "10.47197551 + 5.01859164 * k", "ml": "1.50557958 * k", "J": "0.6404245 * k"}
+    states = np.random.default_rng(4).uniform(-1, 1, (5 * options.states, 4)) * [0.95, 0.2, 3, 4]
+    exact = sa.load(MODELS / f"{name}.toml")
+    known, unknown = (
+        sa.Shield(sa.Certificate(task, tasks=find_returning(task.core)[:1]), recovery=100).certified(states).sum()
+        for task in (exact, exact.replace(uncertain=pole, define=scaled))
+    )
+    print(f"{name}: of {len(states)} states in range, {known} are recoverable, and {unknown} with an uncertain mass")
 
 
 def attack(plant: Plant, rng: np.random.Generator) -> Iterator[Array]:
@@ -185,7 +199,9 @@ def hazards(options: argparse.Namespace) -> None:
 def cartpole(options: argparse.Namespace) -> None:
     proof, track = certificate_for(sa.load("gym-cartpole")), np.linspace(-2.4, 2.4, 49)[:, None] * [1, 0, 0, 0]
     for shield in (sa.Shield(proof), sa.Shield(proof, recovery=options.plan)):
-        env, overrides, began = ShieldWrapper(gymnasium.make("CartPole-v1"), shield), [], time.process_time()
+        env, overrides = ShieldWrapper(gymnasium.make("CartPole-v1"), shield), []
+        env.reset(seed=0)  # This compiles.
+        began = time.process_time()
         for seed in range(4):
             (x, v, theta, omega), _ = env.reset(seed=seed)
             for _ in range(500):
@@ -204,7 +220,7 @@ def cartpole(options: argparse.Namespace) -> None:
 def hidden(options: argparse.Namespace) -> None:
     """The motor with its speed and current not measured, against an agent that holds full voltage."""
     unseen = {"w": {"range": [-3, 3], "measured": False}, "i": {"range": [-15, 15], "measured": False}}
-    shield = sa.Shield(certify(sa.load(MODELS / "motor-observer.toml").replace(state=unseen), 600), recovery=100)
+    shield = sa.Shield(certificate("motor-observer", options, state=unseen), recovery=100)
     a = np.array([[1, 0.0393466159, 0.00102929051], [0, 0.606513255, 0.0372880349], [0, -0.000745760698, 0.904817534]])
     b, load = (
         np.array([3.60118924e-05, 0.00205858101, 0.0951618799]),
@@ -222,7 +238,7 @@ def hidden(options: argparse.Namespace) -> None:
     print(f"motor-observer: told only {', '.join(shield.states)}, the angle reached {furthest:.3f} of its 0.5")
 
 
-PARTS = {part.__name__: part for part in (accepted, speed, hostile, hazards, cartpole, hidden)}
+PARTS = {part.__name__: part for part in (accepted, pendulum, speed, hostile, hazards, cartpole, hidden)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

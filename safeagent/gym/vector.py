@@ -16,6 +16,7 @@ from safeagent.gym.reading import Reader
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield, Status, Violation
 from safeagent.shield.batch import Episodes
+from safeagent.shield.recovery.batch import RecoveryEpisodes
 from safeagent.shield.risk.episodes import RiskEpisodes
 from safeagent.shield.risk.shield import RiskShield
 
@@ -74,10 +75,11 @@ class VectorShieldWrapper(VectorWrapper):
         """As for `ShieldWrapper`."""
         return self.adapter.shield
 
-    def _new_episodes(self) -> Episodes | RiskEpisodes:
+    def _new_episodes(self) -> Episodes | RiskEpisodes | RecoveryEpisodes:
         if isinstance(self.shield, RiskShield):
             return RiskEpisodes(self.shield, self.num_envs, self.record)
-        return Episodes(self.shield, self.num_envs, self.record, self.adapter.rounds)
+        kind = Episodes if self.shield.recovery is None else RecoveryEpisodes
+        return kind(self.shield, self.num_envs, self.record, self.adapter.rounds)
 
     def _watch(self, observations: Any, states: Any) -> None:
         if self.adapter.watches:

@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from safeagent.certificate import CellProof, Certificate
+from safeagent.certificate import CellProof, Certificate, Descent, Ranks
 from safeagent.certificate.tube import LedToTable, Returning
 from safeagent.check.checker import require_checked
 from safeagent.check.rules.handover import gap_in_handover
@@ -135,7 +135,7 @@ class Shield(StateReader):
         self.states = tuple(x.name for x in core.states if x.name in self.states and not x.hidden)
         if any(x.hidden for x in core.states) and self.fallback is not None:
             raise ModelError("under a fallback nothing bounds a state that is not measured. Leave the fallback out.")
-        if not isinstance(proof, CellProof) or any(x.hidden for x in core.states):
+        if not isinstance(proof, Descent | Ranks) or any(x.hidden for x in core.states):
             if self.freedom.deadline is not None:
                 raise _no_goal(self.freedom.deadline)
             return
@@ -281,9 +281,9 @@ class Shield(StateReader):
         core, tolerance = self.formulation.core, self._allowance
         if self.recovery is not None:
             raise ModelError(
-                "a shield with recovery, which a proof by tubes always has, runs through `start` or ShieldWrapper, one "
-                "environment at a time. It has no tables for C, vector environments, LL, or the built-in learners and "
-                "search. For those, leave recovery out, with a proof by a Lyapunov function or a table."
+                "a shield with recovery, which a proof by tubes always has, runs through `start` or a Gymnasium "
+                "wrapper. It has no tables for C, or for the built-in learners and search. For those, leave recovery "
+                "out, with a proof by a Lyapunov function or a table."
             )
         proofs = cast(tuple[CellProof, ...], self.certificate.tasks if self.certificate else ())
         return Rule(core, proofs, self.freedom, self.fallback, self.on_violation == "continue", self.sure, tolerance)

@@ -11,13 +11,16 @@ from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 
 import safeagent as sa
-from safeagent.gym import ShieldWrapper
+from safeagent.certificate.tube import LedToTable
+from safeagent.gym import FormulationEnv, ShieldWrapper, VectorShieldWrapper, make, make_vec
 from safeagent.gym.stock import certificate_for
+from safeagent.prove import schedule
 from safeagent.shield import OutsideRegion, Status, Violation
 from safeagent.shield.export import export_c
 from safeagent.shield.recovery.planner import MOST_INPUTS
 from safeagent.testing import shield_machine
 from tests.recovery.models import DOCK, SLED, TROLLEY, discs, dock, formulation, proved, returning, sled, trolley
+from tests.tube.test_invariance import edge
 
 
 def roll(x, v, u, slip):
@@ -100,6 +103,38 @@ def test_a_start_is_accepted_even_if_no_plan_is_short_enough():
     assert episode.filter([2.0]).tolist() == [-1.5]
 
 
+def test_a_start_that_a_table_misses_is_led_into_it(monkeypatch):
+    monkeypatch.setattr(schedule, "FIRST_TURN_OF_A_TABLE", schedule.SECOND / 20)
+    certificate, rng = sa.synthesize(edge(), jobs=1).certificate, np.random.default_rng(4)
+    assert isinstance(certificate.tasks[0], LedToTable)
+    for shield in (sa.Shield(certificate), sa.Shield(certificate, recovery=1)):
+        x, episode = 0.85, shield.start([0.9 - 1e-9])
+        for _ in range(60):
+            x = 1.5 * x + (0.45, -0.45)[episode.filter("up")]
+            episode.observe([x + extreme(rng, 0.05 - 1e-9)])
+            assert abs(x) <= 1
+        assert shield.record.interventions < 60
+
+
+@pytest.mark.parametrize("count", [None, 2])
+def test_both_wrappers_take_the_parameters_of_each_reset(count):
+    shield, rng = sa.Shield(discs(), recovery=40), np.random.default_rng(5)
+
+    def plant():
+        return FormulationEnv(shield.formulation, continuous=True)
+
+    if count:
+        env = VectorShieldWrapper(gymnasium.vector.SyncVectorEnv([plant] * count), shield)
+    else:
+        env = ShieldWrapper(plant(), shield)
+    for seed in range(2):
+        seen, _ = env.reset(seed=seed)
+        for _ in range(60):
+            seen, *_ = env.step(np.clip(9 * (seen[..., 4:6] - seen[..., :2]) + rng.normal(size=2), -1, 1))
+            assert (np.linalg.norm(seen[..., 4:6] - seen[..., :2], axis=-1) >= 0.3).all()
+        assert (np.linalg.norm(seen[..., 4:6] - seen[..., :2], axis=-1) < 0.4).any()
+
+
 def test_the_setpoint_moves_with_the_robot_which_slides_round_a_disc():
     shield, rng, obstacles = sa.Shield(discs(), recovery=40), np.random.default_rng(2), np.array([[0, 0.05], [1, 1]])
     p, v, goal = np.array([-1.0, 0]), np.zeros(2), np.array([1.0, 0])
@@ -119,6 +154,19 @@ def test_recoverable_depends_on_the_parameters():
     assert not shield.certified(state, {"discs": [[0, 0], [1, 1]]})
     assert not shield.certified(state, {"discs": [[1.6, 0], [1, 1]]})
     assert shield.certified([1.95, 0, 0, 0], {"discs": [[1, 0], [1, 1]]})  # The guess is out of range.
+
+
+def test_a_guessed_setpoint_gets_no_benefit_of_the_doubt():
+    """The wall is at 1.05, and seen at 1.25. The guess 0.9 is then no setpoint that was proved for."""
+    level = "(x - r)**2"
+    certificate = proved({
+        "state": {"x": [-2, 2]}, "input": {"u": [-1, 1]}, "parameter": {"wall": [0, 1.5]}, "sensor": {"wall": 0.2},
+        "setpoint": {"r": {"range": [-1, 1.2], "guess": "x", "when": "r <= wall - 0.3"}}, "step": {"x": "x + u"},
+        "task": {"safe": "x <= wall", "lyapunov": level, "level": 0.0625, "start": f"{level} <= 0.0625"},
+        "actions": {"hold": {"u": "(r - x) / 2"}, "up": {"u": 0.2}},
+    })  # fmt: skip
+    episode = sa.Shield(certificate, recovery=9).start([0.9], parameters={"wall": 1.25})
+    assert episode.allowed().tolist() == [True, False] and episode.parameters[1] <= 0.75
 
 
 def run_to_dock(shield, x, proposal, seed=0):
@@ -253,8 +301,10 @@ def test_a_search_lets_the_cart_use_the_track():
     assert furthest > 1.5
 
 
-def test_the_testing_kit_accepts_a_wrapper_with_recovery():
-    machine = shield_machine(ShieldWrapper(gymnasium.make("CartPole-v1"), cartpole()), max_steps=30)
+@pytest.mark.parametrize("vector", [False, True])
+def test_the_testing_kit_accepts_a_wrapper_with_recovery(vector):
+    env = make_vec("CartPole-v1", 2, {"recovery": 200}) if vector else make("CartPole-v1", {"recovery": 200})
+    machine = shield_machine(env, max_steps=30)
     run_state_machine_as_test(
         machine, settings=settings(machine.TestCase.settings, max_examples=4, stateful_step_count=8)
     )

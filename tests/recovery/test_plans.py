@@ -78,6 +78,12 @@ def test_a_law_of_a_plan_reads_the_sensor_and_must_be_offered_and_within_its_lim
     assert not line.verify(box(2.91), [ON] * 9).verified
 
 
+@pytest.mark.parametrize(("actions", "inputs"), [([2], None), ([BACK, -1], None), ([], [1.01]), ([], [np.nan])])
+def test_a_plan_is_made_of_the_menu_and_of_inputs_within_their_limits(actions, inputs):
+    with pytest.raises(ValueError, match="of the plan"):
+        verifier(LINE).verify(box(0), actions, inputs and np.array(inputs))
+
+
 def test_a_plan_stays_in_range():
     line = verifier(LINE, state={"x": [-0.5, 10]})
     assert line.verify(box(0.51), [BACK]).verified

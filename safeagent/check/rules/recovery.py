@@ -38,6 +38,7 @@ from safeagent.check.tube.loop import Conditions, Unsupported, closed_loop
 from safeagent.check.tube.quadratic import congruent, is_definite
 from safeagent.check.tube.sample import SPAN
 from safeagent.check.tube.tube import Tube
+from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Variable
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
@@ -192,6 +193,10 @@ class Verifier:
         self.work = nodes * (_OVERHEAD + generators)  # Of a sample, roughly, in multiplications.
         widths = np.array([u.box[1] - u.box[0] for u in core.inputs])
         self.scales = np.where((widths > 0) & (widths < np.inf), widths, 1.0)  # By input.
+        self._limits = (
+            np.array([-np.inf if u.low is None else exact.bounds(u.low)[1] for u in core.inputs]),
+            np.array([np.inf if u.high is None else exact.bounds(u.high)[0] for u in core.inputs]),
+        )
         self._sheet = Sheet(
             start=np.array([v.box for v in loop.given], float),
             inputs=np.column_stack([np.zeros(len(widths)), _PROBE * self.scales]),
@@ -217,14 +222,19 @@ class Verifier:
     ) -> Result:  # fmt: skip
         """Follow `inputs`, if they are given, and then `actions`, as far as is needed and `most` allows.
 
-        `box` is (states, 2), with the parameters and setpoints. The inputs must be within their limits. Call this under
-        `ieee`. For `ceiling` and `fall`, see `follow_plan`.
+        `box` is (states, 2), with the parameters and setpoints. Call this under `ieee`. For `ceiling` and `fall`, see
+        `follow_plan`.
         """
         sheet, own, held = self._sheet, self._own, inputs is not None
         sheet.start[:own], self._work.loose[: len(box) - own] = box[:own], box[own:]
         count = min(len(actions), (self.most - held) // self.core.samples)
-        sheet.actions[held : held + count] = actions[:count]
+        planned = sheet.actions[held : held + count]
+        planned[:] = actions[:count]
+        if count and planned.view(np.uint64).max() >= len(self.core.actions):
+            raise ValueError("an action of the plan is not in the menu")
         if inputs is not None:
+            if not ((self._limits[0] <= inputs) & (inputs <= self._limits[1])).all():
+                raise ValueError("the inputs of the plan are not within their limits")
             sheet.actions[0], sheet.inputs[:, 0] = HELD, inputs
         ending, *rest = self._follow(self._model, self._work, sheet, held + count, ceiling, fall)
         return Result(Ending(ending), *rest)

@@ -3,6 +3,7 @@
 recovery   what a shield with `recovery=N` holds, and which certificates it can run
 queries    its answers about states, outside of any episode
 episode    one run: the kept plan, the handover to the certificate, and the monitor
+batch      many runs, for a vector environment
 clock      ranks, and what the freedom settings leave to a new plan
 sensing    from a measurement to the box of true states
 stepper    the compiled rule of a plain shield, as an episode drives it

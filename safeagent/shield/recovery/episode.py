@@ -236,24 +236,26 @@ class RecoveryEpisode:
         row = self._row.copy()
         if self._certificate is not None and self._hand_over(row) < OUTSIDE and not self._may_plan:
             return
+        # As in a plain episode, a first measurement that may come from a start is taken to. But what is a start depends
+        # on the setpoints, and those may be the shield's own guess.
+        trusting, accepted = not self._core.setpoints, self._ruling
+        self._ruling = accepted if trusting else None
         if self._ruling is None:
             self._status = self._fault(row)
             if self._status != Status.UNCERTIFIED:
                 return
         origin, ceiling = self._origin(), recoverer.clock.in_time(self.step)
-        if (here := planner.assess(origin.box)).verified:
-            if self._certificate is None:
-                self._kept, self._status = without_actions(origin, here.value), Status.CERTIFIED
-            if self._status < OUTSIDE:
-                return
+        if (here := planner.assess(origin.box)).verified and (accepted or self._certificate is None):
+            self._ruling, self._status = accepted, Status.CERTIFIED
+            self._kept = None if accepted else without_actions(origin, here.value)
+            return
         if self._ruling is not None and progress is not None:  # It may be a start, whose step bound must hold.
             ceiling = self._value()
         plan = planner.plan(origin, ceiling)
         if plan is None and (moved := planner.moved(origin)) is not origin:
             plan = planner.plan(moved, ceiling)
-        # As in a plain episode, a first measurement that may come from a start is taken to.
         if plan is None and self._ruling is None and recoverer.lasting_action is not None:
-            is_start = sensing.may_be_start(row, self._memory[m.ROUNDING], self._estimate)
+            is_start = sensing.is_start(row, self._memory[m.ROUNDING], self._estimate, surely=not trusting)
             plan = without_actions(origin, 0.0) if is_start else None
         if plan is not None:
             self._keep(plan)

@@ -68,6 +68,11 @@ def horizon_of(certificate: Certificate, recovery: Any) -> int | None:
         raise ModelError('under "approaches" L must fall in every action, and a plan lets it rise. Leave recovery out.')
     if certificate.deviations is not None or certificate.risk is not None:
         raise ModelError("this proof holds only by chance, and a plan must be sure. Leave recovery out.")
+    if core.setpoints and len(core.tasks) > 1 and any(x.sensor for x in core.states):
+        raise ModelError(
+            f'under "{core.promise.name}" no plan is made in the goal, so with a sensor nothing shows there that a '
+            f"setpoint is right. Declare it under [parameter], or leave recovery out."
+        )
     if hidden and (lasting_action(certificate) is None or isinstance(proof, LedToTable) or core.setpoints):
         raise ModelError(
             f'{hidden[0]} is not measured. A shield can do without it only under "remains" with no setpoint, where one '

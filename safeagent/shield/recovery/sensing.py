@@ -76,9 +76,11 @@ class Sensing:
         """As `box`, with all that the monitor excuses."""
         return self._across_seams(self._around(row, self._excuse(row, rounding), estimate))
 
-    def may_be_start(self, row: Array, rounding: float, estimate: Array) -> bool:
+    def is_start(self, row: Array, rounding: float, estimate: Array, surely: bool) -> bool:
+        """Whether a measurement may come from a start, or `surely` does."""
         box = np.vstack([self._around(row, self._radius(row, rounding), estimate), self._constants])
-        return bool(self._is_start.on(Zonotope.box(*box.T)).high[0] == 1)
+        truth = self._is_start.on(Zonotope.box(*box.T))
+        return bool((truth.low if surely else truth.high)[0] == 1)
 
     def strays(self, row: Array, rounding: float, expected: Array) -> bool:
         """Whether a measurement cannot have come from the box `expected`, which has no parameters."""

@@ -1,18 +1,28 @@
 """Where to move the setpoints: to their guess, or as near to it as their ranges and `when` allow."""
 
+from fractions import Fraction
+
 import numpy as np
 
 from safeagent.check.rules.recovery import gap_of
 from safeagent.model import graph as g
 from safeagent.model.core import Core
+from safeagent.model.graph import Expr
 from safeagent.numeric.compile import Compiled
 from safeagent.shield.recovery.nearest import shortest
 
 Array = np.ndarray
 
 _ROUNDS = 6
+_WARY = Fraction(9, 8)
 _STEP = 1e-7  # Of the differences that give slopes, and
 _MARGIN = 1e-5  # how far inside a condition to aim, both as shares of the range.
+
+
+def _blurred(core: Core, gap: Expr) -> Expr:
+    """About the most that a gap can be, within the errors of the sensors."""
+    moves = [{x.symbol: x.symbol + x.sensor} for x in core.states if x.sensor and x.parameter]
+    return gap + g.total((_WARY, g.call("abs", g.substitute([gap], move)[0] - gap)) for move in moves)
 
 
 class Setpoints:
@@ -24,7 +34,7 @@ class Setpoints:
         allowed = g.all_of(*(own.when for own in core.setpoints), *(x.contains() for x in states))
         exact = {x.error.symbol: g.ZERO for x in core.states}
         self._guess = Compiled(g.substitute([guesses.get(x.name, x.symbol) for x in states], exact), core.symbols)
-        self._gaps = Compiled([gap_of(part) for part in g.conjuncts(allowed)], core.symbols)
+        self._gaps = Compiled([_blurred(core, gap_of(part)) for part in g.conjuncts(allowed)], core.symbols)
         widths = np.array([x.box[1] - x.box[0] for x in states])
         self._scale = widths[(widths > 0) & (widths < np.inf)].max(initial=0.0) or 1.0
         self._probes = np.zeros((1 + len(names), len(core.states)))
