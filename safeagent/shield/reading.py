@@ -26,6 +26,9 @@ class StateReader:
 
         A mapping gives a state by name. A sequence may go on with a number for each of `parameters`.
         """
+        for setpoint in self.formulation.core.setpoints if isinstance(state, Mapping) else ():
+            if setpoint.name in state:  # It would be dropped, and its guess used.
+                raise ModelError(f"{setpoint.name} is a setpoint, and not a state. Pass it under parameters=.")
         singles = singles and getattr(state, "dtype", None) == FLOAT32
         try:
             listed = self._by_name(state) if isinstance(state, Mapping) else state
@@ -65,7 +68,7 @@ class StateReader:
                 rows[..., len(self.states) + self.parameters.index(name)] = column
         if open_ := [len(self.states) + self.parameters.index(name) for name in guessed if name not in given]:
             flat = rows.reshape(-1, rows.shape[-1])
-            flat[np.ix_(self._in_doubt(flat), open_)] = np.nan
+            flat[np.ix_(self._in_doubt(flat), np.array(open_))] = np.nan
         return rows
 
     def _in_doubt(self, rows: Array) -> Array:

@@ -381,8 +381,8 @@ class Shield(StateReader):
         if self.certificate is None or self.recovery is not None:  # Recovery verifies each setpoint by a plan.
             return None
         chosen = {g.var(name) for setpoint in core.setpoints for name in setpoint.states}
-        parts = g.conjuncts(g.all_of(core.tasks[0].safe, self.rule.certified(0)))
-        parts = [part for part in parts if self.rule.is_sensed(part) and not chosen.isdisjoint(g.variables(part))]
+        asked = g.conjuncts(g.all_of(core.tasks[0].safe, self.rule.certified(0)))
+        parts = [part for part in asked if self.rule.is_sensed(part) and not chosen.isdisjoint(g.variables(part))]
         return Enclosure(core.seen([g.all_of(*parts)]), core.symbols) if parts else None
 
     def _in_doubt(self, rows: Array) -> Array:

@@ -121,3 +121,8 @@ def test_a_guess_does_not_have_the_benefit_of_a_sensor():
     assert pickle.loads(pickle.dumps(shield)).certified([0.9], seen | {"rest": 0.7})
     with pytest.raises(OutsideRegion, match="guess"):
         shield.start([0.9], parameters=seen)
+
+
+def test_a_setpoint_among_the_states_is_not_dropped():
+    with pytest.raises(sa.ModelError, match="rest is a setpoint"):
+        shield().start({"p[0]": 0, "p[1]": 0, "rest": [0.05, 0]}, parameters=POSTS)
