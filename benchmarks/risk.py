@@ -11,10 +11,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+from scipy.linalg import expm
 from scipy.stats import norm
 
 import safeagent as sa
-from safeagent.testing import simulate_risk
+from safeagent.numeric.compile import Compiled
 
 HERE = Path(__file__).parent
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(601)
@@ -173,16 +174,30 @@ def shield(episodes):
     print(f"Q-learning costs {free:.4f} alone and {shielded:.4f} shielded: {shielded / free - 1:+.1%}")
 
 
+def worst_input(calm, push, samples):
+    """The largest input that forces of up to `push` on the masses can bring about, from the exact discretisation."""
+    core = calm.core
+    rates = Compiled(core.dynamics, [v.symbol for v in (*core.states, *core.inputs)])(np.eye(15)).T
+    gains = Compiled(core.actions[0].law, core.symbols)(np.eye(12)).T
+    field = np.vstack([np.hstack([rates, np.eye(12)[:, 6:]]), np.zeros((9, 21))])
+    A, B, response = np.hsplit(expm(field * float(core.period))[:12], [12, 15])
+    total = 0
+    for _ in range(samples):
+        total, response = total + abs(gains @ response).sum(1) * push, (A + B @ gains) @ response
+    return total.max()
+
+
 def masses(deviation=0.023):
     """A random force on each of six masses, for 1,000 samples. The promise is the ranges and the input limits."""
     calm = sa.load(HERE / "machines" / "masses-12-lqr.toml")
-    flow = {f"v{k}": f"{calm.tables()['flow'][f'v{k}']} + z[{k - 1}]" for k in range(1, 7)}
-    pushed = {"flow": flow, "task": {"lyapunov": None, "level": None, "within": 500}}
-    worst, _ = timed(calm.replace(uncertain={"z": {"shape": [6], "range": [-3 * deviation, 3 * deviation]}}, **pushed))
-    pushed["task"]["risk"] = 1e-6
-    verdict, seconds = timed(calm.replace(noise={"z": {"shape": [6], "normal": deviation}}, **pushed))
-    print(f"12 states, deviation {deviation}: risk {verdict.risk:.3g}, {seconds:.1f} s; worst case: {worst.status}")
-    print(simulate_risk(verdict, episodes=200))
+    noisy = calm.replace(
+        noise={"z": {"shape": [6], "normal": deviation}},
+        flow={f"v{k}": f"{calm.tables()['flow'][f'v{k}']} + z[{k - 1}]" for k in range(1, 7)},
+        task={"lyapunov": None, "level": None, "within": 500, "risk": 1e-6},
+    )
+    verdict, seconds = timed(noisy)
+    print(f"12 states, deviation {deviation}: risk {verdict.risk:.3g}, {seconds:.1f} s.", end=" ")
+    print(f"Within three deviations an input can reach {worst_input(calm, 3 * deviation, 1000):.2f}, of 0.5 allowed")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import CellProof, Certificate
-from safeagent.certificate.risk import NearlyLinear, RiskProof
+from safeagent.certificate.risk import RiskProof, RiskTable
 from safeagent.certificate.tube import TubeProof
 from safeagent.check.rules import obligations as o
 from safeagent.loading import load
@@ -51,6 +51,7 @@ class Regions:
         self.by_table = self.proof is not None and not self.proof.uses_lyapunov
         self.by_tubes = isinstance(first, TubeProof)
         self.risky = first if isinstance(first, RiskProof) else None
+        self.from_starts = self.by_tubes or (self.risky is not None and not isinstance(first, RiskTable))
         self._compiled: dict[tuple[g.Expr, ...], Compiled] = {}
 
     @cached_property
@@ -80,7 +81,7 @@ class Regions:
     @cached_property
     def predicate(self) -> g.Expr:
         """The certified region. A table certifies only some cells of this."""
-        if self.by_tubes or isinstance(self.risky, NearlyLinear):
+        if self.from_starts:
             starts = o.starts_of(self.core, self.task)
             return g.any_of(*(g.all_of(*(x.contains() for x in start.ranges), start.condition) for start in starts))
         task = replace(self.task, lyapunov=None, defined=g.TRUE) if self.by_table else self.task
@@ -151,7 +152,7 @@ class Regions:
 
     def sample(self, count: int) -> Array:
         """Up to `count` certified states outside the goal, spread evenly, and the same every time."""
-        if self.by_tubes or isinstance(self.risky, NearlyLinear):
+        if self.from_starts:
             points = start_states(self.core, np.random.default_rng(0), count)
             return points[~self.in_goal(points)]
         need = g.all_of(self.predicate, g.negate(self.task.goal or g.FALSE))

@@ -14,14 +14,15 @@ from safeagent.certificate.descent import Descent
 from safeagent.certificate.fields import Embedded, Exact, InvalidCertificate
 from safeagent.certificate.pointwise import Proof
 from safeagent.certificate.ranks import Ranks
-from safeagent.certificate.risk import NearlyLinear, RiskProof, RiskTable
+from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof, RiskTable
 from safeagent.certificate.tube import Horizon, LedToTable, Returning
 from safeagent.model.formulation import Formulation
 from safeagent.model.storage import write_atomically
 
 # Every kind of TaskProof.
 AnyProof = Annotated[
-    Descent | Ranks | Horizon | Returning | RiskTable | NearlyLinear | LedToTable, Field(discriminator="method")
+    Descent | Ranks | Horizon | Returning | RiskTable | NearlyLinear | ExpectedDescent | LedToTable,
+    Field(discriminator="method"),
 ]
 
 

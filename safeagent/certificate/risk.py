@@ -45,3 +45,16 @@ class NearlyLinear(RiskProof):
     high: Doubles
 
     region_in_words: ClassVar[str | None] = "the runs that set out from the starts"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExpectedDescent(RiskProof):
+    """Under one action, the task's own Lyapunov function L is a supermartingale, but for `drift` in each step."""
+
+    method: Literal["expected descent"] = "expected descent"
+    action: int
+    at_start: Exact  # L is at most this on the starts.
+    ceiling: Exact | None  # Up to this value of L the state is safe. None: it always is.
+    drift: Exact
+
+    region_in_words: ClassVar[str | None] = "the runs that set out from the starts"

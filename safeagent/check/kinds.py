@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from safeagent.certificate import Descent, InvalidCertificate, Ranks, TaskProof
-from safeagent.certificate.risk import NearlyLinear, RiskTable
+from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskTable
 from safeagent.certificate.tube import Horizon, LedToTable, Returning
 from safeagent.check.jobs import Job, Replay
+from safeagent.check.risk.formula import formula_jobs, formula_lemmas
 from safeagent.check.risk.linear import linear_jobs
 from safeagent.check.risk.promise import start_lemmas
 from safeagent.check.risk.table import table_jobs
@@ -41,6 +42,7 @@ KINDS: dict[type[TaskProof], Kind] = {
     Horizon: _by_jobs(horizon_jobs),
     Returning: _by_jobs(returning_jobs),
     RiskTable: _by_jobs(table_jobs)._replace(lemmas=lambda core, *_: start_lemmas(core)),
+    ExpectedDescent: _by_jobs(formula_jobs)._replace(lemmas=lambda core, task, proof, _: formula_lemmas(core, proof)),
     NearlyLinear: _by_jobs(linear_jobs)._replace(lemmas=lambda core, *_: start_lemmas(core)),
     LedToTable: _by_jobs(led_jobs),
 }

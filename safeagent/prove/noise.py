@@ -33,8 +33,8 @@ def not_sure(core: Core, cause: Undecided) -> Undecided:
         return cause
     return Undecided(
         f"{cause.reason} Under noise, a task is proved only if it is sure, or arrives safely with probability one.",
-        f"Bound the noise more tightly, or make every state periodic or saturating, safe and a start. For what one "
-        f'action does with some probability, ask for property = "{core.promise.name}_by_chance".',
+        f"State the chance of failure that you accept, as task.risk. For what one action does with some probability, "
+        f'ask for property = "{core.promise.name}_by_chance".',
         cause.region,
     )
 

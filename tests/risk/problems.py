@@ -75,3 +75,14 @@ def proved(make, *arguments):
     verdict = sa.verify(make(*arguments), jobs=1)
     assert verdict, verdict
     return verdict
+
+
+def homing(risk="0.03", **task):
+    """Far from linear, with no ranges. From |x| > 1, x**2 falls on average by at least 1 - cos(1)**2 / 4 - 1 / 4."""
+    return sa.Formulation(
+        state={"x": ["-inf", "inf"]},
+        noise={"z": {"normal": 0.5}},
+        step={"x": "x * cos(x) / 2 + z"},
+        task={"lyapunov": "x**2", "goal": "abs(x) <= 1", "start": {"x": 3}, "safe": "abs(x) <= 20", "risk": risk}
+        | task,
+    )

@@ -138,3 +138,18 @@ def moments(noise: Variable) -> Moments:
         else:
             mean, variance = (low + high) / 2, variance / 3
         return Moments(float(mean), above(abs(mean - float(mean))), above(variance))
+
+
+def power_mean(noise: Variable, power: int) -> Fraction:
+    """E z**power, exactly."""
+    if noise.deviation is not None:
+        return Fraction(0) if power % 2 else noise.deviation**power * math.prod(range(1, power, 2))
+    if isinstance(noise, Finite):
+        return sum((p * z**power for z, p in zip(noise.values, noise.probabilities, strict=True)), Fraction(0))
+    rational = all(end is not None and end.op == "const" for end in (noise.low, noise.high))
+    require(rational and not isinstance(noise, TruncatedNormal), f"the moments of {noise.name} are not rational")
+    # Either is a weighted mean of its corners, with weights that are uniform on a simplex.
+    low, high = support(noise, Fraction(MAX_REACH))
+    corners = (low, noise.mode, high) if isinstance(noise, Triangular) else (low, high)
+    products = [math.prod(chosen) for chosen in itertools.combinations_with_replacement(corners, power)]
+    return Fraction(sum(products), len(products))

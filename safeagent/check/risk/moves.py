@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,8 @@ def split_noise(core: Core) -> tuple[Core, list[Added]]:
         if not (weight and is_continuous(noise) and settles_late) or any(x.stops for x in core.states):
             continue
         last[k] -= weight * noise.symbol
-        calm = replace(core, noises=tuple(z for z in core.noises if z is not noise), **{field: tuple(last)})
+        changes: dict[str, Any] = {field: tuple(last), "noises": tuple(z for z in core.noises if z is not noise)}
+        calm = replace(core, **changes)
         if noise.symbol not in g.variables(*calm.dynamics, calm.defined, *calm.reset, calm.reset_defined):
             core = calm
             added.append(Added(noise, k, weight))

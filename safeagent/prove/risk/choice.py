@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from safeagent.certificate import Certificate
-from safeagent.certificate.risk import RiskProof
+from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskTable
 from safeagent.check.risk.distributions import MAX_REACH
 from safeagent.check.risk.grid import why_no_grid
 from safeagent.check.risk.promise import starting_task, sure_to_leave, why_unsupported
@@ -16,6 +16,7 @@ from safeagent.model.formulation import Formulation
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.risk import schedule
+from safeagent.prove.risk.formula import best_formula
 from safeagent.prove.risk.linear import best_linear
 from safeagent.prove.risk.refuting import going_starts
 from safeagent.prove.risk.tables import TableSearch
@@ -40,10 +41,10 @@ def prove_risk(formulation: Formulation, effort: Effort, findings: Findings, onl
         raise Undecided(f"No risk can be proved here: {fault}.", "See what `risk` covers, in the manual.")
     proof = _best(core, effort, only_table)
     risk = min(rounded(proof.risk), max(proof.risk, math.nextafter(float(core.risk), 0)))
-    return Certificate(formulation, (), (replace(proof, risk=risk, lemmas=lemmas),))
+    return Certificate(formulation, (), (replace(proof, risk=risk, lemmas=lemmas | proof.lemmas),))
 
 
-def _best(core: Core, effort: Effort, only_table: bool) -> RiskProof:
+def _best(core: Core, effort: Effort, only_table: bool) -> RiskTable | NearlyLinear | ExpectedDescent:
     """A table where one is cheap, since a shield can run it. Otherwise whatever succeeds first."""
     assert core.risk is not None
     needed = math.sqrt(-2 * math.log(schedule.TAIL_SHARE * core.risk))
@@ -56,15 +57,20 @@ def _best(core: Core, effort: Effort, only_table: bool) -> RiskProof:
     linear = None if only_table else best_linear(core, reach)
     if linear is not None and linear.risk <= core.risk:
         return linear
+    formula = None if only_table else best_formula(core, reach, effort)
+    if formula is not None and formula.risk <= core.risk:
+        return formula
     if tables and (table := tables.run(schedule.MOST_WORK)):
         return table
-    least = min(1.0 if linear is None else linear.risk, tables.least_proved if tables else 1.0)
-    reason = f"The least risk that was proved is {rounded(least):.3g}." if least < 1 else "No risk below 1 was proved."
+    least = min([proof.risk for proof in (linear, formula) if proof] + [tables.least_proved if tables else 1.0])
+    reason = (
+        f"The least risk that was proved is {rounded(least):.3g}." if least < 0.999 else "No risk below 1 was proved."
+    )
     if tables is None:
         reason += f" No table covers this model, since {no_grid}."
         advice = (
-            "Without a table, one action must keep the loop stable and nearly linear, from a box of starts, and a "
-            "task with no goal needs `within`. Allow a higher risk, narrow the starts, or model fewer states."
+            "Without a table, one action must keep the loop nearly linear, or make task.lyapunov fall on average. "
+            "Allow a higher risk, narrow the starts, or model fewer states."
         )
     else:
         if tables.most_refuted > 0:

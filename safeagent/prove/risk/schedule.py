@@ -1,6 +1,7 @@
 """How hard a risk is tried for. Work is counted in estimated nanoseconds, so that no result depends on a clock."""
 
 import math
+from fractions import Fraction
 
 SECOND = 10**9
 
@@ -30,4 +31,9 @@ SUBSTEPS = (1, 2, 4, 8, 16, 32)
 BOX_SCALES = (1.0, 1.6, 4.0, 0.75, math.inf)
 SAMPLES_TO_FORECAST = 2_000
 SAMPLES_TO_A_GOAL = (4, 16, 64, 256, 1024, 4096)
+
+# For the task's own function.
+WORK_ON_A_FORMULA, WORK_ON_A_LEMMA = 10 * SECOND, 3 * SECOND
+ROOM_BELOW_A_WALL, ROOM_ABOVE_A_DRIFT = Fraction(1, 1000), Fraction(1, 50)
+
 DIGITS = 3  # Bounds are stated to so many, rounded up.

@@ -3,7 +3,7 @@
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
-from safeagent.certificate.risk import NearlyLinear, RiskProof, RiskTable
+from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof, RiskTable
 from safeagent.model.core import Core
 from safeagent.prove.risk import schedule
 
@@ -20,7 +20,7 @@ def promises(core: Core, proof: RiskProof) -> list[str]:
         promise = "stays safe " + (f"for {span}" if span else "for ever")
     else:
         promise = "enters the goal" + (f" within {span}" if span else "") + ", and is safe until then"
-    if isinstance(proof, NearlyLinear):
+    if isinstance(proof, NearlyLinear | ExpectedDescent):
         who = f"Under {core.actions[proof.action].name}"
     else:
         who = "Whichever actions are taken" if task.require == "all" else "Under the best actions that were found"
@@ -30,10 +30,12 @@ def promises(core: Core, proof: RiskProof) -> list[str]:
     ]
     if task.level is not None:
         lines.append("To be above the stated level of L at the end of a sample counts as a failure too.")
-    elif task.lyapunov is not None:
+    if isinstance(proof, ExpectedDescent):
+        lines.append(f"In each step, the expected value of L changes by at most {float(proof.drift):+.4g}.")
+    elif task.lyapunov is not None and task.level is None:
         lines.append("The proof has no need of the Lyapunov function, and says nothing about it.")
     if task.goal is not None and proof.expected_steps is not None:
-        lines.append(f"On average it takes at most {proof.expected_steps:g} actions to arrive or to fail.")
+        lines.append(f"On average it takes at most {rounded(proof.expected_steps):g} actions to arrive or to fail.")
     if isinstance(proof, RiskTable):
         lines.append(f"The evidence is a supermartingale on {math.prod(proof.cells):,} cells.")
     return lines

@@ -43,7 +43,7 @@ class Synthesized(Proved):
     def method(self) -> str:
         proof = self.certificate.tasks[0]
         if isinstance(proof, RiskProof):
-            return "table" if isinstance(proof, RiskTable) else "linear"
+            return "table" if isinstance(proof, RiskTable) else "formula"
         return "template" if self.keys else "table" if isinstance(proof, CellProof) else "tube"
 
     @property

@@ -1,5 +1,6 @@
 """From a transition back to the bins that its draws of noise may have been in."""
 
+import math
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from safeagent.check.risk.linearised import Loop
 from safeagent.check.risk.moves import Outcome, image_of, joint_bins, split_noise
 from safeagent.model import exact
 from safeagent.model.core import Core
+from safeagent.model.errors import ModelError
 
 Array = np.ndarray
 
@@ -39,6 +41,8 @@ class ByImages:
         calm, self._added = split_noise(core)
         count = max(2, min(_MOST_BINS, int(_MOST_JOINT_BINS ** (1 / max(1, len(calm.noises))))))
         self.bins = [bins_of(z, count, proof.reach) for z in calm.noises]
+        if math.prod(len(own.low) for own in self.bins) > _MOST_BOXES:
+            raise ModelError("the monitor cannot follow so many noises, unless each is simply added to one state.")
         self._numbers = np.array(list(np.ndindex(*(len(own.low) for own in self.bins))), int)  # Of each joint bin.
         self._joint = joint_bins(calm.noises, count, proof.reach)
         added = [bins_of(each.noise, _BINS, proof.reach) for each in self._added]

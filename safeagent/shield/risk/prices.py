@@ -12,11 +12,11 @@ from fractions import Fraction
 import numpy as np
 
 from safeagent import budget
-from safeagent.certificate.risk import NearlyLinear, RiskProof, RiskTable
+from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof, RiskTable
 from safeagent.check.risk.grid import Axis
-from safeagent.check.risk.linear import start_box
 from safeagent.check.risk.table import Bellman, Stage, chain_of, starting
-from safeagent.check.steps.enclosure import up
+from safeagent.check.rules.obligations import starts_of
+from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core
@@ -85,14 +85,16 @@ class TablePrices:
 class OneAction:
     """The proof is about one action, from the starts, so no other has a price that can be paid."""
 
-    def __init__(self, core: Core, proof: NearlyLinear) -> None:
-        self.samples, self._risk, self._starts = proof.samples, proof.risk, start_box(core)
-        self._sensor = np.array([float(x.sensor) for x in core.states])
+    def __init__(self, core: Core, proof: NearlyLinear | ExpectedDescent) -> None:
+        self.samples = proof.samples if isinstance(proof, NearlyLinear) else core.within_samples
+        starts = [g.all_of(s.condition, *(v.contains() for v in s.ranges)) for s in starts_of(core, core.tasks[0])]
+        self._starts, self._risk = Enclosure([g.any_of(*starts)], core.symbols), proof.risk
+        self._sensor = up(np.array([float(x.sensor) for x in core.states]))
         self._prices = np.where(np.arange(len(core.actions)) == proof.action, 0.0, np.inf)
 
     def risk_from(self, states: Array) -> Array:
-        inside = (self._starts.low - self._sensor <= states) & (states <= self._starts.high + self._sensor)
-        return np.where(inside.all(1), self._risk, 1.0)
+        (start,) = self._starts.on(down(states - self._sensor), up(states + self._sensor))
+        return np.where(start.possible, self._risk, 1.0)
 
     def of(self, states: Array, steps: Array) -> Array:
         return np.tile(self._prices, (len(states), 1))
@@ -101,5 +103,5 @@ class OneAction:
 def prices_of(core: Core, proof: RiskProof) -> TablePrices | OneAction:
     if isinstance(proof, RiskTable):
         return TablePrices(core, proof)
-    assert isinstance(proof, NearlyLinear)
+    assert isinstance(proof, NearlyLinear | ExpectedDescent)
     return OneAction(core, proof)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from safeagent.certificate import Certificate
-from safeagent.certificate.risk import NearlyLinear, RiskTable
+from safeagent.certificate.risk import NearlyLinear, RiskProof
 from safeagent.check.checker import require_checked
 from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.floating import ieee
@@ -27,7 +27,7 @@ from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.risk.betting import Bets
 from safeagent.shield.risk.draws import ByImages, ByLeastSquares
 from safeagent.shield.risk.episodes import RiskEpisode, RiskEpisodes
-from safeagent.shield.risk.prices import prices_of
+from safeagent.shield.risk.prices import OneAction, TablePrices, prices_of
 
 Array = np.ndarray
 
@@ -42,6 +42,22 @@ class RiskShield(StateReader):
     """
 
     sure, stops_at_goal, step_bound = False, True, None
+
+    certificate: Certificate
+    actions: tuple[str, ...]
+    record: Record
+    risk: float  # The stated one.
+    false_alarms: float
+    fallback: int | None
+    on_violation: str
+    prices: TablePrices | OneAction
+    inverse: ByImages | ByLeastSquares
+    bets: Bets
+    _tests: Enclosure | Compiled
+    _sensor: Array
+    _offered: Compiled
+    _laws: Compiled
+    _input_limits: Array
 
     @ieee()
     def __init__(
@@ -72,7 +88,7 @@ class RiskShield(StateReader):
         if untold := [x.name for x in core.states if x.hidden or x.parameter or x.clock]:
             raise ModelError(f"a shield for a risk takes only measured states, and {untold[0]} is not one.")
         require_checked(certificate)
-        assert isinstance(proof, RiskTable | NearlyLinear) and core.risk is not None
+        assert isinstance(proof, RiskProof) and core.risk is not None
         self.certificate, self.actions, self.record = certificate, self.formulation.actions, Record()
         self.false_alarms, self.on_violation, self.tolerance = float(false_alarms), on_violation, tolerance
         self.fallback = None if fallback is None else self.index(fallback)
@@ -81,7 +97,7 @@ class RiskShield(StateReader):
         room = float(usual_tolerance(core) if tolerance is None else tolerance) + 1e-12  # Its own rounding too.
         self.prices = prices_of(core, proof)
         self.inverse = (
-            ByImages(core, proof, room) if isinstance(proof, RiskTable) else ByLeastSquares(core, proof, room)
+            ByLeastSquares(core, proof, room) if isinstance(proof, NearlyLinear) else ByImages(core, proof, room)
         )
         self.bets = Bets(self.inverse.bins)
 
