@@ -6,7 +6,10 @@ from pathlib import Path
 
 import grimp
 
-ROOTS = {"a verdict": ["safeagent.check.checker", "safeagent.check.refutation"], "a shield": ["safeagent.shield.shield"]}
+ROOTS = {
+    "a verdict": ["safeagent.check.checker", "safeagent.check.refutation"],
+    "a shield": ["safeagent.shield.shield"],
+}
 
 
 def lines_by_room(modules: set[str]) -> Counter[str]:

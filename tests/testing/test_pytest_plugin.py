@@ -66,7 +66,8 @@ def test_a_gain_raised_in_a_config_file_fails_a_test_that_passed(project):
     assert "safeagent.prove.verification" in project.done.stdout
 
     assert project.run() == {name: None}
-    assert "safeagent.prove.verification" not in project.done.stdout  # The checker confirmed the kept proof, and the prover never loaded.
+    # The checker confirmed the kept proof, and the prover never loaded.
+    assert "safeagent.prove.verification" not in project.done.stdout
 
     project.write("gains.toml", "gain = 80")  # Sampling at 100 Hz is unstable above 2 / (3 * 0.01).
     failure = project.run("--safeagent-reports=reports")[name]

@@ -34,7 +34,8 @@ class Obligation(NamedTuple):
 
 def assume(facts: Sequence[Expr], predicates: Sequence[Expr]) -> list[Expr]:
     """`predicates`, less the comparisons that `facts` settle as they stand. Rounding could never settle those."""
-    nodes, known = g.order(predicates), {}
+    nodes = g.order(predicates)
+    known: dict[Expr, Expr] = {}
     compared = {frozenset(g.terms(node.args[0])[1]) for node in nodes if g.is_atom(node)}
     for fact in filter(g.is_atom, facts):  # A fact gap <= 0 or gap < 0 settles itself, gap <= 0, and their negations.
         if frozenset(g.terms(fact.args[0])[1]) in compared:  # Any other settles nothing, and is slow to negate.

@@ -142,7 +142,7 @@ def searches(core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> 
     image = fine_enough(core, disturbances)
     images = [image, StandingImage(core, disturbances, image.substeps)] if may_stand_still(core) else [image]
     found = list(itertools.product(images, shapes(image)))
-    return [TableSearch(*choice, replace(effort, memory=effort.memory // len(found))) for choice in found]
+    return [TableSearch(image, shape, replace(effort, memory=effort.memory // len(found))) for image, shape in found]
 
 
 def race(rivals: list[TableSearch], work: float) -> TableSearch | None:
