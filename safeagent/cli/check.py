@@ -43,7 +43,8 @@ def check(
         loaded, code = Certificate.load(certificate), common.REFUTED
         with common.progress_bar("checked") as progress:
             checked = check_certificate(loaded, formulation, jobs=jobs, progress=progress)
-        result = {"valid": True, "trusted": checked.trusted, "sure": chance_of(loaded) is None}
+        result = {"valid": True, "trusted": checked.trusted, "sure": chance_of(loaded) is None and loaded.risk is None}
+        result |= {} if loaded.risk is None else {"risk": loaded.risk, "expected_steps": loaded.expected_steps}
         result |= {"kept": kept_set(loaded), "assumptions": assumptions(loaded.formulation.core)}
         code = common.PROVED
     except (InvalidCertificate, ModelError) as error:
@@ -53,6 +54,7 @@ def check(
         common.emit(result | {"seconds": time.perf_counter() - began})
     elif result["valid"]:
         by_chance = "" if result["sure"] else " Its task holds with a probability, not surely."
+        by_chance += "" if loaded.risk is None else f" The risk is at most {loaded.risk:.3g}."
         print(f"valid: {loaded.formulation.name}, checked in {time.perf_counter() - began:.3g} s.{by_chance}")
         if result["kept"]:
             print(f"  The set that is entered and kept is {result['kept']}.")

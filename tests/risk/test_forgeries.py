@@ -85,7 +85,8 @@ def test_a_table_does_not_prove_a_harder_task(tables):
 
 
 def test_a_probability_that_cannot_be_enclosed_is_not_taken_for_zero():
-    assert_rejected(ledge, "cannot be bounded", {"noise": {"z": {"normal": "1e130", "truncate": [-5, 5]}}})
+    wide = {"noise": {"z": {"normal": "1e130", "truncate": [-5, 5]}}}
+    assert_rejected(ledge, "cannot be bounded", wide, cells=(4,))
 
 
 def test_the_tails_count_as_failure():

@@ -99,6 +99,22 @@ def test_what_the_proof_does_not_cover_is_refused():
             attempt()
 
 
+def test_laws_and_offers_are_exact_at_a_jump():
+    """In doubles, 100 * 29 * (1 / 100) may be below 29."""
+    formulation = sa.Formulation(
+        state={"n": {"range": [28, 30], "integer": True}, "m": {"range": [99, 100], "integer": True}},
+        input={"u": [0, 100]},
+        noise={"z": {"finite": [0, 1]}},
+        step={"n": "n", "m": "m - z * (m > 99)"},
+        actions={"share": {"u": "100 * n // m"}, "tie": {"u": 0, "when": "100 * n / m >= 29"}},
+        task={"start": {"n": 29, "m": 100}, "within": 3, "risk": "1e-3"},
+    )
+    episode = Shield(sa.verify(formulation).certificate).start([29, 100])
+    assert episode.allowed().all()
+    episode.filter("share")
+    assert episode.inputs.tolist() == [29]
+
+
 def long_run(tables):
     return leaky("0.9", 0.05, 200, **tables)
 

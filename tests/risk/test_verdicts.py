@@ -8,8 +8,10 @@ import pytest
 from scipy.stats import norm
 
 import safeagent as sa
+from safeagent import cli
 from safeagent.cli.verify import summary
 from safeagent.report import report_html
+from safeagent.shield.export import export_c
 from safeagent.testing import simulate_risk
 from tests.risk.problems import RUIN, RUIN_STEPS, by_quadrature, chain, leaky, ledge, proved, ruin
 
@@ -105,6 +107,15 @@ def test_an_endless_promise_may_have_a_risk_between_none_and_all():
 
 def test_a_sensor_that_blurs_the_choice_raises_the_risk():
     assert proved(ledge).risk * 10 < sa.verify(ledge("0.9", sensor={"x": 0.3}), jobs=1).risk
+
+
+def test_the_command_line_calls_a_risk_no_sure_promise_and_writes_no_c_for_it(tmp_path, capsys):
+    proved(ruin).certificate.save(path := tmp_path / "ruin.cert")
+    assert cli.run(["check", str(path), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["sure"], found["risk"]) == (False, proved(ruin).risk)
+    with pytest.raises(sa.ModelError, match="or a risk"):
+        export_c(sa.Shield(proved(ruin).certificate), tmp_path)
 
 
 def test_an_unsafe_start_is_refuted():

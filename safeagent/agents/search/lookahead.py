@@ -17,6 +17,7 @@ from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.simulator import stated_actions
 from safeagent.shield.freedom import MAX_SETTING
+from safeagent.shield.risk.shield import RiskShield
 from safeagent.shield.shield import Shield
 
 LEAVES = ("zero", "scaled", "rollout")
@@ -35,6 +36,8 @@ def open_space(problem: Any) -> Space:
         return ModelSpace(problem.formulation, problem if problem.certificate else None)
     if isinstance(problem, Formulation):
         return ModelSpace(problem)
+    if isinstance(problem, RiskShield):
+        raise ModelError("search needs a model with no noise, and this shield is for a task with a risk.")
     raise ModelError(f"expected a Formulation, a Shield or a SearchProblem, and got {type(problem).__name__}.")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
@@ -19,7 +18,6 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.numeric.compile import Compiled
 from safeagent.shield.continuous import limits
 from safeagent.shield.memory import OUTSIDE, REASONS, Status, usual_tolerance
 from safeagent.shield.reading import StateReader
@@ -28,6 +26,7 @@ from safeagent.shield.risk.betting import Bets
 from safeagent.shield.risk.draws import ByImages, ByLeastSquares
 from safeagent.shield.risk.episodes import RiskEpisode, RiskEpisodes
 from safeagent.shield.risk.prices import OneAction, TablePrices, prices_of
+from safeagent.shield.risk.values import Exactly
 
 Array = np.ndarray
 
@@ -53,10 +52,10 @@ class RiskShield(StateReader):
     prices: TablePrices | OneAction
     inverse: ByImages | ByLeastSquares
     bets: Bets
-    _tests: Enclosure | Compiled
+    _tests: Enclosure | Exactly
     _sensor: Array
-    _offered: Compiled
-    _laws: Compiled
+    _offered: Exactly
+    _laws: list[Exactly]
     _input_limits: Array
 
     @ieee()
@@ -103,14 +102,10 @@ class RiskShield(StateReader):
 
         task, self._sensor = core.tasks[0], np.array([float(x.sensor) for x in core.states])
         tests = [task.safe, task.goal or g.FALSE, core.in_range]
-        self._tests = Enclosure(core.seen(tests), core.symbols) if self._sensor.any() else Compiled(tests, core.symbols)
-        self._offered = self._on_measurements([action.when for action in core.actions])
-        self._laws = self._on_measurements([law for action in core.actions for law in action.law])
+        self._tests = Enclosure(core.seen(tests), core.symbols) if self._sensor.any() else Exactly(core, tests)
+        self._offered = Exactly(core, [action.when for action in core.actions])
+        self._laws = [Exactly(core, action.law) for action in core.actions if core.inputs]
         self._input_limits = limits(core.inputs)[:2]
-
-    def _on_measurements(self, roots: Sequence[g.Expr]) -> Compiled:
-        core = self.formulation.core
-        return Compiled(g.substitute(roots, {x.error.symbol: g.ZERO for x in core.states if x.sensor}), core.symbols)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -154,8 +149,9 @@ class RiskShield(StateReader):
 
     def statuses_at(self, states: Array) -> Array:
         """For each measurement, the Status that is sure. Where a sensor leaves it open, the run is taken to go on."""
-        if isinstance(self._tests, Compiled):
-            safe, arrived, in_range = self._tests(states).T > 0
+        if isinstance(self._tests, Exactly):
+            found = self._tests(states).T
+            safe, arrived, in_range = found[0] != 0, found[1] == 1, found[2] != 0
         else:
             tests = self._tests.on(down(states - up(self._sensor)), up(states + up(self._sensor)))
             safe, arrived, in_range = tests[0].possible, tests[1].sure, tests[2].possible
@@ -181,8 +177,9 @@ class RiskShield(StateReader):
 
     def inputs_at(self, states: Array, actions: Array) -> Array:
         """What the laws of these actions give."""
-        count = len(self.formulation.core.inputs)
-        laws = self._laws(states).reshape(len(states), len(self.actions), count)[np.arange(len(states)), actions]
+        laws = np.empty((len(states), len(self.formulation.core.inputs)))
+        for action in np.unique(actions).tolist() if self._laws else ():
+            laws[actions == action] = self._laws[action](states[actions == action])
         for row in np.flatnonzero(~np.isfinite(laws).all(1)):
             raise OutsideRegion(f"the action's law has no value at {self.describe(states[row])}.")
         return np.asarray(laws.clip(*self._input_limits))
@@ -203,17 +200,19 @@ class RiskShield(StateReader):
         )
 
     @ieee()
-    def allowed(self, state: Any) -> Array:
-        """Booleans by action, for the first of an episode. Later ones depend on its budget: ask the episode."""
-        states = self.read(state)
+    def allowed(self, state: Any, step: int = 0, spent: float = 0.0, parameters: Any = None) -> Array:
+        """Booleans by action, for the first of an episode."""
+        if step or spent:
+            raise ModelError("under a risk, later actions depend on what the episode has left. Ask `episode.allowed`.")
+        states = self.with_parameters(self.read(state), parameters)
         episodes = RiskEpisodes(self, len(np.atleast_2d(states)), Record())
         episodes.start(np.atleast_2d(states), np.arange(len(episodes.states)))
         return episodes.allowed().reshape(*states.shape[:-1], -1)
 
     @ieee()
-    def certified(self, state: Any) -> Any:
+    def certified(self, state: Any, parameters: Any = None) -> Any:
         """Whether an episode may begin in a state, or in each of (n, d) states."""
-        states = self.read(state)
+        states = self.with_parameters(self.read(state), parameters)
         return (self.beginning(self.wrapped(np.atleast_2d(states)))[0] < OUTSIDE).reshape(states.shape[:-1])[()]
 
     def start(
