@@ -197,7 +197,8 @@ class _Observation:
         trouble = g.any_of(unless(inside), on(self.broken_promise))
         # An action from outside the goal lowers L. One that did not began in the goal, or has entered it.
         stalled = g.all_of(before, self.promised, unless(self.running), g.lt(self.rule[m.CEILING], self.lowest))
-        now = g.all_of(safe, g.any_of(self.entered, g.all_of(self.perhaps, self.in_range, g.any_of(trouble, stalled))))
+        fits = g.any_of(self.in_range, self.promised)  # An action may end out of range, if that is in the goal.
+        now = g.all_of(safe, g.any_of(self.entered, g.all_of(self.perhaps, fits, g.any_of(trouble, stalled))))
         return g.all_of(self.finite, g.any_of(self.arrived, now, g.all_of(before, trouble)))
 
     @cached_property

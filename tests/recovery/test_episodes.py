@@ -135,6 +135,21 @@ def test_both_wrappers_take_the_parameters_of_each_reset(count):
         assert (np.linalg.norm(seen[..., 4:6] - seen[..., :2], axis=-1) < 0.4).any()
 
 
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_a_returning_proof_covers_an_environment_in_float32():
+    certificate = returning(
+        TROLLEY, parameter={"wall": [0.9, 1]}, task={"safe": "abs(x) <= wall", "lyapunov": None, "level": None}
+    )
+    plant = gymnasium.wrappers.DtypeObservation(FormulationEnv(certificate.formulation, continuous=True), np.float32)
+    plant.action_space = gymnasium.spaces.Box(-1, 1, (1,), np.float32)
+    env = ShieldWrapper(plant, sa.Shield(certificate))
+    env.reset(seed=0)
+    for _ in range(60):
+        (x, _, wall), _, failed, _, info = env.step(np.ones(1, np.float32))
+        assert not failed and info["executed_action"].dtype == np.float32
+    assert wall - 0.01 < x <= wall
+
+
 def test_the_setpoint_moves_with_the_robot_which_slides_round_a_disc():
     shield, rng, obstacles = sa.Shield(discs(), recovery=40), np.random.default_rng(2), np.array([[0, 0.05], [1, 1]])
     p, v, goal = np.array([-1.0, 0]), np.zeros(2), np.array([1.0, 0])

@@ -115,3 +115,15 @@ def test_near_a_goal_that_lies_above_the_level_the_monitor_is_silent():
     episode.filter(0)
     episode.observe([1.47])
     assert episode.status is Status.HOLDING and np.all(episode.allowed())
+
+
+def test_an_action_may_end_out_of_range_where_the_sensor_leaves_the_goal_open():
+    task = {"lyapunov": "1 - cos(x)", "goal": "-0.5 < x <= 0.5", "safe": "x >= -0.5"}
+    formulation = sa.Formulation(
+        state={"x": [0, 1]}, input={"u": [-2, 2]}, sensor={"x": 0.2}, step={"x": "u - 0.02 * x"},
+        actions={"back": {"u": -0.2}}, task=task,
+    )  # fmt: skip
+    episode = sa.Shield(sa.verify(formulation).certificate).start([1.19])
+    assert episode.filter([-0.47]).tolist() == [-0.47]
+    episode.observe([-0.44])
+    assert episode.done and not episode.violated

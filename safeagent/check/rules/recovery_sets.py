@@ -60,8 +60,11 @@ class Target(NamedTuple):
 
 
 def new_ball(axes: int, symbols: int) -> Ball:
-    wide, square = np.zeros((2, axes, symbols + axes + 1)), np.zeros((4, axes, axes))
-    return Ball(*wide, *np.zeros((2, symbols + axes + 1)), *square, np.zeros(SQUARINGS + 1), np.arange(axes))
+    count = symbols + axes + 1
+    columns, weighted = np.zeros((2, axes, count))
+    directions, shape, power, square = np.zeros((4, axes, axes))
+    weights, lengths, sizes = np.zeros(count), np.zeros(count), np.zeros(SQUARINGS + 1)
+    return Ball(columns, weighted, weights, lengths, directions, shape, power, square, sizes, np.arange(axes))
 
 
 @summing_kernel

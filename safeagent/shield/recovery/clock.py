@@ -49,7 +49,9 @@ class Clock:
             return None
         limits = []
         if not self._is_free(memory, holds):
-            limits.append(kept + max(Fraction(float(self._freedom.budget or 0)) - Fraction(memory[m.SPENT]), 0))
+            limits.append(
+                kept + max(Fraction(float(self._freedom.budget or 0)) - Fraction(memory[m.SPENT]), Fraction())
+            )
         if (later := self.in_time(self._count(memory, holds))) is not None:
             limits.append(later + self.progress.delta / (self._samples if holds else 1))
         return min(limits, default=None)

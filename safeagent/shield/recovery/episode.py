@@ -305,6 +305,8 @@ class RecoveryEpisode:
         if type(proposal) is Array and not proposal.ndim:
             proposal = proposal[()]
         before, status = self._told(), self._status
+        result: Any
+        executed: Any
         if isinstance(proposal, (int, np.integer, str)):
             proposal = self.shield.index(proposal)
             executed = result = self._filter_action(proposal)

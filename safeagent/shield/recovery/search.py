@@ -197,8 +197,9 @@ class Search:
             tree = [np.array(part, empty.dtype) for part, empty in zip(parts, tree, strict=True)]
         self._simulation = Simulation(np.array(laws, np.int64), move, settle, substeps * flows, core.samples, *tree)
         self._depth, size = most // core.samples, len(states) + len(inputs) + 3
-        history = np.zeros((2, self._depth, WIDTH), np.int64)
-        self._beam = Beam(np.zeros((2, WIDTH, size)), np.zeros((2, size)), *history, np.zeros(self._depth, np.int64))
+        parents, actions = np.zeros((2, self._depth, WIDTH), np.int64)
+        found = np.zeros(self._depth, np.int64)
+        self._beam = Beam(np.zeros((2, WIDTH, size)), np.zeros((2, size)), parents, actions, found)
         self._search = entry_point(_search, self._simulation, self._beam, 0, 0, 0)
 
     def run(self, row: Array, first: int, inputs: Array | None, only: int = NO_ACTION) -> tuple[Array, int] | None:
