@@ -31,12 +31,12 @@ def random_shield(trial, certificate):
         return None
 
 
-def states_to_try(promise, count):
-    """Random states, and those on either side of a jump of a law."""
+def states_to_try(promise, count, jumps=1):
+    """Random states, and those on either side of a jump of a law, which is sought `jumps` times."""
     probes, system = promise.trial.probes, promise.system
     states = [as_doubles(probes.state()) for _ in range(count)]
-    for action in system.actions if system.kind == "map" else ():
-        states += probes.beside_a_jump(law_of(system, action))
+    for action in list(system.actions) * jumps * (system.kind != "continuous"):
+        states += probes.beside_a_jump(law_of(system, action)) * min(jumps, len(system.actions))
     return states
 
 
@@ -68,7 +68,9 @@ def compare_masks(promise, shield):
 def compare_episodes(promise, start, step_bound, held_inputs):
     """`start(measurement)` gives an episode. Most begin anywhere in the region and are short, to meet many states."""
     trial, is_map = promise.trial, promise.system.kind == "map"
-    beginnings = [(None, 10 if is_map else 4)] * 2 + [(x, 1) for x in states_to_try(promise, 24 if is_map else 2)]
+    beginnings = [(None, 10 if is_map else 4)] * 2 + [
+        (x, 1) for x in states_to_try(promise, *((24, 4) if is_map else (2, 1)))
+    ]
     for state, length in beginnings:
         plant = Plant(promise)
         with trial.probe("an episode"):
@@ -84,7 +86,7 @@ def compare_episodes(promise, start, step_bound, held_inputs):
                         plant.require_in_time(None if state else step_bound)
             except (sa.Violation, sa.OutsideRegion) as error:
                 expect(promise.calm, "the shield objects to the model itself", error=error, history=plant.history)
-            if length > 1 and not plant.over and not promise.calm and promise.system.kind != "continuous":
+            if (is_map or length > 1) and not plant.over and not promise.calm and promise.system.kind != "continuous":
                 compare_monitor(plant, episode)
 
 
