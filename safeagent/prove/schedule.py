@@ -143,6 +143,23 @@ FIT_PENALTY = 1000.0  # On failing a condition.
 FIT_NUDGE = 1e-3  # For finite differences.
 INSTANT = 1e-6  # Under continuous feedback, the rate is the change over this share of the slowest time constant.
 
+# Fitting a barrier L. Lengths are shares of the ranges, and L is about the distance from the edge of its set.
+MOST_BARRIER_STATES = 4
+BARRIER_DEGREES, WORTH_A_DEGREE = (2, 3, 4, 6), 1.06  # The least gain in volume.
+BARRIER_MARGINS = (0.012, 0.04)  # The fall in L for each unit of length. The second is easier to prove.
+BARRIER_SAMPLES, BARRIER_ROWS, BARRIER_NEW_ROWS = 2000, 300, 60  # Of states; of each soft condition; in each round.
+BARRIER_EXTREMES = 4  # Corners of what is uncertain.
+BARRIER_FACES = 0.5  # Half of some samples are drawn from ranges this much wider at each end, and clipped.
+BARRIER_STEPS, BARRIER_STRIDE = 150, 0.025  # Of a simulated path.
+BARRIER_DEPTH, BARRIER_NEAR, BARRIER_ROOM = 0.3, 0.05, 0.002  # From a wall: far, near, and the least that is kept.
+BARRIER_INWARD = 0.05  # The least slope at which the field enters a wall that the region may touch.
+BARRIER_NEWTON_STEPS = 5
+BARRIER_FIRMNESS = tuple(100 * 1.5**k for k in range(16))  # The multiplier over the previous L, in each round.
+BARRIER_FEWEST_ROUNDS = 4
+BARRIER_PRICE = 3.0  # Of a rise in L away from the edge, beside the mean of L.
+BARRIER_LARGEST_WEIGHT = 1000.0
+WORK_PER_BARRIER = 6 * SECOND
+
 
 def work_of_a_round(edges: int, rows: int) -> int:
     """For the graph of a table's cells and the game on it."""

@@ -48,7 +48,7 @@ def _with_band(state: Variable) -> Variable:
     return replace(state, low=state.low - BAND, high=state.high + BAND)
 
 
-def _limits_met(state: Variable, rate: Expr, variables: tuple[Variable, ...]) -> list[Expr]:
+def limits_met(state: Variable, rate: Expr, variables: tuple[Variable, ...]) -> list[Expr]:
     """The limits on which a saturating state can rest: all but those at which its rate always points inward."""
     ends = [(sign, end) for sign, end in ((-1, state.low), (1, state.high)) if end is not None and state.saturate]
     inward = [g.lt(sign * g.substitute([rate], {state.symbol: end})[0]) for sign, end in ends]
@@ -85,7 +85,7 @@ def barrier_rule(
     lawful = g.all_of(within_limits(core, action), *core.closed(action, [defined]), task.defined)
     regular = g.all_of(*map(differentiable, gaps), *off_poles(gaps))
     limits = {
-        state.symbol: _limits_met(state, rate, variables) for state, rate in zip(core.states, velocity, strict=True)
+        state.symbol: limits_met(state, rate, variables) for state, rate in zip(core.states, velocity, strict=True)
     }
     moving = {x for x, rate in zip(core.symbols, velocity, strict=True) if rate is not ZERO}
     found = {"lawful": obligation(variables, near, lawful), "regular": obligation(variables, [], regular)}

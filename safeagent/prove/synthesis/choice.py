@@ -169,7 +169,10 @@ class _Search:
         returning = None if few else self._by_tubes(core)
         if returning and (size > schedule.MOST_TEMPLATE_STATES or any(state.parameter for state in core.states)):
             return returning
-        if size < schedule.MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1:
+        table_first = size < schedule.MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1
+        if few and (barrier := self._barrier(core, effort, table_first)):
+            return barrier
+        if table_first:
             for work in (schedule.FIRST_TURN_OF_A_TABLE / 2, schedule.FIRST_TURN_OF_A_TABLE)[core.by_chance :]:
                 with suppress(Undecided):
                     return self._table(core, effort, work)
@@ -202,6 +205,26 @@ class _Search:
             if few or self._no_tube is None:
                 raise
             raise Undecided(f"{stop} {self._no_tube.reason}", self._no_tube.advice, self._no_tube.region) from None
+
+    def _barrier(self, core: Core, effort: Effort, table_first: bool) -> Certificate | None:
+        """A barrier, unless the method that would otherwise go first soon finds a larger region."""
+        from safeagent.prove.synthesis import barriers  # scipy takes a while to import.
+
+        found = None
+        with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(schedule.template_share(True))):
+            found = barriers.find_barrier(self.formulation, effort) if barriers.applies(core) else None
+        if found is None:
+            return None
+        if self.refine:
+            share = schedule.improving(effort.check)
+            with suppress(Undecided, budget.OutOfBudget), budget.limited(budget.seconds_left(share)):
+                turn = schedule.FIRST_TURN_OF_A_TABLE
+                rival = self._table(core, effort, turn) if table_first else self._template(effort, patient=False)
+                if (self.volume or 0) > (found.volume or 0):
+                    return rival
+            effort.stuck.clear()
+        certificate, self.keys, self.volume = found
+        return replace(certificate, formulation=self.formulation.replace(**self.keys))
 
     def _by_tubes(self, core: Core) -> Certificate | None:
         """Tubes into the goal or, with none, into a set that returns into itself. Raises Refutation."""

@@ -12,11 +12,8 @@ import numpy as np
 from scipy import optimize
 
 from safeagent import budget
-from safeagent.check.rules import obligations as o
-from safeagent.model import graph as g
-from safeagent.numeric import sampling
 from safeagent.prove import schedule
-from safeagent.prove.synthesis.loops import Function, Linear, Loops, short
+from safeagent.prove.synthesis.loops import Function, Linear, Loops, short, start_points
 
 
 class Conditions(NamedTuple):
@@ -97,11 +94,7 @@ class Fit:
         return (np.linalg.solve(self._axes, points.T) ** 2).sum(0)
 
     def _start_points(self) -> np.ndarray:
-        core, found = self.loops.core, []
-        for start in o.starts_of(core, self._task):
-            found.append(sampling.sample(start.ranges, start.condition, 128))
-            found += [sampling.corners(start.ranges, 256)] if start.condition is g.TRUE else []
-        points = np.vstack(found)
+        points = start_points(self.loops.core)
         return points[self.loops.in_goal(points)[:, 0] == 0] - self.loops.centre
 
     def terms(self, points: np.ndarray) -> np.ndarray:

@@ -90,6 +90,15 @@ def middle_of_target(core: Core) -> np.ndarray | None:
     return simplest_points(*np.quantile(points, [0.3, 0.7], axis=0)[:, None].copy())[0] if len(points) else None
 
 
+def start_points(core: Core) -> np.ndarray:
+    """Samples of the starts, with the corners of those that are boxes."""
+    found = []
+    for start in o.starts_of(core, core.tasks[0]):
+        found.append(sampling.sample(start.ranges, start.condition, 128))
+        found += [sampling.corners(start.ranges, 256)] if start.condition is g.TRUE else []
+    return np.vstack(found)
+
+
 def _rest(core: Core, loop: Sequence[g.Expr], free: Sequence[Variable], guess: np.ndarray) -> tuple[np.ndarray, ...]:
     """An equilibrium in the `free` variables near `guess`, and the Jacobian of the field or the step there."""
     others = bounded_noise(core, Fraction(1))

@@ -1,9 +1,7 @@
 """A formula for L: fit richer and richer templates, and keep the largest set that the prover accepts."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import combinations_with_replacement
 from math import comb
 from typing import Any, NamedTuple
@@ -12,15 +10,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from safeagent import budget
-from safeagent.certificate import Certificate
 from safeagent.model.formulation import Formulation
 from safeagent.prove import schedule, wording
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.fitting import Fit
-from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
-from safeagent.prove.verification import decide
+from safeagent.prove.synthesis.formulas import Formula, try_to_prove, written_offsets, written_product, written_sum
+from safeagent.prove.verdict import Proved, Refuted, Verdict
 
 MAX_TERMS = 500
 
@@ -31,26 +28,9 @@ class Options(NamedTuple):
     controller: bool = False
 
 
-class Formula(NamedTuple):
-    certificate: Certificate  # For the formulation with the keys below, and without its claims.
-    tables: dict[str, Any]
-    volume: float | None
-
-
-def _sum(weights: np.ndarray, terms: Sequence[str], offset: float = 0.0) -> str:
-    parts = [f"{w:+.6g}*{term}" for w, term in zip(weights, terms, strict=True) if w] + [f"{offset:+.6g}"] * bool(
-        offset
-    )
-    return " ".join(f"{part[0]} {part[1:]}" for part in parts).removeprefix("+ ") or "0"
-
-
-def _offsets(names: Sequence[str], centre: np.ndarray) -> list[str]:
-    return [f"({name} {'-+'[int(c < 0)]} {abs(c):.6g})" if c else name for name, c in zip(names, centre, strict=True)]
-
-
 def _monomials(offsets: Sequence[str], degree: int) -> list[str]:
-    products = (Counter(factors) for d in range(2, degree + 1) for factors in combinations_with_replacement(offsets, d))
-    return ["*".join(x if power == 1 else f"{x}**{power}" for x, power in each.items()) for each in products]
+    products = (factors for d in range(2, degree + 1) for factors in combinations_with_replacement(offsets, d))
+    return [written_product(factors) for factors in products]
 
 
 def _count(states: int, degree: int) -> int:
@@ -59,9 +39,9 @@ def _count(states: int, degree: int) -> int:
 
 def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]:
     """An action for the regulator, clipped to the limits of the inputs."""
-    offsets, law, name = _offsets(loops.for_fitting(formulation.core).names, linear.centre), {}, "regulate"
+    offsets, law, name = written_offsets(loops.for_fitting(formulation.core).names, linear.centre), {}, "regulate"
     for u, idle, gains in zip((u.name for u in formulation.core.inputs), linear.inputs, linear.gain, strict=True):
-        law[u] = _sum(-loops.short(gains, abs(gains).max()), offsets, idle)
+        law[u] = written_sum(-loops.short(gains, abs(gains).max()), offsets, idle)
         for bound, end in zip(("max", "min"), formulation.written.ranges[u], strict=True):
             law[u] = law[u] if end is None else f"{bound}({law[u]}, {end})"
     while name in formulation.actions:
@@ -146,7 +126,7 @@ class TemplateSearch:
         """The quadratic as it comes from the linearisation, which is often the easiest to prove; then each template."""
         (linear, by_rate), sound = self._linearised(), None
         system = loops.Loops(loops.for_fitting(self.formulation.core), linear, by_rate)
-        for number, (terms, degree) in enumerate(self._templates(_offsets(system.core.names, linear.centre))):
+        for number, (terms, degree) in enumerate(self._templates(written_offsets(system.core.names, linear.centre))):
             core = loops.for_fitting(self._with_terms(terms).core)
             basis = loops.function(list(core.candidates.values()), core.symbols)
             if number == 0:
@@ -192,7 +172,7 @@ class TemplateSearch:
 
     def _attempt(self, fit: Fit, terms: list[str], level: float | None, last_hope: bool = False) -> Verdict:
         weights, offset = fit.formula()
-        task: dict[str, Any] = {"lyapunov": _sum(weights, terms, offset)} | (
+        task: dict[str, Any] = {"lyapunov": written_sum(weights, terms, offset)} | (
             {} if level is None else {"level": float(f"{level:.4g}")}
         )
         if self.formulation.core.promise.keeps_goal:
@@ -203,15 +183,12 @@ class TemplateSearch:
             if last_hope
             else schedule.WORK_PER_TEMPLATE
         )
-        verdict = decide(self.formulation.replace(**tables), replace(self.effort.limited_to(work), check=False))
+        verdict = try_to_prove(self.formulation, tables, self.effort, work)
         if isinstance(verdict, Proved):
             if self.best is None:
                 self._undecided = min(self._undecided, 1)
             self.best = Formula(verdict.certificate, tables, volume)
             return verdict
-        if isinstance(verdict, Unknown) and verdict.interrupted:
-            raise KeyboardInterrupt
-        budget.consult()
         self._undecided += not isinstance(verdict, Refuted)
         self._obstacle = "The prover could not decide the last one."
         if isinstance(verdict, Refuted):

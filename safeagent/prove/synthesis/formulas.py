@@ -1,0 +1,45 @@
+"""What every search for a formula shares: writing one out, and handing it to the prover."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeagent import budget
+from safeagent.certificate import Certificate
+from safeagent.model.formulation import Formulation
+from safeagent.prove.effort import Effort
+from safeagent.prove.verdict import Unknown, Verdict
+from safeagent.prove.verification import decide
+
+
+class Formula(NamedTuple):
+    certificate: Certificate  # For the formulation with the keys below, and without its claims.
+    tables: dict[str, Any]
+    volume: float | None
+
+
+def written_sum(weights: Iterable[float], terms: Sequence[str], offset: float = 0.0, digits: int = 6) -> str:
+    parts = [f"{w:+.{digits}g}*{term}" for w, term in zip(weights, terms, strict=True) if w]
+    parts += [f"{offset:+.{digits}g}"] * bool(offset)
+    return " ".join(f"{part[0]} {part[1:]}" for part in parts).removeprefix("+ ") or "0"
+
+
+def written_offsets(names: Sequence[str], centre: np.ndarray) -> list[str]:
+    return [f"({name} {'-+'[int(c < 0)]} {abs(c):.6g})" if c else name for name, c in zip(names, centre, strict=True)]
+
+
+def written_product(factors: Iterable[str]) -> str:
+    return "*".join(x if power == 1 else f"{x}**{power}" for x, power in Counter(factors).items())
+
+
+def try_to_prove(formulation: Formulation, tables: dict[str, Any], effort: Effort, work: float) -> Verdict:
+    """The verdict with `tables` added, unchecked, within `work`. The end of the whole budget is raised."""
+    verdict = decide(formulation.replace(**tables), replace(effort.limited_to(work), check=False))
+    if isinstance(verdict, Unknown) and verdict.interrupted:
+        raise KeyboardInterrupt
+    if not verdict:
+        budget.consult()
+    return verdict
