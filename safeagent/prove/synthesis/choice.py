@@ -218,7 +218,7 @@ class _Search:
         if self.refine:
             share = schedule.improving(effort.check)
             with suppress(Undecided, budget.OutOfBudget), budget.limited(budget.seconds_left(share)):
-                turn = schedule.FIRST_TURN_OF_A_TABLE
+                turn = schedule.TURN_OF_A_TABLE_AFTER_A_BARRIER
                 rival = self._table(core, effort, turn) if table_first else self._template(effort, patient=False)
                 if (self.volume or 0) > (found.volume or 0):
                     return rival
