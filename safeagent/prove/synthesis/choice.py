@@ -207,7 +207,7 @@ class _Search:
             raise Undecided(f"{stop} {self._no_tube.reason}", self._no_tube.advice, self._no_tube.region) from None
 
     def _barrier(self, core: Core, effort: Effort, table_first: bool) -> Certificate | None:
-        """A barrier, unless the method that would otherwise go first soon finds a larger region."""
+        """A barrier, unless the method that would otherwise go first soon finds a region about as large."""
         from safeagent.prove.synthesis import barriers  # scipy takes a while to import.
 
         found = None
@@ -220,7 +220,7 @@ class _Search:
             with suppress(Undecided, budget.OutOfBudget), budget.limited(budget.seconds_left(share)):
                 turn = schedule.TURN_OF_A_TABLE_AFTER_A_BARRIER
                 rival = self._table(core, effort, turn) if table_first else self._template(effort, patient=False)
-                if (self.volume or 0) > (found.volume or 0):
+                if (self.volume or 0) * schedule.CLEARLY_LARGER > (found.volume or 0):
                     return rival
             effort.stuck.clear()
         certificate, self.keys, self.volume = found
