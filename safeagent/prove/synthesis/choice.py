@@ -167,7 +167,9 @@ class _Search:
         few = size <= schedule.MOST_TABLE_STATES
         # A tube is found quickly, but a function gives a shield that allows more.
         returning = None if few else self._by_tubes(core)
-        if returning and (size > schedule.MOST_TEMPLATE_STATES or any(state.parameter for state in core.states)):
+        # No shield runs a tube to a goal, so that one never shortens the search for a function.
+        enough = returning is not None and not core.promise.has_goal
+        if returning and enough and (size > schedule.MOST_TEMPLATE_STATES or any(x.parameter for x in core.states)):
             return returning
         table_first = size < schedule.MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1
         if few and (barrier := self._barrier(core, effort, table_first)):
@@ -181,7 +183,7 @@ class _Search:
         elif can_integrate(core) and not core.by_chance and not returning:  # One round exposes a plainly lost start.
             self._rivals(core, None, effort)[0].advance()
         try:
-            return self._template(effort, schedule.template_share(few or bool(returning)), patient=not returning)
+            return self._template(effort, schedule.template_share(few or bool(returning)), patient=not enough)
         except budget.OutOfBudget as stop:
             reason, advice = f"Templates ran out of {stop.resource}.", None
         except Undecided as failure:
