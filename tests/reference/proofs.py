@@ -91,7 +91,10 @@ def main(count, seed, out, baseline):
     unknown, unknown_before = (sum(pair[k]["status"] == "unknown" for pair in both) for k in (0, 1))
     statuses = Counter(answer["status"] for answer in here)
     print(f"{statuses['proved']} proofs are valid, and {statuses['rejected']} rejected.")
-    print(f"Of {len(both)} that both read, {unknown} end unknown, and {unknown_before} under the baseline.")
+    print(
+        f"Of {len(both)} that are read, {unknown} end unknown"
+        + f", and {unknown_before} under the baseline" * bool(baseline)
+    )
     return bool(statuses["rejected"]) or unknown > unknown_before
 
 
