@@ -12,7 +12,7 @@ from safeagent.agents import transitions
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, TIMED_OUT, Exchange
 from safeagent.agents.streams import uniform
 from safeagent.agents.transitions import Batch
-from safeagent.jit import lean_inline
+from safeagent.compiling.jit import lean_inline
 from safeagent.ll import rule as ll_rule
 from safeagent.ll.rule import Beliefs
 from safeagent.numeric.compile import call

@@ -21,8 +21,8 @@ from safeagent.agents.settings import Settings, read_settings, require_count, re
 from safeagent.agents.transitions import Batch
 from safeagent.agents.world import Runs, World, incident
 from safeagent.certificate import Certificate
+from safeagent.compiling.jit import lean_kernel
 from safeagent.floating import ieee
-from safeagent.jit import lean_kernel
 from safeagent.ll.learner import LLE
 from safeagent.ll.rule import Beliefs
 from safeagent.model.archive import read_archive, restore, write_archive

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safeagent.jit import lean_inline
+from safeagent.compiling.jit import lean_inline
 
 # Each use of random numbers has its own stream.
 LEARNER, WEIGHTS, WORLD, NOISE, STARTS, TESTS = range(6)

@@ -16,7 +16,7 @@ from safeagent.agents import streams
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, Exchange
 from safeagent.agents.settings import Settings
 from safeagent.agents.tiles import Axis, Tiling, draw_offsets, locate, make_tiling
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import lean_inline, lean_kernel
 
 _FAINTEST_TRACE = 1e-3
 _LONGEST_TRACE = 1_000

@@ -10,7 +10,7 @@ import numpy as np
 
 from safeagent.agents import streams
 from safeagent.agents.settings import Settings
-from safeagent.jit import lean_inline
+from safeagent.compiling.jit import lean_inline
 from safeagent.ll.settings import bins_of, require_states
 
 _ENDLESS = 1e30  # Gymnasium writes a missing bound as the largest float32.

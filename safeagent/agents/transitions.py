@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.agents.streams import scramble
-from safeagent.jit import lean_inline
+from safeagent.compiling.jit import lean_inline
 
 _ENTRIES_PER_RUN = 1 << 11
 _ACTION, _COST, _SAMPLES, _FLAGS, _STATES = range(5)  # The columns of an entry: then the state before, and after.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from safeagent.certificate import Certificate
 
-_BELIEVED = ("check", "certificate", "model")
+_BELIEVED = ("check", "certificate", "compiling", "model")
 
 _checked: set[str] = set()
 

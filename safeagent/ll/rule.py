@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import lean_inline, lean_kernel
 
 
 class Beliefs(NamedTuple):

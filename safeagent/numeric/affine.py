@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from safeagent.jit import inline, lean_inline, subroutine
-from safeagent.lanes import LANES, ceil, floor, larger, load, smaller, some, spread, sqrt, store, where
+from safeagent.compiling.jit import inline, lean_inline, subroutine
+from safeagent.compiling.lanes import LANES, ceil, floor, larger, load, smaller, some, spread, sqrt, store, where
 from safeagent.numeric import elementary
 from safeagent.numeric import tape as t
 from safeagent.numeric.tape import EXTRA, FIRST, LAST, OP, TINY, WHOLE, Tape

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from safeagent.jit import inline, kernel
+from safeagent.compiling.jit import inline, kernel
 
 _FINEST = 2.0**-48  # Relative to its position, a narrower box is all rounding error.
 _MOST_AXES = 128  # A tree names an axis in one signed byte, so later ones are never cut.

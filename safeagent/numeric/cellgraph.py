@@ -10,7 +10,7 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import Tree
-from safeagent.jit import inline, kernel
+from safeagent.compiling.jit import inline, kernel
 
 
 class Graph(NamedTuple):

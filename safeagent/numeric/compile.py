@@ -25,7 +25,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from safeagent import budget
-from safeagent.jit import kernel
+from safeagent.compiling.jit import kernel
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr

@@ -8,8 +8,8 @@ the rounding of the coefficients, and far less when the terms shrink quickly, as
 import math
 from typing import Any
 
-from safeagent.jit import lean_inline
-from safeagent.lanes import exponent, floor, larger, power_of_two, smaller, spread, sqrt
+from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.lanes import exponent, floor, larger, power_of_two, smaller, spread, sqrt
 
 ERROR = 2.0**-46
 ERF_ERROR = 16 * ERROR

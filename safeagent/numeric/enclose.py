@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent import budget
-from safeagent.jit import kernel, lean_inline, subroutine
-from safeagent.lanes import LANES, larger, load, smaller, some, store, where
+from safeagent.compiling.jit import kernel, lean_inline, subroutine
+from safeagent.compiling.lanes import LANES, larger, load, smaller, some, store, where
 from safeagent.numeric import tape as t
 from safeagent.numeric.affine import CENTRE, ERROR, GAIN, HIGH, LOW, SLOPE, row, run, workspace
 from safeagent.numeric.tape import FIRST, LAST, OP, Tape, record

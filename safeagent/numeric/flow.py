@@ -7,7 +7,7 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.check.rules.program import Program, Stage
-from safeagent.lanes import LANES
+from safeagent.compiling.lanes import LANES
 from safeagent.model import graph as g
 from safeagent.numeric import push as k
 from safeagent.numeric import zonotope as z

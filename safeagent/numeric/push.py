@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent.check.rules.program import SEAMS
-from safeagent.jit import kernel, lean_inline, subroutine
-from safeagent.lanes import LANES, floor, larger, load, smaller, some, spread, store, where
+from safeagent.compiling.jit import kernel, lean_inline, subroutine
+from safeagent.compiling.lanes import LANES, floor, larger, load, smaller, some, spread, store, where
 from safeagent.numeric import zonotope as z
 from safeagent.numeric.affine import EPS, HIGH, INF, LOW, SLOPE, down, middle_of, row, run, up, workspace
 from safeagent.numeric.enclose import fill

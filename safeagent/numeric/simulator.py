@@ -34,8 +34,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent import budget
+from safeagent.compiling.jit import inline, kernel
 from safeagent.floating import ieee
-from safeagent.jit import inline, kernel
 from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import call

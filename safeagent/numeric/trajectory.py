@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from safeagent.compiling.jit import kernel
 from safeagent.floating import ieee
-from safeagent.jit import kernel
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.jit import lean_inline, subroutine
-from safeagent.lanes import larger, load, smaller, some, spread, store, where
+from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lanes import larger, load, smaller, some, spread, store, where
 from safeagent.numeric.affine import CENTRE, EPS, ERROR, HIGH, LOW, REACH, SLOPE, down, middle_of, up
 from safeagent.numeric.tape import TINY
 

@@ -10,7 +10,7 @@ from safeagent import budget
 from safeagent.certificate import DropCells
 from safeagent.certificate.descent import single_above
 from safeagent.check.steps.cells import some_offered
-from safeagent.lanes import LANES
+from safeagent.compiling.lanes import LANES
 from safeagent.model.core import Variable
 from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.frontier import Frontier

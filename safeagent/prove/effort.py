@@ -15,8 +15,8 @@ from typing import Literal, Protocol, TypeVar
 import numpy as np
 
 from safeagent import budget
+from safeagent.compiling.lanes import LANES
 from safeagent.floating import ieee
-from safeagent.lanes import LANES
 from safeagent.prove import schedule
 from safeagent.prove.schedule import MILLISECOND as MILLISECOND
 from safeagent.prove.verdict import Boxes

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safeagent.compiling.jit import lean_kernel
 from safeagent.floating import ieee
-from safeagent.jit import lean_kernel
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
 from safeagent.shield.episode import BREACH_UNIT, begin, explain, report, require_finite, see

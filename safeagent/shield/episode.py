@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safeagent.compiling.jit import inline
 from safeagent.floating import ieee
-from safeagent.jit import inline
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
 from safeagent.shield.kernels import act, drive, look, put, rounds_as_usual

@@ -24,7 +24,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safeagent.jit import inline
+from safeagent.compiling.jit import inline
 from safeagent.numeric.compile import call
 from safeagent.shield.memory import (
     ACTION,

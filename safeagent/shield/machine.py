@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from safeagent.jit import lean_kernel
+from safeagent.compiling.jit import lean_kernel
 from safeagent.numeric.assembly import REAL, Code, MachineCode, Value
 from safeagent.shield.program import Function
 

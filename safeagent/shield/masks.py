@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import lean_inline, lean_kernel
 from safeagent.numeric.compile import call
 from safeagent.shield.kernels import (
     ACTIONS,

@@ -12,9 +12,9 @@ import numpy as np
 
 from safeagent.check.steps.affine import Forms, evaluate
 from safeagent.check.steps.tape import Tape
-from safeagent.jit import lean_inline, lean_kernel, subroutine
-from safeagent.lane_arrays import in_lanes
-from safeagent.lanes import LANES, where
+from safeagent.compiling.jit import lean_inline, lean_kernel, subroutine
+from safeagent.compiling.lane_arrays import in_lanes
+from safeagent.compiling.lanes import LANES, where
 from safeagent.numeric.compile import call
 from safeagent.shield.kernels import (
     ACTIONS,

@@ -10,9 +10,9 @@ import numpy as np
 from safeagent.check.steps.enclosure import Bounds
 from safeagent.check.steps.flow import ValidatedFlow, follow_blocks
 from safeagent.check.steps.sample import Outcome
+from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.lanes import LANES
 from safeagent.floating import ieee
-from safeagent.jit import lean_inline
-from safeagent.lanes import LANES
 from safeagent.shield import segment
 from safeagent.shield.kernels import STATES
 from safeagent.shield.machine import brief_kernel, entry_point

@@ -14,7 +14,7 @@ from safeagent.check.steps import elementary
 from safeagent.check.steps.affine import forms_for
 from safeagent.check.steps.derivative import derivative as checkers_derivative
 from safeagent.check.steps.enclosure import Enclosure
-from safeagent.jit import lean_kernel
+from safeagent.compiling.jit import lean_kernel
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative, difference
 from safeagent.model.parse import Scope

@@ -19,7 +19,7 @@ def sources(folder):
 
 @sources(PROOFS)
 def test_the_stored_certificate_proves_the_file(path):
-    sa.check_certificate(path.with_suffix(".cert"), sa.load(path), workers=1)
+    sa.check_certificate(path.with_suffix(".cert"), sa.load(path), jobs=1)
 
 
 @sources(PROOFS / "refuted")

@@ -13,7 +13,7 @@ SOURCES = {
     "numbers": "GAIN = 2.0\nOFFSET = 1.0\nUNUSED = 0\n",
     "helpers": """
 from typing import NamedTuple
-from safeagent.jit import inline
+from safeagent.compiling.jit import inline
 from plant import numbers
 
 class Pair(NamedTuple):
@@ -25,7 +25,7 @@ def shifted(x):
     return x + numbers.OFFSET
 """,
     "main": """
-from safeagent.jit import kernel
+from safeagent.compiling.jit import kernel
 from plant.helpers import shifted
 from plant.numbers import GAIN
 
@@ -49,7 +49,7 @@ def plant(tmp_path, monkeypatch):
 
 def run():
     """The kernel's result after a fresh import, and whether it came from the cache."""
-    importlib.import_module("safeagent.fingerprint")._source.cache_clear()
+    importlib.import_module("safeagent.compiling.fingerprint")._source.cache_clear()
     for name in [name for name in sys.modules if name.partition(".")[0] == "plant"]:
         del sys.modules[name]
     law = importlib.import_module("plant.main").law
@@ -101,8 +101,8 @@ def test_a_cache_that_cannot_be_read_or_written_is_done_without(plant):
 def test_kernels_are_compiled_although_the_user_turned_numba_off(plant):
     program = """
 import numba, numpy as np
-from safeagent.jit import kernel
-from safeagent.lanes import LANES, load, store
+from safeagent.compiling.jit import kernel
+from safeagent.compiling.lanes import LANES, load, store
 
 def double(x):
     store(x, 0, load(x, 0) * 2)

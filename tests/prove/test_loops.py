@@ -174,7 +174,7 @@ def test_it_is_proved_and_checked(name):
     build, (true, _) = LOOPS[name]
     verdict = sa.verify(build(true))
     assert verdict, verdict
-    sa.check_certificate(verdict.certificate, workers=1)
+    sa.check_certificate(verdict.certificate, jobs=1)
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -207,7 +207,7 @@ def test_cells_along_the_axes_of_the_function_promise_no_more_than_a_simulation_
         episode.observe(run.states[-1])  # The monitor holds it to both bounds of its cell.
     with pytest.raises(sa.InvalidCertificate, match="does not do as stated"):
         overstated = replace(certificate.tasks[0], cells=replace(cells, least=cells.least * 2))
-        sa.check_certificate(replace(certificate, tasks=(overstated,)), workers=1)
+        sa.check_certificate(replace(certificate, tasks=(overstated,)), jobs=1)
 
 
 def test_a_rule_for_sampled_flows_promises_no_more_than_a_simulation_gives():

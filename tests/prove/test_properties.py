@@ -185,7 +185,7 @@ def test_it_is_proved_and_its_twin_is_refuted(name):
     formulation = sa.Formulation(**tables)
     verdict = sa.verify(formulation, 60)
     assert verdict, verdict
-    sa.check_certificate(verdict.certificate, formulation, workers=1)
+    sa.check_certificate(verdict.certificate, formulation, jobs=1)
     twin = sa.verify(formulation.define(change), 60)
     assert twin.status == "refuted", twin
 

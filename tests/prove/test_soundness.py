@@ -134,7 +134,7 @@ def test_what_is_true_is_not_refuted(name):
     verdict = sa.verify(sa.Formulation(**TRUE[name]), 3)
     assert verdict.status != "refuted", verdict
     if verdict:
-        sa.check_certificate(verdict.certificate, workers=1)
+        sa.check_certificate(verdict.certificate, jobs=1)
 
 
 FALSE = {

@@ -113,7 +113,7 @@ def test_each_row_of_a_table_is_true_of_the_system(name):
     (formulation, step, in_goal), rng = SYSTEMS[name], np.random.default_rng(0)
     verdict = table_for(formulation)
     assert verdict
-    sa.check_certificate(verdict.certificate, formulation, workers=1)
+    sa.check_certificate(verdict.certificate, formulation, jobs=1)
     cells, (state,), ends = verdict.certificate.tasks[0].cells, formulation.core.states, 0
     stops, error = formulation.core.promise.ends_at_goal, float(state.sensor)
     for x in rng.uniform(*np.clip(state.box, -50, 50), 600):
@@ -191,7 +191,7 @@ def test_random_games_on_whole_numbers_get_the_verdict_and_the_count_of_a_plain_
         verdicts[verdict.status] += 1
         assert verdict.status != ("proved" if count is None else "refuted")
         if verdict:
-            sa.check_certificate(verdict.certificate, game, workers=1)
+            sa.check_certificate(verdict.certificate, game, jobs=1)
             assert kind == "remains" or verdict.step_bound >= count
             assert kind == "remains" or d % 2 or verdict.step_bound == count
     assert verdicts["proved"] and verdicts["refuted"]
@@ -201,7 +201,7 @@ def test_a_slow_state_behind_a_delay_needs_few_cells():
     room = sa.load(Path(__file__).parents[2] / "examples" / "thermostat.toml")
     verdict, rng = sa.synthesize(room, jobs=1, refine=0), np.random.default_rng(0)
     assert len(verdict.certificate.tasks[0].cells.tree) < 20_000
-    sa.check_certificate(verdict.certificate, room, workers=1)
+    sa.check_certificate(verdict.certificate, room, jobs=1)
     shield, states = sa.Shield(verdict.certificate), rng.uniform([14, 0, 0, 0], [26, 1, 1, 1], (200, 4))
     for step in range(verdict.step_bound + 50):
         assert step < verdict.step_bound or (abs(states[:, 0] - 20.5) <= 1.5).all()
@@ -311,7 +311,7 @@ def test_the_pendulum_is_swung_up_within_sixty_steps_and_kept_there():
     tight = sa.load("gym-pendulum").replace(task={"goal": "abs(theta) <= 0.2 and abs(omega) <= 0.5"})
     verdict, rng = sa.synthesize(tight), np.random.default_rng(0)
     assert verdict.step_bound <= 60
-    sa.check_certificate(verdict.certificate, tight, workers=1)
+    sa.check_certificate(verdict.certificate, tight, jobs=1)
     shield, theta, omega = sa.Shield(verdict.certificate), rng.uniform(-np.pi, np.pi, 2000), rng.uniform(-1, 1, 2000)
     for step in range(120):
         assert step < verdict.step_bound or ((abs(theta) <= 0.2) & (abs(omega) <= 0.5)).all()

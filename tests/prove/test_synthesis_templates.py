@@ -44,7 +44,7 @@ def van_der_pol():
 def test_a_polynomial_certifies_nine_tenths_of_the_van_der_pol_cycle():
     assert 0.9 * 13.72 < certified_volume(van_der_pol()) < 13.72  # The area inside the limit cycle.
     assert van_der_pol().volume == pytest.approx(certified_volume(van_der_pol()), rel=0.04)
-    sa.check_certificate(van_der_pol().certificate, VAN_DER_POL, workers=1)
+    sa.check_certificate(van_der_pol().certificate, VAN_DER_POL, jobs=1)
 
 
 def test_the_formula_can_be_pasted_into_the_file():
@@ -60,7 +60,7 @@ def test_in_six_dimensions_a_quadratic_nearly_fills_the_ranges():
     )
     verdict = sa.synthesize(ring)
     assert certified_volume(verdict) > 0.8 * math.pi**3 / 6  # The unit ball.
-    sa.check_certificate(verdict.certificate, ring, workers=1)
+    sa.check_certificate(verdict.certificate, ring, jobs=1)
 
 
 def test_a_controller_is_designed_on_request():
@@ -68,7 +68,7 @@ def test_a_controller_is_designed_on_request():
     sampled = PENDULUM.replace(timing={"period": 0.05})
     verdict = sa.synthesize(sampled, degree=2, controller=True)
     assert verdict.formulation.actions == ("idle", "regulate")
-    sa.check_certificate(verdict.certificate, sampled.replace(actions=verdict.keys["actions"]), workers=1)
+    sa.check_certificate(verdict.certificate, sampled.replace(actions=verdict.keys["actions"]), jobs=1)
 
 
 def test_terms_of_your_own_are_the_only_ones_used():
@@ -97,7 +97,7 @@ def test_a_quadratic_is_found_for_each_kind_of_task(changes):
     formulation = VAN_DER_POL.replace(**changes)
     verdict = sa.synthesize(formulation, degree=2)
     assert verdict and verdict.volume > 4
-    sa.check_certificate(verdict.certificate, formulation, workers=1)
+    sa.check_certificate(verdict.certificate, formulation, jobs=1)
 
 
 def test_a_start_that_sampling_misses_is_learned_from_the_prover():

@@ -45,7 +45,7 @@ def test_each_case_gets_its_verdict_and_each_proof_is_accepted(verdict_of, name)
     assert verdict.status == EXPECTED[name].replace("not proved", "unknown")
     assert bool(verdict) == (verdict.status == "proved")
     if verdict:
-        sa.check_certificate(verdict.certificate, sa.load(CASES / f"{name}.toml"), workers=1)
+        sa.check_certificate(verdict.certificate, sa.load(CASES / f"{name}.toml"), jobs=1)
 
 
 def test_delta_for_the_energy_pump_is_within_half_of_the_truth(verdict_of):

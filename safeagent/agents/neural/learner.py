@@ -21,7 +21,7 @@ from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, 
 from safeagent.agents.neural.lookahead import VALUE, Design, definitions, score
 from safeagent.agents.transitions import Batch
 from safeagent.agents.world import Runs, World, in_words, incident
-from safeagent.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import lean_inline, lean_kernel
 from safeagent.ll.rule import Beliefs
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative

@@ -16,7 +16,7 @@ from safeagent.agents.search.sample_bounds import ends_on
 from safeagent.agents.search.space import Array, Estimate
 from safeagent.check.rules.program import can_integrate, program
 from safeagent.check.steps.flow import MAX_SUBSTEPS, Ends, ValidatedFlow
-from safeagent.jit import inline, kernel
+from safeagent.compiling.jit import inline, kernel
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Variable, seen
 from safeagent.model.graph import TRUE, ZERO

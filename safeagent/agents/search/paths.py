@@ -11,9 +11,9 @@ from safeagent.check.steps.enclosure import Bounds
 from safeagent.check.steps.intervals import INF
 from safeagent.check.steps.tape import record
 from safeagent.check.steps.zonotope import Zonotope, one_of, zonotopes
-from safeagent.jit import lean_kernel
-from safeagent.lane_arrays import in_blocks, in_lanes
-from safeagent.lanes import some, where
+from safeagent.compiling.jit import lean_kernel
+from safeagent.compiling.lane_arrays import in_blocks, in_lanes
+from safeagent.compiling.lanes import some, where
 from safeagent.model.graph import ZERO, Expr
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.jit import kernel
+from safeagent.compiling.jit import kernel
 from safeagent.model import graph as g
 from safeagent.model.document import as_text
 from safeagent.model.errors import ModelError

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from safeagent.jit import inline, kernel
+from safeagent.compiling.jit import inline, kernel
 
 Array = np.ndarray
 

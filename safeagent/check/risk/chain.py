@@ -25,7 +25,7 @@ from safeagent.check.steps.covers import joined, pieces_of
 from safeagent.check.steps.enclosure import Enclosure, Truth
 from safeagent.check.steps.flow import MAX_SUBSTEPS
 from safeagent.check.steps.intervals import EPS
-from safeagent.jit import lean_kernel
+from safeagent.compiling.jit import lean_kernel
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core

@@ -11,7 +11,7 @@ from safeagent.check.tube import forms as f
 from safeagent.check.tube.evaluate import Formulas, evaluate
 from safeagent.check.tube.flow import Workspace
 from safeagent.check.tube.forms import BLUR, TINY, Forms, above
-from safeagent.jit import lean_inline, subroutine, summing_kernel
+from safeagent.compiling.jit import lean_inline, subroutine, summing_kernel
 
 MOST_AXES = 128  # Of a ball, so that a sum over a whole matrix has fewer than 4 * MOST_TERMS terms.
 MOST_NODES = 4096  # Of a table, that one test may visit.

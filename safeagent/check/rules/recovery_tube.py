@@ -13,7 +13,7 @@ from safeagent.check.tube.evaluate import Formulas, evaluate
 from safeagent.check.tube.flow import Workspace
 from safeagent.check.tube.forms import Forms
 from safeagent.check.tube.sample import Fault, Stages, follow
-from safeagent.jit import lean_inline, lean_kernel, subroutine
+from safeagent.compiling.jit import lean_inline, lean_kernel, subroutine
 
 HELD = -1  # In place of an action: given inputs, for one sample.
 _PAUSE = 3  # After a costly test of the target has failed, so many actions go by without one.

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from safeagent.check.steps.intervals import EPS, INF, TINY, curve, domain, down, middle_of, product, up, widened
 from safeagent.check.steps.tape import Op, Tape
-from safeagent.jit import lean_inline, subroutine
-from safeagent.lane_arrays import allocate
-from safeagent.lanes import ceil, floor, larger, smaller, some, spread, where
+from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lane_arrays import allocate
+from safeagent.compiling.lanes import ceil, floor, larger, smaller, some, spread, where
 
 _KEEP_FORM = 1.01  # A form whose error is this much more than the radius of the interval is replaced by the interval.
 

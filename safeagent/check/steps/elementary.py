@@ -8,8 +8,8 @@ bound derived below is under 40 u, and ERROR is 64 u. A result may also underflo
 import math
 from typing import Any
 
-from safeagent.jit import lean_inline
-from safeagent.lanes import exponent, filled, floor, larger, power_of_two, smaller, some, sqrt, where
+from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.lanes import exponent, filled, floor, larger, power_of_two, smaller, some, sqrt, where
 
 ERROR = 2.0**-47
 ERF_ERROR = 2.0**-44

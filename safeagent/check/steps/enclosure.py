@@ -9,9 +9,9 @@ from safeagent import budget
 from safeagent.check.steps.affine import Forms, evaluate, forms_for
 from safeagent.check.steps.intervals import EPS
 from safeagent.check.steps.tape import Tape, record
-from safeagent.jit import lean_kernel
-from safeagent.lane_arrays import allocate, in_blocks, in_lanes
-from safeagent.lanes import LANES
+from safeagent.compiling.jit import lean_kernel
+from safeagent.compiling.lane_arrays import allocate, in_blocks, in_lanes
+from safeagent.compiling.lanes import LANES
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.model.graph import Expr

@@ -20,9 +20,9 @@ from safeagent.check.steps.pieces import MOST_PIECES, Pieces, slots
 from safeagent.check.steps.sample import AGES, Outcome, Sample, Scratch
 from safeagent.check.steps.tape import record
 from safeagent.check.steps.zonotope import zonotopes
-from safeagent.jit import lean_kernel
-from safeagent.lane_arrays import allocate, in_blocks, in_lanes
-from safeagent.lanes import LANES
+from safeagent.compiling.jit import lean_kernel
+from safeagent.compiling.lane_arrays import allocate, in_blocks, in_lanes
+from safeagent.compiling.lanes import LANES
 from safeagent.model import graph as g
 from safeagent.model.branches import Branch
 from safeagent.model.graph import ZERO, Expr

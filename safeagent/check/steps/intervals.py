@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from safeagent.check.steps import elementary
 from safeagent.check.steps.elementary import ERF_ERROR, ERROR, EXP_LIMIT, LOG_LIMIT
 from safeagent.check.steps.tape import Op
-from safeagent.jit import lean_inline, subroutine
-from safeagent.lanes import filled, floor, larger, smaller, sqrt, where
+from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lanes import filled, floor, larger, smaller, sqrt, where
 
 EPS = 2.0**-50  # Eight roundings.
 TINY = 2.0**-510  # Covers any underflow. Bounds are zero or at least this large, so their products cannot underflow.

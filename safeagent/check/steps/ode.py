@@ -23,8 +23,8 @@ from safeagent.check.steps.affine import Forms, evaluate
 from safeagent.check.steps.intervals import EPS, TINY, down, middle_of, up
 from safeagent.check.steps.tape import Tape
 from safeagent.check.steps.zonotope import Zonotope
-from safeagent.jit import lean_inline, subroutine
-from safeagent.lanes import larger, smaller, some, where
+from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lanes import larger, smaller, some, where
 
 _TRIES = 5  # At finding B, and one more for each state, since a chain of integrators passes its margins along.
 _MARGIN = 0.25  # Each try adds this much of a step's reach to the margin around B.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from safeagent.check.rules.program import SEAMS
 from safeagent.check.steps import zonotope
 from safeagent.check.steps.zonotope import Zonotope, one_of, zonotopes
-from safeagent.jit import lean_inline, subroutine
-from safeagent.lane_arrays import allocate
-from safeagent.lanes import floor, larger, smaller, some, where
+from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lane_arrays import allocate
+from safeagent.compiling.lanes import floor, larger, smaller, some, where
 
 MOST_PIECES = 32
 LAW, JUMP = STAGES = range(2)  # The two stages of a sample at which a piece may be cut.

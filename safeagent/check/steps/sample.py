@@ -20,8 +20,8 @@ from safeagent.check.steps.ode import Field
 from safeagent.check.steps.pieces import JUMP, LAW, Pieces
 from safeagent.check.steps.tape import Tape
 from safeagent.check.steps.zonotope import Zonotope, one_of
-from safeagent.jit import lean_inline, subroutine
-from safeagent.lanes import larger, smaller, some, where
+from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lanes import larger, smaller, some, where
 
 AGES = 4  # For how many steps an error stays a generator.
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from safeagent.check.steps.affine import Forms
 from safeagent.check.steps.intervals import EPS, INF, TINY, down, middle_of, up
-from safeagent.jit import lean_inline, subroutine
-from safeagent.lane_arrays import allocate
-from safeagent.lanes import larger, smaller, some, spread, where
+from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lane_arrays import allocate
+from safeagent.compiling.lanes import larger, smaller, some, spread, where
 
 _STALE = 1.3  # A row that is this much wider than the box is replaced by it.
 _WORTH_SHORTENING = 0.9  # A generator is shortened only to less than this share.

@@ -14,7 +14,7 @@ from safeagent.check.steps.intervals import EPS, INF, curve, domain, down, middl
 from safeagent.check.steps.tape import Op, Tape, record
 from safeagent.check.tube import forms as f
 from safeagent.check.tube.forms import BLUR, Forms, above
-from safeagent.jit import lean_inline, subroutine
+from safeagent.compiling.jit import lean_inline, subroutine
 from safeagent.model.graph import Expr
 
 _PIECES = 4  # A function is compared with its chord on this many parts of its argument's range,

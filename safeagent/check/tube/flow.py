@@ -26,7 +26,7 @@ from safeagent.check.tube.evaluate import Formulas, Operands, evaluate
 from safeagent.check.tube.forms import BLUR, TINY, Forms, above
 from safeagent.check.tube.merging import Choices, box_lonely
 from safeagent.check.tube.response import Response, respond
-from safeagent.jit import lean_inline, subroutine
+from safeagent.compiling.jit import lean_inline, subroutine
 
 _GUESSES = 10
 _MARGIN = 0.125  # A guess is the last bound on y, with this share of its width added on each side,

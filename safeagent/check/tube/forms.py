@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.check.steps.intervals import INF, down, middle_of, up, widened
-from safeagent.jit import lean_inline, subroutine, summing_kernel
+from safeagent.compiling.jit import lean_inline, subroutine, summing_kernel
 
 MOST_TERMS = 2**13
 BLUR = 2.0**-38  # Four times MOST_TERMS roundings.

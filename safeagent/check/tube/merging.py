@@ -16,7 +16,7 @@ import numpy as np
 
 from safeagent.check.tube import forms as f
 from safeagent.check.tube.forms import BLUR, TINY, Forms, above
-from safeagent.jit import lean_inline, subroutine
+from safeagent.compiling.jit import lean_inline, subroutine
 
 _BESIDE_THE_SLACK = 0.05  # An entry below this share of its row's slack is no reason to keep a generator.
 _HARM_OF_BOXING = 2.0  # Beside that of lengthening a generator by as much.

@@ -14,7 +14,7 @@ import numpy as np
 
 from safeagent.check.steps.intervals import INF
 from safeagent.check.tube.forms import BLUR, above
-from safeagent.jit import lean_inline, subroutine
+from safeagent.compiling.jit import lean_inline, subroutine
 
 _MOST_DOUBLINGS = 30
 _MOST_ORDER = 20

@@ -12,7 +12,7 @@ from safeagent.check.tube.evaluate import Formulas, evaluate
 from safeagent.check.tube.flow import Field, Workspace
 from safeagent.check.tube.forms import Forms
 from safeagent.check.tube.merging import box_lonely, reduce
-from safeagent.jit import lean_inline, lean_kernel, subroutine
+from safeagent.compiling.jit import lean_inline, lean_kernel, subroutine
 
 _SHARPENINGS = 3  # Each carries a rate's sign through one more integrator.
 

@@ -15,7 +15,7 @@ from safeagent.check.tube.loop import Loop, Unsupported
 from safeagent.check.tube.merging import new_choices
 from safeagent.check.tube.response import new_response
 from safeagent.check.tube.sample import SPAN, Fault, Outcome, follow
-from safeagent.jit import lean_kernel
+from safeagent.compiling.jit import lean_kernel
 from safeagent.model.graph import Expr
 
 MOST_GENERATORS = 2000

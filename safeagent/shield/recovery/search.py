@@ -8,7 +8,7 @@ from safeagent.certificate import Ranks
 from safeagent.check.rules.program import within_limits
 from safeagent.check.rules.recovery import CertifiedSet, gap_of
 from safeagent.check.rules.recovery_tube import HELD
-from safeagent.jit import lean_inline, lean_kernel, subroutine
+from safeagent.compiling.jit import lean_inline, lean_kernel, subroutine
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.graph import FALSE, ONE, ZERO, Expr

@@ -17,9 +17,9 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.serialize import dumps
 
-from safeagent.fingerprint import fingerprint
+from safeagent.compiling.fingerprint import fingerprint
+from safeagent.compiling.link_only import LinkOnly
 from safeagent.floating import ieee
-from safeagent.link_only import LinkOnly
 
 _STRICT = {"nopython": True, "fastmath": False, "error_model": "numpy"}
 # With some forty arrays in tuples, counting references was half of a learner's running time and of its compile time.

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from safeagent.lanes import LANES, MASK, VECTOR
+from safeagent.compiling.lanes import LANES, MASK, VECTOR
 
 _CACHE_LINE = 64
 _STORED = {VECTOR: VECTOR.llvm, MASK: ir.VectorType(ir.IntType(8), LANES)}

@@ -1,0 +1,1 @@
+"""How kernels are compiled, vectorised and cached. Nothing here is arithmetic."""
