@@ -110,7 +110,8 @@ def differentiable(function: Expr, still: Collection[Expr] = ()) -> Expr:
             stepwise.add(node)
         if node.op in ("and", "or"):  # One part that settles it, and does not switch, makes the others idle.
             settling = node.args if node.op == "or" else map(g.negate, node.args)
-            return g.any_of(g.all_of(*inner), *map(g.all_of, settling, inner))
+            steady = (g.all_of(smooth, *off_poles([part])) for smooth, part in zip(inner, node.args, strict=True))
+            return g.any_of(g.all_of(*inner), *map(g.all_of, settling, steady))
         if flat and node.op != "ite":
             return g.all_of(*inner)
         if node.op == "ite":
