@@ -46,7 +46,8 @@ class Polynomials:
         self.products = [p for p in products if all(p.count(k) < 2 for k in sines)]
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        coordinates, columns = (self._coordinates(points) / self._sizes).T, {(): np.ones(len(points))}
+        coordinates = (self._coordinates(points) / self._sizes).T
+        columns: dict[tuple[int, ...], np.ndarray] = {(): np.ones(len(points))}
         for product in self.products[1:]:
             columns[product] = columns[product[:-1]] * coordinates[product[-1]]
         return np.array(list(columns.values())).T
@@ -138,7 +139,7 @@ class BarrierFit:
 
     def _falling(self, motions: Motions, multipliers: np.ndarray, price: float) -> Conditions:
         rows = self.kernel.flow.slope(self.terms, motions) - multipliers[:, None] * self.terms(motions.points)
-        return Conditions(rows, -self._margin * motions.directions.any(1), price)
+        return Conditions(rows, -self._margin * np.asarray(motions.directions.any(1)), price)
 
     def _mend(self) -> float:
         """Keep the worst of new states at which L = 0. Returns by how much they fail, as a share of the margin."""
