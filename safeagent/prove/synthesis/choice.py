@@ -167,7 +167,7 @@ class _Search:
         few = size <= schedule.MOST_TABLE_STATES
         # A tube is found quickly, but a function gives a shield that allows more.
         returning = None if few else self._by_tubes(core)
-        # No shield runs a tube to a goal, so that one never shortens the search for a function.
+        # No shield runs a tube to a goal, so a function is always looked for first.
         enough = returning is not None and not core.promise.has_goal
         if returning and enough and (size > schedule.MOST_TEMPLATE_STATES or any(x.parameter for x in core.states)):
             return returning
@@ -183,7 +183,7 @@ class _Search:
         elif can_integrate(core) and not core.by_chance and not returning:  # One round exposes a plainly lost start.
             self._rivals(core, None, effort)[0].advance()
         try:
-            return self._template(effort, schedule.template_share(few or bool(returning)), patient=not enough)
+            return self._template(effort, schedule.template_share(few or bool(returning)), patient=not returning)
         except budget.OutOfBudget as stop:
             reason, advice = f"Templates ran out of {stop.resource}.", None
         except Undecided as failure:
