@@ -23,3 +23,11 @@ def _verdict(name):
 def verdict_of():
     """The verdict on a file in tests/cases, found once."""
     return _verdict
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _commands_start_empty():
+    """`--memory` caps a command's whole process. What earlier tests left in this one is not the command's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("safeagent.cli.verify.resident", lambda: 0)
+        yield

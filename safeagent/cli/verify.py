@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from cyclopts import Parameter
 
 from safeagent import budget
+from safeagent.budget import resident
 from safeagent.certificate.file import save_failure
 from safeagent.check.rules.chance import chance_of
 from safeagent.cli import common
@@ -86,8 +87,8 @@ def within_limits(
     """Read the file and make the attempt under one budget. The memory is that of the whole process."""
     verification.require_limits(timeout, jobs, gigabytes)
     began = time.perf_counter()
-    if (room := gigabytes * 1e9 - budget.resident()) <= 0:
-        raise ModelError(f"--memory {gigabytes:g}: safeagent needs {budget.resident() / 1e9:.2g} GB to start.")
+    if (room := gigabytes * 1e9 - resident()) <= 0:
+        raise ModelError(f"--memory {gigabytes:g}: safeagent needs {resident() / 1e9:.2g} GB to start.")
     try:
         with budget.limited(timeout, room), common.progress_bar(label) as progress:
             return Outcome(attempt(load(), progress), time.perf_counter() - began)

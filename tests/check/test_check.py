@@ -283,7 +283,7 @@ def rejects_what_the_prover_passes(formulation):
 
 
 def test_a_wrong_derivative_in_the_prover_is_caught(monkeypatch):
-    monkeypatch.setitem(calculus._SLOPES, "cos", lambda x, y: g.call("sin", x))
+    monkeypatch.setitem(calculus._SLOPES, "cos", calculus._Slope(lambda x, y: g.call("sin", x)))
     rejects_what_the_prover_passes(
         sa.Formulation(state={"x": [0.1, 3]}, flow={"x": 1}, claims=[{"show": "rate(cos(x)) > 0"}])
     )

@@ -178,7 +178,11 @@ def test_ctrl_c_gives_unknown():
             os.kill(os.getpid(), signal.SIGINT)
 
     sent = threading.Event()
-    verdict = sa.verify(hard(), timeout=60, progress=interrupt, method="boxes")
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    try:
+        verdict = sa.verify(hard(), timeout=60, progress=interrupt, method="boxes")
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert verdict.reason == "Interrupted." and verdict.undecided
 
 
