@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
+from safeagent import budget
 from safeagent.check.tube.forms import BLUR, MOST_TERMS, TINY
 from safeagent.check.tube.tube import Zonotope
 
@@ -72,6 +73,7 @@ def _multipliers(form: np.ndarray, constraints: Constraints, target: float) -> n
     identity = np.eye(len(costs))
     weight, last = costs @ t / size, t
     for _ in range(_NEWTON_STEPS):
+        budget.consult()
         factor, failed = lapack.dpotrf(_combined(constraints, t) - form, lower=True)
         if failed:
             return last
@@ -91,14 +93,13 @@ def _multipliers(form: np.ndarray, constraints: Constraints, target: float) -> n
                 return t
             weight *= _SHRINKING
         last, length = t, 1.0
-        while length > 1 / (
-            1 + decrement
-        ):  # That much is always safe, and up to most of the way to the edge is faster.
+        safe = 1 / (1 + decrement)  # That much is always safe, and up to most of the way to the edge is faster.
+        while length > safe:
             ahead = t - 1.3 * length * step
             if (ahead[1:] > 0).all() and not lapack.dpotrf(_combined(constraints, ahead) - form, lower=True)[1]:
                 break
             length *= 0.6
-        t = t - max(length, 1 / (1 + decrement)) * step
+        t = t - max(length, safe) * step
     return last
 
 
