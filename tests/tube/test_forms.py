@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from safeagent import budget
 from safeagent.check.tube.quadratic import is_definite, stays_below
 from safeagent.check.tube.tube import Function, Zonotope
 from safeagent.model import exact
@@ -110,6 +111,11 @@ def test_the_s_procedure_is_exact_on_a_ball_and_heeds_a_slab():
     assert stays_below(ball, np.eye(2), 4.001) and not stays_below(ball, np.eye(2), 3.999)
     slab = ball.rows(slice(1))._replace(low=np.array([-1.0]), high=np.array([1.0]))  # There the most is 1 + 3 / 4.
     assert stays_below(ball, np.eye(2), 1.751, slab) and not stays_below(ball, np.eye(2), 1.749, slab)
+
+
+def test_the_s_procedure_stops_when_time_is_up():
+    with pytest.raises(budget.OutOfBudget), budget.limited(1e-9):
+        stays_below(zonotope([0, 0], np.eye(2)), np.eye(2), 2.001)
 
 
 def test_definiteness_counts_the_error_and_not_the_scale():
