@@ -22,7 +22,8 @@ def certify(
     """A certificate for the task, which the checker has confirmed. Raises NotProved if none is found.
 
     A task with a Lyapunov function is verified, and a goal without one is synthesized. A safe set without one is
-    verified as it stands, and failing that a part of it is synthesized. With `table`, the certificate is always a
+    verified as it stands, and failing that a part of it is synthesized. Inputs with no actions get their laws by
+    synthesis, so read the actions from the certificate's formulation. With `table`, the certificate is always a
     table. `timeout` is in seconds, for each of these attempts.
     """
     core = formulation.core
@@ -31,6 +32,8 @@ def certify(
     task = core.tasks[0]
     if table:
         verdict = synthesize(formulation, timeout, jobs=jobs, method="table")
+    elif not core.actions:
+        verdict = synthesize(formulation, timeout, jobs=jobs)
     elif task.lyapunov is not None or core.candidates or core.within is not None or core.risk is not None:
         verdict = verify(formulation, timeout, jobs=jobs)
     elif task.goal is not None:

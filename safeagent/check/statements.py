@@ -30,6 +30,7 @@ def _task_lemmas(
 def statements(core: Core, certificate: Certificate) -> Iterator[tuple[str, Obligation, Proof | None]]:
     """Each obligation, with a label for it and the evidence that is offered."""
     require(len(certificate.claims) == len(core.claims), "the proofs do not match the claims")
+    require(core.actions or not core.tasks, "the task has no action to set the inputs")
     for claim, evidence in zip(core.claims, certificate.claims, strict=True):
         yield claim.name, o.for_claim(core, claim), evidence
     require(certificate.deviations is None or core.noises, "there is a bound on the noise, but no noise")

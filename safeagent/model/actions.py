@@ -19,8 +19,6 @@ def lower_actions(read: Reader, core: Core, operators: Operators, assumed: Seque
     entries = read.doc.actions
     if len(entries) > MAX_ACTIONS:
         raise ModelError(f"actions: the limit is {MAX_ACTIONS}.")
-    if not entries and core.inputs and core.tasks:
-        raise ModelError("actions: this system has inputs, so it needs at least one action that sets them.")
     if not entries:
         return () if core.inputs else (Action("run", ()),)
     menu = {name: _as_written(read, core, name, entry) for name, entry in entries.items()}

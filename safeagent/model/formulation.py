@@ -189,9 +189,14 @@ class Formulation:
         return hashlib.sha256(json.dumps([shape, g.encode(nodes)]).encode()).hexdigest()
 
     def answers(self, question: Formulation) -> bool:
-        """Whether a proof of this formulation proves `question`, which may leave the Lyapunov function open."""
+        """Whether a proof of this formulation proves `question`, which may leave the function and the laws open."""
         if self.fingerprint == question.fingerprint:
             return True
+        if self.document.actions and not question.core.actions:
+            try:
+                return self.answers(question.replace(actions=self.tables()["actions"]))
+            except ModelError:
+                return False
         mine, theirs = self.document.task, question.document.task
         if mine is None or theirs is None or theirs.lyapunov is not None:
             return False

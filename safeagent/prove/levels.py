@@ -27,7 +27,7 @@ from safeagent.prove.pointwise import Counterexample
 from safeagent.prove.rows import DescentImage, Setting, lawful
 from safeagent.prove.rules import change_under
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
-from safeagent.prove.verification import attempting, decide
+from safeagent.prove.verification import attempting, decide, require_actions
 
 
 def largest_level(
@@ -49,6 +49,7 @@ def largest_level(
     """
     began = time.perf_counter()
     with attempting(formulation, timeout, jobs, method, memory, check, progress) as effort:
+        require_actions(formulation.core)
         search = _TaskLevel(formulation, effort) if formulation.core.tasks else _ClaimLevel(formulation, effort)
         with suppress(budget.OutOfBudget, KeyboardInterrupt):
             search.run()

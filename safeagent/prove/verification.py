@@ -66,6 +66,14 @@ def require_limits(timeout: Any, jobs: Any, memory: Any) -> None:
         raise ModelError(f"memory={memory!r:.40}: it must be positive, and a number.")
 
 
+def require_actions(core: Core) -> None:
+    if core.tasks and not core.actions:
+        raise ModelError(
+            "actions: this system has inputs, so it needs at least one action that sets them. "
+            "Add one, or run `safeagent synthesize`, which designs the laws."
+        )
+
+
 @contextmanager
 def attempting(
     formulation: Formulation, timeout: float | None, jobs: int | Executor | None, method: Method, memory: float,
@@ -84,6 +92,8 @@ def attempting(
 
 def decide(formulation: Formulation, effort: Effort, tasks: TaskMethod | None = None) -> Verdict:
     """`verify`, within a budget that is already set, and if given with another way to prove the tasks."""
+    if tasks is None:
+        require_actions(formulation.core)
     if formulation.core.candidates and tasks is None:
         return _best_candidate(formulation, effort)
     began, findings, core = time.perf_counter(), Findings(), formulation.core
