@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cache
@@ -19,7 +18,7 @@ from safeagent.shield import memory as m
 from safeagent.shield.kernels import act, drive, look, put, rounds_as_usual
 from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, brief_kernel, entry_point
 from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, ROUNDING, SINGLE, WHOLE_ACTION, Breach, Status
-from safeagent.shield.record import Event, OutsideRegion, Record, Violation
+from safeagent.shield.record import Event, OutsideRegion, Record, report_violation
 
 if TYPE_CHECKING:
     from safeagent.shield.shield import Shield
@@ -76,21 +75,12 @@ def require_finite(shield: Shield, inputs: list[float], state: Array) -> None:
 
 
 def report(shield: Shield, record: Record, code: int, step: int, before: Any, executed: Any, after: Any) -> None:
-    """Log a violation. Raise it, unless the user declared how to go on; then say that nothing is promised."""
+    """Report the violation for which `see` returned `code`."""
     breach, status = divmod(code, BREACH_UNIT)
     reason = REASONS[Status(status).name if breach == Breach.LEFT else Breach(breach).name]
     event = Event("violation", reason, step, before, None, executed, after)
-    record.add(event)
-    record.first_violation = record.first_violation or event
-    action = shield.actions[event.executed] if isinstance(event.executed, int) else f"the inputs {event.executed}"
-    claim = f"The plant is not the model of {shield.formulation.name!r}, so neither safety nor the goal is promised."
-    if shield.fallback is None and shield.on_violation == "stop":
-        raise Violation(
-            f"{event.reason}: {action} led from {shield.describe(event.state)} to {shield.describe(event.next_state)}. "
-            f"{claim} Correct the model, or declare the difference under [uncertain] or [sensor], and prove it again.",
-            event,
-        )
-    warnings.warn(f"{claim} See the shield's `record`.", RuntimeWarning, stacklevel=4)
+    remedy = "Correct the model, or declare the difference under [uncertain] or [sensor]"
+    report_violation(shield, record, event, "neither safety nor the goal is promised", remedy)
 
 
 @cache

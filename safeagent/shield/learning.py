@@ -67,6 +67,10 @@ class LearningShield:
         return self
 
     @property
+    def recovery(self) -> int | None:
+        return self.shield.recovery
+
+    @property
     def stops_at_goal(self) -> bool:
         return self.shield.stops_at_goal
 
@@ -114,6 +118,10 @@ class LearningEpisode:
     @property
     def state(self) -> np.ndarray:
         return self._inner.state
+
+    @property
+    def action(self) -> int | None:
+        return self._inner.action
 
     @property
     def inputs(self) -> np.ndarray:

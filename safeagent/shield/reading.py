@@ -1,4 +1,4 @@
-"""States and parameters as users give them, turned into the rows that the kernels read."""
+"""States, parameters and actions as users give them, turned into the rows that the kernels read."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from safeagent.floating import ieee
-from safeagent.model.errors import ModelError
+from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.compile import Compiled
 from safeagent.shield.machine import FLOAT32, FLOAT64
@@ -20,6 +20,15 @@ class StateReader:
 
     def __init__(self, formulation: Formulation) -> None:
         self.formulation, self.states, self.parameters = formulation, formulation.states, formulation.parameters
+        self.actions = formulation.actions
+
+    def index(self, action: Any) -> int:
+        """The index of an action given by name or by index."""
+        if isinstance(action, str) and action in self.actions:
+            return self.actions.index(action)
+        if isinstance(action, (int, np.integer)) and 0 <= int(action) < len(self.actions):
+            return int(action)
+        raise ModelError(f"there is no action {action!r}. {suggest(str(action), self.actions)}")
 
     def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
         """A state, or rows of them, as doubles. With `singles`, float32 stays so.

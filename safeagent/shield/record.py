@@ -1,5 +1,6 @@
 """What a shield did and saw: its two errors, its counts and its log."""
 
+import warnings
 from collections import Counter, deque
 from itertools import repeat
 from typing import Any, Literal, NamedTuple
@@ -87,3 +88,18 @@ class Record:
     def __repr__(self) -> str:
         names = ("episodes", "steps", "interventions", "fallbacks", "violations")
         return f"<Record: {', '.join(f'{getattr(self, name)} {name}' for name in names)}>"
+
+
+def report_violation(shield: Any, record: Record, event: Event, lost: str, remedy: str) -> None:
+    """Log it. Raise it with the `remedy`, unless the user declared how to go on; then warn of what is `lost`."""
+    record.add(event)
+    record.first_violation = record.first_violation or event
+    claim = f"The plant is not the model of {shield.formulation.name!r}, so {lost}."
+    if shield.fallback is None and shield.on_violation == "stop":
+        action = shield.actions[event.executed] if isinstance(event.executed, int) else f"the inputs {event.executed}"
+        raise Violation(
+            f"{event.reason}: {action} led from {shield.describe(event.state)} to {shield.describe(event.next_state)}. "
+            f"{claim} {remedy}, and prove it again.",
+            event,
+        )
+    warnings.warn(f"{claim} See the shield's `record`.", RuntimeWarning, stacklevel=5)

@@ -2,49 +2,40 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Container
 from dataclasses import asdict, replace
 from fractions import Fraction
-from functools import cached_property, lru_cache
-from numbers import Integral, Real
+from functools import cached_property
+from numbers import Integral
 from typing import Any, Literal, cast
 
 import numpy as np
 
 from safeagent.certificate import CellProof, Certificate, Descent, Ranks
-from safeagent.certificate.tube import LedToTable, Returning
 from safeagent.check.checker import require_checked
-from safeagent.check.rules.handover import gap_in_handover
 from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.floating import ieee
 from safeagent.model import graph as g
-from safeagent.model.errors import ModelError, suggest
+from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
-from safeagent.numeric.assembly import MachineCode
-from safeagent.shield import kernels
 from safeagent.shield import memory as m
-from safeagent.shield.continuous import HeldInputs
+from safeagent.shield.compiled import CompiledRule
 from safeagent.shield.episode import Episode
 from safeagent.shield.freedom import Freedom, Progress, progress_of
-from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, assemble, entry_point
-from safeagent.shield.masks import BLOCK, WIDTH, fill_masks, mask_bits
-from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, Status
-from safeagent.shield.observation import undecided
-from safeagent.shield.program import Program, program
-from safeagent.shield.reading import StateReader
+from safeagent.shield.learning import LearningShield
+from safeagent.shield.machine import FLOAT64
+from safeagent.shield.memory import OUTSIDE, REASONS, Status
 from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.recovery.episode import RecoveryEpisode
 from safeagent.shield.recovery.queries import first_masks, recoverable
 from safeagent.shield.recovery.recovery import Recovery, horizon_of, proof_of_region
+from safeagent.shield.requirements import require_deadline, require_handover, require_monitor, require_runnable
 from safeagent.shield.risk.shield import RiskShield
 from safeagent.shield.rule import Rule
-from safeagent.shield.table import Table, tabulate
 
 Array = np.ndarray
 
 
-class Shield(StateReader):
+class Shield(CompiledRule):
     """Allows only actions that the certificate proves to keep the guarantee. It never changes, and it pickles.
 
     By default an action must descend. These grant freedom, alone or together, and `step_bound` tells what is left:
@@ -67,7 +58,6 @@ class Shield(StateReader):
     not valid raises InvalidCertificate, and so does one about another model than `formulation`, if that is given.
     """
 
-    certificate: Certificate | None
     recovery: int | None = None
     plain: Shield | None = None  # Under recovery: the certificate's own shield, if it has cells to look up.
     _progress: Progress | None = None
@@ -78,11 +68,7 @@ class Shield(StateReader):
             return RiskShield(*arguments, candidates=candidates, **settings)
         if candidates is None:
             return super().__new__(cls)
-        from safeagent.shield.learning import LearningShield
-
-        if (shield := cls(*arguments, **settings)).recovery is not None:
-            raise ModelError("LL does not join a shield with recovery. Leave out `candidates` or `recovery`.")
-        return LearningShield(shield, candidates)
+        return LearningShield(cls(*arguments, **settings), candidates)
 
     @ieee()
     def __init__(
@@ -100,20 +86,8 @@ class Shield(StateReader):
         formulation: Formulation | None = None,
         candidates: Any = None,
     ) -> None:
-        if not isinstance(certificate, Certificate):
-            raise ModelError(
-                f"a shield needs a Certificate, and got {type(certificate).__name__}. Pass `verdict.certificate` of "
-                f"a proved verdict, or `Certificate.load(path)`."
-            )
-        if formulation is not None:
-            certificate.require_about(formulation)
-        if not certificate.tasks:
-            raise ModelError("this certificate proves only claims. A shield needs a formulation with a [task].")
-        if on_violation not in ("stop", "continue"):
-            raise ModelError(f'on_violation={on_violation!r}: give "stop" or "continue".')
-        if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
-            raise ModelError(f"tolerance={tolerance!r}: give a finite number that is not negative.")
-        _require_runnable(certificate)
+        require_runnable(certificate, formulation)
+        require_monitor(on_violation, tolerance)
         self.certificate, self.recovery = certificate, horizon_of(certificate, recovery)
         self._prepare(
             certificate.formulation,
@@ -136,8 +110,7 @@ class Shield(StateReader):
         if any(x.hidden for x in core.states) and self.fallback is not None:
             raise ModelError("under a fallback nothing bounds a state that is not measured. Leave the fallback out.")
         if not isinstance(proof, Descent | Ranks) or any(x.hidden for x in core.states):
-            if self.freedom.deadline is not None:
-                raise _no_goal(self.freedom.deadline)
+            require_deadline(self.freedom.deadline, None)
             return
         plain = self.plain = Shield.__new__(Shield)
         plain.certificate = replace(certificate, tasks=(proof, *certificate.tasks[1:]))
@@ -148,35 +121,9 @@ class Shield(StateReader):
             self._progress = progress._replace(highest=progress.highest + most // core.samples * progress.delta)
 
     def _require_progress(self) -> None:
-        deadline = self.freedom.deadline
-        progress = self._progress = progress_of(self.formulation.core, self.rule.proofs[0])
-        self._require_handover()
-        if deadline is None:
-            return
-        if progress is None:
-            raise _no_goal(deadline)
-        if (least := progress.steps_from(progress.top)) is not None and deadline < least:
-            raise ModelError(
-                f"deadline={deadline}: this certificate promises the goal only within {least} actions. Give at least "
-                f"that, or get a tighter bound from `safeagent synthesize`."
-            )
-
-    def _require_handover(self) -> None:
-        """Where a sensor leaves open whether the goal was entered, some action must be proved for both cases."""
-        if (band := undecided(self.rule)) is g.FALSE:
-            return
-        core, advice = self.formulation.core, "`safeagent synthesize` gives a certificate that covers this."
-        opening = f'"{core.promise.name}" goes on in the goal, and the sensor can leave open whether that was entered.'
-        if core.samples > 1:
-            raise ModelError(
-                f"{opening} An action of {core.samples} samples would then run on past where its proof stops. Make "
-                f"timing.duration one sample, and prove it again. Or {advice}"
-            )
-        if (point := gap_in_handover(core, self.rule.proofs[0], self.rule.proofs[1], band)) is not None:
-            raise ModelError(
-                f"{opening} Near {self.describe(point)} no action is proved both to descend from outside it and to "
-                f"keep from inside. Add one that does both, and prove it again. Or {advice}"
-            )
+        self._progress = progress_of(self.formulation.core, self.rule.proofs[0])
+        require_handover(self.rule, self.describe)
+        require_deadline(self.freedom.deadline, self._progress)
 
     @classmethod
     def unrestricted(cls, formulation: Formulation) -> Shield:
@@ -210,24 +157,15 @@ class Shield(StateReader):
     ) -> None:
         self.freedom, self.on_violation, self.tolerance = freedom, on_violation, tolerance
         super().__init__(formulation)
-        self.actions = formulation.actions
         self.fallback = None if fallback is None else self.index(fallback)
         self.record = Record()  # What its episodes in this process did, unless they were given their own.
 
     def __getstate__(self) -> dict[str, Any]:
-        cached = [name for name, value in vars(Shield).items() if isinstance(value, cached_property)]
-        return {name: value for name, value in vars(self).items() if name not in cached} | {"record": Record()}
+        compiled = [name for name in vars(self) if isinstance(getattr(Shield, name, None), cached_property)]
+        return {name: value for name, value in vars(self).items() if name not in compiled} | {"record": Record()}
 
     def __deepcopy__(self, memo: Any) -> Shield:
         return self
-
-    def index(self, action: Any) -> int:
-        """The index of an action given by name or by index."""
-        if isinstance(action, str) and action in self.actions:
-            return self.actions.index(action)
-        if isinstance(action, (int, np.integer)) and 0 <= int(action) < len(self.actions):
-            return int(action)
-        raise ModelError(f"there is no action {action!r}. {suggest(str(action), self.actions)}")
 
     @property
     def sure(self) -> bool:
@@ -288,58 +226,6 @@ class Shield(StateReader):
         proofs = cast(tuple[CellProof, ...], self.certificate.tasks if self.certificate else ())
         return Rule(core, proofs, self.freedom, self.fallback, self.on_violation == "continue", self.sure, tolerance)
 
-    @cached_property
-    @ieee()
-    def program(self) -> tuple[Program, int]:
-        return program(self.rule)
-
-    @cached_property
-    @ieee()
-    def cells(self) -> list[Table]:
-        return [tabulate(proof, self.formulation.core) for proof in self.rule.proofs]
-
-    @ieee()
-    def _assembled(self, names: Container[str], width: int) -> tuple[list[MachineCode | None], Array]:
-        """The machine code of these functions, which must be kept alive, and the addresses of all."""
-        code = [
-            assemble(function, self.rule.layout.size, width) if function and name in names else None
-            for name, function in self.program[0]._asdict().items()
-        ]
-        return code, np.array([own.address if own else 0 for own in code], np.int64)
-
-    @cached_property
-    def _code(self) -> tuple[list[MachineCode | None], Array]:
-        return self._assembled(Program._fields, 1)
-
-    @cached_property
-    def _wide_code(self) -> tuple[list[MachineCode | None], Array]:
-        return self._assembled(("place", "test", "retest", "mask"), WIDTH)
-
-    @cached_property
-    def _one_mask(self) -> tuple[Callable[..., int], Callable[..., int], Array, Callable[[int], Array]]:
-        double, single = (entry_point(mask_bits, self.tables, any_vector(t), 0.0, 0.0) for t in (FLOAT64, FLOAT32))
-        places = np.arange(len(self.actions))
-        return double, single, self.tables, lru_cache(1024)(lambda bits: bits >> places & 1 > 0)
-
-    @cached_property
-    def tables(self) -> Array:
-        """For the functions of `safeagent.shield.kernels`. It is valid in this process, while the shield lives."""
-        return kernels.pack(self._code[1].tolist(), self.program[1], self.rule.layout, self.cells)
-
-    @cached_property
-    @ieee()
-    def held_inputs(self) -> HeldInputs:
-        """Everything that `filter` needs for inputs, compiled. An episode asks for it before its loop begins."""
-        return HeldInputs(self.rule, self.tables, self.certificate.deviations if self.certificate else None)
-
-    def memory(self, episodes: int | None = None) -> Array:
-        """A fresh memory for the kernels, or a row for each of several episodes."""
-        return np.zeros(self.rule.layout.size if episodes is None else (episodes, self.rule.layout.size))
-
-    def tosses(self, memory: Array) -> Any:
-        """Whether a memory, or each of several, is due a new coin. Held inputs share one for the time of an action."""
-        return memory[..., m.SAMPLES_HELD] % self.formulation.core.samples == 0
-
     def allowed(self, state: Any, step: int = 0, spent: float = 0.0, parameters: Any = None) -> Array:
         """Booleans by action, after `step` actions that used `spent` of the budget. (n, d) states give (n, actions).
 
@@ -398,15 +284,6 @@ class Shield(StateReader):
         plain = parameters is None and not self.parameters
         return state if plain else self.with_parameters(state, parameters), state.itemsize == 4
 
-    @ieee()
-    def _masks(self, states: Array, single: bool, step: float, spent: float) -> tuple[Array, int]:
-        masks = np.empty((*states.shape[:-1], len(self.actions)), bool)
-        memories, paths = np.zeros((BLOCK // WIDTH, self.rule.layout.size, WIDTH)), np.empty((2, BLOCK), np.int64)
-        memories[:, m.STEP], memories[:, m.SPENT] = step, spent
-        memories[:, m.ROUNDING] = SINGLE * single
-        flat = states.astype(float, copy=False).ravel()
-        return masks, fill_masks(self.tables, self._wide_code[1], memories.ravel(), paths, flat, masks.ravel())
-
     def require_fallback(self, state: Any, status: int) -> None:
         """Where the guarantee does not apply, raise OutsideRegion, unless the user declared what to do."""
         if self.fallback is not None:
@@ -452,19 +329,3 @@ class Shield(StateReader):
 
     def __repr__(self) -> str:
         return f"<Shield for {self.formulation.name!r}: {self.freedom}, step_bound={self.step_bound}>"
-
-
-def _no_goal(deadline: int) -> ModelError:
-    return ModelError(f"deadline={deadline}: this task has no goal. Leave the deadline out.")
-
-
-def _require_runnable(certificate: Certificate) -> None:
-    """Refuse what is proved, but not in a form that a shield can run."""
-    core = certificate.formulation.core
-    if not all(isinstance(proof, CellProof | Returning | LedToTable) for proof in certificate.tasks):
-        raise ModelError(
-            f"this certificate follows the closed loop of {core.name!r}, and does not say which actions are allowed in "
-            f"which states. A shield needs a proof by a Lyapunov function, or a table from `safeagent synthesize`."
-        )
-    if core.within is not None or core.clock is not None:
-        raise ModelError("a shield has no clock for a task with `within`. Prove the task without it.")

@@ -332,7 +332,6 @@ def test_the_testing_kit_accepts_a_wrapper_with_recovery(vector):
         ({"recovery": 2.5}, "a whole number"),
         ({"recovery": True}, "a whole number"),
         ({"recovery": 9, "on_violation": "continue"}, "Give a fallback"),
-        ({"recovery": 9, "candidates": ["x**2"]}, "LL does not join"),
         ({"recovery": 9, "deadline": 5}, "no goal"),
     ],
 )

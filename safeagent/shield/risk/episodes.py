@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from safeagent.check.steps.enclosure import down
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.shield.memory import OUTSIDE, REASONS, Breach, Status
-from safeagent.shield.record import Event, Record, Violation
+from safeagent.shield.record import Event, Record, report_violation
 
 if TYPE_CHECKING:
     from safeagent.shield.risk.shield import RiskShield
@@ -157,18 +156,11 @@ class RiskEpisodes:
         return {REASONS[Breach.STRAYED.name]: strayed, UNLIKELY_NOISE: unlikely & ~strayed}
 
     def _report(self, reason: str, row: int, before: Array) -> None:
-        shield, record, action = self.shield, self.record, int(self.actions[row])
         step, after = int(self._decisions[row]) - 1, self.states[row].tolist()
-        record.add(event := Event("violation", reason, step, before.tolist(), None, action, after))
-        record.first_violation = record.first_violation or event
-        claim = f"The plant is not the model of {shield.formulation.name!r}, so the risk is not promised."
-        if shield.fallback is None and shield.on_violation == "stop":
-            raise Violation(
-                f"{reason}: {shield.actions[action]} led from {shield.describe(before)} to {shield.describe(after)}. "
-                f"{claim} Correct the model or its [noise], and prove it again.",
-                event,
-            )
-        warnings.warn(f"{claim} See the shield's `record`.", RuntimeWarning, stacklevel=5)
+        event = Event("violation", reason, step, before.tolist(), None, int(self.actions[row]), after)
+        report_violation(
+            self.shield, self.record, event, "the risk is not promised", "Correct the model or its [noise]"
+        )
 
 
 class RiskEpisode:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
@@ -16,12 +15,13 @@ from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.floating import ieee
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.errors import ModelError, suggest
+from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.shield.continuous import limits
 from safeagent.shield.memory import OUTSIDE, REASONS, Status, usual_tolerance
 from safeagent.shield.reading import StateReader
 from safeagent.shield.record import OutsideRegion, Record
+from safeagent.shield.requirements import require_monitor
 from safeagent.shield.risk.betting import Bets
 from safeagent.shield.risk.draws import ByImages, ByLeastSquares
 from safeagent.shield.risk.episodes import RiskEpisode, RiskEpisodes
@@ -43,7 +43,6 @@ class RiskShield(StateReader):
     sure, stops_at_goal, step_bound = False, True, None
 
     certificate: Certificate
-    actions: tuple[str, ...]
     record: Record
     risk: float  # The stated one.
     false_alarms: float
@@ -78,17 +77,14 @@ class RiskShield(StateReader):
             name for name, value in others.items() if value is not None and (name, value) != ("free_steps", 0)
         ]:
             raise ModelError(f"{given[0]}: under a risk, the agent's freedom is the risk left to spend. Leave it out.")
-        if on_violation not in ("stop", "continue"):
-            raise ModelError(f'on_violation={on_violation!r}: give "stop" or "continue".')
-        if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
-            raise ModelError(f"tolerance={tolerance!r}: give a finite number that is not negative.")
+        require_monitor(on_violation, tolerance)
         if not (isinstance(false_alarms, Real) and 0 < false_alarms < 1):
             raise ModelError(f"false_alarms={false_alarms!r}: give a probability between 0 and 1.")
         if untold := [x.name for x in core.states if x.hidden or x.parameter or x.clock]:
             raise ModelError(f"a shield for a risk takes only measured states, and {untold[0]} is not one.")
         require_checked(certificate)
         assert isinstance(proof, RiskProof) and core.risk is not None
-        self.certificate, self.actions, self.record = certificate, self.formulation.actions, Record()
+        self.certificate, self.record = certificate, Record()
         self.false_alarms, self.on_violation, self.tolerance = float(false_alarms), on_violation, tolerance
         self.fallback = None if fallback is None else self.index(fallback)
         self.risk = exact.float_below(core.risk)
@@ -120,14 +116,6 @@ class RiskShield(StateReader):
 
     def __deepcopy__(self, memo: Any) -> RiskShield:
         return self
-
-    def index(self, action: Any) -> int:
-        """The index of an action given by name or by index."""
-        if isinstance(action, str) and action in self.actions:
-            return self.actions.index(action)
-        if isinstance(action, int | np.integer) and 0 <= int(action) < len(self.actions):
-            return int(action)
-        raise ModelError(f"there is no action {action!r}. {suggest(str(action), self.actions)}")
 
     def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
         exactly = (x.name for x in self.formulation.core.states if not (x.sensor or x.integer or x.delayed))
