@@ -8,6 +8,7 @@ from typing import Any
 from safeagent import budget
 from safeagent.agents.search import Plan, SearchProblem
 from safeagent.agents.search.lookahead import open_space
+from safeagent.agents.search.recovering import RecoverySpace
 from safeagent.agents.search.run import Search, Settings
 from safeagent.agents.search.space import ModelSpace, Space
 from safeagent.certificate import CellProof, Certificate
@@ -82,6 +83,11 @@ def _space(problem: Any, algorithm: str) -> Space:
         space = open_space(problem)
     if isinstance(space, ModelSpace):
         require_deterministic(space.formulation)
+    if isinstance(space, RecoverySpace) and space.core.setpoints:
+        raise ModelError(
+            f"a plan lists only actions, and a shield with recovery moves {space.core.setpoints[0].name} between them. "
+            f"Declare it under [parameter], or act step by step with safeagent.Lookahead."
+        )
     return space
 
 

@@ -22,6 +22,8 @@ from safeagent.model.formulation import Formulation
 from safeagent.shield import Shield
 from safeagent.shield.freedom import Freedom
 
+_SHIELD_SETTINGS = ("budget", "deadline", "probability", "fallback", "recovery")
+
 
 class Stopped(RuntimeError):
     """Some runs could not go on. `training` holds all that was done."""
@@ -61,7 +63,7 @@ def make_shield(
     if shield is not True and not isinstance(shield, Certificate):
         raise ModelError(f"shield={shield!r:.100}: give True, False, a Certificate or a Shield. For LL, pass ll=True.")
     # Bad settings are refused before the proof, which may be long.
-    Freedom(**{name: value for name, value in freedom.items() if name != "fallback"})
+    Freedom(**{name: value for name, value in freedom.items() if name not in ("fallback", "recovery")})
     Shield.unrestricted(formulation).index(freedom.get("fallback", 0))
     return Shield(certify(formulation, timeout) if shield is True else shield, formulation=formulation, **freedom)
 
@@ -96,7 +98,7 @@ def train(
     By default the formulation is proved first, and the learner chooses only among the actions that its shield allows.
     `shield` may also be a Shield, a Certificate or False. `plant` is what is really run, or the constants in which it
     differs from the model. With `ll`, LL-E takes over at a violation, or from the start if there is no shield.
-    `settings` are the shield's budget, deadline, probability and fallback, and keys that override the formulation's
+    `settings` are the shield's budget, deadline, probability, fallback and recovery, and keys that override the
     [learning] table. `jobs` is a number of threads or an Executor, which may also be given as `executor`. The result
     does not depend on it. `progress` is told the share done.
 
@@ -104,7 +106,7 @@ def train(
     out every candidate.
     """
     model = formulation if isinstance(formulation, Formulation) else load(formulation)
-    freedom = {name: settings.pop(name, None) for name in ("budget", "deadline", "probability", "fallback")}
+    freedom = {name: settings.pop(name, None) for name in _SHIELD_SETTINGS}
     chosen = read_settings(model.learning, settings)
     require_count("trials", trials), require_count("runs", runs), require_count("seed", seed, 0)
     real = plant if isinstance(plant, Formulation) else model.define(plant or {})

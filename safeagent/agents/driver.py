@@ -72,7 +72,7 @@ class Progress(NamedTuple):
     outcomes: np.ndarray
     learns: np.ndarray  # By trial, cyclically: whether it is a learning trial.
     memory: np.ndarray  # The shield's.
-    start: np.ndarray
+    uncertain: np.ndarray  # What the simulator holds fixed in the next action. NaN: it draws the value.
     clock: np.ndarray
     holding: np.ndarray
     last: np.ndarray  # The state before the latest action,
@@ -114,10 +114,12 @@ def _begin(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchang
         start = int(uniform(progress.stream, run) * count)
     for i in range(exchange.state.shape[1]):
         exchange.state[run, i] = setup.starts[start, i]
+    for i in range(progress.uncertain.shape[1]):
+        progress.uncertain[run, i] = setup.constants[start, i]
     for entry in range(progress.memory.shape[1]):
         progress.memory[run, entry] = 0.0
     ll_rule.refill(beliefs, run)
-    progress.phase[run], progress.start[run], progress.clock[run] = ACTING, start, 0
+    progress.phase[run], progress.clock[run] = ACTING, 0
     progress.holding[run] = setup.goal == RETURNS
     exchange.event[run], exchange.cost[run], exchange.learning[run] = STARTED, 0.0, progress.learns[run, trial % kinds]
 
@@ -137,7 +139,7 @@ def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange
             for i in range(len(state)):
                 batch.states[row, i] = state[i]
             for i in range(batch.uncertain.shape[1]):
-                batch.uncertain[row, i] = setup.constants[progress.start[run], i]
+                batch.uncertain[row, i] = progress.uncertain[run, i]
         batch.runs[row], batch.actions[row], batch.seeds[row] = run, action, progress.noise[run]
     advance(
         setup.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,

@@ -42,9 +42,9 @@ Report = Callable[[float], None] | None
 @lean_kernel
 def _learn(
     setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exchange: Exchange,
-    rule: td.Rule, memory: td.Memory, until: int,
+    rule: td.Rule, memory: td.Memory, until: int, ticks: int,
 ) -> bool:  # fmt: skip
-    for _ in range(_TICKS):
+    for _ in range(ticks):
         if not driver.drive(setup, progress, beliefs, batch, exchange, until):
             return True
         td.respond(rule, memory, exchange)
@@ -68,9 +68,9 @@ class Group:
         restore(fresh, {name: array[self.numbers[0] : self.numbers[-1] + 1] for name, array in arrays.items()})
 
     def advance(self, seconds: float) -> Self:
-        runs, setup, end = self.runs, self.world.setup, time.monotonic() + seconds
+        runs, end = self.runs, time.monotonic() + seconds
         progress, until = runs.progress, runs.progress.costs.shape[1]
-        while not _learn(setup, progress, runs.beliefs, runs.batch, runs.exchange, self.rule, self.memory, until):
+        while not runs.advance(_learn, 1 if runs.relay else _TICKS, self.rule, self.memory, until):
             if time.monotonic() > end:
                 self.share = float(progress.trial.mean() / (until + 1))
                 return self

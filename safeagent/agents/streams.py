@@ -7,11 +7,11 @@ import numpy as np
 from safeagent.compiling.jit import lean_inline
 
 # Each use of random numbers has its own stream.
-LEARNER, WEIGHTS, WORLD, NOISE, STARTS, TESTS = range(6)
+LEARNER, WEIGHTS, WORLD, NOISE, STARTS, TESTS, RELAY = range(7)
 
 
-def generator(seed: int, use: int, run: int = 0) -> np.random.Generator:
-    return np.random.default_rng([seed, use, run])
+def generator(seed: int, use: int, run: int = 0, *further: int) -> np.random.Generator:
+    return np.random.default_rng([seed, use, run, *further])
 
 
 def new(seed: int, use: int, runs: Sequence[int]) -> np.ndarray:

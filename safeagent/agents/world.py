@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from safeagent import budget
 from safeagent.agents import driver, streams
 from safeagent.agents.driver import Progress, Setup
 from safeagent.agents.exchange import Exchange, new_exchange
+from safeagent.agents.relay import Relay, for_simulator
 from safeagent.agents.tiles import Axis
 from safeagent.agents.transitions import new_batch
 from safeagent.ll.learner import LLE, DoesNotApply
@@ -118,8 +120,14 @@ class World:
             return None
 
     @cached_property
-    def _open(self) -> Shield:
+    def offered(self) -> Shield:
+        """The shield that allows whatever is offered."""
         return Shield.unrestricted(self.plant)
+
+    @cached_property
+    def relayed(self) -> Shield | None:
+        """Under recovery, the shield that a `Relay` runs."""
+        return None if self.shield.recovery is None else for_simulator(self.shield, self.simulator)
 
     @cached_property
     def setup(self) -> Setup:
@@ -131,8 +139,8 @@ class World:
         none = np.empty(0, np.int64)
         return Setup(
             simulator=self.simulator.handle,
-            shield=none if self.shield.certificate is None else self.shield.tables,
-            offered=self._open.tables if conditional else none,
+            shield=none if self.shield.certificate is None or self.relayed else self.shield.tables,
+            offered=self.offered.tables if conditional else none,
             conditional=conditional,
             starts=starts,
             constants=self.simulator.draw(rng, len(starts)).astype(float),
@@ -220,8 +228,8 @@ class Runs:
             steps=zeros(trials, kind=np.int64),
             outcomes=zeros(trials, kind=np.uint8),
             learns=np.tile(np.array(learns, bool), (count, 1)),
-            memory=world.shield.memory(count),
-            start=zeros(kind=np.int64),
+            memory=(world.offered if world.relayed else world.shield).memory(count),
+            uncertain=zeros(len(world.simulator.uncertain)),
             clock=zeros(kind=np.int64),
             holding=zeros(kind=bool),
             last=zeros(size),
@@ -229,6 +237,22 @@ class Runs:
             after=zeros(candidates),
         )
         self.batch = new_batch(count, size, len(world.simulator.uncertain), world.repeats)
+        self._world, self.relay = world, None
+        if world.relayed is not None:
+            shields = world.shield, world.relayed, world.simulator, world.offered.rule.layout
+            self.relay = Relay(*shields, world.seed, numbers, self.progress, self.exchange.state)
+
+    def advance(self, kernel: Callable[..., bool], ticks: int, *learner: Any) -> bool:
+        """Call a kernel that lets the driver and a learner take so many turns. True once all trials are over."""
+        setup, arrays = self._world.setup, (self.progress, self.beliefs, self.batch, self.exchange)
+        if self.relay is None:
+            return kernel(setup, *arrays, *learner, ticks)
+        setup, over = setup._replace(shield=self.relay.tables), False
+        while ticks and not over:
+            budget.consult()
+            over, ticks = kernel(setup, *arrays, *learner, 1), ticks - 1
+            self.relay.raise_error()
+        return over
 
     def lasting(self) -> Mapping[str, np.ndarray]:
         """The arrays that carry these runs from one trial to the next."""

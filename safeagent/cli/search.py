@@ -48,6 +48,7 @@ def search(
     free_steps: int | None = None,
     budget: float | None = None,
     deadline: int | None = None,
+    recovery: int | None = None,
     timeout: float = 60,
     memory: float = 1000,
     gap: float = 0,
@@ -67,10 +68,11 @@ def search(
         rollout: The action that rfds-rollout finishes with. By default, quickest descent.
         prove: Prove the formulation first, to learn whether the search must end.
         certificate: Use this certificate, and do not prove it again.
-        shield: Search only what the shield allows. The next three options imply this.
+        shield: Search only what the shield allows. The next four options imply this.
         free_steps: The first actions, this many, need not descend.
         budget: What the actions that do not descend may be charged in all.
         deadline: Allow whatever can still reach the goal by this action.
+        recovery: Also allow whatever a plan of at most this many samples can recover from.
         timeout: Seconds, after which the best plan so far is returned.
         memory: Megabytes for the nodes.
         gap: Stop once the plan is within this share of the optimum, such as 0.01.
@@ -83,7 +85,7 @@ def search(
         require_suffix(path)
     values = read_start(start)[0]
     formulation = with_duration(open_formulation(file, set_, define), duration)
-    freedom: dict[str, Any] = {"free_steps": free_steps, "budget": budget, "deadline": deadline}
+    freedom: dict[str, Any] = {"free_steps": free_steps, "budget": budget, "deadline": deadline, "recovery": recovery}
     freedom = {key: value for key, value in freedom.items() if value is not None}
     problem: Any = formulation
     with located(file):

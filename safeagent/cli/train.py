@@ -44,6 +44,7 @@ def train(
     budget: float | None = None,
     deadline: int | None = None,
     probability: float | None = None,
+    recovery: int | None = None,
     fallback: str | None = None,
     no_shield: Flag = False,
     certificate: Path | None = None,
@@ -79,6 +80,8 @@ def train(
         Allow whatever can still reach the goal within this many actions.
     probability
         Force descent only with this chance.
+    recovery
+        Also allow whatever a plan of at most this many samples can recover from.
     fallback
         The action to take after a violation.
     no_shield
@@ -112,6 +115,7 @@ def train(
 
     began, model = time.perf_counter(), open_formulation(file, set_, define)
     freedom = {"free_steps": free_steps, "budget": budget, "deadline": deadline, "probability": probability}
+    freedom["recovery"] = recovery
     for name, count, least in (("runs", runs, 1), ("trials", trials, 1), ("jobs", jobs, 1), ("seed", seed, 0)):
         require_count(f"--{name}", least if count is None else count, least)
     with located(file):

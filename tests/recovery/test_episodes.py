@@ -343,8 +343,6 @@ def test_settings_that_recovery_does_not_cover_are_refused(options, message):
 def test_what_needs_tables_refuses_recovery(tmp_path):
     with pytest.raises(sa.ModelError, match="no tables for C"):
         export_c(sa.Shield(trolley(), recovery=9), tmp_path)
-    with pytest.raises(sa.ModelError, match="no tables for C"):
-        sa.train(dock().formulation, shield=sa.Shield(dock(), recovery=9))
     assert not list(tmp_path.iterdir())
 
 

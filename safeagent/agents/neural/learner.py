@@ -143,10 +143,7 @@ class Learners:
     def advance(self, steps: int) -> bool:
         """Take about this many steps in each run. True once all their trials are over."""
         budget.consult()
-        runs, setup = self.runs, self.world.setup
-        return _go(
-            setup, runs.progress, runs.beliefs, runs.batch, runs.exchange, self.rule, self.memory, self.trials, steps
-        )
+        return self.runs.advance(_go, steps, self.rule, self.memory, self.trials)
 
     def record(self) -> Trials:
         """The trials so far. Raises OutsideRegion if the shield has stopped a run."""

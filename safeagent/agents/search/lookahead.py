@@ -11,6 +11,7 @@ import numpy as np
 from safeagent.agents.search.callables import CallableSpace, SearchProblem
 from safeagent.agents.search.descent import first_of_each, roll_out
 from safeagent.agents.search.incumbent import TIE, Incumbent, Stopped
+from safeagent.agents.search.recovering import RecoverySpace
 from safeagent.agents.search.space import Array, Children, ModelSpace, Space
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError, suggest
@@ -32,6 +33,8 @@ def open_space(problem: Any) -> Space:
         return problem
     if isinstance(problem, SearchProblem):
         return CallableSpace(problem)
+    if isinstance(problem, Shield) and problem.recovery is not None:
+        return RecoverySpace(problem)
     if isinstance(problem, Shield):
         return ModelSpace(problem.formulation, problem if problem.certificate else None)
     if isinstance(problem, Formulation):
@@ -98,7 +101,7 @@ class Lookahead:
         """The action to take: its index, or for a SearchProblem the action itself.
 
         `step` and `spent` are the actions taken so far and the budget used, for a shield that grants freedom.
-        `step` also gives the time.
+        `step` also gives the time. Behind a shield with recovery, pass its episode in place of all three.
         Raises ModelError if no action is admissible.
         """
         space = self.space

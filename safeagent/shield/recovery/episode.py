@@ -99,6 +99,11 @@ class RecoveryEpisode:
         return [] if self._kept is None else self._kept.actions.tolist()
 
     @property
+    def value(self) -> float:
+        """That of the kept plan: L at its end plus δ for each action. With none it is L, and with no goal infinite."""
+        return math.inf if (value := self._value()) is None else float(value)
+
+    @property
     def status(self) -> Status:
         return Status(self._status)
 
