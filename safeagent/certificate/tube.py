@@ -72,6 +72,19 @@ class LedToTable(TubeProof):
 
 
 @dataclass(frozen=True, eq=False)
+class Squares:
+    """Evidence that the image of an ellipsoid, as polynomials over the unit ball, is within it.
+
+    A row of `alone` is a quadratic, and a row of `inward` an affine function. Each is to be squared.
+    """
+
+    substeps: int
+    weights: Doubles  # For the remainder of each state.
+    alone: Doubles
+    inward: Doubles  # These squares are multiplied by 1 - |e|**2.
+
+
+@dataclass(frozen=True, eq=False)
 class Image:
     """Evidence that one sample of an action takes the whole certified region into itself.
 
@@ -83,3 +96,4 @@ class Image:
     tree: Tree | None = None
     substeps: int = 1
     duals: Doubles | None = None
+    squares: Squares | None = None  # With these, the tubes need only be admissible.

@@ -160,7 +160,8 @@ def bent(level):
     )
 
 
-def test_an_ellipsoid_is_cut_where_the_map_bends():
+def test_an_ellipsoid_is_cut_where_the_map_bends(monkeypatch):
+    monkeypatch.setattr("safeagent.prove.tube.images.find_squares", lambda *_: None)
     image = image_of(bent(0.23))
     confirm(bent(0.23), image)
     assert len(image.tree) > 1 and image_of(bent(0.26)) is None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -13,75 +13,20 @@ from safeagent.check.jobs import Job, require
 from safeagent.check.rules import horizon
 from safeagent.check.rules.horizon import carried, in_batches, require_admissible
 from safeagent.check.rules.horizon_setting import MOST_SAMPLES, Leaf, Setting, is_fixed
+from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.rules.invariance_polytope import require_polytope_kept
+from safeagent.check.rules.invariance_squares import image_of, is_inside
 from safeagent.check.rules.obligations import level_of
 from safeagent.check.steps import matrices
-from safeagent.check.tube.quadratic import congruent, is_definite, stays_below
+from safeagent.check.tube.quadratic import stays_below
 from safeagent.check.tube.sample import Fault
-from safeagent.check.tube.tube import Function, Tube, Zonotope
+from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task
 from safeagent.model.graph import Expr
 
 GENERATORS_OF_AN_IMAGE = 24
-_LARGER = (
-    1 + 2.0**-14
-)  # The ball's image is this much larger than the ellipsoid, so that rounding can show it to hold it.
-
-
-class Ellipsoid:
-    """(x - centre)' P (x - centre) <= 1 in the states that can change, for every value of the others in their ranges.
-
-    `matrix` is P, or the doubles nearest to it.
-    """
-
-    def __init__(self, setting: Setting, matrix: np.ndarray) -> None:
-        size = len(setting.changing)
-        require(matrix.shape == (size, size) and size and (matrix == matrix.T).all(), "the ellipsoid is malformed")
-        require(is_definite(matrix, np.zeros_like(matrix)), "the ellipsoid's matrix is not positive definite")
-        self.setting, self.matrix = setting, matrix
-        # If R' P R - I is definite, the image of the unit ball under R holds the ellipsoid.
-        self.axes = _LARGER * np.linalg.inv(np.linalg.cholesky(matrix)).T
-        form, error = congruent(matrix, self.axes)
-        require(is_definite(form - np.eye(size), 2 * error), "the ellipsoid is too flat for doubles")
-
-    @cached_property
-    def offsets(self) -> Function:
-        setting = self.setting
-        pairs = zip(setting.changing, setting.centre, strict=True)
-        return Function([setting.symbols[row] - at for row, at in pairs], [], setting.symbols)
-
-    @cached_property
-    def states(self) -> Zonotope:
-        """A set that holds the ellipsoid, with every parameter and unknown constant."""
-        return self.states_for(*self.ranges)
-
-    @property
-    def ranges(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of the parameters and the unknown constants. The other sides of this box are zero."""
-        low, high = np.array([v.box for v in self.setting.given]).T.copy()
-        low[self.setting.changing] = high[self.setting.changing] = 0.0
-        return low, high
-
-    def states_for(self, low: np.ndarray, high: np.ndarray) -> Zonotope:
-        """The same, with the parameters and the unknown constants that are in a box. Its other sides are not read."""
-        setting, size, low, high = self.setting, len(self.axes), low.copy(), high.copy()
-        low[setting.changing] = high[setting.changing] = 0.0
-        others = Zonotope.box(low, high)
-        ball = np.zeros((len(low), size))
-        ball[setting.changing] = self.axes
-        low, high = low.copy(), high.copy()
-        low[setting.changing], high[setting.changing] = -np.inf, np.inf
-        offsets = Zonotope(others.centre, np.hstack([ball, others.generators]), others.slack, low, high, size)
-        placed = list(setting.symbols)
-        for row, at in zip(setting.changing, setting.centre, strict=True):
-            placed[row] += at
-        return Function(placed, [], setting.symbols).on(offsets)
-
-    def holds(self, states: Zonotope, slabs: Zonotope | None = None) -> bool:
-        """Whether it surely holds all of `states`: see `stays_below` for `slabs`."""
-        return stays_below(self.offsets.on(states), self.matrix, 1.0, slabs)
 
 
 def returning_jobs(core: Core, proof: Returning) -> Iterator[Job]:
@@ -154,12 +99,15 @@ def _is_empty(slabs: Zonotope) -> bool:
     return stays_below(nothing, np.zeros((1, 1)), -1.0, slabs)
 
 
-def is_kept(ellipsoid: Ellipsoid, tube: Tube, substeps: int, part: Zonotope, slabs: Zonotope | None) -> bool:
-    """Whether one sample is admissible from all of `part`, and ends in the ellipsoid. So it does if `part` is empty."""
+def is_kept(ellipsoid: Ellipsoid | None, tube: Tube, substeps: int, part: Zonotope, slabs: Zonotope | None) -> bool:
+    """Whether one sample is admissible from all of `part`, and ends in the ellipsoid if there is one.
+
+    So it does if `part` is empty.
+    """
     if (part.low > part.high).any():
         return True
     tube.begin(part)
-    if tube.advance(1, substeps).fault == Fault.NONE and ellipsoid.holds(tube.now, slabs):
+    if tube.advance(1, substeps).fault == Fault.NONE and (ellipsoid is None or ellipsoid.holds(tube.now, slabs)):
         return True
     return slabs is not None and _is_empty(slabs)
 
@@ -168,7 +116,7 @@ def image_jobs(core: Core, task: Task, level: Fraction | None, image: Image) -> 
     """If one sample is admissible from all of the certified region and ends in it, the action keeps.
 
     The region is the part of L <= level that is safe and in range. The tube sets out from all of L <= level, and tests
-    that it ends safe and in range.
+    that it ends safe and in range. That it ends in the ellipsoid is shown by the tube too, or else by squares.
     """
     require(task.goal is None and task.decay is None and core.clock is None, "an image shows only that an action keeps")
     require(0 <= image.action < len(core.actions), "an image is about no action")
@@ -186,8 +134,11 @@ def image_jobs(core: Core, task: Task, level: Fraction | None, image: Image) -> 
     )
 
     def confirm() -> None:
-        tube = Tube(loop, GENERATORS_OF_AN_IMAGE)
+        tube, target = Tube(loop, GENERATORS_OF_AN_IMAGE), None if image.squares else ellipsoid
         for part, slabs in map(partial(part_of, ellipsoid), low, high):
-            require(is_kept(ellipsoid, tube, image.substeps, part, slabs), "the image may not be within the region")
+            require(is_kept(target, tube, image.substeps, part, slabs), "the image may not be within the region")
+        if squares := image.squares:
+            inside = is_inside(image_of(ellipsoid, loop, squares.substeps), squares)
+            require(inside, "the squares do not show that the image is within the region")
 
     yield confirm

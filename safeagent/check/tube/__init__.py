@@ -9,4 +9,9 @@ sample     law, flow, jump and tests, sample after sample
 loop       a model and an action, laid out for those kernels
 tube       what Python code holds: a start, and the set that it has become
 quadratic  whether a set lies within an ellipsoid
+
+For one sample from an ellipsoid on which the loop bends more than it contracts:
+
+polynomials  Taylor models over the unit ball, and their arithmetic with rounding
+taylor       law, flow and jump on those
 """

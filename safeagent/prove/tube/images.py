@@ -7,15 +7,17 @@ from scipy.optimize import linprog
 
 from safeagent import budget
 from safeagent.certificate import InvalidCertificate
-from safeagent.certificate.tube import Image
+from safeagent.certificate.tube import Image, Squares
 from safeagent.check.rules import invariance_polytope as polytope
-from safeagent.check.rules.invariance import GENERATORS_OF_AN_IMAGE, Ellipsoid, is_kept, level_set, part_of
+from safeagent.check.rules.invariance import GENERATORS_OF_AN_IMAGE, is_kept, level_set, part_of
+from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.tube.loop import Unsupported
 from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model.core import Core, Task
 from safeagent.prove.tube import linear, schedule
 from safeagent.prove.tube.splitting import Box
+from safeagent.prove.tube.squares import find_squares
 from safeagent.prove.tube.trials import substeps_for
 
 
@@ -48,8 +50,6 @@ def _by_duals(core: Core, task: Task, level: Fraction | None, action: int) -> Im
 
 
 class _EllipsoidSearch:
-    """Cut the ellipsoid, depth first, along the state that lowers the error of linearising most."""
-
     def __init__(self, ellipsoid: Ellipsoid, action: int) -> None:
         self.ellipsoid, self.action, setting = ellipsoid, action, ellipsoid.setting
         self.tube = Tube(setting.loop(action, wrap_all=True), GENERATORS_OF_AN_IMAGE)
@@ -69,17 +69,22 @@ class _EllipsoidSearch:
         errors = np.hstack([image.generators[:, part.generators.shape[1] :], np.diag(image.slack)])
         return float(np.linalg.norm(self._inverse @ errors, axis=0).sum())
 
-    def _is_hopeless(self, root: Box) -> bool:
-        """Whether the bend is far more than the contraction, or it fails where a state or the growth is greatest."""
-        whole, size = self.ellipsoid.states, len(self._inverse)
-        remainder = self._remainder(root)
-        _, gains, directions = np.linalg.svd(
-            self._inverse @ self.tube.now.generators[self.ellipsoid.setting.changing, :size]
-        )
-        if size > schedule.FEW_STATES and remainder > schedule.BEND_BEYOND_CUTTING * (1 - gains[0]):
-            return True
-        offsets = np.vstack([directions[:1], self.ellipsoid.axes]) @ whole.generators[:, :size].T
+    def _gains(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the last image's linear part on the unit ball, and their directions."""
+        linear_part = self.tube.now.generators[self.ellipsoid.setting.changing, : len(self._inverse)]
+        return np.linalg.svd(self._inverse @ linear_part)[1:]
+
+    def _fails_at_an_extreme(self) -> bool:
+        """Where a state, or the growth, is greatest."""
+        whole = self.ellipsoid.states
+        self._image(whole)
+        offsets = np.vstack([self._gains()[1][:1], self.ellipsoid.axes]) @ whole.generators[:, : len(self._inverse)].T
         return any(self._fails_toward(whole.centre + sign * offset) for offset in offsets for sign in (1, -1))
+
+    def _is_worth_cutting(self, root: Box) -> bool:
+        bend = self._remainder(root)
+        few = len(self._inverse) <= schedule.FEW_STATES
+        return few or bool(bend <= schedule.BEND_BEYOND_CUTTING * (1 - self._gains()[0][0]))
 
     def _fails_toward(self, point: np.ndarray) -> bool:
         """At the point of the ellipsoid's edge that lies toward `point`."""
@@ -90,19 +95,27 @@ class _EllipsoidSearch:
         return not is_kept(self.ellipsoid, self.tube, self.substeps, Zonotope.box(point, point), None)
 
     def run(self) -> Image | None:
-        whole = self.ellipsoid.states
-        stack = [root := Box(whole.low, whole.high)]
+        """The tube from all of it, then polynomials, and then tubes from its parts."""
+        root = Box((whole := self.ellipsoid.states).low, whole.high)
+        if is_kept(self.ellipsoid, self.tube, self.substeps, whole, None):
+            return Image(self.action, root.tree()[0], self.substeps)
+        if self._fails_at_an_extreme():
+            return None
+        squares = find_squares(self.ellipsoid, self.tube.loop)
+        return self._by_parts(root, squares) if squares or self._is_worth_cutting(root) else None
+
+    def _by_parts(self, root: Box, squares: Squares | None) -> Image | None:
+        """Cut it, depth first, along the state that lowers the error of linearising most."""
+        stack, target = [root], None if squares else self.ellipsoid
         for pieces in range(schedule.MOST_IMAGE_PIECES):
             if not stack:
-                return Image(self.action, root.tree()[0], self.substeps)
+                return Image(self.action, root.tree()[0], self.substeps, squares=squares)
             box = stack.pop()
             part, slabs = part_of(self.ellipsoid, box.low, box.high)
-            if is_kept(self.ellipsoid, self.tube, self.substeps, part, slabs):
+            if is_kept(target, self.tube, self.substeps, part, slabs):
                 continue
             scores = {axis: sum(map(self._remainder, box.halves(axis))) / 2 for axis in box.open_axes}
-            if not scores or (box is root and self._is_hopeless(root)):
-                return None
-            if pieces % schedule.POINT_EVERY == 0 and self._fails_toward(box.middle):
+            if not scores or (pieces % schedule.POINT_EVERY == 0 and self._fails_toward(box.middle)):
                 return None
             axis = min(scores, key=scores.__getitem__)
             if scores[axis] > schedule.SETTLED * self._remainder(box):  # What is left is the disturbances' own.

@@ -11,7 +11,7 @@ from safeagent.certificate import InvalidCertificate, Tree
 from safeagent.certificate.tube import Pieces, Returning
 from safeagent.check.rules.horizon import require_one_action_suffices
 from safeagent.check.rules.horizon_setting import Setting
-from safeagent.check.rules.invariance import Ellipsoid
+from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.tube.tube import Zonotope
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Start

@@ -27,6 +27,8 @@ MOST_IMAGE_PIECES = 6000
 POINT_EVERY = 5  # Of so many pieces, one that fails is also tried at a single point.
 FEW_STATES = 4  # With more, an ellipsoid is not cut if the error of linearising on it
 BEND_BEYOND_CUTTING = 30  # is so many times its contraction.
+ROUNDS_FOR_SQUARES = 1500
+CLEARLY_SHORT = 5  # That search ends once it lacks so many times its error.
 
 LONGEST_LEAD = 500  # Actions, from a start into a table or to a goal with no deadline,
 SHORT_SAMPLES = 4  # counting each as at least so many samples on the way to a goal,
