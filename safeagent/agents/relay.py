@@ -25,9 +25,9 @@ Array = np.ndarray
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def for_simulator(shield: Shield, simulator: Simulator) -> Shield:
+def for_simulator(shield: Shield, simulator: Simulator, **changes: Any) -> Shield:
     """One that raises where nothing is promised. Unless a tolerance was set, it excuses the simulator's error."""
-    settings = shield.settings | {"fallback": None, "on_violation": "stop"}
+    settings: dict[str, Any] = shield.settings | {"fallback": None, "on_violation": "stop"} | changes
     if shield.tolerance is None and simulator.tolerance > float(usual_tolerance(shield.formulation.core)):
         settings["tolerance"] = simulator.tolerance
     assert shield.certificate is not None
@@ -66,7 +66,7 @@ class Relay:
     @cached_property
     def tables(self) -> Array:
         """In place of `Shield.tables`. Call `raise_error` after each kernel that has used them."""
-        addresses = [ctypes.cast(self._callbacks.get(name), ctypes.c_void_p).value or 0 for name in Program._fields]
+        addresses = [ctypes.cast(self._callbacks.get(name, 0), ctypes.c_void_p).value or 0 for name in Program._fields]
         return kernels.pack(addresses, 0, self._layout, [])
 
     def _callback(self, answer: Callable[[int, Array], None]) -> Callable[[int], None]:

@@ -20,7 +20,7 @@ from safeagent.model.syntax import identifier as identifier
 
 # Calls, generators and arrays can make a short text stand for an endless graph, so their work is charged for.
 # A larger formulation may spend more.
-MAX_WORK = 200_000
+MAX_WORK = 400_000
 _WORK_PER_CHARACTER = 6
 _WORK_PER_VARIABLE = 500
 _CALLS_PER_NETWORK = 200

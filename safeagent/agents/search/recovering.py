@@ -28,10 +28,8 @@ class RecoverySpace(ModelSpace):
         super().__init__(shield.formulation, shield)
         self.batch = min(self.batch, _BATCH)
         self.work_per_expansion += _WORK_PER_ACTION * len(shield.actions)
-        if shield.freedom.probability is not None:  # A plan cannot count on luck, so every toss forces descent.
-            assert shield.certificate is not None
-            shield = Shield(shield.certificate, **shield.settings | {"probability": 1})
-        self._strict = for_simulator(shield, self.simulator)
+        # A plan cannot count on luck, so every toss forces descent.
+        self._strict = for_simulator(shield, self.simulator, probability=shield.freedom.probability and 1)
         self._episodes: list[Any] = []
         self._numbers: dict[Hashable, int] = {}
 
