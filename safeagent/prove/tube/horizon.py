@@ -1,13 +1,13 @@
 """Prove or refute a promise that `within` limits in time. It needs no Lyapunov function."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
 
 from safeagent import budget
 from safeagent.certificate import InvalidCertificate
-from safeagent.certificate.tube import Horizon, Pieces
+from safeagent.certificate.tube import NO_START, Horizon, Pieces
 from safeagent.check.rules.horizon import actions_to_goal, require_one_action_suffices
 from safeagent.check.rules.horizon_setting import MOST_SAMPLES, Setting
 from safeagent.check.steps.tape import Op
@@ -22,7 +22,7 @@ from safeagent.prove.tube.falsifier import Falsifier
 from safeagent.prove.tube.splitting import Splitter, Stuck
 from safeagent.prove.tube.trials import Runner, Trial
 
-_STEPS_OF_A_RUN = 8  # At least, in a sample of a run that may refute.
+STEPS_OF_A_RUN = 8  # At least, in a sample of a run that may refute.
 
 
 @contextmanager
@@ -35,27 +35,30 @@ def within_reach() -> Iterator[None]:
         raise Undecided(reason[0].upper() + reason[1:], "docs/tube.md lists what a tube can prove.") from None
 
 
-def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier) -> Pieces:
-    """The whole start is tried first, since that costs less than simulating does."""
-
+def attempt_by(setting: Setting, runner: Runner, samples: int) -> Callable[[Zonotope, int], Trial]:
     def attempt(states: Zonotope, substeps: int) -> Trial:
-        outcome = runner.run(states, falsifier.samples, substeps)
+        outcome = runner.run(states, samples, substeps)
         return Trial(outcome.fault == Fault.NONE and (outcome.arrived or setting.task.goal is None), outcome)
 
-    splitter, simulated = Splitter(setting, start, runner, attempt), False
+    return attempt
+
+
+def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier) -> Pieces:
+    """The whole start is tried first, since that costs less than simulating does."""
+    splitter, simulated = Splitter(setting, start, runner, attempt_by(setting, runner, falsifier.samples)), False
     try:
         while splitter.open:
             splitter.deepen()
-            substeps = max(_STEPS_OF_A_RUN, splitter.root.substeps)
+            substeps = max(STEPS_OF_A_RUN, splitter.root.substeps)
             if splitter.open and splitter.depth == 1:
                 falsifier.from_corners(start, substeps)
             if splitter.open and not simulated and runner.work > schedule.BEFORE_SIMULATING:
                 falsifier.by_simulation(start, substeps)
                 simulated = True
     except Stuck as stuck:
-        substeps = max(_STEPS_OF_A_RUN, stuck.box.substeps)
+        substeps = max(STEPS_OF_A_RUN, stuck.box.substeps)
         falsifier.from_point(start, stuck.box.middle, substeps)
-        falsifier.from_corners(start, max(_STEPS_OF_A_RUN, splitter.root.substeps))
+        falsifier.from_corners(start, max(STEPS_OF_A_RUN, splitter.root.substeps))
         if not simulated:
             falsifier.by_simulation(start, splitter.root.substeps)
         raise advice.undecided(splitter, stuck, "may not have entered the goal") from None
@@ -67,7 +70,7 @@ def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier)
     return splitter.pieces()
 
 
-def _runner_for(setting: Setting, action: int, samples: int, limit: float | None) -> Runner:
+def runner_for(setting: Setting, action: int, samples: int, limit: float | None) -> Runner:
     """Where there are switches, they are given a slope if the tube from the first start then gets further."""
     plain = Runner.of(loop := setting.loop(action), samples, limit)
     if not any(
@@ -77,24 +80,38 @@ def _runner_for(setting: Setting, action: int, samples: int, limit: float | None
     start = Zonotope.box(*setting.box_around(setting.starts[0]))
 
     def progress(runner: Runner) -> tuple[bool, int]:
-        outcome = runner.run(start, samples, _STEPS_OF_A_RUN)
+        outcome = runner.run(start, samples, STEPS_OF_A_RUN)
         return (True, 0) if outcome.fault == Fault.NONE else (False, outcome.samples)
 
     return max(plain, Runner.of(with_sloped_switches(loop), samples, limit), key=progress)
 
 
+def samples_of(core: Core) -> int:
+    """How long a tube may be. For a goal with no deadline it is a time that most loops settle in."""
+    if core.within_samples is None:
+        return min(schedule.LONGEST_LEAD * max(core.samples, schedule.SHORT_SAMPLES), MOST_SAMPLES)
+    if core.within_samples > MOST_SAMPLES:
+        raise Undecided(f"A tube is at most {MOST_SAMPLES:,} samples long.", "State a shorter `within`.")
+    return core.within_samples
+
+
+def proof_of(core: Core, action: int, runner: Runner, starts: tuple[Pieces, ...]) -> Horizon:
+    longest = max(int(pieces.samples.max()) for pieces in starts)
+    if longest == NO_START:
+        raise ModelError("task.start: there is no start, since no state in range satisfies it.")
+    sloped = runner.tube.loop.stages.law.code.sloped
+    proof = Horizon(action=action, generators=runner.tube.generators, starts=starts, sloped=sloped)
+    if not core.promise.has_goal:
+        return proof
+    return replace(proof, delta=Fraction(1), floor=Fraction(0), top=Fraction(actions_to_goal(core, longest)))
+
+
 def prove_horizon(core: Core) -> Horizon:
     """Each action is tried in turn, for all of the time. Raises Refutation or Undecided.
 
-    A goal with no deadline gets a short try, at a time that most loops settle in.
+    A goal with no deadline gets a short try.
     """
-    samples, limit = core.within_samples, None
-    if samples is None:
-        samples = min(schedule.LONGEST_LEAD * max(core.samples, schedule.SHORT_SAMPLES), MOST_SAMPLES)
-        limit = schedule.LEADING_WORK
-    if samples > MOST_SAMPLES:
-        raise Undecided(f"A tube is at most {MOST_SAMPLES:,} samples long.", "State a shorter `within`.")
-    failures = []
+    samples, limit, failures = samples_of(core), schedule.LEADING_WORK if core.within is None else None, []
     with within_reach():
         setting = Setting(core, core.tasks[0])
         falsifier = Falsifier(setting, samples)
@@ -102,21 +119,14 @@ def prove_horizon(core: Core) -> Horizon:
             require_one_action_suffices(core)
         except InvalidCertificate:
             for start in setting.starts:
-                falsifier.from_corners(start, _STEPS_OF_A_RUN)
+                falsifier.from_corners(start, STEPS_OF_A_RUN)
             raise
         for action in range(len(core.actions)):
-            runner = _runner_for(setting, action, samples, limit)
+            runner = runner_for(setting, action, samples, limit)
             try:
                 starts = tuple(_cover(setting, start, runner, falsifier) for start in setting.starts)
             except Undecided as failure:
                 failures.append(failure)
                 continue
-            if not (leaves := setting.leaves(starts)):
-                raise ModelError("task.start: there is no start, since no state in range satisfies it.")
-            longest = max(leaf.samples for leaf in leaves)
-            sloped = runner.tube.loop.stages.law.code.sloped
-            proof = Horizon(action=action, generators=runner.tube.generators, starts=starts, sloped=sloped)
-            if not core.promise.has_goal:
-                return proof
-            return replace(proof, delta=Fraction(1), floor=Fraction(0), top=Fraction(actions_to_goal(core, longest)))
+            return proof_of(core, action, runner, starts)
     raise failures[0]

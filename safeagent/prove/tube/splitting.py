@@ -18,7 +18,7 @@ from safeagent.prove.tube import schedule
 from safeagent.prove.tube.trials import Runner, Trial, relative
 
 _MOST_AXES = 127  # A tree names an axis in one signed byte.
-_FINER_STEPS = -1  # In place of an axis.
+FINER_STEPS = -1  # In place of an axis.
 
 
 @dataclass(eq=False)
@@ -63,6 +63,12 @@ class Box:
         return Tree(self.low, self.high, axes, cuts), [node for node in nodes if not node.children]
 
 
+def pieces_below(box: Box) -> Pieces:
+    tree, leaves = box.tree()
+    samples, substeps = np.array([(leaf.samples, leaf.substeps) for leaf in leaves], np.int32).T
+    return Pieces(tree, samples.copy(), substeps.copy())
+
+
 @dataclass(eq=False)
 class Stuck(Exception):
     """No cut helps the tube from `box`, or the work ran out."""
@@ -89,9 +95,7 @@ class Splitter:
         return self.setting.states_in(Zonotope.box(low, high))
 
     def pieces(self) -> Pieces:
-        tree, leaves = self.root.tree()
-        samples, substeps = np.array([(leaf.samples, leaf.substeps) for leaf in leaves], np.int32).T
-        return Pieces(tree, samples.copy(), substeps.copy())
+        return pieces_below(self.root)
 
     def deepen(self) -> None:
         """Try the open boxes, and cut those that fail. Raises Stuck."""
@@ -125,27 +129,27 @@ class Splitter:
             if usual in box.open_axes and self._probing > schedule.PROBING_SHARE * self.runner.work:
                 return usual
             before = self.runner.work
-            choice = self._best_move(box, trial)
-            if choice != _FINER_STEPS and self.depth:
+            choice = self.best_move(box, trial)
+            if choice != FINER_STEPS and self.depth:
                 self._require_middle(box)
             self._probing += self.runner.work - before
-            if choice != _FINER_STEPS:
+            if choice != FINER_STEPS:
                 return choice
             box.substeps *= 2
         box.samples = trial.outcome.samples
         return usual
 
-    def _best_move(self, box: Box, trial: Trial) -> int:
+    def best_move(self, box: Box, trial: Trial) -> int:
         """The cut, or the doubling of the steps, that leaves the narrowest set where the tube failed."""
         runner, samples = self.runner, max(1, trial.outcome.samples - (trial.outcome.fault != Fault.NONE))
         before = runner.widths(self.states(box.low, box.high), samples, box.substeps)
         scores = {}
         if runner.tube.loop.flows and box.substeps < schedule.MOST_SUBSTEPS:
-            scores[_FINER_STEPS] = relative(
+            scores[FINER_STEPS] = relative(
                 runner.widths(self.states(box.low, box.high), samples, 2 * box.substeps), before
             )
             if trial.outcome.fault == Fault.BETWEEN and box.substeps < 2 ** (1 + self.depth // 2):
-                return _FINER_STEPS  # The widths at the samples do not show how wide the tube is between them.
+                return FINER_STEPS  # The widths at the samples do not show how wide the tube is between them.
         for axis in box.open_axes:
             halves = box.halves(axis, self.setting.given[axis].integer)
             widths = [runner.widths(self.states(half.low, half.high), samples, box.substeps) for half in halves]
@@ -153,7 +157,7 @@ class Splitter:
         if not scores:
             raise Stuck(box, trial, True)
         best = min(scores, key=scores.__getitem__)
-        if scores[best] > schedule.SETTLED and box.open_axes and not (best == _FINER_STEPS and np.isinf(before).any()):
+        if scores[best] > schedule.SETTLED and box.open_axes and not (best == FINER_STEPS and np.isinf(before).any()):
             self._require_middle(box)
             sides = (box.high - box.low)[box.open_axes] / (self.root.high - self.root.low)[box.open_axes]
             return box.open_axes[int(np.argmax(sides))]  # Nothing stands out, so the side that was cut least.
