@@ -36,6 +36,27 @@ class Boxes:
         return {name: (float(low), float(high)) for name, low, high in ends}
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Share:
+    """A proof for some of the starts. Its certificate is about the formulation with `start` narrowed to `proved`."""
+
+    certificate: Certificate
+    at_least: float  # Of the volume of the starts, over the coordinates that vary among them.
+    proved: Boxes
+    rest: Boxes  # They hold the other starts, but for some that have no volume. Nothing is promised of those.
+    checked: bool = True  # False only if the caller asked for no check.
+
+    def __repr__(self) -> str:
+        return f"<Share: at least {wording.percentage(self.at_least)} of the starts>"
+
+    def explanation(self) -> list[str]:
+        boxes = "one box" if len(self.proved) == 1 else f"{len(self.proved):,} boxes"
+        lines = [f"Proved for at least {wording.percentage(self.at_least)} of the starts, by volume, in {boxes}."]
+        lines += [f"The other starts lie within {wording.box(self.rest.hull())}."] if self.rest else []
+        proof = Proved(formulation=self.certificate.formulation, certificate=self.certificate, checked=self.checked)
+        return [*lines, "With `start` narrowed to that share:", *(f"  {line}" for line in proof.explanation())]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Verdict:
     """Only a proof is true, so `assert verify(f)` fails on Unknown too."""
@@ -50,6 +71,8 @@ class Verdict:
     largest_level: float | None = None  # An estimate from above, unless it comes from `largest_level()`,
     level_is_proved: bool = False  # which proves it.
     candidates: dict[str, Verdict] = field(default_factory=dict)
+    share_sought: bool = False
+    share: Share | None = None  # The largest share of the starts that was proved, if one was asked for.
 
     def __bool__(self) -> bool:
         return isinstance(self, Proved)
@@ -67,6 +90,8 @@ class Verdict:
             lines.append(f"The highest level that was proved is {self.largest_level:.7g}.")
         elif self.largest_level is not None:
             lines.append(f"Estimate: no level above {self.largest_level:.6g} can be certified.")
+        if self.share_sought and not self:
+            lines += self.share.explanation() if self.share else ["No share of the starts was proved either."]
         return lines
 
     def _repr_html_(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, get_args
 
@@ -28,6 +29,9 @@ from safeagent.prove.effort import Effort, Method, OutOfWork, sharing
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample
 from safeagent.prove.risk.choice import prove_risk
+from safeagent.prove.share import nested
+from safeagent.prove.share.narrowing import Narrowing
+from safeagent.prove.share.search import Question, ShareMethod, require_share, with_share
 from safeagent.prove.tasks import Findings, completed, is_empty
 from safeagent.prove.verdict import INTERRUPT, Proved, Refuted, Unknown, Verdict
 
@@ -44,6 +48,7 @@ def verify(
     memory: float = schedule.MEMORY,
     check: bool = True,
     progress: Callable[[float], None] | None = None,
+    share: float = 0,
 ) -> Verdict:
     """Prove the claims and the task of `formulation`, or refute one of them.
 
@@ -52,9 +57,29 @@ def verify(
     check. Without a timeout it gives up after a fixed amount of work, a few minutes' worth. `jobs` is a number of
     threads, by default one for each core, or an executor of your own; the certificate does not depend on it. `method`
     forces one tactic. Raises ModelError if the question is empty.
+
+    With `share`, a verdict that is no proof comes with one for as many of the starts as can be found, or until that
+    share is reached. The timeout is then 100 seconds by default.
     """
     with attempting(formulation, timeout, jobs, method, memory, check, progress) as effort:
-        return decide(formulation, effort)
+        if not require_share(share):
+            return decide(formulation, effort)
+        prove = partial(decide, effort=effort)
+        return with_share(Question(Narrowing(formulation), float(share), effort, prove, prove), _methods(formulation))
+
+
+def _methods(formulation: Formulation) -> list[ShareMethod]:
+    """For a share of the starts."""
+    core = formulation.core
+    if core.risk is not None:
+        return [nested.by_boxes]
+    return [share_by_tubes] if core.within is not None else [nested.by_levels]
+
+
+def share_by_tubes(question: Question) -> Verdict:
+    from safeagent.prove.tube.partial import by_tubes  # scipy takes a while to import.
+
+    return by_tubes(question)
 
 
 def require_limits(timeout: Any, jobs: Any, memory: Any) -> None:

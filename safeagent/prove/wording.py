@@ -1,6 +1,7 @@
 """What a verdict promises, in plain sentences."""
 
 from collections.abc import Mapping, Sequence
+from decimal import ROUND_DOWN, Context, Decimal
 from fractions import Fraction
 
 from safeagent.certificate import Certificate
@@ -21,6 +22,11 @@ def point(values: Mapping[str, Fraction] | Mapping[str, float]) -> str:
         return str(value) if short else f"{float(value):.10g}"
 
     return ", ".join(f"{name} = {spell(value)}" for name, value in values.items())
+
+
+def percentage(share: float) -> str:
+    """Rounded down, to four digits."""
+    return f"{Context(4, ROUND_DOWN).multiply(Decimal(share), 100).normalize():f} %"
 
 
 def either(options: Sequence[str]) -> str:

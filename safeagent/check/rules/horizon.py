@@ -66,6 +66,11 @@ def actions_to_goal(core: Core, samples: int) -> int:
     return math.ceil(Fraction(samples, core.samples))
 
 
+def actions_within(core: Core) -> float:
+    """How many whole actions end by the deadline for the goal. With no such deadline, any number does."""
+    return core.within // core.duration if core.within is not None and core.promise.has_goal else math.inf
+
+
 def require_no_bound(proof: TubeProof) -> None:
     require(proof.delta is proof.floor is proof.top is None, "a task with no goal has no step bound")
 

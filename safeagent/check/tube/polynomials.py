@@ -55,9 +55,7 @@ class Monomials:
         self.first_product = np.searchsorted(self.product, np.arange(self.count))
         lower = list(place)[: self.first[DEGREE]]
         # The place of e[i] times each monomial of a lower degree.
-        self.raised = np.array(
-            [[place[tuple(sorted((i, *m)))] for m in lower] for i in range(variables)]
-        )
+        self.raised = np.array([[place[tuple(sorted((i, *m)))] for m in lower] for i in range(variables)])
         self.gradient_weights = self.weights[self.raised] / np.sqrt(self.weights[: len(lower)])
         self.no_form = np.zeros((variables, variables))
 

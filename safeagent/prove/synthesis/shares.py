@@ -1,0 +1,138 @@
+"""What `synthesize` can do for a share of the starts: a table that misses some, or a function found for a few."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from safeagent import budget
+from safeagent.certificate import Certificate
+from safeagent.check.rules.horizon import actions_within
+from safeagent.check.rules.program import bounded_noise, can_integrate
+from safeagent.check.steps import table
+from safeagent.check.steps.volumes import Blocks
+from safeagent.model import graph as g
+from safeagent.model.core import Core
+from safeagent.prove.outcomes import Undecided
+from safeagent.prove.share import nested, schedule
+from safeagent.prove.share.narrowing import Narrowing
+from safeagent.prove.share.search import Question
+from safeagent.prove.synthesis.refinement import Progress, Round
+from safeagent.prove.synthesis.tables import TableSearch, searches
+from safeagent.prove.tasks import Findings, TaskProver
+from safeagent.prove.verdict import Proved, Verdict
+
+
+@dataclass(eq=False)
+class _ShareRound(Round):
+    """Cells are cut where the volume of the starts that are missed goes."""
+
+    narrowing: Narrowing
+
+    @cached_property
+    def missed(self) -> np.ndarray:
+        return (self.rank < 0) | (self.rank > actions_within(self.narrowing.core))
+
+    @cached_property
+    def mass(self) -> np.ndarray:
+        """About what share of the starts each cell holds. It is taken to be full of them, within their hull."""
+        space, cells, found = self.narrowing.space, self.cells, np.zeros(len(self.cells))
+        hull, rows = space.states(space.outer), cells.flags.start
+        least, most, plain = hull.low.min(0), hull.high.max(0), ~space.whole | space.integer
+        sides = np.minimum(cells.high[rows], most) - np.maximum(cells.low[rows], least) + space.integer
+        found[rows] = (sides.clip(min=0) / space.scale)[:, plain].prod(1)
+        return found / (found.sum() or 1)
+
+    @property
+    def share(self) -> float:
+        return float(1 - self.mass[self.missed].sum())
+
+    def _flow(self) -> np.ndarray:
+        """How much of the missed starts passes each cell, if it spreads evenly over the missed cells that follow."""
+        from scipy.sparse import csr_array  # scipy takes a while to import.
+
+        graph, count, rows = self.game.graph, len(self.cells), np.flatnonzero(self.missed)
+        firsts = graph.forward[:: self.game.degrees.shape[1]]
+        links = csr_array((np.ones(len(graph.targets), np.float32), graph.targets, firsts), (count, count))[rows][
+            :, rows
+        ]
+        ways, moving, passed = np.maximum(links.sum(1), 1), self.mass[rows].astype(np.float32), np.zeros(count)
+        for _ in range(schedule.FLOW_STEPS):
+            budget.consult()
+            passed[rows] += moving
+            moving = (moving / ways) @ links
+        return passed
+
+    def _purposes(self, earlier: Progress) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+        found = bool(self.progress.held or self.progress.region)
+        if found:
+            passed = self._flow()
+            yield (passed > 0) & ~self.game.hopeless, passed**schedule.WEIGHT_OF_FLOW * self.cells.sizes, 2
+        if not found or len(self.cells) < schedule.CELLS_FOR_ALL_PURPOSES or (self.missed & (self.rank >= 0)).any():
+            yield from super()._purposes(earlier)
+
+
+def _grow(question: Question, rivals: list[TableSearch]) -> tuple[TableSearch, _ShareRound]:
+    """The search that has the largest share when that is enough, when it no longer grows, or when time is up."""
+    rounds: dict[TableSearch, _ShareRound] = {}
+    shares: dict[TableSearch, list[tuple[int, float]]] = {search: [] for search in rivals}
+    with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(schedule.SEARCHING)):
+        while rivals := [search for search in rivals if not search.ended]:
+            search = min(rivals, key=lambda each: each.spent)
+            search._step()
+            if search.last is None:
+                continue
+            last = search.last
+            now = search.last = rounds[search] = _ShareRound(last.cells, last.game, last.lag, question.narrowing)
+            question.effort.progress(now.share)
+            shares[search].append((len(now.cells), now.share))
+            before = max((share for cells, share in shares[search] if 4 * cells <= len(now.cells)), default=0)
+            settled = before > 0 and now.share < before * (1 + schedule.CLOSE_ENOUGH)
+            if settled or now.share >= min(1, question.enough + schedule.LOST_TO_BOXES):
+                break
+    if not rounds:
+        raise Undecided("No table was begun.")
+    return max(rounds.items(), key=lambda pair: pair[1].share)
+
+
+def suits_a_table(core: Core) -> bool:
+    return can_integrate(core) and core.clock is None and core.risk is None and not core.by_chance
+
+
+def by_table(question: Question) -> Verdict:
+    """The safe starts whose every measurement is in a cell with a rank, and under `within` one that is low enough."""
+    narrowing, core = question.narrowing, question.narrowing.core
+    search, last = _grow(question, searches(core, bounded_noise(core, None), question.effort))
+    starts, formulation = last.cells.flags.start, narrowing.formulation
+    if (missed := starts & last.missed).any():
+        low, high = last.cells.low[missed], last.cells.high[missed]
+        margin = 2 * search.image.slack + schedule.MARGIN * np.abs(narrowing.space.states(narrowing.space.outer)).max(
+            (0, 1)
+        )
+        obstacles = Blocks(*table.around(core.states, margin + np.finfo(float).tiny, low, high)[:2])
+        formulation = narrowing.avoiding(obstacles, g.all_of(core.tasks[0].safe, core.in_range))
+    search.best = last
+    narrowed = formulation.core
+    lemmas = TaskProver(narrowed, table.motion(narrowed), question.effort, Findings()).side_lemmas(None, None)
+    proof = replace(search.proof(), lemmas=lemmas)
+    if core.promise.has_goal:
+        proof = replace(proof, top=Fraction(int(last.rank[starts & ~last.missed].max(initial=0))))
+    del search, last  # The check needs the memory.
+    return question.complete(Certificate(formulation, (), (proof,)))
+
+
+def by_a_function(question: Question) -> Verdict:
+    """Find a function for a few starts, whose region is as large as can be, and then take all the starts in that."""
+    verdict = None
+    for tried, family in enumerate(nested.seeds(question.narrowing)):
+        with budget.limited(budget.seconds_left(1 / (1 + schedule.SEEDS - tried))):
+            if isinstance(verdict := question.prove(family(schedule.SIZE_OF_A_SEED)), Proved):
+                break
+    if not (isinstance(verdict, Proved) and verdict.certificate.tasks[0].uses_lyapunov):
+        raise Undecided("No function was found.")
+    start = question.narrowing.formulation.tables()["task"].get("start")
+    found = Narrowing(verdict.certificate.formulation.replace(task={"start": start}))
+    return nested.by_levels(replace(question, narrowing=found, prove=question.verify))
