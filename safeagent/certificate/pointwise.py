@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from safeagent.certificate.fields import Doubles, Exact, Graph
+from safeagent.certificate.fields import Doubles, Exact, Graph, Integers
 from safeagent.certificate.tree import Tree
 
 
@@ -27,6 +27,41 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
+class SumOfSquares:
+    """|factor @ m|**2, for the monomials m whose powers are the rows of `exponents`."""
+
+    hypothesis: int | None  # The one that it multiplies, if any.
+    exponents: Integers
+    factor: Doubles
+
+
+@dataclass(frozen=True, eq=False)
+class Positivity:
+    """Sums of squares in z, where the variables are origin + axes @ z."""
+
+    origin: Doubles
+    axes: Doubles
+    terms: tuple[SumOfSquares, ...]
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A gap, and then the factors whose powers multiply to it."""
+
+    expressions: Graph
+    exponents: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Substitution:
+    """The one expression of `base` is put as a power of a new variable, which takes the place of `variable`."""
+
+    base: Graph
+    variable: str
+    exponent: int
+
+
+@dataclass(frozen=True, eq=False)
 class Proof:
     """Evidence for one pointwise obligation.
 
@@ -34,10 +69,12 @@ class Proof:
     "definite"  with `multipliers`, its gap is a negative semidefinite quadratic form
     "squares"   with `multipliers`, and less some squares, it is a smaller obligation, which `inner` proves
     "parts"     each conjunct follows from some of the givens
+    "cases"     by its `factors` or a `substitution`, it follows from other obligations, which `cases` prove
+    "positivity"  sums of squares show that a polynomial gap is not positive
     "z3"        z3 finds no counterexample; the checker asks it again, and says so
     """
 
-    method: Literal["boxes", "definite", "squares", "parts", "z3"]
+    method: Literal["boxes", "definite", "squares", "parts", "cases", "positivity", "z3"]
     tree: Tree | None = None
     axes: Doubles | None = None  # The tree divides z = axes @ x.
     rewrites: Graph = ()  # In pairs: an expression, and an identical one to enclose in its place.
@@ -48,8 +85,12 @@ class Proof:
     squares: Graph = ()  # A, S, B, T with gap = A - S, the ellipsoid's gap = B + T, and sums of squares S and T.
     inner: Proof | None = None
     parts: tuple[Part, ...] = ()
+    factors: tuple[Factors, ...] = ()
+    substitution: Substitution | None = None
+    cases: tuple[Proof, ...] = ()
+    positivity: Positivity | None = None
 
     @property
     def trusts_z3(self) -> bool:
-        inner = (self.inner, *(part.inner for part in self.parts))
+        inner = (self.inner, *self.cases, *(part.inner for part in self.parts))
         return self.method == "z3" or any(proof is not None and proof.trusts_z3 for proof in inner)

@@ -35,7 +35,7 @@ def _times(a: Any, b: Any) -> Any:
     return product
 
 
-def _quotient(root: Expr, divide: bool) -> tuple[Any, Any, list[Expr]]:
+def quotient(root: Expr, divide: bool) -> tuple[Any, Any, list[Expr]]:
     """Numerator, denominator and unknowns. With `divide`, 1/x is a quotient, and else one more unknown."""
 
     def opaque(node: Expr) -> bool:
@@ -88,11 +88,16 @@ def _quotient(root: Expr, divide: bool) -> tuple[Any, Any, list[Expr]]:
 def polynomial(root: Expr, divide: bool = False, most: int = MAX_TERMS) -> Polynomial | None:
     """`root` multiplied out, or None if that has over `most` terms or, with `divide`, leaves a denominator."""
     try:
-        top, bottom, unknowns = _quotient(root, divide)
+        top, bottom, unknowns = quotient(root, divide)
     except TooLarge:
         return None
     if not bottom.is_one() or len(top) > most:
         return None
+    return terms_of(top, unknowns)
+
+
+def terms_of(top: Any, unknowns: Sequence[Expr]) -> Polynomial:
+    """One of the polynomials that `quotient` returns."""
     return {
         tuple((x, int(n)) for x, n in zip(unknowns, powers, strict=False) if n): Fraction(int(c.p), int(c.q))
         for powers, c in top.terms()

@@ -123,7 +123,7 @@ class CellSearch:
         )
         price = 2 * rows.work[optional].sum() + schedule.WORK_OF_A_CELL_LEVEL
         generous = (
-            self._optional + price < schedule.WORK_ON_OPTIONAL_ACTIONS
+            self._optional + price < self.effort.optional
             and frontier.nodes + 2 * optional.sum() < schedule.MOST_OPTIONAL_CELLS
         )
         self._optional = (

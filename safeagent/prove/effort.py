@@ -56,6 +56,8 @@ class Effort:
     jobs: int = 1
     check: bool = False  # Whether a proof counts only once the checker has confirmed it.
     limit: float | None = None  # On the work for each obligation, if less than usual.
+    proposed: bool = False  # The function is synthesis's own, so no estimate and no round bound is wanted.
+    optional: float = schedule.WORK_ON_OPTIONAL_ACTIONS  # The work for actions that the proof does not need.
     allowance: Allowance = field(default_factory=Allowance)
     stuck: list[Search] = field(default_factory=list)  # What is being worked on, to say where it stopped.
 

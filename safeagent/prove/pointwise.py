@@ -4,6 +4,8 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import takewhile
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from safeagent.prove.boxes import Boxes
 from safeagent.prove.effort import Effort
 from safeagent.prove.falsify import LocalSearch, falsify
 from safeagent.prove.parts import Splitter, completions_of, relative_axes
+from safeagent.prove.reductions import reductions
 from safeagent.prove.verdict import Boxes as Region
 
 TRIVIAL = Proof("definite")
@@ -55,6 +58,7 @@ class Attempt:
         )
         self._splits = not nested and any(v.parameter for v in ob.variables)
         self._smaller: tuple[Proof, Attempt] | None = None
+        self._sums: Any = None
         self.result: Proof | Counterexample | None = TRIVIAL if ob.show is g.TRUE else None
         self.forms: list[Boxes] = []
         self.spent, self.given_up = 0.0, False
@@ -106,9 +110,12 @@ class Attempt:
         if self._splits:
             yield from self._by_parts()
         self.forms.append(Boxes(ob, Proof("boxes")))
-        work = schedule.FIRST_TURN_IN_THE_PLANE if len(ob.variables) <= 2 else schedule.FIRST_TURN
+        few = len(ob.variables) <= (schedule.MOST_STATES_FOR_CELLS if self.effort.proposed else 2)
+        work = schedule.FIRST_TURN_IN_THE_PLANE if few else schedule.FIRST_TURN
         z3_share = schedule.FIRST_Z3_SHARE
         yield self._advance(self.forms[0], work)
+        if automatic and self.effort.proposed:
+            yield self._by_sums_of_squares(schedule.SMALL_GRAM_MATRIX)
         yield self._confirmed(self.forms[0].suspects())
         if automatic:
             yield definite.by_quadratic_form(ob)
@@ -134,6 +141,10 @@ class Attempt:
             yield self._confirmed(leader.suspects())
             if automatic and round_ < 3:
                 yield self._around_equilibrium(leader, work)
+            if automatic and (round_ >= 1 or not self._ranked()):
+                yield self._by_reduction(work if self._ranked() else schedule.WORK_ON_A_GUESS)
+            if automatic and self.spent >= schedule.WORK_BEFORE_SUMS_OF_SQUARES:
+                yield self._by_sums_of_squares(schedule.gram_matrix_for(self.spent))
             stalled = not self._ranked() or not np.isfinite(leader.frontier.high - leader.frontier.low).all()
             if (
                 method in ("auto", "flow")
@@ -234,6 +245,27 @@ class Attempt:
             if isinstance(result, Proof):
                 self._completions = iter(())
                 return squares.confirmed(self.ob, replace(hints, inner=result))
+
+    @cached_property
+    def _reductions(self) -> list[tuple[Proof, list["Attempt"]]]:
+        aside = replace(self.effort, stuck=[])
+        return [(hints, [Attempt(case, aside) for case in cases]) for hints, cases in reductions(self.ob)]
+
+    def _by_reduction(self, work: float) -> Proof | None:
+        """Work on the obligations that factoring or a substitution leaves."""
+        for hints, attempts in self._reductions:
+            before = sum(attempt.spent for attempt in attempts)
+            proofs = tuple(takewhile(lambda result: isinstance(result, Proof), (a.decide(work) for a in attempts)))
+            self.spent += sum(attempt.spent for attempt in attempts) - before
+            if len(proofs) == len(attempts):
+                return replace(hints, cases=cast(tuple[Proof, ...], proofs))
+        return None
+
+    def _by_sums_of_squares(self, largest: int) -> Proof | None:
+        from safeagent.prove.positivity import SumsOfSquares  # The solver takes a while to import.
+
+        self._sums = self._sums or SumsOfSquares(self.ob)
+        return self._sums.attempt(largest)
 
     def _around_equilibrium(self, form: Boxes, work: float) -> Proof | Counterexample | None:
         """If the open boxes close in on a double zero of the gap, start a form that cuts it out."""

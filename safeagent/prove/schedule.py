@@ -49,6 +49,12 @@ WIDENINGS_OF_A_PART = 3  # Sets of givens that a part is tried with before it ge
 MOST_RELATIVE_VARIABLES = 40  # In a part that is searched for variables that only differences read.
 WEAK_NONLINEARITY = 0.05  # A variable with less than this share of the strongest one's is eliminated.
 
+# Exact steps: factors, substitutions and sums of squares.
+MOST_NODES_TO_REDUCE = 400
+SMALL_GRAM_MATRIX, LARGEST_GRAM_MATRIX = 15, 45  # For a function that synthesis proposes, a small one is tried at once.
+WORK_BEFORE_SUMS_OF_SQUARES = 300 * MILLISECOND  # The least, since the solver takes that long to load.
+PRICE_OF_A_MULTIPLIER = 1e-8
+
 # Proved bounds on a function, and a task's side conditions.
 BOUND_TRIES, BOUND_CORNERS, BOUND_SAMPLES = 12, 1024, 128
 WORK_PER_BOUND = 2 * SECOND
@@ -161,6 +167,11 @@ BARRIER_LARGEST_WEIGHT = 1000.0
 WORK_PER_BARRIER = 6 * SECOND
 CLEARLY_LARGER = 1.05  # The volume of a barrier is a rough estimate, so it must beat another by this factor.
 TURN_OF_A_TABLE_AFTER_A_BARRIER = 2 * SECOND  # To hold the starts.
+
+
+def gram_matrix_for(work: float) -> int:
+    """The size of the largest one that is solved in about that much."""
+    return min(LARGEST_GRAM_MATRIX, int((work / 1000) ** 0.25))
 
 
 def work_of_a_round(edges: int, rows: int) -> int:

@@ -102,6 +102,11 @@ class Program:
         self._cones: list[Any] = []
         self._rows: list[np.ndarray] = []
 
+    @property
+    def work(self) -> float:
+        """Roughly the nanoseconds that solving takes."""
+        return 400 * self._entries + 1000 * sum(np.count_nonzero(rows) for rows in self._rows)
+
     def array(self, *shape: int) -> Affine:
         """New unknowns. With no shape, one number."""
         count, before = math.prod(shape), self._width
@@ -126,7 +131,9 @@ class Program:
 
     def require_semidefinite(self, matrix: Affine) -> None:
         """The symmetric part of `matrix` is positive semidefinite."""
-        rows, columns = np.tril_indices(size := matrix.shape[0])
+        if (size := matrix.shape[0]) == 1:
+            return self.require_nonnegative(matrix)
+        rows, columns = np.tril_indices(size)
         packed = (matrix[rows, columns] + matrix[columns, rows]) * np.where(rows == columns, 0.5, math.sqrt(0.5))
         self._entries += len(rows) ** 2
         self._require(clarabel.PSDTriangleConeT(size), packed)

@@ -115,7 +115,7 @@ class TaskProver:
             return floor, self.level
         sets = [(s.ranges, [s.condition, g.negate(task.goal)]) for s in self.starts]
         top, seen = upper_bound(sets, L, self._aside, 4)
-        if top is not None and seen is not None:  # A round number is often the exact one.
+        if top is not None and seen is not None and not self.effort.proposed:  # A round number is often the exact one.
             obligations = [o.obligation(*pair, g.le(L, round_ := decimal_above(seen, 4))) for pair in sets]
             if all(
                 isinstance(Attempt(ob, self._aside).decide(schedule.WORK_ON_A_ROUND_TOP), Proof) for ob in obligations
@@ -307,7 +307,8 @@ class TaskProver:
     def _with_rules(self, rules: Rules, points: survey.Survey, by_cells: bool) -> Descent:
         """The rules suffice. Cells can still allow the other actions, where there are few enough dimensions."""
         setting, core = rules.setting, self.core
-        if by_cells and len(setting.ruled) < len(core.actions) and dimension(core) <= schedule.MOST_STATES_FOR_CELLS:
+        few = dimension(core) <= schedule.MOST_STATES_FOR_CELLS
+        if by_cells and len(setting.ruled) < len(core.actions) and few and self.effort.optional:
             setting = survey.with_fine_steps(setting, points.points)
             search = CellSearch(setting, self.sure_level, self.effort)
             search.advance(np.inf)
@@ -344,7 +345,7 @@ class TaskProver:
     def _estimate_others(self, points: survey.Survey, setting: Setting) -> None:
         """The estimates, once rules have proved some actions everywhere."""
         core = self.core
-        if self.task is not core.tasks[0]:
+        if self.task is not core.tasks[0] or self.effort.proposed:
             return
         self.findings.shares, self.findings.failures = {core.actions[a].name: 1.0 for a in setting.ruled}, {}
         few = len(core.states) <= schedule.MOST_STATES_FOR_ESTIMATES
@@ -355,7 +356,7 @@ class TaskProver:
 
     def _estimate_level(self, setting: Setting) -> None:
         """The lowest L at which a sampled safe state has no descending action."""
-        if self.task.goal is not None and self.level is not None:
+        if self.task.goal is not None and self.level is not None and not self.effort.proposed:
             unlimited = replace(setting, task=replace(self.task, level=None), level=None)
             points = survey.Survey(unlimited).points
             rows = DescentImage(unlimited)(points, points)

@@ -15,6 +15,8 @@ from safeagent.check.steps.derivative import derivative
 from safeagent.check.steps.enclosure import Enclosure, enclose_ranges, work_of
 from safeagent.check.steps.matrices import pivots, quadratic, rotated
 from safeagent.check.steps.parts import distinct_parts
+from safeagent.check.steps.positivity import check_positivity
+from safeagent.check.steps.reductions import reduced
 from safeagent.check.steps.squares import check_squares, in_ellipsoid, without_squares
 from safeagent.model import algebra
 from safeagent.model import graph as g
@@ -166,6 +168,11 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
         case "parts":
             for part, evidence in distinct_parts(ob, proof):
                 yield from jobs_for(part, evidence)
+        case "cases":
+            for case, inner in zip(reduced(ob, proof), proof.cases, strict=True):
+                yield from jobs_for(case, inner)
+        case "positivity":
+            yield partial(check_positivity, ob, proof.positivity)
         case "z3":
             yield partial(_check_z3, ob)
         case _:

@@ -37,7 +37,7 @@ def written_product(factors: Iterable[str]) -> str:
 
 def try_to_prove(formulation: Formulation, tables: dict[str, Any], effort: Effort, work: float) -> Verdict:
     """The verdict with `tables` added, unchecked, within `work`. The end of the whole budget is raised."""
-    verdict = decide(formulation.replace(**tables), replace(effort.limited_to(work), check=False))
+    verdict = decide(formulation.replace(**tables), replace(effort.limited_to(work), check=False, proposed=True))
     if isinstance(verdict, Unknown) and verdict.interrupted:
         raise KeyboardInterrupt
     if not verdict:

@@ -76,7 +76,7 @@ class Linear(NamedTuple):
     gain: np.ndarray
 
 
-def _spans(variables: Sequence[Variable]) -> np.ndarray:
+def spans(variables: Sequence[Variable]) -> np.ndarray:
     widths = np.array([v.box[1] - v.box[0] for v in variables]) / 2
     return np.where(np.isfinite(widths) & (widths > 0), widths, 1.0)
 
@@ -99,10 +99,12 @@ def start_points(core: Core) -> np.ndarray:
     return np.vstack(found)
 
 
-def _rest(core: Core, loop: Sequence[g.Expr], free: Sequence[Variable], guess: np.ndarray) -> tuple[np.ndarray, ...]:
+def equilibrium(
+    core: Core, loop: Sequence[g.Expr], free: Sequence[Variable], guess: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """An equilibrium in the `free` variables near `guess`, and the Jacobian of the field or the step there."""
     others = bounded_noise(core, Fraction(1))
-    still, spans = sampling.corners(others, 1)[-1], _spans(free)
+    still, sizes = sampling.corners(others, 1)[-1], spans(free)
     drift = [y - x for x, y in zip(core.symbols, loop, strict=True)] if core.time == "step" else loop
     f = function(drift, [v.symbol for v in (*free, *others)])
 
@@ -110,11 +112,14 @@ def _rest(core: Core, loop: Sequence[g.Expr], free: Sequence[Variable], guess: n
         return np.nan_to_num(f(np.hstack([points, np.tile(still, (len(points), 1))])), posinf=1e30, neginf=-1e30)
 
     def jacobian(x: np.ndarray) -> np.ndarray:
-        return (at(x + np.diag(1e-6 * spans)) - at(x - np.diag(1e-6 * spans))).T / (2e-6 * spans)
+        return (at(x + np.diag(1e-6 * sizes)) - at(x - np.diag(1e-6 * sizes))).T / (2e-6 * sizes)
 
-    point = short(optimize.least_squares(lambda x: at(x[None])[0], guess, jacobian, x_scale=spans, gtol=1e-14).x, spans)
+    point = guess
+    if abs(at(guess[None])).max() > 1e-100:
+        point = optimize.least_squares(lambda x: at(x[None])[0], guess, jacobian, x_scale=sizes, gtol=1e-14).x
+    point = short(point, sizes)
     slopes = jacobian(point)
-    if (abs(at(point[None])[0]) > 1e-4 * (abs(slopes) @ spans)).any():
+    if (abs(at(point[None])[0]) > 1e-4 * (abs(slopes) @ sizes) + 1e-100).any():
         raise linalg.LinAlgError("no equilibrium")
     return point, slopes
 
@@ -134,16 +139,16 @@ def _rate(core: Core, step: np.ndarray) -> float:
     )
 
 
-def _onward(core: Core) -> Sequence[g.Expr]:
+def onward(core: Core) -> Sequence[g.Expr]:
     return core.at(core.dynamics, core.reset) if core.time == "step" else core.dynamics
 
 
-def regulator(core: Core, guess: np.ndarray) -> Linear | None:
-    """The linear-quadratic regulator, with each state and input weighted by its range (Bryson's rule)."""
-    n, weights = len(core.states), [np.diag(_spans(variables) ** -2.0) for variables in (core.states, core.inputs)]
+def regulator(core: Core, guess: np.ndarray, strengths: np.ndarray) -> Linear | None:
+    """The linear-quadratic regulator, which weighs states by their ranges and inputs by `strengths` (Bryson)."""
+    n, weights = len(core.states), [np.diag(sizes**-2.0) for sizes in (spans(core.states), strengths)]
     try:
         idle = sampling.corners(core.inputs, 1)[-1]
-        point, slopes = _rest(core, _onward(core), (*core.states, *core.inputs), np.append(guess, idle))
+        point, slopes = equilibrium(core, onward(core), (*core.states, *core.inputs), np.append(guess, idle))
         A, B = _sampled(core, slopes)
         P = linalg.solve_discrete_are(A, B, *weights)
         K = linalg.solve(weights[1] + B.T @ P @ B, B.T @ P @ A)
@@ -154,10 +159,10 @@ def regulator(core: Core, guess: np.ndarray) -> Linear | None:
 
 def stabilised(core: Core, guess: np.ndarray) -> Linear | None:
     """The solution of Lyapunov's equation for the first action that has a stable equilibrium in the goal."""
-    in_goal, weights = function([core.tasks[0].goal or g.TRUE], core.symbols), np.diag(_spans(core.states) ** -2.0)
+    in_goal, weights = function([core.tasks[0].goal or g.TRUE], core.symbols), np.diag(spans(core.states) ** -2.0)
     for action in core.actions:
         try:
-            point, slopes = _rest(core, core.closed(action, _onward(core)), core.states, guess)
+            point, slopes = equilibrium(core, core.closed(action, onward(core)), core.states, guess)
             rate = _rate(core, A := _sampled(core, slopes)[0])
         except (linalg.LinAlgError, ValueError):
             continue
@@ -174,7 +179,7 @@ def stabilised(core: Core, guess: np.ndarray) -> Linear | None:
 
 def unshaped(core: Core, guess: np.ndarray) -> Linear:
     """Where the linearisation says nothing: a ball in the proportions of the ranges."""
-    return Linear(guess, np.diag(_spans(core.states) ** -2.0), 0.01, np.empty(0), np.empty(0))
+    return Linear(guess, np.diag(spans(core.states) ** -2.0), 0.01, np.empty(0), np.empty(0))
 
 
 class Loops:
@@ -200,7 +205,7 @@ class Loops:
                 for a in core.actions
             ]
         else:
-            loops = [core.closed(action, _onward(core)) for action in core.actions]
+            loops = [core.closed(action, onward(core)) for action in core.actions]
             self._simulator = None if one_step(core) else Simulator(core)
         self._ends = function([y for loop in loops for y in loop], inputs)
 
