@@ -1,0 +1,46 @@
+"""The tuning constants of the convex programs. None bears on soundness."""
+
+import numpy as np
+
+from safeagent.prove.schedule import MILLISECOND, SECOND
+
+MOST_STATES = 12  # Clarabel's work grows as the sixth power of the size of a matrix.
+LARGEST_GRAM_MATRIX, GRAM_MATRIX_OF_A_QUADRATIC = 28, 10  # Past these, V is asked to fall along rays alone.
+DEGREES, LAW_DEGREES = (4, 6, 8), (1, 3)
+MOST_DEGREES_OF_A_FIELD = 4  # Even ones, that are tried for the rate of a function.
+EXTREMES = 8  # Corners of what is uncertain.
+MOST_SUBSTEPS = 8  # Of Runge and Kutta, in a sample.
+START_POINTS = 256
+AUTHORITY = 3.0  # A regulator's first gains are those of inputs this many times as strong as the plant's own motion.
+
+# Rays.
+RAYS_PER_STATE = 80
+MOST_TURNS_OF_RAYS, TURNED_RAYS, TURNS_OF_A_RAY = 5, 12, (0.04, 0.15, 0.4)  # Times; rays; tangents of the angles.
+CORE_OF_A_KEPT_SET = 0.7  # As a share of its radius: where V need not fall, if there is a disturbance and no goal.
+MOST_SUSPECTS = 24  # The worst states of one survey, toward which the next one looks.
+
+# Rounds.
+DECAY = 0.05  # V must fall at this share of its first rate near the goal, which leaves the prover room.
+SLOPE, LEAST_GROWTH = 0.3, 1e-3  # V grows along each ray as the radius to this power, and by this share of its degree.
+NEAR_THE_EDGE = 1.5  # States that fail at a level within this factor of the trust region are heeded.
+ROWS_PER_WEIGHT = 4
+LEVEL_OF_THE_STARTS, HIGHEST_LEVEL = 0.85, 0.98  # Where the first failure is at 1.
+FIRST_TRUST, LEAST_TRUST = 1.0, 0.02
+PATIENCE = 3
+FEW_ROUNDS, MOST_ROUNDS = 12, 40  # Until there is an answer, and when a region is being grown.
+WORTH_A_ROUND, WORTH_A_ROUND_OF_GROWTH = 1.1, 1.004  # The least gain.
+STALLED = 0.02  # While the starts are far out, a change of less than this share ends the rounds.
+# For each unit of excess: near the centre, on rays, over the trust region, in the law's change, and over the starts.
+PRICES = np.array([300.0, 300.0, 30.0, 0.01, 10.0])
+WORK_OF_A_SURVEY = 4 * MILLISECOND  # For each state and extreme.
+
+# Barriers around obstacles.
+BARRIER_DEGREES, BARRIER_RATES = (2, 4), (1.0, 0.3, 2.0)  # Those are multiples of the slowest rate.
+BARRIER_MARGIN, LEAST_BARRIER_MARGIN = 0.1, 2e-3  # Where the barrier is -1 at the centre.
+ROOM_ABOVE_THE_STARTS = 1.5  # The factor in the level of V, on whose set the barrier must hold.
+
+# Proving.
+WORK_PER_PROOF = 2 * SECOND
+MOST_MENDS, MOST_UNDECIDED = 4, 3  # Counterexamples that are learned from, and attempts that may end undecided.
+GROWTH_FROM_A_POINT = 10 * SECOND  # With one start and no `refine`, the region is the answer, so it is grown.
+LEAST_DROP = 1e-6  # V is scaled to fall by about this much in an action, far above the default `min_drop`.

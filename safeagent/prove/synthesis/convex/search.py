@@ -1,0 +1,175 @@
+"""The convex programs in order, the cheapest first. The first function that the prover accepts is the answer."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeagent import budget
+from safeagent.model.core import Core
+from safeagent.model.formulation import Formulation
+from safeagent.prove.effort import Effort
+from safeagent.prove.polynomials import gram_size
+from safeagent.prove.schedule import WORTH_PROVING, improving
+from safeagent.prove.synthesis import loops
+from safeagent.prove.synthesis.convex import laws, schedule
+from safeagent.prove.synthesis.convex.ascent import Ascent, Candidate
+from safeagent.prove.synthesis.convex.functions import Polynomial
+from safeagent.prove.synthesis.convex.loop import Law, Loop
+from safeagent.prove.synthesis.convex.obstacles import steep_barriers
+from safeagent.prove.synthesis.convex.rays import edge_radii
+from safeagent.prove.synthesis.convex.rounds import Shape
+from safeagent.prove.synthesis.convex.sets import Starts, Walls
+from safeagent.prove.synthesis.formulas import Formula, try_to_prove
+from safeagent.prove.verdict import Proved, Refuted, Verdict
+
+
+class Proposal(NamedTuple):
+    """The region V <= level, cut by a steep barrier if there is one."""
+
+    candidate: Candidate
+    level: float
+    barrier: Polynomial | None = None
+
+    def volume(self) -> float:
+        V, rays = self.candidate.V, self.candidate.surveyor.rays
+        whole = self.candidate.volume(self.level)
+        if self.barrier is None:
+            return whole
+        radii, shells = edge_radii(V, rays, self.level), np.linspace(0.025, 0.975, 20) ** (1 / V.basis.count)
+        kept = np.mean([self.barrier(rays * shell * radii[:, None]) <= 0 for shell in shells], axis=0)
+        return whole * float(np.average(kept, weights=radii**V.basis.count))
+
+    def keys(self, core: Core) -> dict[str, Any]:
+        """Of [task]. L is scaled by a power of ten, so that it falls by enough even at the edge of a tiny goal."""
+        V, surveyor, names = self.candidate.V, self.candidate.surveyor, core.names
+        hold = min(surveyor.least_outside_the_goal(V), self.level) * (0.9 if V.basis.count <= 3 else 0.6)
+        drop = hold * surveyor.decay * float(core.duration if core.time == "continuous" else core.samples)
+        least = max(schedule.LEAST_DROP, 1e3 * float(core.tasks[0].min_drop))
+        scale = 10.0 ** max(0, np.ceil(np.log10(least / drop))) if core.promise.has_goal else 1.0
+        text, level = V.times(scale).written(names), float(f"{scale * self.level:.4g}")
+        if self.barrier is not None:
+            text = f"max({text}, {self.barrier.times(level).written(names, level)})"
+        task = {"lyapunov": text, "level": level}
+        return task | {"hold": float(f"{scale * hold:.3g}")} if core.promise.keeps_goal else task
+
+
+def applies(core: Core) -> bool:
+    """Real states, not too many, and for a goal or a set that is kept for ever."""
+    own = [state for state in core.states if not state.parameter]
+    return len(own) <= schedule.MOST_STATES and not any(state.integer for state in own) and core.clock is None
+
+
+class ConvexSearch:
+    """With `design`, the law is a new one. `growth` is the work to spend on a larger region once there is a proof."""
+
+    def __init__(
+        self, formulation: Formulation, effort: Effort, design: bool, degree: int | None, growth: float | None
+    ) -> None:
+        self.formulation = formulation.replace(claims=None) if formulation.core.claims else formulation
+        self.core, self._design, self._degree = loops.for_fitting(formulation.core), design, degree
+        # Beside a designed law, the file's own actions are proved only if more than the answer is asked for.
+        self.effort = replace(effort, optional=0) if design and not growth else effort
+        self._ascent = Ascent(Starts(self.core))
+        self._growth = schedule.GROWTH_FROM_A_POINT * self._ascent.starts.is_one_point if growth is None else growth
+        self.best: Formula | None = None
+        self._undecided, self._until = 0, np.inf
+
+    def run(self) -> Formula | None:
+        """If the budget runs out once there is a proof, the best so far is returned."""
+        with suppress(np.linalg.LinAlgError):  # A function has run off to where the numbers say nothing.
+            proofs = (proof for loop in self._loops() for proof in self._proofs(loop))
+            if next(proofs, None) is not None and self._growth:
+                self._until = self._ascent.work + self._growth
+                with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(improving(self.effort.check))):
+                    list(proofs)
+        return self.best
+
+    def _loops(self) -> Iterator[Loop]:
+        if (guess := loops.middle_of_target(self.core)) is None:
+            return
+        if not self._design:
+            yield from laws.own_loops(self.core, guess)
+        elif (loop := laws.loop_to_design(self.core, guess)) is not None:
+            yield loop
+
+    def _shapes(self) -> list[Shape]:
+        """After the quadratic for the law as it comes."""
+        count, wanted = len(self.core.states), self._degree or max(schedule.DEGREES)
+        degrees = [d for d in range(4, wanted + 1, 2) if gram_size(count, d) <= schedule.LARGEST_GRAM_MATRIX]
+        of_laws = schedule.LAW_DEGREES if self._design else ()
+        of_laws = tuple(d for d in of_laws if gram_size(count, 2 * d) <= 3 * schedule.LARGEST_GRAM_MATRIX)
+        return [*(Shape(2, d) for d in of_laws), *(Shape(d, max(of_laws, default=0)) for d in degrees)]
+
+    @property
+    def _goes_on(self) -> bool:
+        return self._undecided < schedule.MOST_UNDECIDED and self._ascent.work < self._until
+
+    def _improved(self, candidate: Candidate, shape: Shape, enough: float = schedule.WORTH_A_ROUND) -> Candidate:
+        """Until there is an answer, a function that holds the starts is good `enough` once a round gains less."""
+        growing = self.best is not None
+        worth = schedule.WORTH_A_ROUND_OF_GROWTH if growing else schedule.WORTH_A_ROUND
+        most = schedule.MOST_ROUNDS if growing else schedule.FEW_ROUNDS
+        for better in islice(self._ascent.rounds(candidate, shape, worth), most):
+            gain, candidate = better.volume() / candidate.volume(), better
+            if not self._goes_on or (not growing and better.holds_the_starts and gain < enough):
+                break
+        return candidate
+
+    def _proofs(self, loop: Loop) -> Iterator[Formula]:
+        """Each has a larger region than the one before."""
+        walls = Walls(loop)
+        candidate = self._improved(self._ascent.begin(loop, walls), Shape(2))
+        if candidate.holds_the_starts:
+            yield from self._proved(candidate, Shape(2))
+        elif candidate.meets_a_wall:
+            yield from self._around_obstacles(loop, walls)
+        for shape in [Shape(2)] * (self.best is not None) + self._shapes():
+            if self._goes_on and (candidate := self._improved(candidate, shape)).holds_the_starts:
+                yield from self._proved(candidate, shape)
+
+    def _around_obstacles(self, loop: Loop, walls: Walls) -> Iterator[Formula]:
+        free = self._improved(self._ascent.begin(loop, Walls(loop, exact=False)), Shape(2), enough=np.inf)
+        if not free.holds_the_starts:
+            return
+        level = min(schedule.HIGHEST_LEVEL, schedule.ROOM_ABOVE_THE_STARTS * free.start_level)
+        free = replace(free, found=free.found.rescaled(level), start_level=free.start_level / level)
+        for barrier in steep_barriers(free, walls, self._ascent.starts):
+            if not self._goes_on:
+                return
+            if self._attempt(Proposal(free, 1.0, barrier)) and self.best:
+                yield self.best
+                return
+
+    def _proved(self, candidate: Candidate, shape: Shape) -> Iterator[Formula]:
+        """After a counterexample, mend the function. After an attempt that is too hard, try a lower level."""
+        level, mends = schedule.HIGHEST_LEVEL, 0
+        while self._goes_on and mends <= schedule.MOST_MENDS and candidate.holds_the_starts:
+            proposal = Proposal(candidate, max(level, 1.004 * candidate.start_level))
+            if self.best is not None and proposal.volume() < WORTH_PROVING * (self.best.volume or np.inf):
+                return
+            verdict = self._attempt(proposal)
+            if verdict and self.best:
+                yield self.best
+                return
+            if isinstance(verdict, Refuted):
+                state = np.array(verdict.state[: len(self.core.states)], float)
+                candidate = self._improved(self._ascent.mended(candidate, state, proposal.level), shape)
+                level, mends = level * 0.97, mends + 1
+            elif proposal.level > level:
+                return
+            else:
+                level *= 0.8 if self.best else 0.5
+
+    def _attempt(self, proposal: Proposal) -> Verdict:
+        law, tables = proposal.candidate.surveyor.loop.law, {"task": proposal.keys(self.core)}
+        if isinstance(law, Law):
+            tables = laws.as_action(self.formulation, law, self.core.names) | tables
+        verdict = try_to_prove(self.formulation, tables, self.effort, schedule.WORK_PER_PROOF)
+        if isinstance(verdict, Proved):
+            self.best = Formula(verdict.certificate, tables, proposal.volume())
+        self._undecided += not isinstance(verdict, Proved | Refuted)
+        return verdict
