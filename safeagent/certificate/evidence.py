@@ -12,6 +12,7 @@ from pydantic import Field
 from safeagent.certificate import file
 from safeagent.certificate.descent import Descent
 from safeagent.certificate.fields import Embedded, Exact, InvalidCertificate
+from safeagent.certificate.plans import Plans
 from safeagent.certificate.pointwise import Proof
 from safeagent.certificate.ranks import Ranks
 from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof, RiskTable
@@ -21,7 +22,7 @@ from safeagent.model.storage import write_atomically
 
 # Every kind of TaskProof.
 AnyProof = Annotated[
-    Descent | Ranks | Horizon | Returning | RiskTable | NearlyLinear | ExpectedDescent | LedToTable,
+    Descent | Ranks | Horizon | Returning | RiskTable | NearlyLinear | ExpectedDescent | LedToTable | Plans,
     Field(discriminator="method"),
 ]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from safeagent.certificate import Descent, InvalidCertificate, Ranks, TaskProof
+from safeagent.certificate.plans import Plans
 from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskTable
 from safeagent.certificate.tube import Horizon, LedToTable, Returning
 from safeagent.check.jobs import Job, Replay
@@ -16,6 +17,7 @@ from safeagent.check.rules.horizon import horizon_jobs
 from safeagent.check.rules.invariance import returning_jobs
 from safeagent.check.rules.invariance_table import led_jobs
 from safeagent.check.rules.obligations import Obligation
+from safeagent.check.rules.plans import plans_jobs
 from safeagent.check.steps.descent import DescentReplay
 from safeagent.check.steps.ranks import RanksReplay
 from safeagent.check.steps.table import start_conditions
@@ -45,6 +47,7 @@ KINDS: dict[type[TaskProof], Kind] = {
     ExpectedDescent: _by_jobs(formula_jobs)._replace(lemmas=lambda core, task, proof, _: formula_lemmas(core, proof)),
     NearlyLinear: _by_jobs(linear_jobs)._replace(lemmas=lambda core, *_: start_lemmas(core)),
     LedToTable: _by_jobs(led_jobs),
+    Plans: _by_jobs(plans_jobs)._replace(lemmas=lambda core, *_: start_conditions(core)),
 }
 
 

@@ -104,8 +104,12 @@ SHARE_FOR_LOWEST_FAILURE = 0.6
 
 # Synthesis: tables take turns with templates.
 FIRST_TURN_OF_A_TABLE = 8 * SECOND  # Before a template, or less noise, is tried.
+TURN_OF_A_TABLE_OF_PLANS = 40 * SECOND
 MOST_TABLE_STATES = 4  # With fewer, a table may go first. With more, it is a last resort.
 MOST_TEMPLATE_STATES = 8  # With more, a set that returns into itself is taken if there is one.
+
+# A menu of held inputs.
+LEVELS_OF_AN_INPUT, MOST_HELD_INPUTS = (3, 5), 27
 
 # A table's cells.
 FIRST_CELLS = 256
@@ -124,6 +128,26 @@ WORTH_WINNING = 0.02  # or one that could grow by no more than this share.
 PASSING_CELLS = 16  # Under a delay, cells that only the first few actions can be in may be this much larger.
 NEAR_THE_TOP = 8.0  # In steps. A start this far below the highest has 1/e of its weight.
 LONGEST_SEQUENCE, MOST_SEQUENCES = 50, 128  # For following every sequence of actions from one start.
+
+# A table of plans. A size is a radius, in units of how far random actions move each state.
+EXCURSIONS, LENGTH_OF_AN_EXCURSION, LEAST_EXCURSION = 512, 12, 1e-3  # The last is a share of a range.
+WORK_OF_A_SIMULATION, WORK_OF_A_SIMULATED_ACTION, WORK_OF_A_MEETING = 100_000, 100, 3000
+WORK_OF_A_TUBE_STEP, WORK_OF_A_TUBE_NODE, GENERATORS_OF_A_PLAN = 30_000, 150, 8  # The last is for each state.
+CORNERS_OF_A_CLOUD = 8  # They stand for a cell in a simulation.
+WIDTH_OF_A_BEAM, CANDIDATES_FOR_A_PLACE, BOX_OF_A_BEAM = 192, 1.1, 0.25
+LONGEST_PLAN, AFTER_THE_FIRST_PLAN = 400, 6  # A search goes on for so many actions after its first plan.
+SEARCHES_FROM_THE_CENTRE, PLANS_OF_A_SEARCH, FEW_PLANS = 6, 6, 64  # It stops early if so few cells will do.
+SHARES_OF_A_PREFIX = (0, 0.3, 0.5, 0.7)  # Of a good plan, that a search for another keeps.
+PLANS_REMEMBERED, PLANS_TRIED = 32, 4  # For one cell: by simulation, and by a tube.
+SMALLEST_CELL_OF_A_PLAN, STEP_IN_SIZE, WIDER_THAN_ASKED = 1e-4, 2**0.25, 0.01
+SUBSTEPS_OF_A_PLAN = (1, 2, 4, 8, 16)
+CELLS_NOT_WORTH_GATHERING = 1000
+ROOMY_TARGET = 2.5  # In resolutions of the way back. Larger cells can be steered into a box larger than this.
+HALVINGS_IN_A_SHELL = 1  # For each state.
+STEPS_OF_AN_INVERSE, ERROR_OF_AN_INVERSE, BOX_ON_THE_WAY_BACK = 4, 1e-3, 4e-3
+LONGEST_WAY_BACK, WIDTH_OF_THE_WAY_BACK, STATES_ON_THE_WAY_BACK = 24, 40_000, 250_000
+LONGEST_WAY_OUT, WIDTH_OF_THE_WAY_OUT, MEETINGS_TRIED = 9, 243, 12
+FILL_OF_A_TARGET = 0.9  # To first order. The rest is left for the tube's own error.
 
 # Proving a template.
 USUAL_TERMS = 70  # Unless asked, no polynomial has more.

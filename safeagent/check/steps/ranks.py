@@ -28,7 +28,7 @@ from safeagent.check.steps.covers import flow_pieces, joined, leaves, pieces_of,
 from safeagent.check.steps.derivative import derivative
 from safeagent.check.steps.enclosure import Enclosure, Truth, work_of
 from safeagent.check.steps.flow import MAX_SUBSTEPS, Ends, ValidatedFlow
-from safeagent.check.steps.table import around, cell_tests, motion, step_tests
+from safeagent.check.steps.table import around, cell_tests, cells_of_starts, motion, require_margins, step_tests
 from safeagent.model.core import Action, Core, Task, Variable
 
 MAX_RANK = 2**24 - 1  # A shield holds ranks in single precision.
@@ -94,8 +94,10 @@ class RanksReplay(RowReplay):
             for held in np.unique(cells.rank[cells.keeps[:, a]] == 0).tolist():
                 self._images[a, held] = [self._image(rest, action, held) for rest in (Rest((), core), *on_limits)]
         work = work_of(self._tests.tape) + sum(images[0].image.work for images in self._images.values())
-        for part in batches(len(low), work):
-            yield partial(self._check, np.arange(len(low))[part], low[part], high[part])
+        yield partial(self._require_starts, low, high)
+        ranked = np.flatnonzero(cells.rank >= 0)  # Nothing is said of the others.
+        for part in batches(len(ranked), work):
+            yield partial(self._check, ranked[part], low[ranked[part]], high[ranked[part]])
 
     def _require_well_formed(self, count: int) -> None:
         core, proof, cells, task = self.core, self.proof, self.proof.cells, self.core.tasks[0]
@@ -105,32 +107,25 @@ class RanksReplay(RowReplay):
         require(cells.axes is None and proof.level is None, "the rows do not suit a table")
         suits = task.decay is None and can_integrate(core) and 0 < proof.substeps <= MAX_SUBSTEPS
         require(suits, "no table suits the model")
-        self._require_margins()
+        require_margins(core, cells.tree, cells.slack)
         counts = (proof.delta, proof.floor) == (1, 0) and proof.top is not None
         holds = proof.delta is proof.floor is proof.top is None and cells.rank.max() <= 0
         require(holds if task.goal is None else counts, "delta, floor, top or the ranks do not suit the task")
 
-    def _require_margins(self) -> None:
-        """A measurement may lie beyond a range, where no image is followed. It must find the cell at the end of it."""
-        cells, tree = self.proof.cells, self.proof.cells.tree
-        require(cells.slack.shape == (len(self.core.states),), "the margins do not match the states")
-        for axis, (margin, state) in enumerate(zip(cells.slack.tolist(), self.core.states, strict=True)):
-            require(margin >= state.sensor, "too small a margin")
-            if state.sensor:
-                (low, high), cuts = state.box, tree.thresholds[tree.axes[tree.axes >= 0] == axis]
-                require(((low <= cuts) & (cuts < high)).all(), f"a cell lies beyond the range of {state.name}")
+    def _require_starts(self, low: np.ndarray, high: np.ndarray) -> None:
+        cells = self.proof.cells
+        ranks = cells.rank[cells_of_starts(self.core, cells.tree, cells.slack, low, high)]
+        require((ranks >= 0).all(), "a start is not certified")
+        require(int(ranks.max(initial=0)) <= (self.proof.top or 0), "a start has a rank above the stated top")
 
     def _check(self, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
         core, cells = self.core, self.proof.cells
         low, high, owner = around(core.states, cells.slack, low, high)
         rows, rank = rows[owner], cells.rank[rows[owner]]
-        need, final, start, *whens = self._tests.on(*joined(low, high, pieces_of(self.disturbances, ())[0]))
-        offered, needed = Truth(*np.transpose(whens, (1, 2, 0))), need.possible & (rank >= 0)
+        need, final, *whens = self._tests.on(*joined(low, high, pieces_of(self.disturbances, ())[0]))
+        offered, needed = Truth(*np.transpose(whens, (1, 2, 0))), need.possible
 
-        # Hypothesis 1.
-        require((rank[start.possible] >= 0).all(), "a start is not certified")
-        highest_start = int(rank[start.possible].max(initial=0))
-        require(highest_start <= (self.proof.top or 0), "a start has a rank above the stated top")
+        # The rest of hypothesis 1.
         require(final.sure[rank == 0].all(), "a cell of rank 0 is not inside the goal, or the set to be kept")
 
         for (a, held), ways in self._images.items():

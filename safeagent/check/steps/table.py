@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 from numpy import ndarray
 
+from safeagent.certificate import Tree
+from safeagent.check.jobs import require
 from safeagent.check.rules import obligations as o
 from safeagent.check.steps.covers import with_margin
+from safeagent.check.steps.enclosure import Enclosure
 from safeagent.check.steps.intervals import EPS
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -25,12 +28,11 @@ def start_conditions(core: Core) -> dict[str, o.Obligation]:
 
 
 def cell_tests(core: Core) -> list[g.Expr]:
-    """Whether a state needs an action, whether it may have rank 0, whether it is a start, and each `when`."""
+    """Whether a state needs an action, whether it may have rank 0, and each `when`."""
     task, need = core.tasks[0], o.in_need(core, motion(core), None)
     target = task.goal or g.all_of(task.defined, o.region(core, replace(task, safe=g.TRUE), None))
-    starts = [g.all_of(s.condition, *(v.contains() for v in s.ranges)) for s in o.starts_of(core, task)]
     final = g.any_of(g.negate(need), *o.assume(g.conjuncts(need), [target]))
-    return [need, final, g.all_of(need, g.any_of(*starts)), *(action.when for action in core.actions)]
+    return [need, final, *(action.when for action in core.actions)]
 
 
 def step_tests(core: Core, action: Action) -> list[list[g.Expr]]:
@@ -55,3 +57,28 @@ def around(states: tuple[Variable, ...], slack: ndarray, low: ndarray, high: nda
             low[:, k], high[:, k] = x[x <= y], y[x <= y]
     whole = np.array([state.integer for state in states])
     return np.where(whole, np.ceil(low), low), np.where(whole, np.floor(high), high), owner
+
+
+def require_margins(core: Core, tree: Tree, slack: ndarray) -> None:
+    """A measurement may lie beyond a range, where no image is followed. It must find the cell at the end of it."""
+    require(slack.shape == (len(core.states),), "the margins do not match the states")
+    for axis, (margin, state) in enumerate(zip(slack.tolist(), core.states, strict=True)):
+        require(margin >= state.sensor, "too small a margin")
+        if state.sensor:
+            (low, high), cuts = state.box, tree.thresholds[tree.axes[tree.axes >= 0] == axis]
+            require(((low <= cuts) & (cuts < high)).all(), f"a cell lies beyond the range of {state.name}")
+
+
+def cells_of_starts(core: Core, tree: Tree, slack: ndarray, low: ndarray, high: ndarray) -> ndarray:
+    """The leaves, of these corners, in which a start that needs an action may be measured."""
+    need, found = o.in_need(core, motion(core), None), np.zeros(len(low), bool)
+    boxes: dict[g.Expr, list[list[tuple[float, float]]]] = {}
+    for start in o.starts_of(core, core.tasks[0]):
+        boxes.setdefault(start.condition, []).append([v.box for v in start.ranges])
+    for condition, ranges in boxes.items():
+        least, most, _ = around(core.states, slack, *np.moveaxis(np.array(ranges, float), 2, 0))
+        met = np.unique(tree.meeting(least, most)[1])
+        least, most, owner = around(core.states, slack, low[met], high[met])
+        (wanted,) = Enclosure([g.all_of(need, condition)], core.symbols).on(least, most)
+        found[met[owner[wanted.possible]]] = True
+    return np.flatnonzero(found)

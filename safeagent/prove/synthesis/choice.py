@@ -13,6 +13,7 @@ import tomli_w
 
 from safeagent import budget
 from safeagent.certificate import CellProof, Certificate, Descent
+from safeagent.certificate.plans import Plans
 from safeagent.certificate.risk import RiskProof, RiskTable
 from safeagent.check.rules.program import bounded_noise, can_integrate
 from safeagent.check.steps import table
@@ -44,7 +45,7 @@ class Synthesized(Proved):
         proof = self.certificate.tasks[0]
         if isinstance(proof, RiskProof):
             return "table" if isinstance(proof, RiskTable) else "formula"
-        return "template" if self.keys else "table" if isinstance(proof, CellProof) else "tube"
+        return "template" if self.keys else "table" if isinstance(proof, CellProof | Plans) else "tube"
 
     @property
     def toml(self) -> str:
@@ -57,6 +58,8 @@ class Synthesized(Proved):
             lines = ["Add these keys to the file:", *(f"    {line}" for line in self.toml.splitlines() if line)]
         elif isinstance(proof, CellProof):
             lines = [f"L is a table of {len(proof.cells.tree):,} cells."]
+        elif isinstance(proof, Plans):
+            lines = [f"L is a table of {(proof.rank > 0).sum():,} cells, each with a plan."]
         if self.volume is not None:
             lines.append(f"Estimate: the certified region has a volume of {self.volume:.4g}.")
         return [*lines, *super().explanation()]
@@ -191,6 +194,8 @@ class _Search:
         if few:
             with suppress(Undecided):
                 return self._table(core, effort, schedule.FIRST_TURN_OF_A_TABLE)
+        if planned := self._by_plans(core, effort):
+            return planned
         if returning := self._by_tubes(core) if few else returning:
             return returning
         try:
@@ -243,6 +248,15 @@ class _Search:
             self._no_tube = failure
             return None
         return Certificate(self.formulation, (), (proof,))
+
+    def _by_plans(self, core: Core, effort: Effort) -> Certificate | None:
+        from safeagent.prove.synthesis import plans  # scipy takes a while to import.
+
+        with suppress(Undecided):
+            if plans.applies(core):
+                proof = plans.find_plans(core, effort, schedule.TURN_OF_A_TABLE_OF_PLANS)
+                return Certificate(self.formulation, (), (replace(proof, lemmas=self._lemmas),))
+        return None
 
     def _led_into_table(self, core: Core, only_if_blurred: bool) -> Certificate | None:
         """The largest table so far, with tubes from the starts that it misses."""

@@ -7,12 +7,13 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from safeagent.check.rules.obligations import region
+from safeagent.check.rules.obligations import region, starts_of
 from safeagent.check.rules.program import program
 from safeagent.check.rules.resting import Limit
 from safeagent.check.steps import table
 from safeagent.check.steps.covers import flow_pieces, pieces_of
 from safeagent.model import exact
+from safeagent.model import graph as g
 from safeagent.model.core import Core, Variable
 from safeagent.numeric import sampling
 from safeagent.prove import schedule
@@ -68,7 +69,10 @@ class TableImage:
     def __init__(self, core: Core, disturbances: tuple[Variable, ...], substeps: int = 1) -> None:
         self.core, self.disturbances, self.substeps, self.slack = core, disturbances, substeps, margin(core)
         inputs, task = [v.symbol for v in (*core.states, *disturbances)], core.tasks[0]
-        self._tests = self.step_image([[*table.cell_tests(core), task.goal or region(core, task, None)]], inputs)
+        need, final, *whens = table.cell_tests(core)
+        starts = [g.all_of(s.condition, *(v.contains() for v in s.ranges)) for s in starts_of(core, task)]
+        start, border = g.all_of(need, g.any_of(*starts)), task.goal or region(core, task, None)
+        self._tests = self.step_image([[need, final, start, *whens, border]], inputs)
         self._rest, self.cost = pieces_of(disturbances, ())[0], self._tests.cost + 150 * len(core.actions)
         if one_step(core):
             tests = [(a, roots) for a, action in enumerate(core.actions) for roots in table.step_tests(core, action)]
