@@ -24,7 +24,7 @@ class Pieces:
 class TubeProof(TaskProof):
     """One action, taken again and again, leads from every start to where the tubes end."""
 
-    action: int
+    action: int  # One past the last of the menu stands for the action that `when` offers at each sample.
     generators: int
     starts: tuple[Pieces, ...]  # One for each start of the task.
 
@@ -38,6 +38,7 @@ class Horizon(TubeProof):
 
     method: Literal["horizon"] = "horizon"
     sloped: bool = False  # Switches are enclosed as suits a relay.
+    trimmed: bool = False  # The tubes let go of the runs that have entered the goal.
 
     region_in_words: ClassVar[str | None] = "the tubes that set out from the starts"
 
@@ -48,6 +49,8 @@ class Returning(TubeProof):
 
     The ellipsoid is (x - centre) @ matrix @ (x - centre) <= 1, where x is the states that can change. Its centre may
     depend on the others. Where it does, the starts' boxes are over x - centre.
+
+    With a goal, the ellipsoid's tube lies in it, and L counts the actions left until the ellipsoid is entered.
     """
 
     method: Literal["returning"] = "returning"
@@ -57,6 +60,7 @@ class Returning(TubeProof):
     substeps: int
     # Boxes over the states and the unknown constants, cut only where nothing changes. Each has a tube of its own.
     constants: Tree | None = None
+    stride: int = 1  # Under continuous feedback, a sample of these tubes is so many of the simulator's steps.
 
     region_in_words: ClassVar[str | None] = "the tubes of the starts, and of an ellipsoid that returns into itself"
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from safeagent.certificate import Certificate, Tree
 from safeagent.certificate.tube import Returning, TubeProof
-from safeagent.check.rules.horizon import carried, loop_of
+from safeagent.check.rules.horizon import carried, loop_of, tube_for
 from safeagent.check.rules.horizon_setting import Setting
-from safeagent.check.rules.invariance import Ellipsoid
+from safeagent.check.rules.invariance import settings_for
+from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.tube.loop import period_of
-from safeagent.check.tube.tube import Tube, Zonotope
+from safeagent.check.tube.tube import Zonotope
 from safeagent.model.errors import ModelError
 
 Array = np.ndarray
@@ -52,8 +53,10 @@ def tubes_of(certificate: Certificate) -> Tubes:
     core, proof = certificate.formulation.core, next(iter(certificate.tasks), None)
     if not isinstance(proof, TubeProof):
         raise ModelError("this is not a proof by tubes. Use plot_region.")
-    setting = Setting(core, core.tasks[0], proof.centre if isinstance(proof, Returning) else None)
-    tube, leaves = Tube(loop_of(setting, proof), proof.generators), setting.leaves(proof.starts)
+    setting = Setting(core, core.tasks[0])
+    if isinstance(proof, Returning):
+        setting = settings_for(core, proof.centre, proof.stride).leading
+    tube, leaves = tube_for(loop_of(setting, proof), proof), setting.leaves(proof.starts)
 
     def bounds(start: Zonotope, samples: int, substeps: int) -> Bounds:
         carried(tube, start, samples, substeps)
@@ -73,4 +76,4 @@ def tubes_of(certificate: Certificate) -> Tubes:
             strict=True,
         )
         returning = Bounds(np.min(lows, axis=0), np.max(highs, axis=0))
-    return Tubes(float(period_of(core)), from_starts, len(leaves), returning)
+    return Tubes(float(period_of(setting.core)), from_starts, len(leaves), returning)

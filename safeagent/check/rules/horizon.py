@@ -11,11 +11,13 @@ import numpy as np
 from safeagent.certificate.tube import Horizon, LedToTable, TubeProof
 from safeagent.check.jobs import Job, require
 from safeagent.check.refutation import satisfies
+from safeagent.check.rules.horizon_policy import numbers_of_policies
 from safeagent.check.rules.horizon_setting import Leaf, Setting
 from safeagent.check.rules.obligations import starts_of
 from safeagent.check.rules.program import within_limits
 from safeagent.check.tube.loop import Conditions, Loop, closed_loop, with_sloped_switches
 from safeagent.check.tube.sample import Fault, Outcome
+from safeagent.check.tube.trimming import TrimmedTube
 from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -32,16 +34,32 @@ FAULTS = {
 }
 
 
+def require_an_end(core: Core) -> None:
+    require(len(core.tasks) == 1, "these tubes prove only `remains` and `reaches`")
+
+
 def require_one_action_suffices(core: Core) -> None:
-    require(len(core.tasks) == 1 and not core.promise.decays, "a tube proves only `remains` and `reaches`")
-    require(core.tasks[0].level is None, "a tube says nothing of a level of the Lyapunov function")
-    require(core.tasks[0].require == "some" or len(core.actions) == 1, 'a tube does not prove require = "all"')
+    require_an_end(core)
+    require_policy(core, 0)
+
+
+def require_policy(core: Core, action: int) -> None:
+    """A safe run under this one proves what the task asks of its actions."""
+    require(all(task.level is None for task in core.tasks), "a tube says nothing of a level of the Lyapunov function")
+    require(not core.promise.decays, "a tube does not prove `approaches`")
+    require(0 <= action <= len(core.actions), "the tube follows no action of the menu")
+    require(action in numbers_of_policies(core), 'a tube that follows one action does not prove require = "all"')
 
 
 def loop_of(setting: Setting, proof: TubeProof) -> Loop:
     """A table is looked up with angles wrapped. The other proofs may let them run on."""
     loop = setting.loop(proof.action, wrap_all=isinstance(proof, LedToTable))
     return with_sloped_switches(loop) if isinstance(proof, Horizon) and proof.sloped else loop
+
+
+def tube_for(loop: Loop, proof: TubeProof) -> Tube:
+    kind = TrimmedTube if isinstance(proof, Horizon) and proof.trimmed else Tube
+    return kind(loop, proof.generators)
 
 
 def carried(tube: Tube, start: Zonotope, samples: int, substeps: int) -> Outcome:
@@ -71,6 +89,10 @@ def actions_within(core: Core) -> float:
     return core.within // core.duration if core.within is not None and core.promise.has_goal else math.inf
 
 
+def require_bound(core: Core, proof: TubeProof, samples: int) -> None:
+    require((proof.delta, proof.floor, proof.top) == (1, 0, actions_to_goal(core, samples)), "the bound is wrong")
+
+
 def require_no_bound(proof: TubeProof) -> None:
     require(proof.delta is proof.floor is proof.top is None, "a task with no goal has no step bound")
 
@@ -80,23 +102,24 @@ def horizon_jobs(core: Core, proof: Horizon) -> Iterator[Job]:
 
     With a goal, each tube must end in it, by `within` if that is stated. With none, each must last until `within`.
     """
-    require_one_action_suffices(core)
+    require_an_end(core)
+    require_policy(core, proof.action)
     setting, has_goal, deadline = Setting(core, core.tasks[0]), core.promise.has_goal, core.within_samples
     loop, leaves = loop_of(setting, proof), setting.leaves(proof.starts)
     longest = max((leaf.samples for leaf in leaves), default=0)
     require(proof.level is None, "a tube has no level")
     if has_goal:
         require(deadline is None or longest <= deadline, "a tube takes longer than `within` allows")
-        require((proof.delta, proof.floor, proof.top) == (1, 0, actions_to_goal(core, longest)), "the bound is wrong")
+        require_bound(core, proof, longest)
     else:
         require(deadline is not None, "a finite tube does not prove a promise without end")
         require(all(leaf.samples == deadline for leaf in leaves), "a tube ends before `within` does")
         require_no_bound(proof)
 
     def confirm(batch: Sequence[Leaf]) -> None:
-        tube = Tube(loop, proof.generators)
+        tube = tube_for(loop, proof)
         for leaf in batch:
-            outcome = carried(tube, Zonotope.box(leaf.low, leaf.high), leaf.samples, leaf.substeps)
+            outcome = carried(tube, setting.states_in(Zonotope.box(leaf.low, leaf.high)), leaf.samples, leaf.substeps)
             require_admissible(outcome)
             require(outcome.arrived or not has_goal, "a tube does not end in the goal")
 

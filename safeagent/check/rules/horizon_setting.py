@@ -10,6 +10,7 @@ import numpy as np
 
 from safeagent.certificate.tube import NO_START, Pieces
 from safeagent.check.jobs import require
+from safeagent.check.rules.horizon_policy import Policy, policy_of
 from safeagent.check.rules.obligations import assume, starts_of
 from safeagent.check.rules.program import within_limits
 from safeagent.check.tube.loop import Conditions, Loop, closed_loop
@@ -72,7 +73,7 @@ class Setting:
     """A task, with the states that can change measured from `centre`, which may read those that cannot.
 
     Boxes are over the states and the unknown constants. They bound x itself where its centre is a constant, and
-    x - centre where that reads a parameter.
+    x - centre where that reads a parameter. A box that is cut says nothing of a state that is `tied` to the others.
     """
 
     def __init__(self, core: Core, task: Task, centre: Sequence[Expr] | None = None) -> None:
@@ -105,6 +106,27 @@ class Setting:
             ):
                 found.append(part)
         return found
+
+    @cached_property
+    def tied(self) -> dict[Expr, Expr]:
+        """States that the equations of every start give in terms of the others. No box lies along such a start."""
+        found: dict[Expr, Expr] = {}
+        common = set.intersection(*(set(g.conjuncts(s.condition)) for s in self.starts)) if self.starts else set()
+        free = self._moving - set(self._shift) - {x.symbol for x in self.core.states if x.integer or x.clock}
+        for part in g.conjuncts(self.starts[0].condition) if self.starts else ():
+            if part.op == "le" and part in common and g.le(-part.args[0]) in common:
+                (gap,) = g.substitute(part.args, found)
+                for x, weight in reversed(g.terms(gap)[1].items()):
+                    if x in free and not (value := x - gap / weight).constant and x not in g.variables(value):
+                        found = dict(zip(found, g.substitute(list(found.values()), {x: value}), strict=True))
+                        found[x] = value
+                        break
+        return found
+
+    @cached_property
+    def _placing(self) -> dict[Expr, Expr]:
+        """From the coordinates of a box that is cut, to the states."""
+        return self._shift | dict(zip(self.tied, g.substitute(list(self.tied.values()), self._shift), strict=True))
 
     def _clear_of_obstacle(self, atom: Expr) -> Expr:
         """Something that implies `atom`, and that reads the parameters only through x - centre if that can be done.
@@ -142,14 +164,27 @@ class Setting:
         )
 
     def loop(self, action: int, wrap_all: bool = False) -> Loop:
-        require(0 <= action < len(self.core.actions), "the tube follows no action of the menu")
-        return closed_loop(self.core, self.core.actions[action], self.conditions(self.core.actions[action]), wrap_all)
+        """`action` numbers a policy."""
+        return self.loop_under(policy_of(self.core, action), wrap_all)
+
+    def loop_under(self, policy: Policy, wrap_all: bool = False) -> Loop:
+        return closed_loop(policy.with_picks(self.core), policy.action, self.conditions(policy.action), wrap_all)
 
     def box_around(self, start: Start) -> tuple[np.ndarray, np.ndarray]:
         """A box that holds the start, with every value of the unknown constants."""
+        return self._box(start, self._shift, start.condition)
+
+    def box_to_cut(self, start: Start) -> tuple[np.ndarray, np.ndarray]:
+        """The same, but unbounded along the states that are tied."""
+        return self._box(start, self._placing, self._condition(start))
+
+    def _condition(self, start: Start) -> Expr:
+        return g.all_of(start.condition, *(x.contains() for x in start.ranges if x.symbol in self.tied))
+
+    def _box(self, start: Start, placing: dict[Expr, Expr], condition: Expr) -> tuple[np.ndarray, np.ndarray]:
         variables = (*start.ranges, *self.given[len(start.ranges) :])
-        low, high = np.array([(-np.inf, np.inf) if v.symbol in self._shift else v.box for v in variables]).T.copy()
-        (condition,) = g.substitute([start.condition], self._shift)
+        low, high = np.array([(-np.inf, np.inf) if v.symbol in placing else v.box for v in variables]).T.copy()
+        (condition,) = g.substitute([condition], placing)
         for atom in filter(g.is_atom, g.conjuncts(condition)):
             for x, sign, bound in _upper_limits(atom.args[0], ZERO):
                 row, most = self.symbols.index(x), exact.bounds(bound)[1]
@@ -160,15 +195,15 @@ class Setting:
 
     @cached_property
     def _placed(self) -> Function:
-        return Function(g.substitute(self.symbols, self._shift), [], self.symbols)
+        return Function(g.substitute(self.symbols, self._placing), [], self.symbols)
 
     def states_in(self, offsets: Zonotope) -> Zonotope:
         """The states of a set that is given as the boxes are."""
-        return self._placed.on(offsets) if self._shift else offsets
+        return self._placed.on(offsets) if self._placing else offsets
 
     def condition_of(self, start: Start) -> Function:
         """Its one row, on a box, says whether the start's condition holds there."""
-        return Function([], g.substitute([start.condition], self._shift), self.symbols)
+        return Function([], g.substitute([self._condition(start)], self._placing), self.symbols)
 
     def leaves(self, covers: Sequence[Pieces]) -> list[Leaf]:
         """Boxes that together hold every start."""
@@ -176,7 +211,7 @@ class Setting:
         found = []
         for start, pieces in zip(self.starts, covers, strict=True):
             low, high = pieces.tree.leaves(np.array([v.integer for v in self.given]))
-            least, most = self.box_around(start)
+            least, most = self.box_to_cut(start)
             held = [
                 (part, s) for part, s in zip(start.ranges, self.core.states, strict=True) if s.saturate or s.periodic
             ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,9 @@ from safeagent.check.rules.horizon_setting import MOST_SAMPLES, Leaf, Setting, i
 from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.rules.invariance_polytope import require_polytope_kept
 from safeagent.check.rules.invariance_squares import image_of, is_inside
-from safeagent.check.rules.obligations import level_of
+from safeagent.check.rules.obligations import level_of, starts_of
 from safeagent.check.steps import matrices
+from safeagent.check.tube.loop import Loop, at_stride
 from safeagent.check.tube.quadratic import stays_below
 from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Tube, Zonotope
@@ -29,21 +31,47 @@ from safeagent.model.graph import Expr
 GENERATORS_OF_AN_IMAGE = 24
 
 
+class Stays(NamedTuple):
+    """What is asked of the tubes from the starts, and of that from the ellipsoid. Neither ends at a goal."""
+
+    leading: Setting
+    kept: Setting
+
+    def leading_loop(self, action: int) -> Loop:
+        """An angle may run on past its seam only if the goal cannot tell."""
+        goal = self.kept.task.safe
+        return self.leading.loop(action, goal is not self.leading.task.safe and self.kept.core.seen([goal]) != [goal])
+
+
+def settings_for(core: Core, centre: Sequence[Expr] | None, stride: int = 1) -> Stays:
+    """Where the promise goes on in a goal, the ellipsoid's tube must lie in that."""
+    core, last = at_stride(core, stride), core.tasks[-1]
+    leading = replace(core.tasks[0], goal=None, starts=starts_of(core, core.tasks[0]))
+    kept = replace(leading, safe=g.all_of(last.safe, last.where))
+    return Stays(Setting(core, leading, centre), Setting(core, kept, centre))
+
+
 def returning_jobs(core: Core, proof: Returning) -> Iterator[Job]:
     """If admissible tubes lead each start into a set, and that set into itself, every run is admissible.
+
+    If the set's tube lies in the goal, a run that has entered the set stays in the goal.
 
     The states that never change are the same at each return, so what the starts say of them still holds. They are in
     their ranges, since each start is. The model must not read the time, which does not return.
     """
-    horizon.require_one_action_suffices(core)
-    horizon.require_no_bound(proof)
-    require(not core.promise.has_goal, "a set that returns proves only `remains`")
+    horizon.require_policy(core, proof.action)
+    require(not core.promise.ends_at_goal, "a set that returns does not prove `reaches`")
     require(core.clock is None and proof.level is None, "a set that returns has no clock and no level")
     require(1 <= proof.samples <= MOST_SAMPLES, "the set must return after at least one sample")
-    setting = Setting(core, core.tasks[0], proof.centre)
-    loop, ellipsoid = setting.loop(proof.action), Ellipsoid(setting, proof.matrix)
+    leading, kept = stays = settings_for(core, proof.centre, proof.stride)
+    ellipsoid, leaves = Ellipsoid(kept, proof.matrix), leading.leaves(proof.starts)
+    if core.promise.has_goal:
+        require(core.within is None, "a set that returns says nothing of a deadline")
+        horizon.require_bound(core, proof, proof.stride * max((leaf.samples for leaf in leaves), default=0))
+    else:
+        horizon.require_no_bound(proof)
 
-    def confirm(states_in: Callable[[np.ndarray, np.ndarray], Zonotope], batch: Sequence[Leaf]) -> None:
+    def confirm(loop: Loop, states_in: Callable[[np.ndarray, np.ndarray], Zonotope], batch: Sequence[Leaf]) -> None:
         tube = Tube(loop, proof.generators)
         for leaf in batch:
             require_admissible(carried(tube, states_in(leaf.low, leaf.high), leaf.samples, leaf.substeps))
@@ -53,10 +81,12 @@ def returning_jobs(core: Core, proof: Returning) -> Iterator[Job]:
     tree = proof.constants or Tree.whole(least, most)
     boxes = zip(*tree.leaves(np.zeros(len(least), bool)), strict=True)
     require(((tree.low <= least) & (most <= tree.high)).all(), "the boxes do not cover the constants")
+    loop = kept.loop(proof.action)
     for batch in in_batches([Leaf(low, high, proof.samples, proof.substeps) for low, high in boxes]):
-        yield partial(confirm, ellipsoid.states_for, batch)
-    for batch in in_batches(setting.leaves(proof.starts)):
-        yield partial(confirm, lambda low, high: setting.states_in(Zonotope.box(low, high)), batch)
+        yield partial(confirm, loop, ellipsoid.states_for, batch)
+    loop = stays.leading_loop(proof.action) if core.promise.has_goal else loop
+    for batch in in_batches(leaves):
+        yield partial(confirm, loop, lambda low, high: leading.states_in(Zonotope.box(low, high)), batch)
 
 
 def level_set(core: Core, task: Task, level: Fraction | None) -> Ellipsoid | None:

@@ -9,6 +9,7 @@ from safeagent.check.jobs import require
 from safeagent.check.rules.obligations import region, successor
 from safeagent.check.rules.program import within_limits
 from safeagent.check.tube.forms import BLUR, MOST_TERMS, TINY
+from safeagent.check.tube.trimming import pieces_of
 from safeagent.check.tube.tube import Function, Zonotope
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Task
@@ -23,21 +24,10 @@ class Gaps(NamedTuple):
     rest_holds: bool  # What else that needs holds on the whole box.
 
 
-def _pieces(gap: Expr) -> list[Expr]:
-    """Expressions whose largest is `gap`. A single `abs` or `max` with a positive weight is taken apart."""
-    weights = g.terms(gap)[1]
-    kinks = [term for term, weight in weights.items() if term.op in ("abs", "max") and weight > 0]
-    if len(kinks) != 1:
-        return [gap]
-    (kink,) = kinks
-    rest, options = gap - weights[kink] * kink, kink.args if kink.op == "max" else (kink.args[0], -kink.args[0])
-    return [piece for option in options for piece in _pieces(rest + weights[kink] * option)]
-
-
 def _gaps_of(predicate: Expr) -> tuple[list[Expr], list[Expr]]:
     """The gaps of its comparisons, and its other conjuncts."""
     parts = g.conjuncts(predicate)
-    gaps = [piece for part in parts if g.is_atom(part) for piece in _pieces(part.args[0])]
+    gaps = [piece for part in parts if g.is_atom(part) for piece in pieces_of(part.args[0])]
     return list(dict.fromkeys(gaps)), [part for part in parts if not g.is_atom(part)]
 
 

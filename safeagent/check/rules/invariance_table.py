@@ -43,6 +43,7 @@ def led_jobs(core: Core, proof: LedToTable) -> Iterator[Job]:
     for ever. The table may take over early, since its rows hold for every state that could give the measurement.
     """
     horizon.require_one_action_suffices(core)
+    require(proof.action < len(core.actions), "the tube follows no action of the menu")
     horizon.require_no_bound(proof)
     require(not core.promise.has_goal and core.clock is None and proof.level is None, "this proves only `remains`")
     task = replace(core.tasks[0], starts=())
@@ -54,9 +55,8 @@ def led_jobs(core: Core, proof: LedToTable) -> Iterator[Job]:
         tube = Tube(loop, proof.generators)
         for leaf in batch:
             require(leaf.samples % core.samples == 0, "a tube ends in the middle of an action")
-            horizon.require_admissible(
-                horizon.carried(tube, Zonotope.box(leaf.low, leaf.high), leaf.samples, leaf.substeps)
-            )
+            start = setting.states_in(Zonotope.box(leaf.low, leaf.high))
+            horizon.require_admissible(horizon.carried(tube, start, leaf.samples, leaf.substeps))
             require(cells.hold(tube.now), "a tube does not end in the table's cells")
 
     yield from (partial(confirm, batch) for batch in horizon.in_batches(setting.leaves(proof.starts)))

@@ -8,6 +8,7 @@ merging    fewer generators for a slightly larger set
 sample     law, flow, jump and tests, sample after sample
 loop       a model and an action, laid out for those kernels
 tube       what Python code holds: a start, and the set that it has become
+trimming   a tube that lets go of the runs that have entered the goal
 quadratic  whether a set lies within an ellipsoid
 
 For one sample from an ellipsoid on which the loop bends more than it contracts:

@@ -6,6 +6,7 @@ far if the model reads the time. All other disturbances, and noise, are loose: t
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -43,11 +44,27 @@ class Loop(NamedTuple):
     loose: tuple[Variable, ...]
     period: Fraction
     flows: bool
+    symbols: tuple[Expr, ...]  # Of the coordinates.
+    goal: Expr  # As the tube tests it.
+
+    @property
+    def reads_the_time(self) -> bool:
+        """If so, the last coordinate counts the samples."""
+        return self.symbols[-1] is _COUNT
 
 
 def period_of(core: Core) -> Fraction:
     """Under continuous feedback samples are no part of the model, so they are made to divide `within`."""
     return core.within / core.within_samples if core.within and core.within_samples else core.period
+
+
+def at_stride(core: Core, stride: int) -> Core:
+    """The same model under continuous feedback, with samples so many times as long."""
+    if stride == 1:
+        return core
+    if stride < 1 or core.time != "continuous" or core.within is not None:
+        raise Unsupported("A tube chooses its own samples only under continuous feedback, with no end in time.")
+    return replace(core, period=core.period * stride)
 
 
 def _timed(core: Core, predicate: Expr, during: bool) -> Expr:
@@ -134,6 +151,7 @@ def closed_loop(core: Core, action: Action, conditions: Conditions, wrap_all: bo
     if core.clock:
         new |= {_COUNT: _COUNT + 1, core.clock.symbol: (_COUNT + 1) * period_of(core)}
     moving = [row for row, rate in enumerate(rates) if rate is not ZERO]
+    goal = _timed(core, conditions.goal, False)
     stages = Stages(
         law=law,
         field=Field(
@@ -143,9 +161,9 @@ def closed_loop(core: Core, action: Action, conditions: Conditions, wrap_all: bo
         ),
         between=formulas([], [_timed(core, between, True)], inputs),
         jump=_assignment(new, jump_defined, TRUE, inputs),
-        after=formulas([], [_timed(core, conditions.after, False), _timed(core, conditions.goal, False)], inputs),
+        after=formulas([], [_timed(core, conditions.after, False), goal], inputs),
     )
-    return Loop(stages, given, len(coordinates), loose, period_of(core), flows)
+    return Loop(stages, given, len(coordinates), loose, period_of(core), flows, tuple(coordinates), goal)
 
 
 def with_sloped_switches(loop: Loop) -> Loop:

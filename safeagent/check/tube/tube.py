@@ -122,12 +122,23 @@ class Tube:
         )  # fmt: skip
         self._spans: list[np.ndarray] = []
 
-    def begin(self, start: Zonotope) -> Outcome:
-        """Start afresh, from a set of the loop's `given`, and test it as if a sample had just ended."""
+    def begin(self, start: Zonotope, samples: int = 0) -> Outcome:
+        """Start afresh, from a set of the loop's `given`, and test it as if so many samples had just ended."""
         _begin(self.work.now, start, len(self.loop.given), self.loop.coordinates, self.loop.coordinates)
+        if samples and self.loop.reads_the_time:
+            count = self.work.now.about[-1]
+            count["centre"] = count["low"] = count["high"] = samples
+            count["size"] = samples + 1
         self.work.motion.fill(0)
         self._spans = []
         return self._follow(0, 1)
+
+    def resume(self, points: Zonotope) -> None:
+        """Go on from another set of all the coordinates, whose first symbols stay those of the start."""
+        symbols, rows = self.work.now.symbols[0], self.loop.coordinates
+        kept = symbols["kept"]
+        _begin(self.work.now, points, rows, rows, self.work.room)
+        symbols["kept"] = kept
 
     def advance(self, samples: int, substeps: int, loose: np.ndarray | None = None) -> Outcome:
         """Go on for so many samples, at least one, or until there is a fault or every path is in the goal.
@@ -155,6 +166,11 @@ class Tube:
     @property
     def now(self) -> Zonotope:
         return _read(self.work.now, np.arange(len(self.loop.given)))
+
+    @property
+    def whole(self) -> Zonotope:
+        """As `now`, with all the coordinates."""
+        return _read(self.work.now, np.arange(self.loop.coordinates))
 
     @property
     def spans(self) -> np.ndarray:

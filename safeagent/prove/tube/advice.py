@@ -44,6 +44,7 @@ def _cause(splitter: Splitter, stuck: Stuck) -> str:
     core, outcome = splitter.setting.core, stuck.trial.outcome
     laws = [law for action in core.actions for law in action.law]
     switches = any(node.op in ("ite", "floor") for node in g.order([*laws, *core.dynamics, *core.reset, *core.settle]))
+    switches |= len(core.actions) > 1 and any(action.when is not g.TRUE for action in core.actions)
     if any(noise.deviation for noise in core.noises):
         return "Gaussian noise can break any sure promise. State the `risk` that you accept."
     if not stuck.at_a_point:
@@ -56,7 +57,7 @@ def _cause(splitter: Splitter, stuck: Stuck) -> str:
         )
     if outcome.certain:
         return (
-            "That is certain for this action alone. A tube follows one action throughout: write the switching as a law."
+            "That is certain for this action alone. Say with `when` where, or at what time, to take each."
         )
     if outcome.fault == Fault.LOST:
         return (

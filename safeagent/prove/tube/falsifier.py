@@ -68,7 +68,9 @@ class Falsifier:
         core = self.core
         exactly = cache(lambda row: exact_point(self._loose, row))
         given = (*start.ranges, *self.setting.given[len(core.states) :])
-        run = Run(exact_point(given, _short(point)), [exactly(tuple(_short(row))) for row in values])
+        first = exact_point(given, _short(point))
+        first |= {x: _rational(value, first) for x, value in self.setting.tied.items()}
+        run = Run(first, [exactly(tuple(_short(row))) for row in values])
         for steps in substeps if self._loop.flows else substeps[:1]:
             if failure := failure_of(core, self._loop, run, steps):
                 when = f"{float(failure.samples * period_of(core)):g}" if core.time != "step" else failure.samples
@@ -88,7 +90,7 @@ class Falsifier:
             self.confirm(start, point, values, [substeps])
 
     def from_corners(self, start: Start, substeps: int) -> None:
-        rng, (low, high) = np.random.default_rng(0), self.setting.box_around(start)
+        rng, (low, high) = np.random.default_rng(0), self.setting.box_to_cut(start)
         corners = rng.choice([-1.0, 1.0], (schedule.CORNERS, len(low) + len(self._loose)))
         corners[:2] = [[1.0], [-1.0]]
         for corner in corners if self.possible else ():
@@ -157,6 +159,12 @@ class Falsifier:
             nearest = np.maximum(nearest, np.where(flags & GOAL, np.maximum(goal, 0.0), goal))
         late = core.promise.has_goal and core.within is not None
         return np.where(starts, np.minimum(safety, nearest) if late else safety, np.inf)
+
+
+def _rational(value: Expr, point: dict[Expr, Fraction]) -> Fraction:
+    """Exactly, if it is rational there. If not, no rational point is that start, and any number will do."""
+    (found,) = g.substitute([value], {x: g.const(at) for x, at in point.items()})
+    return found.data if found.op == "const" else Fraction(0)
 
 
 def _short(numbers: np.ndarray) -> list[Fraction]:

@@ -8,18 +8,20 @@ from fractions import Fraction
 from safeagent import budget
 from safeagent.certificate import InvalidCertificate
 from safeagent.certificate.tube import NO_START, Horizon, Pieces
-from safeagent.check.rules.horizon import actions_to_goal, require_one_action_suffices
+from safeagent.check.rules.horizon import actions_to_goal, carried, require_an_end, require_policy
+from safeagent.check.rules.horizon_policy import numbers_of_policies
 from safeagent.check.rules.horizon_setting import MOST_SAMPLES, Setting
 from safeagent.check.steps.tape import Op
 from safeagent.check.tube.loop import Unsupported, with_sloped_switches
 from safeagent.check.tube.sample import Fault
+from safeagent.check.tube.trimming import TrimmedTube
 from safeagent.check.tube.tube import Zonotope
 from safeagent.model.core import Core, Start
 from safeagent.model.errors import ModelError
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.tube import advice, schedule
 from safeagent.prove.tube.falsifier import Falsifier
-from safeagent.prove.tube.splitting import Splitter, Stuck
+from safeagent.prove.tube.splitting import Box, Splitter, Stuck
 from safeagent.prove.tube.trials import Runner, Trial
 
 STEPS_OF_A_RUN = 8  # At least, in a sample of a run that may refute.
@@ -71,19 +73,26 @@ def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier)
 
 
 def runner_for(setting: Setting, action: int, samples: int, limit: float | None) -> Runner:
-    """Where there are switches, they are given a slope if the tube from the first start then gets further."""
-    plain = Runner.of(loop := setting.loop(action), samples, limit)
-    if not any(
-        Op.ITE in stage.code.tape.nodes["op"] for stage in (loop.stages.law, loop.stages.field, loop.stages.jump)
-    ):
-        return plain
-    start = Zonotope.box(*setting.box_around(setting.starts[0]))
+    """Where there are switches, they are given a slope if the tube from the first start then gets further.
+
+    The runs that have entered the goal are let go if that tube fails, and it or one from its middle has any.
+    """
+    runner, box = Runner.of(loop := setting.loop(action), samples, limit), Box(*setting.box_to_cut(setting.starts[0]))
+    start, middle = (setting.states_in(Zonotope.box(*ends)) for ends in ((box.low, box.high), [box.middle] * 2))
 
     def progress(runner: Runner) -> tuple[bool, int]:
         outcome = runner.run(start, samples, STEPS_OF_A_RUN)
         return (True, 0) if outcome.fault == Fault.NONE else (False, outcome.samples)
 
-    return max(plain, Runner.of(with_sloped_switches(loop), samples, limit), key=progress)
+    stages = (loop.stages.law, loop.stages.field, loop.stages.jump)
+    if any(Op.ITE in stage.code.tape.nodes["op"] for stage in stages):
+        runner = max(runner, Runner.of(with_sloped_switches(loop), samples, limit), key=progress)
+    if setting.task.goal is None or runner.run(start, samples, 1).arrived:
+        return runner
+    tube = TrimmedTube(runner.tube.loop, runner.tube.generators)
+    for states in (start, middle):
+        carried(tube, states, samples, STEPS_OF_A_RUN)
+    return Runner(tube, limit) if tube.cuts else runner
 
 
 def samples_of(core: Core) -> int:
@@ -99,15 +108,15 @@ def proof_of(core: Core, action: int, runner: Runner, starts: tuple[Pieces, ...]
     longest = max(int(pieces.samples.max()) for pieces in starts)
     if longest == NO_START:
         raise ModelError("task.start: there is no start, since no state in range satisfies it.")
-    sloped = runner.tube.loop.stages.law.code.sloped
-    proof = Horizon(action=action, generators=runner.tube.generators, starts=starts, sloped=sloped)
+    sloped, trimmed = runner.tube.loop.stages.law.code.sloped, isinstance(runner.tube, TrimmedTube)
+    proof = Horizon(action=action, generators=runner.tube.generators, starts=starts, sloped=sloped, trimmed=trimmed)
     if not core.promise.has_goal:
         return proof
     return replace(proof, delta=Fraction(1), floor=Fraction(0), top=Fraction(actions_to_goal(core, longest)))
 
 
 def prove_horizon(core: Core) -> Horizon:
-    """Each action is tried in turn, for all of the time. Raises Refutation or Undecided.
+    """Each policy is tried in turn, for all of the time. Raises Refutation or Undecided.
 
     A goal with no deadline gets a short try.
     """
@@ -116,12 +125,13 @@ def prove_horizon(core: Core) -> Horizon:
         setting = Setting(core, core.tasks[0])
         falsifier = Falsifier(setting, samples)
         try:
-            require_one_action_suffices(core)
+            require_an_end(core)
+            require_policy(core, next(iter(numbers_of_policies(core)), 0))
         except InvalidCertificate:
             for start in setting.starts:
                 falsifier.from_corners(start, STEPS_OF_A_RUN)
             raise
-        for action in range(len(core.actions)):
+        for action in numbers_of_policies(core):
             runner = runner_for(setting, action, samples, limit)
             try:
                 starts = tuple(_cover(setting, start, runner, falsifier) for start in setting.starts)

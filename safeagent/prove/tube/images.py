@@ -53,7 +53,7 @@ class _EllipsoidSearch:
     def __init__(self, ellipsoid: Ellipsoid, action: int) -> None:
         self.ellipsoid, self.action, setting = ellipsoid, action, ellipsoid.setting
         self.tube = Tube(setting.loop(action, wrap_all=True), GENERATORS_OF_AN_IMAGE)
-        self.substeps = substeps_for(linear.free_runner(setting, setting.core.actions[action]), ellipsoid.states, 1)
+        self.substeps = substeps_for(linear.free_runner(setting, action), ellipsoid.states, 1)
         self._inverse = np.linalg.inv(ellipsoid.axes)
 
     def _image(self, states: Zonotope) -> Fault:

@@ -1,5 +1,6 @@
 """A loop near its equilibrium, as a linear map, and the ellipsoids that this suggests. Nothing rests on any of it."""
 
+import math
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from scipy.linalg import solve_discrete_lyapunov
 
 from safeagent import budget
+from safeagent.check.rules.horizon_policy import policy_of
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.tube.loop import Conditions, closed_loop
 from safeagent.check.tube.sample import Fault
@@ -43,10 +45,17 @@ class Linear(NamedTuple):
         decay = -np.log(max(self.radius, 1e-3))
         return int(min(schedule.TIME_CONSTANTS / decay + 2 * len(self.A), schedule.LONGEST_RETURN))
 
+    @property
+    def stride(self) -> int:
+        """How many samples may be taken as one: few for the fastest mode, and far fewer for the slowest."""
+        rates = abs(np.log(np.linalg.eigvals(self.A).astype(complex) + 1e-9))
+        return max(1, int(max(schedule.TURN_IN_A_STRIDE / rates.max(), schedule.LEAST_TURN_IN_A_STRIDE / rates.min())))
 
-def free_runner(setting: Setting, action: Action) -> Runner:
+
+def free_runner(setting: Setting, action: int) -> Runner:
     """A tube that tests nothing."""
-    return Runner.of(closed_loop(setting.core, action, Conditions()), 1)
+    policy = policy_of(setting.core, action)
+    return Runner.of(closed_loop(policy.with_picks(setting.core), policy.action, Conditions()), 1)
 
 
 def _round(number: float) -> Fraction:
@@ -59,7 +68,7 @@ def linearised(setting: Setting, runner: Runner) -> Linear | None:
     """At the equilibrium that Newton's method finds from the first start, or from where a run from there has got to."""
     tube, rows = runner.tube, setting.changing
     low, high = np.array([v.box for v in setting.given]).T
-    first = Zonotope.box(*setting.box_around(setting.starts[0])).centre
+    first = setting.states_in(Zonotope.box(*setting.box_to_cut(setting.starts[0]))).centre
     scales = np.where(np.isfinite(high - low) & (high > low), (high - low) / 2, 1 + abs(first))
     calm = np.repeat(Zonotope.box(*tube.ranges.T).centre[:, None], 2, axis=1)
 
@@ -108,7 +117,7 @@ def linearised(setting: Setting, runner: Runner) -> Linear | None:
 
 def walls(setting: Setting, action: Action, linear: Linear) -> tuple[np.ndarray, np.ndarray]:
     """H and b with H (x - rest) <= b: the comparisons that a tube must pass, linearised, and the ranges."""
-    core, conditions = setting.core, setting.conditions(action)
+    conditions = setting.conditions(action)
     needed = [part for part in g.conjuncts(g.all_of(conditions.law, conditions.after)) if g.is_atom(part)]
     gaps = []
     for gap in (atom.args[0] for atom in needed):  # |y| is level at 0, which says nothing of where its walls are.
@@ -116,7 +125,7 @@ def walls(setting: Setting, action: Action, linear: Linear) -> tuple[np.ndarray,
         gaps += [
             g.substitute([gap], {kink: sign * kink.args[0] for kink in kinks})[0] for sign in (1, -1)[: 1 + bool(kinks)]
         ]
-    gaps = g.substitute(gaps, {w.symbol: g.ZERO for w in core.disturbances if not w.constant})
+    gaps = g.substitute(gaps, {x: g.ZERO for x in g.variables(*gaps) if x not in setting.symbols})
     nudge = np.zeros(len(linear.point))
     nudge[setting.changing] = _NUDGE * linear.scales
     forms = Function(gaps, [], setting.symbols).on(Zonotope.box(linear.point - nudge, linear.point + nudge))
@@ -168,3 +177,9 @@ def around_disturbances(linear: Linear) -> np.ndarray:
         lengths = np.sqrt((segments * np.linalg.solve(Q, segments)).sum(0))
         Q = lengths.sum() * (segments / lengths) @ segments.T
     return Q * np.outer(linear.scales, linear.scales)
+
+
+def volume_of(matrix: np.ndarray) -> float:
+    """Of the ellipsoid x' matrix x <= 1."""
+    half = len(matrix) / 2
+    return float(np.exp(half * np.log(np.pi) - math.lgamma(half + 1) - np.linalg.slogdet(matrix)[1] / 2))

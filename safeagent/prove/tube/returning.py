@@ -1,7 +1,8 @@
 """Find an ellipsoid that returns into itself, as large as the tube allows, and lead the starts into it."""
 
 import itertools
-import math
+from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from safeagent.certificate import InvalidCertificate, Tree
 from safeagent.certificate.tube import Pieces, Returning
-from safeagent.check.rules.horizon import require_one_action_suffices
+from safeagent.check.rules.horizon import actions_to_goal, require_policy
+from safeagent.check.rules.horizon_policy import numbers_of_policies, policy_of
 from safeagent.check.rules.horizon_setting import Setting
+from safeagent.check.rules.invariance import settings_for
 from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
-from safeagent.check.tube.tube import Zonotope
+from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Start
 from safeagent.prove.outcomes import Undecided
@@ -117,7 +120,7 @@ class _Search:
         return found
 
 
-def _lead_in(setting: Setting, start: Start, runner: Runner, found: Found, most: int) -> Pieces:
+def _lead_in(core: Core, setting: Setting, start: Start, runner: Runner, found: Found, most: int) -> Pieces:
     def attempt(states: Zonotope, substeps: int) -> Trial:
         return runner.until(states, partial(_is_inside, found.ellipsoid), 0, most, substeps)
 
@@ -127,62 +130,72 @@ def _lead_in(setting: Setting, start: Start, runner: Runner, found: Found, most:
         while splitter.open:
             splitter.deepen()
     except Stuck as stuck:
-        falsifier = Falsifier(
-            Setting(setting.core, setting.task), max(1, min(most, 2 * stuck.trial.outcome.samples + 2))
-        )
+        samples = min(most, 2 * stuck.trial.outcome.samples + 2) * setting.core.period // core.period
+        falsifier = Falsifier(Setting(core, core.tasks[0]), max(1, min(samples, schedule.LONGEST_RETURN)))
         falsifier.from_point(start, splitter.states(stuck.box.middle, stuck.box.middle).centre, stuck.box.substeps)
         raise advice.undecided(splitter, stuck, "may not have entered the ellipsoid that returns") from None
     return splitter.pieces()
 
 
-def _under(core: Core, index: int) -> tuple[Returning, float]:
-    plain, action = Setting(core, core.tasks[0]), core.actions[index]
-    free = linear.free_runner(plain, action)
-    if (near := linear.linearised(plain, free)) is None:
-        raise Undecided(f"No equilibrium was found under {action.name}.", "Add an action that settles the state.")
+def _attracting(core: Core, index: int) -> tuple[linear.Linear, int]:
+    """The linearised loop, and the stride of its samples."""
+    plain, name = settings_for(core, None).leading, policy_of(core, index).action.name
+    if (near := linear.linearised(plain, linear.free_runner(plain, index))) is None:
+        raise Undecided(f"No equilibrium was found under {name}.", "Add an action that settles the state.")
     if near.radius >= 1 - 1e-9:
         held = f" Its inputs are held for {float(core.period):g}: if it is stable unsampled, shorten timing.period."
         raise Undecided(
-            f"Under {action.name} the equilibrium does not attract: a sample multiplies one mode by {near.radius:.4g}.",
+            f"Under {name} the equilibrium does not attract: a sample multiplies one mode by {near.radius:.4g}.",
             "Add an action that settles the state." + held * (core.time == "sampled" and bool(core.inputs)),
         )
-    setting = Setting(core, core.tasks[0], near.centre)
-    admissible = linear.largest_admissible(near, *linear.walls(setting, action, near))
+    if core.time == "continuous" and core.within is None and near.stride > 1:
+        longer = settings_for(core, None, near.stride).leading
+        if coarse := linear.linearised(longer, linear.free_runner(longer, index)):
+            return coarse, near.stride
+    return near, 1
+
+
+def _under(core: Core, index: int) -> tuple[Returning, float]:
+    action, (near, stride) = policy_of(core, index).action, _attracting(core, index)
+    leading, kept = stays = settings_for(core, near.centre, stride)
+    admissible = linear.largest_admissible(near, *linear.walls(kept, action, near))
     if admissible is None:
         raise Undecided(
             f"Under {action.name}, even from its equilibrium, the linearised loop can be pushed past a limit.",
             "Narrow the ranges of what is uncertain, or widen the limits.",
         )
-    runner = Runner.of(setting.loop(index), near.samples, schedule.RETURNING_WORK)
-    found = _Search(setting, runner, near, admissible).run(free)
+    runner = Runner.of(kept.loop(index), near.samples, schedule.RETURNING_WORK)
+    found = _Search(kept, runner, near, admissible).run(linear.free_runner(kept, index))
     if found is None:
         raise Undecided(
             f"No ellipsoid around the equilibrium of {action.name} was seen to return into itself.",
             "The equilibrium may be unsafe or on a switch; or the disturbances fill a set on which the error of "
             "linearising grows faster than the loop contracts. Narrow their ranges.",
         )
-    runner.work = 0.0
-    starts = tuple(_lead_in(setting, start, runner, found, 2 * near.samples) for start in setting.starts)
+    runner = Runner(Tube(stays.leading_loop(index), runner.tube.generators), schedule.RETURNING_WORK)
+    starts = tuple(_lead_in(core, leading, start, runner, found, 2 * near.samples) for start in leading.starts)
     proof = Returning(
-        action=index, generators=runner.tube.generators, starts=starts, centre=near.centre,
+        action=index, generators=runner.tube.generators, starts=starts, centre=near.centre, stride=stride,
         matrix=found.ellipsoid.matrix, samples=found.samples, substeps=found.substeps, constants=found.constants,
     )  # fmt: skip
-    half = len(proof.matrix) / 2
-    return proof, float(np.exp(half * np.log(np.pi) - math.lgamma(half + 1) - np.linalg.slogdet(proof.matrix)[1] / 2))
+    if core.promise.has_goal:
+        longest = stride * max(0, *(int(pieces.samples.max()) for pieces in starts))
+        proof = replace(proof, delta=Fraction(1), floor=Fraction(0), top=Fraction(actions_to_goal(core, longest)))
+    return proof, linear.volume_of(proof.matrix)
 
 
 def find_returning(core: Core) -> tuple[Returning, float]:
-    """A proof of `remains` under the first action that has one, and its ellipsoid's volume.
+    """A proof of a promise without end under the first policy that has one, and its ellipsoid's volume.
 
     Raises Refutation or Undecided.
     """
     failures = []
     with within_reach():
-        require_one_action_suffices(core)
+        require_policy(core, next(iter(numbers_of_policies(core)), 0))
         setting = Setting(core, core.tasks[0])
-        if core.promise.has_goal or core.clock or not setting.changing or not setting.starts:
-            raise Undecided("A set that returns proves only `remains`, for a model that does not read the time.", "")
-        for index in range(len(core.actions)):
+        if core.promise.ends_at_goal or core.clock or not setting.changing or not setting.starts:
+            raise Undecided("A set that returns proves a promise without end, where nothing reads the time.", "")
+        for index in numbers_of_policies(core):
             try:
                 return _under(core, index)
             except Undecided as failure:

@@ -18,6 +18,8 @@ SEGMENTS = 48  # In it a disturbance takes at most so many values in turn.
 
 TIME_CONSTANTS = 14  # A set has so many of the loop's slowest time constant to return in,
 LONGEST_RETURN = 20_000  # and at most so many samples.
+# Under continuous feedback, a sample changes the fastest mode by the first share, or the slowest by the second.
+TURN_IN_A_STRIDE, LEAST_TURN_IN_A_STRIDE = 0.05, 0.002
 RETURNING_WORK = 3e10  # For one action's set, and again for its starts.
 CUTS_OF_CONSTANTS = (0, 2, 4, 6)  # How often the ranges of what never changes are halved.
 AROUND_DISTURBANCES = (1.2, 1.7)  # How much larger it is than what the disturbances alone fill.

@@ -85,7 +85,7 @@ class Splitter:
         self, setting: Setting, start: Start, runner: Runner, attempt: Callable[[Zonotope, int], Trial]
     ) -> None:
         self.setting, self.runner, self.attempt = setting, runner, attempt
-        self.root = Box(*setting.box_around(start))
+        self.root = Box(*setting.box_to_cut(start))
         self.open = [self.root]
         self.depth, self.share = 0, 0.0  # The share is of the root, and is done.
         self._condition, self._probing = setting.condition_of(start), 0.0

@@ -1,21 +1,28 @@
 """What a proof by tubes promises, in plain sentences."""
 
 from safeagent.certificate.tube import NO_START, LedToTable, Returning, TubeProof
+from safeagent.check.rules.horizon_policy import policy_of
 from safeagent.check.tube.loop import period_of
 from safeagent.model.core import Core
 
 
 def promises(core: Core, proof: TubeProof) -> list[str]:
+    period = period_of(core) * (proof.stride if isinstance(proof, Returning) else 1)
+
     def moment(samples: int) -> str:
-        return f"step {samples}" if core.time == "step" else f"time {float(samples * period_of(core)):g}"
+        return f"step {samples}" if core.time == "step" else f"time {float(samples * period):g}"
 
     lengths = [samples for pieces in proof.starts for samples in pieces.samples.tolist() if samples != NO_START]
-    name, end = core.actions[proof.action].name, moment(max(lengths, default=0))
+    name, end = policy_of(core, proof.action).action.name, moment(max(lengths, default=0))
     count = "One tube holds" if len(lengths) == 1 else f"{len(lengths):,} tubes hold"
     if isinstance(proof, Returning):
+        again = (
+            f"{proof.samples} samples" if core.time != "continuous" else f"{float(proof.samples * period):g}"
+        )
         return [
             f"From every start, {name} stays safe for ever.",
-            f"By {end} the state is in an ellipsoid, to which it returns safely every {proof.samples} samples.",
+            f"By {end} the state is in an ellipsoid, to which it returns safely every {again}.",
+            *["From that ellipsoid on, it stays in the goal."] * core.promise.has_goal,
         ]
     if isinstance(proof, LedToTable):
         return [
