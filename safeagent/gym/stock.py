@@ -15,9 +15,11 @@ import numpy as np
 from safeagent.certificate import Certificate, InvalidCertificate
 from safeagent.certify import NotProved, certify
 from safeagent.check.checker import require_checked
+from safeagent.domains import inverted_pendulums
 from safeagent.gym.reading import Reader, rounds_by
 from safeagent.gym.vector import VectorShieldWrapper
 from safeagent.gym.wrapper import ShieldWrapper
+from safeagent.importers.mujoco import from_mujoco
 from safeagent.loading import load
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
@@ -36,18 +38,27 @@ def pendulum_state(observation: np.ndarray) -> np.ndarray:
     return np.column_stack([np.arctan2(observation[:, 1], observation[:, 0], dtype=float), observation[:, 2]])
 
 
+def double_pendulum_state(observation: np.ndarray) -> np.ndarray:
+    """The positions and the speeds, from InvertedDoublePendulum-v5's observation or a batch of them."""
+    angles = np.arctan2(observation[..., 1:3], observation[..., 3:5])
+    return np.concatenate([observation[..., :1], angles, observation[..., 5:8]], axis=-1)
+
+
 class Stock(NamedTuple):
-    formulation: str
+    formulation: str | dict[str, Any]  # A built-in name, or the tables to add to a MuJoCo model.
+    recovery: int
     deadline: int | None = None
     state: Reader | None = None
 
 
 # The cars reach the flag before their last step, so that no episode is also truncated.
 STOCK = {
-    "CartPole-v1": Stock("gym-cartpole"),
-    "MountainCar-v0": Stock("gym-mountain-car", 199),
-    "MountainCarContinuous-v0": Stock("gym-mountain-car-continuous", 998),
-    "Pendulum-v1": Stock("gym-pendulum", 100, pendulum_state),
+    "CartPole-v1": Stock("gym-cartpole", 200),
+    "MountainCar-v0": Stock("gym-mountain-car", 200, deadline=199),
+    "MountainCarContinuous-v0": Stock("gym-mountain-car-continuous", 200, deadline=998),
+    "Pendulum-v1": Stock("gym-pendulum", 100, deadline=100, state=pendulum_state),
+    "InvertedPendulum-v5": Stock(inverted_pendulums.single(), 60),
+    "InvertedDoublePendulum-v5": Stock(inverted_pendulums.double(), 60, state=double_pendulum_state),
 }
 _CONSTANTS = ("g", "goal_velocity")  # The constructors' arguments that change the model.
 
@@ -71,15 +82,26 @@ def certificate_for(formulation: Formulation) -> Certificate:
     return certificate
 
 
-def _shield(name: str, settings: dict[str, Any] | None, arguments: dict[str, Any]) -> Shield:
+def formulation_for(name: str, **arguments: Any) -> Formulation:
+    """The model and the task of `gymnasium.make(name, **arguments)`."""
     if name not in STOCK:
         raise ModelError(f"no shield is ready for {name!r}. {suggest(name, STOCK)} For another, see ShieldWrapper.")
+    if isinstance(source := STOCK[name].formulation, str):
+        return load(source, {key: arguments[key] for key in _CONSTANTS if key in arguments})
+    if "xml_file" in arguments:
+        raise ModelError(f"xml_file: the task of {name} is written for its own model. For yours, see from_mujoco.")
+    with gymnasium.make(name) as plant:
+        return from_mujoco(plant, arguments.get("frame_skip"), **source)
+
+
+def _shield(name: str, settings: dict[str, Any] | None, arguments: dict[str, Any]) -> Shield:
+    formulation = formulation_for(name, **arguments)
     stock = STOCK[name]
-    formulation = load(stock.formulation, {key: arguments[key] for key in _CONSTANTS if key in arguments})
-    deadline = stock.deadline
+    defaults: dict[str, Any] = {"recovery": stock.recovery, "deadline": stock.deadline}
     if formulation.core.promise.ends_at_goal and (limit := arguments.get("max_episode_steps") or 0) > 0:
-        deadline = limit - 1
-    defaults: dict[str, Any] = {"deadline": deadline}
+        defaults["deadline"] = limit - 1
+    if (settings or {}).get("on_violation") == "continue":
+        defaults["recovery"] = None
     return Shield(certificate_for(formulation), **defaults | (settings or {}))
 
 
@@ -90,8 +112,11 @@ def make(name: str, shield: dict[str, Any] | None = None, **arguments: Any) -> S
         MountainCar-v0              the flag is reached before the time limit
         MountainCarContinuous-v0    the same
         Pendulum-v1                 from step 100 on, the pendulum is within 0.3 rad of upright
+        InvertedPendulum-v5         the episode never terminates, and the cart never meets an end of its rail
+        InvertedDoublePendulum-v5   the same
 
-    `shield` has settings for `Shield`, such as {"deadline": 150}. Other physics, such as g=9.81, is proved anew.
+    The shield has recovery. `shield` has settings for it, such as {"deadline": 150} or {"recovery": None}.
+    Other physics, such as g=9.81, is proved anew.
     """
     guard = _shield(name, shield, arguments)
     return ShieldWrapper(gymnasium.make(name, **arguments), guard, STOCK[name].state)

@@ -137,3 +137,12 @@ def test_the_command_searches_with_recovery(tmp_path, capsys):
     ferry().formulation.save(file := tmp_path / "ferry.toml")
     assert cli.run(["search", str(file), "--recovery", "6", "--free-steps", "2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["cost"] == 3
+
+
+def test_ll_takes_over_from_a_plan_that_the_plant_contradicts():
+    shield = sa.Shield(ferry(), recovery=6, free_steps=2, candidates=["x**2"])
+    episode = shield.start([4])
+    assert episode.filter("away") == 1  # Only recovery allows it.
+    with pytest.warns(RuntimeWarning, match="Going on under LL"):
+        episode.observe([5.25])
+    assert episode.violated and episode.allowed().any() and not shield.covered

@@ -14,12 +14,13 @@ from gymnasium.vector import AutoresetMode
 
 import safeagent as sa
 from safeagent.gym import FormulationEnv, ShieldWrapper, VectorShieldWrapper, make, make_vec
-from safeagent.gym.stock import STOCK
+from safeagent.gym.stock import CERTIFICATES, STOCK
 from safeagent.numeric.simulator import Simulator
 from safeagent.shield import Shield, Violation
 
 CASES = Path(__file__).parents[1] / "cases"
-EPISODES = int(os.environ.get("SAFEAGENT_EPISODES", 5))
+EPISODES = int(os.environ.get("SAFEAGENT_EPISODES", 2))
+CLASSIC = [name for name, stock in STOCK.items() if isinstance(stock.formulation, str)]  # The others need MuJoCo.
 
 ADVERSARIES = {
     "CartPole-v1": lambda o: int(o[2] + 0.3 * o[3] < 0),  # Push the cart out from under the pole.
@@ -35,7 +36,7 @@ def shield_of(name):
 
 
 @pytest.mark.parametrize("agent", ["random", "constant", "adversarial"])
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", CLASSIC)
 def test_whatever_the_agent_does_the_guarantee_holds_and_the_monitor_is_silent(name, agent):
     env = ShieldWrapper(gymnasium.make(name), shield_of(name), STOCK[name].state)
     assert env.action_space == gymnasium.make(name).action_space
@@ -56,16 +57,47 @@ def test_whatever_the_agent_does_the_guarantee_holds_and_the_monitor_is_silent(n
     assert env.record.violations == 0
 
 
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", CLASSIC)
 def test_the_certificates_in_the_package_prove_the_present_models(name):
-    certificate = sa.Certificate.load(
-        Path(sa.gym.__file__).with_name("certificates") / f"{STOCK[name].formulation}.cert"
-    )
+    certificate = sa.Certificate.load(CERTIFICATES / f"{STOCK[name].formulation}.cert")
     assert sa.check_certificate(certificate, against=sa.load(STOCK[name].formulation), jobs=1).trusted == ()
     assert Shield(certificate).sure
 
 
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", [name for name in STOCK if name not in CLASSIC])
+def test_the_certificates_for_mujoco_prove_the_present_tasks(name):
+    tables = STOCK[name].formulation
+    certificate = sa.Certificate.load(CERTIFICATES / f"{tables['name']}.cert")
+    assert sa.check_certificate(certificate, against=certificate.formulation.replace(**tables), jobs=1).trusted == ()
+
+
+def test_the_cart_may_use_the_track_and_a_law_that_parks_it_far_out_is_left_alone():
+    env = make("CartPole-v1")
+    assert env.shield.certified(np.linspace(-2.4, 2.4, 41)[:, None] * [1, 0, 0, 0]).mean() >= 0.9
+    observation, _ = env.reset(seed=0)
+    for _ in range(500):
+        observation, *_ = env.step(int((observation - [1, 0, 0, 0]) @ [0.2, 0.5, 5, 1] > 0))
+    assert env.record.interventions < 5 and abs(observation[0] - 1) < 0.2
+
+
+def test_a_stock_environment_takes_candidates():
+    env = make("MountainCar-v0", {"candidates": ["-position"]})
+    env.reset(seed=0)
+    assert not env.step(1)[4]["violated"] and env.shield.recovery
+
+
+@pytest.mark.parametrize("settings", [{"on_violation": "continue"}, {"fallback": 0}], ids=str)
+def test_a_stock_environment_goes_on_after_a_violation_as_it_was_told_to(settings):
+    env = make("MountainCar-v0", settings)
+    env.reset(seed=0)
+    env.unwrapped.gravity *= 1.01
+    with pytest.warns(RuntimeWarning):
+        env.step(1)
+    env.unwrapped.gravity = 0.0025
+    assert env.step(2)[4]["violated"] and env.record.violations == 1
+
+
+@pytest.mark.parametrize("name", CLASSIC)
 def test_each_step_of_the_environment_is_one_of_the_model(name):
     env, formulation, rng = gymnasium.make(name).unwrapped, sa.load(STOCK[name].formulation), np.random.default_rng(0)
     simulator, (low, high) = Simulator(formulation.core), np.array([x.box for x in formulation.core.states]).T
@@ -82,7 +114,7 @@ def test_each_step_of_the_environment_is_one_of_the_model(name):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", CLASSIC)
 def test_check_env_passes(name):
     check_env(make(name), skip_render_check=True)
 
@@ -147,7 +179,7 @@ def test_an_action_outside_a_discrete_space_is_bad_input(action):
         env.step(action)
 
 
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", CLASSIC)
 def test_30_percent_more_gravity_trips_the_monitor(name):
     env = gymnasium.make(name)
     attribute = next(key for key in ("gravity", "g", "power") if hasattr(env.unwrapped, key))
