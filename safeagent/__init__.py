@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from safeagent.certificate import InvalidCertificate as InvalidCertificate
     from safeagent.certify import NotProved as NotProved
     from safeagent.check.checker import check_certificate as check_certificate
+    from safeagent.check.share import check_share as check_share
     from safeagent.importers.fit import fit_model as fit_model
     from safeagent.importers.mujoco import from_mujoco as from_mujoco
     from safeagent.importers.sb3 import from_sb3 as from_sb3
@@ -32,10 +33,13 @@ if TYPE_CHECKING:
     from safeagent.model.networks import Network as Network
     from safeagent.numeric.trajectory import Trajectory as Trajectory
     from safeagent.numeric.trajectory import simulate as simulate
+    from safeagent.policies import close_loop as close_loop
+    from safeagent.policies import verify_policy as verify_policy
     from safeagent.prove.levels import largest_level as largest_level
     from safeagent.prove.synthesis import synthesize as synthesize
     from safeagent.prove.verdict import Proved as Proved
     from safeagent.prove.verdict import Refuted as Refuted
+    from safeagent.prove.verdict import Share as Share
     from safeagent.prove.verdict import Unknown as Unknown
     from safeagent.prove.verdict import Verdict as Verdict
     from safeagent.prove.verification import verify as verify
@@ -60,6 +64,7 @@ _HOMES = {
     "Certificate": "certificate",
     "InvalidCertificate": "certificate",
     "check_certificate": "check.checker",
+    "check_share": "check.share",
     "fit_model": "importers.fit",
     "from_mujoco": "importers.mujoco",
     "from_sb3": "importers.sb3",
@@ -71,10 +76,13 @@ _HOMES = {
     "Network": "model.networks",
     "Trajectory": "numeric.trajectory",
     "simulate": "numeric.trajectory",
+    "close_loop": "policies",
+    "verify_policy": "policies",
     "largest_level": "prove.levels",
     "synthesize": "prove.synthesis",
     "Proved": "prove.verdict",
     "Refuted": "prove.verdict",
+    "Share": "prove.verdict",
     "Unknown": "prove.verdict",
     "Verdict": "prove.verdict",
     "verify": "prove.verification",

@@ -29,6 +29,22 @@ class TubeProof(TaskProof):
     starts: tuple[Pieces, ...]  # One for each start of the task.
 
 
+@dataclass(frozen=True, eq=False)
+class Staircase:
+    """Bounds on a law in a region, as steps along s = faces[0] @ x, and the line that a tube follows in its place."""
+
+    faces: Doubles  # (faces, states). In the region, each of faces @ x is within its row of `bounds`.
+    bounds: Doubles
+    edges: Doubles  # The values of s between one step and the next.
+    least: Doubles  # (steps, inputs), as is the next.
+    most: Doubles
+    # The rest are only hints.
+    slope: Doubles  # Of each input along s.
+    gain: Doubles  # (states, inputs): about how the dynamics depend on the inputs.
+    growth: float  # About how s after a step of a map depends on s before it, with the inputs held.
+    pivot: int  # The state that s replaces in the lemmas.
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Horizon(TubeProof):
     """The tubes are admissible until they are in the goal or, with no goal, until the time that `within` states.
@@ -39,6 +55,7 @@ class Horizon(TubeProof):
     method: Literal["horizon"] = "horizon"
     sloped: bool = False  # Switches are enclosed as suits a relay.
     trimmed: bool = False  # The tubes let go of the runs that have entered the goal.
+    staircase: Staircase | None = None  # The tubes follow this, and the lemmas show that the law does.
 
     region_in_words: ClassVar[str | None] = "the tubes that set out from the starts"
 

@@ -1,6 +1,7 @@
 """What a certificate assumes, and which set it keeps, in plain words."""
 
 from collections.abc import Mapping
+from decimal import ROUND_DOWN, Context, Decimal
 
 import numpy as np
 
@@ -26,6 +27,11 @@ def box(ranges: Mapping[str, tuple[float, float]]) -> str:
         alike = len(elements) > 1 and len(set(elements.values())) == 1
         named |= {f"{array}[...]": next(iter(elements.values()))} if alike else elements
     return ", ".join(f"{name} in [{low:.6g}, {high:.6g}]" for name, (low, high) in named.items())
+
+
+def percentage(share: float) -> str:
+    """Rounded down, to four digits."""
+    return f"{Context(4, ROUND_DOWN).multiply(Decimal(share), 100).normalize():f} %"
 
 
 def assumptions(core: Core) -> list[str]:

@@ -13,7 +13,7 @@ from safeagent.check.risk.linear import linear_jobs
 from safeagent.check.risk.promise import start_lemmas
 from safeagent.check.risk.table import table_jobs
 from safeagent.check.rules.descent import descent_lemmas
-from safeagent.check.rules.horizon import horizon_jobs
+from safeagent.check.rules.horizon import horizon_jobs, horizon_lemmas
 from safeagent.check.rules.invariance import returning_jobs
 from safeagent.check.rules.invariance_table import led_jobs
 from safeagent.check.rules.obligations import Obligation
@@ -41,7 +41,7 @@ def _by_jobs(jobs: Callable[[Core, Any], Iterator[Job]]) -> Kind:
 KINDS: dict[type[TaskProof], Kind] = {
     Descent: Kind(descent_lemmas, DescentReplay),
     Ranks: Kind(lambda core, *_: start_conditions(core), RanksReplay),
-    Horizon: _by_jobs(horizon_jobs),
+    Horizon: _by_jobs(horizon_jobs)._replace(lemmas=lambda core, task, proof, _: horizon_lemmas(core, proof)),
     Returning: _by_jobs(returning_jobs),
     RiskTable: _by_jobs(table_jobs)._replace(lemmas=lambda core, *_: start_lemmas(core)),
     ExpectedDescent: _by_jobs(formula_jobs)._replace(lemmas=lambda core, task, proof, _: formula_lemmas(core, proof)),

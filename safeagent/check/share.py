@@ -1,13 +1,19 @@
 """Confirm that a certificate proves a formulation for some share of its starts."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from safeagent.certificate import Certificate, InvalidCertificate
-from safeagent.check.checker import Progress, check_certificate
+from safeagent.check.checker import Checked, Progress, check_certificate
 from safeagent.check.rules.share import StartSpace
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
+
+
+@dataclass(frozen=True)
+class CheckedShare(Checked):
+    share: float  # At least, by volume.
 
 
 @ieee()
@@ -17,20 +23,20 @@ def check_share(
     *,
     jobs: int | None = None,
     progress: Progress | None = None,
-) -> float:
-    """A lower bound on the share of the starts of `against` from which the certificate proves its task.
+) -> CheckedShare:
+    """Find a lower bound on the share of the starts of `against` from which the certificate proves its task.
 
     The certificate states no share: this checks it, and measures its starts. Raises InvalidCertificate if it is not
     valid, or differs from `against` in more than `start`.
     """
     if not isinstance(certificate, Certificate):
         certificate = Certificate.load(certificate)
-    space, asked = StartSpace(against.core), as_narrowed(certificate, against)
-    check_certificate(certificate, asked, jobs=jobs, progress=progress)
-    return 1.0 if asked.fingerprint == against.fingerprint else space.measure(asked.core).at_least
+    space, asked = StartSpace(against.core), _narrowed(certificate, against)
+    checked = check_certificate(certificate, asked, jobs=jobs, progress=progress)
+    return CheckedShare(checked.certificate, checked.trusted, space.measure(asked.core).at_least)
 
 
-def as_narrowed(certificate: Certificate, against: Formulation) -> Formulation:
+def _narrowed(certificate: Certificate, against: Formulation) -> Formulation:
     """`against`, with the certificate's starts in place of its own."""
     start = certificate.formulation.tables().get("task", {}).get("start")
     try:

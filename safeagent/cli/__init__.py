@@ -17,6 +17,7 @@ COMMANDS = {
     "verify": "Prove a formulation, or refute it.",
     "check": "Confirm a certificate with the independent checker.",
     "synthesize": "Find a Lyapunov function, and prove it.",
+    "policy": "Prove that a trained policy keeps a promise, or refute it.",
     "simulate": "Run one action, or replay a counterexample.",
     "search": "Find the cheapest plan.",
     "train": "Learn behind the shield.",

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from safeagent.certificate import Certificate, InvalidCertificate
-from safeagent.certificate.wording import assumptions, kept_set
+from safeagent.certificate.wording import assumptions, kept_set, percentage
 from safeagent.check.checker import check_certificate
+from safeagent.check.jobs import require
 from safeagent.check.rules.chance import chance_of
+from safeagent.check.share import check_share
 from safeagent.cli import common
 from safeagent.model.errors import ModelError
 
@@ -16,6 +18,7 @@ def check(
     certificate: Path,
     *,
     against: str | None = None,
+    share: float | None = None,
     jobs: int | None = None,
     set_: common.Set = None,
     define: common.Define = None,
@@ -29,11 +32,15 @@ def check(
         A file written by `verify --out` or `synthesize --out`.
     against
         Also require that it is about this formulation, with --set and --define applied.
+    share
+        With --against: accept a proof for fewer starts, if they are at least this share of its starts, by volume.
     jobs
         The number of threads. By default, one for each core.
     """
     if against is None and (set_ or define):
         raise ModelError("--set and --define change the formulation of --against, so give that too.")
+    if share is not None and (against is None or not 0 <= share <= 1):
+        raise ModelError("--share is a number from 0 to 1: the least share of the starts of --against. Give both.")
     if jobs is not None and jobs < 1:
         raise ModelError(f"--jobs {jobs}: it must be at least 1.")
     began, code = time.perf_counter(), common.BAD_INPUT
@@ -42,8 +49,13 @@ def check(
     try:
         loaded, code = Certificate.load(certificate), common.REFUTED
         with common.progress_bar("checked") as progress:
-            checked = check_certificate(loaded, formulation, jobs=jobs, progress=progress)
-        result = {"valid": True, "trusted": checked.trusted, "sure": chance_of(loaded) is None and loaded.risk is None}
+            if formulation is None or share is None:
+                checked = check_certificate(loaded, formulation, jobs=jobs, progress=progress)
+            else:
+                checked = check_share(loaded, formulation, jobs=jobs, progress=progress)
+                result["share"] = checked.share
+                require(checked.share >= share, f"it is proved only for {percentage(checked.share)} of the starts")
+        result |= {"valid": True, "trusted": checked.trusted, "sure": chance_of(loaded) is None and loaded.risk is None}
         result |= {} if loaded.risk is None else {"risk": loaded.risk, "expected_steps": loaded.expected_steps}
         result |= {"kept": kept_set(loaded), "assumptions": assumptions(loaded.formulation.core)}
         code = common.PROVED
@@ -56,6 +68,8 @@ def check(
         by_chance = "" if result["sure"] else " Its task holds with a probability, not surely."
         by_chance += "" if loaded.risk is None else f" The risk is at most {loaded.risk:.3g}."
         print(f"valid: {loaded.formulation.name}, checked in {time.perf_counter() - began:.3g} s.{by_chance}")
+        if share is not None:
+            print(f"  It is proved for at least {percentage(result['share'])} of the starts, by volume.")
         if result["kept"]:
             print(f"  The set that is entered and kept is {result['kept']}.")
         print("".join(f"  Assumes: {line}\n" for line in result["assumptions"]), end="")

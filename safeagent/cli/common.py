@@ -30,6 +30,13 @@ Set = Annotated[
 ]
 Define = Annotated[Path | None, Parameter(name="--define", help="A TOML file of constants to override.")]
 Check = Annotated[bool, Parameter(help="Have the independent checker confirm a proof before it is reported.")]
+Share = Annotated[
+    float,
+    Parameter(
+        help="If not all the starts are proved, prove a share of them: this much, or with 1 as much as can be. "
+        "--out then saves its certificate. The timeout is 100 s by default."
+    ),
+]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object.")]
 
 

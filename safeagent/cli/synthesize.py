@@ -25,6 +25,7 @@ def synthesize(
     term: Annotated[list[str] | None, Parameter(negative=())] = None,
     controller: Annotated[bool, Parameter(negative=())] = False,
     refine: float = 10,
+    share: common.Share = 0,
     memory: float = 2.0,
     check: common.Check = True,
     set_: common.Set = None,
@@ -60,7 +61,7 @@ def synthesize(
     def attempt(formulation: Formulation, progress: Callable[[float], None]) -> Verdict:
         return synthesis.synthesize(
             formulation, jobs=jobs, method=method, degree=degree, terms=term or (), controller=controller,
-            refine=refine, memory=memory * 1e9, check=check, progress=progress,
+            refine=refine, memory=memory * 1e9, check=check, progress=progress, share=share,
         )  # fmt: skip
 
     outcome = within_limits(

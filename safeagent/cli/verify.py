@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -17,7 +18,7 @@ from safeagent.model.formulation import Formulation
 from safeagent.model.storage import write_atomically
 from safeagent.prove import levels, verification, wording
 from safeagent.prove.effort import Method
-from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
+from safeagent.prove.verdict import Proved, Refuted, Share, Unknown, Verdict
 
 _EXITS = {"proved": common.PROVED, "refuted": common.REFUTED, "unknown": common.UNKNOWN}
 _ALWAYS = (
@@ -27,6 +28,7 @@ _ALWAYS = (
     "counterexample",
     "risk",
     "expected_steps",
+    "share",
 )  # Keys that the JSON of every verdict has.
 
 
@@ -40,6 +42,7 @@ def verify(
     method: Method = "auto",
     memory: float = 2.0,
     largest_level: Annotated[bool, Parameter(negative=())] = False,
+    share: common.Share = 0,
     check: common.Check = True,
     set_: common.Set = None,
     define: common.Define = None,
@@ -64,7 +67,9 @@ def verify(
     largest_level
         Prove the highest level of the Lyapunov function that works, in place of the stated one.
     """
-    prove = levels.largest_level if largest_level else verification.verify
+    if largest_level and share:
+        raise ModelError("--largest-level changes the level, and --share the starts. Give one of the two.")
+    prove = levels.largest_level if largest_level else partial(verification.verify, share=share)
 
     def attempt(formulation: Formulation, progress: Callable[[float], None]) -> Verdict:
         return prove(formulation, jobs=jobs, method=method, memory=memory * 1e9, check=check, progress=progress)
@@ -117,7 +122,16 @@ def summary(verdict: Verdict) -> dict[str, Any]:
         hull = verdict.undecided.hull() if verdict.undecided else None
         found |= {"reason": verdict.reason, "advice": verdict.advice, "undecided": hull, "stopped": verdict.stopped}
     found |= {"shares": verdict.shares, "failures": verdict.failures, "largest_level": verdict.largest_level}
+    found["share"] = verdict.share and _share(verdict.share)
     return found | {"candidates": {name: summary(each) for name, each in verdict.candidates.items()}}
+
+
+def _share(share: Share) -> dict[str, Any]:
+    maps = {
+        name: {"low": boxes.low, "high": boxes.high} for name, boxes in (("proved", share.proved), ("rest", share.rest))
+    }
+    bounds = {"step_bound": share.certificate.step_bound, "risk": share.certificate.risk}
+    return {"at_least": share.at_least, "checked": share.checked, **bounds, "states": share.proved.names, **maps}
 
 
 def conclude(outcome: Outcome, out: Path | None, report: Path | None, json: bool, **extra: Any) -> int:
@@ -131,6 +145,8 @@ def conclude(outcome: Outcome, out: Path | None, report: Path | None, json: bool
         found, words = dict.fromkeys(_ALWAYS) | found, f"{Unknown.status}: {reason}\n  {advice}"
     if out is not None and isinstance(verdict, Proved):
         verdict.certificate.save(out)
+    elif out is not None and isinstance(verdict, Verdict) and verdict.share:
+        verdict.share.certificate.save(out)
     elif out is not None:
         save_failure(found["verdict"], out, found)
     if report is not None and isinstance(verdict, Verdict):

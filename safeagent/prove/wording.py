@@ -1,7 +1,6 @@
 """What a verdict promises, in plain sentences."""
 
 from collections.abc import Mapping, Sequence
-from decimal import ROUND_DOWN, Context, Decimal
 from fractions import Fraction
 
 from safeagent.certificate import Certificate
@@ -10,6 +9,7 @@ from safeagent.certificate.tube import TubeProof
 from safeagent.certificate.wording import assumptions as assumptions
 from safeagent.certificate.wording import box as box
 from safeagent.certificate.wording import kept_set as kept_set
+from safeagent.certificate.wording import percentage as percentage
 from safeagent.check.rules.chance import chance_of
 from safeagent.model.core import Core
 from safeagent.prove.risk import wording as risk_wording
@@ -22,11 +22,6 @@ def point(values: Mapping[str, Fraction] | Mapping[str, float]) -> str:
         return str(value) if short else f"{float(value):.10g}"
 
     return ", ".join(f"{name} = {spell(value)}" for name, value in values.items())
-
-
-def percentage(share: float) -> str:
-    """Rounded down, to four digits."""
-    return f"{Context(4, ROUND_DOWN).multiply(Decimal(share), 100).normalize():f} %"
 
 
 def either(options: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Promises over a finite time: proved by tubes from the starts, and refuted by a tube around one run."""
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import partial
@@ -13,8 +14,9 @@ from safeagent.check.jobs import Job, require
 from safeagent.check.refutation import satisfies
 from safeagent.check.rules.horizon_policy import numbers_of_policies
 from safeagent.check.rules.horizon_setting import Leaf, Setting
-from safeagent.check.rules.obligations import starts_of
+from safeagent.check.rules.obligations import Obligation, starts_of
 from safeagent.check.rules.program import within_limits
+from safeagent.check.rules.staircase import StaircaseTube, staircase_lemmas
 from safeagent.check.tube.loop import Conditions, Loop, closed_loop, with_sloped_switches
 from safeagent.check.tube.sample import Fault, Outcome
 from safeagent.check.tube.trimming import TrimmedTube
@@ -62,6 +64,17 @@ def tube_for(loop: Loop, proof: TubeProof) -> Tube:
     return kind(loop, proof.generators)
 
 
+def tube_of(setting: Setting, proof: TubeProof) -> Tube:
+    """The kind that sets out from the proof's starts."""
+    if isinstance(proof, Horizon) and proof.staircase is not None:
+        return StaircaseTube(setting, proof.action, proof.staircase, proof.generators)
+    return tube_for(loop_of(setting, proof), proof)
+
+
+def horizon_lemmas(core: Core, proof: Horizon) -> dict[str, Obligation]:
+    return {} if proof.staircase is None else staircase_lemmas(core, proof.action, proof.staircase)
+
+
 def carried(tube: Tube, start: Zonotope, samples: int, substeps: int) -> Outcome:
     """The tube from `start`, until so many samples are done, there is a fault, or it is in the goal."""
     outcome = tube.begin(start)
@@ -105,7 +118,7 @@ def horizon_jobs(core: Core, proof: Horizon) -> Iterator[Job]:
     require_an_end(core)
     require_policy(core, proof.action)
     setting, has_goal, deadline = Setting(core, core.tasks[0]), core.promise.has_goal, core.within_samples
-    loop, leaves = loop_of(setting, proof), setting.leaves(proof.starts)
+    leaves, tubes = setting.leaves(proof.starts), threading.local()
     longest = max((leaf.samples for leaf in leaves), default=0)
     require(proof.level is None, "a tube has no level")
     if has_goal:
@@ -117,7 +130,7 @@ def horizon_jobs(core: Core, proof: Horizon) -> Iterator[Job]:
         require_no_bound(proof)
 
     def confirm(batch: Sequence[Leaf]) -> None:
-        tube = tube_for(loop, proof)
+        tube = tubes.own = getattr(tubes, "own", None) or tube_of(setting, proof)  # One for each thread.
         for leaf in batch:
             outcome = carried(tube, setting.states_in(Zonotope.box(leaf.low, leaf.high)), leaf.samples, leaf.substeps)
             require_admissible(outcome)
@@ -158,11 +171,16 @@ def _enclosed(values: Sequence[Fraction]) -> np.ndarray:
     return np.array([(exact.float_below(value), -exact.float_below(-value)) for value in values]).reshape(-1, 2)
 
 
+def must_end_in_goal(core: Core) -> bool:
+    return core.promise.keeps_goal and core.tasks[-1].level is None
+
+
 def failure_of(core: Core, loop: Loop, run: Run, substeps: int) -> Failure | None:
     """How the promise surely fails on `run`. None if it may not. `loop` is the `refuting_loop`.
 
     There is one action, so no choice to make. If the tube around the run surely breaks a condition while it is surely
-    outside the goal, or is surely outside the goal until `within`, the promise is false. Noise is never chosen.
+    outside the goal, or is surely outside the goal until `within`, the promise is false. One that goes on in the goal
+    is also broken there, and one that keeps the whole goal is false if the run ends outside it. Noise is never chosen.
     """
     constants = loop.given[len(core.states) :]
     starts = starts_of(core, core.tasks[0])
@@ -170,13 +188,16 @@ def failure_of(core: Core, loop: Loop, run: Run, substeps: int) -> Failure | Non
         return None
     tube = Tube(loop, _GENERATORS_OF_A_RUN)
     outcome, done = tube.begin(Zonotope.box(*_enclosed([run.start[v.symbol] for v in loop.given]).T)), 0
+    entered = outcome.may_have_arrived
     for values in run.disturbances[: core.within_samples]:
-        if outcome.certain or outcome.may_have_arrived or outcome.fault == Fault.LOST:
+        if outcome.certain or (entered and core.promise.ends_at_goal) or outcome.fault == Fault.LOST:
             break
         if not satisfies(loop.loose, values, TRUE):
             return None
         outcome, done = tube.advance(1, substeps, _enclosed([values[w.symbol] for w in loop.loose])), done + 1
+        entered |= outcome.may_have_arrived
     if outcome.certain:
         return Failure(done, Fault(outcome.fault), tube.spans)
     late = core.promise.has_goal and done == core.within_samples
-    return Failure(done, Fault.NONE, tube.spans) if late and not outcome.may_have_arrived else None
+    missed = not (outcome.may_have_arrived if must_end_in_goal(core) else entered)
+    return Failure(done, Fault.NONE, tube.spans) if late and missed else None

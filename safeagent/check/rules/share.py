@@ -115,6 +115,8 @@ class StartSpace:
         A start that two entries hold is counted in a at most once, and in b at least once.
         """
         theirs = Setting(narrowed, narrowed.tasks[0]).starts
+        if theirs == self.starts:
+            return Measured(1.0, self.outer.rows([]))
         offered = Blocks.joined((self._box(start, inward=True) for start in theirs), self.axes)
         plain = np.array([start.condition is g.TRUE for start in self.starts])
         cuts, tests = (most // len(self.starts) + 64 for most in (_MOST_CUTS, _MOST_TESTS))

@@ -85,7 +85,9 @@ def seeds(narrowing: Narrowing) -> Iterator[Callable[[float], Formulation]]:
 
 
 def by_boxes(question: Question) -> Verdict:
-    """A box of starts, as large as is proved."""
+    """A box of starts, as large as is proved. This is slow and finds little, so it is only a last resort."""
+    if question.to_beat:
+        raise Undecided("A share is known.")
     for family in seeds(question.narrowing):
         if verdict := _bisected(question, family, 1 / 2):
             break

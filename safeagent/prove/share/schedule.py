@@ -2,6 +2,8 @@
 
 SECONDS = 100  # With no timeout.
 TURN_OF_ALL_STARTS = 0.15  # Of the time.
+TURN_OF_A_METHOD = 0.85  # Of what is left, unless it is the last.
+HARD_TO_BEAT = 0.95  # No other method is tried after such a share.
 SEARCHING = 0.55  # Of a method's time. The rest is for the check.
 CLOSE_ENOUGH = 1e-3  # A search ends once it can add no more than this part to its share,
 LEAST_SHARE = 1e-4  # or no more than this share.

@@ -30,6 +30,7 @@ class Question:
     effort: Effort
     prove: Callable[[Formulation], Verdict]  # As the user asked, for these or other starts.
     verify: Callable[..., Verdict]  # `decide`, with this effort.
+    to_beat: float = 0.0  # The largest share so far.
 
     def complete(self, certificate: Certificate) -> Verdict:
         """The verdict on a certificate that has its tasks' proofs: its claims are proved, and then all is checked."""
@@ -54,11 +55,14 @@ def with_share(question: Question, methods: Sequence[ShareMethod]) -> Verdict:
             verdict = question.prove(formulation)
         best = _share_of(question.narrowing, verdict)
         with suppress(KeyboardInterrupt):
-            for done, method in enumerate(() if verdict or _is_final(verdict) else methods, 1):
-                found = _turn(method, question, 1 if done == len(methods) else 1 - 1 / (2 * len(methods)))
-                if (share := _share_of(question.narrowing, found)) and share.at_least > (best.at_least if best else 0):
-                    verdict, best = found if found and share.at_least == 1 else verdict, share
-                if _is_final(found) or (best and best.at_least >= min(question.enough, 1 - schedule.CLOSE_ENOUGH)):
+            for left, method in zip(range(len(methods), 0, -1), methods, strict=True):
+                to_beat = best.at_least if best else 0.0
+                if _is_final(verdict) or to_beat >= min(question.enough, schedule.HARD_TO_BEAT):
+                    break
+                found = _turn(method, replace(question, to_beat=to_beat), schedule.TURN_OF_A_METHOD if left > 1 else 1)
+                if (share := _share_of(question.narrowing, found)) and share.at_least > to_beat:
+                    best, verdict = share, found if found and share.at_least == 1 else verdict
+                if _is_final(found):
                     break
     if isinstance(verdict, Unknown) and verdict.stopped == budget.OutOfTime.resource and best:
         reason = "No proof for all the starts was found in their part of the time, and no start was shown to fail."
@@ -85,8 +89,7 @@ def _share_of(narrowing: Narrowing, verdict: Verdict | None) -> Share | None:
         return None
     core, space, narrowed = narrowing.core, narrowing.space, verdict.certificate.formulation
     with budget.lifted():
-        whole = narrowed.core.tasks[0].starts == core.tasks[0].starts
-        at_least, rest = (1.0, space.outer.rows([])) if whole else space.measure(narrowed.core)
+        at_least, rest = space.measure(narrowed.core)
         ends = [[x.box for x in start.ranges] for start in narrowed.core.tasks[0].starts or ()]
-        proved = space.states(space.outer) if whole else Blocks(*np.moveaxis(np.array(ends), 2, 0))
+        proved = space.states(space.outer) if at_least == 1 else Blocks(*np.moveaxis(np.array(ends), 2, 0))
     return Share(verdict.certificate, at_least, Boxes(core.names, *proved), Boxes(core.names, *rest), verdict.checked)

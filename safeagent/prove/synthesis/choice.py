@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
@@ -25,10 +26,14 @@ from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.risk.choice import prove_risk
 from safeagent.prove.rows import dimension
+from safeagent.prove.share.narrowing import Narrowing
+from safeagent.prove.share.search import Question, require_share, with_share
+from safeagent.prove.synthesis.policies import by_the_deadline, falsify, runs_a_policy
+from safeagent.prove.synthesis.shares import is_small_for_a_table, share_methods
 from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
 from safeagent.prove.verdict import Proved, Unknown, Verdict
-from safeagent.prove.verification import attempting, decide, over_a_finite_time
+from safeagent.prove.verification import attempting, decide
 
 Method = Literal["auto", "table", "template"]
 
@@ -78,6 +83,7 @@ def synthesize(
     memory: float = schedule.MEMORY,
     check: bool = True,
     progress: Callable[[float], None] | None = None,
+    share: float = 0,
 ) -> Verdict:
     """Find a Lyapunov function for the task of `formulation`, and prove the task and the claims with it.
 
@@ -89,11 +95,20 @@ def synthesize(
     go to a lower bound and a larger region. A "template" is a formula: a polynomial up to `degree`, or a weighted sum
     of your own `terms`. With `controller`, it comes with a new action, a linear regulator. Any of these three chooses
     a template. A formulation that has its own function gets a table, and so a tighter step bound.
+
+    `share` is as for `verify`.
     """
     with attempting(formulation, timeout, jobs, "auto", memory, check, progress) as effort:
         chosen = _chosen(formulation, method, degree, terms, controller, refine)
-        search = _Search(formulation, chosen, refine, (degree, tuple(terms), controller))
-        verdict = decide(formulation, effort, search)
+        prove = partial(_searched, effort, chosen, refine, (degree, tuple(terms), controller))
+        if not require_share(share):
+            return prove(formulation)
+        question = Question(Narrowing(formulation), float(share), effort, prove, partial(decide, effort=effort))
+        return with_share(question, share_methods(formulation.core, chosen))
+
+
+def _searched(effort: Effort, method: str, refine: float, shape: tuple[Any, ...], formulation: Formulation) -> Verdict:
+    verdict = decide(formulation, effort, search := _Search(formulation, method, refine, shape))
     if isinstance(verdict, Unknown) and verdict.stopped and not search.found:
         reason = f"{verdict.reason} No function was found, and no start was shown to be out of reach."
         return replace(verdict, reason=reason, advice="Allow more with --timeout or --memory, or ask for fewer starts.")
@@ -153,8 +168,10 @@ class _Search:
     def __call__(self, formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
         if formulation.core.risk is not None:
             return prove_risk(formulation, effort, findings, only_table=self.method == "table")
+        if runs_a_policy(formulation):
+            falsify(formulation.core, effort)
         if formulation.core.within is not None:
-            return over_a_finite_time(formulation, effort, findings)
+            return by_the_deadline(formulation, effort, findings)
         certificate = self._certificate(formulation.core, effort, findings)
         self.found = True
         self._tables.clear()  # The check needs the memory.
@@ -175,6 +192,7 @@ class _Search:
         if returning and enough and (size > schedule.MOST_TEMPLATE_STATES or any(x.parameter for x in core.states)):
             return returning
         table_first = size < schedule.MOST_TABLE_STATES and core.time != "continuous" and len(core.actions) > 1
+        table_first |= is_small_for_a_table(core) and core.time != "continuous" and runs_a_policy(self.formulation)
         if few and (barrier := self._barrier(core, effort, table_first)):
             return barrier
         if table_first:

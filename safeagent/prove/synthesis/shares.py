@@ -17,13 +17,16 @@ from safeagent.check.steps.volumes import Blocks
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.prove.outcomes import Undecided
+from safeagent.prove.rows import dimension
+from safeagent.prove.schedule import MOST_TABLE_STATES
 from safeagent.prove.share import nested, schedule
 from safeagent.prove.share.narrowing import Narrowing
-from safeagent.prove.share.search import Question
+from safeagent.prove.share.search import Question, ShareMethod
 from safeagent.prove.synthesis.refinement import Progress, Round
 from safeagent.prove.synthesis.tables import TableSearch, searches
 from safeagent.prove.tasks import Findings, TaskProver
 from safeagent.prove.verdict import Proved, Verdict
+from safeagent.prove.verification import share_by_tubes
 
 
 @dataclass(eq=False)
@@ -98,8 +101,9 @@ def _grow(question: Question, rivals: list[TableSearch]) -> tuple[TableSearch, _
     return max(rounds.items(), key=lambda pair: pair[1].share)
 
 
-def suits_a_table(core: Core) -> bool:
-    return can_integrate(core) and core.clock is None and core.risk is None and not core.by_chance
+def is_small_for_a_table(core: Core) -> bool:
+    few = dimension(core) - sum(state.delayed for state in core.states) < MOST_TABLE_STATES
+    return few and can_integrate(core) and core.clock is None and not core.noises
 
 
 def by_table(question: Question) -> Verdict:
@@ -136,3 +140,16 @@ def by_a_function(question: Question) -> Verdict:
     start = question.narrowing.formulation.tables()["task"].get("start")
     found = Narrowing(verdict.certificate.formulation.replace(task={"start": start}))
     return nested.by_levels(replace(question, narrowing=found, prove=question.verify))
+
+
+def share_methods(core: Core, method: str) -> list[ShareMethod]:
+    """Those that apply, likeliest first. `method` is that of `synthesize`."""
+    if core.risk is not None or core.by_chance:
+        return [nested.by_boxes]
+    if method != "auto" and core.within is None:
+        return [by_table if method == "table" else by_a_function]
+    tables: list[ShareMethod] = [by_table] * is_small_for_a_table(core)
+    if core.within is not None:
+        return [*tables, share_by_tubes] if core.promise.has_goal else [share_by_tubes, *tables, nested.by_boxes]
+    found = [by_a_function, *tables] if core.time == "continuous" else [*tables, by_a_function]
+    return [*found, *[share_by_tubes] * core.promise.ends_at_goal, nested.by_boxes]

@@ -8,12 +8,12 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from safeagent.check.rules.horizon import FAULTS, Run, failure_of, refuting_loop
+from safeagent.check.rules.horizon import FAULTS, Run, failure_of, must_end_in_goal, refuting_loop
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.tube.loop import Loop, period_of
 from safeagent.check.tube.sample import Fault
 from safeagent.model import graph as g
-from safeagent.model.core import Start
+from safeagent.model.core import PROMISES, Start
 from safeagent.model.errors import ModelError
 from safeagent.model.graph import Expr
 from safeagent.numeric.compile import Compiled
@@ -56,6 +56,7 @@ class Falsifier:
     def __init__(self, setting: Setting, samples: int) -> None:
         self.setting, self.core, self.samples = setting, setting.core, samples
         self.possible = len(self.core.actions) == 1 and not self.core.noises
+        self.some_stray = False  # A simulated run did not reach the goal, or did not stay in one that is to be kept.
         self._loose = [w for w in self.core.disturbances if not w.constant]
         self._least, self._most = np.array([w.box for w in self._loose]).reshape(-1, 2).T
 
@@ -75,9 +76,9 @@ class Falsifier:
             if failure := failure_of(core, self._loop, run, steps):
                 when = f"{float(failure.samples * period_of(core)):g}" if core.time != "step" else failure.samples
                 name, unit = core.actions[0].name, "step" if core.time == "step" else "time"
-                reason = (
-                    f"From this start, {name} {FAULTS.get(failure.fault, 'has not entered the goal')} by {unit} {when}."
-                )
+                missed = "is not in the goal at" if must_end_in_goal(core) else "has not entered the goal by"
+                what = f"{FAULTS[failure.fault]} by" if failure.fault in FAULTS else missed
+                reason = f"From this start, {name} {what} {unit} {when}."
                 if not failure.samples and failure.fault != Fault.NONE:
                     raise Refutation("start", run.start, "This start is unsafe, or out of range.")
                 named = [{x.data[0]: value for x, value in row.items()} for row in run.disturbances[: failure.samples]]
@@ -97,7 +98,7 @@ class Falsifier:
             values = _within(self._least, self._most, np.tile(corner[len(low) :], (self.samples, 1)))
             self.confirm(start, _within(low, high, corner[: len(low)]), values, [substeps])
 
-    def by_simulation(self, start: Start, substeps: int) -> None:
+    def by_simulation(self, start: Start, substeps: int, generations: int = schedule.GENERATIONS) -> None:
         """The cross-entropy method, over the start and the disturbances' values in turn, for the least margin."""
         if not self.possible:
             return
@@ -109,13 +110,13 @@ class Falsifier:
         signs = rng.choice([-1.0, 1.0], (shape[0], 1, shape[2])) * (-1.0) ** np.cumsum(flips, axis=1)
         shares = np.hstack([rng.uniform(-1.5, 1.5, (shape[0], size)), signs.reshape(shape[0], -1)])
         with suppress(ModelError):  # The simulator refuses this model.
-            for generation in range(schedule.GENERATIONS):
+            for generation in range(generations):
                 points = _within(low, high, shares[:, :size])
                 values = _within(self._least, self._most, shares[:, size:].reshape(shape))[:, segment_of]
                 margins = self._margins(start, points, values, substeps)
                 best = np.argsort(margins, kind="stable")[: schedule.ELITE]
                 # The last generation's failure is the plainest, but an early one may do.
-                if margins[best[0]] < 0 and (generation % 3 == 0 or generation == schedule.GENERATIONS - 1):
+                if margins[best[0]] < 0 and (generation % 3 == 0 or generation == generations - 1):
                     self.confirm(
                         start, points[best[0]], values[best[0]], [substeps, min(16 * substeps, schedule.MOST_SUBSTEPS)]
                     )
@@ -125,8 +126,10 @@ class Falsifier:
 
     @cached_property
     def _simulator(self) -> Simulator:
-        period = period_of(self.core)
-        return Simulator(replace(self.core, samples=1, period=period, step=period))
+        core, period = self.core, period_of(self.core)
+        if not core.promise.ends_at_goal:
+            core = replace(core, promise=PROMISES["remains"], tasks=(replace(self.setting.task, goal=None),))
+        return Simulator(replace(core, samples=1, period=period, step=period))
 
     @cached_property
     def _tests(self) -> Compiled:
@@ -146,9 +149,12 @@ class Falsifier:
         uncertain = np.empty((len(points), len(constant)))
         uncertain[:, constant] = points[:, len(core.states) :]
         safety, nearest = self._tests(states).T.copy()
+        lately = np.full(len(points), np.inf)  # The least margin of the goal toward the end.
         for sample in range(self.samples):
             uncertain[:, ~constant] = values[:, sample]
-            going = nearest < 0
+            going = (nearest < 0) | (not core.promise.ends_at_goal)
+            if sample and not going.any():
+                break
             states, _, _, flags = simulator.run(states, 0, uncertain)
             if core.clock:
                 states[:, -1] = float((sample + 1) * simulator.core.period)
@@ -157,6 +163,10 @@ class Falsifier:
                 going, np.minimum(safety, np.where(flags & INADMISSIBLE, np.minimum(safe, -1e-300), safe)), safety
             )
             nearest = np.maximum(nearest, np.where(flags & GOAL, np.maximum(goal, 0.0), goal))
+            lately = np.minimum(lately, goal) if 4 * sample >= 3 * self.samples else lately
+        reached = lately if core.promise.keeps_goal else nearest
+        self.some_stray |= core.promise.has_goal and bool((starts & (reached < 0)).any())
+        nearest = goal if must_end_in_goal(core) else nearest
         late = core.promise.has_goal and core.within is not None
         return np.where(starts, np.minimum(safety, nearest) if late else safety, np.inf)
 

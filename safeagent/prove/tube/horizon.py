@@ -22,6 +22,7 @@ from safeagent.prove.outcomes import Undecided
 from safeagent.prove.tube import advice, schedule
 from safeagent.prove.tube.falsifier import Falsifier
 from safeagent.prove.tube.splitting import Box, Splitter, Stuck
+from safeagent.prove.tube.staircase import find_staircase
 from safeagent.prove.tube.trials import Runner, Trial
 
 STEPS_OF_A_RUN = 8  # At least, in a sample of a run that may refute.
@@ -105,22 +106,26 @@ def samples_of(core: Core) -> int:
 
 
 def proof_of(core: Core, action: int, runner: Runner, starts: tuple[Pieces, ...]) -> Horizon:
-    longest = max(int(pieces.samples.max()) for pieces in starts)
-    if longest == NO_START:
-        raise ModelError("task.start: there is no start, since no state in range satisfies it.")
     sloped, trimmed = runner.tube.loop.stages.law.code.sloped, isinstance(runner.tube, TrimmedTube)
     proof = Horizon(action=action, generators=runner.tube.generators, starts=starts, sloped=sloped, trimmed=trimmed)
+    return _bounded(core, proof)
+
+
+def _bounded(core: Core, proof: Horizon) -> Horizon:
+    longest = max(int(pieces.samples.max()) for pieces in proof.starts)
+    if longest == NO_START:
+        raise ModelError("task.start: there is no start, since no state in range satisfies it.")
     if not core.promise.has_goal:
         return proof
     return replace(proof, delta=Fraction(1), floor=Fraction(0), top=Fraction(actions_to_goal(core, longest)))
 
 
-def prove_horizon(core: Core) -> Horizon:
+def prove_horizon(core: Core, work: float | None = None) -> Horizon:
     """Each policy is tried in turn, for all of the time. Raises Refutation or Undecided.
 
-    A goal with no deadline gets a short try.
+    `work` limits each try. A goal with no deadline always gets a short one.
     """
-    samples, limit, failures = samples_of(core), schedule.LEADING_WORK if core.within is None else None, []
+    samples, limit, failures = samples_of(core), schedule.LEADING_WORK if core.within is None else work, []
     with within_reach():
         setting = Setting(core, core.tasks[0])
         falsifier = Falsifier(setting, samples)
@@ -133,6 +138,8 @@ def prove_horizon(core: Core) -> Horizon:
             raise
         for action in numbers_of_policies(core):
             runner = runner_for(setting, action, samples, limit)
+            if found := find_staircase(setting, action, samples, attempt_by(setting, runner, samples)):
+                return _bounded(core, found)
             try:
                 starts = tuple(_cover(setting, start, runner, falsifier) for start in setting.starts)
             except Undecided as failure:

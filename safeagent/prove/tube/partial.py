@@ -13,7 +13,8 @@ import numpy as np
 from safeagent import budget
 from safeagent.certificate import Certificate
 from safeagent.certificate.tube import Pieces
-from safeagent.check.rules.horizon import require_one_action_suffices
+from safeagent.check.rules.horizon import require_an_end, require_policy
+from safeagent.check.rules.horizon_policy import numbers_of_policies
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.steps.volumes import Blocks
 from safeagent.check.tube.tube import Zonotope
@@ -149,10 +150,12 @@ def _covers(question: Question) -> Iterator[tuple[PartialCover, int, Splitter]]:
     narrowing, space = question.narrowing, question.narrowing.space
     roots = Blocks.joined(narrowing.roots.values(), space.axes)
     core = narrowing.to(list(narrowing.roots), space.states(roots)).core  # What a start says of constants is lost.
-    require_one_action_suffices(core)
+    require_an_end(core)
+    policies = numbers_of_policies(core)
+    require_policy(core, next(iter(policies), 0))
     setting, samples = Setting(core, core.tasks[0]), horizon.samples_of(core)
-    for action in range(len(core.actions)):
-        with budget.limited(budget.seconds_left(1 / (len(core.actions) - action))):
+    for done, action in enumerate(policies):
+        with budget.limited(budget.seconds_left(1 / (len(policies) - done))):
             runner = horizon.runner_for(setting, action, samples, None)
             attempt = horizon.attempt_by(setting, runner, samples)
             pairs = zip(narrowing.roots, setting.starts, strict=True)

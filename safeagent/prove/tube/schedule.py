@@ -3,6 +3,7 @@
 # Work is counted in multiplications, of which a core does about two billion a second.
 PATIENCE = 3e11  # With no time limit.
 BEFORE_SIMULATING = 2e9
+FIRST_TURN = 2e9  # Of tubes through switches, before a table has one.
 PROBING_SHARE = 0.3  # Of the work so far, that may go to finding the best cut.
 
 GENERATORS_PER_STATE, FEWEST_GENERATORS, MOST_GENERATORS = 16, 60, 400
@@ -14,6 +15,8 @@ HOPELESS_AFTER = 6  # If so many boxes of one depth fail and none succeeds, the 
 
 CORNERS = 8  # Runs from corners of the start, under constant extreme disturbances.
 POPULATION, ELITE, GENERATIONS = 256, 24, 12  # Of the cross-entropy search for a run that fails.
+FIRST_GENERATIONS, SIMULATED_STARTS = 2, 8  # Before any proof of a policy is tried.
+SIMULATED_ACTIONS, MOST_SIMULATED_SAMPLES = 400, 5000  # For a promise with no end.
 SEGMENTS = 48  # In it a disturbance takes at most so many values in turn.
 
 TIME_CONSTANTS = 14  # A set has so many of the loop's slowest time constant to return in,

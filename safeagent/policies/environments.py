@@ -1,0 +1,30 @@
+"""What Gymnasium's own environments show to a policy, take from it, and count as success."""
+
+from typing import Any, NamedTuple
+
+
+class Environment(NamedTuple):
+    formulation: str  # A built-in name. For a discrete environment, its actions are in the order of their indices.
+    discrete: bool
+    steps: int | None  # The time limit, if the promise ends with it.
+    observation: tuple[str, ...] | None = None  # None: the states.
+    tables: dict[str, Any] | None = None
+
+
+ENVIRONMENTS = {
+    # An episode ends only by the position or the angle. The speeds cannot reach these ranges before then.
+    "CartPole-v1": Environment(
+        "gym-cartpole",
+        discrete=True,
+        steps=500,
+        tables={
+            "state": {"v": [-15, 15], "theta": ["-pi / 15", "pi / 15"], "omega": [-15, 15]},
+            "sensor": {"v": 4.8e-7, "omega": 4.8e-7},
+        },
+    ),
+    "MountainCar-v0": Environment("gym-mountain-car", discrete=True, steps=200),
+    "MountainCarContinuous-v0": Environment("gym-mountain-car-continuous", discrete=False, steps=999),
+    "Pendulum-v1": Environment(
+        "gym-pendulum", discrete=False, steps=None, observation=("cos(theta)", "sin(theta)", "omega")
+    ),
+}

@@ -1,0 +1,73 @@
+"""A policy, in any of the forms that people keep one in, as a network."""
+
+import json
+import zipfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safeagent.model.errors import ModelError, located
+from safeagent.model.networks import Network
+from safeagent.model.storage import read_bytes
+
+_MOST_BYTES_OF_A_ZIP = 500_000_000
+# The module of a saved model's policy, and an algorithm that loads it. A2C shares PPO's, and DDPG shares TD3's.
+_LOADERS = {"common": "PPO", "sac": "SAC", "td3": "TD3", "dqn": "DQN"}
+
+
+class Policy(NamedTuple):
+    network: Network
+    name: str
+    scaled: bool  # Its outputs are known to be in the units of the action.
+
+
+def read_policy(policy: Any, normalize: Any = None) -> Policy:
+    """`normalize` is as for `from_sb3`, or the path of a saved VecNormalize."""
+    path = Path(policy) if isinstance(policy, str | Path) else None
+    if isinstance(policy, Network) or (path and path.suffix.lower() == ".onnx"):
+        if normalize not in (None, False):
+            raise ModelError("normalize is for a Stable-Baselines3 model. For a network, write it into `observation`.")
+        return Policy(_action_in(path), path.stem, False) if path else Policy(policy, "policy", False)
+    from safeagent.importers.sb3 import from_sb3  # Gymnasium takes a while to import.
+
+    model = _saved_model(path) if path else policy
+    normalize = _saved_normalizer(Path(normalize)) if isinstance(normalize, str | Path) else normalize
+    return Policy(from_sb3(model, normalize), path.stem if path else "policy", True)
+
+
+def _action_in(path: Path) -> Network:
+    """The file's output that is named as the action, or else its first: an export may add values and probabilities."""
+    Network.from_onnx(path)  # This says what is wrong with a file.
+    import onnx
+
+    names = [output.name for output in onnx.load(path, load_external_data=False).graph.output]
+    return Network.from_onnx(path, min(names, key=lambda name: name.lower() not in ("action", "actions")))
+
+
+def _saved_model(path: Path) -> Any:
+    path = path if path.suffix or path.exists() else path.with_suffix(".zip")  # As `model.save` names it.
+    with located(str(path)):
+        read_bytes(path, _MOST_BYTES_OF_A_ZIP)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                library, family, *_ = json.loads(archive.read("data"))["policy_class"]["__module__"].split(".")
+        except (zipfile.BadZipFile, LookupError, ValueError, TypeError):
+            raise ModelError("expected a .onnx file, or the .zip that a Stable-Baselines3 model saves.") from None
+        if library != "stable_baselines3" or family not in _LOADERS:
+            raise ModelError("its policy is not one of Stable-Baselines3's own. Load it, and pass the model.")
+        if find_spec("stable_baselines3") is None:
+            raise ModelError("reading this needs Stable-Baselines3: pip install stable-baselines3")
+        import stable_baselines3
+
+        # Only the policy is needed, and a replay buffer of the saved size may not fit.
+        return getattr(stable_baselines3, _LOADERS[family]).load(path, device="cpu", custom_objects={"buffer_size": 1})
+
+
+def _saved_normalizer(path: Path) -> Any:
+    import pickle
+
+    with located(str(path)):
+        try:
+            return pickle.loads(read_bytes(path, _MOST_BYTES_OF_A_ZIP))
+        except (pickle.UnpicklingError, EOFError, ImportError) as error:
+            raise ModelError(f"expected the file that VecNormalize.save writes ({error}).") from None
