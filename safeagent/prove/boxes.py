@@ -27,10 +27,10 @@ def _bound(tape: Tape, manner: tuple[Any, ...], low: np.ndarray, high: np.ndarra
 
 
 class Boxes:
-    """`ob` is the obligation after the steps that `hints` records. `last` is as for `Frontier`."""
+    """`ob` is the obligation after the steps that `hints` records."""
 
-    def __init__(self, ob: Obligation, hints: Proof, lean: float = 0.0, last: np.ndarray | bool = False) -> None:
-        self.ob, self.hints, self.frontier = ob, hints, Frontier(ob.variables, lean, schedule.WIDEST_LEVEL, last)
+    def __init__(self, ob: Obligation, hints: Proof, lean: float = 0.0) -> None:
+        self.ob, self.hints, self.frontier = ob, hints, Frontier(ob.variables, lean, schedule.WIDEST_LEVEL)
         self.tape = record([g.all_of(*ob.given), ob.statement], [v.symbol for v in ob.variables], given=ob.constraints)
         self.cost, self.spent = cost(self.tape), 0
         self.inhabited = False  # Some point is known to satisfy the givens.
