@@ -1,6 +1,7 @@
 """Proofs that a promise fails with no more than some probability."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import ClassVar, Literal
 
 from safeagent.certificate.fields import Doubles, Exact
@@ -49,12 +50,15 @@ class NearlyLinear(RiskProof):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ExpectedDescent(RiskProof):
-    """Under one action, the task's own Lyapunov function L is a supermartingale, but for `drift` in each step."""
+    """Under one action, the task's own L, plus `bonus` outside the goal, is a supermartingale but for `drift`."""
 
     method: Literal["expected descent"] = "expected descent"
     action: int
     at_start: Exact  # L is at most this on the starts.
     ceiling: Exact | None  # Up to this value of L the state is safe. None: it always is.
-    drift: Exact
+    drift: Exact  # In each sample.
+    bonus: Exact = Fraction(0)
+    edges: tuple[tuple[Exact, ...], ...] | None = None  # Of the bins of each noise. None: its exact moments serve.
+    order: int = 1  # Of the Taylor polynomial of a flow.
 
     region_in_words: ClassVar[str | None] = "the runs that set out from the starts"

@@ -6,6 +6,7 @@ from safeagent.certificate import CellProof, Certificate, Proof, TaskProof
 from safeagent.check.jobs import require
 from safeagent.check.kinds import kind_of
 from safeagent.check.rules import obligations as o
+from safeagent.check.rules.any_noise import any_noise_lemmas
 from safeagent.check.rules.chance import require_promise
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.program import bounded_noise
@@ -35,6 +36,9 @@ def statements(core: Core, certificate: Certificate) -> Iterator[tuple[str, Obli
         yield claim.name, o.for_claim(core, claim), evidence
     require(certificate.deviations is None or core.noises, "there is a bound on the noise, but no noise")
     require_promise(core, certificate)
+    if certificate.deviations is not None and certificate.tasks and not core.by_chance:
+        for name, ob in (any_noise_lemmas(core) or {}).items():
+            yield name, ob, certificate.tasks[0].lemmas.get(name)
     disturbances = bounded_noise(core, certificate.deviations)
     yield from _task_lemmas(core, certificate.tasks, disturbances)
     if certificate.own:

@@ -68,8 +68,11 @@ def derivative(function: Expr, direction: Mapping[Expr, Expr]) -> Expr:
     return g.fold([function], visit)[0]
 
 
-def difference(function: Expr, step: Mapping[Expr, Expr]) -> Expr:
-    """f(x + step) - f(x), in a form whose terms are all small when the step is."""
+def difference(function: Expr, step: Mapping[Expr, Expr], thorough: bool = False) -> Expr:
+    """f(x + step) - f(x), in a form whose terms are all small when the step is.
+
+    If `thorough`, that goes for powers, quotients, roots and branches too, at the price of a larger expression.
+    """
     nodes = g.order([function])
     moved = dict(zip(nodes, g.substitute(nodes, {x: x + dx for x, dx in step.items()}), strict=True))
 
@@ -87,9 +90,28 @@ def difference(function: Expr, step: Mapping[Expr, Expr]) -> Expr:
             return 2 * g.call("sin", d[0] / 2) * (g.call("cos", between) if f.op == "sin" else -g.call("sin", between))
         if f.op == "abs":
             return g.clip(moved[f] - f, -g.call("abs", d[0]), g.call("abs", d[0]))
-        return moved[f] - f
+        return _thorough_difference(f, moved, d) if thorough and d else moved[f] - f
 
     return g.fold([function], visit)[0]
+
+
+def _thorough_difference(f: Expr, moved: Mapping[Expr, Expr], d: list[Expr]) -> Expr:
+    """moved[f] - f, where `d` are the differences of its arguments."""
+    x, y, plain = f.args[0], f.args[-1], moved[f] - f
+    if f.op == "pow":
+        return d[0] * g.total((1, x**k * moved[x] ** (f.data - 1 - k)) for k in range(f.data))
+    if f.op == "inv":
+        return -d[0] * (f * moved[f])
+    if f.op == "sqrt":
+        return g.ite(g.lt(-x), d[0] / (f + moved[f]), plain)
+    if f.op == "exp":
+        return f * (g.call("exp", d[0]) - 1)
+    if f.op in ("min", "max", "ite"):
+        first = [x, moved[x]]
+        if f.op != "ite":
+            first = [g.le(a, b) if f.op == "min" else g.le(b, a) for a, b in ((x, y), (moved[x], moved[y]))]
+        return g.ite(g.all_of(*first), d[-2], g.ite(g.any_of(*first), plain, d[-1]))
+    return plain
 
 
 def differentiable(function: Expr, still: Collection[Expr] = ()) -> Expr:

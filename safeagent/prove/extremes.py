@@ -56,7 +56,8 @@ class Incumbent:
         values = self._local.values(points)
         feasible = (values[1:] <= 0).all(0)
         if feasible.any():
-            self.spread = float(np.ptp(values[0, feasible]))
+            bounded = all(np.isfinite(v.box).all() for v in self.set.variables)  # Or else samples may lie far out.
+            self.spread = float(np.ptp(values[0, feasible])) if bounded else 0.0
             for point in points[feasible][np.argsort(-values[0, feasible], kind="stable")[:tries]]:
                 self.offer(point, locally=not g.is_affine(self.function) or condition is not g.TRUE)
 

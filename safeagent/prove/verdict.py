@@ -116,8 +116,8 @@ class Proved(Verdict):
 
     @property
     def risk(self) -> float | None:
-        """If the task states a risk: the least one that was proved."""
-        return self.certificate.risk
+        """If the task states a risk: the least one that was proved. It is 0 for a proof that needs no risk."""
+        return None if self.formulation.core.risk is None else self.certificate.risk or 0.0
 
     @property
     def expected_steps(self) -> float | None:

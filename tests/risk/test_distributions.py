@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import safeagent as sa
-from safeagent.check.risk.distributions import bins_of, moments
+from safeagent.check.risk.distributions import bins_of, mean_between, moments
 from safeagent.numeric.simulator import Simulator
 from tests.risk.problems import leaky
 
@@ -27,6 +27,14 @@ def drawing(entry):
 def simulated(core):
     seeds = np.random.default_rng(0).integers(2**63, size=20_000, dtype=np.uint64)
     return Simulator(core).run(np.zeros((len(seeds), 1)), 0, seeds=seeds).states[:, 0]
+
+
+@pytest.mark.parametrize(("entry", "truth"), [*CONTINUOUS, ({"triangular": [0, 1, 1]}, stats.triang(1, 0, 1))])
+def test_the_mean_of_a_bin_is_that_of_the_distribution(entry, truth):
+    for low, high in ((-2, 0.25), (0.125, 0.75), (0.5, 4)):
+        mean, error = mean_between(drawing(entry).noises[0], Fraction(low), Fraction(high))
+        ends = np.clip([low, high], *truth.support())
+        assert mean == pytest.approx(truth.expect(lb=ends[0], ub=ends[1], conditional=True)) and error < 1e-15
 
 
 @pytest.mark.parametrize(("entry", "truth"), CONTINUOUS)

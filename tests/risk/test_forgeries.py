@@ -34,12 +34,11 @@ def test_a_saved_certificate_is_checked_and_cannot_claim_more(make):
         sa.check_certificate(certificate, make().replace(task={"risk": "0.5"}))
 
 
-def test_a_risk_and_a_sure_promise_take_only_their_own_proofs():
-    assert_rejected(ledge, "its own kind of proof", {"task": {"risk": None}})
+def test_a_sure_proof_serves_for_a_risk_and_not_the_reverse():
+    assert_rejected(ledge, "states no risk", {"task": {"risk": None}})
     calm = ledge(None, noise={"z": {"uniform": [-0.01, 0.01]}}, actions={"left": None, "right": None})
     sure = sa.verify(calm).certificate
-    with pytest.raises(InvalidCertificate, match="its own kind of proof"):
-        sa.check_certificate(replace(sure, formulation=calm.replace(task={"risk": 0.5})))
+    sa.check_certificate(replace(sure, formulation=calm.replace(task={"risk": 0.5})))
     with pytest.raises(InvalidCertificate, match="all the noise"):
         sa.check_certificate(replace(proved(ledge).certificate, deviations=Fraction(1)))
 

@@ -56,7 +56,7 @@ def test_with_nothing_unsafe_the_goal_is_reached_with_probability_one():
         ("expected steps", None, {"expected_steps": 10.0}),
         ("not expected to fall", None, {"drift": Fraction(0)}),
         ("stated level", {"task": {"level": 100}}, {}),
-        ("single steps", {"timing": {"duration": 2}}, {}),
+        ("bonus is negative", None, {"bonus": Fraction(-1)}),
     ],
 )
 def test_expected_descent_is_held_to_each_hypothesis(message, tables, changes):

@@ -85,6 +85,40 @@ def _share_below(noise: Variable, value: Fraction) -> Any:
     return (before / (before + after)).max(0).min(1)
 
 
+def _shortfall(noise: Variable, value: Fraction) -> Any:
+    """The integral of the distribution function of a continuous noise, up to `value`."""
+
+    def of_normal(z: Any, deviation: Fraction) -> Any:
+        t = z / exact.ball(deviation)
+        return z * _normal_below(t) + exact.ball(deviation) * (-t * t / 2).exp() / (2 * arb.pi()).sqrt()
+
+    if noise.deviation is not None:
+        return of_normal(exact.ball(value), noise.deviation)
+    assert noise.low is not None and noise.high is not None
+    low, high = (arb(exact.evaluate(end, precision=PRECISION)) for end in (noise.low, noise.high))
+    z = exact.ball(value).max(low).min(high)
+    before, after, beyond = z - low, high - z, (exact.ball(value) - high).max(0)
+    if isinstance(noise, TruncatedNormal):
+        first, last = (_normal_below(end / exact.ball(noise.scale)) for end in (low, high))
+        return (of_normal(z, noise.scale) - of_normal(low, noise.scale) - before * first) / (last - first) + beyond
+    if not isinstance(noise, Triangular):
+        return before * before / (high - low) / 2 + beyond
+    mode = exact.ball(noise.mode)
+    if value < noise.mode:
+        return arb(0) if before.is_zero() else before * before * before / (high - low) / (mode - low) / 3
+    rest = arb(0) if noise.high is g.const(noise.mode) else after * after * after / (high - low) / (high - mode) / 3
+    return z - (low + mode + high) / 3 + rest + beyond
+
+
+def mean_between(noise: Variable, low: Fraction, high: Fraction) -> tuple[float, float]:
+    """The mean of a continuous noise, given that it is between these, and a bound on how far that double is off."""
+    with arb_precision(PRECISION):
+        first, last = _share_below(noise, low), _share_below(noise, high)
+        area = _shortfall(noise, high) - _shortfall(noise, low) - exact.ball(high - low) * first
+        mean = exact.ball(high) - area / (last - first)
+        return float(mean), above(abs(mean - float(mean)))
+
+
 def _bins(ends: Sequence[tuple[Fraction, Fraction]], masses: Sequence[Any], tail: Any) -> Bins:
     low, high = np.array([(exact.float_below(a), -exact.float_below(-b)) for a, b in ends]).T
     return Bins(low, high, np.array([below(p) for p in masses]), np.array([above(p) for p in masses]), above(tail))

@@ -1,7 +1,7 @@
 """What a proof for small noise says about all noise (Perkins 2002, Definition 5.6 and Theorems 5.4 and 8.2)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -10,11 +10,10 @@ from flint import arb
 from safeagent.certificate import Certificate, TaskProof
 from safeagent.certificate.risk import RiskProof
 from safeagent.check.jobs import require
-from safeagent.check.rules.program import within_limits
+from safeagent.check.rules.any_noise import any_noise_lemmas
 from safeagent.floating import arb_precision
 from safeagent.model import exact
-from safeagent.model import graph as g
-from safeagent.model.core import Core
+from safeagent.model.core import Core, Variable
 
 _PRECISION = 128  # Bits.
 
@@ -52,18 +51,20 @@ class Chance:
         ]
 
 
-def _withstands_any_noise(core: Core) -> bool:
-    """Whether every state is a start, and every action ends in one, whatever the noise."""
-    needed = [*(task.safe for task in core.tasks), core.in_range, core.defined, core.reset_defined]
-    if core.samples > 1 or core.time == "continuous":  # The law is then applied at states that were never proved.
-        needed += [within_limits(core, action) for action in core.actions]
-    may_escape = core.time != "step" and any(state.low is None or state.high is None for state in core.states)
-    return core.tasks[0].starts is None and g.all_of(*needed) is g.TRUE and not may_escape
+def small_noise_may_suffice(core: Core, lemmas: Collection[str] = ()) -> bool:
+    """Whether a proof for small noise can answer the question, if these of `any_noise_lemmas` are proved.
+
+    Any draw may break a rate of decay, or a time limit. And only a normal or a uniform noise is surely often small.
+    """
+    if core.by_chance:
+        return True
+    plain = all(type(noise) is Variable for noise in core.noises)
+    return plain and not core.promise.decays and core.within is None and _withstands_any_noise(core, lemmas)
 
 
-def small_noise_may_suffice(core: Core) -> bool:
-    """Whether a proof for small noise can answer the question. Any draw may break a rate of decay, or a time limit."""
-    return core.by_chance or (_withstands_any_noise(core) and not core.promise.decays and core.within is None)
+def _withstands_any_noise(core: Core, lemmas: Collection[str]) -> bool:
+    needed = any_noise_lemmas(core)
+    return needed is not None and all(name in lemmas for name in needed)
 
 
 def proves_what_is_asked(core: Core, proofs: Sequence[TaskProof], deviations: Fraction | None) -> bool:
@@ -78,17 +79,14 @@ def proves_what_is_asked(core: Core, proofs: Sequence[TaskProof], deviations: Fr
     if deviations is None or not proofs or core.by_chance:
         return True
     arrives = not core.promise.has_goal or proofs[0].steps_from(proofs[0].top) is not None
-    return small_noise_may_suffice(core) and arrives
+    return small_noise_may_suffice(core, proofs[0].lemmas) and arrives
 
 
 def require_promise(core: Core, certificate: Certificate) -> None:
     """Raise InvalidCertificate unless the certificate's bound on the noise leaves its formulation's promise whole."""
-    of_risk = [isinstance(proof, RiskProof) for proof in (*certificate.tasks, *certificate.own)]
-    require(
-        all(each == (core.risk is not None) for each in of_risk),
-        "a risk needs its own kind of proof, and no other task takes that",
-    )
-    require(core.risk is None or certificate.deviations is None, "a proof of a risk is about all the noise")
+    if any(isinstance(proof, RiskProof) for proof in (*certificate.tasks, *certificate.own)):
+        require(core.risk is not None and not certificate.own, "the task states no risk, or is proved twice over")
+        require(certificate.deviations is None, "a proof of a risk is about all the noise")
     require(certificate.deviations is None or certificate.deviations > 0, "the bound on the noise is not positive")
     require(
         proves_what_is_asked(core, certificate.tasks, certificate.deviations),
@@ -101,7 +99,7 @@ def chance_of(certificate: Certificate) -> Chance | None:
     core, k = certificate.formulation.core, certificate.deviations
     if k is None or not certificate.tasks:
         return None
-    closed = _withstands_any_noise(core)
+    closed = _withstands_any_noise(core, () if core.by_chance else certificate.tasks[0].lemmas)
     if closed and not core.promise.has_goal and not core.promise.decays:
         return None
     with arb_precision(_PRECISION):

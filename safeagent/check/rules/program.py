@@ -77,7 +77,7 @@ def bounded_noise(core: Core, deviations: Fraction | None) -> tuple[Variable, ..
         elif deviations is not None and deviations < 1 and low is not None and high is not None:
             trim = (high - low) * ((1 - deviations) / 2)
             low, high = low + trim, high - trim
-        noises.append(Variable(noise.name, low, high))
+        noises.append(Variable(noise.name, low, high, noise.integer))
     return (*core.disturbances, *noises)
 
 
@@ -130,7 +130,7 @@ def _law_stage(core: Core, action: Action) -> Stage:
     return _stage(held, by_turns(law), len(core.states), sharp(lawful))
 
 
-def _velocity(core: Core, action: Action) -> tuple[list[Expr], Expr]:
+def velocity_of(core: Core, action: Action) -> tuple[list[Expr], Expr]:
     """The field of a flow, and where it is defined. Continuous feedback is part of both, with its limits."""
     if core.time == "sampled":
         return list(core.dynamics), core.defined
@@ -194,7 +194,7 @@ def program(
     if core.time == "step":
         tally, field, along, stays, allowed = _tally(core, task, {}, derivative), [], FALSE, FALSE, FALSE
     else:
-        velocity, defined = _velocity(core, action)
+        velocity, defined = velocity_of(core, action)
         rates = dict(zip(core.symbols, velocity, strict=True))
         tally = _tally(core, task, rates, derivative)
         field = [*velocity, tally.rate]

@@ -1,6 +1,7 @@
 """Which kind of proof is tried for a risk."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
@@ -13,6 +14,7 @@ from safeagent.check.risk.grid import why_no_grid
 from safeagent.check.risk.promise import starting_task, sure_to_leave, why_unsupported
 from safeagent.model.core import Core
 from safeagent.model.formulation import Formulation
+from safeagent.prove import noise
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.risk import schedule
@@ -26,7 +28,10 @@ from safeagent.prove.tasks import Findings, TaskProver
 
 @np.errstate(all="ignore")
 def prove_risk(formulation: Formulation, effort: Effort, findings: Findings, only_table: bool = False) -> Certificate:
-    """A certificate without the claims. Raises Refutation or Undecided."""
+    """A certificate without the claims. Raises Refutation or Undecided.
+
+    Where no risk is proved, a proof that is sure, or holds with probability one, may still be found.
+    """
     core = formulation.core
     assert core.risk is not None
     lemmas = TaskProver(core, starting_task(core), effort, findings).side_lemmas(None, None)
@@ -37,9 +42,13 @@ def prove_risk(formulation: Formulation, effort: Effort, findings: Findings, onl
             f"Gaussian noise takes {state.name} out of its range in the end, with probability one, whatever is done. "
             f"Say how long the promise lasts, with task.within.",
         )
-    if (fault := why_unsupported(core)) is not None:
-        raise Undecided(f"No risk can be proved here: {fault}.", "See what `risk` covers, in the manual.")
-    proof = _best(core, effort, only_table)
+    try:
+        proof = _best(core, effort, only_table)
+    except Undecided:
+        if core.tasks[0].lyapunov is not None and core.promise.has_goal and core.within is None and not only_table:
+            with suppress(Refutation, Undecided):  # That the function fails refutes no risk.
+                return Certificate(formulation, (), *noise.prove_tasks(core, effort, Findings()))
+        raise
     risk = min(rounded(proof.risk), max(proof.risk, math.nextafter(float(core.risk), 0)))
     return Certificate(formulation, (), (replace(proof, risk=risk, lemmas=lemmas | proof.lemmas),))
 
@@ -47,6 +56,8 @@ def prove_risk(formulation: Formulation, effort: Effort, findings: Findings, onl
 def _best(core: Core, effort: Effort, only_table: bool) -> RiskTable | NearlyLinear | ExpectedDescent:
     """A table where one is cheap, since a shield can run it. Otherwise whatever succeeds first."""
     assert core.risk is not None
+    if (fault := why_unsupported(core)) is not None:
+        raise Undecided(f"No risk can be proved here: {fault}.", "See what `risk` covers, in the manual.")
     needed = math.sqrt(-2 * math.log(schedule.TAIL_SHARE * core.risk))
     reach = Fraction(min(MAX_REACH, max(schedule.LEAST_REACH, round(needed))))
     no_grid = why_no_grid(core)

@@ -33,7 +33,11 @@ SAMPLES_TO_FORECAST = 2_000
 SAMPLES_TO_A_GOAL = (4, 16, 64, 256, 1024, 4096)
 
 # For the task's own function.
-WORK_ON_A_FORMULA, WORK_ON_A_LEMMA = 10 * SECOND, 3 * SECOND
-ROOM_BELOW_A_WALL, ROOM_ABOVE_A_DRIFT = Fraction(1, 1000), Fraction(1, 50)
+WORK_ON_A_FORMULA, WORK_ON_A_LEMMA = 20 * SECOND, 3 * SECOND
+ROOM_BELOW_A_WALL, ROOM_ABOVE_A_DRIFT, ROOM_ABOVE_A_BINNED_DRIFT = Fraction(1, 1000), Fraction(1, 50), Fraction(1, 5)
+DRIFT_TRIES, DRIFT_SAMPLES, DRIFT_PROBES = 6, 1024, 32
+JOINT_BINS, BULK = 10, 3  # So many bins cover the noise, or if it is normal, this many deviations of it.
+BONUSES = (Fraction(0), Fraction(1, 10), Fraction(1, 3), Fraction(1))  # As shares of L at the start.
+SMALL_REMAINDER = 1e-5  # Of a flow's Taylor polynomial, as a share of how far a state may travel in a sample.
 
 DIGITS = 3  # Bounds are stated to so many, rounded up.

@@ -31,7 +31,8 @@ def promises(core: Core, proof: RiskProof) -> list[str]:
     if task.level is not None:
         lines.append("To be above the stated level of L at the end of a sample counts as a failure too.")
     if isinstance(proof, ExpectedDescent):
-        lines.append(f"In each step, the expected value of L changes by at most {float(proof.drift):+.4g}.")
+        bonus = f", if entering the goal counts as a drop of {float(proof.bonus):g}" * (proof.bonus > 0)
+        lines.append(f"In each sample, the expected value of L changes by at most {float(proof.drift):+.4g}{bonus}.")
     elif task.lyapunov is not None and task.level is None:
         lines.append("The proof has no need of the Lyapunov function, and says nothing about it.")
     if task.goal is not None and proof.expected_steps is not None:
