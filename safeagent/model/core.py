@@ -72,9 +72,14 @@ class Variable:
         period = self.high - self.low
         return g.ite(g.le(self.high, m), m - period, g.ite(g.lt(m, self.low), m + period, m))
 
+    @cached_property
+    def _in_range(self) -> Expr:
+        return self.contains(self.symbol)
+
     def contains(self, value: Expr | None = None) -> Expr:
         """The predicate that `value`, by default the variable itself, lies in the range."""
-        value = self.symbol if value is None else value
+        if value is None:
+            return self._in_range
         below = TRUE if self.high is None else bounded(value, self.high, 1)
         return g.all_of(TRUE if self.low is None else bounded(value, self.low, -1), below)
 

@@ -66,7 +66,10 @@ class Expr:
         return total([(-1, self)], other)
 
     def __neg__(self) -> Expr:
-        return total([(-1, self)])
+        if self.op != "sum" or len(self.args) == 1:
+            return total([(-1, self)])
+        data = (-self.data[0], tuple([-weight for weight in self.data[1]]))  # The terms are in order already.
+        return _node("sum", self.args, data, _spell((data[0], *data[1])), self.integer)
 
     def __mul__(self, other: Expr | Rational) -> Expr:
         return multiply(self, lift(other))
@@ -314,7 +317,7 @@ def negate(predicate: Expr) -> Expr:
             return atom("lt" if node.op == "le" else "le", -node.args[0])
         return any_of(*args) if node.op == "and" else all_of(*args)
 
-    return fold([predicate], flipped, is_atom)[0]
+    return flipped(predicate, []) if is_atom(predicate) else fold([predicate], flipped, is_atom)[0]
 
 
 def implies(condition: Expr, consequence: Expr) -> Expr:

@@ -24,6 +24,8 @@ from safeagent.prove.pointwise import Attempt, Counterexample
 from safeagent.prove.rows import Setting
 from safeagent.prove.survey import Survey, short_delta
 
+_SHARE_OF_A_SAMPLED_DROP = 0.2  # For a function that synthesis proposes, the least drop is not sought further.
+
 
 def change_under(setting: Setting, a: int) -> g.Expr:
     """The change in L over one action, if its present rate were kept up."""
@@ -71,6 +73,8 @@ class Rules:
     def _least_drop(self, a: int) -> float:
         setting = self.setting
         core, task = setting.core, setting.task
+        if self.effort.proposed and core.time == "continuous" and len(self._survey.points):
+            return _SHARE_OF_A_SAMPLED_DROP * float(present_drops(setting, self._survey.points)[:, a].min())
         given = [o.in_need(core, task, setting.level)]
         if setting.one_step:
             given += [
@@ -174,6 +178,6 @@ class Rules:
                 self.setting = replace(setting, ruled=ruled, delta=delta)
                 return True
             curable = any(isinstance(result, Failure) and result.reads_delta for result in results.values())
-            if not curable or self.stuck > (1 + setting.one_step) * len(actions):
+            if not curable or self.stuck > (1 + setting.one_step - self.effort.proposed) * len(actions):
                 break
         return False

@@ -47,6 +47,8 @@ def assume(facts: Sequence[Expr], predicates: Sequence[Expr]) -> list[Expr]:
 
 def obligation(variables: Sequence[Variable], given: Sequence[Expr], show: Expr) -> Obligation:
     """An obligation in its simplest form: fixed variables replaced, plain facts used, unused variables dropped."""
+    if show is TRUE:
+        return Obligation((), (), TRUE)
     fixed = {v.symbol: v.low for v in variables if v.low is not None and v.low is v.high}
     ranges = [part for v in variables for part in g.conjuncts(v.contains())]
     condition, show = assume(ranges, g.substitute([g.all_of(*given), show], fixed))

@@ -82,8 +82,11 @@ def spans(variables: Sequence[Variable]) -> np.ndarray:
 
 
 def middle_of_target(core: Core) -> np.ndarray | None:
-    """A round point in the middle of the goal or, for invariance, of the first start."""
+    """The origin if it is inside the goal, or a round point in the goal's middle or, with none, the first start's."""
     task, start = core.tasks[0], o.starts_of(core, core.tasks[0])[0]
+    around_zero = 1e-6 * np.vstack([np.diag(spans(core.states)), -np.diag(spans(core.states))])
+    if task.goal and function([g.all_of(task.goal, core.in_range)], core.symbols)(around_zero).all():
+        return np.zeros(len(core.states))
     points = sampling.sample(*((core.states, task.goal) if task.goal else (start.ranges, start.condition)), 256)
     if not len(points) and task.goal:  # Too small to be hit.
         points = sampling.corners(core.states, 0)[-1:]
@@ -143,9 +146,9 @@ def onward(core: Core) -> Sequence[g.Expr]:
     return core.at(core.dynamics, core.reset) if core.time == "step" else core.dynamics
 
 
-def regulator(core: Core, guess: np.ndarray, strengths: np.ndarray) -> Linear | None:
-    """The linear-quadratic regulator, which weighs states by their ranges and inputs by `strengths` (Bryson)."""
-    n, weights = len(core.states), [np.diag(sizes**-2.0) for sizes in (spans(core.states), strengths)]
+def regulator(core: Core, guess: np.ndarray) -> Linear | None:
+    """The linear-quadratic regulator, with each state and input weighted by its range (Bryson's rule)."""
+    n, weights = len(core.states), [np.diag(spans(variables) ** -2.0) for variables in (core.states, core.inputs)]
     try:
         idle = sampling.corners(core.inputs, 1)[-1]
         point, slopes = equilibrium(core, onward(core), (*core.states, *core.inputs), np.append(guess, idle))

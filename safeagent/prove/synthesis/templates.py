@@ -85,7 +85,7 @@ class TemplateSearch:
             raise Undecided("Templates need real states, and a goal that is not empty.", "Use a table.")
         if not self.options.controller and (linear := loops.stabilised(core, guess)):
             return linear, core.time == "continuous"
-        if linear := loops.regulator(core, guess, loops.spans(core.inputs)) if core.inputs else None:
+        if linear := loops.regulator(core, guess) if core.inputs else None:
             if self.options.controller:
                 self._add(_regulated(self.formulation, linear))
             return linear, self.options.controller and core.time == "continuous"

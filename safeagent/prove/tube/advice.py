@@ -56,9 +56,7 @@ def _cause(splitter: Splitter, stuck: Stuck) -> str:
             f"for a value that is unknown but fixed, give it `constant = true`."
         )
     if outcome.certain:
-        return (
-            "That is certain for this action alone. Say with `when` where, or at what time, to take each."
-        )
+        return "That is certain for this action alone. Say with `when` where, or at what time, to take each."
     if outcome.fault == Fault.LOST:
         return (
             "The flow may escape, become undefined or, under continuous feedback, touch a limit. Simulate from there."

@@ -16,9 +16,7 @@ def promises(core: Core, proof: TubeProof) -> list[str]:
     name, end = policy_of(core, proof.action).action.name, moment(max(lengths, default=0))
     count = "One tube holds" if len(lengths) == 1 else f"{len(lengths):,} tubes hold"
     if isinstance(proof, Returning):
-        again = (
-            f"{proof.samples} samples" if core.time != "continuous" else f"{float(proof.samples * period):g}"
-        )
+        again = f"{proof.samples} samples" if core.time != "continuous" else f"{float(proof.samples * period):g}"
         return [
             f"From every start, {name} stays safe for ever.",
             f"By {end} the state is in an ellipsoid, to which it returns safely every {again}.",

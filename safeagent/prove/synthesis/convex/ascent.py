@@ -7,9 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from safeagent.prove.polynomials import monomials
-from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.convex import schedule
-from safeagent.prove.synthesis.convex.functions import Frame, Polynomial
+from safeagent.prove.synthesis.convex.functions import Polynomial
 from safeagent.prove.synthesis.convex.loop import Loop
 from safeagent.prove.synthesis.convex.rays import Survey, Surveyor, edge_radii, volume_of
 from safeagent.prove.synthesis.convex.rounds import Round, Shape
@@ -68,11 +67,10 @@ def _rounded(V: Polynomial) -> Polynomial:
 
 
 def first_quadratic(loop: Loop) -> Polynomial:
-    """From Lyapunov's equation or, if the linearisation is not stable, a ball. It is about as wide as the ranges."""
-    frame = Frame(loop.centre, np.diag(loops.spans(loop.core.states)))
-    jacobian, basis = loop.jacobians(frame).mean(0), monomials(len(loop.centre), 2, 2)
-    stable = loop.growth_rate(jacobian) < -1e-7 * abs(jacobian).max()
-    matrix = loop.lyapunov_matrix(jacobian) if stable else np.eye(len(jacobian))
+    """From Lyapunov's equation for the tangent or a secant, or else a ball. It is about as wide as the ranges."""
+    frame, basis = loop.ranges, monomials(len(loop.centre), 2, 2)
+    stable = next(filter(loop.is_stable, (loop.jacobians(frame, reach).mean(0) for reach in schedule.REACHES)), None)
+    matrix = np.eye(basis.count) if stable is None else loop.lyapunov_matrix(stable)
     matrix = matrix * np.linalg.inv(matrix).diagonal().max()
     return _rounded(Polynomial(frame, basis, basis.fit @ ((basis.nodes @ matrix) * basis.nodes).sum(1)))
 
@@ -89,7 +87,7 @@ class Ascent:
         z = surveyor.rays * surveyor.inner_radii(V.frame, surveyor.rays)[:, None]
         rates = surveyor.rates(V, z)
         typical = -rates.max() if rates.max() < 0 else max(np.median(abs(rates)) / 30, 1e-6)
-        return self.judged(replace(surveyor, decay=schedule.DECAY * typical), V, np.inf, self.doubts)
+        return self.judged(replace(surveyor, pace=float(typical)), V, np.inf, self.doubts)
 
     def judged(self, surveyor: Surveyor, V: Polynomial, start_level: float, suspects: np.ndarray) -> Candidate:
         """V, scaled to its first failure. Rays may miss an obstacle, but a round has kept those above 1."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy import linalg
 
 from safeagent.model import graph as g
 from safeagent.model.core import Core
@@ -19,36 +20,66 @@ from safeagent.prove.synthesis.convex.loop import Law, Loop
 
 
 def own_loops(core: Core, guess: np.ndarray) -> Iterator[Loop]:
-    """Those whose linearisation is not unstable. Terms of higher order may do the rest."""
+    """Those whose linearisation is stable. On the way to a goal, terms of higher order may decide a marginal one."""
     task = core.tasks[0]
     wanted = loops.function([g.all_of(task.goal or task.safe, core.in_range)], core.symbols)
+    guesses = [guess] if task.goal else [guess, sampling.corners(core.states, 1)[-1]]
     for action in core.actions:
-        with suppress(np.linalg.LinAlgError):
-            centre = loops.equilibrium(core, core.closed(action, loops.onward(core)), core.states, guess)[0]
-            if wanted(centre[None])[0, 0]:
+        for near in guesses:
+            with suppress(np.linalg.LinAlgError):
+                centre = loops.equilibrium(core, core.closed(action, loops.onward(core)), core.states, near)[0]
+                if not wanted(centre[None])[0, 0]:
+                    continue
                 loop = Loop(core, action, centre)
-                jacobian = loop.jacobians(Frame(centre, np.diag(loops.spans(core.states)))).mean(0)
-                if loop.growth_rate(jacobian) <= 1e-7 * max(abs(jacobian).max(), 1e-2):
+                jacobian = loop.jacobians(loop.ranges).mean(0)
+                if loop.is_stable(jacobian) or (task.goal and not loop.is_unstable(jacobian)):
                     yield loop
+                    break
+
+
+def _regulator(loop: Loop, reach: float) -> np.ndarray | None:
+    """The gains of the linear-quadratic regulator, with states and inputs weighted by their ranges (Bryson's rule)."""
+    core, frame, spans = loop.core, loop.ranges, loops.spans(loop.core.inputs)
+    A, rest = loop.jacobians(frame, reach).mean(0), np.zeros((1, len(loop.centre)))
+    pushed = [
+        [loop.changes(lambda z: z, frame, rest, side * 1e-6 * u).mean(0)[0] for u in np.diag(spans)] for side in (1, -1)
+    ]
+    B = np.subtract(*pushed).T / 2e-6
+    # Limits that are as good as none would give gains that no plant could use.
+    slowest = (
+        1 / float(core.duration) if core.time == "continuous" else 1.0 if core.time == "step" else float(core.period)
+    )
+    strong = schedule.AUTHORITY * max(abs(np.linalg.eigvals(A)).max(), slowest) / (np.linalg.norm(B, axis=0) + 1e-300)
+    Q, R = np.eye(len(A)), np.diag(np.minimum(strong, 1) ** -2.0)
+    try:
+        if core.time == "continuous":
+            gain = np.linalg.solve(R, B.T @ linalg.solve_continuous_are(A, B, Q, R))
+        else:
+            P = linalg.solve_discrete_are(A + Q, B, Q, R)
+            gain = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ (A + Q))
+    except (np.linalg.LinAlgError, ValueError):
+        return None
+    modes = abs(np.linalg.eigvals(closed := A - B @ gain))
+    return spans[:, None] * gain if loop.is_stable(closed) and modes.min() > 1e-5 * modes.max() else None
 
 
 def loop_to_design(core: Core, guess: np.ndarray) -> Loop | None:
-    """Under the linear-quadratic regulator or, if none stabilises the linearisation, under constant inputs."""
-    n, idle = len(core.states), sampling.corners(core.inputs, 1)[-1]
-    free = (*core.states, *core.inputs)
+    """Under a regulator for the tangent or else a secant. If neither can be stabilised, under constant inputs."""
+    n, free = len(core.states), (*core.states, *core.inputs)
     try:
-        point, slopes = loops.equilibrium(core, loops.onward(core), free, np.append(guess, idle))
+        point = loops.equilibrium(
+            core, loops.onward(core), free, np.append(guess, sampling.corners(core.inputs, 1)[-1])
+        )[0]
     except np.linalg.LinAlgError:
         return None
-    spans = loops.spans(core.states)
-    own, driven = slopes[:, :n] * spans / spans[:, None], slopes[:, n:] / spans[:, None]
-    pace = max(abs(np.linalg.eigvals(own)).max(), 1.0 if core.time == "step" else 1 / float(core.duration))
-    # Limits that are as good as none would give gains that no plant could use.
-    strong = schedule.AUTHORITY * pace / (np.linalg.norm(driven, axis=0) + 1e-300)
-    linear = loops.regulator(core, guess, np.minimum(loops.spans(core.inputs), strong))
-    gain = np.zeros((len(core.inputs), n)) if linear is None else linear.gain
-    feedback = Polynomial(Frame(point[:n], np.diag(spans)), monomials(n, 1, 1), -(gain * spans).T)
-    return Loop(core, Law(point[n:], feedback), point[:n])
+    still = Polynomial(
+        Frame(point[:n], np.diag(loops.spans(core.states))), monomials(n, 1, 1), np.zeros((n, len(free) - n))
+    )
+    loop = Loop(core, Law(point[n:], still), point[:n])
+    for reach in schedule.REACHES:
+        if (gain := _regulator(loop, reach)) is not None:
+            return loop.under(Law(point[n:], replace(still, weights=-gain.T)))
+    return loop
 
 
 def as_action(formulation: Formulation, law: Law, names: tuple[str, ...]) -> dict[str, Any]:

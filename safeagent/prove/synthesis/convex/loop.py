@@ -18,6 +18,7 @@ from safeagent.prove.synthesis.convex import schedule
 from safeagent.prove.synthesis.convex.functions import Frame, Polynomial
 
 _COMPLEX_STEP = 1e-30  # The imaginary part of p(z + i h v) / h is the slope of a polynomial along v, with no loss.
+_DOUBT = 1e-7  # Relative to a Jacobian, a rate that cannot be told from zero.
 
 
 class Law(NamedTuple):
@@ -98,11 +99,22 @@ class Loop:
             return np.array([function(z + 1j * _COMPLEX_STEP * move).imag for move in moves]) / _COMPLEX_STEP
         return np.array([function(z + move) for move in moves]) - function(z)
 
-    def jacobians(self, frame: Frame) -> np.ndarray:
-        """By extreme: of the velocity, or of the move in a sample, at the centre."""
-        steps = 1e-6 * np.eye(n := len(self.centre))
+    @property
+    def ranges(self) -> Frame:
+        """The frame in which the ranges are about the unit box."""
+        return Frame(self.centre, np.diag(loops.spans(self.core.states)))
+
+    def jacobians(self, frame: Frame, reach: float = 1e-6) -> np.ndarray:
+        """By extreme: of the velocity, or of the move in a sample. With a longer `reach` they are secants."""
+        steps = reach * np.eye(n := len(self.centre))
         moves = self.changes(lambda z: z, frame, np.vstack([steps, -steps]))
-        return (moves[:, :n] - moves[:, n:]).swapaxes(1, 2) / 2e-6
+        return (moves[:, :n] - moves[:, n:]).swapaxes(1, 2) / (2 * reach)
+
+    def is_stable(self, jacobian: np.ndarray) -> bool:
+        return self.growth_rate(jacobian) < -_DOUBT * max(abs(jacobian).max(), 1e-2)
+
+    def is_unstable(self, jacobian: np.ndarray) -> bool:
+        return self.growth_rate(jacobian) > _DOUBT * max(abs(jacobian).max(), 1e-2)
 
     def growth_rate(self, jacobian: np.ndarray) -> float:
         """Of the linearisation's slowest mode. It is negative if that is stable."""

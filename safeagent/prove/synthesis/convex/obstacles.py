@@ -51,7 +51,7 @@ def _steep_barrier(candidate: Candidate, walls: Walls, starts: Starts, degree: i
 def steep_barriers(candidate: Candidate, walls: Walls, starts: Starts) -> Iterator[Polynomial]:
     """For a few degrees and rates, the simplest first."""
     loop, V = candidate.surveyor.loop, candidate.V
-    slowest = max(-max(map(loop.growth_rate, loop.jacobians(V.frame))), candidate.surveyor.decay)
+    slowest = max(-max(map(loop.growth_rate, loop.jacobians(V.frame))), candidate.surveyor.pace / 2)
     for degree in schedule.BARRIER_DEGREES:
         for share in schedule.BARRIER_RATES:
             rate = share * slowest if loop.core.time == "continuous" else min(share * slowest, 0.9)

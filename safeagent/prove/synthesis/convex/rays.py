@@ -85,7 +85,14 @@ class Survey:
 class Surveyor:
     loop: Loop
     walls: Walls
-    decay: float = 0.0  # The rate at which V must fall, for its size.
+    pace: float = 0.0  # The rate at which the first V falls near the goal, for its size.
+
+    @property
+    def decay(self) -> float:
+        """The rate at which V must fall."""
+        core = self.loop.core
+        easy = len(core.states) <= schedule.FEW_STATES and core.time != "sampled"
+        return self.pace * (schedule.DECAY if easy else schedule.DECAY_WITH_ROOM)
 
     @property
     def rays(self) -> np.ndarray:

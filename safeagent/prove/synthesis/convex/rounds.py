@@ -70,6 +70,7 @@ class Round:
 
     def __init__(self, surveyor: Surveyor, found: Survey, starts: Starts, shape: Shape, trust: float) -> None:
         self.loop, self.walls, self.decay, self.found = surveyor.loop, surveyor.walls, surveyor.decay, found
+        self.pace = surveyor.pace
         self.frame, self.count, self.trust = found.V.frame, len(found.V.frame.axes), trust
         self.old = found.V.in_frame(self.frame, monomials(self.count, shape.degree, 2))
         self.basis, self.program = self.old.basis, Program()
@@ -151,7 +152,7 @@ class Round:
 
     def _falls_as_a_sum_of_squares(self) -> None:
         """On the present set, if the field is a polynomial of low degree. Otherwise for its linearisation."""
-        degree, unit = self.basis.degree, self.decay / schedule.DECAY
+        degree, unit = self.basis.degree, self.pace
         largest = schedule.GRAM_MATRIX_OF_A_QUADRATIC if degree == 2 else schedule.LARGEST_GRAM_MATRIX
         space = space_of(self.loop, self.frame, self.basis, 2, largest)
         space, scale = (monomials(self.count, 2, 2), 1e-4) if space is None else (space, 1.0)
@@ -165,7 +166,7 @@ class Round:
             require_nonnegative(self.program, space, room - shortfall * (1 / (unit * scale**2)), inside)
 
     def _falls_on_rays(self) -> None:
-        found, unit = self.found, self.decay / schedule.DECAY
+        found, unit = self.found, self.pace
         weak = np.argsort(-found.slowest, kind="stable")[: schedule.ROWS_PER_WEIGHT * len(self.basis) + 50]
         z = found.rays[weak] * found.weakest[weak, None]
         for shortfall in self._shortfalls(z, self.decay):

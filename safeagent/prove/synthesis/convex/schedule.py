@@ -11,6 +11,7 @@ MOST_DEGREES_OF_A_FIELD = 4  # Even ones, that are tried for the rate of a funct
 EXTREMES = 8  # Corners of what is uncertain.
 MOST_SUBSTEPS = 8  # Of Runge and Kutta, in a sample.
 START_POINTS = 256
+REACHES = (1e-6, 0.2)  # As shares of the ranges: of the tangent, and of a secant where that is not stable.
 AUTHORITY = 3.0  # A regulator's first gains are those of inputs this many times as strong as the plant's own motion.
 
 # Rays.
@@ -20,11 +21,13 @@ CORE_OF_A_KEPT_SET = 0.7  # As a share of its radius: where V need not fall, if 
 MOST_SUSPECTS = 24  # The worst states of one survey, toward which the next one looks.
 
 # Rounds.
-DECAY = 0.05  # V must fall at this share of its first rate near the goal, which leaves the prover room.
+FEW_STATES = 3  # With more, or with a period, the prover needs much room.
+# V must fall at this share of its first rate near the goal, which leaves the prover room.
+DECAY, DECAY_WITH_ROOM = 0.02, 0.3
 SLOPE, LEAST_GROWTH = 0.3, 1e-3  # V grows along each ray as the radius to this power, and by this share of its degree.
 NEAR_THE_EDGE = 1.5  # States that fail at a level within this factor of the trust region are heeded.
 ROWS_PER_WEIGHT = 4
-LEVEL_OF_THE_STARTS, HIGHEST_LEVEL = 0.85, 0.98  # Where the first failure is at 1.
+LEVEL_OF_THE_STARTS, HIGHEST_LEVEL = 0.85, 0.99  # Where the first failure is at 1.
 FIRST_TRUST, LEAST_TRUST = 1.0, 0.02
 PATIENCE = 3
 FEW_ROUNDS, MOST_ROUNDS = 12, 40  # Until there is an answer, and when a region is being grown.
@@ -40,7 +43,8 @@ BARRIER_MARGIN, LEAST_BARRIER_MARGIN = 0.1, 2e-3  # Where the barrier is -1 at t
 ROOM_ABOVE_THE_STARTS = 1.5  # The factor in the level of V, on whose set the barrier must hold.
 
 # Proving.
-WORK_PER_PROOF = 2 * SECOND
-MOST_MENDS, MOST_UNDECIDED = 4, 3  # Counterexamples that are learned from, and attempts that may end undecided.
+LEVELS = (0.99, 0.85, 0.6, 0.35, 0.15)
+WORK_PER_GLANCE, WORK_PER_PROOF = 150 * MILLISECOND, 2 * SECOND  # For a level while a lower one would do, and else.
+MOST_MENDS = 4  # Counterexamples that are learned from, for each function.
 GROWTH_FROM_A_POINT = 10 * SECOND  # With one start and no `refine`, the region is the answer, so it is grown.
 LEAST_DROP = 1e-6  # V is scaled to fall by about this much in an action, far above the default `min_drop`.

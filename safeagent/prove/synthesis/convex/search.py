@@ -12,8 +12,8 @@ from safeagent import budget
 from safeagent.model.core import Core
 from safeagent.model.formulation import Formulation
 from safeagent.prove.effort import Effort
-from safeagent.prove.polynomials import gram_size
-from safeagent.prove.schedule import WORTH_PROVING, improving
+from safeagent.prove.polynomials import gram_size, monomials
+from safeagent.prove.schedule import USUAL_TERMS, WORTH_PROVING, improving
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.convex import laws, schedule
 from safeagent.prove.synthesis.convex.ascent import Ascent, Candidate
@@ -76,7 +76,7 @@ class ConvexSearch:
         self._ascent = Ascent(Starts(self.core))
         self._growth = schedule.GROWTH_FROM_A_POINT * self._ascent.starts.is_one_point if growth is None else growth
         self.best: Formula | None = None
-        self._undecided, self._until = 0, np.inf
+        self._too_hard, self._until = False, np.inf  # A function was left undecided, so a richer one would be too.
 
     def run(self) -> Formula | None:
         """If the budget runs out once there is a proof, the best so far is returned."""
@@ -100,13 +100,14 @@ class ConvexSearch:
         """After the quadratic for the law as it comes."""
         count, wanted = len(self.core.states), self._degree or max(schedule.DEGREES)
         degrees = [d for d in range(4, wanted + 1, 2) if gram_size(count, d) <= schedule.LARGEST_GRAM_MATRIX]
+        degrees = [d for d in degrees if self._degree or len(monomials(count, d, 2)) <= USUAL_TERMS]
         of_laws = schedule.LAW_DEGREES if self._design else ()
         of_laws = tuple(d for d in of_laws if gram_size(count, 2 * d) <= 3 * schedule.LARGEST_GRAM_MATRIX)
         return [*(Shape(2, d) for d in of_laws), *(Shape(d, max(of_laws, default=0)) for d in degrees)]
 
     @property
     def _goes_on(self) -> bool:
-        return self._undecided < schedule.MOST_UNDECIDED and self._ascent.work < self._until
+        return not self._too_hard and self._ascent.work < self._until
 
     def _improved(self, candidate: Candidate, shape: Shape, enough: float = schedule.WORTH_A_ROUND) -> Candidate:
         """Until there is an answer, a function that holds the starts is good `enough` once a round gains less."""
@@ -138,38 +139,43 @@ class ConvexSearch:
         level = min(schedule.HIGHEST_LEVEL, schedule.ROOM_ABOVE_THE_STARTS * free.start_level)
         free = replace(free, found=free.found.rescaled(level), start_level=free.start_level / level)
         for barrier in steep_barriers(free, walls, self._ascent.starts):
-            if not self._goes_on:
-                return
-            if self._attempt(Proposal(free, 1.0, barrier)) and self.best:
+            if self._attempt(Proposal(free, 1.0, barrier), schedule.WORK_PER_PROOF / 4) and self.best:
                 yield self.best
                 return
 
     def _proved(self, candidate: Candidate, shape: Shape) -> Iterator[Formula]:
-        """After a counterexample, mend the function. After an attempt that is too hard, try a lower level."""
-        level, mends = schedule.HIGHEST_LEVEL, 0
-        while self._goes_on and mends <= schedule.MOST_MENDS and candidate.holds_the_starts:
-            proposal = Proposal(candidate, max(level, 1.004 * candidate.start_level))
-            if self.best is not None and proposal.volume() < WORTH_PROVING * (self.best.volume or np.inf):
+        """The levels from the highest down. After a counterexample, mend the function and begin again."""
+        for mends in range(schedule.MOST_MENDS + 1):
+            if not (candidate.holds_the_starts and self._goes_on):
                 return
-            verdict = self._attempt(proposal)
-            if verdict and self.best:
-                yield self.best
+            verdict, level = None, 1.0
+            for level, work in self._levels(candidate, 0.97**mends):
+                if isinstance(verdict := self._attempt(Proposal(candidate, level), work), Proved | Refuted):
+                    break
+            if not isinstance(verdict, Refuted):
+                self._too_hard = verdict is not None and not verdict
+                yield from [self.best] if verdict and self.best else []
                 return
-            if isinstance(verdict, Refuted):
-                state = np.array(verdict.state[: len(self.core.states)], float)
-                candidate = self._improved(self._ascent.mended(candidate, state, proposal.level), shape)
-                level, mends = level * 0.97, mends + 1
-            elif proposal.level > level:
-                return
-            else:
-                level *= 0.8 if self.best else 0.5
+            state = np.array(verdict.state[: len(self.core.states)], float)
+            candidate = self._improved(self._ascent.mended(candidate, state, level), shape)
 
-    def _attempt(self, proposal: Proposal) -> Verdict:
+    def _levels(self, candidate: Candidate, share: float) -> list[tuple[float, float]]:
+        """Those that would serve, each with its work. Until there is an answer, only the lowest gets much."""
+        least = 1.004 * candidate.start_level
+        levels = list(dict.fromkeys(max(share * level, least) for level in schedule.LEVELS))
+        if self.best is None:
+            glances = [(level, schedule.WORK_PER_GLANCE) for level in levels[:-1:2]]
+            return [*glances, (levels[-1], schedule.WORK_PER_PROOF)]
+        worth = WORTH_PROVING * (self.best.volume or np.inf)
+        return [(level, schedule.WORK_PER_PROOF) for level in levels if candidate.volume(level) > worth]
+
+    def _attempt(self, proposal: Proposal, work: float) -> Verdict:
         law, tables = proposal.candidate.surveyor.loop.law, {"task": proposal.keys(self.core)}
         if isinstance(law, Law):
             tables = laws.as_action(self.formulation, law, self.core.names) | tables
-        verdict = try_to_prove(self.formulation, tables, self.effort, schedule.WORK_PER_PROOF)
+        verdict = try_to_prove(self.formulation, tables, self.effort, work)
         if isinstance(verdict, Proved):
             self.best = Formula(verdict.certificate, tables, proposal.volume())
-        self._undecided += not isinstance(verdict, Proved | Refuted)
+        elif not isinstance(verdict, Refuted):
+            self._ascent.work += work
         return verdict
