@@ -15,6 +15,7 @@ import numpy as np
 
 from safeagent.agents import streams
 from safeagent.agents.driver import Progress
+from safeagent.model.errors import ModelError
 from safeagent.numeric.simulator import Simulator
 from safeagent.shield import Breach, OutsideRegion, Record, Shield, Status, Violation, kernels
 from safeagent.shield import memory as m
@@ -27,6 +28,8 @@ _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 def for_simulator(shield: Shield, simulator: Simulator, **changes: Any) -> Shield:
     """One that raises where nothing is promised. Unless a tolerance was set, it excuses the simulator's error."""
+    if shield.has_horizon:
+        raise ModelError("a shield over a finite time runs only through `start` or a Gymnasium wrapper.")
     settings: dict[str, Any] = shield.settings | {"fallback": None, "on_violation": "stop"} | changes
     if shield.tolerance is None and simulator.tolerance > float(usual_tolerance(shield.formulation.core)):
         settings["tolerance"] = simulator.tolerance

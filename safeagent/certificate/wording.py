@@ -6,6 +6,7 @@ from decimal import ROUND_DOWN, Context, Decimal
 import numpy as np
 
 from safeagent.certificate import CellProof, Certificate
+from safeagent.certificate.tube import Returning
 from safeagent.model import exact
 from safeagent.model.core import Core
 from safeagent.model.graph import TRUE
@@ -66,5 +67,7 @@ def kept_set(certificate: Certificate) -> str | None:
         hull = zip(low[held].min(0, initial=np.inf), high[held].max(0, initial=-np.inf), strict=True)
         ranges = box({state.name: ends for state, ends in zip(core.states, hull, strict=True)})
         return f"the part of the goal where the table has rank 0, which lies within {ranges}"
+    if isinstance(proof, Returning):
+        return "the tube of an ellipsoid, which lies in the goal"
     hold = core.tasks[-1].level
     return "the goal" if hold is None else f"the part of the goal with L <= {exact.nearest(hold):.7g}"

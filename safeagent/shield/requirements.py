@@ -5,9 +5,10 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from safeagent.certificate import CellProof, Certificate
-from safeagent.certificate.tube import LedToTable, Returning
+from safeagent.certificate import Certificate
+from safeagent.certificate.tube import Horizon, Returning
 from safeagent.check.rules.handover import gap_in_handover
+from safeagent.check.rules.horizon_policy import by_guards
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
@@ -28,13 +29,14 @@ def require_runnable(certificate: Any, formulation: Formulation | None) -> None:
     if not certificate.tasks:
         raise ModelError("this certificate proves only claims. A shield needs a formulation with a [task].")
     core = certificate.formulation.core
-    if not all(isinstance(proof, CellProof | Returning | LedToTable) for proof in certificate.tasks):
+    proof = certificate.tasks[0]
+    if isinstance(proof, Returning) and (core.promise.has_goal or proof.action == by_guards(core)):
         raise ModelError(
-            f"this certificate follows the closed loop of {core.name!r}, and does not say which actions are allowed in "
-            f"which states. A shield needs a proof by a Lyapunov function, or a table from `safeagent synthesize`."
+            f"this certificate follows the closed loop of {core.name!r} into a goal that is kept, or from action to "
+            f"action, and a shield cannot recover to that. Prove `remains` with one law, or give a Lyapunov function."
         )
-    if core.within is not None or core.clock is not None:
-        raise ModelError("a shield has no clock for a task with `within`. Prove the task without it.")
+    if not isinstance(proof, Horizon) and (core.clock or (core.within is not None and core.promise.has_goal)):
+        raise ModelError("a shield has a clock only under a proof by tubes. Prove the task without `within`.")
 
 
 def require_monitor(on_violation: str, tolerance: float | None) -> None:

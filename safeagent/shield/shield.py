@@ -11,7 +11,9 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from safeagent.certificate import CellProof, Certificate, Descent, Ranks
+from safeagent.certificate.tube import Horizon
 from safeagent.check.checker import require_checked
+from safeagent.check.rules.horizon import actions_to_goal
 from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.floating import ieee
 from safeagent.model import graph as g
@@ -21,6 +23,8 @@ from safeagent.shield import memory as m
 from safeagent.shield.compiled import CompiledRule
 from safeagent.shield.episode import Episode
 from safeagent.shield.freedom import Freedom, Progress, progress_of
+from safeagent.shield.horizon.episode import HorizonEpisode
+from safeagent.shield.horizon.planner import Planner, samples_promised
 from safeagent.shield.learning import LearningShield
 from safeagent.shield.machine import FLOAT64
 from safeagent.shield.memory import OUTSIDE, REASONS, Status
@@ -88,14 +92,12 @@ class Shield(CompiledRule):
     ) -> None:
         require_runnable(certificate, formulation)
         require_monitor(on_violation, tolerance)
-        self.certificate, self.recovery = certificate, horizon_of(certificate, recovery)
-        self._prepare(
-            certificate.formulation,
-            Freedom(free_steps, budget, deadline, probability),
-            fallback,
-            on_violation,
-            tolerance,
-        )
+        self.certificate, freedom = certificate, Freedom(free_steps, budget, deadline, probability)
+        if self.has_horizon:
+            self.recovery = samples_promised(certificate, freedom, recovery)
+        else:
+            self.recovery = horizon_of(certificate, recovery)
+        self._prepare(certificate.formulation, freedom, fallback, on_violation, tolerance)
         require_checked(certificate)
         if self.recovery is None:
             self._require_progress()
@@ -106,6 +108,8 @@ class Shield(CompiledRule):
         core, proof = self.formulation.core, proof_of_region(certificate)
         if self.on_violation == "continue":
             raise ModelError('after a violation no plan holds, so recovery cannot "continue". Give a fallback instead.')
+        if self.has_horizon:
+            return
         self.states = tuple(x.name for x in core.states if x.name in self.states and not x.hidden)
         if any(x.hidden for x in core.states) and self.fallback is not None:
             raise ModelError("under a fallback nothing bounds a state that is not measured. Leave the fallback out.")
@@ -144,7 +148,7 @@ class Shield(CompiledRule):
         plain = {
             name: x if x is None else int(x) if isinstance(x, Integral) else float(x) for name, x in numbers.items()
         }
-        plain |= {} if self.recovery is None else {"recovery": self.recovery}
+        plain |= {} if self.recovery is None or self.has_horizon else {"recovery": self.recovery}
         return plain | {"fallback": self.fallback, "on_violation": self.on_violation}
 
     def _prepare(
@@ -173,6 +177,11 @@ class Shield(CompiledRule):
         return self.certificate is not None and self.certificate.deviations is None
 
     @property
+    def has_horizon(self) -> bool:
+        """Whether the proof is over a finite time. Plans then last to its end, which is after `recovery` samples."""
+        return self.certificate is not None and isinstance(self.certificate.tasks[0], Horizon)
+
+    @property
     def stops_at_goal(self) -> bool:
         """Whether an action ends on entering the goal. Under a table for a task that goes on there, it runs in full."""
         return self.rule.stops_at_goal if self.recovery is None else self.plain is None or self.plain.stops_at_goal
@@ -183,6 +192,8 @@ class Shield(CompiledRule):
 
         Under "returns" it also bounds each later stay outside the goal.
         """
+        if self.has_horizon and self.recovery is not None and self.formulation.core.promise.has_goal:
+            return actions_to_goal(self.formulation.core, self.recovery)
         return self.bound_from(self._progress.top) if self._progress else None
 
     def bound_from(self, value: Fraction | None) -> int | None:
@@ -208,10 +219,23 @@ class Shield(CompiledRule):
     def recoverer(self) -> Recovery:
         """Everything that an episode with recovery needs, compiled."""
         assert self.certificate is not None and self.recovery is not None
+        if self.has_horizon:
+            raise ModelError("a shield over a finite time runs only through `start` or a Gymnasium wrapper.")
         if self.plain is not None:
             _ = self.plain.held_inputs
         laws = Shield.unrestricted(self.formulation)
         return Recovery(self.certificate, self.freedom, self.recovery, self._allowance, laws)
+
+    @cached_property
+    @ieee()
+    def horizon(self) -> Planner:
+        """The same, under a proof over a finite time."""
+        assert self.certificate is not None and self.recovery is not None
+        return Planner(self.certificate, self.recovery, self._allowance)
+
+    @property
+    def episode_with_plans(self) -> type[HorizonEpisode | RecoveryEpisode]:
+        return HorizonEpisode if self.has_horizon else RecoveryEpisode
 
     @cached_property
     @ieee()
@@ -294,7 +318,8 @@ class Shield(CompiledRule):
         if status == Status.NOT_FINITE and self.parameters and np.isfinite(state[: len(self.states)]).all():
             reason = "a parameter is not finite, or a setpoint's guess is not certified for all that the sensors allow"
         if self.recovery is not None and status == Status.UNCERTIFIED:
-            reason = f"no plan of at most {self.recovery} samples is found that leads safely to the certified region"
+            aim = "keeps the promise" if self.has_horizon else "leads safely to the certified region"
+            reason = f"no plan of at most {self.recovery} samples is found that {aim}"
         raise OutsideRegion(
             f"at {self.describe(state)} {reason}, so the guarantee does not apply. "
             f"Start from a certified state, or declare an action for this case with Shield(..., fallback=...)."
@@ -323,7 +348,7 @@ class Shield(CompiledRule):
         record, single = record or self.record, single or state.itemsize == 4
         if self.recovery is None:
             return Episode(self, row, rng, record, single)
-        episode = RecoveryEpisode(self, row, rng, record, single)
+        episode = self.episode_with_plans(self, row, rng, record, single)
         episode.require_start()
         return episode
 

@@ -184,6 +184,11 @@ class Setting:
     def _box(self, start: Start, placing: dict[Expr, Expr], condition: Expr) -> tuple[np.ndarray, np.ndarray]:
         variables = (*start.ranges, *self.given[len(start.ranges) :])
         low, high = np.array([(-np.inf, np.inf) if v.symbol in placing else v.box for v in variables]).T.copy()
+        if self._shift:
+            offsets = Function([2 * x - shifted for x, shifted in self._shift.items()], [], self.symbols)
+            found = offsets.on(Zonotope.box(*np.array([v.box for v in variables]).T))
+            rows = [self.symbols.index(x) for x in self._shift]
+            low[rows], high[rows] = found.low, found.high
         (condition,) = g.substitute([condition], placing)
         for atom in filter(g.is_atom, g.conjuncts(condition)):
             for x, sign, bound in _upper_limits(atom.args[0], ZERO):

@@ -252,14 +252,14 @@ class _Search:
         return replace(certificate, formulation=self.formulation.replace(**self.keys))
 
     def _by_tubes(self, core: Core) -> Certificate | None:
-        """Tubes into the goal or, with none, into a set that returns into itself. Raises Refutation."""
-        if core.noises or len(core.tasks) > 1:
+        """Tubes into the goal or, if the promise goes on, into a set that returns into itself. Raises Refutation."""
+        if core.noises:
             return None
         from safeagent.prove.tube.horizon import prove_horizon
         from safeagent.prove.tube.returning import find_returning
 
         try:
-            if core.promise.has_goal:
+            if core.promise.ends_at_goal:
                 return Certificate(self.formulation, (), (prove_horizon(core),))
             proof, self.volume = find_returning(core)
         except Undecided as failure:

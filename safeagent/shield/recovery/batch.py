@@ -69,8 +69,9 @@ class RecoveryEpisodes:
         single = proposals.dtype == np.float32
         executed = proposals.astype(np.int64 if proposals.ndim == 1 else np.float32 if single else float)
         changed = np.zeros(self._count, bool)
+        planner = self.shield.horizon if self.shield.has_horizon else self.shield.recoverer.planner
         for row in rows:
             answer = self._episodes[row].filter(proposals[row])
-            executed[row] = self.shield.recoverer.planner.legal(answer, True) if single else answer
+            executed[row] = planner.legal(answer, True) if single else answer
             changed[row] = self._episodes[row].intervened
         return executed, changed

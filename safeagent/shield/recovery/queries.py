@@ -10,7 +10,6 @@ from safeagent import budget
 from safeagent.model.errors import ModelError
 from safeagent.shield.memory import OUTSIDE
 from safeagent.shield.record import Record
-from safeagent.shield.recovery.episode import RecoveryEpisode
 
 if TYPE_CHECKING:
     from safeagent.shield.shield import Shield
@@ -25,10 +24,10 @@ class _Forced(np.random.Generator):
         return 0.0
 
 
-def _episode(shield: Shield, row: Array, single: bool, step: float = 0, spent: float = 0) -> RecoveryEpisode:
+def _episode(shield: Shield, row: Array, single: bool, step: float = 0, spent: float = 0) -> Any:
     budget.consult()
     forced = None if shield.freedom.probability is None else _Forced(np.random.PCG64(0))
-    return RecoveryEpisode(shield, row, forced, Record(0), single, step, spent)
+    return shield.episode_with_plans(shield, row, forced, Record(0), single, step, spent)
 
 
 def recoverable(shield: Shield, rows: Array, single: bool) -> Any:

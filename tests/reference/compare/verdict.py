@@ -117,7 +117,7 @@ def samples_within(trial):
 
 def compare_proved_horizon(trial, certificate):
     task, system, proof = trial.task, trial.system, certificate.tasks[0]
-    actions = [list(system.actions)[proof.action]] if hasattr(proof, "action") else system.actions
+    actions = list(system.actions)[getattr(proof, "action", len(system.actions)) :][:1] or system.actions
     for _ in range(6 if system.kind == "map" else 2):
         with trial.probe("a run of a proved horizon"):
             state, draws = trial.probes.start(task), trial.probes.draws(samples_within(trial))
