@@ -28,7 +28,6 @@ from safeagent.numeric.simulator import Simulator
 from safeagent.numeric.starts import start_states
 from safeagent.prove.effort import Effort
 from safeagent.prove.pointwise import Attempt
-from safeagent.prove.tube import schedule
 from safeagent.prove.tube.trials import Trial
 
 _RUNS, _RUN_SAMPLES = 32, 150
@@ -37,10 +36,10 @@ _MOST_LEVELS = 9
 _POINTS, _BISECTIONS = 3000, 22  # On the switch.
 _MOST_SLANTED = 3  # With more slow directions, a face is slanted between two of them at most.
 _SLOPES, _SLOPE_TRIES = (0.9, 1.9), 8  # In units of the slope that would take s to the switch in one sample.
-_FITS, _LOOSENING = 6, 1.02
+_FITS, _FAILURES, _LOOSENING = 7, 2, 1.02
 _BAND_MARGINS = (0.15, 0.5)  # Of its width, added to each side of the band in which the law was seen to switch.
 _WORK_ON_A_LEMMA = 20 * 10**9
-_SUBSTEPS, _MOST_STARTS = 4, 8
+_SUBSTEPS, _GENERATORS, _MOST_STARTS = 4, 1200, 8
 _HUGE = 1e30
 
 
@@ -110,7 +109,7 @@ class _Fit:
 
     def __init__(self, setting: Setting, action: int, samples: int, law: _Law) -> None:
         self.setting, self.action, self.samples, self.law = setting, action, samples, law
-        self.flows, self.generators = setting.core.time != "step", schedule.MOST_GENERATORS
+        self.flows, self.generators = setting.core.time != "step", _GENERATORS
         self.substeps = _SUBSTEPS if self.flows else 1
         self.time = float(period_of(setting.core)) if self.flows else 1.0
         self.starts = [setting.box_to_cut(start) for start in setting.starts]
@@ -195,26 +194,30 @@ class _Fit:
 
     def run(self, margin: float) -> tuple[Staircase, list[int]] | None:
         """A staircase whose bands are wider than was seen in its region, and the lengths of its tubes."""
-        points, rng, slope = self.law.states, np.random.default_rng(0), None
-        for _ in range(_FITS):
+        points, rng, slope, failures = self.law.states, np.random.default_rng(0), sum(_SLOPES) / 2, 0
+        for fits in range(_FITS):
             budget.consult()
-            if (stairs := self.staircase(points, margin, slope or 1)) is None:
+            if (stairs := self.staircase(points, margin, slope)) is None:
                 return None
-            if slope is None or (trial := self.trial(stairs)).failed_at < np.inf:
+            if (trial := self.trial(stairs)).failed_at < np.inf and fits:  # The first only finds a region.
                 slope = self.best_slope(stairs)
                 trial = self.trial(stairs := replace(stairs, slope=-slope * self.jump))
-            if trial.failed_at < np.inf:
+            failures += trial.failed_at < np.inf
+            if failures > _FAILURES or not np.isfinite(trial.seen).all():
                 return None
             middle, half = trial.seen.mean(1, keepdims=True), np.diff(trial.seen) / 2
             stairs = replace(stairs, bounds=middle + (_LOOSENING * half + 1e-9 * abs(middle) + 1e-12) * [-1, 1])
             points = self.points_in(stairs, rng)
-            along = [each @ stairs.faces[0] for each in self.law.switches(points, 2 * self.push)[::-1]]
-            bands = stairs.edges.reshape(-1, 2)
-            spare = np.diff(bands)[:, 0] * margin / (1 + 2 * margin) / 2
-            inner = bands + np.outer(spare, [1, -1])
-            if all(((low <= s) & (s <= high)).all() for s, (low, high) in zip(along, inner, strict=True)):
+            if trial.failed_at == np.inf and self._bands_have_room(stairs, points, margin):
                 return stairs, trial.lengths
         return None
+
+    def _bands_have_room(self, stairs: Staircase, points: np.ndarray, margin: float) -> bool:
+        """Whether half of each band's margin is still clear of the switch."""
+        bands = stairs.edges.reshape(-1, 2)
+        inner = bands + np.diff(bands) * margin / (1 + 2 * margin) / 2 * [1, -1]
+        along = [each @ stairs.faces[0] for each in self.law.switches(points, 2 * self.push)[::-1]]
+        return all(((low <= s) & (s <= high)).all() for s, (low, high) in zip(along, inner, strict=True))
 
     def proof(self) -> Horizon | None:
         core, one = self.setting.core, partial(np.full, 1, dtype=np.int32)
