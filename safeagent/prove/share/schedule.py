@@ -8,8 +8,8 @@ SEARCHING = 0.55  # Of a method's time. The rest is for the check.
 CLOSE_ENOUGH = 1e-3  # A search ends once it can add no more than this part to its share,
 LEAST_SHARE = 1e-4  # or no more than this share.
 
-MOST_BOXES = 1000  # In a narrowed `start`.
-CUTS_FOR_EACH_BOX = 3
+MOST_BOXES = 2500  # In a narrowed `start`.
+CUTS_FOR_EACH_BOX = 4
 TESTS_OF_A_CONDITION = 40_000
 MARGIN = 1e-9  # Kept from the edge of a set, in parts of the size of the numbers.
 
@@ -18,7 +18,7 @@ MOST_CUTS_OF_CONSTANTS = 6
 
 FLOW_STEPS, WEIGHT_OF_FLOW = 60, 0.5  # How far lost starts are followed through a table, and the power of their mass.
 CELLS_FOR_ALL_PURPOSES = 20_000  # With more, a table that certifies something is cut for the starts alone.
-LOST_TO_BOXES = 0.003  # A table aims so far above the share that is enough.
+LOST_TO_BOXES = 0.005  # A table aims so far above the share that is enough.
 
 SAMPLED_STARTS = 512
 SEEDS, NESTED_TRIES = 3, 7

@@ -1,5 +1,7 @@
 """What `synthesize` can do for a share of the starts: a table that misses some, or a function found for a few."""
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,13 +11,14 @@ from functools import cached_property
 import numpy as np
 
 from safeagent import budget
-from safeagent.certificate import Certificate
+from safeagent.certificate import Certificate, Ranks
 from safeagent.check.rules.horizon import actions_within
 from safeagent.check.rules.program import bounded_noise, can_integrate
 from safeagent.check.steps import table
 from safeagent.check.steps.volumes import Blocks
 from safeagent.model import graph as g
 from safeagent.model.core import Core
+from safeagent.model.formulation import Formulation
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.rows import dimension
 from safeagent.prove.schedule import MOST_TABLE_STATES
@@ -78,27 +81,55 @@ class _ShareRound(Round):
             yield from super()._purposes(earlier)
 
 
-def _grow(question: Question, rivals: list[TableSearch]) -> tuple[TableSearch, _ShareRound]:
-    """The search that has the largest share when that is enough, when it no longer grows, or when time is up."""
-    rounds: dict[TableSearch, _ShareRound] = {}
-    shares: dict[TableSearch, list[tuple[int, float]]] = {search: [] for search in rivals}
-    with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(schedule.SEARCHING)):
-        while rivals := [search for search in rivals if not search.ended]:
-            search = min(rivals, key=lambda each: each.spent)
-            search._step()
-            if search.last is None:
-                continue
-            last = search.last
-            now = search.last = rounds[search] = _ShareRound(last.cells, last.game, last.lag, question.narrowing)
-            question.effort.progress(now.share)
-            shares[search].append((len(now.cells), now.share))
-            before = max((share for cells, share in shares[search] if 4 * cells <= len(now.cells)), default=0)
-            settled = before > 0 and now.share < before * (1 + schedule.CLOSE_ENOUGH)
-            if settled or now.share >= min(1, question.enough + schedule.LOST_TO_BOXES):
-                break
-    if not rounds:
-        raise Undecided("No table was begun.")
-    return max(rounds.items(), key=lambda pair: pair[1].share)
+class _Tables:
+    """Rival searches, which take turns."""
+
+    def __init__(self, question: Question) -> None:
+        self.question, core = question, question.narrowing.core
+        self._rivals = searches(core, bounded_noise(core, None), question.effort)
+        self._rounds: dict[TableSearch, _ShareRound] = {}
+        self._history: dict[TableSearch, list[tuple[int, float]]] = {search: [] for search in self._rivals}
+
+    def grow(self, aim: float) -> bool:
+        """Until one certifies about that share. False if they stop growing, or time is up, before then."""
+        with suppress(budget.OutOfBudget):
+            while rivals := [search for search in self._rivals if not search.ended]:
+                (search := min(rivals, key=lambda each: each.spent))._step()
+                if (last := search.last) is None:
+                    continue
+                now = _ShareRound(last.cells, last.game, last.lag, self.question.narrowing)
+                search.last = self._rounds[search] = now
+                self.question.effort.progress(now.share)
+                if now.share >= min(1, aim):
+                    return now.share < 1
+                self._history[search].append((len(now.cells), now.share))
+                before = max(
+                    (share for cells, share in self._history[search] if 4 * cells <= len(now.cells)), default=0
+                )
+                if before > 0 and now.share < before * (1 + schedule.CLOSE_ENOUGH):
+                    break
+        return False
+
+    @property
+    def best(self) -> tuple[TableSearch, _ShareRound]:
+        if not self._rounds:
+            raise Undecided("No table was begun.")
+        return max(self._rounds.items(), key=lambda pair: pair[1].share)
+
+    def narrowed(self) -> Formulation:
+        """With the safe starts that are measured only in cells with a rank, which under `within` is low enough."""
+        (search, last), narrowing = self.best, self.question.narrowing
+        if not (missed := last.cells.flags.start & last.missed).any():
+            return narrowing.formulation
+        core, size = narrowing.core, np.abs(narrowing.space.states(narrowing.space.outer)).max((0, 1))
+        margin = 2 * search.image.slack + schedule.MARGIN * size + np.finfo(float).tiny
+        low, high, _ = table.around(core.states, margin, last.cells.low[missed], last.cells.high[missed])
+        return narrowing.avoiding(Blocks(low, high), g.all_of(core.tasks[0].safe, core.in_range))
+
+    def proof(self) -> Ranks:
+        search, last = self.best
+        search.best, top = last, last.rank[last.cells.flags.start & ~last.missed].max(initial=0)
+        return replace(search.proof(), top=Fraction(int(top)) if search.core.promise.has_goal else None)
 
 
 def is_small_for_a_table(core: Core) -> bool:
@@ -107,25 +138,20 @@ def is_small_for_a_table(core: Core) -> bool:
 
 
 def by_table(question: Question) -> Verdict:
-    """The safe starts whose every measurement is in a cell with a rank, and under `within` one that is low enough."""
-    narrowing, core = question.narrowing, question.narrowing.core
-    search, last = _grow(question, searches(core, bounded_noise(core, None), question.effort))
-    starts, formulation = last.cells.flags.start, narrowing.formulation
-    if (missed := starts & last.missed).any():
-        low, high = last.cells.low[missed], last.cells.high[missed]
-        margin = 2 * search.image.slack + schedule.MARGIN * np.abs(narrowing.space.states(narrowing.space.outer)).max(
-            (0, 1)
-        )
-        obstacles = Blocks(*table.around(core.states, margin + np.finfo(float).tiny, low, high)[:2])
-        formulation = narrowing.avoiding(obstacles, g.all_of(core.tasks[0].safe, core.in_range))
-    search.best = last
-    narrowed = formulation.core
-    lemmas = TaskProver(narrowed, table.motion(narrowed), question.effort, Findings()).side_lemmas(None, None)
-    proof = replace(search.proof(), lemmas=lemmas)
-    if core.promise.has_goal:
-        proof = replace(proof, top=Fraction(int(last.rank[starts & ~last.missed].max(initial=0))))
-    del search, last  # The check needs the memory.
-    return question.complete(Certificate(formulation, (), (proof,)))
+    """Boxes cannot name all that a table certifies. If they fall short of enough, the table aims higher."""
+    tables, aim, space = _Tables(question), question.enough + schedule.LOST_TO_BOXES, question.narrowing.space
+    deadline = time.monotonic() + (budget.seconds_left(schedule.SEARCHING) or math.inf)
+    while True:
+        with budget.limited(deadline - time.monotonic()):
+            may_go_on = tables.grow(aim)
+        formulation = tables.narrowed()
+        if not may_go_on or (lacking := question.enough - space.measure(formulation.core).at_least) <= 0:
+            break
+        aim = tables.best[1].share + lacking + schedule.LOST_TO_BOXES
+    core, proof = formulation.core, tables.proof()
+    del tables  # The check needs the memory.
+    lemmas = TaskProver(core, table.motion(core), question.effort, Findings()).side_lemmas(None, None)
+    return question.complete(Certificate(formulation, (), (replace(proof, lemmas=lemmas),)))
 
 
 def by_a_function(question: Question) -> Verdict:

@@ -39,7 +39,7 @@ _SLOPES, _SLOPE_TRIES = (0.9, 1.9), 8  # In units of the slope that would take s
 _FITS, _FAILURES, _LOOSENING = 7, 2, 1.02
 _BAND_MARGINS = (0.15, 0.5)  # Of its width, added to each side of the band in which the law was seen to switch.
 _WORK_ON_A_LEMMA = 20 * 10**9
-_SUBSTEPS, _GENERATORS, _MOST_STARTS = 4, 1200, 8
+_SUBSTEPS, _GENERATORS, _MOST_STARTS = 4, 400, 8
 _HUGE = 1e30
 
 
