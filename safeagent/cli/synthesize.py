@@ -24,7 +24,7 @@ def synthesize(
     degree: int | None = None,
     term: Annotated[list[str] | None, Parameter(negative=())] = None,
     controller: Annotated[bool, Parameter(negative=())] = False,
-    refine: float = 10,
+    refine: float | None = None,
     share: common.Share = 0,
     memory: float = 2.0,
     check: common.Check = True,
@@ -51,9 +51,9 @@ def synthesize(
     term
         One term of your own template, such as "1 - cos(theta)". May be repeated.
     controller
-        Also design a linear regulator, as a new action.
+        Also design a regulator, as a new action. With no [actions], laws are always designed.
     refine
-        Seconds' worth of work for a lower step bound and a larger region, once a table holds the starts.
+        Seconds' worth of work for a lower step bound and a larger region, once the starts are proved.
     memory
         The most memory that the process may hold, in GB.
     """

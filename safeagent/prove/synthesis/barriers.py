@@ -20,7 +20,7 @@ from safeagent.numeric import sampling
 from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
 from safeagent.prove.synthesis import formulas, loops
-from safeagent.prove.synthesis.formulas import Formula
+from safeagent.prove.synthesis.formulas import Answer
 from safeagent.prove.synthesis.kernel import Flow, Motions
 from safeagent.prove.verdict import Proved
 
@@ -214,12 +214,12 @@ def _fits(core: Core, kernel: Kernel) -> Iterator[BarrierFit]:
             yield best
 
 
-def find_barrier(formulation: Formulation, effort: Effort) -> Formula | None:
+def find_barrier(formulation: Formulation, effort: Effort) -> Answer | None:
     """A proved barrier for a task to which this `applies`, under the action that seems to keep most."""
     formulation, kernels = formulation.replace(claims=None), _kernels(formulation.core)
     for fit in _fits(formulation.core, kernels[0]) if kernels else ():
         tables = {"task": {"lyapunov": fit.terms.written(fit.weights), "level": 0}}
         verdict = formulas.try_to_prove(formulation, tables, effort, schedule.WORK_PER_BARRIER)
         if isinstance(verdict, Proved):
-            return Formula(verdict.certificate, tables, fit.volume)
+            return Answer(verdict.certificate, tables, fit.volume)
     return None

@@ -1,9 +1,9 @@
-"""What every search for a formula shares: writing one out, and handing it to the prover."""
+"""What the methods of synthesis share: their options and answers, and writing a formula out for the prover."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,22 @@ from safeagent.prove.effort import Effort
 from safeagent.prove.verdict import Unknown, Verdict
 from safeagent.prove.verification import decide
 
+Method = Literal["auto", "table", "template"]
 
-class Formula(NamedTuple):
-    certificate: Certificate  # For the formulation with the keys below, and without its claims.
-    tables: dict[str, Any]
+
+class Options(NamedTuple):
+    """Those of `synthesize`."""
+
+    method: Method = "auto"
+    degree: int | None = None
+    terms: Sequence[Any] = ()
+    controller: bool = False
+    refine: float | None = None
+
+
+class Answer(NamedTuple):
+    certificate: Certificate  # For the formulation with the keys below. It may lack the claims.
+    keys: dict[str, Any]
     volume: float | None
 
 

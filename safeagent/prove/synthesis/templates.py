@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import combinations_with_replacement
 from math import comb
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -16,16 +16,19 @@ from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.fitting import Fit
-from safeagent.prove.synthesis.formulas import Formula, try_to_prove, written_offsets, written_product, written_sum
+from safeagent.prove.synthesis.formulas import (
+    Answer,
+    Options,
+    try_to_prove,
+    written_offsets,
+    written_product,
+    written_sum,
+)
 from safeagent.prove.verdict import Proved, Refuted, Verdict
 
 MAX_TERMS = 500
-
-
-class Options(NamedTuple):
-    degree: int | None = None
-    terms: Sequence[Any] = ()
-    controller: bool = False
+_GROWTH = 10 * schedule.SECOND  # Unless `refine` is given. The first fit that is proved may hold little.
+_WORK_OF_A_FIT_PER_TERM = 50 * schedule.MILLISECOND
 
 
 def _monomials(offsets: Sequence[str], degree: int) -> list[str]:
@@ -57,17 +60,21 @@ class TemplateSearch:
     ) -> None:
         self.formulation, self.options = formulation.replace(claims=None), options
         self.effort, self._share, self._patient = effort, share, patient
-        self.best: Formula | None = None
+        self.best: Answer | None = None
+        self._designs = options.controller or not formulation.core.actions
+        self._work, self._until = 0.0, np.inf
         self._added: dict[str, Any] = {}
         self._undecided, self._obstacle = 0, "None of the functions that were fitted holds every start and falls."
 
-    def run(self) -> Formula:
+    def run(self) -> Answer:
         """Raises Undecided. If the budget runs out, the best so far is returned."""
         attempts = (verdict for fit, terms in self._fits() for verdict in self._prove(fit, terms))
         with threadpool_limits(1):  # On matrices this small, BLAS's threads made a busy machine 7 times slower.
             with budget.limited(budget.seconds_left(self._share)):
                 any(attempts)  # As far as the first proof.
             share = schedule.improving(self.effort.check)
+            refine = self.options.refine
+            self._until = self._work + (_GROWTH if refine is None else refine * schedule.SECOND)
             with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(share)):
                 list(attempts)
         if self.best is None:
@@ -83,19 +90,19 @@ class TemplateSearch:
         core = loops.for_fitting(self.formulation.core)
         if any(state.integer for state in core.states) or (guess := loops.middle_of_target(core)) is None:
             raise Undecided("Templates need real states, and a goal that is not empty.", "Use a table.")
-        if not self.options.controller and (linear := loops.stabilised(core, guess)):
+        if not self._designs and (linear := loops.stabilised(core, guess)):
             return linear, core.time == "continuous"
         if linear := loops.regulator(core, guess) if core.inputs else None:
-            if self.options.controller:
+            if self._designs:
                 self._add(_regulated(self.formulation, linear))
-            return linear, self.options.controller and core.time == "continuous"
-        if self.options.controller:
+            return linear, self._designs and core.time == "continuous"
+        if self._designs:
             raise Undecided("No regulator stabilises an equilibrium near the goal.", "Write the law as an action.")
         return loops.unshaped(core, guess), core.time == "continuous" and len(core.actions) == 1
 
     def _templates(self, offsets: list[str]) -> list[tuple[list[str], int | None]]:
         """Each template's terms, and its degree if it is a polynomial."""
-        degree, terms, _ = self.options
+        degree, terms = self.options.degree, self.options.terms
         if _count(len(offsets), degree or 2) * (bool(degree) or not terms) + len(terms) > MAX_TERMS:
             raise Undecided(f"The template would have more than {MAX_TERMS} terms.", "Give fewer terms of your own.")
         if terms:
@@ -138,11 +145,13 @@ class TemplateSearch:
             if self._given_up():
                 return
             fit = Fit(system, linear, basis, degree, sound)
+            self._work += _WORK_OF_A_FIT_PER_TERM * len(terms)
             if fit.improve(schedule.FIT_ROUNDS, schedule.FIT_STRIDE):
                 yield (sound := fit), terms
 
     def _given_up(self) -> bool:
-        return self._undecided >= schedule.SLOW_FAILURES // (1 if self._patient and self.best is None else 2)
+        failures = schedule.SLOW_FAILURES // (1 if self._patient and self.best is None else 2)
+        return self._undecided >= failures or self._work >= self._until
 
     def _prove(self, fit: Fit, terms: list[str]) -> Iterator[Verdict]:
         """Try lower and lower levels. After a counterexample, mend the fit and try the same level again."""
@@ -187,9 +196,10 @@ class TemplateSearch:
         if isinstance(verdict, Proved):
             if self.best is None:
                 self._undecided = min(self._undecided, 1)
-            self.best = Formula(verdict.certificate, tables, volume)
+            self.best = Answer(verdict.certificate, tables, volume)
             return verdict
         self._undecided += not isinstance(verdict, Refuted)
+        self._work += work * (not isinstance(verdict, Refuted))
         self._obstacle = "The prover could not decide the last one."
         if isinstance(verdict, Refuted):
             self._obstacle = f"The last one fails at {wording.point(verdict.counterexample)}."

@@ -49,6 +49,14 @@ class Candidate:
         return bool(self.surveyor.walls.obstacles) or bool((self.found.levels[self.found.walled] < 1.2).any())
 
     @property
+    def failures(self) -> np.ndarray:
+        """The states that bound the level, if V stops falling there, and some just beyond them."""
+        found = self.found
+        first = [k for k in np.argsort(found.levels)[: schedule.MOST_SUSPECTS] if found.levels[k] < 1.5]
+        z = (found.rays[first] * found.end[first, None])[~found.walled[first]]
+        return self.V.frame.states(np.vstack([z, 1.03 * z]))
+
+    @property
     def suspects(self) -> np.ndarray:
         """The states that bound the level, or come near to failing."""
         found = self.found
@@ -117,16 +125,19 @@ class Ascent:
     def rounds(self, candidate: Candidate, shape: Shape, worth: float) -> Iterator[Candidate]:
         """The best so far after each round. They end when `PATIENCE` in a row gain less than `worth`."""
         best, trust, idle = candidate, schedule.FIRST_TRUST, 0
+        weak_spots = self.doubts
         while idle < schedule.PATIENCE and trust >= schedule.LEAST_TRUST:
-            program = Round(candidate.surveyor, candidate.found, self.starts, shape, trust)
+            program = Round(candidate.surveyor, candidate.found, self.starts, shape, trust, weak_spots)
             step, self.work = program.solve(candidate.start_level), self.work + program.work
             if step is None:
                 return
             surveyor = replace(candidate.surveyor, loop=step.loop)
             candidate = self.judged(surveyor, step.V, step.start_level, candidate.suspects)
+            weak_spots = np.vstack([weak_spots, candidate.failures])
             comparable = best.merit and (best.holds_the_starts or best.V.basis is step.V.basis)
             gain = candidate.merit / best.merit if comparable else np.inf
-            best, trust = (candidate, trust) if gain > 1 else (best, trust / 2.5)
+            best, trust = (candidate, trust) if gain > 1 else (best, trust / 2)
+            candidate = best if best.holds_the_starts else candidate
             idle = 0 if gain > worth else idle + 1
             yield best
             if abs(gain - 1) < schedule.STALLED and best.start_level > 2:

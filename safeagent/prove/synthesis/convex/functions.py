@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -18,11 +19,15 @@ class Frame:
     centre: np.ndarray
     axes: np.ndarray
 
+    @cached_property
+    def inverse(self) -> np.ndarray:
+        return np.linalg.inv(self.axes)
+
     def states(self, z: np.ndarray) -> np.ndarray:
         return self.centre + z @ self.axes.T
 
     def coordinates(self, states: np.ndarray) -> np.ndarray:
-        return np.linalg.solve(self.axes, (states - self.centre).T).T
+        return (states - self.centre) @ self.inverse.T
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +50,7 @@ class Polynomial:
     def in_frame(self, frame: Frame, basis: Monomials | None = None) -> "Polynomial":
         """The same function. The centre stays, and `basis` has at least the monomials that it had."""
         basis = basis or self.basis
-        return Polynomial(frame, basis, basis.fit @ self(basis.nodes @ np.linalg.solve(self.frame.axes, frame.axes).T))
+        return Polynomial(frame, basis, basis.fit @ self(basis.nodes @ (self.frame.inverse @ frame.axes).T))
 
     def written(self, names: Sequence[str], offset: float = 0.0) -> str:
         """In the states, with the fewest digits that leave it as it is. A thin set needs many."""

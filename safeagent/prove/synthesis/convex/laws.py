@@ -41,45 +41,36 @@ def _regulator(loop: Loop, reach: float) -> np.ndarray | None:
     """The gains of the linear-quadratic regulator, with states and inputs weighted by their ranges (Bryson's rule)."""
     core, frame, spans = loop.core, loop.ranges, loops.spans(loop.core.inputs)
     A, rest = loop.jacobians(frame, reach).mean(0), np.zeros((1, len(loop.centre)))
-    pushed = [
-        [loop.changes(lambda z: z, frame, rest, side * 1e-6 * u).mean(0)[0] for u in np.diag(spans)] for side in (1, -1)
-    ]
-    B = np.subtract(*pushed).T / 2e-6
+
+    def pushed(nudge: np.ndarray) -> np.ndarray:
+        return np.array(loop.changes(lambda z: z, frame, rest, nudge).mean(0)[0])
+
+    B = np.transpose([pushed(nudge) - pushed(-nudge) for nudge in 1e-6 * np.diag(spans)]) / 2e-6
     # Limits that are as good as none would give gains that no plant could use.
-    slowest = (
-        1 / float(core.duration) if core.time == "continuous" else 1.0 if core.time == "step" else float(core.period)
-    )
-    strong = schedule.AUTHORITY * max(abs(np.linalg.eigvals(A)).max(), slowest) / (np.linalg.norm(B, axis=0) + 1e-300)
-    Q, R = np.eye(len(A)), np.diag(np.minimum(strong, 1) ** -2.0)
+    slowest = {"continuous": 1 / core.duration, "sampled": core.period, "step": 1}[core.time]
+    strong = schedule.AUTHORITY * max(abs(np.linalg.eigvals(A)).max(), float(slowest))
+    unit, R = np.eye(len(A)), np.diag(np.maximum(np.linalg.norm(B, axis=0) / strong, 1) ** 2)
     try:
         if core.time == "continuous":
-            gain = np.linalg.solve(R, B.T @ linalg.solve_continuous_are(A, B, Q, R))
+            gain = np.linalg.solve(R, B.T @ linalg.solve_continuous_are(A, B, unit, R))
         else:
-            P = linalg.solve_discrete_are(A + Q, B, Q, R)
-            gain = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ (A + Q))
+            P = linalg.solve_discrete_are(unit + A, B, unit, R)
+            gain = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ (unit + A))
     except (np.linalg.LinAlgError, ValueError):
         return None
     modes = abs(np.linalg.eigvals(closed := A - B @ gain))
     return spans[:, None] * gain if loop.is_stable(closed) and modes.min() > 1e-5 * modes.max() else None
 
 
-def loop_to_design(core: Core, guess: np.ndarray) -> Loop | None:
+def loops_to_design(core: Core, guess: np.ndarray) -> Iterator[Loop]:
     """Under a regulator for the tangent or else a secant. If neither can be stabilised, under constant inputs."""
-    n, free = len(core.states), (*core.states, *core.inputs)
-    try:
-        point = loops.equilibrium(
-            core, loops.onward(core), free, np.append(guess, sampling.corners(core.inputs, 1)[-1])
-        )[0]
-    except np.linalg.LinAlgError:
-        return None
-    still = Polynomial(
-        Frame(point[:n], np.diag(loops.spans(core.states))), monomials(n, 1, 1), np.zeros((n, len(free) - n))
-    )
-    loop = Loop(core, Law(point[n:], still), point[:n])
-    for reach in schedule.REACHES:
-        if (gain := _regulator(loop, reach)) is not None:
-            return loop.under(Law(point[n:], replace(still, weights=-gain.T)))
-    return loop
+    guess = np.append(guess, sampling.corners(core.inputs, 1)[-1])
+    point = loops.equilibrium(core, loops.onward(core), (*core.states, *core.inputs), guess)[0]
+    centre, idle = np.split(point, [n := len(core.states)])
+    still = Polynomial(Frame(centre, np.diag(loops.spans(core.states))), monomials(n, 1, 1), np.zeros((n, len(idle))))
+    loop = Loop(core, Law(idle, still), centre)
+    gain = next((gain for reach in schedule.REACHES if (gain := _regulator(loop, reach)) is not None), None)
+    yield loop if gain is None else loop.under(Law(idle, replace(still, weights=-gain.T)))
 
 
 def as_action(formulation: Formulation, law: Law, names: tuple[str, ...]) -> dict[str, Any]:

@@ -42,11 +42,18 @@ class Loop:
         self.in_goal = loops.function([core.tasks[0].goal or g.FALSE], core.symbols)
         self.limits = np.array([u.box for u in core.inputs]).reshape(-1, 2).T
         self.allowed = g.all_of(law.when, lawful(core, law)) if isinstance(law, Action) else g.TRUE
+        self._drifts = np.zeros((len(self.extremes), len(centre)))
         self._substeps = self._needed_substeps() if core.time == "sampled" else 0
 
     def under(self, law: Law) -> "Loop":
         other = copy.copy(self)
         other.law = law
+        return other
+
+    def without_drift(self) -> "Loop":
+        """The same, less the constant push that each extreme gives at the centre, which is then at rest."""
+        other = copy.copy(self)
+        other._drifts = np.vstack(list(self._moves(self.centre[None], 0)))
         return other
 
     def function(self, roots: list[g.Expr]) -> Callable[[np.ndarray], np.ndarray]:
@@ -94,7 +101,7 @@ class Loop:
 
         `nudge` is added to a designed law's inputs. Where the system is undefined the result is not finite.
         """
-        moves = [move @ np.linalg.inv(frame.axes).T for move in self._moves(frame.states(z), nudge)]
+        moves = (np.array(list(self._moves(frame.states(z), nudge))) - self._drifts[:, None]) @ frame.inverse.T
         if self.core.time == "continuous":
             return np.array([function(z + 1j * _COMPLEX_STEP * move).imag for move in moves]) / _COMPLEX_STEP
         return np.array([function(z + move) for move in moves]) - function(z)

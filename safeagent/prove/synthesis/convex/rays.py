@@ -26,7 +26,7 @@ def _bisected(holds: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: 
     return high
 
 
-def edge_radii(V: Polynomial, rays: np.ndarray, level: float = 1.0) -> np.ndarray:
+def edge_radii(V: Polynomial, rays: np.ndarray, level: np.ndarray | float = 1.0) -> np.ndarray:
     """Where V reaches the level on each ray. It grows along each."""
     powers = np.arange(2, V.basis.degree + 1)
     terms = (V.basis(rays) * V.weights) @ (V.basis.degrees[:, None] == powers)

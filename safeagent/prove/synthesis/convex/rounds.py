@@ -33,6 +33,10 @@ class Shape:
     law_degree: int = 0  # With 0, the law stays as it is.
 
 
+def _where_defined(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0.0)
+
+
 def space_of(loop: Loop, frame: Frame, basis: Monomials, lowest: int, largest: int) -> Monomials | None:
     """The polynomials of least even degree that hold the change in each of `basis`, if any that are affordable do."""
     for degree in range(basis.degree, basis.degree + 2 * schedule.MOST_DEGREES_OF_A_FIELD, 2):
@@ -68,9 +72,11 @@ def require_above(
 class Round:
     """The present V is 1 on the edge of its set, and may change there by a factor of 1 + `trust`."""
 
-    def __init__(self, surveyor: Surveyor, found: Survey, starts: Starts, shape: Shape, trust: float) -> None:
+    def __init__(
+        self, surveyor: Surveyor, found: Survey, starts: Starts, shape: Shape, trust: float, weak_spots: np.ndarray
+    ) -> None:
         self.loop, self.walls, self.decay, self.found = surveyor.loop, surveyor.walls, surveyor.decay, found
-        self.pace = surveyor.pace
+        self.pace, self._rates = surveyor.pace, surveyor.rates
         self.frame, self.count, self.trust = found.V.frame, len(found.V.frame.axes), trust
         self.old = found.V.in_frame(self.frame, monomials(self.count, shape.degree, 2))
         self.basis, self.program = self.old.basis, Program()
@@ -82,7 +88,8 @@ class Round:
         self._start_level = self.program.array()
         self._grows_along_rays()
         self._falls_as_a_sum_of_squares()
-        self._falls_on_rays()
+        self._falls_on_rays(self.frame.coordinates(weak_spots))
+        self._failures_stay_outside()
         self._keeps_off_walls()
         require_below(self.program, self.frame, self.basis, self.weights, self._start_level, starts)
         self.program.require_nonnegative(self.excess[4] + schedule.LEVEL_OF_THE_STARTS - self._start_level)
@@ -109,8 +116,8 @@ class Round:
         law = self.loop.law
         assert isinstance(law, Law)
         feedback = law.feedback.in_frame(self.frame, monomials(self.count, max(degree, law.feedback.basis.degree), 1))
-        effects = abs(self._effects(self._edge)).max((0, 1)) + 1e-300
-        rates = abs(self.loop.changes(self.old, self.frame, self._edge)).max() + self.decay
+        effects = abs(_where_defined(self._effects(self.loop, self._edge))).max((0, 1)) + 1e-300
+        rates = abs(_where_defined(self.loop.changes(self.old, self.frame, self._edge))).max() + self.decay
         scales = np.minimum(rates / effects, np.ptp(self.loop.limits, axis=0))
         moves, sizes = (self.program.array(len(feedback.basis), len(scales)) for _ in range(2))
         for bound in (sizes - moves, sizes + moves, min(self.trust, 1.0) - sizes):
@@ -118,20 +125,20 @@ class Round:
         self.program.require_nonnegative(self.excess[3] - sizes.sum())
         return Law(law.idle, feedback), moves * scales
 
-    def _effects(self, z: np.ndarray) -> np.ndarray:
+    def _effects(self, loop: Loop, z: np.ndarray) -> np.ndarray:
         """By (extreme, point, input): the slope of the present V's change."""
-        steps = 1e-6 * np.minimum(np.ptp(self.loop.limits, axis=0), 1e3)
-        nudged = [self.loop.changes(self.old, self.frame, z, nudge) for nudge in np.diag(steps)]
-        return np.array((np.stack(nudged, -1) - self.loop.changes(self.old, self.frame, z)[..., None]) / steps)
+        steps = 1e-6 * np.minimum(np.ptp(loop.limits, axis=0), 1e3)
+        nudged = [loop.changes(self.old, self.frame, z, nudge) for nudge in np.diag(steps)]
+        return np.array((np.stack(nudged, -1) - loop.changes(self.old, self.frame, z)[..., None]) / steps)
 
-    def _shortfalls(self, z: np.ndarray, decay: float) -> list[Affine]:
+    def _shortfalls(self, loop: Loop, z: np.ndarray, decay: float) -> list[Affine]:
         """For each extreme, at each point: the change in V plus decay * V, which must not be positive."""
-        changes = np.nan_to_num(self.loop.changes(self.basis, self.frame, z), nan=0, posinf=0, neginf=0)
-        found = [(change + decay * self.basis(z)) @ self.weights for change in changes]
+        changes = loop.changes(self.basis, self.frame, z) + decay * self.basis(z)
+        found = [change @ self.weights for change in _where_defined(changes)]
         if self._law is None:
             return found
         inputs = self._law[0].feedback.basis(z) @ self._law[1]
-        by_law = [(inputs * effect) @ np.ones(effect.shape[1]) for effect in np.nan_to_num(self._effects(z))]
+        by_law = [(inputs * effect) @ np.ones(effect.shape[1]) for effect in _where_defined(self._effects(loop, z))]
         return [own + added for own, added in zip(found, by_law, strict=True)]
 
     def _grows_along_rays(self) -> None:
@@ -151,35 +158,46 @@ class Round:
         program.require_nonnegative(most + self.excess[2] - on_edge)
 
     def _falls_as_a_sum_of_squares(self) -> None:
-        """On the present set, if the field is a polynomial of low degree. Otherwise for its linearisation."""
-        degree, unit = self.basis.degree, self.pace
+        """Well inside the present set, if the field is a polynomial of low degree. Otherwise for its linearisation."""
+        degree, loop, old = self.basis.degree, self.loop.without_drift(), self.found.V
         largest = schedule.GRAM_MATRIX_OF_A_QUADRATIC if degree == 2 else schedule.LARGEST_GRAM_MATRIX
-        space = space_of(self.loop, self.frame, self.basis, 2, largest)
+        space = space_of(loop, self.frame, self.basis, 2, largest)
         space, scale = (monomials(self.count, 2, 2), 1e-4) if space is None else (space, 1.0)
-        slowest = max(map(self.loop.growth_rate, self.loop.jacobians(self.frame)))
-        # Far from the edge of the goal it may fall more slowly than `decay`, which the rays see to.
+        # A loop that is only marginally stable falls more slowly than `decay` inside the goal.
+        slowest = max(map(loop.growth_rate, loop.jacobians(self.frame)))
         decay, squares = float(np.clip(-slowest / 2, 0, self.decay)), (space.nodes**2).sum(1)
-        inside = [Given(self.found.V(space.nodes) - 1, self.found.V.basis.degree)]
-        inside = inside if space.degree >= inside[0].degree + 2 else []
+        inside = [Given(old(space.nodes) - schedule.WELL_INSIDE, old.basis.degree)] * (space.degree > old.basis.degree)
         room = self.excess[0] * (squares + squares ** (min(degree, space.degree) // 2))
-        for shortfall in self._shortfalls(scale * space.nodes, decay):
-            require_nonnegative(self.program, space, room - shortfall * (1 / (unit * scale**2)), inside)
+        for shortfall in self._shortfalls(loop, scale * space.nodes, decay):
+            require_nonnegative(self.program, space, room - shortfall * (1 / (self.pace * scale**2)), inside)
 
-    def _falls_on_rays(self) -> None:
-        found, unit = self.found, self.pace
-        weak = np.argsort(-found.slowest, kind="stable")[: schedule.ROWS_PER_WEIGHT * len(self.basis) + 50]
-        z = found.rays[weak] * found.weakest[weak, None]
-        for shortfall in self._shortfalls(z, self.decay):
-            self.program.require_nonnegative(self.excess[1] - shortfall * (1 / (unit * self.old(z))))
+    def _falls_on_rays(self, weak_spots: np.ndarray) -> None:
+        """Where it now falls most slowly: on each ray, on shells out to the trust region, and where a step failed."""
+        found, rows = self.found, schedule.ROWS_PER_WEIGHT * len(self.basis) + schedule.FEWEST_ROWS
+        weak = np.argsort(-found.slowest, kind="stable")[:rows]
+        levels = np.array([*schedule.SHELLS, 1, 1 + self.trust / 2])[:, None]
+        radii = edge_radii(self.old, np.tile(found.rays, (len(levels), 1)), levels.repeat(len(found.rays)))
+        radii = np.minimum(radii.reshape(len(levels), -1), np.where(found.walled, found.end, np.inf))
+        needed = (radii > found.inner) & ~(self._failing & (levels >= 1))
+        shells = (radii[..., None] * found.rays)[needed]
+        shells = shells[np.argsort(-self._rates(found.V, shells), kind="stable")[: 2 * rows]]
+        z = np.vstack([found.rays[weak] * found.weakest[weak, None], shells, weak_spots[self.old(weak_spots) < 0.97]])
+        for shortfall in self._shortfalls(self.loop, z, self.decay):
+            self.program.require_nonnegative(self.excess[1] - shortfall * (1 / (self.pace * self.old(z))))
+
+    def _failures_stay_outside(self) -> None:
+        """Along its ray, the change in V grows by `slopes` for each unit of V. That is a multiplier for that state."""
+        found, rows = self.found, 4 * (schedule.ROWS_PER_WEIGHT * len(self.basis) + schedule.FEWEST_ROWS)
         sliding = np.flatnonzero(self._failing & (found.end > found.inner))
-        sliding = sliding[np.argsort(found.levels[sliding])[: 4 * len(weak)]]
+        sliding = sliding[np.argsort(found.levels[sliding])[:rows]]
         if not len(z := found.rays[sliding] * found.end[sliding, None]):
             return
         ahead, behind = (self.loop.changes(self.old, self.frame, z * scale) for scale in (1.01, 0.99))
-        slopes = np.nan_to_num((ahead - behind) / (self.old(1.01 * z) - self.old(0.99 * z))).max(0).clip(0, 1e6 * unit)
-        beyond = (self.basis(z) @ self.weights - 1) * slopes
-        for shortfall in self._shortfalls(z, self.decay / 2):
-            self.program.require_nonnegative(self.excess[1] - (shortfall - beyond) * (1 / (unit + slopes)))
+        slopes = np.nan_to_num((ahead - behind) / (self.old(1.01 * z) - self.old(0.99 * z)), nan=np.inf)
+        slopes = slopes.max(0).clip(0, 1e6 * self.pace)
+        outside = (self.basis(z) @ self.weights - 1) * slopes
+        for shortfall in self._shortfalls(self.loop, z, self.decay / 2):
+            self.program.require_nonnegative(self.excess[1] - (shortfall - outside) * (1 / (self.pace + slopes)))
 
     def _keeps_off_walls(self) -> None:
         found = self.found

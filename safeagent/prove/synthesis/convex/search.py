@@ -7,13 +7,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
-from safeagent import budget
 from safeagent.model.core import Core
 from safeagent.model.formulation import Formulation
 from safeagent.prove.effort import Effort
 from safeagent.prove.polynomials import gram_size, monomials
-from safeagent.prove.schedule import USUAL_TERMS, WORTH_PROVING, improving
+from safeagent.prove.schedule import SECOND, USUAL_TERMS, WORTH_PROVING
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.convex import laws, schedule
 from safeagent.prove.synthesis.convex.ascent import Ascent, Candidate
@@ -23,8 +23,10 @@ from safeagent.prove.synthesis.convex.obstacles import steep_barriers
 from safeagent.prove.synthesis.convex.rays import edge_radii
 from safeagent.prove.synthesis.convex.rounds import Shape
 from safeagent.prove.synthesis.convex.sets import Starts, Walls
-from safeagent.prove.synthesis.formulas import Formula, try_to_prove
+from safeagent.prove.synthesis.formulas import Answer, Options, try_to_prove
 from safeagent.prove.verdict import Proved, Refuted, Verdict
+
+_BLAS = ThreadpoolController()
 
 
 class Proposal(NamedTuple):
@@ -64,36 +66,44 @@ def applies(core: Core) -> bool:
 
 
 class ConvexSearch:
-    """With `design`, the law is a new one. `growth` is the work to spend on a larger region once there is a proof."""
+    """With no actions, or with `options.controller`, the law is a new one. Unless `patient`, no proof gets much work."""
 
-    def __init__(
-        self, formulation: Formulation, effort: Effort, design: bool, degree: int | None, growth: float | None
-    ) -> None:
+    def __init__(self, formulation: Formulation, options: Options, effort: Effort, patient: bool = True) -> None:
         self.formulation = formulation.replace(claims=None) if formulation.core.claims else formulation
-        self.core, self._design, self._degree = loops.for_fitting(formulation.core), design, degree
+        self.core, self._degree = loops.for_fitting(formulation.core), options.degree
+        self._last_work = schedule.WORK_PER_PROOF if patient else schedule.WORK_PER_GLANCE
+        self._design = options.controller or not self.core.actions
         # Beside a designed law, the file's own actions are proved only if more than the answer is asked for.
-        self.effort = replace(effort, optional=0) if design and not growth else effort
+        self.effort = replace(effort, optional=0) if self._design and not options.refine else effort
         self._ascent = Ascent(Starts(self.core))
-        self._growth = schedule.GROWTH_FROM_A_POINT * self._ascent.starts.is_one_point if growth is None else growth
-        self.best: Formula | None = None
-        self._too_hard, self._until = False, np.inf  # A function was left undecided, so a richer one would be too.
+        by_default = schedule.GROWTH_FROM_A_POINT * self._ascent.starts.is_one_point
+        self._growth = by_default if options.refine is None else options.refine * SECOND
+        self.best: Answer | None = None
+        self.has_equilibrium = False
+        self._until = np.inf
+        self._too_hard = False  # The prover left a level undecided, so it would leave a richer function so too.
 
-    def run(self) -> Formula | None:
-        """If the budget runs out once there is a proof, the best so far is returned."""
-        with suppress(np.linalg.LinAlgError):  # A function has run off to where the numbers say nothing.
+    @property
+    def may_grow(self) -> bool:
+        """Whether work is left for a larger region, and fits to samples have something that these programs lack."""
+        core = self.core
+        lacks = self._too_hard or not core.promise.has_goal or (len(core.actions) > 1 and not self._design)
+        return self.best is not None and self._ascent.work < self._until and lacks
+
+    def run(self) -> None:
+        """It leaves its answer in `best`, where that stays if the budget runs out."""
+        # On matrices this small, BLAS's threads only get in each other's way.
+        with suppress(np.linalg.LinAlgError), _BLAS.limit(limits=1):
             proofs = (proof for loop in self._loops() for proof in self._proofs(loop))
-            if next(proofs, None) is not None and self._growth:
+            if next(proofs, None) is not None:
                 self._until = self._ascent.work + self._growth
-                with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(improving(self.effort.check))):
-                    list(proofs)
-        return self.best
+                list(proofs if self._growth else ())
 
     def _loops(self) -> Iterator[Loop]:
         if (guess := loops.middle_of_target(self.core)) is None:
             return
-        if not self._design:
-            yield from laws.own_loops(self.core, guess)
-        elif (loop := laws.loop_to_design(self.core, guess)) is not None:
+        for loop in (laws.loops_to_design if self._design else laws.own_loops)(self.core, guess):
+            self.has_equilibrium = True
             yield loop
 
     def _shapes(self) -> list[Shape]:
@@ -120,7 +130,7 @@ class ConvexSearch:
                 break
         return candidate
 
-    def _proofs(self, loop: Loop) -> Iterator[Formula]:
+    def _proofs(self, loop: Loop) -> Iterator[Answer]:
         """Each has a larger region than the one before."""
         walls = Walls(loop)
         candidate = self._improved(self._ascent.begin(loop, walls), Shape(2))
@@ -132,7 +142,7 @@ class ConvexSearch:
             if self._goes_on and (candidate := self._improved(candidate, shape)).holds_the_starts:
                 yield from self._proved(candidate, shape)
 
-    def _around_obstacles(self, loop: Loop, walls: Walls) -> Iterator[Formula]:
+    def _around_obstacles(self, loop: Loop, walls: Walls) -> Iterator[Answer]:
         free = self._improved(self._ascent.begin(loop, Walls(loop, exact=False)), Shape(2), enough=np.inf)
         if not free.holds_the_starts:
             return
@@ -143,17 +153,19 @@ class ConvexSearch:
                 yield self.best
                 return
 
-    def _proved(self, candidate: Candidate, shape: Shape) -> Iterator[Formula]:
+    def _proved(self, candidate: Candidate, shape: Shape) -> Iterator[Answer]:
         """The levels from the highest down. After a counterexample, mend the function and begin again."""
         for mends in range(schedule.MOST_MENDS + 1):
-            if not (candidate.holds_the_starts and self._goes_on):
+            if not candidate.holds_the_starts or (mends and self._ascent.work >= self._until):
                 return
             verdict, level = None, 1.0
             for level, work in self._levels(candidate, 0.97**mends):
                 if isinstance(verdict := self._attempt(Proposal(candidate, level), work), Proved | Refuted):
                     break
+                self._too_hard = True
+                if self.best is not None:
+                    return
             if not isinstance(verdict, Refuted):
-                self._too_hard = verdict is not None and not verdict
                 yield from [self.best] if verdict and self.best else []
                 return
             state = np.array(verdict.state[: len(self.core.states)], float)
@@ -165,7 +177,7 @@ class ConvexSearch:
         levels = list(dict.fromkeys(max(share * level, least) for level in schedule.LEVELS))
         if self.best is None:
             glances = [(level, schedule.WORK_PER_GLANCE) for level in levels[:-1:2]]
-            return [*glances, (levels[-1], schedule.WORK_PER_PROOF)]
+            return [*glances, (levels[-1], self._last_work)]
         worth = WORTH_PROVING * (self.best.volume or np.inf)
         return [(level, schedule.WORK_PER_PROOF) for level in levels if candidate.volume(level) > worth]
 
@@ -175,7 +187,7 @@ class ConvexSearch:
             tables = laws.as_action(self.formulation, law, self.core.names) | tables
         verdict = try_to_prove(self.formulation, tables, self.effort, work)
         if isinstance(verdict, Proved):
-            self.best = Formula(verdict.certificate, tables, proposal.volume())
+            self.best = Answer(verdict.certificate, tables, proposal.volume())
         elif not isinstance(verdict, Refuted):
             self._ascent.work += work
         return verdict

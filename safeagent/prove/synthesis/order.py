@@ -1,0 +1,166 @@
+"""The order of the methods: the cheap ones before the dear ones. The first proof is the answer."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from safeagent import budget
+from safeagent.certificate import Certificate
+from safeagent.model.core import Core
+from safeagent.prove import schedule
+from safeagent.prove.outcomes import Refutation, Undecided
+from safeagent.prove.risk.choice import prove_risk
+from safeagent.prove.rows import dimension
+from safeagent.prove.synthesis.formulas import Answer
+from safeagent.prove.synthesis.menus import held_inputs
+from safeagent.prove.synthesis.methods import Methods
+from safeagent.prove.synthesis.policies import by_the_deadline, falsify, runs_a_policy
+from safeagent.prove.synthesis.shares import is_small_for_a_table
+
+Turns = Iterator[Answer | None]
+
+_SHARE_OF_A_TUBE = 0.5  # The least volume at which a function is preferred to one.
+_GLANCE = 1500 * schedule.MILLISECOND  # Of a table, before a barrier or plans.
+
+
+def find(methods: Methods) -> Answer:
+    """Raises Refutation or Undecided."""
+    turns = _with_actions(methods) if methods.core.actions else _with_no_actions(methods)
+    try:
+        if answer := next(filter(None, turns), None):
+            return answer
+    except budget.OutOfBudget as stop:
+        if _is_small(methods.core) or (tube := methods.failures.tube) is None:
+            raise
+        raise Undecided(f"{stop} {tube.reason}", tube.advice, tube.region) from None
+    raise _why_not(methods)
+
+
+def _size(core: Core) -> int:
+    return dimension(core) - sum(state.delayed for state in core.states)
+
+
+def _is_small(core: Core) -> bool:
+    return _size(core) <= schedule.MOST_TABLE_STATES
+
+
+def _why_not(methods: Methods) -> Undecided:
+    """In few states a table says best what is wrong, and in many a tube."""
+    table, other = methods.failures.table, methods.failures.tube or methods.failures.formula
+    if table is None or other is None or _is_small(methods.core):
+        return table or other or Undecided("No law was found.", "Bound the inputs, or write the laws as [actions].")
+    return Undecided(f"{other.reason} {table.reason}", other.advice or table.advice, table.region)
+
+
+def _with_actions(methods: Methods) -> Turns:
+    formulation, core, method = methods.formulation, methods.core, methods.options.method
+    if core.risk is not None:
+        yield _as_it_is(prove_risk(formulation, methods.effort, methods.findings, only_table=method == "table"))
+    if runs_a_policy(formulation):
+        falsify(core, methods.effort)
+    if core.within is not None:
+        yield _as_it_is(by_the_deadline(formulation, methods.effort, methods.findings))
+    if core.tasks[0].require == "all" and core.tasks[0].lyapunov is not None and not core.noises:
+        methods.prove_own_function()
+    if method == "table":
+        yield methods.table(methods.effort.patience)
+    elif method == "template":
+        yield from _formulas_alone(methods)
+    else:
+        yield from _tables_first(methods) if _suits_a_table(methods) else _functions_first(methods)
+        yield from _dear_methods(methods)
+
+
+def _as_it_is(certificate: Certificate) -> Answer:
+    return Answer(certificate, {}, None)
+
+
+def _suits_a_table(methods: Methods) -> bool:
+    """A choice among held inputs, or a network's, in few states."""
+    core = methods.core
+    menu = _size(core) < schedule.MOST_TABLE_STATES and len(core.actions) > 1
+    return core.time != "continuous" and (menu or (is_small_for_a_table(core) and runs_a_policy(methods.formulation)))
+
+
+def _formulas_alone(methods: Methods) -> Turns:
+    yield _grown(methods, methods.convex())
+    methods.require_safe_starts()
+    yield methods.template()
+
+
+def _tables_first(methods: Methods) -> Turns:
+    if not methods.core.by_chance:
+        yield methods.table(_GLANCE)
+        yield methods.barrier()
+        yield methods.table(schedule.FIRST_TURN_OF_A_TABLE / 2)
+        yield methods.led_into_table(only_if_blurred=True)
+    yield methods.convex()
+    yield methods.table(schedule.FIRST_TURN_OF_A_TABLE)
+    yield methods.led_into_table(only_if_blurred=True)
+
+
+def _functions_first(methods: Methods) -> Turns:
+    """A function gives a shield that allows more than a tube's, and no shield runs a tube to a goal."""
+    core, size = methods.core, _size(methods.core)
+    keeps = not core.promise.has_goal
+    tube = methods.tubes() if keeps and size >= schedule.MOST_TABLE_STATES else None
+    if size > schedule.MOST_TEMPLATE_STATES or any(state.parameter for state in core.states):
+        yield tube
+    function = _grown(methods, methods.convex(patient=tube is None))
+    if tube and function and (function.volume or 0) < _SHARE_OF_A_TUBE * (tube.volume or 0):
+        yield tube
+    yield function or tube
+    methods.look_for_a_lost_start()
+    if _is_small(core):
+        yield methods.barrier()
+    if core.promise.ends_at_goal and not methods.has_equilibrium and len(core.actions) == 1:
+        yield methods.tubes()
+    if core.promise.ends_at_goal and size >= schedule.MOST_TABLE_STATES and len(core.actions) > 1:
+        yield methods.table(_GLANCE)
+        yield methods.plans()
+
+
+def _dear_methods(methods: Methods) -> Turns:
+    core = methods.core
+    tube = None if _is_small(core) else methods.tubes()
+    yield methods.template(schedule.template_share(_is_small(core) or bool(tube)), patient=not tube)
+    if _is_small(core):
+        yield methods.table(schedule.FIRST_TURN_OF_A_TABLE)
+    if _size(core) < schedule.MOST_TABLE_STATES:
+        yield methods.plans()
+    yield tube or methods.tubes()
+    yield methods.table(methods.effort.patience)
+    yield methods.led_into_table(only_if_blurred=False)
+
+
+def _grown(methods: Methods, first: Answer | None) -> Answer | None:
+    """If a larger region is wanted, the fits to samples may better a first answer."""
+    if first is None or not methods.may_grow:
+        return first
+    answers, share = [first], schedule.improving(methods.effort.check)
+    with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(share)):
+        barrier = methods.barrier() if methods.options.method == "auto" else None
+        answers += filter(None, [barrier or methods.template(patient=False)])
+    methods.effort.stuck.clear()
+    return max(answers, key=lambda answer: answer.volume or 0)
+
+
+def _with_no_actions(methods: Methods) -> Turns:
+    """A regulator, then menus of held inputs. What a menu cannot do another law may, so that refutes nothing."""
+    core, method = methods.core, methods.options.method
+    for_ever = core.risk is None and core.within is None
+    if for_ever and method != "table":
+        yield _grown(methods, methods.convex())
+    methods.require_safe_starts()
+    menus = [(keys, methods.with_menu(keys)) for keys in held_inputs(core)] if method != "template" else []
+    for last in (False, True)[not for_ever :]:
+        if last and for_ever and method != "table":
+            yield methods.template(schedule.template_share(bool(menus)))
+        for keys, under in menus:
+            try:
+                answer = find(under) if last else under.table(schedule.FIRST_TURN_OF_A_TABLE)
+            except Refutation:
+                methods.failures.table = Undecided("No grid of held inputs serves every start.", "Write [actions].")
+            except Undecided as failure:
+                methods.failures.table = failure
+            else:
+                yield answer and answer._replace(keys=keys | answer.keys)
