@@ -81,7 +81,8 @@ def synthesize(
     Returns Proved with a certificate whose region holds every start; Refuted with a start from which no sequence of
     the actions succeeds; or Unknown if `timeout` seconds, `memory` bytes or, with no timeout, a few minutes' work run
     out. It returns once the starts are proved with a useful region. `refine` is the seconds' worth of work to spend
-    after that on a larger region and a lower step bound. Without it, a region is grown only around a single start.
+    after that on a larger region and a lower step bound. Without it, a formula's region is grown only around a
+    single start, or to the `degree` that is given.
 
     A "table" counts the actions left to the goal. A "template" is a formula: a polynomial up to `degree`, or a weighted
     sum of your own `terms`. With `controller`, it comes with a new action, a regulator. Any of these three chooses a

@@ -47,5 +47,5 @@ ROOM_ABOVE_THE_STARTS = 1.5  # The factor in the level of V, on whose set the ba
 LEVELS = (0.99, 0.85, 0.6, 0.35, 0.15)
 WORK_PER_GLANCE, WORK_PER_PROOF = 150 * MILLISECOND, 2 * SECOND  # For a level while a lower one would do, and else.
 MOST_MENDS = 4  # Counterexamples that are learned from, for each function.
-GROWTH_FROM_A_POINT = 10 * SECOND  # With one start and no `refine`, the region is the answer, so it is grown.
+GROWTH = 10 * SECOND  # With no `refine`, if the region is the point: there is one start, or a higher degree is given.
 LEAST_DROP = 1e-6  # V is scaled to fall by about this much in an action, far above the default `min_drop`.

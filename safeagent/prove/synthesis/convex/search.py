@@ -66,7 +66,7 @@ def applies(core: Core) -> bool:
 
 
 class ConvexSearch:
-    """With no actions, or with `options.controller`, the law is a new one. Unless `patient`, no proof gets much work."""
+    """With no actions, or `options.controller`, the law is new. Unless `patient`, proofs get little work."""
 
     def __init__(self, formulation: Formulation, options: Options, effort: Effort, patient: bool = True) -> None:
         self.formulation = formulation.replace(claims=None) if formulation.core.claims else formulation
@@ -76,7 +76,7 @@ class ConvexSearch:
         # Beside a designed law, the file's own actions are proved only if more than the answer is asked for.
         self.effort = replace(effort, optional=0) if self._design and not options.refine else effort
         self._ascent = Ascent(Starts(self.core))
-        by_default = schedule.GROWTH_FROM_A_POINT * self._ascent.starts.is_one_point
+        by_default = schedule.GROWTH * (self._ascent.starts.is_one_point or (options.degree or 2) > 2)
         self._growth = by_default if options.refine is None else options.refine * SECOND
         self.best: Answer | None = None
         self.has_equilibrium = False
