@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from safeagent.certificate import CellProof, Certificate, Proof, TaskProof
+from safeagent.certificate import CellProof, Certificate, Proof, Ranks, TaskProof
 from safeagent.check.jobs import require
 from safeagent.check.kinds import kind_of
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.any_noise import any_noise_lemmas
 from safeagent.check.rules.chance import require_promise
+from safeagent.check.rules.horizon import actions_within
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.program import bounded_noise
 from safeagent.model.core import Core, Variable
@@ -22,8 +23,10 @@ def _task_lemmas(
         len(proofs) == (len(core.tasks) if one_each else min(1, len(core.tasks))), "the proofs do not match the task"
     )
     for number, (task, proof) in enumerate(zip(core.tasks, proofs, strict=False), 1):
-        if isinstance(proof, CellProof):  # Its step bound says nothing of the deadline.
-            require(core.within is None or not core.promise.has_goal, "this kind of proof does not cover `within`")
+        if isinstance(proof, CellProof) and core.within is not None and core.promise.has_goal:
+            counts = isinstance(proof, Ranks) and not core.noises and core.clock is None
+            require(counts, "this kind of proof does not cover `within`")
+            require(proof.top is not None and proof.top <= actions_within(core), "the table takes longer than `within`")
         for name, ob in kind_of(proof).lemmas(core, task, proof, disturbances).items():
             yield f"task {number}, {name}", ob, proof.lemmas.get(name)
 

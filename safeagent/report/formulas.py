@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 from safeagent.model.formulation import Formulation
 from safeagent.model.networks import Network
 
+_MOST_STARTS = 12
 _LONGEST = 1500  # Characters of one formula.
 _MOST_ROWS = 60
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
@@ -73,7 +74,9 @@ def sections(formulation: Formulation) -> list[Section]:
     timing = [(_TIMING[key], formula(text)) for key, text in tables.get("timing", {}).items()]
     asked = [(label, formula(task[key])) for key, label in _TASK.items() if key in task]
     asked += [(f"candidate {name}", formula(text)) for name, text in task.get("candidates", {}).items()]
-    asked += [("start", formula(_start(start))) for start in task.get("start", ["every safe state"] if task else [])]
+    starts = task.get("start", ["every safe state"] if task else [])
+    asked += [("start", formula(_start(start))) for start in starts[:_MOST_STARTS]]
+    asked += [("start", f"… and {len(starts) - _MOST_STARTS:,} more")] * (len(starts) > _MOST_STARTS)
     claims = zip(formulation.core.claims, tables.get("claims", ()), strict=True)
     found: dict[str, list[Any]] = {
         "States": ranges("state"),

@@ -24,6 +24,7 @@ from safeagent.prove import wording
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
 from safeagent.report import formulas, plots
+from safeagent.report.shares import plot_share, share_planes
 from safeagent.report.slices import as_verdict, failing_runs, planes
 from safeagent.report.tubes import tubes_of
 
@@ -49,6 +50,7 @@ def report_html(verdict: Verdict | Certificate) -> str:
     regions = regions_of(verdict)
     core, shown = regions.core, planes(regions.core)[:_MOST_PLANES]
     actions = list(plots.mapped_actions(verdict))
+    share = _share(verdict)
     claims = [claim.name for claim in core.claims]
     runs = list(failing_runs(verdict).items())[:_MOST_RUNS] if isinstance(verdict, Refuted) else []
 
@@ -58,12 +60,13 @@ def report_html(verdict: Verdict | Certificate) -> str:
 
     return _template("page.html").render(
         **_words(verdict),
-        regions=[_map(plots.plot_region, verdict, plane) for plane in shown if core.tasks],
+        regions=[_map(plots.plot_region, verdict, plane) for plane in shown if core.tasks and not share],
         actions=maps(plots.plot_action, actions),
         claims=maps(plots.plot_claim, claims),
         omitted=[*actions[_MOST_MAPS:], *claims[_MOST_MAPS:]],
         runs=[_picture(f"The trajectory under {name}", _against_time(name, run)) for name, run in runs],
         tubes=_tubes(verdict) if isinstance(verdict, Proved) and regions.by_tubes else None,
+        share=share,
         by_table=regions.by_table,
         sliced=len(core.states) > 2,
         sections=formulas.sections(regions.formulation),
@@ -77,7 +80,11 @@ def summary_html(verdict: Verdict | Certificate) -> str:
     verdict = as_verdict(verdict)
     core = regions_of(verdict).core
     draw, *name = (plots.plot_region,) if core.tasks else (plots.plot_claim, core.claims[0].name)
-    return _template("summary.html").render(**_words(verdict), picture=_map(draw, verdict, planes(core)[0], *name))
+    if verdict.share and not verdict:
+        picture = _share_map(verdict, share_planes(verdict.share)[0])
+    else:
+        picture = _map(draw, verdict, planes(core)[0], *name)
+    return _template("summary.html").render(**_words(verdict), picture=picture)
 
 
 @cache
@@ -133,10 +140,28 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
             yield "certified level of L", f"{float(certificate.level):.7g}"
         if cells := sum(len(proof.cells.tree) for proof in certificate.tasks if isinstance(proof, CellProof)):
             yield "cells in the certificate", f"{cells:,}"
-    if isinstance(verdict, Unknown) and verdict.undecided:
+    if verdict.share and not verdict:
+        yield "of the starts are proved, at least", wording.percentage(verdict.share.at_least)
+    elif isinstance(verdict, Unknown) and verdict.undecided:
         yield "undecided boxes", f"{len(verdict.undecided):,}"
     if verdict.largest_level is not None:
         yield "highest level that might hold (estimate)", f"{verdict.largest_level:.4g}"
+
+
+def _share(verdict: Verdict) -> dict[str, Any] | None:
+    if verdict or not (share := verdict.share):
+        return None
+    maps = [_share_map(verdict, plane) for plane in share_planes(share)[:_MOST_PLANES]]
+    proof = Proved(formulation=share.certificate.formulation, certificate=share.certificate)
+    region = _map(plots.plot_region, proof, planes(verdict.formulation.core)[0])
+    return {"maps": [*maps, region], "sentences": wording.promises(share.certificate), "boxes": len(share.proved)}
+
+
+def _share_map(verdict: Verdict, plane: tuple[str, ...]) -> Picture:
+    def figure() -> Any:
+        return plot_share(verdict, plane=plane).figure
+
+    return _picture(f"Map of the starts that are proved, over {' and '.join(plane)}", figure)
 
 
 def _tubes(verdict: Proved) -> dict[str, Any]:

@@ -212,6 +212,7 @@ def mapped_actions(verdict: Verdict) -> tuple[str, ...]:
     """The actions that get a map. None does if the question is about whole runs, and not about each state."""
     regions = regions_of(verdict)
     whole_runs = regions.by_tubes or (regions.core.within and regions.task.lyapunov is None and not regions.proof)
+    whole_runs = whole_runs or (regions.task.goal is not None and regions.task.lyapunov is None and not regions.proof)
     return () if whole_runs or regions.core.risk or not regions.core.tasks else regions.formulation.actions
 
 
@@ -259,7 +260,11 @@ def _contours(axes: Axes, view: Slice, height: Array) -> None:
 
 def _starts(axes: Axes, view: Slice) -> None:
     """Boxes of starts are projected on the plane. Those given by a predicate are cut by it."""
-    starts = (view.regions.task.starts or ())[:_MOST_STARTS]
+    starts = view.regions.task.starts or ()
+    if len(starts) > _MOST_STARTS:  # Their outlines would hide the map.
+        low, high = np.moveaxis(np.array([[x.box for x in start.ranges] for start in starts]), 2, 0)
+        _boxes(axes, view, Boxes(view.core.names, low.min(0)[None], high.max(0)[None]), INK, "around the starts", 0)
+        return
     for start in starts:
         box = np.array([start.ranges[j].box for j in view.shown]).clip(-1e300, 1e300)
         if start.condition is not g.TRUE:
@@ -293,7 +298,7 @@ def _counterexample(axes: Axes, view: Slice, verdict: Refuted, action: str | Non
     axes.plot(*point, "X", label="counterexample", **style)
 
 
-def _boxes(axes: Axes, view: Slice, boxes: Boxes, colour: str, label: str) -> None:
+def _boxes(axes: Axes, view: Slice, boxes: Boxes, colour: str, label: str, shade: float = 0.25) -> None:
     """The boxes projected on the plane, each with an edge so that the thinnest is seen."""
     if not len(boxes):
         return
@@ -313,9 +318,9 @@ def _boxes(axes: Axes, view: Slice, boxes: Boxes, colour: str, label: str) -> No
         ends = np.column_stack(np.unravel_index(keys, shape))
         low, high, side = origin + ends[:, :2] * unit, origin + ends[:, 2:] * unit, side // 2
     corners = [low, np.column_stack([high[:, 0], low[:, 1]]), high, np.column_stack([low[:, 0], high[:, 1]])]
-    shapes = PolyCollection(list(np.stack(corners, 1)), facecolor=(colour, 0.25), edgecolor=colour, linewidth=0.6)
+    shapes = PolyCollection(list(np.stack(corners, 1)), facecolor=(colour, shade), edgecolor=colour, linewidth=0.6)
     axes.add_collection(shapes, autolim=False).set_rasterized(True)
-    axes.add_artist(Rectangle((np.nan, 0), 0, 0, facecolor=(colour, 0.25), edgecolor=colour, label=label))
+    axes.add_artist(Rectangle((np.nan, 0), 0, 0, facecolor=(colour, shade), edgecolor=colour, label=label))
     if (high.max(0) - low.min(0) < 12 * pixel).all():
         axes.plot(*(low.min(0) / 2 + high.max(0) / 2), "o", color=colour, fillstyle="none", markersize=16)
 
@@ -334,7 +339,12 @@ def _finish(axes: Axes, view: Slice, title: str, paint: Array, words: dict[Paint
         for key, word in (words | _WORDS | words).items()
         if (paint == key).any()
     }
-    entries |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    return legend_below(axes, entries)
+
+
+def legend_below(axes: Axes, entries: dict[str, Any]) -> Axes:
+    """With these entries, and then all that is labelled on the axes."""
+    entries = entries | {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     below = axes.transAxes + ScaledTranslation(0, -0.42, axes.figure.dpi_scale_trans)
     axes.legend(
         entries.values(), entries.keys(), loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below,

@@ -12,6 +12,8 @@ import numpy as np
 from safeagent import budget
 from safeagent.check.steps.enclosure import Truth
 
+_THICK = 1 / 8  # Of a side.
+
 
 class Blocks(NamedTuple):
     """(boxes, axes) corners."""
@@ -44,12 +46,15 @@ class Parts(NamedTuple):
 
 
 def _face_to_cut_at(box: Blocks, others: Blocks) -> tuple[int, float]:
-    """The face that cuts off the thickest empty slab or, if there is none, the face that is most central."""
+    """A face of the thickest empty slab or, if there is none, the face that is most central."""
     (low,), (high,) = box
-    least, most = others.low.min(0), others.high.max(0)
-    slabs = np.concatenate([(least - low) / (high - low), (high - most) / (high - low)])
-    if slabs.max() > 1 / 8:
-        return int(slabs.argmax()) % len(low), np.concatenate([least, most])[slabs.argmax()]
+    order = others.low.argsort(0)
+    ends = np.vstack([np.take_along_axis(others.low, order, 0), high])
+    begins = np.maximum.accumulate(np.vstack([low, np.take_along_axis(others.high, order, 0)]))
+    slabs = (ends - begins) / (high - low)
+    if slabs.max() > _THICK:
+        row, axis = divmod(int(slabs.argmax()), len(low))
+        return axis, begins[row, axis] if row else ends[row, axis]
     faces = np.vstack(others)
     depth = np.where((low < faces) & (faces < high), np.minimum(faces - low, high - faces) / (high - low), -1)
     # Of the axes with a fairly central face, the one along which the others are thinnest.

@@ -67,6 +67,7 @@ def with_share(question: Question, methods: Sequence[ShareMethod]) -> Verdict:
     if isinstance(verdict, Unknown) and verdict.stopped == budget.OutOfTime.resource and best:
         reason = "No proof for all the starts was found in their part of the time, and no start was shown to fail."
         verdict = replace(verdict, reason=reason, advice="To spend all the time on that, do not ask for a share.")
+        verdict = replace(verdict, undecided=None)  # The share's own map says it better.
     return replace(verdict, share=best, share_sought=True, seconds=time.perf_counter() - began)
 
 
