@@ -85,8 +85,8 @@ def synthesize(
     single start, or to the `degree` that is given.
 
     A "table" counts the actions left to the goal. A "template" is a formula: a polynomial up to `degree`, or a weighted
-    sum of your own `terms`. With `controller`, it comes with a new action, a regulator. Any of these three chooses a
-    template. A formulation that has its own function gets a table, and so a tighter step bound. If it has inputs and no
+    sum of your own `terms`. Either of these chooses a template. With `controller`, a regulator is designed as a new
+    action. A formulation that has its own function gets a table, and so a tighter step bound. If it has inputs and no
     actions, the laws are designed too.
 
     `share` is as for `verify`.
@@ -151,4 +151,6 @@ def _checked(core: Core, options: Options) -> Options:
     }
     if found := [fault for fault, present in faults.items() if present]:
         raise ModelError(found[0])
-    return options._replace(method="template" if shaped else "table" if own and core.risk is None else method)
+    if degree is not None or terms:
+        return options._replace(method="template")
+    return options._replace(method="table") if own and core.risk is None else options

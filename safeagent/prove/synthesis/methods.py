@@ -171,4 +171,5 @@ class Methods:
             self.core = replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
 
     def with_menu(self, keys: dict[str, Any]) -> "Methods":
-        return Methods(self.formulation.replace(**keys), self.options, self.effort, self.findings)
+        options = self.options._replace(controller=False)
+        return Methods(self.formulation.replace(**keys), options, self.effort, self.findings)

@@ -1,7 +1,9 @@
 """The order of the methods: the cheap ones before the dear ones. The first proof is the answer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from safeagent import budget
 from safeagent.certificate import Certificate
@@ -24,7 +26,8 @@ _GLANCE = 1500 * schedule.MILLISECOND  # Of a table, before a barrier or plans.
 
 def find(methods: Methods) -> Answer:
     """Raises Refutation or Undecided."""
-    turns = _with_actions(methods) if methods.core.actions else _with_no_actions(methods)
+    designs = methods.options.controller or not methods.core.actions
+    turns = _with_new_laws(methods) if designs else _with_actions(methods)
     try:
         if answer := next(filter(None, turns), None):
             return answer
@@ -47,7 +50,7 @@ def _why_not(methods: Methods) -> Undecided:
     """In few states a table says best what is wrong, and in many a tube."""
     table, other = methods.failures.table, methods.failures.tube or methods.failures.formula
     if table is None or other is None or _is_small(methods.core):
-        return table or other or Undecided("No law was found.", "Bound the inputs, or write the laws as [actions].")
+        return table or other or Undecided("No law holds an equilibrium near the goal.", "Write the laws as [actions].")
     return Undecided(f"{other.reason} {table.reason}", other.advice or table.advice, table.region)
 
 
@@ -112,7 +115,8 @@ def _functions_first(methods: Methods) -> Turns:
     methods.look_for_a_lost_start()
     if _is_small(core):
         yield methods.barrier()
-    if core.promise.ends_at_goal and not methods.has_equilibrium and len(core.actions) == 1:
+    one_law = core.time == "continuous" or len(core.actions) == 1
+    if core.promise.ends_at_goal and not methods.has_equilibrium and one_law:
         yield methods.tubes()
     if core.promise.ends_at_goal and size >= schedule.MOST_TABLE_STATES and len(core.actions) > 1:
         yield methods.table(_GLANCE)
@@ -144,23 +148,32 @@ def _grown(methods: Methods, first: Answer | None) -> Answer | None:
     return max(answers, key=lambda answer: answer.volume or 0)
 
 
-def _with_no_actions(methods: Methods) -> Turns:
-    """A regulator, then menus of held inputs. What a menu cannot do another law may, so that refutes nothing."""
+def _with_new_laws(methods: Methods) -> Turns:
+    """A regulator, or else a menu: the file's own, or a grid of held inputs."""
     core, method = methods.core, methods.options.method
-    for_ever = core.risk is None and core.within is None
-    if for_ever and method != "table":
+    regulates = core.risk is None and core.within is None and method != "table"
+    if regulates:
         yield _grown(methods, methods.convex())
     methods.require_safe_starts()
-    menus = [(keys, methods.with_menu(keys)) for keys in held_inputs(core)] if method != "template" else []
-    for last in (False, True)[not for_ever :]:
-        if last and for_ever and method != "table":
-            yield methods.template(schedule.template_share(bool(menus)))
-        for keys, under in menus:
-            try:
-                answer = find(under) if last else under.table(schedule.FIRST_TURN_OF_A_TABLE)
-            except Refutation:
-                methods.failures.table = Undecided("No grid of held inputs serves every start.", "Write [actions].")
-            except Undecided as failure:
-                methods.failures.table = failure
-            else:
-                yield answer and answer._replace(keys=keys | answer.keys)
+    menus = [] if method == "template" else [{}] if core.actions else held_inputs(core)
+    turns = [partial(_under_menu, methods, keys, methods.with_menu(keys)) for keys in menus]
+    if core.risk is None and core.within is None and core.time != "continuous" and _is_small(core):
+        yield from (turn(lambda under: under.table(schedule.FIRST_TURN_OF_A_TABLE)) for turn in turns)
+    if regulates and methods.has_equilibrium:
+        yield methods.template(schedule.template_share(bool(menus)))
+    yield from (turn(find) for turn in turns)
+
+
+def _under_menu(
+    methods: Methods, keys: dict[str, Any], under: Methods, method: Callable[[Methods], Answer | None]
+) -> Answer | None:
+    """What one menu cannot do another law may, so that refutes nothing."""
+    try:
+        answer = method(under)
+    except Refutation:
+        methods.failures.table = Undecided("No law that was tried serves every start.", "Write other [actions].")
+    except Undecided as failure:
+        methods.failures.table = failure.with_traceback(None)
+    else:
+        return answer and answer._replace(keys=keys | answer.keys)
+    return None

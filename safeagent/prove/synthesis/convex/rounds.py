@@ -131,7 +131,7 @@ class Round:
         nudged = [loop.changes(self.old, self.frame, z, nudge) for nudge in np.diag(steps)]
         return np.array((np.stack(nudged, -1) - loop.changes(self.old, self.frame, z)[..., None]) / steps)
 
-    def _shortfalls(self, loop: Loop, z: np.ndarray, decay: float) -> list[Affine]:
+    def _shortfalls(self, loop: Loop, z: np.ndarray, decay: np.ndarray | float) -> list[Affine]:
         """For each extreme, at each point: the change in V plus decay * V, which must not be positive."""
         changes = loop.changes(self.basis, self.frame, z) + decay * self.basis(z)
         found = [change @ self.weights for change in _where_defined(changes)]
@@ -168,21 +168,31 @@ class Round:
         decay, squares = float(np.clip(-slowest / 2, 0, self.decay)), (space.nodes**2).sum(1)
         inside = [Given(old(space.nodes) - schedule.WELL_INSIDE, old.basis.degree)] * (space.degree > old.basis.degree)
         room = self.excess[0] * (squares + squares ** (min(degree, space.degree) // 2))
+        if inside:  # A multiplier of low degree asks too much, so here the rays have the last word.
+            room = room * schedule.LENIENCE
         for shortfall in self._shortfalls(loop, scale * space.nodes, decay):
             require_nonnegative(self.program, space, room - shortfall * (1 / (self.pace * scale**2)), inside)
 
-    def _falls_on_rays(self, weak_spots: np.ndarray) -> None:
-        """Where it now falls most slowly: on each ray, on shells out to the trust region, and where a step failed."""
-        found, rows = self.found, schedule.ROWS_PER_WEIGHT * len(self.basis) + schedule.FEWEST_ROWS
-        weak = np.argsort(-found.slowest, kind="stable")[:rows]
-        levels = np.array([*schedule.SHELLS, 1, 1 + self.trust / 2])[:, None]
+    def _shells(self, most: int) -> np.ndarray:
+        """The states at which V falls most slowly, on some of its level sets out to the trust region."""
+        found, levels = self.found, np.array([*schedule.SHELLS, 1, 1 + self.trust / 2])[:, None]
         radii = edge_radii(self.old, np.tile(found.rays, (len(levels), 1)), levels.repeat(len(found.rays)))
         radii = np.minimum(radii.reshape(len(levels), -1), np.where(found.walled, found.end, np.inf))
-        needed = (radii > found.inner) & ~(self._failing & (levels >= 1))
-        shells = (radii[..., None] * found.rays)[needed]
-        shells = shells[np.argsort(-self._rates(found.V, shells), kind="stable")[: 2 * rows]]
-        z = np.vstack([found.rays[weak] * found.weakest[weak, None], shells, weak_spots[self.old(weak_spots) < 0.97]])
-        for shortfall in self._shortfalls(self.loop, z, self.decay):
+        before_the_end = (levels < 0.96 * found.levels) & ~(self._failing & (levels > 1))
+        z = (radii[..., None] * found.rays)[(radii > found.inner) & (found.walled | before_the_end)]
+        rates = self._rates(found.V, z)
+        wanted = (rates < -self.decay / 2) | (self.old(z) <= 1)  # The survey may step over a thin failure.
+        return np.array(z[wanted][np.argsort(-rates[wanted], kind="stable")[:most]])
+
+    def _falls_on_rays(self, weak_spots: np.ndarray) -> None:
+        """Where it now falls most slowly, and where an earlier step failed. To change nothing is nearly a solution."""
+        found, rows = self.found, schedule.ROWS_PER_WEIGHT * len(self.basis) + schedule.FEWEST_ROWS
+        weak = np.argsort(-found.slowest, kind="stable")[:rows]
+        z = found.rays[weak] * found.weakest[weak, None]
+        z = z[(self.old(z) < 1) | (found.weakest <= found.inner)[weak]]
+        z = np.vstack([z, self._shells(2 * rows), weak_spots[self.old(weak_spots) < 0.995]])
+        decays = np.clip(-self._rates(found.V, z), 0.6 * self.decay, self.decay)
+        for shortfall in self._shortfalls(self.loop, z, decays[:, None]):
             self.program.require_nonnegative(self.excess[1] - shortfall * (1 / (self.pace * self.old(z))))
 
     def _failures_stay_outside(self) -> None:

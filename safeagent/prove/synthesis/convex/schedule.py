@@ -27,7 +27,7 @@ DECAY, DECAY_WITH_ROOM = 0.02, 0.3
 SLOPE, LEAST_GROWTH = 0.3, 1e-3  # V grows along each ray as the radius to this power, and by this share of its degree.
 NEAR_THE_EDGE = 1.5  # States that fail at a level within this factor of the trust region are heeded.
 FEWEST_ROWS, ROWS_PER_WEIGHT = 30, 6
-SHELLS, WELL_INSIDE = (0.15, 0.35, 0.55, 0.72, 0.87), 0.7  # Levels of V: for those rows, and for sums of squares.
+SHELLS, WELL_INSIDE = (0.15, 0.35, 0.55, 0.72, 0.85, 0.94), 0.3  # Levels of V: for those rows, and for sums of squares.
 LEVEL_OF_THE_STARTS, HIGHEST_LEVEL = 0.85, 0.99  # Where the first failure is at 1.
 FIRST_TRUST, LEAST_TRUST = 1.0, 0.02
 PATIENCE = 3
@@ -36,6 +36,7 @@ WORTH_A_ROUND, WORTH_A_ROUND_OF_GROWTH = 1.1, 1.004  # The least gain.
 STALLED = 0.02  # While the starts are far out, a change of less than this share ends the rounds.
 # For each unit of excess: near the centre, on rays, over the trust region, in the law's change, and over the starts.
 PRICES = np.array([300.0, 300.0, 30.0, 0.01, 10.0])
+LENIENCE = 1000.0  # The first price is divided by this if the sum of squares needs a multiplier.
 WORK_OF_A_SURVEY = 4 * MILLISECOND  # For each state and extreme.
 
 # Barriers around obstacles.
@@ -46,6 +47,7 @@ ROOM_ABOVE_THE_STARTS = 1.5  # The factor in the level of V, on whose set the ba
 # Proving.
 LEVELS = (0.99, 0.85, 0.6, 0.35, 0.15)
 WORK_PER_GLANCE, WORK_PER_PROOF = 150 * MILLISECOND, 2 * SECOND  # For a level while a lower one would do, and else.
+WORTH_PROVING = 1.005  # The least gain in volume.
 MOST_MENDS = 4  # Counterexamples that are learned from, for each function.
 GROWTH = 10 * SECOND  # With no `refine`, if the region is the point: there is one start, or a higher degree is given.
 LEAST_DROP = 1e-6  # V is scaled to fall by about this much in an action, far above the default `min_drop`.

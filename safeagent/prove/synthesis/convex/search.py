@@ -13,7 +13,7 @@ from safeagent.model.core import Core
 from safeagent.model.formulation import Formulation
 from safeagent.prove.effort import Effort
 from safeagent.prove.polynomials import gram_size, monomials
-from safeagent.prove.schedule import SECOND, USUAL_TERMS, WORTH_PROVING
+from safeagent.prove.schedule import SECOND, USUAL_TERMS
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.convex import laws, schedule
 from safeagent.prove.synthesis.convex.ascent import Ascent, Candidate
@@ -178,7 +178,7 @@ class ConvexSearch:
         if self.best is None:
             glances = [(level, schedule.WORK_PER_GLANCE) for level in levels[:-1:2]]
             return [*glances, (levels[-1], self._last_work)]
-        worth = WORTH_PROVING * (self.best.volume or np.inf)
+        worth = schedule.WORTH_PROVING * (self.best.volume or np.inf)
         return [(level, schedule.WORK_PER_PROOF) for level in levels if candidate.volume(level) > worth]
 
     def _attempt(self, proposal: Proposal, work: float) -> Verdict:
