@@ -43,7 +43,7 @@ class OutOfMemory(OutOfBudget):
 
 @dataclass(eq=False)
 class _Limits:
-    deadline: float = math.inf  # On the monotonic clock.
+    deadline: float = math.inf  # On the clock of `now`.
     ceiling: float = math.inf  # On the resident bytes of the process.
     next_look: float = 0.0
     flag: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
@@ -52,11 +52,46 @@ class _Limits:
     def expire(self) -> None:
         self.deadline, self.flag[0] = -math.inf, 1
 
+    def set_timer(self) -> None:
+        """It is set again when it rings, since the clock may have stood still."""
+        if (left := self.deadline - now()) <= 0:
+            return self.expire()
+        self.timer = threading.Timer(min(max(left, _LOOK_EVERY), _LONGEST_WAIT), self.set_timer)
+        self.timer.daemon = True
+        self.timer.start()
 
+
+@dataclass
+class _Clock:
+    lost: float = 0.0  # The seconds for which it has stood still.
+    stopped_at: float | None = None
+
+
+_clock = _Clock()
 _UNLIMITED = _Limits()
 _current = ContextVar("budget", default=_UNLIMITED)
 _timer_lock = threading.Lock()
 helpers: set[int] = set()  # The numbers of child processes whose memory counts as ours.
+
+
+def now() -> float:
+    """Seconds on the clock of all budgets."""
+    stopped_at = _clock.stopped_at
+    return time.monotonic() - _clock.lost if stopped_at is None else stopped_at
+
+
+@contextmanager
+def clock_stopped() -> Iterator[None]:
+    """While kernels are compiled, so that the first run on a machine gives the same answer as the next."""
+    if _clock.stopped_at is not None:
+        yield
+        return
+    _clock.stopped_at = stopped_at = now()
+    try:
+        yield
+    finally:
+        _clock.lost = time.monotonic() - stopped_at
+        _clock.stopped_at = None
 
 
 def resident() -> int:
@@ -78,9 +113,9 @@ def limited(seconds: float | None = None, memory: float | None = None) -> Iterat
     """
     outer = _current.get()
     limits = _Limits(
-        outer.deadline if seconds is None else min(outer.deadline, time.monotonic() + seconds),
+        outer.deadline if seconds is None else min(outer.deadline, now() + seconds),
         outer.ceiling if memory is None else min(outer.ceiling, resident() + (1 - _HEADROOM) * memory),
-        outer.next_look if memory is None else time.monotonic() + _LOOK_EVERY,
+        outer.next_look if memory is None else now() + _LOOK_EVERY,
     )
     token = _current.set(limits)
     try:
@@ -105,19 +140,19 @@ def lifted() -> Iterator[None]:
 def seconds_left(share: float = 1) -> float | None:
     """That share of the time that is left. None if there is no limit."""
     deadline = _current.get().deadline
-    return None if deadline == math.inf else share * min(max(0.0, deadline - time.monotonic()), _LONGEST_WAIT)
+    return None if deadline == math.inf else share * min(max(0.0, deadline - now()), _LONGEST_WAIT)
 
 
 def consult() -> None:
     """Raise OutOfBudget if the job must stop. A loop calls this at least every few hundredths of a second."""
     if (limits := _current.get()) is _UNLIMITED:
         return
-    if (now := time.monotonic()) >= limits.deadline:
+    if (present := now()) >= limits.deadline:
         raise OutOfTime
-    if now >= limits.next_look and limits.ceiling < math.inf:
+    if present >= limits.next_look and limits.ceiling < math.inf:
         if resident() > limits.ceiling:
             raise OutOfMemory
-        limits.next_look = now + _LOOK_EVERY
+        limits.next_look = present + _LOOK_EVERY
 
 
 def has_room(size: float) -> bool:
@@ -140,10 +175,8 @@ def alarm() -> np.ndarray:
     """
     limits = _current.get()
     with _timer_lock:
-        if limits.timer is None and (left := seconds_left()) is not None:
-            limits.timer = threading.Timer(left, limits.expire)
-            limits.timer.daemon = True
-            limits.timer.start()
+        if limits.timer is None and limits.deadline < math.inf:
+            limits.set_timer()
     return limits.flag
 
 
@@ -162,7 +195,7 @@ class carried(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has its own clock and its own memory, so only the time that is left goes there."""
-        return _carried_for, (self._function, self._limits.deadline - time.monotonic())
+        return _carried_for, (self._function, self._limits.deadline - now())
 
 
 def _carried_for(function: Callable[..., T], seconds: float) -> Callable[..., T]:

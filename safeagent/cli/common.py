@@ -107,6 +107,13 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
     from rich.markup import escape
     from rich.progress import Progress
 
+    from safeagent.compiling.first_run import watchers
+
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
         bar = bars.add_task(escape(label), total=1.0)
-        yield lambda share: bars.update(bar, completed=share)
+        kernel = bars.add_task("compiling, on the first run only", total=1.0, visible=False)
+        watchers.append(lambda share: bars.update(kernel, completed=share, visible=share is not None))
+        try:
+            yield lambda share: bars.update(bar, completed=share)
+        finally:
+            watchers.pop()

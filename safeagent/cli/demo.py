@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from safeagent import report
 from safeagent.cli.common import progress_bar
+from safeagent.compiling.first_run import ahead
 from safeagent.loading import load
 from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
@@ -30,8 +31,18 @@ def demo(*, out: Path = Path("safeagent-demo.png"), trials: int = 2000) -> int:
     """
     if trials < 1 or out.suffix.lower() != ".png":
         raise ModelError(f"--trials must be at least 1, and --out must end in .png. Got {trials} and {out}.")
+    with ahead(_learn_a_little):
+        _show(out, trials)
+    return 0
+
+
+def _learn_a_little() -> None:
+    train("pendulum-mixed", 1, shield=False)
+
+
+def _show(out: Path, trials: int) -> None:
     print("A pendulum hangs at rest, and its motor is too weak to lift it. It has to be pumped up, like a swing.")
-    print("(The first run compiles some kernels, which takes about half a minute.)")
+    print("(The first run compiles some kernels, which takes a little while.)")
     repaired = load("pendulum-mixed")
     pump = {"pump": {"u": "u_max if forward else -u_max"}}
     obvious = repaired.replace(name="the obvious pump", actions=dict.fromkeys(repaired.actions) | pump)
@@ -69,4 +80,3 @@ def demo(*, out: Path = Path("safeagent-demo.png"), trials: int = 2000) -> int:
     figure.savefig(picture, format="png", dpi=110)
     write_atomically(out, picture.getvalue())
     print(f"\nThe picture is in {out}. `safeagent init` starts a model of your own.")
-    return 0

@@ -22,9 +22,19 @@ _CONSTANTS = (int, float, complex, str, bytes, tuple, np.generic, np.ndarray)
 
 def fingerprint(kernel: Dispatcher, *more: Any) -> str:
     """Changes with `kernel`, with whatever it calls or reads, and with `more`, such as the types of its arguments."""
+    return _walk(kernel, more, {})
+
+
+def called_by(kernel: Dispatcher) -> list[Any]:
+    """The compiled functions that `kernel` may call, and itself."""
+    seen: dict[Any, int] = {}
+    _walk(kernel, (), seen)
+    return [value for value in seen if isinstance(value, Dispatcher)]
+
+
+def _walk(kernel: Dispatcher, more: tuple[Any, ...], seen: dict[Any, int]) -> str:
     packages = {"safeagent", kernel.py_func.__module__.partition(".")[0]}
     digest, waiting = hashlib.sha256(), [kernel, more]
-    seen: dict[Any, int] = {}
     while waiting:
         value = waiting.pop()
         if isinstance(value, Dispatcher | _Intrinsic | FunctionType | ModuleType | type):

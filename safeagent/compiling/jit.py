@@ -5,7 +5,7 @@ import os
 import sys
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from pickle import loads
 from typing import Any
@@ -17,7 +17,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.serialize import dumps
 
-from safeagent.compiling.fingerprint import fingerprint
+from safeagent.compiling import first_run
+from safeagent.compiling.fingerprint import called_by, fingerprint
 from safeagent.compiling.link_only import LinkOnly
 from safeagent.floating import ieee
 
@@ -25,6 +26,7 @@ _STRICT = {"nopython": True, "fastmath": False, "error_model": "numpy"}
 # With some forty arrays in tuples, counting references was half of a learner's running time and of its compile time.
 _LEAN = {"_nrt": False, "no_cfunc_wrapper": True}
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_under_way: list[Any] = []  # The functions of the kernel that is being compiled.
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -74,13 +76,20 @@ class _Kernel(CPUDispatcher):
     """Compiled even under NUMBA_DISABLE_JIT, which is for the user's own functions: ours use vectors and addresses."""
 
     def compile(self, signature: Any) -> Any:
-        with global_compiler_lock, ieee():
+        with global_compiler_lock, ieee(), ExitStack() as stack:
             config.reload_config()
-            disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
-            try:
-                return super().compile(signature)
-            finally:
-                config.DISABLE_JIT = disabled
+            stack.callback(setattr, config, "DISABLE_JIT", config.DISABLE_JIT)
+            config.DISABLE_JIT = 0
+            if _under_way:
+                first_run.pause_point()
+                first_run.tell(sum(bool(part.overloads) for part in _under_way) / len(_under_way))
+            elif isinstance(self._cache, _Cache) and tuple(signature) not in self.overloads:
+                entry = self._cache.path(signature, self.targetctx.codegen())
+                if not entry.exists():
+                    stack.enter_context(first_run.compiling(entry))
+                    _under_way.extend(part for part in called_by(self) if not part.overloads or part is self)
+                    stack.callback(_under_way.clear)
+            return super().compile(signature)
 
 
 class _Cache(FunctionCache):
@@ -94,16 +103,19 @@ class _Cache(FunctionCache):
     def __init__(self, compiled: _Kernel) -> None:
         super().__init__(compiled.py_func)
         self._kernel = compiled
+        self._paths: dict[Any, Path] = {}
 
-    def _path(self, signature: Any, codegen: Any) -> Path:
-        tools = (numba.__version__, sys.implementation.cache_tag, codegen.magic_tuple())
-        name = fingerprint(self._kernel, tuple(signature), tools)
-        return Path(self.cache_path, f"{self._kernel.__name__}-{name}.nbc")
+    def path(self, signature: Any, codegen: Any) -> Path:
+        if (key := tuple(signature)) not in self._paths:
+            tools = (numba.__version__, sys.implementation.cache_tag, codegen.magic_tuple())
+            name = f"{self._kernel.__name__}-{fingerprint(self._kernel, key, tools)}.nbc"
+            self._paths[key] = Path(self.cache_path, name)
+        return self._paths[key]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         try:
-            stored = self._path(signature, context.codegen()).read_bytes()
+            stored = self.path(signature, context.codegen()).read_bytes()
         except OSError:
             return None
         digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
@@ -112,7 +124,7 @@ class _Cache(FunctionCache):
     def save_overload(self, signature: Any, result: Any) -> None:
         if not self._impl.check_cachable(result):
             return
-        path, payload = self._path(signature, result.codegen), dumps(self._impl.reduce(result))
+        path, payload = self.path(signature, result.codegen), dumps(self._impl.reduce(result))
         draft = path.with_suffix(f".{uuid.uuid4().hex}")
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -36,6 +36,14 @@ class _Unfinished(JITCodeLibrary):
                 function.attributes.add("noinline")
         super().add_ir_module(module)
 
+    def _optimize_functions(self, module: Any) -> None:
+        """As numba does, which also sets up its passes anew for each function that is only declared."""
+        module.data_layout = self._codegen._data_layout
+        for function in module.functions:
+            if not function.is_declaration:
+                passes, builder = self._codegen._function_pass_manager()
+                passes.run(function, builder)
+
     def _optimize_final_module(self) -> None:
         """Left to the kernel that links it."""
 

@@ -3,11 +3,16 @@
 import importlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+
+from safeagent import budget
+from safeagent.compiling import first_run
 
 SOURCES = {
     "numbers": "GAIN = 2.0\nOFFSET = 1.0\nUNUSED = 0\n",
@@ -21,9 +26,15 @@ class Pair(NamedTuple):
     second: float
 
 @inline
+def same(x):
+    return x
+
+@inline
 def shifted(x):
+    x = same(same(x))
     return x + numbers.OFFSET
 """,
+    "stage": "from pathlib import Path\ndef mark(): Path(__file__).with_name('done').touch()\n",
     "main": """
 from safeagent.compiling.jit import kernel
 from plant.helpers import shifted
@@ -47,12 +58,16 @@ def plant(tmp_path, monkeypatch):
     return folder
 
 
-def run():
-    """The kernel's result after a fresh import, and whether it came from the cache."""
+def fresh(module):
     importlib.import_module("safeagent.compiling.fingerprint")._source.cache_clear()
     for name in [name for name in sys.modules if name.partition(".")[0] == "plant"]:
         del sys.modules[name]
-    law = importlib.import_module("plant.main").law
+    return importlib.import_module(module)
+
+
+def run():
+    """The kernel's result after a fresh import, and whether it came from the cache."""
+    law = fresh("plant.main").law
     return law(sys.modules["plant.helpers"].Pair(3.0, 5.0)), bool(law.stats.cache_hits)
 
 
@@ -91,7 +106,7 @@ def test_a_cache_that_cannot_be_read_or_written_is_done_without(plant):
     (entry,) = entries()
     entry.unlink()
     entry.mkdir()
-    assert run() == (8, False) and list(entry.parent.iterdir()) == [entry]
+    assert run() == (8, False) and set(entry.parent.iterdir()) == {entry, entry.with_suffix(".lock")}
     shutil.rmtree(entry.parent)
     entry.parent.touch()
     law = sys.modules["plant.main"].law
@@ -114,3 +129,31 @@ assert numba.njit(double) is double
     (plant / "script.py").write_text(program)
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-m", "plant.script"], env=environment, check=True)
+
+
+def test_compiling_is_charged_to_no_budget_and_is_reported(plant, monkeypatch):
+    readings = []
+    monkeypatch.setattr(first_run, "watchers", [lambda share: readings.append((share, budget.now()))])
+    assert run() == (8.0, False)
+    shares, times = zip(*readings, strict=True)
+    assert shares[0] == 0 and shares[-1] is None
+    assert len(times) > 3 and len(set(times[1:-1])) == 1 and budget.now() > times[1]
+
+
+def test_an_interrupt_stops_compiling_and_leaves_the_cache_sound(plant, monkeypatch):
+    pending = [signal.SIGINT]
+    monkeypatch.setattr(first_run, "watchers", [lambda share: share and pending and signal.raise_signal(pending.pop())])
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert run()[0] == 8.0
+
+
+def test_another_process_rehearses_only_if_something_must_be_compiled(plant):
+    for cached in (False, True):
+        with first_run.ahead(fresh("plant.stage").mark):
+            assert run() == (8.0, cached)
+            while not cached and not (plant / "done").exists():
+                time.sleep(0.05)
+        assert (plant / "done").exists() != cached
+        (plant / "done").unlink(missing_ok=True)
