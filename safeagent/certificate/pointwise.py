@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from safeagent.certificate.cases import CaseTree
 from safeagent.certificate.fields import Doubles, Exact, Graph, Integers
 from safeagent.certificate.tree import Tree
 
@@ -66,6 +67,7 @@ class Proof:
     """Evidence for one pointwise obligation.
 
     "boxes"     the obligation holds on each leaf of `tree`, by one affine form for each comparison
+    "relaxation"  no leaf of `trees` holds a counterexample, by bounds that are passed backward
     "definite"  with `multipliers`, its gap is a negative semidefinite quadratic form
     "squares"   with `multipliers`, and less some squares, it is a smaller obligation, which `inner` proves
     "parts"     each conjunct follows from some of the givens
@@ -74,7 +76,7 @@ class Proof:
     "z3"        z3 finds no counterexample; the checker asks it again, and says so
     """
 
-    method: Literal["boxes", "definite", "squares", "parts", "cases", "positivity", "z3"]
+    method: Literal["boxes", "relaxation", "definite", "squares", "parts", "cases", "positivity", "z3"]
     tree: Tree | None = None
     axes: Doubles | None = None  # The tree divides z = axes @ x.
     rewrites: Graph = ()  # In pairs: an expression, and an identical one to enclose in its place.
@@ -89,6 +91,8 @@ class Proof:
     substitution: Substitution | None = None
     cases: tuple[Proof, ...] = ()
     positivity: Positivity | None = None
+    trees: tuple[CaseTree, ...] = ()  # One for each conjunct of what is to be shown.
+    twins: tuple[tuple[int, int], ...] = ()  # A kink, and an earlier one from which it is taken to differ little.
 
     @property
     def trusts_z3(self) -> bool:

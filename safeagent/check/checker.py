@@ -6,6 +6,7 @@ proof says of cells or of tubes is worked out again by a replay, which `kinds` n
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,9 @@ def check_certificate(
 
 
 @ieee()
-def confirmed_part(certificate: Certificate, jobs: int | None = None) -> Certificate:
+def confirmed_part(certificate: Certificate, jobs: int | None = None, executor: Executor | None = None) -> Certificate:
     """The certificate, less any rows that cannot be confirmed. Raises InvalidCertificate if it needs one of those."""
-    return _check(certificate, False, jobs, None).certificate
+    return _check(certificate, False, jobs, None, executor).certificate
 
 
 @ieee()
@@ -84,7 +85,13 @@ def _as_asked(certificate: Certificate, against: Formulation) -> Certificate:
 
 
 @np.errstate(all="ignore")
-def _check(certificate: Certificate, strict: bool, threads: int | None, progress: Progress | None) -> Checked:
+def _check(
+    certificate: Certificate,
+    strict: bool,
+    threads: int | None,
+    progress: Progress | None,
+    executor: Executor | None = None,
+) -> Checked:
     """A certificate is valid if its pointwise obligations are proved, and the replay of each of its proofs passes.
 
     Unless this is `strict`, a replay may strike out rows of a proof that holds without them.
@@ -104,7 +111,7 @@ def _check(certificate: Certificate, strict: bool, threads: int | None, progress
         require(not any(proof.uses_lyapunov for proof in certificate.tasks), "the task is proved twice over")
         core = replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
     tasks, tasks_work = _replays(core, certificate.tasks, disturbances, strict)
-    run([*work, *own_work, *tasks_work], threads, progress)
+    run([*work, *own_work, *tasks_work], threads, progress, executor)
 
     certificate = replace(certificate, tasks=_confirmed(tasks), own=_confirmed(own))
     require(chooses_by_measurement(certificate), "the choice of action depends on a state that is not measured")

@@ -3,14 +3,17 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import CellProof, InvalidCertificate, TaskProof
+from safeagent.check.pipeline import Pipeline
 from safeagent.model.core import Core
 
 Job = Callable[[], None]  # Raises InvalidCertificate, or returns.
@@ -18,6 +21,17 @@ Job = Callable[[], None]  # Raises InvalidCertificate, or returns.
 _WORK_PER_JOB = 500_000_000  # In the steps of arithmetic that `enclosure.work_of` counts.
 _FEWEST_BOXES, _MOST_BOXES = 64, 16_384
 _WORTH_SHARING = 0.05  # Seconds.
+_JOBS_UNDER_WAY = 32  # With an executor.
+
+
+@dataclass(frozen=True)
+class Portable:
+    """A job that another process can do. `pack` makes it, with all that it reads, only when its turn comes."""
+
+    pack: Callable[[], Job]
+
+    def __call__(self) -> None:
+        self.pack()()
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -77,9 +91,17 @@ class RowReplay(Replay):
         return replace(self._proof, cells=replace(cells, keeps=cells.keeps & ~self.struck))
 
 
-def run(jobs: Sequence[tuple[str, Job]], threads: int | None, progress: Callable[[float], None] | None) -> None:
-    """Run labelled jobs, on one thread for each core unless `threads` says otherwise."""
-    for done, _ in enumerate(_results(jobs, threads or os.cpu_count() or 1), 1):
+def run(
+    jobs: Sequence[tuple[str, Job]],
+    threads: int | None,
+    progress: Callable[[float], None] | None,
+    executor: Executor | None = None,
+) -> None:
+    """Run labelled jobs, on one thread for each core unless `threads` says otherwise. `executor` gets the portable."""
+    sent = [(label, job) for label, job in jobs if executor and isinstance(job, Portable)]
+    kept = [(label, job) for label, job in jobs if not (executor and isinstance(job, Portable))]
+    results = chain(_results(kept, threads or os.cpu_count() or 1), _results_elsewhere(sent, executor))
+    for done, _ in enumerate(results, 1):
         if progress is not None:
             progress(done / len(jobs))
 
@@ -90,6 +112,18 @@ def _run_one(task: tuple[str, Job]) -> None:
     budget.consult()
     with labelled(label):
         job()
+
+
+def _results_elsewhere(jobs: Sequence[tuple[str, Portable]], executor: Executor | None) -> Iterator[None]:
+    with Pipeline[None](executor) as pipeline:
+        for label, job in jobs:
+            with labelled(label):
+                packed = job.pack()
+            pipeline.add(partial(_run_one, (label, packed)))
+            if len(pipeline) == _JOBS_UNDER_WAY:
+                yield pipeline.take()
+        while pipeline:
+            yield pipeline.take()
 
 
 def _results(jobs: Sequence[tuple[str, Job]], threads: int) -> Iterator[None]:

@@ -84,7 +84,7 @@ def _sine(a: Any, b: Any) -> Any:
 
 
 @lean_inline
-def _function(op: int, n: int, a: Any, b: Any) -> Any:
+def function_on(op: int, n: int, a: Any, b: Any) -> Any:
     """f at a and b to within `slack`, its range on [a, b], and bounds on f''. NaN or inf anywhere spoils the form."""
     zero = spread(0.0)
     slack, least, most = zero, spread(-INF), spread(INF)
@@ -307,7 +307,7 @@ def run(tape: Tape, box: np.ndarray, work: np.ndarray) -> None:
         else:
             # f differs from its chord over [a, b] by -f''/2 (x - a)(b - x), and that product is at most (b - a)**2 / 4.
             a, b = load(work, x + LOW), load(work, x + HIGH)
-            at_a, at_b, slack, low, high, least, most = _function(op, code[index, EXTRA], a, b)
+            at_a, at_b, slack, low, high, least, most = function_on(op, code[index, EXTRA], a, b)
             p, span = where(b > a, (at_b - at_a) / (b - a), 0.0), (b - a) * (b - a) * 0.0625
             rise, sag = larger(0.0, -least) * span, larger(0.0, most) * span
             centre = at_a + p * (load(work, x + CENTRE) - a) + (rise - sag)

@@ -62,15 +62,15 @@ class Boxes:
             too_large = frontier.nodes * 8 * (len(frontier.variables) + 1) > effort.memory
             self.exhausted = frontier.jammed or too_large or not budget.has_room(frontier.bytes_for_level())
             if len(frontier) and (frontier.depth % 4 == 0 or self.exhausted):
-                yield from self._probe()
+                yield from self.failures_among(self.sample(schedule.BOX_PROBES))
             if len(frontier) * self.cost > 10**6 and self.spent > 10**7:
                 effort.progress(1 - frontier.share_left())
 
     def sample(self, count: int) -> np.ndarray:
         return self.frontier.middles(*self.frontier.open_boxes(count))
 
-    def _probe(self) -> Iterator[np.ndarray]:
-        points = self.sample(schedule.BOX_PROBES)
+    def failures_among(self, points: np.ndarray) -> Iterator[np.ndarray]:
+        """One or two of these points of the form at which it fails, in the obligation's own variables."""
         bounds = enclose(self.tape, points, points)
         self.inhabited |= bool(bounds.low[0].any())
         yield from self.original(points[bounds.high[1] == 0][:2])

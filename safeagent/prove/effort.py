@@ -15,14 +15,14 @@ from typing import Literal, Protocol, TypeVar
 import numpy as np
 
 from safeagent import budget
+from safeagent.check.pipeline import Pipeline
 from safeagent.compiling.lanes import LANES
-from safeagent.floating import ieee
 from safeagent.prove import schedule
 from safeagent.prove.schedule import MILLISECOND as MILLISECOND
 from safeagent.prove.verdict import Boxes
 
 T = TypeVar("T")
-Method = Literal["auto", "algebra", "z3", "boxes", "flow", "equilibrium"]
+Method = Literal["auto", "algebra", "z3", "boxes", "relaxation", "flow", "equilibrium"]
 
 
 class OutOfWork(budget.OutOfBudget):
@@ -84,22 +84,10 @@ class Effort:
             return [function(low, high)]
         size = -(-len(low) // (count * LANES)) * LANES
         chunks = [(low[k : k + size], high[k : k + size]) for k in range(0, len(low), size)]
-        if self.executor is None:
-            return [function(*chunk) for chunk in chunks]
-        elsewhere = budget.carried(partial(_guarded, function))
-        futures = [self.executor.submit(elsewhere, *chunk) for chunk in chunks]
-        try:
-            return [future.result(budget.seconds_left()) for future in futures]
-        except TimeoutError:  # The caller's executor is busy with other work.
-            raise budget.OutOfTime from None
-        finally:
-            for future in futures:
-                future.cancel()
-
-
-def _guarded(function: Callable[[np.ndarray, np.ndarray], T], low: np.ndarray, high: np.ndarray) -> T:
-    with ieee(), np.errstate(all="ignore"):
-        return function(low, high)
+        with Pipeline[T](self.executor) as pipeline:
+            for chunk in chunks:
+                pipeline.add(partial(function, *chunk))
+            return [pipeline.take() for _ in chunks]
 
 
 @contextmanager

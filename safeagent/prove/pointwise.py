@@ -20,12 +20,14 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
 from safeagent.numeric.sampling import margin
-from safeagent.prove import definite, rewrite, schedule, squares
+from safeagent.prove import definite, relaxation, rewrite, schedule, squares
 from safeagent.prove.boxes import Boxes
 from safeagent.prove.effort import Effort
 from safeagent.prove.falsify import LocalSearch, falsify
+from safeagent.prove.networks import has_a_layer
 from safeagent.prove.parts import Splitter, completions_of, relative_axes
 from safeagent.prove.reductions import reductions
+from safeagent.prove.relaxation import Relaxation
 from safeagent.prove.verdict import Boxes as Region
 
 TRIVIAL = Proof("definite")
@@ -61,6 +63,7 @@ class Attempt:
         self._sums: Any = None
         self.result: Proof | Counterexample | None = TRIVIAL if ob.show is g.TRUE else None
         self.forms: list[Boxes] = []
+        self._relaxed: Relaxation | None = None
         self.spent, self.given_up = 0.0, False
         self._turns = self._take_turns()
 
@@ -83,11 +86,13 @@ class Attempt:
 
     def undecided(self) -> Region:
         names = tuple(v.name for v in self.ob.variables)
+        if self._relaxed and self._relaxation_leads and self._relaxed.form.hints.axes is None:
+            return self._relaxed.undecided()
         plain = [form.frontier for form in self.forms if form.hints.axes is None]
         if not plain:
             return Region(names, *np.array([v.box for v in self.ob.variables]).reshape(-1, 2).T[:, None])
         best = min(plain, key=lambda frontier: frontier.share_left())
-        return Region(names, *best.outline(schedule.REPORTED_BOXES))
+        return Region(names, *best.outline(schedule.REPORTED_BOXES), best.share_left() or None)
 
     def _confirmed(self, points: Iterable[Iterable[float | Fraction]]) -> Counterexample | None:
         for values in points:
@@ -106,13 +111,16 @@ class Attempt:
         if method in ("algebra", "z3"):
             yield definite.by_quadratic_form(ob) if method == "algebra" else self._z3(1.0)
             return
-        automatic = method != "boxes"
+        automatic = method not in ("boxes", "relaxation")
         if self._splits:
             yield from self._by_parts()
         self.forms.append(Boxes(ob, Proof("boxes")))
         few = len(ob.variables) <= (schedule.MOST_STATES_FOR_CELLS if self.effort.proposed else 2)
         work = schedule.FIRST_TURN_IN_THE_PLANE if few else schedule.FIRST_TURN
         z3_share = schedule.FIRST_Z3_SHARE
+        if method == "relaxation":
+            yield from self._by_relaxation_alone()
+            return
         yield self._advance(self.forms[0], work)
         if automatic and self.effort.proposed:
             yield self._by_sums_of_squares(schedule.SMALL_GRAM_MATRIX)
@@ -128,6 +136,9 @@ class Attempt:
             yield self._around_equilibrium(self.forms[0], work)
         if len(ob.variables) <= 2:  # In the plane the plain form is seldom beaten, and rewriting takes a while.
             yield self._advance(self.forms[0], 8 * work)
+        if automatic and self._relaxation_leads:
+            yield self._advance(self.forms[0], schedule.FIRST_TURN_IN_THE_PLANE)
+            yield self._by_relaxation(schedule.FIRST_TURN_OF_RELAXATION)
         self.forms += self._other_forms()
         for round_ in range(100):
             work *= schedule.GROWTH_OF_A_TURN
@@ -135,6 +146,8 @@ class Attempt:
                 best = form is self._ranked()[0]
                 yield self._advance(form, work if best or round_ < 1 else work * schedule.SHARE_OF_A_TRAILING_FORM)
             yield self._falsify(2 + 2 * round_)
+            if automatic and (self._relaxation_leads or work >= schedule.WORK_BEFORE_RELAXATION):
+                yield self._by_relaxation(work * (schedule.LEAD_OF_RELAXATION if self._relaxation_leads else 1))
             if automatic and round_ >= 2:
                 yield self._by_squares(work)
             leader = self._ranked()[0] if self._ranked() else self.forms[0]
@@ -153,7 +166,26 @@ class Attempt:
             ):
                 yield self._z3(z3_share := 1.0 if not self._ranked() else z3_share * 10)
                 z3_share *= 1 + (z3_share >= 1)
-            if not self._ranked():
+            if not self._ranked() and (self._relaxed is None or self._relaxed.exhausted):
+                return
+
+    @cached_property
+    def _relaxation_leads(self) -> bool:
+        return self.effort.method == "relaxation" or (relaxation.applies(self.ob) and has_a_layer(self.ob))
+
+    def _by_relaxation(self, work: float) -> Proof | Counterexample | None:
+        """On the form that cuts out an equilibrium once there is one, and until then on the plain form."""
+        form = next((form for form in self.forms if form.hints.equilibrium), self.forms[0])
+        if not relaxation.applies(form.ob):
+            return None
+        if self._relaxed is None or self._relaxed.form is not form:
+            self._relaxed = Relaxation(form)
+        return self._advance(self._relaxed, work)
+
+    def _by_relaxation_alone(self) -> Iterator[Proof | Counterexample | None]:
+        for round_ in range(100):
+            yield self._by_relaxation(schedule.FIRST_TURN_OF_RELAXATION * schedule.GROWTH_OF_A_TURN**round_)
+            if self._relaxed is None or self._relaxed.exhausted:
                 return
 
     def _by_parts(self) -> Iterator[Proof | Counterexample | None]:
@@ -200,7 +232,7 @@ class Attempt:
             sorted(racing, key=lambda form: (form.hints.equilibrium is None, left(form))) if len(racing) > 1 else racing
         )
 
-    def _advance(self, form: Boxes, work: float) -> Proof | Counterexample | None:
+    def _advance(self, form: Boxes | Relaxation, work: float) -> Proof | Counterexample | None:
         before = form.spent
         found = self._confirmed(form.advance(work, self.effort))
         self.spent += form.spent - before + schedule.WORK_OF_A_TURN
@@ -289,6 +321,8 @@ class Attempt:
 
     def _falsify(self, tries: int) -> Counterexample | None:
         local, before = self._local, self._local.work
+        if self._relaxed and not self._relaxed.exhausted and before > schedule.SHARE_OF_THE_FALSIFIER * self.spent:
+            return None
         points = np.vstack([form.original(form.sample(schedule.FALSIFIER_SAMPLES)) for form in self.forms])
         found = None
         for point in falsify(local, np.clip(points, local.low, local.high), tries) if points.size else ():

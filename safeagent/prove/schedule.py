@@ -39,6 +39,16 @@ BOX_PROBES = 64
 WIDEST_LEVEL = 2**17
 OFF_CENTRE = 0.09375  # As a share of a side: how far a cut stays from zero, where an equilibrium tends to be.
 
+# Branch and bound by relaxation.
+MOST_VARIABLES_TO_RELAX = 16
+NARROWEST_LAYER = 4  # So many activations of the same terms make a network, on which relaxation leads.
+LEAD_OF_RELAXATION, FIRST_TURN_OF_RELAXATION = 64, 500 * MILLISECOND  # The first is a multiple of the others' work.
+SHARE_OF_THE_FALSIFIER = 1 / 32  # While relaxation leads, whose own search finds counterexamples too.
+WORK_BEFORE_RELAXATION = SECOND  # Without a network. It then gets as much as the leading form.
+TWIN_SAMPLES, NEARNESS_OF_TWINS = 64, 0.2  # The most by which their arguments differ, as a share of the range of one.
+WORK_OF_A_BATCH, LARGEST_BATCH, BATCHES_UNDER_WAY = 200 * MILLISECOND, 8192, 16
+WORK_BETWEEN_REPORTS = SECOND
+
 # Rewriting, and completing squares.
 MOST_REWRITTEN_TERMS = 600
 SKEW_FOR_OWN_AXES = 0.3  # The least eigenvalue, with the diagonal scaled to 1, below which a quadratic gets its axes.

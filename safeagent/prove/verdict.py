@@ -27,6 +27,7 @@ class Boxes:
     names: tuple[str, ...]
     low: np.ndarray
     high: np.ndarray
+    share: float | None = None  # Of an undecided region: an estimate of its share of the volume of the ranges.
 
     def __len__(self) -> int:
         return len(self.low)
@@ -185,4 +186,6 @@ class Unknown(Verdict):
 
     def explanation(self) -> list[str]:
         where = [f"Undecided within {wording.box(self.undecided.hull())}."] if self.undecided else []
+        if self.undecided and self.undecided.share is not None:
+            where.append(f"Estimate: {100 * self.undecided.share:.2g} % of the volume of the ranges is undecided.")
         return [self.reason, *where, self.advice, *super().explanation()]

@@ -169,7 +169,7 @@ def _interruptible() -> Iterator[None]:
 
 def _confirmed(certificate: Certificate, effort: Effort) -> Certificate:
     try:
-        return confirmed_part(certificate, effort.jobs)
+        return confirmed_part(certificate, effort.jobs, effort.executor)
     except InvalidCertificate as error:
         raise Undecided(f"A proof was found, but the checker could not follow it: {error}") from None
 

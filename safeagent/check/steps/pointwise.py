@@ -17,6 +17,7 @@ from safeagent.check.steps.matrices import pivots, quadratic, rotated
 from safeagent.check.steps.parts import distinct_parts
 from safeagent.check.steps.positivity import check_positivity
 from safeagent.check.steps.reductions import reduced
+from safeagent.check.steps.relaxation.replay import by_relaxation
 from safeagent.check.steps.squares import check_squares, in_ellipsoid, without_squares
 from safeagent.model import algebra
 from safeagent.model import graph as g
@@ -134,17 +135,20 @@ def _check_z3(ob: Obligation) -> None:
     require(smt.decide(ob, smt.CHECKING_EFFORT).holds, "z3 does not confirm it")
 
 
-def _by_boxes(ob: Obligation, proof: Proof) -> Iterator[Job]:
-    """Each step gives an obligation that implies the one before. The last must surely hold on each leaf of a tree."""
+def _restated(ob: Obligation, proof: Proof) -> Obligation:
+    """Each step gives an obligation that implies the one before."""
     ob = with_axes(in_ellipsoid(ob, proof.ellipsoid), proof.axes)
     pairs = zip(proof.rewrites[::2], proof.rewrites[1::2], strict=False)
     require(all(algebra.identical(a, b) for a, b in pairs), "a rewrite is not an identity")
     ob = with_rewrites(ob, proof.rewrites)
     if proof.equilibrium is not None:
         check_equilibrium(ob, proof.equilibrium)
-        ob = with_equilibrium(ob, proof.equilibrium)
-    else:
-        ob = with_multipliers(ob, proof.multipliers)
+        return with_equilibrium(ob, proof.equilibrium)
+    return with_multipliers(ob, proof.multipliers)
+
+
+def _by_boxes(ob: Obligation, proof: Proof) -> Iterator[Job]:
+    """It must surely hold on each leaf of a tree."""
     low, high = leaves(proof.tree, ob.variables)
     statement = Enclosure([ob.statement], [v.symbol for v in ob.variables], ob.constraints)
     for part in batches(len(low), work_of(statement.tape)):
@@ -159,7 +163,9 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
         raise InvalidCertificate("its proof is missing.")
     match proof.method:
         case "boxes":
-            yield from _by_boxes(ob, proof)
+            yield from _by_boxes(_restated(ob, proof), proof)
+        case "relaxation":
+            yield from by_relaxation(_restated(ob, proof), proof)
         case "definite":
             require(is_definite(ob, proof), "the quadratic form is not definite")
         case "squares":
