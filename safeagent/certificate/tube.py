@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from safeagent.certificate.fields import Doubles, Graph, Integers
+from safeagent.certificate.fields import Doubles, Exact, Graph, Integers
 from safeagent.certificate.proof import TaskProof
 from safeagent.certificate.ranks import Ranks
 from safeagent.certificate.tree import Tree
@@ -118,3 +118,5 @@ class Image:
     substeps: int = 1
     duals: Doubles | None = None
     squares: Squares | None = None  # With these, the tubes need only be admissible.
+    held: bool = False  # For a map: the boxes of `tree` are over the disturbances too.
+    euler: Exact | None = None  # Under continuous feedback the image is that of one Euler step of this length.

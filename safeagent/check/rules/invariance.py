@@ -113,7 +113,9 @@ def level_set(core: Core, task: Task, level: Fraction | None) -> Ellipsoid | Non
 
 def part_of(ellipsoid: Ellipsoid, low: np.ndarray, high: np.ndarray) -> tuple[Zonotope, Zonotope | None]:
     """The ellipsoid's states within a box, and the rows that the box cuts."""
-    whole = ellipsoid.states
+    least, most = ellipsoid.ranges
+    uncut = ((low <= least) & (most <= high))[least < most].all()
+    whole = ellipsoid.states if uncut else ellipsoid.states_for(low, high)
     part = whole._replace(low=np.maximum(low, whole.low), high=np.minimum(high, whole.high))
     cut = np.flatnonzero((part.low > whole.low) | (part.high < whole.high))
     return part, part.rows(cut) if len(cut) else None
@@ -142,6 +144,27 @@ def is_kept(ellipsoid: Ellipsoid | None, tube: Tube, substeps: int, part: Zonoto
     return slabs is not None and _is_empty(slabs)
 
 
+def with_held_disturbances(core: Core) -> Core:
+    """Over one step of a map, each disturbance is an unknown constant, whose range may then be cut."""
+    require(core.time == "step", "within a sample of a flow, a disturbance may vary")
+    return replace(core, disturbances=tuple(replace(w, constant=True) for w in core.disturbances))
+
+
+def euler_map(core: Core, task: Task, length: Fraction | None) -> Core:
+    """Under continuous feedback: the map from x to x + length f(x), which is offered only at safe states in range.
+
+    If it takes a neighbourhood of an ellipsoid into that ellipsoid, then just outside it the field points strictly
+    inward. So no solution, of Filippov's either, can leave it, and each is safe.
+    """
+    plain = core.reset == core.symbols and core.reset_defined is g.TRUE
+    plain &= not any(x.saturate or x.periodic or x.integer for x in core.states)
+    require(plain, "under continuous feedback, an image covers no reset, limit, angle or whole number")
+    require(length is not None and length > 0, "under continuous feedback, an image needs the length of its step")
+    moved = tuple(x + g.const(length or 0) * rate for x, rate in zip(core.symbols, core.dynamics, strict=True))
+    actions = tuple(replace(a, when=g.all_of(a.when, task.safe, core.in_range)) for a in core.actions)
+    return replace(core, time="step", dynamics=moved, actions=actions, period=Fraction(1), samples=1)
+
+
 def image_jobs(core: Core, task: Task, level: Fraction | None, image: Image) -> Iterator[Job]:
     """If one sample is admissible from all of the certified region and ends in it, the action keeps.
 
@@ -153,8 +176,9 @@ def image_jobs(core: Core, task: Task, level: Fraction | None, image: Image) -> 
     if image.duals is not None:
         yield partial(require_polytope_kept, core, task, level, core.actions[image.action], image.duals)
         return
-    require(core.time != "continuous", "under continuous feedback there is no sample to take the image of")
-    ellipsoid = level_set(core, task, level)
+    if core.time == "continuous":
+        core = euler_map(core, task, image.euler)
+    ellipsoid = level_set(with_held_disturbances(core) if image.held else core, task, level)
     if ellipsoid is None or image.tree is None:
         raise InvalidCertificate("the level set is no ellipsoid.")
     whole, loop = ellipsoid.states, ellipsoid.setting.loop(image.action, wrap_all=True)

@@ -1,5 +1,6 @@
 """Show that one sample takes a given ellipsoid, or a given polytope, into itself."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -9,28 +10,56 @@ from safeagent import budget
 from safeagent.certificate import InvalidCertificate
 from safeagent.certificate.tube import Image, Squares
 from safeagent.check.rules import invariance_polytope as polytope
-from safeagent.check.rules.invariance import GENERATORS_OF_AN_IMAGE, is_kept, level_set, part_of
+from safeagent.check.rules.invariance import (
+    GENERATORS_OF_AN_IMAGE,
+    euler_map,
+    is_kept,
+    level_set,
+    part_of,
+    with_held_disturbances,
+)
 from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.tube.loop import Unsupported
 from safeagent.check.tube.sample import Fault
-from safeagent.check.tube.tube import Tube, Zonotope
+from safeagent.check.tube.tube import Function, Tube, Zonotope
+from safeagent.model import graph as g
 from safeagent.model.core import Core, Task
+from safeagent.numeric.sampling import nominal
 from safeagent.prove.tube import linear, schedule
 from safeagent.prove.tube.splitting import Box
 from safeagent.prove.tube.squares import find_squares
 from safeagent.prove.tube.trials import substeps_for
 
+_HALVINGS = 12
+
 
 def find_image(core: Core, task: Task, level: Fraction | None, action: int) -> Image | None:
     """None if the certified region is neither, or if the action was not seen to keep it."""
-    if task.goal is not None or task.decay is not None or core.clock or core.time == "continuous":
+    if task.goal is not None or task.decay is not None or core.clock:
         return None
     try:
-        if ellipsoid := level_set(core, task, level):
+        if (ellipsoid := level_set(core, task, level)) is None:
+            return _by_duals(core, task, level, action) if core.time == "step" else None
+        if core.time == "sampled":
             return _EllipsoidSearch(ellipsoid, action).run()
-        return _by_duals(core, task, level, action) if core.time == "step" else None
+        euler = _euler_length(ellipsoid, action) if core.time == "continuous" else None
+        held = level_set(with_held_disturbances(euler_map(core, task, euler) if euler else core), task, level)
+        image = held and _EllipsoidSearch(held, action).run()
+        return replace(image, held=True, euler=euler) if image else None
     except (Unsupported, InvalidCertificate, np.linalg.LinAlgError):
         return None
+
+
+def _euler_length(ellipsoid: Ellipsoid, action: int) -> Fraction:
+    """A small share of the length at which the field's linear part contracts the ellipsoid most."""
+    setting, core, size = ellipsoid.setting, ellipsoid.setting.core, len(ellipsoid.axes)
+    rates = core.closed(core.actions[action], [core.dynamics[row] for row in setting.changing])
+    calm = {w.symbol: g.const(nominal(w)) for w in (*core.disturbances, *core.noises) if not w.constant}
+    slopes = Function(g.substitute(rates, calm), [], setting.symbols).on(ellipsoid.states).generators[:, :size]
+    A = np.linalg.solve(ellipsoid.axes, slopes)
+    lengths = 0.5 ** np.arange(_HALVINGS) / max(np.linalg.norm(A, 2), 1e-30)
+    best = lengths[np.linalg.norm(np.eye(size) + lengths[:, None, None] * A, 2, axis=(1, 2)).argmin()]
+    return Fraction(best * schedule.SHARE_OF_AN_EULER_STEP)
 
 
 def _by_duals(core: Core, task: Task, level: Fraction | None, action: int) -> Image | None:
@@ -82,7 +111,11 @@ class _EllipsoidSearch:
         return any(self._fails_toward(whole.centre + sign * offset) for offset in offsets for sign in (1, -1))
 
     def _is_worth_cutting(self, root: Box) -> bool:
-        bend = self._remainder(root)
+        """The unknown constants are left out of the bend, since there are few of them to cut."""
+        fixed = np.flatnonzero(np.less(*self.ellipsoid.ranges))
+        low, high = root.low.copy(), root.high.copy()
+        low[fixed] = high[fixed] = root.middle[fixed]
+        bend = self._remainder(Box(low, high))
         few = len(self._inverse) <= schedule.FEW_STATES
         return few or bool(bend <= schedule.BEND_BEYOND_CUTTING * (1 - self._gains()[0][0]))
 
@@ -107,7 +140,8 @@ class _EllipsoidSearch:
     def _by_parts(self, root: Box, squares: Squares | None) -> Image | None:
         """Cut it, depth first, along the state that lowers the error of linearising most."""
         stack, target = [root], None if squares else self.ellipsoid
-        for pieces in range(schedule.MOST_IMAGE_PIECES):
+        few = len(self._inverse) <= schedule.FEW_STATES
+        for pieces in range(schedule.IMAGE_PIECES_BEFORE_CELLS if few else schedule.MOST_IMAGE_PIECES):
             if not stack:
                 return Image(self.action, root.tree()[0], self.substeps, squares=squares)
             box = stack.pop()

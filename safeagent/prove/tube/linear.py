@@ -12,7 +12,7 @@ from safeagent.check.rules.horizon_policy import policy_of
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.tube.loop import Conditions, closed_loop
 from safeagent.check.tube.sample import Fault
-from safeagent.check.tube.tube import Function, Zonotope
+from safeagent.check.tube.tube import Function, Tube, Zonotope
 from safeagent.model import graph as g
 from safeagent.model.core import Action
 from safeagent.model.graph import Expr
@@ -64,6 +64,21 @@ def _round(number: float) -> Fraction:
     return simple if abs(simple - number) < 1e-5 else Fraction(f"{number:.8g}")
 
 
+def _after(tube: Tube, point: np.ndarray, nudge: np.ndarray, loose: np.ndarray, samples: int = 1) -> Zonotope | None:
+    tube.begin(Zonotope.box(point - nudge, point + nudge))
+    return None if tube.advance(samples, _STEPS, loose).fault == Fault.LOST else tube.now
+
+
+def slopes_at(
+    setting: Setting, runner: Runner, near: Linear, point: np.ndarray, loose: np.ndarray
+) -> np.ndarray | None:
+    """Of one sample, in the states that can change."""
+    nudge, rows = np.zeros(len(point)), setting.changing
+    nudge[rows] = _NUDGE * near.scales
+    image = _after(runner.tube, point, nudge, loose)
+    return None if image is None else image.generators[rows, : len(rows)] / nudge[rows]
+
+
 def linearised(setting: Setting, runner: Runner) -> Linear | None:
     """At the equilibrium that Newton's method finds from the first start, or from where a run from there has got to."""
     tube, rows = runner.tube, setting.changing
@@ -73,8 +88,7 @@ def linearised(setting: Setting, runner: Runner) -> Linear | None:
     calm = np.repeat(Zonotope.box(*tube.ranges.T).centre[:, None], 2, axis=1)
 
     def after(point: np.ndarray, loose: np.ndarray = calm, nudge: float = _NUDGE, samples: int = 1) -> Zonotope | None:
-        tube.begin(Zonotope.box(point - nudge * scales, point + nudge * scales))
-        return None if tube.advance(samples, _STEPS, loose).fault == Fault.LOST else tube.now
+        return _after(tube, point, nudge * scales, loose, samples)
 
     def newton(point: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         for _ in range(_NEWTON_STEPS):

@@ -28,12 +28,20 @@ CUTS_OF_CONSTANTS = (0, 2, 4, 6)  # How often the ranges of what never changes a
 AROUND_DISTURBANCES = (1.2, 1.7)  # How much larger it is than what the disturbances alone fill.
 SHRINKING, SIZES, BISECTIONS = 0.5, 10, 3
 
-MOST_IMAGE_PIECES = 6000
+MOST_IMAGE_PIECES, IMAGE_PIECES_BEFORE_CELLS = 6000, 1000  # The second in few states, where cells can take over.
+SHARE_OF_AN_EULER_STEP = 1 / 8
 POINT_EVERY = 5  # Of so many pieces, one that fails is also tried at a single point.
 FEW_STATES = 4  # With more, an ellipsoid is not cut if the error of linearising on it
 BEND_BEYOND_CUTTING = 30  # is so many times its contraction.
 ROUNDS_FOR_SQUARES = 1500
 CLEARLY_SHORT = 5  # That search ends once it lacks so many times its error.
+
+MOST_STATES_OF_A_POLYTOPE, MOST_FACES = 12, 500
+SPARE = 0.02  # Of the slowest mode's contraction: a polytope is taken this far inside itself.
+MOST_STATES_OF_INEQUALITIES = 14
+SIZES_OF_INEQUALITIES = (1.3, 0.8, 0.5, 0.25, 0.1)  # Beside the largest admissible ellipsoid of the linearised loop.
+SHARES_OF_CONTRACTION = (0.8, 0.2)  # That go to the disturbances, and to spare.
+WORK_ON_A_KEPT_SET = 3e9  # For each lemma, in the prover's nominal nanoseconds.
 
 LONGEST_LEAD = 500  # Actions, from a start into a table or to a goal with no deadline,
 SHORT_SAMPLES = 4  # counting each as at least so many samples on the way to a goal,
