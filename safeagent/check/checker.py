@@ -15,6 +15,7 @@ import numpy as np
 
 from safeagent.certificate import Certificate, TaskProof
 from safeagent.check import remembered
+from safeagent.check.blas import one_blas_thread
 from safeagent.check.jobs import Job, Replay, labelled, require, run
 from safeagent.check.kinds import Disturbances, kind_of
 from safeagent.check.rules.program import bounded_noise
@@ -111,7 +112,8 @@ def _check(
         require(not any(proof.uses_lyapunov for proof in certificate.tasks), "the task is proved twice over")
         core = replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
     tasks, tasks_work = _replays(core, certificate.tasks, disturbances, strict)
-    run([*work, *own_work, *tasks_work], threads, progress, executor)
+    with one_blas_thread():
+        run([*work, *own_work, *tasks_work], threads, progress, executor)
 
     certificate = replace(certificate, tasks=_confirmed(tasks), own=_confirmed(own))
     require(chooses_by_measurement(certificate), "the choice of action depends on a state that is not measured")

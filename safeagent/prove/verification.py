@@ -14,6 +14,7 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import Certificate, InvalidCertificate, Proof
+from safeagent.check.blas import one_blas_thread
 from safeagent.check.checker import confirmed_part
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import bounded_noise
@@ -111,7 +112,13 @@ def attempting(
         raise ModelError(f"there is no method {method}. {suggest(str(method), get_args(Method))}")
     require_limits(timeout, jobs, memory)
     # The budget ends first, which stops the threads' work before they are waited for.
-    with ieee(), np.errstate(all="ignore"), sharing(jobs) as (executor, width), budget.limited(timeout, memory):
+    with (
+        ieee(),
+        np.errstate(all="ignore"),
+        one_blas_thread(),
+        sharing(jobs) as (executor, width),
+        budget.limited(timeout, memory),
+    ):
         yield Effort(int(min(memory, sys.maxsize)), method, progress or (lambda share: None), executor, width, check)
 
 

@@ -71,8 +71,8 @@ def turning(shrink=0.9):
 def test_matrix_inequalities_find_the_ellipsoid_of_a_varying_parameter_which_no_tube_does():
     with pytest.raises(Undecided):
         find_returning(turning().core)
-    largest = np.pi**3 / 6 / 2**3  # Of x @ x + 4 y @ y <= 1.
-    assert 0.8 * largest < found_by(find_ellipsoid, turning()).volume <= largest
+    known = np.pi**3 / 6 / 2**3  # Of x @ x + 4 y @ y <= 1, which is kept with a tenth to spare.
+    assert known < found_by(find_ellipsoid, turning()).volume
     assert found_by(find_ellipsoid, turning(1.01)) is None
 
 
@@ -88,11 +88,11 @@ def swaying(damping=0.2, most=1):
 
 def test_under_continuous_feedback_an_euler_step_shows_that_the_field_points_inward():
     found = found_by(find_ellipsoid, swaying())
-    (image,), true = found.certificate.tasks[0].images, swaying().replace(**found.tables)
+    (image,), true = found.certificate.tasks[0].images, swaying().replace(**found.keys)
     assert found.volume > 0.7 * np.pi**3 / 6 / 2**3 and len(image.tree) > 1
     for false in (swaying(damping=0.001), swaying(most=0.9)):
         with pytest.raises(InvalidCertificate, match="may not be within"):
-            confirm(false.replace(**found.tables), image)
+            confirm(false.replace(**found.keys), image)
     for euler in (None, 0 * image.euler, -image.euler):
         with pytest.raises(InvalidCertificate, match="length of its step"):
             confirm(true, replace(image, euler=euler))

@@ -105,6 +105,17 @@ class Methods:
             self.failures.tube = failure.with_traceback(None)
             return None
 
+    def polytope(self) -> Answer | None:
+        from safeagent.prove.tube.kept_sets import find_polytope
+
+        return find_polytope(self.formulation, self.effort)
+
+    def ellipsoid(self) -> Answer | None:
+        """From matrix inequalities over the loop's slopes."""
+        from safeagent.prove.tube.kept_sets import find_ellipsoid
+
+        return find_ellipsoid(self.formulation, self.effort)
+
     def plans(self) -> Answer | None:
         from safeagent.prove.synthesis import plans
 

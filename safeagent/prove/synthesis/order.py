@@ -105,7 +105,11 @@ def _functions_first(methods: Methods) -> Turns:
     """A function gives a shield that allows more than a tube's, and no shield runs a tube to a goal."""
     core, size = methods.core, _size(methods.core)
     keeps = not core.promise.has_goal
+    if not _is_small(core):
+        yield methods.polytope()
     tube = methods.tubes() if keeps and size >= schedule.MOST_TABLE_STATES else None
+    if tube is None and not _is_small(core):
+        yield methods.ellipsoid()
     if size > schedule.MOST_TEMPLATE_STATES or any(state.parameter for state in core.states):
         yield tube
     function = _grown(methods, methods.convex(patient=tube is None))

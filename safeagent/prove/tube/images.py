@@ -140,8 +140,7 @@ class _EllipsoidSearch:
     def _by_parts(self, root: Box, squares: Squares | None) -> Image | None:
         """Cut it, depth first, along the state that lowers the error of linearising most."""
         stack, target = [root], None if squares else self.ellipsoid
-        few = len(self._inverse) <= schedule.FEW_STATES
-        for pieces in range(schedule.IMAGE_PIECES_BEFORE_CELLS if few else schedule.MOST_IMAGE_PIECES):
+        for pieces in range(schedule.MOST_IMAGE_PIECES):
             if not stack:
                 return Image(self.action, root.tree()[0], self.substeps, squares=squares)
             box = stack.pop()

@@ -13,7 +13,7 @@ from safeagent.check.tube.loop import Unsupported
 from safeagent.model.core import Core
 from safeagent.model.formulation import Formulation
 from safeagent.prove.effort import Effort
-from safeagent.prove.synthesis.formulas import Formula, try_to_prove, written_offsets, written_product, written_sum
+from safeagent.prove.synthesis.formulas import Answer, try_to_prove, written_offsets, written_product, written_sum
 from safeagent.prove.tube import linear, schedule
 from safeagent.prove.tube.images import find_image
 from safeagent.prove.tube.inequalities import kept_ellipsoids
@@ -32,7 +32,7 @@ def _applies(core: Core, most_states: int) -> bool:
     return plain and whole and bool(task.starts) and not any(x.integer for x in core.states)
 
 
-def _first_proved(formulation: Formulation, effort: Effort, candidates: Candidates) -> Formula | None:
+def _first_proved(formulation: Formulation, effort: Effort, candidates: Candidates) -> Answer | None:
     with suppress(Unsupported, InvalidCertificate, np.linalg.LinAlgError):
         for function, volume in candidates:
             keys = {"task": {"lyapunov": function, "level": 1}}
@@ -40,7 +40,7 @@ def _first_proved(formulation: Formulation, effort: Effort, candidates: Candidat
             if not any(find_image(core, core.tasks[0], Fraction(1), a) for a in range(len(core.actions))):
                 continue
             if isinstance(verdict := try_to_prove(formulation, keys, effort, schedule.WORK_ON_A_KEPT_SET), Proved):
-                return Formula(verdict.certificate, keys, volume)
+                return Answer(verdict.certificate, keys, volume)
     return None
 
 
@@ -59,13 +59,13 @@ def _ellipsoids(core: Core) -> Candidates:
         yield written_sum((P * (2 - np.eye(len(P))))[pairs], terms, digits=_DIGITS), linear.volume_of(P)
 
 
-def find_polytope(formulation: Formulation, effort: Effort) -> Formula | None:
+def find_polytope(formulation: Formulation, effort: Effort) -> Answer | None:
     """For a map. If that is affine, this is all but the largest set that the action keeps."""
     core = formulation.core
     applies = core.time == "step" and _applies(core, schedule.MOST_STATES_OF_A_POLYTOPE)
     return _first_proved(formulation, effort, _polytopes(core)) if applies else None
 
 
-def find_ellipsoid(formulation: Formulation, effort: Effort) -> Formula | None:
+def find_ellipsoid(formulation: Formulation, effort: Effort) -> Answer | None:
     applies = _applies(formulation.core, schedule.MOST_STATES_OF_INEQUALITIES)
     return _first_proved(formulation, effort, _ellipsoids(formulation.core)) if applies else None

@@ -28,7 +28,7 @@ CUTS_OF_CONSTANTS = (0, 2, 4, 6)  # How often the ranges of what never changes a
 AROUND_DISTURBANCES = (1.2, 1.7)  # How much larger it is than what the disturbances alone fill.
 SHRINKING, SIZES, BISECTIONS = 0.5, 10, 3
 
-MOST_IMAGE_PIECES, IMAGE_PIECES_BEFORE_CELLS = 6000, 1000  # The second in few states, where cells can take over.
+MOST_IMAGE_PIECES = 6000
 SHARE_OF_AN_EULER_STEP = 1 / 8
 POINT_EVERY = 5  # Of so many pieces, one that fails is also tried at a single point.
 FEW_STATES = 4  # With more, an ellipsoid is not cut if the error of linearising on it
