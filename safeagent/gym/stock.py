@@ -90,8 +90,7 @@ def formulation_for(name: str, **arguments: Any) -> Formulation:
         return load(source, {key: arguments[key] for key in _CONSTANTS if key in arguments})
     if "xml_file" in arguments:
         raise ModelError(f"xml_file: the task of {name} is written for its own model. For yours, see from_mujoco.")
-    with gymnasium.make(name) as plant:
-        return from_mujoco(plant, arguments.get("frame_skip"), **source)
+    return from_mujoco(gymnasium.make(name), arguments.get("frame_skip"), **source)
 
 
 def _shield(name: str, settings: dict[str, Any] | None, arguments: dict[str, Any]) -> Shield:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from safeagent.check.rules import obligations
 from safeagent.check.rules.program import bounded_noise, program
 from safeagent.check.steps.derivative import derivative
 from safeagent.check.steps.flow import ValidatedFlow
-from safeagent.check.steps.tape import Tape, record
+from safeagent.check.steps.tape import record
 from safeagent.floating import ieee
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -25,10 +23,11 @@ from safeagent.numeric.compile import Compiled
 from safeagent.shield import memory as m
 from safeagent.shield import segment
 from safeagent.shield.exact_values import doubles_within
-from safeagent.shield.machine import FLOAT32, Room, entry_point
+from safeagent.shield.machine import FLOAT32, FLOAT64
 from safeagent.shield.memory import ACTION, HELD, Status
 from safeagent.shield.rule import MAX_TURNS, Rule
 from safeagent.shield.segment_flow import FlowSearch, Phase
+from safeagent.shield.segment_map import MapSearch
 from safeagent.shield.table import UNBOUNDED
 
 Array = np.ndarray
@@ -115,14 +114,9 @@ class HeldInputs:
             np.array([w.box for w in self._loose], float).reshape(-1, 2),
             int(core.promise.ends_at_goal) if self._ranked else -1,
             2**31 if core.promise.returns_to_goal else 0,
-            rule.persist,
-            # Affine forms pay only where some box is wider than rounding.
-            any(w.box[1] - w.box[0] > _NARROW for w in self._loose) * (len(core.states + core.inputs + self._loose)),
+            bool(rule.persist),
         )
-        self._is_map = core.time == "step"
-        size = segment.scratch_size(len(core.states), len(core.inputs), len(core.actions), len(self._loose))
-        self._room = Room(size + (segment.forms_size(self._tape, self._setup.slopes) if self._is_map else 0))
-        self._search = self._compiled()
+        self._search = self._on_map() if core.time == "step" else self._on_flow()
 
     def _task(self, phase: int) -> tuple[Task, Fraction | None]:
         """What must be kept in a phase, and the level. A table's ranks are read apart from that."""
@@ -136,8 +130,7 @@ class HeldInputs:
         task = tasks[0 if self._core.time == "step" else phase]
         return replace(task, lyapunov=None, decay=None, goal=task.goal if len(tasks) == 1 else None), None
 
-    @cached_property
-    def _tape(self) -> Tape:
+    def _on_map(self) -> MapSearch:
         core = self._core
         held = Action("held", tuple(u.symbol for u in core.inputs))
         roots = [g.TRUE, g.TRUE, g.FALSE, g.ZERO]
@@ -149,13 +142,11 @@ class HeldInputs:
         if self._ranked:  # The kernel wraps angles far more cheaply than an enclosure does.
             unwrapped = replace(core, states=tuple(replace(x, periodic=False) for x in core.states))
             roots += obligations.successor(unwrapped, held)
-        return record(roots, [x.symbol for x in (*core.states, *core.inputs, *self._loose)])
+        tape = record(roots, [x.symbol for x in (*core.states, *core.inputs, *self._loose)])
+        wide = any(w.box[1] - w.box[0] > _NARROW for w in self._loose)  # Slopes pay only beyond mere rounding.
+        return MapSearch(self._tables, self._setup, tape, slopes=wide)
 
-    def _compiled(self) -> Callable[..., int]:
-        """From the room, a memory, inputs that it overwrites and whether they are float32, to what became of them."""
-        if self._is_map:
-            fixed = (self._tables, self._setup, self._tape)
-            return partial(entry_point(segment.filter_on_map, *fixed, *[np.empty(0)] * 3, False), *fixed)
+    def _on_flow(self) -> FlowSearch:
         core, steps, phases = with_held_inputs(self._core), self._rule.substeps, []
         for task, level in map(self._task, range(len(core.tasks))) if self._proofs else [(_NO_TASK, None)]:
             limit = obligations.level_of(task, level)
@@ -169,9 +160,11 @@ class HeldInputs:
 
         They are float32 if the proposal is, unless that would round a law of the menu.
         """
-        inputs = read_inputs(self._core, proposal)
-        single = getattr(proposal, "dtype", None) == FLOAT32
-        if (outcome := self._search(self._room.array, memory, inputs, single)) == _WRONG_MODE:
+        if type(proposal) is Array and proposal.dtype is FLOAT64 and proposal.shape == self._shape != (0,):
+            inputs, single = proposal.copy(), False
+        else:
+            inputs, single = read_inputs(self._core, proposal), getattr(proposal, "dtype", None) == FLOAT32
+        if (outcome := self._search.filter(memory, inputs, single)) == _WRONG_MODE:
             with ieee():
                 return self.filter(memory, proposal)
         changed = outcome == _CHANGED
@@ -186,13 +179,7 @@ class HeldInputs:
         inputs, single = np.array(proposals, float, order="C"), proposals.dtype == FLOAT32
         if inputs.shape != (len(memories), *self._shape) or not self._core.inputs:
             raise ModelError(f"expected {len(memories)} rows of {self._shape[0]} inputs, and got {inputs.shape}.")
-        if self._is_map:
-            segment.filter_rows_on_map(
-                self._tables, self._setup, self._tape, self._room.array, memories, inputs, single, rows
-            )
-        else:
-            for row in rows:
-                self._search(self._room.array, memories[row], inputs[row], single)
+        self._search.filter_rows(memories, inputs, single, rows)
         return inputs.astype(FLOAT32) if single else inputs
 
     @ieee()
@@ -209,7 +196,7 @@ class HeldInputs:
         trial[m.REQUIRED] = max(memory[m.VALUE] - memory[m.CEILING] if memory[m.LEFT] == 1 else -math.inf, UNBOUNDED)
         trial[m.LEFT], trial[m.STATUS] = 0, Status.CERTIFIED
         trial[self._rule.layout.allowed] = np.arange(len(self._core.actions)) == action
-        if self._search(self._room.array, trial, inputs, False) != segment.UNCHANGED or trial[ACTION] != HELD:
+        if self._search.filter(trial, inputs, False) != segment.UNCHANGED or trial[ACTION] != HELD:
             raise ModelError(
                 f"{self._core.actions[action].name} is proved as continuous feedback, and to hold its inputs for "
                 f"{float(self._core.period):g} cannot be shown to keep the guarantee here. State the period of your "

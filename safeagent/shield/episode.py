@@ -57,6 +57,7 @@ def _begin(tables: Array, memory: Array, proposal: int) -> int:
     return begin(tables, memory, proposal) if rounds_as_usual(tables) else WRONG_MODE
 
 
+@cache
 def explain(fell_back: bool, status: int) -> tuple[str, str]:
     """The kind and the reason of the event in which a proposal was not simply passed on."""
     if fell_back:
@@ -67,7 +68,7 @@ def explain(fell_back: bool, status: int) -> tuple[str, str]:
 
 
 def require_finite(shield: Shield, inputs: list[float], state: Array) -> None:
-    if not all(map(math.isfinite, inputs)):
+    if not (math.isfinite(sum(inputs)) or all(map(math.isfinite, inputs))):
         raise OutsideRegion(
             f"the action's law has no value at {shield.describe(state)}, or is too near a jump or a pole there for "
             f"doubles to vouch for one. Move the jump, of the law or of the plant, or make it continuous there."

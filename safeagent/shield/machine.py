@@ -1,6 +1,5 @@
 """The rule's functions as machine code, and kernels called without the cost of dispatch or allocation."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,6 @@ from safeagent.numeric.assembly import REAL, Code, MachineCode, Value
 from safeagent.shield.program import Function
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_LINE = 8  # Doubles in a line of the cache. Vectors that straddle two are slower.
 
 
 def assemble(function: Function, entries: int, width: int = 1) -> MachineCode:
@@ -28,14 +26,6 @@ def assemble(function: Function, entries: int, width: int = 1) -> MachineCode:
     for entry, value in function(code, memory).items():
         code.lines.append(f"store {value}, ptr {places[entry]}, align 8")
     return code.finish()
-
-
-class Room(threading.local):
-    """Scratch memory for kernels that allocate nothing. Each thread has its own."""
-
-    def __init__(self, size: int) -> None:
-        spare = np.zeros(size + _LINE)
-        self.array = spare[-spare.ctypes.data // 8 % _LINE :][:size]
 
 
 @intrinsic

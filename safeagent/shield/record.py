@@ -1,7 +1,7 @@
 """What a shield did and saw: its two errors, its counts and its log."""
 
 import warnings
-from collections import Counter, deque
+from collections import defaultdict, deque
 from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
@@ -49,7 +49,7 @@ class Record:
         self.episodes = self.steps = 0
         self.first_violation: Event | None = None
         self._events: deque[tuple[Any, ...]] = deque(maxlen=capacity)
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: dict[tuple[str, str], int] = defaultdict(int)
 
     def add(self, event: tuple[Any, ...]) -> None:
         """Take the fields of an Event. A plain tuple is several times quicker to make."""

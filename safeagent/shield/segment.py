@@ -10,11 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.check.steps.affine import Forms, evaluate
-from safeagent.check.steps.tape import Tape
-from safeagent.compiling.jit import lean_inline, lean_kernel, subroutine
-from safeagent.compiling.lane_arrays import in_lanes
-from safeagent.compiling.lanes import LANES, where
+from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lane_arrays import allocate, in_lanes
+from safeagent.compiling.lanes import LANES
 from safeagent.numeric.compile import call
 from safeagent.shield.kernels import (
     ACTIONS,
@@ -27,9 +25,7 @@ from safeagent.shield.kernels import (
     drive,
     hold,
     real,
-    rounds_as_usual,
 )
-from safeagent.shield.machine import brief_kernel
 from safeagent.shield.memory import ALLOWED, BROKEN, DROP, PHASE, REQUIRED, ROUNDING, STATUS, VALUE, Status
 from safeagent.shield.table import UNBOUNDED
 
@@ -45,7 +41,6 @@ NEAR, FAR, BEST, CANDIDATES = range(4)
 SENSOR, SEAM_LOW, SEAM_HIGH, AXES = range(4)
 _HOLDING, _GOAL = int(Status.HOLDING), int(Status.GOAL)
 _STACK = 64
-_FORM_ROWS = 6  # The numbers in `Forms` that each node has, beside its slopes.
 WHOLE = 4  # The last row of `Setup.limits`.
 UNCHANGED, CHANGED, WRONG_MODE = range(3)  # What became of a proposal. With the last, nothing was done.
 
@@ -59,65 +54,30 @@ class Setup(NamedTuple):
     least_rank: int  # What any state outside the goal counts as, or -1 if L is a formula.
     held_rank: int  # The highest rank that may follow a state in the goal.
     persist: bool
-    slopes: int  # For a map, so many variables have a slope in each affine form.
 
 
 class Scratch(NamedTuple):
-    """Room for one search, which `carve` cuts from one array. The forms of a map take what is left."""
+    """Room for one search at a time."""
 
     line: Array
     lanes: Array
     box: Array  # (2, variables, LANES): the low and the high ends of the states, the inputs and the disturbances.
     proposal: Array
     laws: Array
-    corners: Array
+    corners: Array  # (2, states)
     stack: Array
-    work: Array
 
 
-def scratch_size(states: int, inputs: int, actions: int, loose: int) -> int:
-    """Without the forms."""
-    rows = END + 2 * states + 2 * (states + inputs + loose)
-    return rows * LANES + (CANDIDATES + LANES + 1 + actions) * inputs + 2 * states + _STACK + LANES
-
-
-@lean_inline
-def carve(tables: Array, setup: Setup, room: Array) -> Scratch:
-    states, inputs = tables[STATES], setup.limits.shape[1]
-    a = (END + 2 * states) * LANES
-    b = a + 2 * (states + inputs + len(setup.loose)) * LANES
-    c = b + (CANDIDATES + LANES) * inputs
-    d = c + inputs
-    e = d + tables[ACTIONS] * inputs
-    f = e + 2 * states
-    line, lanes = room[b:c].reshape(CANDIDATES + LANES, inputs), room[:a].reshape(END + 2 * states, LANES)
-    box = room[a:b].reshape(2, states + inputs + len(setup.loose), LANES)
-    work = room[(f + _STACK + LANES) // LANES * LANES :]  # Whatever holds vectors starts a line of the cache.
-    return Scratch(line, lanes, box, room[c:d], room[d:e], room[e:f], room[f : f + _STACK], work)
-
-
-def forms_size(tape: Tape, slopes: int) -> int:
-    return (_FORM_ROWS + slopes + 1) * len(tape.nodes) * LANES
-
-
-@lean_inline
-def _carve_forms(work: Array, nodes: int, slopes: int) -> Forms:
-    a = _FORM_ROWS * nodes * LANES
-    b = a + slopes * nodes * LANES
-    rows, flags = (
-        work[:a].reshape(_FORM_ROWS, nodes, LANES),
-        work[b:].view(np.bool_)[: 2 * nodes * LANES].reshape(2, nodes, LANES),
-    )
-    return Forms(
-        rows[0],
-        rows[1],
-        rows[2],
-        rows[3],
-        work[a:b].reshape(nodes, slopes, LANES),
-        rows[4],
-        rows[5],
-        flags[0],
-        flags[1],
+def new_scratch(tables: Array, setup: Setup) -> Scratch:
+    states, inputs = int(tables[STATES]), setup.limits.shape[1]
+    return Scratch(
+        line=np.zeros((CANDIDATES + LANES, inputs)),
+        lanes=allocate(END + 2 * states),
+        box=allocate(2, states + inputs + len(setup.loose)),
+        proposal=np.zeros(inputs),
+        laws=np.zeros(tables[ACTIONS] * inputs),
+        corners=np.zeros((2, states)),
+        stack=np.zeros(_STACK, np.int64),
     )
 
 
@@ -223,7 +183,7 @@ def _highest_rank(tables: Array, root: int, low: Array, high: Array, stack: Arra
     stack[0], depth, highest = root, 1, 0.0
     while depth:
         depth -= 1
-        link = tables[_enclosing(tables, int(stack[depth]), low, high) + 1]
+        link = tables[_enclosing(tables, stack[depth], low, high) + 1]
         if link < 0 and real(tables, ~link) >= 0:
             highest = max(highest, real(tables, ~link))
         elif link < 0 or depth + 2 > _STACK:
@@ -238,7 +198,7 @@ def _highest_rank(tables: Array, root: int, low: Array, high: Array, stack: Arra
 def _measured(setup: Setup, memory: Array, scratch: Scratch, start: int, stop: int) -> tuple[Array, Array]:
     """A box that holds whatever point the next observation can look up, after any of these candidates."""
     geometry, lanes = setup.geometry, scratch.lanes
-    low, high = scratch.corners[: len(geometry)], scratch.corners[len(geometry) :]
+    low, high = scratch.corners[0], scratch.corners[1]
     for j in range(len(low)):
         low[j] = high[j] = 0.0
     for k in range(len(low)):
@@ -320,35 +280,3 @@ def finish(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single:
         out[k] = _fit(setup, single, k, memory[first + k]) if math.isfinite(memory[first + k]) else math.nan
         changed |= out[k] != proposal[k]
     return changed
-
-
-@brief_kernel
-def filter_on_map(
-    tables: Array, setup: Setup, tape: Tape, room: Array, memory: Array, inputs: Array, single: bool
-) -> int:
-    """The whole search, for a map. `inputs` is the proposal, and becomes the result."""
-    if not rounds_as_usual(tables):
-        return WRONG_MODE
-    scratch = carve(tables, setup, room)
-    action = aim(tables, setup, memory, scratch, single, inputs, np.int64(0))
-    box, found = in_lanes(scratch.box), in_lanes(scratch.lanes)
-    forms = in_lanes(_carve_forms(scratch.work, len(tape.nodes), setup.slopes))
-    for _ in range(ROUNDS if searches(setup, memory) else 0):
-        lay(tables, setup, memory, scratch, single)
-        evaluate(tape, box[0], box[1], forms)
-        for row in range(CHANGE):
-            found[row] = where(forms.sure[tape.roots[row]], 1.0, 0.0)
-        found[CHANGE] = forms.high[tape.roots[CHANGE]]
-        for k in range(len(tape.roots) - END):
-            found[END + 2 * k], found[END + 2 * k + 1] = forms.low[tape.roots[END + k]], forms.high[tape.roots[END + k]]
-        if not choose(tables, setup, memory, scratch):
-            break
-    return CHANGED if finish(tables, setup, memory, scratch, single, action, inputs) else UNCHANGED
-
-
-@lean_kernel
-def filter_rows_on_map(
-    tables: Array, setup: Setup, tape: Tape, room: Array, memories: Array, inputs: Array, single: bool, rows: Array
-) -> None:
-    for row in rows:
-        filter_on_map(tables, setup, tape, room, memories[row], inputs[row], single)

@@ -12,12 +12,13 @@ from safeagent.check.steps.flow import ValidatedFlow, follow_blocks
 from safeagent.check.steps.sample import Outcome
 from safeagent.compiling.jit import lean_inline
 from safeagent.compiling.lanes import LANES
+from safeagent.compiling.pinned import Pinned
 from safeagent.floating import ieee
 from safeagent.shield import segment
 from safeagent.shield.kernels import STATES
 from safeagent.shield.machine import brief_kernel, entry_point
 from safeagent.shield.memory import DROP, PHASE
-from safeagent.shield.segment import CHANGE, END, ENTERS, KEEPS, Scratch, Setup, carve
+from safeagent.shield.segment import CHANGE, END, ENTERS, KEEPS, Scratch, Setup
 
 Array = np.ndarray
 _ENOUGH = 2**40  # An allowance of work that one sample never uses up.
@@ -57,10 +58,9 @@ def _lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: b
 
 @brief_kernel
 def _open(
-    tables: Array, setup: Setup, room: Array, memory: Array, single: bool, paths: _Paths, inputs: Array, tried: int
+    tables: Array, setup: Setup, scratch: Scratch, memory: Array, single: bool, paths: _Paths, inputs: Array, tried: int
 ) -> tuple[int, bool]:
     """Aim at the nearest action that was not tried. Returns it, and whether to search."""
-    scratch = carve(tables, setup, room)
     action = segment.aim(tables, setup, memory, scratch, single, inputs, tried)
     _lay(tables, setup, memory, scratch, single, paths)
     return action, action >= 0 and segment.searches(setup, memory)
@@ -68,10 +68,11 @@ def _open(
 
 @brief_kernel
 def _weigh(
-    tables: Array, setup: Setup, room: Array, memory: Array, single: bool, paths: _Paths, level: float, share: float
-) -> bool:
+    tables: Array, setup: Setup, scratch: Scratch, memory: Array, single: bool, paths: _Paths,
+    level: float, share: float,
+) -> bool:  # fmt: skip
     """Choose by what the flow found. True if a further round is laid."""
-    scratch, found = carve(tables, setup, room), paths.found
+    found = paths.found
     for lane in range(LANES):
         least, most, after = found.change_low[0, lane], found.change_high[0, lane], found.after_high[0, lane]
         enters = least > most
@@ -93,12 +94,14 @@ def _weigh(
 
 
 @brief_kernel
-def _finish(tables: Array, setup: Setup, room: Array, memory: Array, single: bool, action: int, inputs: Array) -> bool:
-    return segment.finish(tables, setup, memory, carve(tables, setup, room), single, action, inputs)
+def _finish(
+    tables: Array, setup: Setup, scratch: Scratch, memory: Array, single: bool, action: int, inputs: Array
+) -> bool:
+    return segment.finish(tables, setup, memory, scratch, single, action, inputs)
 
 
 class FlowSearch(threading.local):
-    """Called as `segment.filter_on_map` is. Each thread has its own memory for the flow."""
+    """As `MapSearch`. Each thread has its own memory for the flow."""
 
     def __init__(self, tables: Array, setup: Setup, phases: list[Phase]) -> None:
         self._phases = []
@@ -109,24 +112,28 @@ class FlowSearch(threading.local):
             follow = partial(entry_point(follow_blocks, phase.flow.sample, own, 0, 0, 0, 0), phase.flow.sample, own)
             paths = _Paths(own.boxes, own.found, own.ends, own.ended)
             self._phases.append((follow, paths, phase.level, phase.share))
-        vector = np.empty(0)
+        vector, fixed = np.empty(0), (tables, Pinned(setup), Pinned(segment.new_scratch(tables, setup)))
         self._open, self._weigh, self._finish = (
-            partial(entry_point(kernel, tables, setup, vector, vector, False, *others), tables, setup)
+            partial(entry_point(kernel, *fixed, vector, False, *others), *fixed)
             for kernel, others in [(_open, (paths, vector, 0)), (_weigh, (paths, 0.0, 0.0)), (_finish, (0, vector))]
         )
 
     @ieee()
-    def __call__(self, room: Array, memory: Array, inputs: Array, single: bool) -> int:
+    def filter(self, memory: Array, inputs: Array, single: bool) -> int:
         (follow, paths, level, share), tried = self._phases[int(memory[PHASE])], 0
-        nearest, searches = action, _ = self._open(room, memory, single, paths, inputs, tried)
+        nearest, searches = action, _ = self._open(memory, single, paths, inputs, tried)
         # A law that descends over its whole duration need not when held for one sample, so each is tried.
         while searches:
             for _ in range(segment.ROUNDS):
                 follow(0, 0, 0, _ENOUGH)
-                if not self._weigh(room, memory, single, paths, level, share):
+                if not self._weigh(memory, single, paths, level, share):
                     break
             if memory[DROP] > -math.inf:
                 break
             tried |= np.int64(1) << action
-            action, searches = self._open(room, memory, single, paths, inputs, tried)
-        return segment.CHANGED if self._finish(room, memory, single, nearest, inputs) else segment.UNCHANGED
+            action, searches = self._open(memory, single, paths, inputs, tried)
+        return segment.CHANGED if self._finish(memory, single, nearest, inputs) else segment.UNCHANGED
+
+    def filter_rows(self, memories: Array, inputs: Array, single: bool, rows: Array) -> None:
+        for row in rows:
+            self.filter(memories[row], inputs[row], single)
