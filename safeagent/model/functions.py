@@ -80,6 +80,8 @@ def decide(predicate: Expr) -> Expr:
 
 def bounded(value: Expr, bound: Expr, sign: int, op: str = "le") -> Expr:
     """sign * value <= sign * bound (or <), taken inside whatever saturates, so that a limit is met exactly."""
+    if value.op == "var":  # Every range asks this, and it has no inside.
+        return decide(g.atom(op, g.total([(sign, value), (-sign, bound)])))
 
     @cache
     def within(node: Expr, bound: Expr, sign: int, depth: int) -> Expr:
@@ -93,7 +95,7 @@ def bounded(value: Expr, bound: Expr, sign: int, op: str = "le") -> Expr:
         if node.op == "sum" and len(node.args) == 1 and node.args[0].op in _SATURATING:
             offset, (weight,) = node.data
             return within(node.args[0], (bound - offset) / weight, sign if weight > 0 else -sign, depth + 1)
-        return decide(g.atom(op, sign * (node - bound)))
+        return decide(g.atom(op, g.total([(sign, node), (-sign, bound)])))
 
     return within(value, bound, sign, 0)
 

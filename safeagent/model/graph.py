@@ -16,8 +16,9 @@ from __future__ import annotations
 import math
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -41,6 +42,7 @@ _BETWEEN_CONSULTS = 64  # Nodes visited between two looks at the budget.
 
 _CODE = {op: code for code, op in enumerate(OPERATIONS)}
 _NOTHING, _UNIT = Fraction(0), Fraction(1)
+_by_key, _is_constant = attrgetter("key"), attrgetter("constant")
 _nodes: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _adding = threading.RLock()  # Two threads that build one expression at once must get one node.
 
@@ -57,7 +59,7 @@ class Expr:
     integer: bool  # Takes only whole values.
 
     def __add__(self, other: Expr | Rational) -> Expr:
-        return total([(1, self), (1, lift(other))])
+        return total([(1, self), (1, other)]) if isinstance(other, Expr) else total([(1, self)], Fraction(other))
 
     def __sub__(self, other: Expr | Rational) -> Expr:
         return total([(1, self), (-1, lift(other))])
@@ -72,7 +74,7 @@ class Expr:
         return _node("sum", self.args, data, _spell((data[0], *data[1])), self.integer)
 
     def __mul__(self, other: Expr | Rational) -> Expr:
-        return multiply(self, lift(other))
+        return multiply(self, other) if isinstance(other, Expr) else total([(Fraction(other), self)])
 
     def __truediv__(self, other: Expr | Rational) -> Expr:
         return multiply(self, call("inv", lift(other)))
@@ -96,8 +98,8 @@ def _node(op: str, args: tuple[Expr, ...], data: Any = None, tag: tuple[int, ...
     if (node := _nodes.get(identity)) is None:
         node = Expr()
         node.op, node.args, node.data, node.integer = op, args, data, integer
-        node.key = hash((_CODE[op], tag, *[arg.key for arg in args]))
-        node.constant = op != "var" and all(arg.constant for arg in args)
+        node.key = hash((_CODE[op], tag, *map(_by_key, args)))
+        node.constant = op != "var" and all(map(_is_constant, args))
         with _adding:
             node = _nodes.setdefault(identity, node)
     return node
@@ -113,13 +115,9 @@ def _spell(numbers: Iterable[Fraction]) -> tuple[int, ...]:
     return tuple(tag)
 
 
-def _by_key(node: Expr) -> int:
-    return node.key
-
-
 def const(value: Rational | float) -> Expr:
     """An exact number. A float stands for its binary value."""
-    value = Fraction(value)
+    value = value if type(value) is Fraction else Fraction(value)
     return _node("const", (), value, _spell([value]), value.denominator == 1)
 
 
@@ -146,20 +144,24 @@ def total(parts: Iterable[tuple[Rational, Expr]], offset: Rational = _NOTHING) -
     """offset + the sum of weight * part, with like terms gathered."""
     weights: dict[Expr, Any] = {}
     for scale, part in parts:
-        shift, inner = terms(part)
-        if shift:
-            offset = offset + scale * shift
         plain = type(scale) is int and scale == 1
-        for term, weight in inner.items():
-            if not plain:
-                weight = (scale if type(scale) is Fraction else Fraction(scale)) if weight is _UNIT else weight * scale
+        if part.op not in ("sum", "const"):
+            weight = _UNIT if plain else scale if type(scale) is Fraction else Fraction(scale)
+            weights[part] = weights[part] + weight if part in weights else weight
+            continue
+        shift, inner = part.data if part.op == "sum" else (part.data, ())
+        if shift:
+            shift = shift if plain else scale * shift
+            offset = offset + shift if offset else shift
+        for term, weight in zip(part.args, inner, strict=True):
+            weight = weight if plain else weight * scale
             weights[term] = weights[term] + weight if term in weights else weight
     args = tuple(sorted([term for term, weight in weights.items() if weight], key=_by_key))
     if not args:
         return const(offset)
     if len(args) == 1 and not offset and weights[args[0]] == 1:
         return args[0]
-    data = (Fraction(offset), tuple([weights[term] for term in args]))
+    data = (offset if type(offset) is Fraction else Fraction(offset), tuple([weights[term] for term in args]))
     tag = _spell((data[0], *data[1]))
     return _node("sum", args, data, tag, all(term.integer for term in args) and set(tag[1::2]) == {1})
 
@@ -345,19 +347,25 @@ def order(roots: Iterable[Expr], leaf: Callable[[Expr], bool] | None = None) -> 
     """Every node under `roots`, arguments first, without looking inside a `leaf`."""
     consult()
     done: dict[Expr, None] = {}
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        node, ready = stack.pop()
-        if node in done:
-            continue
-        if ready or not node.args or (leaf is not None and leaf(node)):
+    waiting: list[tuple[Expr, Iterator[Expr]]] = []  # Each open node, and those that come after it.
+    nodes, next_look = iter(roots), _BETWEEN_CONSULTS
+    while True:
+        for node in nodes:
+            if node in done:
+                continue
+            if node.args and (leaf is None or not leaf(node)):
+                waiting.append((node, nodes))
+                nodes = iter(node.args)
+                break
             done[node] = None
-            if not len(done) % _BETWEEN_CONSULTS:
-                consult()
         else:
-            stack.append((node, True))
-            stack += [(arg, False) for arg in reversed(node.args) if arg not in done]
-    return list(done)
+            if not waiting:
+                return list(done)
+            node, nodes = waiting.pop()
+            done[node] = None
+            if len(done) >= next_look:
+                next_look = len(done) + _BETWEEN_CONSULTS
+                consult()
 
 
 def fold(
