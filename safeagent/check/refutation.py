@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from safeagent.check.rules import obligations as o
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.program import can_integrate, program, within_limits
 from safeagent.check.steps.derivative import derivative
@@ -15,7 +16,7 @@ from safeagent.check.steps.sample import Fault
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import differentiable
-from safeagent.model.core import Action, Core, Task, Variable
+from safeagent.model.core import Core, Task, Variable
 from safeagent.model.graph import Expr
 
 Point = Mapping[Expr, Fraction]
@@ -59,19 +60,12 @@ def needs_action(core: Core, task: Task, level: Fraction | None, point: Point) -
     return satisfies(core.states, point, g.all_of(task.defined, o.in_need(core, task, level)))
 
 
-def defeats(
-    core: Core,
-    task: Task,
-    action: Action,
-    level: Fraction | None,
-    disturbances: tuple[Variable, ...],
-    point: Point,
-    substeps: int,
-) -> Defeat | None:
-    """Why `action` surely fails from `point`, which also holds a value for each disturbance. None if it may not.
+def defeats(duty: Duty, point: Point, substeps: int) -> Defeat | None:
+    """Why the action surely fails from `point`, which also holds a value for each disturbance. None if it may not.
 
-    `level` may be any number at or above the true one. This knows nothing of `within`: see rules/horizon.py for that.
+    The level may be any number at or above the true one. This knows nothing of `within`: see rules/horizon.py.
     """
+    core, task, action, _, disturbances = duty
     if not satisfies(disturbances, point, g.TRUE):
         return None
     offered = exact.holds(action.when, point)
@@ -83,12 +77,12 @@ def defeats(
         return Defeat("undefined", "is undefined")
     if exact.holds(within_limits(core, action), point) is False:
         return Defeat("beyond limits", "asks for an input beyond its limits")
-    if _decays_too_slowly(core, task, action, point):
+    if _decays_too_slowly(duty, point):
         return Defeat("decays too slowly", "lets L decay too slowly")
     if core.time == "step" and core.samples == 1:
-        return _by_one_step(core, task, action, level, point)
+        return _by_one_step(duty, point)
     if can_integrate(core):
-        return _by_the_flow(core, task, action, level, disturbances, point, substeps)
+        return _by_the_flow(duty, point, substeps)
     return None
 
 
@@ -101,12 +95,13 @@ def _falls_short(task: Task, rises: bool) -> Defeat:
     return Defeat("falls too little", f"lowers L by less than {float(task.min_drop):g}")
 
 
-def _decays_too_slowly(core: Core, task: Task, action: Action, point: Point) -> bool:
+def _decays_too_slowly(duty: Duty, point: Point) -> bool:
     """Under continuous feedback, the rate of L along the field is above -decay * L.
 
     That is the true rate of L only if the state moves as the field says: nothing switches there, and the state is
     neither on a limit, which may hold it still, nor on the seam of an angle.
     """
+    core, task, action, *_ = duty
     if task.decay is None or core.time != "continuous":
         return False
     L = task.lyapunov or g.ZERO
@@ -116,8 +111,9 @@ def _decays_too_slowly(core: Core, task: Task, action: Action, point: Point) -> 
     return exact.holds(g.all_of(moves_freely, g.lt(-rate, task.decay * L)), point) is True
 
 
-def _by_one_step(core: Core, task: Task, action: Action, level: Fraction | None, point: Point) -> Defeat | None:
+def _by_one_step(duty: Duty, point: Point) -> Defeat | None:
     """For an action that is one step of a map: the very condition that a proof needs is false at `point`."""
+    core, task, action, level, _ = duty
     delta, change = None if task.goal is None else task.min_drop, o.change_of(core, task, action)
     step = o.step_conditions(core, task, action, level, delta, task.lyapunov or g.ZERO, change)
     if exact.holds(step.descends, point) is not False:
@@ -128,16 +124,9 @@ def _by_one_step(core: Core, task: Task, action: Action, level: Fraction | None,
     return _falls_short(task, rises=exact.holds(g.lt(-change), point) is True)
 
 
-def _by_the_flow(
-    core: Core,
-    task: Task,
-    action: Action,
-    level: Fraction | None,
-    disturbances: tuple[Variable, ...],
-    point: Point,
-    substeps: int,
-) -> Defeat | None:
+def _by_the_flow(duty: Duty, point: Point, substeps: int) -> Defeat | None:
     """No path from `point` enters the goal, and each is either inadmissible or ends with L too high."""
+    core, task, action, level, disturbances = duty
     states, constants_first = (
         np.array([exact.bounds(g.const(point[v.symbol])) for v in variables]).reshape(-1, 2)
         for variables in (core.states, sorted(disturbances, key=lambda w: not w.constant))

@@ -48,6 +48,16 @@ def _root_arguments(ob: Obligation) -> list[Expr]:
     return found
 
 
+def _elimination(ob: Obligation) -> Substitution | None:
+    """A given linear equation, solved for one of its variables."""
+    gaps = [part.args[0] for part in ob.constraints if part.op == "le"]
+    for gap in gaps:
+        terms = list(g.terms(gap)[1])
+        if len(terms) > 1 and -gap in gaps and all(term.op == "var" and not term.integer for term in terms):
+            return Substitution((gap,), terms[0].data[0], 1)
+    return None
+
+
 def _substitution(ob: Obligation) -> Substitution | None:
     """For the first such argument, the least exponent that leaves no root of it."""
     for base in _root_arguments(ob)[:1]:
@@ -66,7 +76,7 @@ def reductions(ob: Obligation) -> Iterator[tuple[Proof, list[Obligation]]]:
     if not ob.show.args or len(g.order([ob.statement])) > schedule.MOST_NODES_TO_REDUCE:
         return
     with suppress(InvalidCertificate):
-        if (substitution := _substitution(ob)) is not None:
+        if (substitution := _elimination(ob) or _substitution(ob)) is not None:
             hints = Proof("cases", substitution=substitution)
             yield hints, reduced(ob, hints)
     with suppress(InvalidCertificate):

@@ -12,6 +12,7 @@ from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
 from safeagent.check.rules.barrier import barrier_rule
 from safeagent.check.rules.descent import offered_by
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.obligations import Obligation
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
@@ -108,8 +109,8 @@ class Rules:
         many = sum(not state.parameter for state in core.states) > schedule.MOST_STATES_FOR_CELLS
         if many and self._by_image(a):
             return {}
-        task, action, rest = setting.task, core.actions[a], (setting.disturbances, derivative)
-        result = self._lemmas(a, rule(core, task, action, setting.level, delta, *rest), work)
+        duty = Duty(core, task := setting.task, core.actions[a], setting.level, setting.disturbances)
+        result = self._lemmas(a, rule(duty, delta, derivative), work)
         if not isinstance(result, Failure) or result.false or task.goal is not None:
             self.barriers.discard(a)
             return result
@@ -117,7 +118,7 @@ class Rules:
             self.barriers.discard(a)
             return {}
         self.barriers.add(a)
-        return self._lemmas(a, barrier_rule(core, task, action, setting.level, *rest), work)
+        return self._lemmas(a, barrier_rule(duty, derivative), work)
 
     def _lemmas(self, a: int, parts: dict[str, Obligation] | None, work: float) -> dict[str, Proof] | Failure:
         if parts is None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from safeagent.check.refutation import Defeat, defeats, needs_action
 from safeagent.check.rules import obligations as o
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.program import program
 from safeagent.check.rules.shear import sheared
 from safeagent.model import graph as g
@@ -225,7 +226,8 @@ def refute(
             )
             measured = measured or {e: values[e] for e in g.variables(*(b.when for b in core.actions)) if e in values}
             values |= measured
-            defeat = defeats(core, task, action, setting.level, setting.disturbances, point | values, setting.substeps)
+            duty = Duty(core, task, action, setting.level, setting.disturbances)
+            defeat = defeats(duty, point | values, setting.substeps)
             if defeat is None or (only_safety and not defeat.inadmissible):
                 break
             failed.append((action, defeat, point | values))

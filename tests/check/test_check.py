@@ -17,6 +17,7 @@ from safeagent.certificate import Descent, DropCells, Equilibrium, Proof, Tree
 from safeagent.certificate.file import _checksum
 from safeagent.check.refutation import refutes
 from safeagent.check.rules.actions import rule
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.obligations import for_claim
 from safeagent.check.rules.sampled import as_map
 from safeagent.check.smtlib import export
@@ -256,7 +257,7 @@ def test_the_rule_for_samples_holds_only_for_the_model_it_is_true_of(change):
     )
 
     def holds(core):
-        parts = rule(core, core.tasks[0], core.actions[0], Fraction(1), Fraction(1, 1000), (), derivative)
+        parts = rule(Duty(core, core.tasks[0], core.actions[0], Fraction(1), ()), Fraction(1, 1000), derivative)
         return all(smt.decide(part, 10**7).holds for part in parts.values())
 
     assert holds(formulation.core) and not holds(formulation.replace(**change).core)
@@ -408,5 +409,5 @@ def test_a_file_cannot_put_a_condition_in_place_of_a_number():
 def test_a_branch_meets_a_wall_also_at_a_pole_of_its_condition(outside, rate, kept):
     """From x = 0, a Filippov solution may take the rate that the field has just outside the range."""
     core = sa.Formulation(state={"x": [0, 1]}, flow={"x": f"{rate} if {outside} else 0.5 - x"}, task={}).core
-    lemmas = rule(core, core.tasks[0], core.actions[0], None, None, (), derivative).values()
+    lemmas = rule(Duty(core, core.tasks[0], core.actions[0], None, ()), None, derivative).values()
     assert any(refutes(ob, {core.symbols[0]: Fraction(0)}) for ob in lemmas) != kept

@@ -6,13 +6,14 @@ import pytest
 
 import safeagent as sa
 from safeagent.check.refutation import defeats, refutes
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.obligations import for_claim
 
 
 def defeat_at(formulation, *state):
     core = formulation.core
     point = dict(zip(core.symbols, map(Fraction, state), strict=True))
-    found = defeats(core, core.tasks[0], core.actions[0], None, (), point, 1)
+    found = defeats(Duty(core, core.tasks[0], core.actions[0], None, ()), point, 1)
     return found and found.kind
 
 

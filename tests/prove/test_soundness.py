@@ -9,6 +9,7 @@ import safeagent as sa
 from safeagent.certificate import Equilibrium, Proof, Tree
 from safeagent.check.rules.actions import rule
 from safeagent.check.rules.chance import chance_of
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.obligations import for_claim
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
@@ -45,7 +46,7 @@ def rule_holds(tables):
     core = sa.Formulation(**tables).core
     task = core.tasks[0]
     delta = None if task.goal is None else Fraction(1, 1000)
-    parts = rule(core, task, core.actions[0], None, delta, core.disturbances, derivative)
+    parts = rule(Duty(core, task, core.actions[0], None, core.disturbances), delta, derivative)
     return parts is not None and all(isinstance(Attempt(ob, Effort()).decide(1e9), Proof) for ob in parts.values())
 
 

@@ -15,6 +15,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from safeagent.check.rules import obligations as o
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.obligations import Obligation, obligation
 from safeagent.check.rules.program import within_limits
 from safeagent.check.rules.switches import with_poles
@@ -62,15 +63,9 @@ def _rests(limits: dict[Expr, list[Expr]]) -> Iterator[dict[Expr, Expr]]:
         yield {x: end for x, end in zip(limits, choice, strict=True) if end is not None}
 
 
-def barrier_rule(
-    core: Core,
-    task: Task,
-    action: Action,
-    level: Fraction | None,
-    disturbances: tuple[Variable, ...],
-    derivative: Derivative,
-) -> dict[str, Obligation] | None:
-    """Obligations that make `action` keep. None if the model has not the form."""
+def barrier_rule(duty: Duty, derivative: Derivative) -> dict[str, Obligation] | None:
+    """Obligations that make the action keep. None if the model has not the form."""
+    core, task, action, level, disturbances = duty
     region = o.region(core, task, level)
     if not _applies(core, task, action, region):
         return None

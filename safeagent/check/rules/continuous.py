@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from safeagent.check.rules import obligations as o
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.nagumo import reads_endless
 from safeagent.check.rules.obligations import Obligation, obligation
 from safeagent.check.rules.program import within_limits
@@ -20,7 +21,7 @@ from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.branches import Branch, branches, unkinked, uses
 from safeagent.model.calculus import Derivative, differentiable, off_poles
-from safeagent.model.core import Action, Core, Task, Variable, apparent, seen
+from safeagent.model.core import Core, Variable, apparent, seen
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 
 Lemmas = dict[str, Obligation]
@@ -96,19 +97,11 @@ def _closed_guards(loop: _Loop, branch: Branch) -> list[Expr]:
     return [with_poles(_closure(guard), loop.lawful) for guard in branch.guards]
 
 
-def rule(
-    core: Core,
-    task: Task,
-    action: Action,
-    level: Fraction | None,
-    delta: Fraction | None,
-    variables: tuple[Variable, ...],
-    derivative: Derivative,
-) -> Lemmas | None:
-    """Obligations that make `action` descend, or keep if `delta` is None. None if the model has not the form."""
-    c = o.level_of(task, level)
+def rule(duty: Duty, delta: Fraction | None, derivative: Derivative) -> Lemmas | None:
+    """Obligations that make the action descend, or keep if `delta` is None. None if the model has not the form."""
+    core, task, c = duty.core, duty.task, o.level_of(duty.task, duty.level)
     try:
-        loop = _closed_loop(core, task, action, level, variables, derivative)
+        loop = _closed_loop(duty, derivative)
         found = _solutions_exist(loop)
         if delta is not None:
             found |= _falls(loop, "rate", loop.L, loop.on_the_way, "le", g.const(delta / core.duration))
@@ -122,10 +115,9 @@ def rule(
         return None
 
 
-def _closed_loop(
-    core: Core, task: Task, action: Action, level: Fraction | None, variables: tuple[Variable, ...], by: Derivative
-) -> _Loop:
+def _closed_loop(duty: Duty, derivative: Derivative) -> _Loop:
     """L and the walls must be continuous, the field must have few branches, and nothing may be reset."""
+    core, task, action, level, _ = duty
     # The lemmas speak only of states in range, which appear as they are.
     *f, defined = g.substitute([*core.dynamics, core.defined], {v: x for x, v in apparent(core.states).items()})
     velocity, L, walls = core.closed(action, f), task.lyapunov or ZERO, g.all_of(core.in_range, task.safe)
@@ -138,7 +130,7 @@ def _closed_loop(
         raise _NoRule
     lawful = g.all_of(within_limits(core, action), *core.closed(action, [defined]), task.defined)
     region, outside = _closure(o.region(core, task, level)), g.negate(task.goal or FALSE)
-    return _Loop(core, variables, by, velocity, moving, fields, lawful, L, walls, region, outside)
+    return _Loop(core, duty.variables, derivative, velocity, moving, fields, lawful, L, walls, region, outside)
 
 
 def _solutions_exist(loop: _Loop) -> Lemmas:

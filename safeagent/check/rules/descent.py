@@ -7,6 +7,7 @@ from safeagent.check.jobs import require
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
 from safeagent.check.rules.barrier import barrier_rule
+from safeagent.check.rules.duty import Duty
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps.derivative import derivative
 from safeagent.model import exact
@@ -47,10 +48,8 @@ def descent_lemmas(core: Core, task: Task, proof: Descent, disturbances: tuple[V
         require(0 <= a < len(core.actions), "a rule is about no action")
         if a in by_image:
             continue
-        if a in proof.barriers:
-            parts = barrier_rule(core, task, core.actions[a], proof.level, disturbances, derivative)
-        else:
-            parts = rule(core, task, core.actions[a], proof.level, proof.delta, disturbances, derivative)
+        duty = Duty(core, task, core.actions[a], proof.level, disturbances)
+        parts = barrier_rule(duty, derivative) if a in proof.barriers else rule(duty, proof.delta, derivative)
         if parts is None:
             raise InvalidCertificate(f"no pointwise rule applies to {core.actions[a].name}.")
         found |= {f"action {a}: {name}": part for name, part in parts.items()}
