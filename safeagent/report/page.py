@@ -24,9 +24,11 @@ from safeagent.prove import wording
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
 from safeagent.report import formulas, plots
+from safeagent.report.recoverable import plot_recoverable
 from safeagent.report.shares import plot_share, share_planes
 from safeagent.report.slices import as_verdict, failing_runs, planes
 from safeagent.report.tubes import tubes_of
+from safeagent.shield import Shield
 
 _MOST_PLANES = 3
 _MOST_MAPS = 18  # Of actions, and of claims.
@@ -39,13 +41,17 @@ class Picture(NamedTuple):
     source: str | None  # A data URL. None if it could not be drawn, and then the description says why.
 
 
-def save_report(verdict: Verdict | Certificate, path: str | Path) -> None:
+def save_report(verdict: Verdict | Certificate | Shield, path: str | Path) -> None:
     """Write the report. A certificate is checked first, and raises InvalidCertificate if it proves nothing."""
     write_atomically(path, report_html(verdict).encode(errors="replace"))
 
 
-def report_html(verdict: Verdict | Certificate) -> str:
-    """The whole page: the verdict and its assumptions in words, the maps, and the formulas."""
+def report_html(verdict: Verdict | Certificate | Shield) -> str:
+    """The whole page: the verdict and its assumptions in words, the maps, and the formulas.
+
+    A shield's page is that of its certificate, with maps of what it can recover from.
+    """
+    shield = verdict if isinstance(verdict, Shield) and verdict.recovery is not None else None
     verdict = as_verdict(verdict)
     regions = regions_of(verdict)
     core, shown = regions.core, planes(regions.core)[:_MOST_PLANES]
@@ -67,6 +73,7 @@ def report_html(verdict: Verdict | Certificate) -> str:
         runs=[_picture(f"The trajectory under {name}", _against_time(name, run)) for name, run in runs],
         tubes=_tubes(verdict) if isinstance(verdict, Proved) and regions.by_tubes else None,
         share=share,
+        recoverable=[] if shield is None else _recoverable(shield),
         by_table=regions.by_table,
         sliced=len(core.states) > 2,
         sections=formulas.sections(regions.formulation),
@@ -164,6 +171,14 @@ def _share_map(verdict: Verdict, plane: tuple[str, ...]) -> Picture:
     return _picture(f"Map of the starts that are proved, over {' and '.join(plane)}", figure)
 
 
+def _recoverable(shield: Shield) -> list[Picture]:
+    told = [tuple(name for name in plane if name in shield.states) for plane in planes(shield.formulation.core)]
+    return [
+        _map(plot_recoverable, shield, plane, what="what is recoverable")
+        for plane in [*filter(None, told)][:_MOST_PLANES]
+    ]
+
+
 def _tubes(verdict: Proved) -> dict[str, Any]:
     tubes, picture = (
         tubes_of(verdict.certificate),
@@ -172,11 +187,13 @@ def _tubes(verdict: Proved) -> dict[str, Any]:
     return {"picture": picture, "drawn": len(tubes.from_starts), "total": tubes.total, "returns": bool(tubes.returning)}
 
 
-def _map(draw: Callable[..., Any], verdict: Verdict, plane: tuple[str, ...], *name: str) -> Picture:
+def _map(
+    draw: Callable[..., Any], verdict: Any, plane: tuple[str, ...], *name: str, what: str = "the region"
+) -> Picture:
     def figure() -> Figure:
         return draw(verdict, *name, plane=plane).figure
 
-    return _picture(f"Map of {name[0] if name else 'the region'} over {' and '.join(plane)}", figure)
+    return _picture(f"Map of {name[0] if name else what} over {' and '.join(plane)}", figure)
 
 
 def _against_time(name: str, run: Trajectory) -> Callable[[], Figure]:

@@ -227,6 +227,12 @@ def shortened(name: str) -> str:
     return line if len(line) <= 30 else f"{line[:29]}…"
 
 
+def draw_map(axes: Axes | None, view: Slice, title: str, paint: Array, words: dict[Paint, str]) -> Axes:
+    """The pixels of a slice, with a legend in which each paint has its `words`."""
+    _image(axes := axes or _new_axes(), view, _PALETTE[paint])
+    return _finish(axes, view, title, paint, words, None)
+
+
 def _new_axes() -> Axes:
     return Figure(figsize=PANEL, layout="constrained").add_subplot()
 

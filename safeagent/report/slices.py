@@ -27,6 +27,8 @@ from safeagent.numeric.trajectory import Trajectory, simulate
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
 from safeagent.report.tubes import tubes_of
+from safeagent.shield import Shield
+from safeagent.shield.risk.shield import RiskShield
 
 Array = np.ndarray
 
@@ -49,7 +51,9 @@ class Paint(IntEnum):
     WITHHELD = 7
 
 
-def as_verdict(subject: Verdict | Certificate) -> Verdict:
+def as_verdict(subject: Verdict | Certificate | Shield) -> Verdict:
+    if isinstance(subject, Shield | RiskShield) and subject.certificate is not None:
+        return _proved(subject.certificate)
     if isinstance(subject, Certificate):
         return _proved(subject)
     if not isinstance(subject, Verdict):
