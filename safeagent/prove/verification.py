@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
@@ -19,6 +19,7 @@ from safeagent.check.checker import confirmed_part
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.program import bounded_noise
 from safeagent.check.rules.unmeasured import chooses_by_measurement
+from safeagent.compiling.first_run import ahead
 from safeagent.floating import ieee
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -29,6 +30,7 @@ from safeagent.prove import diagnosis, noise, schedule
 from safeagent.prove.effort import Effort, Method, OutOfWork, sharing
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample
+from safeagent.prove.rehearsals import rehearsal_for
 from safeagent.prove.risk.choice import prove_risk
 from safeagent.prove.share import nested
 from safeagent.prove.share.narrowing import Narrowing
@@ -118,6 +120,7 @@ def attempting(
         one_blas_thread(),
         sharing(jobs) as (executor, width),
         budget.limited(timeout, memory),
+        ahead(rehearsal_for(formulation.core)) if width > 1 else nullcontext(),
     ):
         yield Effort(int(min(memory, sys.maxsize)), method, progress or (lambda share: None), executor, width, check)
 
