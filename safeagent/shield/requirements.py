@@ -5,9 +5,10 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from safeagent.certificate import Certificate
+from safeagent.certificate import Certificate, Ranks
 from safeagent.certificate.tube import Horizon, Returning
 from safeagent.check.rules.handover import gap_in_handover
+from safeagent.check.rules.horizon import actions_within
 from safeagent.check.rules.horizon_policy import by_guards
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
@@ -35,8 +36,16 @@ def require_runnable(certificate: Any, formulation: Formulation | None) -> None:
             f"this certificate follows the closed loop of {core.name!r} into a goal that is kept, or from action to "
             f"action, and a shield cannot recover to that. Prove `remains` with one law, or give a Lyapunov function."
         )
-    if not isinstance(proof, Horizon) and (core.clock or (core.within is not None and core.promise.has_goal)):
+    if not isinstance(proof, Horizon) and (
+        core.clock or (actions_within(core) < math.inf and not isinstance(proof, Ranks))
+    ):
         raise ModelError("a shield has a clock only under a proof by tubes. Prove the task without `within`.")
+
+
+def deadline_of(certificate: Certificate, deadline: int | None) -> int | None:
+    """The one that is given. Under a table, `within` is a deadline too, and no later one can be granted."""
+    most = actions_within(certificate.formulation.core) if isinstance(certificate.tasks[0], Ranks) else math.inf
+    return int(most) if most < math.inf and (deadline is None or deadline > most) else deadline
 
 
 def require_monitor(on_violation: str, tolerance: float | None) -> None:

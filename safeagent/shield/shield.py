@@ -32,7 +32,13 @@ from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.recovery.episode import RecoveryEpisode
 from safeagent.shield.recovery.queries import first_masks, recoverable
 from safeagent.shield.recovery.recovery import Recovery, horizon_of, proof_of_region
-from safeagent.shield.requirements import require_deadline, require_handover, require_monitor, require_runnable
+from safeagent.shield.requirements import (
+    deadline_of,
+    require_deadline,
+    require_handover,
+    require_monitor,
+    require_runnable,
+)
 from safeagent.shield.risk.shield import RiskShield
 from safeagent.shield.rule import Rule
 
@@ -93,6 +99,7 @@ class Shield(CompiledRule):
         require_runnable(certificate, formulation)
         require_monitor(on_violation, tolerance)
         self.certificate, freedom = certificate, Freedom(free_steps, budget, deadline, probability)
+        freedom = replace(freedom, deadline=deadline_of(certificate, deadline))
         if self.has_horizon:
             self.recovery = samples_promised(certificate, freedom, recovery)
         else:

@@ -67,7 +67,7 @@ class Narrowing:
             found.append(cut_along(root, Blocks.joined([obstacles, *doubtful], space.axes), cuts).outside)
             entries += [k] * len(found[-1].low)
         boxes = Blocks.joined(found, space.axes)
-        kept = np.argsort(-boxes.volumes(space.scale), kind="stable")[: schedule.MOST_BOXES].tolist()
+        kept = worth_naming(boxes.volumes(space.scale))
         return self.to([entries[row] for row in kept], space.states(boxes.rows(kept)))
 
     def to(self, entries: Sequence[int], boxes: Blocks) -> Formulation:
@@ -84,6 +84,13 @@ class Narrowing:
             most = x.high if x.high is not None and b >= x.box[1] else g.const(Fraction(b))
             written |= {} if x.clock else {x.name: [_spelled(least), _spelled(most)]}
         return written
+
+
+def worth_naming(volumes: np.ndarray) -> list[int]:
+    """The boxes to keep, from the largest down."""
+    order = np.argsort(-volumes, kind="stable")
+    from_here_on = volumes[order][::-1].cumsum()[::-1]
+    return list(order[from_here_on > schedule.NOT_WORTH_NAMING * volumes.sum()][: schedule.MOST_BOXES].tolist())
 
 
 def _spelled(number: Expr) -> Any:

@@ -8,8 +8,9 @@ SEARCHING = 0.55  # Of a method's time. The rest is for the check.
 CLOSE_ENOUGH = 1e-3  # A search ends once it can add no more than this part to its share,
 LEAST_SHARE = 1e-4  # or no more than this share.
 
-MOST_BOXES = 2500  # In a narrowed `start`.
-CUTS_FOR_EACH_BOX = 4
+MOST_BOXES = 1000  # In a narrowed `start`.
+CUTS_FOR_EACH_BOX = 8
+NOT_WORTH_NAMING = 2e-4  # Of a share: the smallest boxes, which together hold no more, are left out.
 TESTS_OF_A_CONDITION = 40_000
 MARGIN = 1e-9  # Kept from the edge of a set, in parts of the size of the numbers.
 

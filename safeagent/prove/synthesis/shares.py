@@ -129,7 +129,12 @@ class _Tables:
     def proof(self) -> Ranks:
         search, last = self.best
         search.best, top = last, last.rank[last.cells.flags.start & ~last.missed].max(initial=0)
-        return replace(search.proof(), top=Fraction(int(top)) if search.core.promise.has_goal else None)
+        proof, promise = search.proof(), search.core.promise
+        cells, most = proof.cells, math.inf if promise.returns_to_goal else actions_within(search.core)
+        keeps = cells.keeps & (cells.after <= most) & (cells.rank <= most)[:, None]  # A shield falls back beyond that.
+        rank, after = np.where(cells.rank <= most, cells.rank, -1), np.where(keeps, cells.after, -1)
+        cells = replace(cells, keeps=keeps, rank=rank, after=after)
+        return replace(proof, cells=cells, top=Fraction(int(top)) if promise.has_goal else None)
 
 
 def is_small_for_a_table(core: Core) -> bool:

@@ -19,6 +19,7 @@ from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.steps.volumes import Blocks
 from safeagent.check.tube.tube import Zonotope
 from safeagent.prove.share import schedule as sharing
+from safeagent.prove.share.narrowing import worth_naming
 from safeagent.prove.share.search import Question
 from safeagent.prove.tube import horizon, schedule
 from safeagent.prove.tube.splitting import FINER_STEPS, Box, Splitter, Stuck, pieces_below
@@ -44,6 +45,7 @@ class PartialCover:
         self._question, self._splitters, self._space = question, splitters, question.narrowing.space
         self._numbers, self._open = itertools.count(), list[_Open]()
         self._conditions = {k: each.setting.condition_of(self._space.starts[k]) for k, each in splitters.items()}
+        self._rng = np.random.default_rng(0)
         self._usual: dict[int, int] = {}  # The axis that was best at each depth.
         self._probing = self.proved = self._worth = self._excluded = 0.0
         volumes = {k: float(root.volumes(self._space.scale)[0]) for k, root in question.narrowing.roots.items()}
@@ -75,15 +77,20 @@ class PartialCover:
             self._excluded += at.volume
         elif truth.low[0] == 0:
             self._halve(at, None, -at.lack_of_worth)
-        elif not self._middle_succeeds(splitter, box):
+        elif not self._succeeds_at(splitter, box, box.middle):
             self._halve(at, None, -at.lack_of_worth * sharing.DOUBT_OF_A_FAILING_MIDDLE)
         else:
             with suppress(Stuck):
                 self._prove_or_halve(splitter, at)
 
-    def _middle_succeeds(self, splitter: Splitter, box: Box) -> bool:
-        middle = np.where([v.integer for v in splitter.setting.given], np.floor(box.middle), box.middle)
-        return splitter.attempt(splitter.states(middle, middle), max(box.substeps, horizon.STEPS_OF_A_RUN)).succeeded
+    def _succeeds_at(self, splitter: Splitter, box: Box, point: np.ndarray) -> bool:
+        point = np.where([v.integer for v in splitter.setting.given], np.floor(point), point)
+        return splitter.attempt(splitter.states(point, point), max(box.substeps, horizon.STEPS_OF_A_RUN)).succeeded
+
+    def _has_a_failing_corner(self, splitter: Splitter, box: Box) -> bool:
+        """Of two opposite ones. If so, no narrower tube will help, but only a smaller box."""
+        side = self._rng.random(len(box.low)) < 0.5
+        return not all(self._succeeds_at(splitter, box, np.where(s, box.low, box.high)) for s in (side, ~side))
 
     def _prove_or_halve(self, splitter: Splitter, at: _Open) -> None:
         box, given = at.box, splitter.setting.given
@@ -99,6 +106,8 @@ class PartialCover:
                 box.samples, box.axis, box.children = whole.samples, whole.axis, whole.children
                 self.proved += at.volume
                 return
+            if self._has_a_failing_corner(splitter, box):
+                return self._halve(at, None, at.volume)
             move, before = self._usual.get(at.depth), splitter.runner.work
             if move not in box.open_axes or self._probing < schedule.PROBING_SHARE * before:
                 move = splitter.best_move(leaf, trial)
@@ -141,7 +150,7 @@ class PartialCover:
         ends = (Blocks(box.low[None, : space.axes], box.high[None, : space.axes]) for _, box in found)
         boxes = Blocks.joined(ends, space.axes)
         sides = np.where(space.whole, boxes.high - boxes.low + 1, boxes.high - boxes.low)
-        kept = np.argsort(-(sides / space.scale).prod(1), kind="stable")[: sharing.MOST_BOXES].tolist()
+        kept = worth_naming((sides / space.scale).prod(1))
         return [found[row][0] for row in kept], boxes.rows(kept), tuple(pieces_below(found[row][1]) for row in kept)
 
 
