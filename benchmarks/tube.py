@@ -2,7 +2,7 @@
 
     python benchmarks/tube.py steps                  a sample's cost at 6, 12, 30 and 100 states
     python benchmarks/tube.py verdicts FOLDER ...    each problem's verdict, and its time with the check included
-    python benchmarks/tube.py immrax FILE ...        one tube beside immrax's boxes (pip install immrax)
+    python benchmarks/tube.py immrax FILE ...        one tube beside ever more of immrax's boxes (pip install immrax)
 
 Nobody's compiling is counted, nor the reading of a file.
 """
@@ -28,7 +28,8 @@ from safeagent.model import graph as g
 from safeagent.prove.tube.returning import find_returning
 
 ROUNDS, SAMPLES, TIMEOUT = 5, 100, 600
-GENERATORS, SUBSTEPS = 60, 2  # Beside immrax.
+GENERATORS, SUBSTEPS = 60, 2  # Beside immrax,
+CUTS, FAR_SLOWER = (0, 4, 7, 10), 20  # whose start is halved so often, until it is as narrow or takes so much longer.
 
 
 def best_time(job):
@@ -132,7 +133,16 @@ def in_jax(roots, inputs):
     return function
 
 
-def boxes_of(core, start, samples):
+def partition(low, high, cuts):
+    """The lows and the highs of a box's parts, after it is halved so many times along each of its sides in turn."""
+    sides, low, high = np.argsort(low - high)[: np.count_nonzero(high - low > 1e-9)], low[None], high[None]
+    for cut in range(cuts):
+        middle = np.where(np.arange(low.shape[1]) == sides[cut % len(sides)], (low + high) / 2, np.nan)
+        low, high = np.vstack([low, np.fmax(low, middle)]), np.vstack([np.fmin(high, middle), high])
+    return low, high
+
+
+def boxes_of(core, start, samples, cuts):
     """A job that runs immrax: linear bounds on the law, and the plant's Jacobian inclusion with those in it.
 
     A sample is two midpoint steps with the disturbances held. That leaves out errors that the tube covers.
@@ -160,8 +170,9 @@ def boxes_of(core, start, samples):
         found = irx.jacif(sample)(irx.interval(jnp.concatenate([low, bounds.ld]), jnp.concatenate([high, bounds.ud])))
         return (found.lower, found.upper), None
 
-    run = jax.jit(lambda box: jax.lax.scan(step, box, length=samples)[0])
-    return lambda: jax.block_until_ready(run((start.low[:own], start.high[:own])))
+    run = jax.jit(jax.vmap(lambda box: jax.lax.scan(step, box, length=samples)[0]))
+    parts = partition(start.low[:own], start.high[:own], cuts)
+    return lambda: jax.block_until_ready(run(parts))
 
 
 def immrax(*paths):
@@ -170,15 +181,16 @@ def immrax(*paths):
         centre = find_returning(core)[0].centre if core.setpoints else None
         setting, samples = Setting(core, core.tasks[0], centre), core.within_samples or SAMPLES
         start, job = follower(setting, closed_loop(core, core.actions[0], Conditions()), GENERATORS, samples, SUBSTEPS)
-        boxes = boxes_of(core, start, samples)
-        (outcome, end), (low, high) = job(), boxes()
+        (outcome, end), seconds = job(), best_time(job)
         ours = math.inf if outcome.fault == Fault.LOST else (end.high - end.low).max()
-        theirs = np.nan_to_num(np.asarray(high - low), nan=math.inf, posinf=math.inf).max()
-        print(
-            f"{Path(path).stem:20} {samples:4} samples.  Tube: {best_time(job) * 1e3:6.2f} ms, widest side {ours:<7.3g}"
-            f"immrax: {best_time(boxes) * 1e3:6.2f} ms, widest side {theirs:.3g}",
-            flush=True,
-        )
+        print(f"{Path(path).stem}, {samples} samples. The tube: {seconds * 1e3:.2f} ms, widest side {ours:.3g}")
+        for cuts in CUTS:
+            low, high = (boxes := boxes_of(core, start, samples, cuts))()
+            theirs = np.nan_to_num(np.max(high, 0) - np.min(low, 0), nan=math.inf, posinf=math.inf).max()
+            ratio = best_time(boxes) / seconds
+            print(f"    immrax, {2**cuts:4} boxes: {ratio:6.1f} times as long, widest side {theirs:.3g}", flush=True)
+            if theirs <= ours or ratio > FAR_SLOWER:
+                break
 
 
 if __name__ == "__main__":
