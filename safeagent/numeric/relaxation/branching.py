@@ -21,6 +21,8 @@ _PATIENCE = Patience(margin=2.0**-28, steps=40, gives_up=True)
 _ROOM = 2.0**-16  # Of a clip, as a share of the side.
 _FINEST = 2.0**-30  # Relative to its position, or squared and relative to its range, a narrower side is not halved.
 _WORK_PER_CALL = 20_000_000
+_UNDEFINED = 1e100
+_THINNEST = 2.0**-10  # A side that is so much thinner than another, each for its range, is not halved.
 _MOST_SIDES = 8  # No kink is split while this many linear rows cut the box.
 # How much of each kind of loss a move is expected to win back. They were set by experiment.
 _HALVING_A_KINK, _HALVING_A_CURVE, _HALVING_THE_MOMENTS = 0.5, 0.75, 1.5
@@ -116,8 +118,15 @@ def _weigh_the_losses(circuit: Circuit, room: _Room, count: int) -> None:
 
 @lean_inline
 def _blame_the_inputs(circuit: Circuit, room: _Room) -> None:
-    """The loss at a gate is shared among the inputs by their part in the width of its operands."""
+    """The loss at a gate is shared among the inputs by their part in the width of its operands.
+
+    A function that may be undefined outweighs all else, and the losses that it spoils count for nothing.
+    """
     n, blame = circuit.inputs, room.blame
+    for f in range(len(circuit.gates)):
+        blame[f] = where(blame[f] < INF, blame[f], 0.0)
+        if circuit.gates[f].kind == Kind.FUNCTION:
+            blame[f] = where(room.forms[f, SLACK] < INF, blame[f], _UNDEFINED)
     for f in range(n, len(circuit.gates)):
         kind, loss = circuit.gates[f].kind, blame[f]
         if kind <= Kind.SUM:
@@ -127,9 +136,9 @@ def _blame_the_inputs(circuit: Circuit, room: _Room) -> None:
             x, reach = room.forms[operand], spread(0.0)
             for k in range(n):
                 reach += abs(x[SLOPE + k])
-            share = where(reach > 0.0, 0.5 * won * loss / reach, 0.0)
+            share = 0.5 * won * loss / reach
             for k in range(n):
-                blame[k] = blame[k] + share * abs(x[SLOPE + k])
+                blame[k] = blame[k] + where(share + x[WIDTH] < INF, share * abs(x[SLOPE + k]), 0.0)
         if kind == Kind.CHANGE:  # While its twin may switch, that is split first.
             twin, x = circuit.operands[circuit.gates[f].last - 1].node, room.forms[first]
             undecided = (room.sides[twin] == 0.0) & (abs(x[CENTRE]) < x[WIDTH])
@@ -139,31 +148,36 @@ def _blame_the_inputs(circuit: Circuit, room: _Room) -> None:
             )
 
 
-@subroutine
-def _choose(circuit: Circuit, room: _Room, clips: Any, scale: np.ndarray) -> Any:
-    """The move with the most blame. Where blame says nothing, it is to halve the side that has been halved least."""
-    _weigh_the_losses(circuit, room, count_of(room.found.rows))
-    _blame_the_inputs(circuit, room)
-    _blame_the_relaxation(room.found.rows, room.search, room.blame)
-    best, most, widest, greatest, splits = spread(JAMMED), spread(0.0), spread(JAMMED), spread(0.0), spread(0.0)
-    informed = spread(1.0) > 0.0
-    for k in range(circuit.inputs):
+@lean_inline
+def _input_to_halve(room: _Room, clips: Any, scale: np.ndarray) -> tuple[Any, Any]:
+    """The one with the most blame, and that blame. Where blame says nothing, it is the one that is widest."""
+    best, most, thickness = spread(JAMMED), spread(0.0), spread(0.0)
+    widest, greatest = spread(JAMMED), spread(0.0)
+    for k in range(len(scale)):
         kept = 1.0 - (clips[0, k] + clips[1, k]) / CLIP_STEPS
         radius, blame = kept * room.forms[k, SLOPE + k], kept * room.blame[k]
         wide = radius > _FINEST * (abs(room.forms[k, CENTRE]) + _FINEST * scale[k])
-        informed &= blame < INF
-        best, most = where(blame > most, where(wide, k, JAMMED), best), larger(blame, most)
-        wider = wide & (radius > greatest * scale[k])
-        widest, greatest = where(wider, k, widest), where(wider, radius / scale[k], greatest)
-    informed &= most > 0.0
+        share = where(wide, radius / scale[k], 0.0)
+        best, thickness = where(blame > most, k, best), where(blame > most, share, thickness)
+        widest, greatest, most = where(share > greatest, k, widest), larger(share, greatest), larger(blame, most)
+    return where(thickness > _THINNEST * greatest, best, widest), most
+
+
+@subroutine
+def _choose(circuit: Circuit, room: _Room, clips: Any, scale: np.ndarray) -> Any:
+    _weigh_the_losses(circuit, room, count_of(room.found.rows))
+    _blame_the_inputs(circuit, room)
+    _blame_the_relaxation(room.found.rows, room.search, room.blame)
+    (best, most), splits = _input_to_halve(room, clips, scale), spread(0.0)
     for f in range(circuit.inputs, len(circuit.gates)):
         splits += abs(room.sides[f])
-    may_split = informed & (splits < MOST_SPLITS) & (room.found.rows.used[0] < len(circuit.conditions) + _MOST_SIDES)
+    may_split = (splits < MOST_SPLITS) & (room.found.rows.used[0] < len(circuit.conditions) + _MOST_SIDES)
     for f in range(circuit.inputs, len(circuit.gates)):
         if circuit.gates[f].kind >= Kind.KINK:
-            better = may_split & (room.sides[f] == 0.0) & (_SPLITTING_A_KINK * room.blame[f] > most)
-            best, most = where(better, f, best), where(better, _SPLITTING_A_KINK * room.blame[f], most)
-    return where(informed, best, widest)
+            gain = _SPLITTING_A_KINK * room.blame[f]
+            better = may_split & (room.sides[f] == 0.0) & (gain > most)
+            best, most = where(better, f, best), where(better, gain, most)
+    return best
 
 
 @lean_kernel
