@@ -105,7 +105,7 @@ class Program:
     @property
     def work(self) -> float:
         """Roughly the nanoseconds that solving takes."""
-        return 400 * self._entries + 1000 * sum(np.count_nonzero(rows) for rows in self._rows)
+        return 10.0 * (self._entries + sum(map(np.count_nonzero, self._rows))) * min(self._width, 300)
 
     def array(self, *shape: int) -> Affine:
         """New unknowns. With no shape, one number."""

@@ -71,7 +71,7 @@ class Methods:
             return None
         convex = search.ConvexSearch(self.formulation, self.options, self.effort, patient)
         with self._for_a_formula(schedule.template_share(other_ways=True)):
-            convex.run()
+            convex.run(when_hard=self.look_for_a_lost_start)
         self.has_equilibrium, self.may_grow = convex.has_equilibrium, convex.may_grow
         return convex.best
 
@@ -128,7 +128,7 @@ class Methods:
     def look_for_a_lost_start(self) -> None:
         """One round of a table exposes a start that is plainly lost."""
         self.require_safe_starts()
-        if can_integrate(self.core) and not self.core.by_chance:
+        if can_integrate(self.core) and not (self.core.by_chance or self._tables or self.options.method == "template"):
             self._rivals(None)[0].advance()
 
     def _rivals(self, deviations: Fraction | None) -> list[TableSearch]:

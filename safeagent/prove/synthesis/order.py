@@ -50,7 +50,7 @@ def _why_not(methods: Methods) -> Undecided:
     """In few states a table says best what is wrong, and in many a tube."""
     table, other = methods.failures.table, methods.failures.tube or methods.failures.formula
     if table is None or other is None or _is_small(methods.core):
-        return table or other or Undecided("No law holds an equilibrium near the goal.", "Write the laws as [actions].")
+        return table or other or Undecided("No regulator was found.", "Write the laws as [actions].")
     return Undecided(f"{other.reason} {table.reason}", other.advice or table.advice, table.region)
 
 
@@ -155,13 +155,14 @@ def _grown(methods: Methods, first: Answer | None) -> Answer | None:
 def _with_new_laws(methods: Methods) -> Turns:
     """A regulator, or else a menu: the file's own, or a grid of held inputs."""
     core, method = methods.core, methods.options.method
-    regulates = core.risk is None and core.within is None and method != "table"
+    for_ever = core.risk is None and core.within is None
+    regulates = for_ever and method != "table" and not any(state.hidden for state in core.states)
     if regulates:
         yield _grown(methods, methods.convex())
     methods.require_safe_starts()
     menus = [] if method == "template" else [{}] if core.actions else held_inputs(core)
     turns = [partial(_under_menu, methods, keys, methods.with_menu(keys)) for keys in menus]
-    if core.risk is None and core.within is None and core.time != "continuous" and _is_small(core):
+    if for_ever and core.time != "continuous" and _is_small(core):
         yield from (turn(lambda under: under.table(schedule.FIRST_TURN_OF_A_TABLE)) for turn in turns)
     if regulates and methods.has_equilibrium:
         yield methods.template(schedule.template_share(bool(menus)))

@@ -1,6 +1,6 @@
 """The convex programs in order, the cheapest first. The first function that the prover accepts is the answer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -80,7 +80,7 @@ class ConvexSearch:
         self._growth = by_default if options.refine is None else options.refine * SECOND
         self.best: Answer | None = None
         self.has_equilibrium = False
-        self._until = np.inf
+        self._until: float = schedule.WORK_BEFORE_AN_ANSWER
         self._too_hard = False  # The prover left a level undecided, so it would leave a richer function so too.
 
     @property
@@ -90,11 +90,14 @@ class ConvexSearch:
         lacks = self._too_hard or not core.promise.has_goal or (len(core.actions) > 1 and not self._design)
         return self.best is not None and self._ascent.work < self._until and lacks
 
-    def run(self) -> None:
-        """It leaves its answer in `best`, where that stays if the budget runs out."""
-        # On matrices this small, BLAS's threads only get in each other's way.
-        with suppress(np.linalg.LinAlgError), _BLAS.limit(limits=1):
-            proofs = (proof for loop in self._loops() for proof in self._proofs(loop))
+    def run(self, when_hard: Callable[[], None]) -> None:
+        """It leaves its answer in `best`, where that stays if the budget runs out.
+
+        `when_hard` is called if no quadratic serves, before the dearer programs.
+        """
+        # A function may run off to where the numbers say nothing. And on small matrices, threads only hinder BLAS.
+        with suppress(np.linalg.LinAlgError, ArithmeticError), _BLAS.limit(limits=1):
+            proofs = (proof for loop in self._loops() for proof in self._proofs(loop, when_hard))
             if next(proofs, None) is not None:
                 self._until = self._ascent.work + self._growth
                 list(proofs if self._growth else ())
@@ -130,7 +133,7 @@ class ConvexSearch:
                 break
         return candidate
 
-    def _proofs(self, loop: Loop) -> Iterator[Answer]:
+    def _proofs(self, loop: Loop, when_hard: Callable[[], None]) -> Iterator[Answer]:
         """Each has a larger region than the one before."""
         walls = Walls(loop)
         candidate = self._improved(self._ascent.begin(loop, walls), Shape(2))
@@ -138,6 +141,8 @@ class ConvexSearch:
             yield from self._proved(candidate, Shape(2))
         elif candidate.meets_a_wall:
             yield from self._around_obstacles(loop, walls)
+        if self.best is None and not self._design:
+            when_hard()
         for shape in [Shape(2)] * (self.best is not None) + self._shapes():
             if self._goes_on and (candidate := self._improved(candidate, shape)).holds_the_starts:
                 yield from self._proved(candidate, shape)
