@@ -1,5 +1,7 @@
 """Small closed loops with networks, of each activation, as maps and as flows. Their weights are drawn from a seed."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy.linalg import solve_continuous_lyapunov
 
@@ -15,7 +17,7 @@ ACTIVATIONS = {
 def _network(rng, activation, sizes, name):
     """Definitions of layers, of which the last is `name`. It is zero at the origin."""
     define, read, at_zero = {}, "x", "0 * x"
-    for k, (before, after) in enumerate(zip(sizes, sizes[1:], strict=False)):
+    for k, (before, after) in enumerate(pairwise(sizes)):
         define[f"{name}W{k}"] = (rng.normal(size=(after, before)) / before**0.5).round(3).tolist()
         define[f"{name}b{k}"] = (0.3 * rng.normal(size=after)).round(3).tolist()
         form = ACTIVATIONS[activation] if k < len(sizes) - 2 else "{0}"
@@ -26,7 +28,7 @@ def _network(rng, activation, sizes, name):
 
 
 def loop(activation, time, states=3, width=6, depth=1, seed=0, share=0.03, decay=0.05):
-    """A damped chain under a network law. V is a quadratic and a `share` of a network, and falls at the rate `decay`."""
+    """A damped chain under a network law. V, a quadratic and a `share` of a network, falls at the rate `decay`."""
     rng, sizes = np.random.default_rng(seed), [states, *[width] * depth, 1]
     chain = np.eye(states, k=1) - np.eye(states, k=-1) - 0.5 * np.eye(states)
     chain[0, 1] += 0.5

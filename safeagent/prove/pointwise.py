@@ -180,7 +180,10 @@ class Attempt:
             return None
         if self._relaxed is None or self._relaxed.form is not form:
             self._relaxed = Relaxation(form)
-        return self._advance(self._relaxed, work)
+        found = self._advance(self._relaxed, work)
+        if found or form.hints.equilibrium or self.effort.method == "relaxation":
+            return found
+        return self._around_equilibrium(form, schedule.FIRST_TURN, self._relaxed.tight_points())
 
     def _by_relaxation_alone(self) -> Iterator[Proof | Counterexample | None]:
         for round_ in range(100):
@@ -299,7 +302,9 @@ class Attempt:
         self._sums = self._sums or SumsOfSquares(self.ob)
         return self._sums.attempt(largest)
 
-    def _around_equilibrium(self, form: Boxes, work: float) -> Proof | Counterexample | None:
+    def _around_equilibrium(
+        self, form: Boxes, work: float, points: np.ndarray | None = None
+    ) -> Proof | Counterexample | None:
         """If the open boxes close in on a double zero of the gap, start a form that cuts it out."""
         if any(other.hints.equilibrium and other.hints.rewrites == form.hints.rewrites for other in self.forms):
             return None
@@ -308,7 +313,7 @@ class Attempt:
             if form.hints.rewrites or form.hints.axes is not None
             else self.ob
         )
-        for near in form.tight_points()[:2] if ob.show.args else ():
+        for near in (form.tight_points() if points is None else points)[:2] if ob.show.args else ():
             if (equilibrium := definite.equilibrium_at(ob, near)) is not None:
                 hints = replace(form.hints, multipliers=(), equilibrium=equilibrium)
                 self.forms.append(Boxes(steps.with_equilibrium(ob, equilibrium), hints, lean=schedule.OFF_CENTRE))

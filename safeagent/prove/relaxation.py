@@ -18,6 +18,7 @@ from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps.relaxation.circuit import Circuit, OutOfScale, circuit_for
 from safeagent.compiling.lanes import LANES
 from safeagent.model import graph as g
+from safeagent.numeric.bisect import simplest_points
 from safeagent.numeric.relaxation.branching import Decisions, cost, decide
 from safeagent.numeric.relaxation.growing import GrowingTree
 from safeagent.prove import schedule
@@ -75,6 +76,11 @@ class Relaxation:
         left = [Cases.whole(*self.form.frontier.root)] * (waiting != 0) + self.growing.open_cases()
         low, high = np.array([(part.low.min(0), part.high.max(0)) for part in left]).swapaxes(0, 1)
         return Region(names, low, high, 1.0 if waiting else self.growing.share_left())
+
+    def tight_points(self) -> np.ndarray:
+        """The simplest point around which the search is deepest, where the claim may have no margin."""
+        low, high, _ = self.growing.deepest()
+        return simplest_points(low.min(axis=0, keepdims=True), high.max(axis=0, keepdims=True))
 
     def _grow(self, circuit: Circuit, work: float, effort: Effort) -> Iterator[np.ndarray]:
         """The batches depend on neither the executor nor the clock, and so nor does the tree."""

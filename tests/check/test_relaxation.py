@@ -50,7 +50,9 @@ def arguments(circuit, point):
         elif gate["kind"] == Kind.FUNCTION:
             values.append(float(value(g.call(Op(gate["function"]).name.lower(), X), {X: x[0]}, 20)))
         else:
-            values.append(point[f] if f < 2 else x[0] * x[1] if gate["kind"] == Kind.PRODUCT else sum(x) + gate["offset"])
+            values.append(
+                point[f] if f < 2 else x[0] * x[1] if gate["kind"] == Kind.PRODUCT else sum(x) + gate["offset"]
+            )
     return found
 
 
@@ -59,9 +61,14 @@ def excesses(arithmetic, f, low, high, rng, twins=lambda count: (), split=0.3):
     ob = Obligation(XY, (), g.lt(f))
     circuit = circuit_for(ob, ob.show, twins(len(kinks_of(ob))))
     t = np.array([[rng.choice([-1, 1, rng.uniform(-1, 1), rng.uniform(-1, 1)]) for _ in XY] for _ in range(LANES)])
-    points, splits = np.clip((low + high) / 2 + t * (high - low) / 2, low, high), np.zeros((LANES, MOST_SPLITS), np.int32)
+    points, splits = (
+        np.clip((low + high) / 2 + t * (high - low) / 2, low, high),
+        np.zeros((LANES, MOST_SPLITS), np.int32),
+    )
     for point, row in zip(points, splits, strict=True):
-        sides = [gate * np.sign(a) for gate, a in arguments(circuit, point).items() if abs(a) > 1e-9 and rng.random() < split]
+        sides = [
+            gate * np.sign(a) for gate, a in arguments(circuit, point).items() if abs(a) > 1e-9 and rng.random() < split
+        ]
         row[: len(sides[:MOST_SPLITS])] = sides[:MOST_SPLITS]
     (module, work), rows = ARITHMETICS[arithmetic], rows_for(circuit)
     with pytest.MonkeyPatch.context() as patch:
@@ -90,7 +97,9 @@ def test_the_row_of_a_random_expression_lies_above_it_whichever_kinks_are_called
         f -= Fraction(9, 10) * g.substitute([f], {X: X + Y / 20})[0]
 
         def twins(count):
-            return [(k, k - count // 2 if rng.random() < 0.7 else rng.randrange(count)) for k in range(count // 2, count)]
+            return [
+                (k, k - count // 2 if rng.random() < 0.7 else rng.randrange(count)) for k in range(count // 2, count)
+            ]
 
         for signed in (f, -f):
             found = excesses(arithmetic, signed, *random_box(rng), rng, twins)

@@ -24,6 +24,14 @@ def test_a_loop_in_five_states_needs_few_cases_and_its_false_twin_is_refuted(act
     assert sa.verify(formulation.replace(define={"decay": 0.9}), method="relaxation", jobs=1).status == "refuted"
 
 
+def test_an_equilibrium_at_which_a_smooth_network_has_no_margin_is_cut_out():
+    falls = {"name": "V falls", "given": ["V <= 1"], "show": "rate(V) <= -decay * V"}
+    (proof,) = sa.verify(
+        loop("tanh", "flow", states=4, width=12, share=0).replace(claims=[falls]), jobs=1
+    ).certificate.claims
+    assert proof.method == "relaxation" and not any(proof.equilibrium.point.values())
+
+
 def claim(show, *given, **ranges):
     return sa.Formulation(state=ranges, claims=[{"name": "it", "given": list(given), "show": show}])
 

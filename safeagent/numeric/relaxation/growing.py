@@ -63,6 +63,10 @@ class GrowingTree:
         records = [record for _, level in sorted(self._levels.items()) for record in level]
         return CaseTree(*map(np.concatenate, zip(*records, strict=True)))
 
+    def deepest(self) -> Cases:
+        """Of the open cases, while no batch is taken."""
+        return self.jammed or Cases.joined(self._open[max(self._open)])
+
     def open_cases(self) -> list[Cases]:
         waiting = [part for queue in self._open.values() for part in queue]
         return [*waiting, *(batch.cases for batch in self.taken), *([self.jammed] if self.jammed else [])]
