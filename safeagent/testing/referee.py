@@ -88,8 +88,13 @@ class Referee:
             self.episodes[lane] = self.shield.start(starts[lane], _Lenient(np.random.PCG64(0)), Record(1), single)
 
     def row(self, lane: int) -> Array:
-        """The state, followed by the parameters."""
-        return np.concatenate([self.episodes[lane].state, self.episodes[lane].parameters])
+        """A value for each of `core.names`. A state that is not measured is in the middle of its estimate."""
+        episode, core = self.episodes[lane], self.regions.core
+        known = dict(zip(self.shield.states, episode.state, strict=True))
+        known |= zip(self.shield.parameters, episode.parameters, strict=True)
+        if hidden := [x.name for x in core.states if x.hidden]:
+            known |= zip(hidden, episode.estimate.mean(axis=1), strict=True)
+        return np.array([float(episode.step * core.duration) if x.clock else known[x.name] for x in core.states])
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         result = self._reset(seed=seed, options=options)
