@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from safeagent.shield import Shield as Shield
     from safeagent.shield import Violation as Violation
     from safeagent.shield.learning import LearningShield as LearningShield
+    from safeagent.shield.recovery.log import log_plans as log_plans
     from safeagent.training import Stopped as Stopped
     from safeagent.training import train as train
     from safeagent.training import train_neural as train_neural
@@ -95,6 +96,7 @@ _HOMES = {
     "LLE": "ll.learner",
     "NoLyapunovFunction": "ll.base",
     "LearningShield": "shield.learning",
+    "log_plans": "shield.recovery.log",
     "NotProved": "certify",
     "Stopped": "training",
     "train": "training",

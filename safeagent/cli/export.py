@@ -15,6 +15,7 @@ def export(
     c: Annotated[Path | None, Parameter(name="--c")] = None,
     smtlib: Path | None = None,
     prefix: str = "shield",
+    recovery: int | None = None,
     free_steps: int = 0,
     budget: float | None = None,
     deadline: int | None = None,
@@ -30,6 +31,7 @@ def export(
         c: The folder for the shield, the action laws and the monitor, in C99.
         smtlib: The folder for the pointwise obligations.
         prefix: Names the C files, and begins every name in them.
+        recovery: Allow whatever a plan of at most this many samples recovers from.
         free_steps: Allow any action that keeps, for this many actions.
         budget: Allow actions that do not descend, up to this total charge.
         deadline: Allow an action if the goal can still be reached by this one.
@@ -47,8 +49,8 @@ def export(
         from safeagent.shield.export import export_c
 
         shield = Shield(
-            proof, free_steps=free_steps, budget=budget, deadline=deadline, probability=probability,
-            fallback=fallback, tolerance=tolerance,
+            proof, recovery=recovery, free_steps=free_steps, budget=budget, deadline=deadline,
+            probability=probability, fallback=fallback, tolerance=tolerance,
         )  # fmt: skip
         result = export_c(shield, c, prefix)._asdict() | {"step_bound": shield.step_bound}
     if smtlib is not None:
@@ -67,4 +69,6 @@ def export(
             "episode      {episode_bytes:,} bytes\n"
             "one step     at most {depth} comparisons in the tables, and {operations:,} operations".format(**result)
         )
+        if result["samples"]:
+            print("recovery     at most {samples:,} samples of tubes, in {workspace_bytes:,} bytes".format(**result))
     return 0

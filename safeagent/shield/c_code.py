@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any, cast
@@ -22,6 +24,11 @@ def literal(number: float) -> str:
         return "INFINITY" if number > 0 else "-INFINITY"
     whole = number.is_integer() and abs(number) < 2**24
     return f"{number:.1f}" if whole else re.sub(r"\.?0*p", "p", number.hex())
+
+
+def listed(items: Iterable[str]) -> str:
+    words = list(items)
+    return textwrap.indent("\n".join(", ".join(words[k : k + 10]) + "," for k in range(0, len(words), 10)), "    ")
 
 
 def quoted(text: str) -> str:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import re
-import textwrap
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +14,18 @@ from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
 from safeagent.shield import memory
-from safeagent.shield.c_code import literal, quoted, statements
+from safeagent.shield.c_code import listed, literal, quoted, statements
+from safeagent.shield.recovery.export import printed_parts
+from safeagent.shield.recovery.planner import most_work
 from safeagent.shield.shield import Shield
 from safeagent.shield.table import Table, levels
 
 
 class Export(NamedTuple):
-    """What was written, and its size. The time of a call is bounded by `depth` comparisons and `operations`."""
+    """What was written, and its size. The time of a call is bounded by `depth` comparisons and `operations`.
+
+    With recovery it is bounded by the `samples` of its tubes, and needs a workspace.
+    """
 
     files: list[Path]
     sha256: str  # Of the certificate's file.
@@ -31,11 +34,8 @@ class Export(NamedTuple):
     operations: int
     table_bytes: int
     episode_bytes: int
-
-
-def _listed(items: Iterable[str]) -> str:
-    words = list(items)
-    return textwrap.indent("\n".join(", ".join(words[k : k + 10]) + "," for k in range(0, len(words), 10)), "    ")
+    samples: int = 0
+    workspace_bytes: int = 0
 
 
 def _arrays(table: Table) -> dict[str, Any]:
@@ -50,15 +50,46 @@ def _arrays(table: Table) -> dict[str, Any]:
     return {
         "count": count,
         "root": int(number[0]),
-        "axes": _listed(map(str, table.axes[inner].tolist())),
+        "axes": listed(map(str, table.axes[inner].tolist())),
         "cut_type": "float" if cuts.dtype == np.float32 else "double",
-        "cuts": _listed(map(literal, cuts.tolist())),
+        "cuts": listed(map(literal, cuts.tolist())),
         "child_type": f"{children.dtype}_t",
-        "children": _listed(map(str, children.tolist())),
-        "rows": _listed(map(literal, table.rows.ravel().tolist())),
+        "children": listed(map(str, children.tolist())),
+        "rows": listed(map(literal, table.rows.ravel().tolist())),
         "bytes": count + cuts.nbytes + children.nbytes + table.rows.nbytes,
         "depth": len(levels(table)) - 1,
     }
+
+
+def _plain(shield: Shield) -> tuple[dict[str, int], dict[str, Any]]:
+    """The sizes, and what the templates read."""
+    layout, (program, steps) = shield.rule.layout, shield.program
+    written = {name: function for name, function in program._asdict().items() if function and name != "mask"}
+    functions = {name: statements(function, layout.size) for name, function in written.items()}
+    tables = [_arrays(table) for table in shield.cells]
+    sizes = {
+        "cells": sum(table["count"] + 1 for table in tables),
+        "depth": sum(table["depth"] for table in tables),
+        "operations": sum(len(lines) * (steps if name == "advance" else 1) for name, lines in functions.items()),
+        "table_bytes": sum(table["bytes"] for table in tables),
+        "episode_bytes": 8 * layout.size,
+    }
+    return sizes, {"layout": layout, "functions": functions, "tables": tables, "steps": steps}
+
+
+def _recovering(shield: Shield, prefix: str) -> tuple[dict[str, int], dict[str, Any]]:
+    """As `_plain`."""
+    parts, tables = printed_parts(shield.recovery_settings, prefix), shield.plain.cells if shield.plain else []
+    sizes = {
+        "cells": sum(int((table.axes < 0).sum()) for table in tables),
+        "depth": sum(len(levels(table)) - 1 for table in tables),
+        "operations": sum(map(len, parts["functions"])),
+        "table_bytes": parts["data"].constant_bytes,
+        "episode_bytes": 8 * parts["at"].size,
+        "samples": most_work(parts["recovery"].planner),
+        "workspace_bytes": parts["data"].workspace_bytes,
+    }
+    return sizes, parts
 
 
 @ieee()
@@ -68,19 +99,9 @@ def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Expo
         raise ModelError(f"the prefix {prefix!r} is not a name in C. Use letters, digits and underscores.")
     if not isinstance(shield, Shield) or shield.certificate is None:
         raise ModelError("only a plain Shield of a certificate can be written as C: none with candidates or a risk.")
-    layout, (program, steps) = shield.rule.layout, shield.program
-    written = {name: function for name, function in program._asdict().items() if function and name != "mask"}
-    functions = {name: statements(function, layout.size) for name, function in written.items()}
-    tables = [_arrays(table) for table in shield.cells]
-    report = Export(
-        files=[Path(folder) / f"{prefix}.{suffix}" for suffix in "hc"],
-        sha256=hashlib.sha256(shield.certificate.to_bytes()).hexdigest(),
-        cells=sum(table["count"] + 1 for table in tables),
-        depth=sum(table["depth"] for table in tables),
-        operations=sum(len(lines) * (steps if name == "advance" else 1) for name, lines in functions.items()),
-        table_bytes=sum(table["bytes"] for table in tables),
-        episode_bytes=8 * layout.size,
-    )
+    sizes, parts = _plain(shield) if shield.recovery is None else _recovering(shield, prefix)
+    files = [Path(folder) / f"{prefix}.{suffix}" for suffix in "hc"]
+    report = Export(files, hashlib.sha256(shield.certificate.to_bytes()).hexdigest(), **sizes)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("safeagent.shield"),
         undefined=jinja2.StrictUndefined,
@@ -89,11 +110,11 @@ def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Expo
     )
     templates.filters["quoted"] = quoted
     given = ["state", "parameters"] if shield.parameters else ["state"]
-    values = {
+    values = parts | {
         "p": prefix, "P": prefix.upper(), "shield": shield, "core": shield.formulation.core, "m": memory,
-        "layout": layout, "functions": functions, "tables": tables, "report": report, "steps": steps,
-        "given": ", ".join(given), "start": ", ".join(f"const double *{name}" for name in given),
+        "report": report, "given": ", ".join(given), "start": ", ".join(f"const double *{name}" for name in given),
     }  # fmt: skip
+    name = "shield" if shield.recovery is None else "recovery"
     for path in report.files:
-        write_atomically(path, templates.get_template(f"shield{path.suffix}.jinja").render(values).encode())
+        write_atomically(path, templates.get_template(f"{name}{path.suffix}.jinja").render(values).encode())
     return report

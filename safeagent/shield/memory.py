@@ -8,6 +8,7 @@ from enum import IntEnum
 from fractions import Fraction
 from functools import cached_property
 
+from safeagent.check.realtime.sensing import SINGLE as SINGLE
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.graph import Expr
@@ -48,8 +49,6 @@ ALLOWED = 25  # memory[ALLOWED + a] is 1 if the action a is allowed, and 0 if no
 
 HELD = -1  # In place of an action: the inputs in the memory, for one sample.
 WHOLE_ACTION = 1e18  # In place of a number of samples.
-# ROUNDING for float32. It is twice the unit roundoff, which covers an angle from its sine and cosine.
-SINGLE = 2.0**-23
 
 
 class Status(IntEnum):

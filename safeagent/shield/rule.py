@@ -11,6 +11,7 @@ from fractions import Fraction
 from functools import cached_property
 
 from safeagent.certificate import CellProof
+from safeagent.check.realtime.sensing import MAX_TURNS
 from safeagent.check.rules.obligations import assume
 from safeagent.model import graph as g
 from safeagent.model.core import Core
@@ -26,7 +27,6 @@ from safeagent.shield.memory import Layout, Status
 Update = dict[int, Expr]
 
 HUGE = g.const(2.0**1000)
-MAX_TURNS = 2**16  # Wrapping an angle from further away would round it by more than the cells' margin.
 HALF = g.const(Fraction(1, 2))
 
 

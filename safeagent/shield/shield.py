@@ -14,6 +14,7 @@ from safeagent.certificate import CellProof, Certificate, Descent, Ranks
 from safeagent.certificate.tube import Horizon
 from safeagent.check.checker import require_checked
 from safeagent.check.rules.horizon import actions_to_goal
+from safeagent.check.rules.recovery import proof_of_region
 from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.floating import ieee
 from safeagent.model import graph as g
@@ -29,9 +30,13 @@ from safeagent.shield.learning import LearningShield
 from safeagent.shield.machine import FLOAT64
 from safeagent.shield.memory import OUTSIDE, REASONS, Status
 from safeagent.shield.record import OutsideRegion, Record
+from safeagent.shield.recovery.clock import height_of
 from safeagent.shield.recovery.episode import RecoveryEpisode
+from safeagent.shield.recovery.kernel import Recoverer
+from safeagent.shield.recovery.log import EpisodeLog, PlanLog
 from safeagent.shield.recovery.queries import first_masks, recoverable
-from safeagent.shield.recovery.recovery import Recovery, horizon_of, proof_of_region
+from safeagent.shield.recovery.recovery import Settings
+from safeagent.shield.recovery.settings import horizon_of
 from safeagent.shield.requirements import (
     deadline_of,
     require_deadline,
@@ -70,6 +75,7 @@ class Shield(CompiledRule):
 
     recovery: int | None = None
     plain: Shield | None = None  # Under recovery: the certificate's own shield, if it has cells to look up.
+    log: PlanLog | None = None  # Within `log_plans`.
     _progress: Progress | None = None
 
     def __new__(cls, *arguments: Any, candidates: Any = None, **settings: Any) -> Any:
@@ -112,10 +118,10 @@ class Shield(CompiledRule):
             self._prepare_recovery(certificate, self.recovery)
 
     def _prepare_recovery(self, certificate: Certificate, most: int) -> None:
-        core, proof = self.formulation.core, proof_of_region(certificate)
-        if self.on_violation == "continue":
-            raise ModelError('after a violation no plan holds, so recovery cannot "continue". Give a fallback instead.')
+        core, proof = self.formulation.core, proof_of_region(certificate.tasks[0])
         if self.has_horizon:
+            if self.on_violation == "continue":
+                raise ModelError('after a violation no plan holds, so this shield cannot "continue". Give a fallback.')
             return
         self.states = tuple(x.name for x in core.states if x.name in self.states and not x.hidden)
         if any(x.hidden for x in core.states) and self.fallback is not None:
@@ -129,7 +135,8 @@ class Shield(CompiledRule):
         plain._require_progress()
         progress = self._progress = plain._progress
         if progress is not None and progress.highest is not None:  # A plan's value may be this much above it.
-            self._progress = progress._replace(highest=progress.highest + most // core.samples * progress.delta)
+            highest = progress.floor + Fraction(height_of(progress)) + most // core.samples * progress.delta
+            self._progress = progress._replace(highest=highest)
 
     def _require_progress(self) -> None:
         self._progress = progress_of(self.formulation.core, self.rule.proofs[0])
@@ -173,7 +180,10 @@ class Shield(CompiledRule):
 
     def __getstate__(self) -> dict[str, Any]:
         compiled = [name for name in vars(self) if isinstance(getattr(Shield, name, None), cached_property)]
-        return {name: value for name, value in vars(self).items() if name not in compiled} | {"record": Record()}
+        return {name: value for name, value in vars(self).items() if name not in compiled} | {
+            "record": Record(),
+            "log": None,
+        }
 
     def __deepcopy__(self, memo: Any) -> Shield:
         return self
@@ -221,17 +231,18 @@ class Shield(CompiledRule):
         usual = m.usual_tolerance(core)
         return Fraction(float(usual if self.tolerance is None else self.tolerance))
 
-    @cached_property
-    @ieee()
-    def recoverer(self) -> Recovery:
-        """Everything that an episode with recovery needs, compiled."""
+    @property
+    def recovery_settings(self) -> Settings:
         assert self.certificate is not None and self.recovery is not None
         if self.has_horizon:
             raise ModelError("a shield over a finite time runs only through `start` or a Gymnasium wrapper.")
-        if self.plain is not None:
-            _ = self.plain.held_inputs
-        laws = Shield.unrestricted(self.formulation)
-        return Recovery(self.certificate, self.freedom, self.recovery, self._allowance, laws)
+        given = (self.certificate, self.recovery, self.freedom, self.fallback, self.on_violation == "continue")
+        return Settings(*given, self._allowance, self.plain, Shield.unrestricted(self.formulation))
+
+    @cached_property
+    def recoverer(self) -> Recoverer:
+        """Everything that an episode with recovery needs, compiled."""
+        return Recoverer(self.recovery_settings)
 
     @cached_property
     @ieee()
@@ -357,6 +368,8 @@ class Shield(CompiledRule):
             return Episode(self, row, rng, record, single)
         episode = self.episode_with_plans(self, row, rng, record, single)
         episode.require_start()
+        if self.log is not None and isinstance(episode, RecoveryEpisode):
+            episode.log = EpisodeLog(self.log)
         return episode
 
     def __repr__(self) -> str:

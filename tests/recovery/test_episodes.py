@@ -17,7 +17,6 @@ from safeagent.gym.stock import certificate_for
 from safeagent.prove import schedule
 from safeagent.shield import OutsideRegion, Status, Violation
 from safeagent.shield.export import export_c
-from safeagent.shield.recovery.planner import MOST_INPUTS
 from safeagent.testing import shield_machine
 from tests.recovery.models import DOCK, SLED, TROLLEY, discs, dock, formulation, proved, returning, sled, trolley
 from tests.tube.test_invariance import edge
@@ -35,12 +34,12 @@ def extreme(rng, size, count=None):
 @pytest.mark.parametrize("single", [False, True])
 def test_a_hostile_agent_reaches_the_walls_and_never_passes_them(single):
     shield, rng, kind = sa.Shield(trolley(), recovery=60), np.random.default_rng(0), np.float32 if single else float
-    x, v, seen, planner = 0.0, 0.0, [], shield.recoverer.planner
+    x, v, seen, planner = 0.0, 0.0, [], shield.recoverer.recovery.planner
     episode = shield.start(np.array([x, v], kind))
     for step in range(400):
-        side, work = 1 if step // 100 % 2 else -1, planner.samples
+        side, work = 1 if step // 100 % 2 else -1, episode.work
         inputs = episode.filter(np.array([side], kind))
-        assert planner.samples - work <= min(MOST_INPUTS * 60, planner.allowance + 60) + 1
+        assert episode.work - work <= planner.allowance + 1
         assert abs(inputs[0]) <= 1 and episode.intervened == (inputs[0] != side)
         x, v = roll(x, v, float(inputs[0]), side * 0.002 if step % 50 < 40 else extreme(rng, 0.002))
         episode.observe(np.array([x, v], kind))
@@ -331,7 +330,6 @@ def test_the_testing_kit_accepts_a_wrapper_with_recovery(vector):
         ({"recovery": 0}, "a whole number"),
         ({"recovery": 2.5}, "a whole number"),
         ({"recovery": True}, "a whole number"),
-        ({"recovery": 9, "on_violation": "continue"}, "Give a fallback"),
         ({"recovery": 9, "deadline": 5}, "no goal"),
     ],
 )

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import safeagent as sa
+from safeagent.check.realtime.follow import Ending
 from safeagent.check.rules.recovery import CertifiedSet, Verifier, certified_set
-from safeagent.check.rules.recovery_tube import Ending
 from safeagent.model import graph as g
 from tests.recovery.models import DOCK, TROLLEY, discs, formulation, sled, trolley
 
@@ -29,7 +29,7 @@ def box(*values):
 def verifier(model, most=20, **changes):
     """Its target is x <= 0."""
     core = formulation(model, **changes).core
-    return Verifier(core, CertifiedSet(g.le(core.symbols[0])), most, 4, 16)
+    return Verifier(core, CertifiedSet(g.le(core.symbols[0])), most, 4)
 
 
 def test_a_plan_ends_as_soon_as_all_of_its_tube_is_in_the_target():
@@ -108,16 +108,14 @@ def test_a_plan_may_end_in_the_goal_only_if_the_promise_does():
     stays = {"property": "reaches_and_remains"}
     for task, ending in (({}, Ending.ARRIVED), (stays, Ending.FAULT)):
         core = formulation(DOCK, task=task).core
-        assert Verifier(core, CertifiedSet(g.le(core.symbols[0])), 20, 1, 16).verify(box(0.85), [BACK]).ending == ending
+        assert Verifier(core, CertifiedSet(g.le(core.symbols[0])), 20, 1).verify(box(0.85), [BACK]).ending == ending
     core = formulation(DOCK).core
-    assert (
-        Verifier(core, CertifiedSet(g.le(core.symbols[0])), 20, 1, 16).verify(box(0.95), [BACK]).ending == Ending.SHORT
-    )
+    assert Verifier(core, CertifiedSet(g.le(core.symbols[0])), 20, 1).verify(box(0.95), [BACK]).ending == Ending.SHORT
 
 
 def of(certificate, most=60):
     core = certificate.formulation.core
-    return Verifier(core, certified_set(core, certificate.tasks[0]), most, 1, 16)
+    return Verifier(core, certified_set(core, certificate.tasks[0]), most, 1)
 
 
 def test_the_target_of_a_level_set_is_that_set():
@@ -150,7 +148,7 @@ def test_a_box_passes_for_a_ball_only_if_each_corner_is_in_it():
     for _ in range(4):
         matrix = rng.normal(size=(4, 6))
         ball = tuple(g.total((g.const(a).data, x) for a, x in zip(row, core.symbols, strict=True)) for row in matrix)
-        test = Verifier(core, CertifiedSet(g.TRUE, ball=ball), 1, 1, 16)
+        test = Verifier(core, CertifiedSet(g.TRUE, ball=ball), 1, 1)
         for centre, radius in zip(rng.normal(size=(25, 6)), rng.random((25, 6)), strict=True):
             corners = np.column_stack([centre - radius, centre + radius])
             furthest = np.linalg.norm((centre + signs * radius) @ matrix.T, axis=1).max()
@@ -165,7 +163,7 @@ def test_the_target_of_a_table_is_the_cells_that_a_measurement_can_find():
     low, high = (corner[:, 0] for corner in table.cells.tree.leaves())
     rank = np.where((low > 6) & (high < 8), -1, table.cells.rank)
     holed = replace(table, cells=replace(table.cells, rank=rank))
-    test, outcomes = Verifier(task.core, certified_set(task.core, holed), 5, 1, 16), set()
+    test, outcomes = Verifier(task.core, certified_set(task.core, holed), 5, 1), set()
     for a in np.random.default_rng(2).uniform(0.6, 9, 200):
         found = rank[(low <= a + 0.3 + table.cells.slack[0]) & (high >= a - table.cells.slack[0])]
         result = test.verify(box([a, a + 0.3]))
@@ -176,8 +174,8 @@ def test_the_target_of_a_table_is_the_cells_that_a_measurement_can_find():
 
 def test_a_failed_tube_says_how_far_the_inputs_must_move():
     core = formulation(TROLLEY).core
-    test = Verifier(core, certified_set(core, trolley().tasks[0]), 60, 1, 16)
+    test = Verifier(core, certified_set(core, trolley().tasks[0]), 60, 1)
     assert not test.verify(box(0.99, 0), [0] * 60, np.array([1.0])).verified
-    excess, slopes = test.cuts
+    excess, slopes = test.sheet.cuts[:, 0], test.sheet.cuts[:, 1:]
     assert excess.max() == pytest.approx(0.99 + 0.1 * 0.202 - 1, abs=1e-6)
     assert slopes[excess.argmax(), 0] == pytest.approx(0.1 * 0.2 * 2)

@@ -16,7 +16,7 @@ def test_episodes_with_recovery_agree_with_the_interpreter(monkeypatch):
         compare_episodes(
             promise, lambda seen: shield.start(seen, rng=0), shield.step_bound, shield.recoverer.takes_inputs
         )
-        planned.append(shield.recoverer.planner.samples > 0)
+        planned.append(shield.recoverer.recovery.planner.tally["length"][0] > 0)
 
     monkeypatch.setattr(layers, "compare_shield", compare)
     campaign.run(60, 1, lambda _, case, result: failures.append(result.failure), shares={"verdict": 100, "shield": 100})

@@ -21,33 +21,34 @@ from fractions import Fraction
 from functools import reduce
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from safeagent.certificate import Descent, Ranks, TaskProof
-from safeagent.certificate.tube import Returning
+from safeagent.certificate import Certificate, Descent, Ranks, TaskProof
+from safeagent.certificate.tube import LedToTable, Returning
+from safeagent.check.realtime.flow import new_flow
+from safeagent.check.realtime.follow import CLEARING, HELD, Assignment, Model, Result, Sheet, follow_plan
+from safeagent.check.realtime.forms import new_forms
+from safeagent.check.realtime.target import MOST_AXES, MOST_NODES, Table, Target, new_ball
 from safeagent.check.rules.horizon_setting import Setting
-from safeagent.check.rules.invariance import Ellipsoid, level_set
-from safeagent.check.rules.obligations import region
-from safeagent.check.rules.program import within_limits
-from safeagent.check.rules.recovery_sets import MOST_AXES, MOST_NODES, Table, Target, new_ball
-from safeagent.check.rules.recovery_tube import HELD, Ending, Model, Sheet, follow_plan
-from safeagent.check.tube.evaluate import Operands, formulas
-from safeagent.check.tube.forms import BLUR, MOST_TERMS, new_forms
+from safeagent.check.rules.invariance import level_set
+from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
+from safeagent.check.rules.obligations import region, starts_of
+from safeagent.check.rules.plans import any_action
+from safeagent.check.steps.tape import record
+from safeagent.check.tube.forms import MOST_TERMS
 from safeagent.check.tube.loop import Conditions, Unsupported, closed_loop
-from safeagent.check.tube.quadratic import congruent, is_definite
-from safeagent.check.tube.sample import SPAN
-from safeagent.check.tube.tube import Tube
+from safeagent.compiling.pinned import Pinned
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.core import Action, Core, Variable
+from safeagent.model.core import Core, Task, Variable
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 
 Array = np.ndarray
 
+
+LONGEST = 100_000  # Samples in a plan.
+BLOCKS = 16  # Of generators, that a tube keeps.
 _SMALLER = 1 + 2.0**-10  # The ball stands for a set this much smaller than the ellipsoid, which leaves room to round.
-_OVERHEAD = 200  # A node costs about as much as so many generators do.
-_PROBE = 2.0**-24  # A held input is verified with this share of its range around it, which gives the sensitivities.
 
 
 class CertifiedSet(NamedTuple):
@@ -56,30 +57,21 @@ class CertifiedSet(NamedTuple):
     condition: Expr
     value: Expr = ZERO  # L. With a table, the least that a rank counts as.
     ball: tuple[Expr, ...] = ()  # A vector whose length is at most 1.
-    table: Ranks | None = None  # Every measurement of the state is in a cell that has a rank.
-
-
-class Result(NamedTuple):
-    ending: Ending
-    actions: int  # How many the plan needs.
-    value: float  # At least L at its end. -inf in the goal, and inf unless the plan is verified.
-    samples: int  # The work done.
-    near_goal: bool  # The start may be in the goal.
-
-    @property
-    def verified(self) -> bool:
-        return self.ending <= Ending.ARRIVED
+    table: Ranks | None = None  # Every measurement of the state is in a cell that has a rank,
+    highest: float = np.inf  # of at most this.
 
 
 def _ball_within(ellipsoid: Ellipsoid) -> tuple[Expr, ...]:
     """R (x - centre), where R' R - P is definite. Where that is in the unit ball, x is in the ellipsoid."""
-    setting, matrix = ellipsoid.setting, ellipsoid.matrix
-    root = _SMALLER * np.linalg.cholesky(matrix).T
-    form, error = congruent(np.eye(len(matrix)), root)
-    if len(matrix) > MOST_AXES or not is_definite(form - matrix, 2 * error + BLUR * abs(matrix)):
-        raise Unsupported(f"The certified ellipsoid is too flat for doubles, or has more than {MOST_AXES} axes.")
-    offsets = [setting.symbols[row] - at for row, at in zip(setting.changing, setting.centre, strict=True)]
-    return tuple(g.total(zip(map(Fraction, row), offsets, strict=True)) for row in root)
+    if len(ellipsoid.matrix) > MOST_AXES:
+        raise Unsupported(f"The certified ellipsoid has more than {MOST_AXES} axes.")
+    rows = ellipsoid.root(_SMALLER)
+    return tuple(g.total(zip(map(Fraction, row), ellipsoid.from_centre, strict=True)) for row in rows)
+
+
+def proof_of_region(proof: TaskProof) -> TaskProof:
+    """The proof in whose certified set plans end."""
+    return proof.table if isinstance(proof, LedToTable) else proof
 
 
 def certified_set(core: Core, proof: TaskProof) -> CertifiedSet:
@@ -105,6 +97,30 @@ def certified_set(core: Core, proof: TaskProof) -> CertifiedSet:
     return CertifiedSet(g.all_of(needed, region(core, task, proof.level)), value)
 
 
+def kept_set(core: Core, proofs: Sequence[TaskProof]) -> CertifiedSet:
+    """The same for the second task, under a promise that goes on in the goal. In a table, that is the rank 0."""
+    task, proof = core.tasks[1], proof_of_region(proofs[-1])
+    if type(proof) is Ranks:
+        return CertifiedSet(core.in_range, table=proof, highest=np.inf if core.promise.returns_to_goal else 0.0)
+    return CertifiedSet(g.all_of(task.defined if task.lyapunov else TRUE, region(core, task, proof.level)))
+
+
+def lasting_action(certificate: Certificate) -> int | None:
+    """An action that is proved admissible for ever from the starts, or until a table takes over, whatever is measured.
+
+    The shield takes it where it cannot look up a cell: under a proof by tubes, and if a state is not measured.
+    """
+    core, proof = certificate.formulation.core, certificate.tasks[0]
+    if isinstance(proof, Returning | LedToTable):
+        return proof.action
+    if core.promise.has_goal or not any(x.hidden for x in core.states):
+        return None
+    if len(core.actions) == 1:  # Each certified state has an action that keeps.
+        return 0
+    ruled = proof.ruled if isinstance(proof, Descent) else ()
+    return next((a for a in ruled if core.actions[a].when is g.TRUE), None)
+
+
 def gap_of(predicate: Expr) -> Expr:
     """About zero on the edge of the predicate, and below zero where it holds. Nothing rests on it."""
     if g.is_atom(predicate):
@@ -113,108 +129,103 @@ def gap_of(predicate: Expr) -> Expr:
     return reduce(lambda a, b: g.extreme("max" if predicate.op == "and" else "min", a, b), parts)
 
 
-def _table(core: Core, proof: Ranks | None) -> Table:
-    if proof is None:
+def _table(core: Core, target: CertifiedSet) -> Table:
+    if (proof := target.table) is None:
         whole, real = np.zeros(0, np.int64), np.zeros(0)
         return Table(whole, real, whole, real, real, np.zeros((0, 2)), whole)
     cells, tree = proof.cells, proof.cells.tree
     seams = [np.nextafter(x.box, x.box[::-1]) if x.periodic else (-np.inf, np.inf) for x in core.states]
-    highest = tree.highest(np.where(cells.rank < 0, np.inf, cells.rank))
+    highest = tree.highest(np.where((cells.rank < 0) | (cells.rank > target.highest), np.inf, cells.rank))
     return Table(
         np.array(tree.axes, np.int64), np.array(tree.thresholds, float), np.array(tree.ranks, np.int64), highest,
         np.array(cells.slack, float), np.array(seams, float), np.zeros(MOST_NODES + 2, np.int64),
     )  # fmt: skip
 
 
-def _any_action(core: Core, choice: Expr) -> Action:
-    """The action of the menu that `choice` numbers. If that is HELD, the inputs stay as they are."""
-    law, lawful, defined = [u.symbol for u in core.inputs], [], []
-    for number, action in enumerate(core.actions):
-        chosen = g.equal(choice, g.const(number))
-        law = [g.ite(chosen, own, other) for own, other in zip(action.law, law, strict=True)]
-        lawful.append(g.implies(chosen, g.all_of(action.when, within_limits(core, action))))
-        defined.append(g.implies(chosen, action.defined))
-    return Action("planned", tuple(law), g.all_of(*lawful), g.all_of(*defined))
+def _split(core: Core, predicate: Expr) -> tuple[Expr, Expr]:
+    """Its part that reads a state, and its part that reads only parameters, less what the theorem assumes."""
+    chosen = {name for setpoint in core.setpoints for name in setpoint.states}
+    assumed = [x for x in core.states if x.delayed or (x.parameter and x.name not in chosen)]
+    known = {atom: TRUE for x in assumed for atom in g.atoms(x.contains())}
+    parts, own = g.conjuncts(g.substitute([predicate], known)[0]), {x.symbol for x in core.states if not x.parameter}
+    fixed = [part for part in parts if own.isdisjoint(g.variables(part))]
+    return g.all_of(*(part for part in parts if part not in fixed)), g.all_of(*fixed)
+
+
+def _plant(core: Core, choice: Variable) -> Core:
+    """The model with its parameters and the choice of action as loose variables, whose bounds are set from outside."""
+    own = sum(not x.parameter for x in core.states)
+    return replace(
+        core, states=core.states[:own], dynamics=core.dynamics[:own], reset=core.reset[:own],
+        disturbances=(*core.states[own:], *core.disturbances), noises=(*core.noises, choice),
+    )  # fmt: skip
+
+
+def _jumps(core: Core) -> bool:
+    """Whether the state at the end of a sample may be other than the last of a flow."""
+    return core.time == "step" or core.reset != core.symbols or any(x.saturate or x.periodic for x in core.states)
+
+
+def model_of(core: Core, task: Task, target: CertifiedSet, most: int, substeps: int) -> Model:
+    """What `follow_plan` needs for plans of at most `most` samples. Raises Unsupported if no tube can follow them."""
+    if core.time == "continuous" or core.clock is not None or core.within is not None or core.promise.decays:
+        raise Unsupported("A plan needs samples, and a promise that reads no clock and asks for no decay.")
+    choice = Variable("the action", g.const(HELD), g.const(len(core.actions)), integer=True)
+    plant, action = _plant(core, choice), any_action(core, choice.symbol)
+    (safe, in_range, inside), fixed = zip(
+        *(_split(core, part) for part in (task.safe, core.in_range, target.condition)), strict=True
+    )
+    # Where the promise goes on in the goal, a plan stays out of it, and leaves the entering to the certificate.
+    goal = task.goal or FALSE
+    ends, avoids = (goal, TRUE) if core.promise.ends_at_goal else (FALSE, g.negate(goal))
+    besides = g.all_of(g.any_of(ends, in_range), avoids)
+    admissible = g.all_of(safe, besides)
+    conditions = Conditions(action.when, core.seen([safe])[0], admissible if _jumps(core) else besides, ends)
+    loop = closed_loop(plant, action, conditions, wrap_all=True)
+
+    stages, variables = loop.stages, (*loop.given, *core.inputs, *loop.loose)
+    limits = [u.contains(law) for u, law in zip(core.inputs, action.law, strict=True)]
+    starts = [g.all_of(start.condition, *(x.contains() for x in start.ranges)) for start in starts_of(core, task)]
+    roots = (
+        [admissible, ends, g.all_of(*fixed)],
+        [g.any_of(*starts)],
+        [gap_of(part) for part in g.conjuncts(g.all_of(admissible, *limits))],
+        [target.value, inside, *target.ball, *(core.symbols if target.table else ())],
+    )
+    codes = (stages.law.code, stages.field.code, stages.between, stages.jump.code, stages.after)
+    tapes = [*(code.tape for code in codes), *(record(own, [v.symbol for v in variables]) for own in roots)]
+    forms, (law, field, between, jump, after, entry, start, gaps, ending) = new_forms(tapes, loop.coordinates, BLOCKS)
+    columns, longest = forms.set.generators.shape[1], int((forms.nodes["last"] - forms.nodes["first"]).max())
+    if max(longest + 2, columns + 2 * MOST_AXES) > MOST_TERMS:
+        raise Unsupported("The model is too large for a tube.")
+
+    own, widths = len(plant.states), np.array([u.box[1] - u.box[0] for u in core.inputs])
+    sheet = Sheet(
+        box=np.zeros((len(core.states), 2)),
+        inputs=np.zeros(len(widths)),
+        actions=np.zeros(most // core.samples + 1, np.int64),
+        first=np.zeros((core.samples, own, 2)),
+        cuts=np.zeros((len(gaps.roots), 1 + len(widths))),
+    )
+    return Model(
+        forms, Assignment(law, stages.law.targets),
+        new_flow(field, stages.field.moving, loop.coordinates, float(core.period / substeps)), between,
+        Assignment(jump, stages.jump.targets), after, entry, start, gaps,
+        Target(ending, new_ball(len(target.ball), columns), _table(core, target)),
+        np.array([v.box for v in variables], float), np.where((widths > 0) & (widths < np.inf), widths, 1.0),
+        own, substeps if loop.flows else 0, core.samples, np.zeros((2, loop.coordinates), CLEARING), sheet,
+    )  # fmt: skip
 
 
 class Verifier:
-    """Verifies plans of at most `most` samples. It has its own room to work in, so each thread needs one.
+    """Verifies plans of at most `most` samples. It has its own room to work in, so each thread needs one."""
 
-    Raises Unsupported for a model that no tube can follow.
-    """
-
-    def __init__(self, core: Core, target: CertifiedSet, most: int, substeps: int, generators: int) -> None:
-        if core.time == "continuous" or core.clock is not None or core.within is not None or core.promise.decays:
-            raise Unsupported("A plan needs samples, and a promise that reads no clock and asks for no decay.")
+    def __init__(self, core: Core, target: CertifiedSet, most: int, substeps: int, task: int = 0) -> None:
         self.core, self.most = core, most
-        self._own = own = sum(not x.parameter for x in core.states)
-        chosen = {name for setpoint in core.setpoints for name in setpoint.states}
-        self._assumed = [x for x in core.states if x.delayed or (x.parameter and x.name not in chosen)]
-
-        # The parameters and the choice of action are loose variables of the tube, whose bounds are set from outside.
-        choice = Variable("the action", g.const(HELD), g.const(len(core.actions)), integer=True)
-        parameters = core.states[own:]
-        plant = replace(
-            core, states=core.states[:own], dynamics=core.dynamics[:own], reset=core.reset[:own],
-            disturbances=(*parameters, *core.disturbances), noises=(*core.noises, choice),
-        )  # fmt: skip
-        action, task = _any_action(core, choice.symbol), core.tasks[0]
-        safe, fixed_safe = self._split(task.safe)
-        in_range, fixed_range = self._split(core.in_range)
-        inside, fixed_inside = self._split(target.condition)
-        # Where the promise goes on in the goal, a plan stays out of it, and leaves the entering to the certificate.
-        goal = task.goal or FALSE
-        ends, avoids = (goal, TRUE) if core.promise.ends_at_goal else (FALSE, g.negate(goal))
-        after = g.all_of(safe, g.any_of(ends, in_range), avoids)
-        loop = closed_loop(plant, action, Conditions(action.when, core.seen([safe])[0], after, ends), wrap_all=True)
-
-        inputs = [v.symbol for v in (*loop.given, *core.inputs, *loop.loose)]
-        limits = [u.contains(law) for u, law in zip(core.inputs, action.law, strict=True)]
-        gaps = formulas([gap_of(part) for part in g.conjuncts(g.all_of(after, *limits))], [], inputs)
-        code = formulas([target.value, *target.ball, *(core.symbols if target.table else ())], [inside], inputs)
-        fixed = formulas([], [g.all_of(fixed_safe, fixed_range, fixed_inside)], inputs)
-
-        work, tapes = Tube(loop, generators).work, [own.tape for own in (gaps, code, fixed)]
-        columns, rows = work.nodes.terms.shape[1], max(len(work.nodes.about), *(len(tape.nodes) for tape in tapes))
-        longest = max(len(work.operands.rows), *(int((t.nodes["last"] - t.nodes["first"]).max()) for t in tapes))
-        if max(longest + 2, columns + len(target.ball) + 1) > MOST_TERMS:
-            raise Unsupported("The model is too large for a tube.")
-        self._work = work._replace(
-            nodes=new_forms(rows, columns, work.now.symbols),
-            operands=Operands(np.zeros(longest, np.int64), np.zeros(longest)),
-        )
-        self._model = Model(
-            loop.stages, Target(code, new_ball(len(target.ball), columns), _table(core, target.table)), fixed, gaps,
-            float(core.period / substeps), substeps if loop.flows else 0, generators, core.samples,
-        )  # fmt: skip
-        stages = loop.stages
-        flowing = self._model.substeps * (len(stages.field.code.tape.nodes) + len(stages.between.tape.nodes))
-        nodes = flowing + sum(len(own.tape.nodes) for own in (stages.law.code, stages.jump.code, stages.after))
-        self.work = nodes * (_OVERHEAD + generators)  # Of a sample, roughly, in multiplications.
-        widths = np.array([u.box[1] - u.box[0] for u in core.inputs])
-        self.scales = np.where((widths > 0) & (widths < np.inf), widths, 1.0)  # By input.
-        self._limits = (
-            np.array([-np.inf if u.low is None else exact.bounds(u.low)[1] for u in core.inputs]),
-            np.array([np.inf if u.high is None else exact.bounds(u.high)[0] for u in core.inputs]),
-        )
-        self._sheet = Sheet(
-            start=np.array([v.box for v in loop.given], float),
-            inputs=np.column_stack([np.zeros(len(widths)), _PROBE * self.scales]),
-            actions=np.zeros(most + 1, np.int64),
-            first=np.zeros((core.samples, own, 2)),
-            cuts=np.zeros((len(gaps.tape.roots), 1 + len(widths))),
-            spans=np.zeros((1, loop.coordinates), SPAN),
-        )
-        # Compiled now, for exactly these types. Working them out at each call would cost more than a short tube.
-        examples = (self._model, self._work, self._sheet, 0, 0.0, 0.0)
-        self._follow = follow_plan.compile(tuple(map(numba.typeof, examples)))
-
-    def _split(self, predicate: Expr) -> tuple[Expr, Expr]:
-        """Its part that reads a state, and its part that reads only parameters, less what the theorem assumes."""
-        known = {atom: TRUE for x in self._assumed for atom in g.atoms(x.contains())}
-        parts, own = g.conjuncts(g.substitute([predicate], known)[0]), set(self.core.symbols[: self._own])
-        fixed = [part for part in parts if own.isdisjoint(g.variables(part))]
-        return g.all_of(*(part for part in parts if part not in fixed)), g.all_of(*fixed)
+        self._model = Pinned(model_of(core, core.tasks[task], target, most, substeps))
+        self.sheet: Sheet = self._model.fields.sheet
+        self._lowest = np.array([-np.inf if u.low is None else exact.bounds(u.low)[1] for u in core.inputs])
+        self._highest = np.array([np.inf if u.high is None else exact.bounds(u.high)[0] for u in core.inputs])
 
     def verify(
         self, box: Array, actions: Sequence[int] | Array = (), inputs: Array | None = None,
@@ -225,28 +236,14 @@ class Verifier:
         `box` is (states, 2), with the parameters and setpoints. Call this under `ieee`. For `ceiling` and `fall`, see
         `follow_plan`.
         """
-        sheet, own, held = self._sheet, self._own, inputs is not None
-        sheet.start[:own], self._work.loose[: len(box) - own] = box[:own], box[own:]
-        count = min(len(actions), (self.most - held) // self.core.samples)
-        planned = sheet.actions[held : held + count]
-        planned[:] = actions[:count]
-        if count and planned.view(np.uint64).max() >= len(self.core.actions):
+        sheet, held = self.sheet, inputs is not None
+        planned = actions[: (self.most - held) // self.core.samples]
+        if not all(0 <= action < len(self.core.actions) for action in planned):
             raise ValueError("an action of the plan is not in the menu")
+        sheet.box[:], sheet.actions[held : held + len(planned)] = box, planned
         if inputs is not None:
-            if not ((self._limits[0] <= inputs) & (inputs <= self._limits[1])).all():
+            if not ((self._lowest <= inputs) & (inputs <= self._highest)).all():
                 raise ValueError("the inputs of the plan are not within their limits")
-            sheet.actions[0], sheet.inputs[:, 0] = HELD, inputs
-        ending, *rest = self._follow(self._model, self._work, sheet, held + count, ceiling, fall)
-        return Result(Ending(ending), *rest)
-
-    @property
-    def first(self) -> Array:
-        """(samples, states, 2): boxes that hold every path after each sample of the last plan's first action."""
-        return self._sheet.first.copy()
-
-    @property
-    def cuts(self) -> tuple[Array, Array]:
-        """For the last held inputs: by how much conditions were exceeded, and their slopes in units of `scales`."""
-        cuts = self._sheet.cuts
-        exceeded = cuts[(cuts[:, 0] >= 0) & np.isfinite(cuts).all(axis=1)]
-        return exceeded[:, 0], exceeded[:, 1:] / _PROBE
+            sheet.actions[0], sheet.inputs[:] = HELD, inputs
+        result: Result = follow_plan(self._model, held + len(planned), float(ceiling), float(fall))
+        return result

@@ -86,7 +86,7 @@ def load(code: Formulas, work: Workspace, source: Forms, with_terms: bool) -> No
 
 
 @lean_inline
-def _moved(low: float, high: float, least: float, most: float) -> tuple[float, float]:
+def moved(low: float, high: float, least: float, most: float) -> tuple[float, float]:
     """An interval plus another. An end that cannot move outward stays exactly where it is."""
     lower, higher = down(low + least), up(high + most)
     return max(lower, low) if least >= 0.0 else lower, min(higher, high) if most <= 0.0 else higher
@@ -179,11 +179,11 @@ def _advance(field: Field, work: Workspace) -> None:
         row, m = field.moving[i], work.motion[i]
         old, shift = between.about[row], shifts.about[i]
         m.start_low, m.start_high = old.low, old.high
-        low, high = _moved(old.low, old.high, m.slowest, m.fastest)
+        low, high = moved(old.low, old.high, m.slowest, m.fastest)
         f.blend(now, row, 1.0, between, row, 1.0, shifts, i, -m.miss, m.miss, low, high)
         # A path is within `bow` of the segment from x(0) to x(0) + shift.
         reach = f.deviation(1.0, between, row, 1.0, shifts, i)
-        low, high = _moved(old.low, old.high, m.low, m.high)
+        low, high = moved(old.low, old.high, m.low, m.high)
         low = max(low, down(min(old.low, down(old.centre + shift.centre - reach)) - m.bow))
         high = min(high, up(max(old.high, up(old.centre + shift.centre + reach)) + m.bow))
         aside = above(max(-shift.low, shift.high) / 2 + m.bow)
@@ -220,7 +220,7 @@ def sharpen(field: Field, work: Workspace, h: float) -> None:
         rate, m = work.nodes.about[field.code.tape.roots[i]], work.motion[i]
         path, end = work.between.about[field.moving[i]], work.now.about[field.moving[i]]
         least, most = product(down(h), up(h), rate.low, rate.high)
-        low, high = _moved(m.start_low, m.start_high, least, most)
+        low, high = moved(m.start_low, m.start_high, least, most)
         end.low, end.high = widened(max(end.low, low), min(end.high, high))
-        low, high = _moved(m.start_low, m.start_high, min(least, 0.0), max(most, 0.0))
+        low, high = moved(m.start_low, m.start_high, min(least, 0.0), max(most, 0.0))
         path.low, path.high = widened(max(path.low, low), min(path.high, high))

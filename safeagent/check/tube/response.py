@@ -14,7 +14,9 @@ import numpy as np
 
 from safeagent.check.steps.intervals import INF
 from safeagent.check.tube.forms import BLUR, above
+from safeagent.compiling import rows
 from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.lanes import LANES, load, store
 
 _MOST_DOUBLINGS = 30
 _MOST_ORDER = 20
@@ -22,7 +24,7 @@ _SWAY_OF_A_POWER = 0.26  # The integral of |t**k - 1 / (k + 1)| from 0 to 1 is b
 
 
 class Response(NamedTuple):
-    """Square matrices. The first is given, the next two are found, and the rest are room to work in."""
+    """Square matrices, with padded rows. The first is given, the next two are found, and the rest are room to work in."""
 
     slopes: np.ndarray  # A
     gain: np.ndarray
@@ -30,35 +32,28 @@ class Response(NamedTuple):
     exponential: np.ndarray
     term: np.ndarray
     spare: np.ndarray
+    picked: np.ndarray
+    precision: float  # The series stops at a term whose norm is below this.
 
 
-def new_response(size: int) -> Response:
-    return Response(*np.zeros((len(Response._fields), size, size)))
+def new_response(size: int, precision: float = 8 * BLUR) -> Response:
+    slopes, gain, sway, exponential, term, spare = (rows.new_rows(size, size) for _ in range(6))
+    return Response(slopes, gain, sway, exponential, term, spare, np.zeros(size + 1, np.int64), precision)
 
 
 @subroutine
 def _norm(matrix: np.ndarray) -> float:
     largest = 0.0
     for i in range(len(matrix)):
-        total = 0.0
-        for j in range(len(matrix)):
-            total += abs(matrix[i, j])
+        total = rows.sum_sizes(matrix[i])
         largest = max(largest, total) if total < INF else INF
     return above(largest)
 
 
 @subroutine
-def _multiply(result: np.ndarray, left: np.ndarray, right: np.ndarray, scale: float, sizes: bool) -> None:
-    """result = scale * left @ right; with `sizes`, |left| in place of left. Most slopes are zero, and are skipped."""
+def _multiply(result: np.ndarray, left: np.ndarray, right: np.ndarray, picked: np.ndarray) -> None:
     for i in range(len(left)):
-        row = result[i]
-        for j in range(len(left)):
-            row[j] = 0.0
-        for k in range(len(left)):
-            if left[i, k] != 0.0:
-                weight, other = scale * (abs(left[i, k]) if sizes else left[i, k]), right[k]
-                for j in range(len(left)):
-                    row[j] += weight * other[j]
+        rows.multiply(result[i], left[i], right, picked)
 
 
 @lean_inline
@@ -69,30 +64,33 @@ def _series(r: Response, h: float) -> float:
     """
     size = len(r.slopes)
     for i in range(size):
-        for j in range(size):
-            r.term[i, j] = r.exponential[i, j] = 1.0 if i == j else 0.0
-            r.gain[i, j], r.sway[i, j] = h if i == j else 0.0, 0.0
+        rows.clear(r.term[i])
+        rows.clear(r.exponential[i])
+        rows.clear(r.gain[i])
+        rows.clear(r.sway[i])
+        r.term[i, i], r.exponential[i, i], r.gain[i, i] = 1.0, 1.0, h
     last = 1.0
     for k in range(1, _MOST_ORDER + 1):
-        _multiply(r.spare, r.slopes, r.term, h / k, False)
-        share = h / (k + 1)
+        scale, share, last = h / k, h / (k + 1), 0.0
         for i in range(size):
-            for j in range(size):
-                term = r.term[i, j] = r.spare[i, j]
-                r.exponential[i, j] += term
-                r.gain[i, j] += share * term
-                r.sway[i, j] += _SWAY_OF_A_POWER * h * abs(term)
-        last = _norm(r.term)
-        if last < 8 * BLUR:
+            last = max(last, scale * rows.multiply(r.spare[i], r.slopes[i], r.term, r.picked))
+        for j in range(size * r.term.shape[1] // LANES):
+            term = scale * load(r.spare, j)
+            store(r.term, j, term)
+            store(r.exponential, j, load(r.exponential, j) + term)
+            store(r.gain, j, load(r.gain, j) + share * term)
+            store(r.sway, j, load(r.sway, j) + _SWAY_OF_A_POWER * h * abs(term))
+        if last < r.precision:
             break
-    missed = above(last + 8 * BLUR)  # T_k has k BLUR / k! of rounding, and the sums of them have e BLUR.
+    missed = above(above(last) + 8 * BLUR)  # T_k has k BLUR / k! of rounding, and the sums of them have e BLUR.
     for i in range(size):
+        sway = r.sway[i]
         for j in range(size):
-            r.sway[i, j] = above(r.sway[i, j] + 2 * h * missed)
+            sway[j] = above(sway[j] + 2 * h * missed)
     return missed
 
 
-@lean_inline
+@subroutine
 def _doubled(r: Response, missed: float, error: float) -> tuple[float, float]:
     """From a step to twice that. `missed` bounds the norm of the error of `exponential`.
 
@@ -102,17 +100,19 @@ def _doubled(r: Response, missed: float, error: float) -> tuple[float, float]:
     size, growth, gain = len(r.slopes), _norm(r.exponential), _norm(r.gain)
     slip = above(missed * gain + 2 * BLUR * (1 + growth) * gain)
     floor = above(slip + missed * _norm(r.sway))
-    _multiply(r.term, r.exponential, r.gain, 1.0, False)
-    _multiply(r.spare, r.exponential, r.sway, 1.0, True)
+    lanes = size * r.term.shape[1] // LANES
+    for j in range(lanes):
+        store(r.term, j, abs(load(r.exponential, j)))
+    _multiply(r.spare, r.term, r.sway, r.picked)
+    _multiply(r.term, r.exponential, r.gain, r.picked)
     for i in range(size):
         for j in range(size):
             r.sway[i, j] = above(r.sway[i, j] + r.spare[i, j] + abs(r.term[i, j] - r.gain[i, j]) + floor)
             r.gain[i, j] += r.term[i, j]
-    _multiply(r.spare, r.exponential, r.exponential, 1.0, False)
-    for i in range(size):
-        for j in range(size):
-            r.exponential[i, j] = r.spare[i, j]
-    return above(missed * (2 * growth + missed) + BLUR * growth**2), above(error * (1 + growth + missed) + slip)
+    _multiply(r.spare, r.exponential, r.exponential, r.picked)
+    for j in range(lanes):
+        store(r.exponential, j, load(r.spare, j))
+    return above(missed * (2 * growth + missed) + BLUR * (growth * growth)), above(error * (1 + growth + missed) + slip)
 
 
 @subroutine

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from safeagent.shield.shield import Shield
 
 Array = np.ndarray
-_NOTHING_HIDDEN = np.zeros((0, 2))
 
 
 class HorizonEpisode:
@@ -103,7 +102,7 @@ class HorizonEpisode:
 
     @property
     def _box(self) -> Array:
-        return self.shield.horizon.sensing.box(self._row, self._rounding, _NOTHING_HIDDEN)
+        return self.shield.horizon.sensing.box(self._row, self._rounding)
 
     def _see(self, measured: Array) -> Status:
         """Take a measurement. Returns what is sure of it, and CERTIFIED if nothing is."""
@@ -114,7 +113,7 @@ class HorizonEpisode:
         if not np.isfinite(self._row).all():
             return Status.NOT_FINITE
         self._row = planner.wrapped(self._row[None])[0]
-        box = planner.sensing.lenient_box(self._row, self._rounding, _NOTHING_HIDDEN)
+        box = planner.sensing.box(self._row, self._rounding, lenient=True)
         if (box[:, 0] > box[:, 1]).any() or (self._row[planner.sensing.whole] % 1).any():
             return Status.OUT_OF_RANGE
         here = planner.verifier.assess(box, self.samples)
@@ -128,7 +127,7 @@ class HorizonEpisode:
     def _is_start(self) -> bool:
         """As in any episode, a first measurement that may come from a start is taken to. A guessed setpoint is not."""
         sensing, surely = self.shield.horizon.sensing, bool(self._core.setpoints)
-        return not self.samples and sensing.is_start(self._row, self._rounding, _NOTHING_HIDDEN, surely)
+        return not self.samples and sensing.is_start(self._row, self._rounding, surely)
 
     def _find_policy(self) -> bool:
         """Keep one that is verified from here by itself."""

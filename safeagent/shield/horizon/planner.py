@@ -10,13 +10,13 @@ from safeagent.certificate import Certificate
 from safeagent.certificate.tube import Horizon
 from safeagent.check.rules.horizon_plan import First, PlanVerifier
 from safeagent.check.rules.horizon_policy import by_guards
+from safeagent.check.rules.measurement import Sensing
 from safeagent.check.tube.loop import Unsupported
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import Compiled
 from safeagent.shield.continuous import limits, whole_inputs
 from safeagent.shield.freedom import Freedom
-from safeagent.shield.recovery.sensing import Sensing
 from safeagent.shield.risk.values import Exactly
 
 Array = np.ndarray

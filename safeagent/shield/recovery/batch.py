@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from safeagent.check.rules.recovery_tube import HELD
+from safeagent.check.realtime.follow import HELD
 from safeagent.model.errors import ModelError
+from safeagent.shield.continuous import limits
 from safeagent.shield.record import Record
 from safeagent.shield.recovery.episode import RecoveryEpisode
 
@@ -20,6 +21,7 @@ Array = np.ndarray
 class RecoveryEpisodes:
     def __init__(self, shield: Shield, count: int, record: Record, single: bool) -> None:
         self.shield, self.record, self._single, self._count = shield, record, single, count
+        self._singles = limits(shield.formulation.core.inputs)[2:]
         self.rng = np.random.default_rng()
         self.seen = np.empty(0)  # The states last given, for all rows.
         self._episodes: dict[int, RecoveryEpisode] = {}
@@ -69,9 +71,8 @@ class RecoveryEpisodes:
         single = proposals.dtype == np.float32
         executed = proposals.astype(np.int64 if proposals.ndim == 1 else np.float32 if single else float)
         changed = np.zeros(self._count, bool)
-        planner = self.shield.horizon if self.shield.has_horizon else self.shield.recoverer.planner
         for row in rows:
             answer = self._episodes[row].filter(proposals[row])
-            executed[row] = planner.legal(answer, True) if single else answer
+            executed[row] = answer.clip(*self._singles) if single else answer
             changed[row] = self._episodes[row].intervened
         return executed, changed

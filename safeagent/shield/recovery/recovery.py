@@ -1,109 +1,99 @@
-"""What a shield with `recovery=N` holds, and which certificates it can run."""
+"""What the kernels of one shield share, and how it is built."""
 
-from __future__ import annotations
-
-import threading
+from collections.abc import Callable
 from fractions import Fraction
-from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
-from safeagent.certificate import Certificate, Descent, Ranks, TaskProof
-from safeagent.certificate.tube import LedToTable, Returning
-from safeagent.check.rules.recovery import certified_set
+import numpy as np
+
+from safeagent.certificate import Certificate, Descent, Ranks
+from safeagent.check.rules.measurement import Sensing
+from safeagent.check.rules.recovery import certified_set, kept_set, lasting_action, model_of, proof_of_region
 from safeagent.check.tube.loop import Unsupported
-from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
-from safeagent.shield.continuous import whole_inputs
+from safeagent.shield.compiled import CompiledRule
+from safeagent.shield.continuous import limits, whole_inputs
 from safeagent.shield.freedom import Freedom, progress_of
-from safeagent.shield.recovery.clock import Clock
-from safeagent.shield.recovery.planner import Planner
-from safeagent.shield.recovery.sensing import Sensing
+from safeagent.shield.recovery.clock import new_clock
+from safeagent.shield.recovery.planner import Planner, new_planner
+from safeagent.shield.recovery.search import NO_ACTION, new_search
+from safeagent.shield.recovery.setpoints import Setpoints, new_setpoints
+from safeagent.shield.recovery.state import Link, Places, places_of
 
-if TYPE_CHECKING:
-    from safeagent.shield.shield import Shield
-
-LONGEST = 100_000
-USUAL = 200  # Samples in a plan, where only recovery can run a certificate and the user named no number.
-_GENERATORS_PER_STATE, _FEWEST_GENERATORS = 8, 16
+Array = np.ndarray
 
 
-def proof_of_region(certificate: Certificate) -> TaskProof:
-    """The proof in whose certified set plans end."""
-    proof = certificate.tasks[0]
-    return proof.table if isinstance(proof, LedToTable) else proof
+class Recovery(NamedTuple):
+    """An array that starts as zeros is room to work in. The others never change."""
+
+    planner: Planner
+    keeper: Planner  # For held inputs in the goal, under a promise that goes on there.
+    setpoints: Setpoints
+    sensors: Array
+    first_estimate: Array
+    certificate: Array  # The tables of its plain shield, or empty if it has no cells to look up.
+    laws: Array  # Those of one that allows everything, and works out the inputs of a law.
+    scratch: Array  # A memory for either.
+    origin: Array  # The row that plans set out from.
+    places: Places
+    fallback: int  # NO_ACTION for none, as for the next.
+    lasting: int
+    persists: bool  # Go on after a violation.
+    ends_at_goal: bool
 
 
-def lasting_action(certificate: Certificate) -> int | None:
-    """An action that is proved admissible for ever from the starts, or until a table takes over, whatever is measured.
+class Settings(NamedTuple):
+    certificate: Certificate
+    most: int
+    freedom: Freedom
+    fallback: int | None
+    persists: bool
+    tolerance: Fraction
+    plain: CompiledRule | None
+    laws: CompiledRule
 
-    The shield takes it where it cannot look up a cell: under a proof by tubes, and if a state is not measured.
-    """
-    core, proof = certificate.formulation.core, certificate.tasks[0]
-    if isinstance(proof, Returning | LedToTable):
-        return proof.action
-    if core.promise.has_goal or not any(x.hidden for x in core.states):
-        return None
-    if len(core.actions) == 1:  # Each certified state has an action that keeps.
-        return 0
-    ruled = proof.ruled if isinstance(proof, Descent) else ()
-    return next((a for a in ruled if core.actions[a].when is g.TRUE), None)
-
-
-def horizon_of(certificate: Certificate, recovery: Any) -> int | None:
-    """The most samples in a plan, or None for a plain shield. Raises ModelError for what recovery does not cover."""
-    core, proof = certificate.formulation.core, certificate.tasks[0]
-    hidden = [x.name for x in core.states if x.hidden]
-    if recovery is None:
-        if not hidden and not isinstance(proof, Returning | LedToTable):
-            return None
-        recovery = min(max(USUAL, core.samples, proof.samples if isinstance(proof, Returning) else 0), LONGEST)
-    if not isinstance(proof, Descent | Ranks | Returning | LedToTable):
-        raise ModelError("recovery needs a set that is kept or leads to the goal, and this kind of proof has none.")
-    if core.time == "continuous":
-        raise ModelError(
-            "a shield with recovery, or over a proof by tubes, plans sample by sample, and this proof is about "
-            "continuous feedback. State the period of your control loop as [timing] period, and prove it again."
-        )
-    if core.promise.decays:
-        raise ModelError('under "approaches" L must fall in every action, and a plan lets it rise. Leave recovery out.')
-    if certificate.deviations is not None or certificate.risk is not None:
-        raise ModelError("this proof holds only by chance, and a plan must be sure. Leave recovery out.")
-    if core.setpoints and len(core.tasks) > 1 and any(x.sensor for x in core.states):
-        raise ModelError(
-            f'under "{core.promise.name}" no plan is made in the goal, so with a sensor nothing shows there that a '
-            f"setpoint is right. Declare it under [parameter], or leave recovery out."
-        )
-    if hidden and (lasting_action(certificate) is None or isinstance(proof, LedToTable) or core.setpoints):
-        raise ModelError(
-            f'{hidden[0]} is not measured. A shield can do without it only under "remains" with no setpoint, where one '
-            f"action is proved on the whole region. Estimate it, and declare the error of the estimate under [sensor] "
-            f"in place of measured = false."
-        )
-    if isinstance(recovery, bool) or not (isinstance(recovery, Integral) and core.samples <= int(recovery) <= LONGEST):
-        raise ModelError(
-            f"recovery={recovery!r:.30}: give the most samples that a plan may take, a whole number from "
-            f"{core.samples} to {LONGEST:,}."
-        )
-    return int(recovery)
-
-
-class Recovery(threading.local):
-    """All that the episodes of one shield share. Each thread makes its own, since a planner writes as it works."""
-
-    def __init__(
-        self, certificate: Certificate, freedom: Freedom, most: int, tolerance: Fraction, laws: Shield
-    ) -> None:
-        self.laws = laws  # It allows everything, and works out the inputs of a law.
-        core, proof = certificate.formulation.core, proof_of_region(certificate)
-        self.lasting_action, self.sensing = lasting_action(certificate), Sensing(core, tolerance)
-        progress = progress_of(core, proof) if isinstance(proof, Descent | Ranks) else None
-        self.clock = Clock(freedom, progress, core.samples)
+    @property
+    def takes_inputs(self) -> bool:
+        core = self.certificate.formulation.core
         whole = whole_inputs(core)
-        self.takes_inputs = whole is not None and not any(whole) and not any(u.integer for u in core.inputs)
-        moving = sum(not x.parameter for x in core.states)
-        generators = max(_FEWEST_GENERATORS, _GENERATORS_PER_STATE * moving)
-        assert isinstance(proof, Descent | Ranks | Returning)
-        try:
-            self.planner = Planner(core, certified_set(core, proof), self.clock, most, proof.substeps, generators)
-        except Unsupported as error:
-            raise ModelError(f"there is no recovery for {core.name!r}. {error}") from None
+        return whole is not None and not any(whole) and not any(u.integer for u in core.inputs)
+
+
+def _planners(settings: Settings, link: Link) -> tuple[Planner, Planner]:
+    core, proofs, most = settings.certificate.formulation.core, settings.certificate.tasks, settings.most
+    proof, bounds = proof_of_region(proofs[0]), np.array(limits(core.inputs), order="C")
+    target = certified_set(core, proof)
+    progress = progress_of(core, proof) if isinstance(proof, Descent | Ranks) else None
+    model = model_of(core, core.tasks[0], target, most, proof.substeps)
+    search = new_search(core, target, most, proof.substeps, link)
+    planner = new_planner(model, new_clock(settings.freedom, progress, core.samples), search, most, bounds)
+    if len(core.tasks) == 1:
+        return planner, planner
+    model = model_of(core, core.tasks[1], kept_set(core, proofs), 1, proof_of_region(proofs[-1]).substeps)
+    return planner, new_planner(model, new_clock(Freedom(), None, core.samples), search, 1, bounds)
+
+
+def new_recovery(settings: Settings, link: Link, tables_of: Callable[[CompiledRule], Array]) -> Recovery:
+    core, plain = settings.certificate.formulation.core, settings.plain
+    try:
+        planner, keeper = _planners(settings, link)
+    except Unsupported as error:
+        raise ModelError(f"there is no recovery for {core.name!r}. {error}") from None
+    layout, lasting = (plain or settings.laws).rule.layout, lasting_action(settings.certificate)
+    sensing = Sensing(core, settings.tolerance)
+    return Recovery(
+        planner=planner,
+        keeper=keeper,
+        setpoints=new_setpoints(core, link),
+        sensors=sensing.sensors,
+        first_estimate=sensing.first_estimate,
+        certificate=np.zeros(0, np.int64) if plain is None else tables_of(plain),
+        laws=tables_of(settings.laws),
+        scratch=np.zeros(max(layout.size, settings.laws.rule.layout.size)),
+        origin=np.zeros(len(core.states)),
+        places=places_of(core, layout, settings.most),
+        fallback=NO_ACTION if settings.fallback is None else settings.fallback,
+        lasting=NO_ACTION if lasting is None else lasting,
+        persists=settings.persists,
+        ends_at_goal=bool(core.promise.ends_at_goal),
+    )

@@ -1,0 +1,173 @@
+"""What can be promised from a first state, and the monitor."""
+
+import numpy as np
+
+from safeagent.check.realtime.follow import Ending, decide, place, possibly, surely
+from safeagent.check.realtime.sensing import carry, fill_box, strays
+from safeagent.check.steps.intervals import INF
+from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.lanes import floor
+from safeagent.compiling.procedure import procedure
+from safeagent.shield import memory as m
+from safeagent.shield.episode import BREACH_UNIT
+from safeagent.shield.memory import OUTSIDE, WHOLE_ACTION, Breach, Status
+from safeagent.shield.recovery import keeping as k
+from safeagent.shield.recovery.clock import NO_DEADLINE, Ceiling, actions_begun, rise, samples_left, value_of
+from safeagent.shield.recovery.planner import attempt_action
+from safeagent.shield.recovery.recovery import Recovery
+from safeagent.shield.recovery.search import NO_ACTION
+from safeagent.shield.recovery.state import ELAPSED, END, KEPT, LENGTH, NEXT, RULING, VIOLATED, fill
+
+Array = np.ndarray
+_PERHAPS = 0.5  # In memory[ARRIVED].
+
+
+@procedure
+def _is_finite(row: Array) -> bool:
+    finite = True
+    for j in range(len(row)):
+        finite &= abs(row[j]) < INF
+    return finite
+
+
+@lean_inline
+def _fault(r: Recovery, memory: Array, run: Array) -> int:
+    """What is surely wrong with a measurement. UNCERTIFIED if nothing is."""
+    row, box = k.row_of(r, memory), r.planner.model.sheet.box
+    if not _is_finite(row):
+        return Status.NOT_FINITE.value
+    k.set_out(r, r.planner, memory, run, True)  # A setpoint that is not allowed may still be moved.
+    for j in range(len(row)):
+        sensor = r.sensors[j]
+        unwrapped = sensor.periodic and not sensor.low <= row[j] <= sensor.high
+        if unwrapped or box[j, 0] > sensor.high or box[j, 1] < sensor.low or (sensor.whole and floor(row[j]) < row[j]):
+            return Status.OUT_OF_RANGE.value
+    return Status.UNSAFE.value if k.assess(r).ending == Ending.EXCLUDED else Status.UNCERTIFIED.value
+
+
+@lean_inline
+def _is_start(r: Recovery, trusting: bool) -> bool:
+    """Whether the box on the sheet may hold a start or, unless `trusting`, holds nothing else."""
+    model = r.planner.model
+    if not place(model, False):
+        return False
+    decide(model.forms, model.start)
+    return possibly(model.forms, model.start, 0) if trusting else surely(model.forms, model.start, 0)
+
+
+@lean_inline
+def _find_first_plan(r: Recovery, memory: Array, run: Array, trusting: bool) -> None:
+    p, clock = r.planner, r.planner.clock
+    ceiling = Ceiling(k.kept_value(r, memory, run), 0.0, NO_DEADLINE)  # It may be a start, whose step bound must hold.
+    if run[RULING] == 0:
+        ceiling = Ceiling(ceiling.kept, INF, samples_left(clock, actions_begun(clock, memory, 0, 0)))
+    found = attempt_action(p, r.origin, NO_ACTION, ceiling)
+    if found or (k.set_out(r, p, memory, run, True) and attempt_action(p, r.origin, NO_ACTION, ceiling)):
+        k.keep(r, memory, run, p.tally[0].end, p.tally[0].length)
+    elif run[RULING] == 0 and r.lasting != NO_ACTION:
+        k.set_out(r, p, memory, run, False)
+        if _is_start(r, trusting):
+            k.keep(r, memory, run, 0.0, 0)
+
+
+@procedure
+def enter(r: Recovery, memory: Array, run: Array) -> None:
+    """Find out what can be promised from the measurement, with nothing known of the past."""
+    run[RULING] = run[KEPT] = memory[m.LEFT] = 0.0
+    k.see_laws(r, memory)
+    accepted = len(r.certificate) > 0 and k.hand_over(r, memory, run) < OUTSIDE
+    if accepted and not k.may_plan(r, memory, run):
+        return
+    # As in a plain episode, a first measurement that may come from a start is taken to. But what is a start depends
+    # on the setpoints, and those may be the shield's own guess.
+    trusting = len(r.setpoints.columns) == 0
+    if not (accepted and trusting):
+        run[RULING], memory[m.STATUS] = 0.0, _fault(r, memory, run)
+        if memory[m.STATUS] != Status.UNCERTIFIED.value:
+            return
+    k.set_out(r, r.planner, memory, run, False)
+    here = k.assess(r)
+    if here.ending <= Ending.ARRIVED and accepted:
+        run[RULING] = 1.0
+    elif here.ending <= Ending.ARRIVED and not len(r.certificate):
+        k.keep(r, memory, run, here.value, 0)
+    else:
+        _find_first_plan(r, memory, run, trusting)
+    if run[RULING] + run[KEPT] > 0:
+        memory[m.STATUS] = Status.CERTIFIED.value
+
+
+@lean_inline
+def _end_plan(r: Recovery, memory: Array, run: Array, value: float, finished: bool) -> int:
+    """At the end of an action, hand over if the plan is finished, or if L is certified at no more than its value."""
+    clock = r.planner.clock
+    lower = not clock.has_goal or rise(clock, value_of(clock, value, 0), k.kept_value(r, memory, run)) <= 0.0
+    if not (finished or (value < INF and lower)):
+        return Breach.NONE.value
+    status = k.hand_over(r, memory, run)
+    # Only the lasting action of a proof may end with the measurement still outside its table.
+    if status >= OUTSIDE and finished and r.lasting == NO_ACTION:
+        memory[m.STATUS] = status
+        return Breach.LEFT.value
+    return Breach.NONE.value
+
+
+@lean_inline
+def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
+    """So many samples of the kept plan's action have passed. Returns the Breach, and sets the status."""
+    model, row, rounding, left = r.planner.model, k.row_of(r, memory), memory[m.ROUNDING], memory[m.LEFT]
+    run[ELAPSED] += min(samples, left)
+    memory[m.LEFT] = max(left - samples, 0.0)
+    memory[m.STATUS] = Status.RUNNING.value if memory[m.LEFT] > 0 else Status.CERTIFIED.value
+    if not _is_finite(row):
+        memory[m.STATUS] = Status.NOT_FINITE.value
+        return Breach.LEFT.value
+    first, finished = (
+        r.places.expected + 2 * model.own * int(run[ELAPSED] - 1),
+        samples >= left and run[NEXT] == run[LENGTH],
+    )
+    expected, box = run[first : first + 2 * model.own], model.sheet.box
+    carry(run[r.places.estimate :], r.sensors, expected)
+    fill_box(box, r.sensors, row, run[r.places.estimate :], rounding, True)
+    here, breach = k.assess(r), Breach.NONE.value
+    if here.ending == Ending.EXCLUDED:
+        memory[m.STATUS], breach = Status.UNSAFE.value, Breach.LEFT.value
+    for j in range(len(box)):
+        breach = Breach.STRAYED.value if box[j, 0] > box[j, 1] else breach
+    breach = Breach.STRAYED.value if strays(r.sensors, row, rounding, expected) else breach
+    breach = Breach.OVERRAN.value if samples > left else breach
+    # A plant that runs whole actions stops at the goal, which may be before the sample that was expected. And where
+    # the sensor left open whether the promise had ended, trouble is the evidence that it has.
+    stopped = here.near_goal and min(samples, left) > 1 and breach == Breach.STRAYED
+    excused = r.ends_at_goal and breach != Breach.NONE and (memory[m.ARRIVED] > 0 or stopped)
+    if r.ends_at_goal and here.near_goal:
+        memory[m.ARRIVED] = _PERHAPS
+    if excused or (breach == Breach.NONE and (here.ending == Ending.ARRIVED or (finished and run[END] == -INF))):
+        memory[m.ARRIVED], memory[m.STATUS], run[KEPT], memory[m.LEFT] = 1.0, Status.GOAL.value, 0.0, 0.0
+        return Breach.NONE.value
+    if breach != Breach.NONE or memory[m.LEFT] > 0 or not len(r.certificate):
+        return breach
+    return _end_plan(r, memory, run, here.value, finished)
+
+
+@lean_inline
+def observe(r: Recovery, memory: Array, run: Array, samples: float) -> int:
+    """Run the monitor on the row, so many samples after the last. Returns a Breach, and the status that went with it."""
+    breach = Breach.NONE.value
+    fill(run[r.places.mask : r.places.estimate], 0.0)
+    if run[RULING] > 0:
+        k.look(r.certificate, memory, samples)
+        breach = int(memory[m.BREACH])
+    else:
+        k.see_laws(r, memory)
+        if run[KEPT] > 0:
+            breach = _advance(r, memory, run, memory[m.LEFT] if samples == WHOLE_ACTION else samples)
+        else:  # Nothing is promised any more.
+            memory[m.LEFT] = 0.0
+    status = int(memory[m.STATUS])
+    if breach != Breach.NONE:
+        run[VIOLATED], run[RULING], run[KEPT], memory[m.LEFT] = 1.0, 0.0, 0.0, 0.0
+    if (status >= OUTSIDE or breach != Breach.NONE) and (r.persists or run[VIOLATED] == 0):
+        enter(r, memory, run)
+    memory[m.BREACH] = breach
+    return status + BREACH_UNIT * breach
