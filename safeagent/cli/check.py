@@ -9,9 +9,22 @@ from safeagent.certificate.wording import assumptions, kept_set, percentage
 from safeagent.check.checker import check_certificate
 from safeagent.check.jobs import require
 from safeagent.check.rules.chance import chance_of
+from safeagent.check.rules.recovery_log import UnreadableLog, replay
 from safeagent.check.share import check_share
 from safeagent.cli import common
 from safeagent.model.errors import ModelError
+
+_REPLAYED = (
+    "  The log holds: {plans:,} plans in {decisions:,} decisions, of which the certificate took {by_certificate:,}."
+)
+
+
+def _replayed(certificate: Certificate, log: Path) -> dict[str, int]:
+    try:
+        with log.open(encoding="utf-8-sig") as lines:
+            return replay(certificate, lines)._asdict()
+    except (OSError, UnicodeError) as error:
+        raise UnreadableLog(f"cannot read {log} as a log of plans: {error}") from None
 
 
 def check(
@@ -19,6 +32,7 @@ def check(
     *,
     against: str | None = None,
     share: float | None = None,
+    plans: Path | None = None,
     jobs: int | None = None,
     set_: common.Set = None,
     define: common.Define = None,
@@ -34,6 +48,8 @@ def check(
         Also require that it is about this formulation, with --set and --define applied.
     share
         With --against: accept a proof for fewer starts, if they are at least this share of its starts, by volume.
+    plans
+        Also replay this log of a run behind the certificate's shield, from `safeagent.log_plans`.
     jobs
         The number of threads. By default, one for each core.
     """
@@ -55,11 +71,13 @@ def check(
                 checked = check_share(loaded, formulation, jobs=jobs, progress=progress)
                 result["share"] = checked.share
                 require(checked.share >= share, f"it is proved only for {percentage(checked.share)} of the starts")
+        result |= {} if plans is None else {"replayed": _replayed(loaded, plans)}
         result |= {"valid": True, "trusted": checked.trusted, "sure": chance_of(loaded) is None and loaded.risk is None}
         result |= {} if loaded.risk is None else {"risk": loaded.risk, "expected_steps": loaded.expected_steps}
         result |= {"kept": kept_set(loaded), "assumptions": assumptions(loaded.formulation.core)}
         code = common.PROVED
     except (InvalidCertificate, ModelError) as error:
+        code = common.BAD_INPUT if isinstance(error, UnreadableLog) else code
         result["error"] = str(error)
         common.fail(str(error), False)
     if json:
@@ -72,6 +90,8 @@ def check(
             print(f"  It is proved for at least {percentage(result['share'])} of the starts, by volume.")
         if result["kept"]:
             print(f"  The set that is entered and kept is {result['kept']}.")
+        if plans is not None:
+            print(_REPLAYED.format(**result["replayed"]))
         print("".join(f"  Assumes: {line}\n" for line in result["assumptions"]), end="")
         print("".join(f"  Rests on {step}\n" for step in result["trusted"]), end="")
     return code

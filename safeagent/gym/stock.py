@@ -99,8 +99,6 @@ def _shield(name: str, settings: dict[str, Any] | None, arguments: dict[str, Any
     defaults: dict[str, Any] = {"recovery": stock.recovery, "deadline": stock.deadline}
     if formulation.core.promise.ends_at_goal and (limit := arguments.get("max_episode_steps") or 0) > 0:
         defaults["deadline"] = limit - 1
-    if (settings or {}).get("on_violation") == "continue":
-        defaults["recovery"] = None
     return Shield(certificate_for(formulation), **defaults | (settings or {}))
 
 

@@ -118,11 +118,11 @@ class Shield(CompiledRule):
             self._prepare_recovery(certificate, self.recovery)
 
     def _prepare_recovery(self, certificate: Certificate, most: int) -> None:
-        core, proof = self.formulation.core, proof_of_region(certificate.tasks[0])
         if self.has_horizon:
             if self.on_violation == "continue":
                 raise ModelError('after a violation no plan holds, so this shield cannot "continue". Give a fallback.')
             return
+        core, proof = self.formulation.core, proof_of_region(certificate.tasks[0])
         self.states = tuple(x.name for x in core.states if x.name in self.states and not x.hidden)
         if any(x.hidden for x in core.states) and self.fallback is not None:
             raise ModelError("under a fallback nothing bounds a state that is not measured. Leave the fallback out.")

@@ -16,7 +16,6 @@ from safeagent.gym import FormulationEnv, ShieldWrapper, VectorShieldWrapper, ma
 from safeagent.gym.stock import certificate_for
 from safeagent.prove import schedule
 from safeagent.shield import OutsideRegion, Status, Violation
-from safeagent.shield.export import export_c
 from safeagent.testing import shield_machine
 from tests.recovery.models import DOCK, SLED, TROLLEY, discs, dock, formulation, proved, returning, sled, trolley
 from tests.tube.test_invariance import edge
@@ -249,7 +248,7 @@ def test_the_goal_is_kept_once_it_is_entered():
         seen.append(x)
     entered = next(step for step, x in enumerate(seen) if abs(x) <= 0.9)
     assert max(seen) > 8 and entered < shield.step_bound and max(np.abs(seen[entered:])) <= 1
-    assert episode.status == Status.HOLDING
+    assert episode.status == Status.HOLDING and 0.85 < seen[-1] <= 0.9  # It may go as far as `hold` allows.
 
 
 def test_a_state_that_is_not_measured_is_carried_as_a_set():
@@ -338,10 +337,14 @@ def test_settings_that_recovery_does_not_cover_are_refused(options, message):
         sa.Shield(trolley(), **options)
 
 
-def test_what_needs_tables_refuses_recovery(tmp_path):
-    with pytest.raises(sa.ModelError, match="no tables for C"):
-        export_c(sa.Shield(trolley(), recovery=9), tmp_path)
-    assert not list(tmp_path.iterdir())
+def test_after_a_violation_an_episode_may_go_on_from_a_new_plan():
+    episode = sa.Shield(trolley(), recovery=60, on_violation="continue").start([0.5, 0])
+    episode.filter([0.3])
+    with pytest.warns(RuntimeWarning):
+        episode.observe([0.99, 0])
+    assert episode.violated and episode.plan and episode.filter([1.0])[0] < 0.5
+    with pytest.warns(RuntimeWarning), pytest.raises(OutsideRegion, match="no plan"):
+        episode.observe([0.99, 0.5])
 
 
 def test_continuous_feedback_is_refused():

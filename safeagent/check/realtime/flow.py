@@ -134,7 +134,7 @@ def _linearise(flow: Flow, f: Forms) -> bool:
 
 @lean_inline
 def _update_response(flow: Flow, f: Forms) -> None:
-    """The last one still serves, with what A has changed by, times y, as a part of v. It is kept while that is small."""
+    """The last one still serves if the change in A, times y, is made a part of v. It is kept while that is small."""
     count, serves = len(flow.moving), 0.0 < flow.error[0] < INF
     for i in range(count if serves else 0):
         rows.blend(f.difference, 1.0, flow.gradients[i], -1.0, flow.slopes[i])

@@ -107,12 +107,12 @@ def place(model: Model, holds: bool) -> bool:
     f, z, sheet = model.forms, model.forms.set, model.sheet
     given = len(z.about) - len(sheet.inputs)
     filled = True
-    if not z.count[0]:
+    if not z.used[0]:
         _prepare(model)
     for k in range(model.own, len(sheet.box)):
         set_interval(f, len(z.about) + k - model.own, sheet.box[k, 0], sheet.box[k, 1])
         filled &= sheet.box[k, 0] <= sheet.box[k, 1]
-    z.count[0] = 0
+    z.used[0] = 0
     open_block(z, 0)
     for row in range(len(z.about)):
         x, low, high = z.about[row], 0.0, 0.0

@@ -9,7 +9,7 @@ surely holds, [0, 0] if it surely fails, and [0, 1] otherwise.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -122,7 +122,7 @@ def present_set(f: Forms) -> bool:
 
 
 @lean_inline
-def size_of(form: np.void) -> float:
+def size_of(form: Any) -> float:
     return abs(form.centre) + form.spread + form.slack
 
 
@@ -166,7 +166,7 @@ def _copy(f: Forms, row: int, origin: int, low: float, high: float) -> None:
 
 
 @lean_inline
-def _sum_bounds(f: Forms, node: np.void) -> tuple[float, float]:
+def _sum_bounds(f: Forms, node: Any) -> tuple[float, float]:
     low, high, low_size, high_size = node.low, node.high, abs(node.low), abs(node.high)
     for k in range(np.uint64(node.first), np.uint64(node.last)):
         x, weight = f.about[np.uint64(f.operands[k].node)], f.operands[k].weight
@@ -284,7 +284,7 @@ def _truth(f: Forms, row: int, linear: bool) -> None:
 
 
 @lean_inline
-def _rule(f: Forms, node: np.void, linear: bool) -> _Blend:
+def _rule(f: Forms, node: Any, linear: bool) -> _Blend:
     a, b = f.operands[node.first].node, f.operands[node.last - 1].node
     if node.op == Op.MUL:
         return _product(f, a, b)

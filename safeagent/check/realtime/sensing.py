@@ -5,6 +5,7 @@ states that are not measured are read.
 """
 
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def sensors_of(core: Core, tolerance: Fraction) -> Array:
 
 
 @lean_inline
-def radius_at(sensor: np.void, value: float, rounding: float, lenient: bool) -> float:
+def radius_at(sensor: Any, value: float, rounding: float, lenient: bool) -> float:
     """How far the truth may be from a value with this relative rounding. If `lenient`, all that the monitor excuses."""
     relative = _ROUNDINGS * (rounding + _ROUNDOFF) if lenient else rounding
     radius = up(sensor.error + (relative * abs(value) if sensor.rounded else 0.0))

@@ -52,7 +52,7 @@ class Zonotope(NamedTuple):
     about: Array  # A COORDINATE for each row,
     generators: Array  # and its entries, block after block.
     blocks: Array  # A BLOCK for each in use, from the oldest.
-    count: Array  # Of those, as one number.
+    used: Array  # How many are, as one number.
     width: int  # Of a block: the coordinates, padded.
     values: Array  # Room for a VALUE for each row,
     terms: Array  # for their TERMs,
@@ -73,7 +73,7 @@ def new_zonotope(coordinates: int, blocks: int) -> Zonotope:
 @lean_inline
 def in_use(z: Zonotope) -> int:
     """How many columns of `generators` are."""
-    return z.count[0] * z.width
+    return z.used[0] * z.width
 
 
 @lean_inline
@@ -121,7 +121,7 @@ def assign(z: Zonotope, targets: Array, gradients: Array, exactly: bool) -> None
 @procedure
 def name_slack(z: Zonotope, first: int, last: int) -> None:
     """Move the slack of these rows to their own columns of the newest block, which must be unused."""
-    start = z.blocks[z.count[0] - 1].place * z.width
+    start = z.blocks[z.used[0] - 1].place * z.width
     for row in range(first, last):
         x = z.about[row]
         z.generators[row, start + row] = x.slack
@@ -192,15 +192,15 @@ def _drop_block(z: Zonotope, now: int) -> int:
         _merge(z, place * lanes + k, blocks[best - 1].place * lanes + k, blocks[best + 1].place * lanes + k)
     for k in range(best, len(blocks) - 1):
         blocks[k].place, blocks[k].born = blocks[k + 1].place, blocks[k + 1].born
-    z.count[0] -= 1
+    z.used[0] -= 1
     return place
 
 
 @procedure
 def open_block(z: Zonotope, now: int) -> None:
     """Add a block of zeros, at the sample `now`."""
-    place = _drop_block(z, now) if z.count[0] == len(z.blocks) else z.count[0]
-    z.blocks[z.count[0]].place, z.blocks[z.count[0]].born = place, now
-    z.count[0] += 1
+    place = _drop_block(z, now) if z.used[0] == len(z.blocks) else z.used[0]
+    z.blocks[z.used[0]].place, z.blocks[z.used[0]].born = place, now
+    z.used[0] += 1
     for row in range(len(z.about)):
         rows.clear(z.generators[row][place * z.width : (place + 1) * z.width])

@@ -69,9 +69,12 @@ def _ball_within(ellipsoid: Ellipsoid) -> tuple[Expr, ...]:
     return tuple(g.total(zip(map(Fraction, row), ellipsoid.from_centre, strict=True)) for row in rows)
 
 
-def proof_of_region(proof: TaskProof) -> TaskProof:
+def proof_of_region(proof: TaskProof) -> Descent | Ranks | Returning:
     """The proof in whose certified set plans end."""
-    return proof.table if isinstance(proof, LedToTable) else proof
+    proof = proof.table if isinstance(proof, LedToTable) else proof
+    if not isinstance(proof, Descent | Ranks | Returning):
+        raise Unsupported("This kind of proof has no set that a plan could end in.")
+    return proof
 
 
 def certified_set(core: Core, proof: TaskProof) -> CertifiedSet:

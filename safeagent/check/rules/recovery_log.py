@@ -41,6 +41,10 @@ Array = np.ndarray
 FORMAT = 1
 
 
+class UnreadableLog(ModelError):
+    """The file is no log of plans that this version can read."""
+
+
 class _Line(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -157,16 +161,18 @@ def _read(kind: type[Line], text: str, number: int) -> Line:
     except ValidationError as error:
         fault = error.errors()[0]
         where = "".join(f"{part}: " for part in fault["loc"][:1])
-        raise ModelError(f"line {number} is not from a log of plans: {where:.60}{fault['msg']}.") from None
+        raise UnreadableLog(f"line {number} is not from a log of plans: {where:.60}{fault['msg']}.") from None
 
 
 @ieee()
 def replay(certificate: Certificate, lines: Iterable[str]) -> Replayed:
-    """For a certificate that has been checked. Raises InvalidCertificate, or ModelError if the log cannot be read."""
+    """For a certificate that has been checked. Raises InvalidCertificate, or UnreadableLog."""
     numbered, count = ((number, text) for number, text in enumerate(lines, 1) if text.strip()), 0
     number, text = next(numbered, (1, ""))
     if (header := _read(Header, text, number)).format != FORMAT:
-        raise ModelError(f"this log has format {header.format}, and this version of safeagent reads format {FORMAT}.")
+        raise UnreadableLog(
+            f"this log has format {header.format}, and this version of safeagent reads format {FORMAT}."
+        )
     require(
         bool(certificate.tasks) and header.certificate == digest_of(certificate), "the log is about another certificate"
     )

@@ -24,7 +24,7 @@ _SWAY_OF_A_POWER = 0.26  # The integral of |t**k - 1 / (k + 1)| from 0 to 1 is b
 
 
 class Response(NamedTuple):
-    """Square matrices, with padded rows. The first is given, the next two are found, and the rest are room to work in."""
+    """Square matrices with padded rows. The first is given, the next two are found, and the rest are room."""
 
     slopes: np.ndarray  # A
     gain: np.ndarray

@@ -45,7 +45,8 @@ class Printer:
         key = (kernel, tuple(term.kind for term in arguments))
         if key not in self._printed:
             body = _Function(self, kernel.py_func, key[1])
-            name = f"{kernel.py_func.__module__.rpartition('.')[2]}_{kernel.__name__.strip('_')}_{len(self._printed)}"
+            module, own = kernel.py_func.__module__.rpartition(".")[2], kernel.py_func.__name__.strip("_")
+            name = f"{module}_{own}_{len(self._printed)}"
             self.functions.append(body.definition(name))
             self._printed[key] = name, body.result or NOTHING
         name, result = self._printed[key]
@@ -59,8 +60,8 @@ class _Function(Expressions):
         super().__init__(function.__globals__, printer.primitives, printer.call)
         tree, self.types = _tree(function), printer.types
         self.parameters = dict(zip((argument.arg for argument in tree.args.args), kinds, strict=True))
-        self.variables, self.result = dict(self.parameters), None
-        self.result: Kind | None
+        self.variables = dict(self.parameters)
+        self.result: Kind | None = None
         before = None
         while before != (self.variables, self.result):
             before, self._numbers = (dict(self.variables), self.result), itertools.count()

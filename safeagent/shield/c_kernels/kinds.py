@@ -11,9 +11,8 @@ from safeagent.shield.c_code import literal
 
 REAL, WHOLE, TRUTH, LANES, MASK, NOTHING = "double", "int64_t", "int", "sa_lanes", "sa_mask", "void"
 _WIDER = [TRUTH, WHOLE, REAL, LANES]
-_RESERVED = """auto bool case char class const default delete do double enum extern float goto inline int long new private
-    public register restrict short signed sizeof static struct switch template this typedef union unsigned void volatile
-"""
+_RESERVED = """auto bool case char class const default delete do double enum extern float goto inline int long new
+private public register restrict short signed sizeof static struct switch template this typedef union unsigned void"""
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def unify(a: Kind | None, b: Kind) -> Kind:
     if a is None or a == b:
         return b
     if a in _WIDER and b in _WIDER:
-        return max(a, b, key=_WIDER.index)  # type: ignore[arg-type]
+        return max(a, b, key=_WIDER.index)
     if isinstance(a, Fields) and isinstance(b, Fields) and a.names == b.names and not a.by_address:
         return Fields(a.title, a.names, tuple(map(unify, a.kinds, b.kinds)), False)
     raise NotImplementedError(f"one variable holds both {a} and {b}")

@@ -33,7 +33,7 @@ CASTS: dict[Any, tuple[str, Kind]] = {
     int: (WHOLE, WHOLE), np.int64: (WHOLE, WHOLE), np.uint64: (WHOLE, WHOLE), float: (REAL, REAL),
     np.float32: ("double)(float", REAL), lanes.some: (TRUTH, TRUTH),
 }  # fmt: skip
-_SCALAR = {LANES: REAL, MASK: TRUTH}
+_SCALAR: dict[Kind, Kind] = {LANES: REAL, MASK: TRUTH}
 _EACH = f"for (int k = 0; k < {lanes.LANES}; ++k)"
 LANE_TYPES = "".join(f"typedef struct {{ {own} at[{lanes.LANES}]; }} {kind};\n" for kind, own in _SCALAR.items())
 
@@ -56,7 +56,7 @@ class Primitives:
             return self.apply(title, result, arguments, f"return {formula};")
         wide, pairs = LANES if result == REAL else MASK, zip("abc", arguments, strict=False)
         each = ", ".join(f"{letter}.at[k]" if term.kind in _SCALAR else letter for letter, term in pairs)
-        scalars = [Term("", _SCALAR.get(term.kind, term.kind)) for term in arguments]  # type: ignore[call-overload]
+        scalars = [Term("", _SCALAR.get(term.kind, term.kind)) for term in arguments]
         one = self.apply(title, result, scalars, f"return {formula};").code.partition("(")[0]
         return self.apply(title, wide, arguments, f"{wide} r; {_EACH} r.at[k] = {one}({each}); return r;")
 

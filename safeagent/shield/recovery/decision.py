@@ -1,4 +1,4 @@
-"""Masks, and what becomes of a proposal. One that is not allowed as things stand gets a plan of its own, or is refused."""
+"""Masks, and what becomes of a proposal. One that is not allowed as things stand needs a plan of its own."""
 
 import numpy as np
 

@@ -114,7 +114,7 @@ class RecoveryEpisode:
         """The actions of the kept plan that have yet to start. After them the certificate takes over."""
         run = self._run
         actions = run[self._places.actions :][int(run[s.NEXT]) : int(run[s.LENGTH] * run[s.KEPT])]
-        return actions.astype(int).tolist()  # type: ignore[no-any-return]
+        return actions.astype(int).tolist()
 
     @property
     def work(self) -> int:

@@ -17,11 +17,11 @@ _STEPS_PER_AXIS = 16
 
 
 class Polyhedron(NamedTuple):
-    """The points z with normals @ z <= bounds, in the first count[0] rows."""
+    """The points z with normals @ z <= bounds, in the first used[0] rows."""
 
     normals: Array
     bounds: Array
-    count: Array
+    used: Array
     point: Array  # The answer. The rest is room to work in.
     faces: Array  # The active ones, and then the one being added,
     multipliers: Array  # with one of these for each.
@@ -47,7 +47,7 @@ def dot(a: Array, b: Array) -> float:
 @view
 def next_normal(p: Polyhedron) -> Array:
     """To be filled, and then given to `add_face`."""
-    return p.normals[p.count[0]]
+    return p.normals[p.used[0]]
 
 
 @procedure
@@ -55,17 +55,17 @@ def add_face(p: Polyhedron, bound: float) -> None:
     """One that z cannot change is left out."""
     normal = next_normal(p)
     length = math.sqrt(dot(normal, normal))
-    if 0.0 < length < INF and abs(bound) < INF and p.count[0] + 1 < len(p.bounds):
+    if 0.0 < length < INF and abs(bound) < INF and p.used[0] + 1 < len(p.bounds):
         for j in range(len(normal)):
             normal[j] /= length
-        p.bounds[p.count[0]] = bound / length
-        p.count[0] += 1
+        p.bounds[p.used[0]] = bound / length
+        p.used[0] += 1
 
 
 @lean_inline
 def _most_violated(p: Polyhedron) -> int:
     face, most = -1, _SATISFIED
-    for k in range(p.count[0]):
+    for k in range(p.used[0]):
         excess = dot(p.normals[k], p.point) - p.bounds[k]
         if excess > most:
             face, most = k, excess

@@ -152,7 +152,7 @@ def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
 
 @lean_inline
 def observe(r: Recovery, memory: Array, run: Array, samples: float) -> int:
-    """Run the monitor on the row, so many samples after the last. Returns a Breach, and the status that went with it."""
+    """Run the monitor on the row, so many samples after the last. Returns a Breach and its status, as `see` does."""
     breach = Breach.NONE.value
     fill(run[r.places.mask : r.places.estimate], 0.0)
     if run[RULING] > 0:

@@ -75,7 +75,7 @@ def new_planner(model: Model, clock: Clock, search: Search, most: int, limits: A
 
 @procedure
 def make_legal(p: Planner, inputs: Array, single: bool) -> bool:
-    """As doubles within their limits, which float32 holds exactly if they are `single`. False unless they are finite."""
+    """Put them within their limits, and round them to float32 if they are `single`. False unless they are finite."""
     low, high, finite = p.limits[2 if single else 0], p.limits[3 if single else 1], True
     for j in range(len(inputs)):
         value = low[j] if inputs[j] < low[j] else high[j] if inputs[j] > high[j] else inputs[j]
@@ -117,7 +117,7 @@ def _verify(p: Planner, length: int, ceiling: Ceiling, tries: int) -> bool:
         return False
     result = follow_plan(p.model, length, highest_start(clock, ceiling), clock.least_delta / samples)
     tally.left -= result.samples
-    if held and result.ending == Ending.FAULT and tally.faces == p.faces.count[0] and tries < _PROJECTIONS:
+    if held and result.ending == Ending.FAULT and tally.faces == p.faces.used[0] and tries < _PROJECTIONS:
         _note_cuts(p, tries)
     value = value_of(clock, result.value, (result.actions - held) * samples + held)
     if not (result.ending <= Ending.ARRIVED and fits(clock, value, ceiling)):
@@ -150,7 +150,7 @@ def attempt(p: Planner, row: Array, first: int, ceiling: Ceiling, tries: int) ->
     """
     actions, start, tubes = p.model.sheet.actions, int(first != NO_ACTION), 0
     searches = len(p.search.laws) > 0 and p.most > 1
-    actions[0], p.tally[0].faces = first, p.faces.count[0]
+    actions[0], p.tally[0].faces = first, p.faces.used[0]
     if searches:
         _rank_laws(p, row, first)
     for turn in range(3 if searches else 1):
@@ -178,7 +178,7 @@ def attempt_action(p: Planner, row: Array, first: int, ceiling: Ceiling) -> bool
 @procedure
 def attempt_wanted(p: Planner, row: Array, ceiling: Ceiling) -> bool:
     """Begin a decision, with the inputs `wanted`."""
-    p.tally[0].left, p.faces.count[0] = p.allowance, 0
+    p.tally[0].left, p.faces.used[0] = p.allowance, 0
     for side in range(2):
         for j in range(len(p.wanted)):
             fill(next_normal(p.faces), 0.0)
@@ -206,7 +206,7 @@ def attempt_nearby(p: Planner, row: Array, ceiling: Ceiling, single: bool) -> bo
     """
     inputs, tally, furthest = p.model.sheet.inputs, p.tally[0], distance(p, p.safe)
     for tries in range(1, _PROJECTIONS):
-        if tally.faces == p.faces.count[0] or not shortest(p.faces):
+        if tally.faces == p.faces.used[0] or not shortest(p.faces):
             break
         for j in range(len(inputs)):
             inputs[j] = p.wanted[j] + p.model.scales[j] * p.faces.point[j]

@@ -73,7 +73,7 @@ def _project(s: Setpoints, row: int) -> bool:
         call(s.measure, s.trial)
         s.trial[s.columns[j]] = here
         copy(s.gaps[j], s.trial[row:])
-    s.faces.count[0] = 0
+    s.faces.used[0] = 0
     for k in range(s.gaps.shape[1]):
         normal, bound = next_normal(s.faces), -s.gaps[count, k]
         for j in range(count):

@@ -1,8 +1,8 @@
 """What the kernels keep of one episode: one array of doubles, which starts as zeros, and which its caller owns.
 
-Its first part, `memory`, is that of a plain episode (shield/memory.py). The certificate's rule works on it while the true
-state is certified. Under a plan, the same entries hold the clock, the status, the action, the state and the inputs.
-The rest, `run`, has the entries named here, and then the vectors that `Places` locates.
+Its first part, `memory`, is that of a plain episode (shield/memory.py). The certificate's rule works on it while the
+true state is certified. Under a plan, the same entries hold the clock, the status, the action, the state and the
+inputs. The rest, `run`, has the entries named here, and then the vectors that `Places` locates.
 """
 
 from collections.abc import Callable, Sequence
