@@ -11,6 +11,9 @@ class Environment(NamedTuple):
     tables: dict[str, Any] | None = None
 
 
+# The cars' own step clips their state. A tube cannot show that a clipped value is within a range that ends just there.
+_PAST_THE_CLIPS = {"state": {"position": [-1.21, 0.61], "velocity": [-0.071, 0.071]}}
+
 ENVIRONMENTS = {
     # An episode ends only by the position or the angle. The speeds cannot reach these ranges before then.
     "CartPole-v1": Environment(
@@ -22,8 +25,10 @@ ENVIRONMENTS = {
             "sensor": {"v": 4.8e-7, "omega": 4.8e-7},
         },
     ),
-    "MountainCar-v0": Environment("gym-mountain-car", discrete=True, steps=200),
-    "MountainCarContinuous-v0": Environment("gym-mountain-car-continuous", discrete=False, steps=999),
+    "MountainCar-v0": Environment("gym-mountain-car", discrete=True, steps=200, tables=_PAST_THE_CLIPS),
+    "MountainCarContinuous-v0": Environment(
+        "gym-mountain-car-continuous", discrete=False, steps=999, tables=_PAST_THE_CLIPS
+    ),
     "Pendulum-v1": Environment(
         "gym-pendulum", discrete=False, steps=None, observation=("cos(theta)", "sin(theta)", "omega")
     ),

@@ -62,7 +62,8 @@ CASES = {
     "a table": (SQUARING | {"task": GOAL}, sa.synthesize, 1 / 2),
     "a table with a deadline": (SQUARING | {"task": GOAL | {"within": 3}}, sa.synthesize, 0.1 ** (1 / 8) / 2),
     "a function that is found": (
-        {"state": {"x": [-3, 3]}, "flow": {"x": "x**3 - x"}, "task": {"goal": "abs(x) <= 0.1", "start": {"x": [-2, 2]}}},
+        {"state": {"x": [-3, 3]}, "flow": {"x": "x**3 - x"},
+         "task": {"goal": "abs(x) <= 0.1", "start": {"x": [-2, 2]}}},
         sa.synthesize,
         1 / 2,
     ),
@@ -131,7 +132,7 @@ def restarted(certificate, start):
 @pytest.mark.parametrize("name", ["a table", "a table with a deadline", "tubes to a goal", "a stated level"])
 def test_a_certificate_that_names_more_starts_than_it_proves_is_rejected(name):
     verdict = verdict_on(name)
-    first, *others = verdict.share.certificate.formulation.tables()["task"]["start"]
+    _, *others = verdict.share.certificate.formulation.tables()["task"]["start"]
     with pytest.raises(sa.InvalidCertificate):
         sa.check_share(restarted(verdict.share.certificate, [{"x": [0, 1.01]}, *others]), verdict.formulation)
 

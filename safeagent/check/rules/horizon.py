@@ -188,13 +188,15 @@ def failure_of(core: Core, loop: Loop, run: Run, substeps: int) -> Failure | Non
         return None
     tube = Tube(loop, _GENERATORS_OF_A_RUN)
     outcome, done = tube.begin(Zonotope.box(*_enclosed([run.start[v.symbol] for v in loop.given]).T)), 0
-    entered = outcome.may_have_arrived
+    entered, last = outcome.may_have_arrived, None
     for values in run.disturbances[: core.within_samples]:
         if outcome.certain or (entered and core.promise.ends_at_goal) or outcome.fault == Fault.LOST:
             break
-        if not satisfies(loop.loose, values, TRUE):
-            return None
-        outcome, done = tube.advance(1, substeps, _enclosed([values[w.symbol] for w in loop.loose])), done + 1
+        if values != last:
+            if not satisfies(loop.loose, values, TRUE):
+                return None
+            last, bounds = values, _enclosed([values[w.symbol] for w in loop.loose])
+        outcome, done = tube.advance(1, substeps, bounds), done + 1
         entered |= outcome.may_have_arrived
     if outcome.certain:
         return Failure(done, Fault(outcome.fault), tube.spans)

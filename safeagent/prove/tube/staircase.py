@@ -187,8 +187,8 @@ class _Fit:
             rays = rng.standard_normal((_POINTS, len(faces))) @ np.linalg.pinv(faces / (high - low)[:, None]).T
             rays -= np.outer(rays @ normal, self.push)
             speeds = rays @ faces.T
-            room = np.where(speeds > 0, high - faces @ centre, low - faces @ centre) / np.where(speeds, speeds, np.nan)
-            reach = np.nanmin(room.clip(min=0), axis=1) * np.minimum(1, rng.uniform(0, 3, _POINTS))
+            room = np.where(speeds > 0, high - faces @ centre, faces @ centre - low) / (abs(speeds) + 1e-100)
+            reach = room.clip(min=0).min(1) * np.minimum(1, rng.uniform(0, 3, _POINTS))
             found.append(centre + reach[:, None] * rays)
         return np.vstack(found)
 
