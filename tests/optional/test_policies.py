@@ -9,8 +9,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import safeagent as sa
 
-SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
-
 
 def assert_same_run(closed, name, act):
     env = gymnasium.make(name)
@@ -34,7 +32,7 @@ def assert_same_run(closed, name, act):
     ],
 )
 def test_a_saved_model_is_the_model(algorithm, name, tmp_path):
-    model = algorithm("MlpPolicy", name, **SMALL)
+    model = algorithm("MlpPolicy", name, policy_kwargs={"net_arch": [8]}, seed=0)
     model.save(tmp_path / "agent")
     closed = sa.close_loop(tmp_path / "agent.zip", name, goal=None)
     assert closed.fingerprint == sa.close_loop(model, name, goal=None).fingerprint
@@ -43,7 +41,7 @@ def test_a_saved_model_is_the_model(algorithm, name, tmp_path):
 
 def test_saved_statistics_are_needed_and_applied(tmp_path):
     env = VecNormalize(make_vec_env("Pendulum-v1", seed=0))
-    model = PPO("MlpPolicy", env, n_steps=64, n_epochs=1, **SMALL).learn(64)
+    model = PPO("MlpPolicy", env, n_steps=64, n_epochs=1, policy_kwargs={"net_arch": [8]}, seed=0).learn(64)
     model.save(tmp_path / "agent.zip")
     env.save(tmp_path / "statistics.pkl")
     with pytest.raises(sa.ModelError, match="VecNormalize"):
