@@ -92,7 +92,8 @@ def verdicts(*places):
                 verdict = sa.verify(formulation, TIMEOUT, jobs=1)
             else:
                 verdict = sa.synthesize(formulation, TIMEOUT, jobs=1, controller="--controller" in heading)
-            note = verdict.reason if verdict.status == "unknown" else ""
+            volume = getattr(verdict, "volume", None)
+            note = verdict.reason if verdict.status == "unknown" else f"volume {volume:.4g}" if volume else ""
             print(f"{path.stem:28} {verdict.status:8} {time.process_time() - began:7.2f} s  {note}", flush=True)
 
 

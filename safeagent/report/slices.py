@@ -15,7 +15,10 @@ import numpy as np
 from safeagent.certificate import Certificate
 from safeagent.certificate.tube import TubeProof
 from safeagent.check.checker import require_checked
+from safeagent.check.rules.horizon_policy import by_guards
+from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.rules.program import bounded_noise
+from safeagent.check.tube.loop import period_of
 from safeagent.model import graph as g
 from safeagent.model.core import Claim, Core
 from safeagent.model.errors import ModelError, suggest
@@ -110,7 +113,8 @@ def centre_of(verdict: Verdict) -> Array:
         known = dict(zip(boxes.names, middle, strict=True))
         centre = np.array([known.get(x.name, value) for x, value in zip(states, centre, strict=True)])
     elif isinstance(verdict, Proved) and regions.by_tubes:
-        centre = proved_runs(verdict)[0].rows[-1]
+        runs, hull = proved_runs(verdict), tubes_of(verdict.certificate).hull()
+        centre = runs[0].rows[-1] if runs else (hull.low[-1] + hull.high[-1]) / 2 if len(hull.low) else centre
     elif not regions.certified(centre[None])[0] and len(points := regions.sample(512)):
         centre = points[np.argmin(np.nan_to_num(regions.height(points), nan=np.inf))]
     return np.where([x.integer for x in states], np.floor(centre), centre)
@@ -118,11 +122,17 @@ def centre_of(verdict: Verdict) -> Array:
 
 @lru_cache(maxsize=2)
 def proved_runs(verdict: Proved) -> list[Trajectory]:
-    """Simulations from a few starts, with random disturbances, for as long as a proof's tubes last."""
+    """Simulations from a few starts, with random disturbances, for as long as a proof's tubes last.
+
+    There are none if the proof goes from action to action, or if the starts lie on a surface that no draw would hit.
+    """
     formulation, proof = verdict.certificate.formulation, verdict.certificate.tasks[0]
     assert isinstance(proof, TubeProof)
     core, tubes = formulation.core, tubes_of(verdict.certificate)
+    if proof.action == by_guards(core) or Setting(core, core.tasks[0]).tied:
+        return []
     samples = len(tubes.hull().low) + (len(tubes.returning.low) if tubes.returning else 0)
+    samples *= round(tubes.period / float(period_of(core)))
     action, repeat = formulation.actions[proof.action], max(1, -(-samples // core.samples))
     return [
         simulate(formulation, action, dict(zip(core.names, start, strict=True)), repeat=repeat, seed=seed)

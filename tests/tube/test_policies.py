@@ -12,6 +12,7 @@ from safeagent.check.tube.trimming import on_the_positive_side
 from safeagent.check.tube.tube import Zonotope
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.tube.returning import find_returning
+from safeagent.report import report_html
 from tests.tube.test_invariance import certificate_for, pendulum, robot
 from tests.tube.test_step import holds, seeds
 
@@ -143,3 +144,8 @@ def test_an_ellipsoid_in_the_goal_is_entered_within_the_bound_and_kept(name):
         find_returning(true.replace(task={"goal": "abs(a) <= 0.01"}).core)
     with pytest.raises(sa.ModelError, match="cannot recover"):
         sa.Shield(certificate)
+
+
+@pytest.mark.parametrize("formulation", [lift, line])
+def test_the_report_draws_tubes_that_no_one_simulation_follows(formulation):
+    assert "data:image/svg" in report_html(sa.verify(formulation(), jobs=1))

@@ -57,7 +57,7 @@ def _euler_length(ellipsoid: Ellipsoid, action: int) -> Fraction:
     calm = {w.symbol: g.const(nominal(w)) for w in (*core.disturbances, *core.noises) if not w.constant}
     slopes = Function(g.substitute(rates, calm), [], setting.symbols).on(ellipsoid.states).generators[:, :size]
     A = np.linalg.solve(ellipsoid.axes, slopes)
-    lengths = 0.5 ** np.arange(_HALVINGS) / max(np.linalg.norm(A, 2), 1e-30)
+    lengths = 0.5 ** np.arange(_HALVINGS) / max(float(np.linalg.norm(A, 2)), 1e-30)
     best = lengths[np.linalg.norm(np.eye(size) + lengths[:, None, None] * A, 2, axis=(1, 2)).argmin()]
     return Fraction(best * schedule.SHARE_OF_AN_EULER_STEP)
 
