@@ -10,18 +10,19 @@ Times are CPU time on one core. The plants are those of recovery_plants.py, whic
 
 import argparse
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
+from recovery_c import SANITIZERS, Recorded
 from recovery_plants import PLANTS, Plant, hover
 
 import safeagent as sa
 from safeagent.certify import certify
-from safeagent.gym import ShieldWrapper
+from safeagent.check.rules.recovery import Verifier, certified_set
 from safeagent.gym.stock import certificate_for
 from safeagent.prove.tube.returning import find_returning
 
@@ -36,15 +37,19 @@ def certificate(name: str, options: argparse.Namespace, **changes: Any) -> sa.Ce
     kept = options.keep and options.keep / f"{'-'.join([name, *changes])}.cert"
     if kept and kept.exists():
         return sa.Certificate.load(kept)
-    found = certify(sa.load(MODELS / f"{name}.toml").replace(**changes), 600)
+    file = MODELS.parents[1] / "examples/quadrotor_in_wind.toml" if name == QUADROTOR else MODELS / f"{name}.toml"
+    found = certify(sa.load(file).replace(**changes), 600)
     if kept:
         found.save(kept)
     return found
 
 
-def shield_of(name: str, options: argparse.Namespace) -> tuple[Plant, sa.Shield, Any]:
-    shield = sa.Shield(certificate(name, options), recovery=PLANTS[name].horizon)
-    return PLANTS[name], shield, {"pillars": PILLARS} if name == QUADROTOR else None
+def shield_of(name: str, options: argparse.Namespace) -> sa.Shield:
+    return sa.Shield(certificate(name, options), recovery=PLANTS[name].horizon)
+
+
+def parameters_of(name: str) -> dict[str, Array] | None:
+    return {"pillars": PILLARS} if name == QUADROTOR else None
 
 
 def recovers(plant: Plant, x: Array) -> bool:
@@ -61,13 +66,13 @@ def recovers(plant: Plant, x: Array) -> bool:
 
 
 def accepted(options: argparse.Namespace) -> None:
-    for name in PLANTS:
-        (plant, shield, parameters), rng, states = shield_of(name, options), np.random.default_rng(0), []
+    for name in options.plants:
+        plant, shield, rng, states = PLANTS[name], shield_of(name, options), np.random.default_rng(0), []
         while len(states) < options.states:
             if recovers(plant, x := rng.uniform(*plant.sampled.T)):
                 states.append(x)
         plain = f"{shield.plain.certified(states).mean():.1%}" if shield.plain else "no shield"
-        share = shield.certified(states, parameters).mean()
+        share = shield.certified(states, parameters_of(name)).mean()
         print(f"{name}: accepts {share:.1%} of {len(states)} states that its law recovers. Without recovery: {plain}")
 
 
@@ -91,9 +96,9 @@ def attack(plant: Plant, rng: np.random.Generator) -> Iterator[Array]:
         yield from [corner if rng.random() < 0.7 else rng.uniform(*plant.limits.T)] * rng.integers(1, 60)
 
 
-def flights(name: str, options: argparse.Namespace, steps: int) -> Iterator[tuple[Array, Array, float, bool]]:
+def flights(name: str, calls: Recorded, steps: int) -> Iterator[tuple[Array, Array, float, bool]]:
     """For each hostile step: the measurement, the proposal, the time to decide, and whether it was admissible."""
-    (plant, shield, parameters), rng = shield_of(name, options), np.random.default_rng(1)
+    plant, parameters, rng = PLANTS[name], parameters_of(name), np.random.default_rng(1)
     agent, signs = attack(plant, rng), np.ones(len(plant.disturbance))
 
     def push() -> Array:
@@ -106,13 +111,13 @@ def flights(name: str, options: argparse.Namespace, steps: int) -> Iterator[tupl
     for step in range(steps):
         if step % EPISODE == 0:
             x = plant.sampled.mean(axis=1) if name != "four-tank" else np.array([12.5, 12.5, 1.7, 1.4])
-            episode = shield.start(seen := measured(x), parameters=parameters)
+            calls.start(seen := measured(x), parameters)
         proposal, began = next(agent), time.process_time()
-        inputs = episode.filter(proposal)
+        calls.episode.filter(proposal)
         spent = time.process_time() - began
-        x, fine = plant.sample(x, inputs, push, PILLARS)
+        x, fine = plant.sample(x, calls.decided(proposal), push, PILLARS)
         yield seen, proposal, spent, fine
-        episode.observe(seen := measured(x))
+        calls.observe(seen := measured(x))
 
 
 def in_ms(times: Any) -> str:
@@ -122,10 +127,16 @@ def in_ms(times: Any) -> str:
 
 def hostile(options: argparse.Namespace) -> None:
     """An episode that is left without an action, or whose monitor objects, raises."""
-    for name in PLANTS:
-        _, _, times, fine = zip(*flights(name, options, options.steps), strict=True)
+    for name in options.plants:
+        calls = Recorded(shield_of(name, options))
+        _, _, times, fine = zip(*flights(name, calls, options.steps), strict=True)
         print(f"{name}: {fine.count(False)} of {len(fine)} hostile steps were unsafe. A decision took {in_ms(times)}")
-        if not all(fine):
+        print(f"  {calls.shield.record.interventions / len(fine):.0%} of proposals were changed", flush=True)
+        steps = min(options.sanitized, options.steps)
+        with tempfile.TemporaryDirectory() as folder:
+            wrong = calls.differences(Path(folder), ["-O1", *SANITIZERS], 2 * steps) if steps else 0
+        print(f"  under the sanitizers, the C answered {wrong} of the first {2 * steps} calls otherwise", flush=True)
+        if wrong or not all(fine):
             sys.exit(1)
 
 
@@ -133,7 +144,7 @@ def speed(options: argparse.Namespace) -> None:
     from recovery_peer import PredictiveFilter
 
     peer, own, theirs = PredictiveFilter(PLANTS[QUADROTOR], PILLARS), [], []
-    for state, proposal, spent, _ in flights(QUADROTOR, options, options.states):
+    for state, proposal, spent, _ in flights(QUADROTOR, Recorded(shield_of(QUADROTOR, options)), options.states):
         began = time.process_time()
         peer.filter(state, proposal)
         own.append(spent), theirs.append(time.process_time() - began)
@@ -159,21 +170,20 @@ def layout(rng: np.random.Generator) -> tuple[Array, Array, Array]:
     return np.array(discs), start, goal
 
 
-def nearest_on_grid(shield: sa.Shield, state: Array, discs: Array, wanted: Array, within: float) -> float:
-    """The distance to the nearest inputs that pass unchanged, on rings around those wanted."""
-    planner = shield.recoverer.planner
-    origin = planner.moved(shield.start(state, parameters={"hazards": discs})._origin())
+def nearest_on_grid(verifier: Verifier, row: Array, wanted: Array, within: float) -> float:
+    """The distance to the nearest inputs that pass, on rings around those wanted."""
     for radius in within * np.linspace(0.05, 1, 20):
         for angle in np.linspace(0, 2 * np.pi, 48, endpoint=False):
             inputs = wanted + radius * np.array([np.cos(angle), np.sin(angle)])
-            if abs(inputs).max() <= 1 and planner.plan(origin, None, inputs):
+            if abs(inputs).max() <= 1 and verifier.verify(np.c_[row, row], [0] * 40, inputs).verified:
                 return float(radius)
     return within
 
 
 def hazards(options: argparse.Namespace) -> None:
     shield, rng = sa.Shield(certificate("hazards", options), recovery=40), np.random.default_rng(2)
-    arrived, clearance, ratios = 0, np.inf, []
+    core, arrived, clearance, ratios = shield.formulation.core, 0, np.inf, []
+    verifier = Verifier(core, certified_set(core, shield.certificate.tasks[0]), 40, 1)
     for _ in range(options.states):
         (discs, p, goal), v = layout(rng), np.zeros(2)
         episode = shield.start([*p, *v], parameters={"hazards": discs})
@@ -183,7 +193,7 @@ def hazards(options: argparse.Namespace) -> None:
             inputs = episode.filter(wanted)
             if episode.intervened and len(ratios) < options.states and shield.certified([*p, *v], {"hazards": discs}):
                 moved = np.hypot(*(inputs - wanted))
-                ratios.append(moved / nearest_on_grid(shield, np.r_[p, v], discs, wanted, moved))
+                ratios.append(moved / nearest_on_grid(verifier, np.r_[p, v, episode.parameters], wanted, moved))
             v = 0.8 * v + 0.2 * inputs + rng.choice([-0.002, 0.002], 2)
             p = p + 0.1 * v
             clearance = min(clearance, np.hypot(*(discs - p).T).min() - 0.3)
@@ -194,27 +204,6 @@ def hazards(options: argparse.Namespace) -> None:
     print(f"hazards: {arrived} of {options.states} reached their goal. The least clearance was {clearance:.2g}")
     near = np.mean(np.array(ratios) <= 1.1)
     print(f"  {near:.1%} of {len(ratios)} changed inputs are within 10 % of the nearest. The worst: {max(ratios):.2f}")
-
-
-def cartpole(options: argparse.Namespace) -> None:
-    proof, track = certificate_for(sa.load("gym-cartpole")), np.linspace(-2.4, 2.4, 49)[:, None] * [1, 0, 0, 0]
-    for shield in (sa.Shield(proof), sa.Shield(proof, recovery=options.plan)):
-        env, overrides = ShieldWrapper(gymnasium.make("CartPole-v1"), shield), []
-        env.reset(seed=0)  # This compiles.
-        began = time.process_time()
-        for seed in range(4):
-            (x, v, theta, omega), _ = env.reset(seed=seed)
-            for _ in range(500):
-                push = 0.1 * (x - 1) + 0.25 * v + 3 * theta + 0.6 * omega
-                (x, v, theta, omega), _, fell, _, info = env.step(int(push > 0))
-                overrides.append(info["intervened"])
-                assert not fell
-        spent = (time.process_time() - began) / len(overrides)
-        print(
-            f"CartPole-v1, recovery={shield.recovery}: a cart at rest may use {shield.certified(track).mean():.0%} of "
-            f"the track. A PD law that parks at 1 m is overridden in {np.mean(overrides):.1%} of steps, ends at "
-            f"{x:.2f} m, and takes {1e3 * spent:.2f} ms a step"
-        )
 
 
 def hidden(options: argparse.Namespace) -> None:
@@ -238,14 +227,15 @@ def hidden(options: argparse.Namespace) -> None:
     print(f"motor-observer: told only {', '.join(shield.states)}, the angle reached {furthest:.3f} of its 0.5")
 
 
-PARTS = {part.__name__: part for part in (accepted, pendulum, speed, hostile, hazards, cartpole, hidden)}
+PARTS = {part.__name__: part for part in (accepted, pendulum, speed, hostile, hazards, hidden)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--states", type=int, default=200, help="states, layouts or timed decisions")
     parser.add_argument("--steps", type=int, default=5000, help="hostile steps for each plant")
-    parser.add_argument("--plan", type=int, default=200, help="samples in a plan for CartPole")
+    parser.add_argument("--sanitized", type=int, default=1000, help="of those, how many the C repeats under sanitizers")
+    parser.add_argument("--plants", nargs="+", default=list(PLANTS), choices=PLANTS)
     parser.add_argument("--keep", type=Path)
     arguments = parser.parse_args()
     for chosen in arguments.parts:
