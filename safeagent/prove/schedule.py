@@ -138,22 +138,35 @@ WORTH_WINNING = 0.02  # or one that could grow by no more than this share.
 PASSING_CELLS = 16  # Under a delay, cells that only the first few actions can be in may be this much larger.
 NEAR_THE_TOP = 8.0  # In steps. A start this far below the highest has 1/e of its weight.
 LONGEST_SEQUENCE, MOST_SEQUENCES = 50, 128  # For following every sequence of actions from one start.
+USUAL_REFINEMENT = SECOND  # Once the starts are proved, unless `refine` says otherwise.
+
+# A grid of voxels, from which a table's first cells are carved.
+STATES_OF_A_GRID, WORK_OF_A_GRID = range(3, 6), 500 * MILLISECOND
+ROWS_OF_A_GRID, BYTES_OF_A_GRID_ROW = 6 * 10**6, 20  # A row is one action from one voxel.
+MOST_OBLONG_GRID, COUNTS_TRIED = 8, tuple(0.9 + k / 200 for k in range(41))  # Times the count that is wanted.
+CLEAR_OF_A_VOXEL = 0.05  # A move that ends nearer than this to the edge of a voxel may touch the next.
+MARGIN_OF_A_WAY = 0.25  # Of the move in one step.
+SWEEPS_OF_A_GRID, MOST_NODES_OF_A_GRID, ROUNDS_OF_MENDING = 200, 400_000, 16
 
 # A table of plans. A size is a radius, in units of how far random actions move each state.
 EXCURSIONS, LENGTH_OF_AN_EXCURSION, LEAST_EXCURSION = 512, 12, 1e-3  # The last is a share of a range.
 WORK_OF_A_SIMULATION, WORK_OF_A_SIMULATED_ACTION, WORK_OF_A_MEETING = 100_000, 100, 3000
 WORK_OF_A_TUBE_STEP, WORK_OF_A_TUBE_NODE, GENERATORS_OF_A_PLAN = 30_000, 150, 8  # The last is for each state.
 CORNERS_OF_A_CLOUD = 8  # They stand for a cell in a simulation.
-WIDTH_OF_A_BEAM, CANDIDATES_FOR_A_PLACE, BOX_OF_A_BEAM = 192, 1.1, 0.25
+WIDTH_OF_A_BEAM, CANDIDATES_FOR_A_PLACE, BOX_OF_A_BEAM = 192, 1.2, 0.25
 LONGEST_PLAN, AFTER_THE_FIRST_PLAN = 400, 6  # A search goes on for so many actions after its first plan.
-SEARCHES_FROM_THE_CENTRE, PLANS_OF_A_SEARCH, FEW_PLANS = 6, 6, 64  # It stops early if so few cells will do.
+LONGEST_DETOUR, PLANS_OF_A_SEARCH = 1.5, 6  # The first is in lengths of the best plan so far.
+# Each search's box, on a log scale from the largest that has a plan to the starts. They end once few cells will do.
+SEARCHES_FROM_THE_CENTRE, FEW_PLANS = (0, 0, 0.8, 0.5, 0, 0.3, 0, 0), 64
 SHARES_OF_A_PREFIX = (0, 0.3, 0.5, 0.7)  # Of a good plan, that a search for another keeps.
 PLANS_REMEMBERED, PLANS_TRIED = 32, 4  # For one cell: by simulation, and by a tube.
 SMALLEST_CELL_OF_A_PLAN, STEP_IN_SIZE, WIDER_THAN_ASKED = 1e-4, 2**0.25, 0.01
+LEAST_SLOPE = 0.3  # Of the end of a plan in its start. What the plan forgets may still matter on the way.
 SUBSTEPS_OF_A_PLAN = (1, 2, 4, 8, 16)
 CELLS_NOT_WORTH_GATHERING = 1000
 ROOMY_TARGET = 2.5  # In resolutions of the way back. Larger cells can be steered into a box larger than this.
-HALVINGS_IN_A_SHELL = 1  # For each state.
+SMALL_CELL_OF_A_PLAN = 0.2  # As a share of the volume expected: from here on a cell gets searches of its own.
+SMALLEST_PART_OF_A_CELL = 0.2  # As a share of the sides expected.
 STEPS_OF_AN_INVERSE, ERROR_OF_AN_INVERSE, BOX_ON_THE_WAY_BACK = 4, 1e-3, 4e-3
 LONGEST_WAY_BACK, WIDTH_OF_THE_WAY_BACK, STATES_ON_THE_WAY_BACK = 24, 40_000, 250_000
 LONGEST_WAY_OUT, WIDTH_OF_THE_WAY_OUT, MEETINGS_TRIED = 9, 243, 12

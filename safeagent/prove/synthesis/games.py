@@ -50,6 +50,10 @@ class Game:
         outside = self.flags.needed & ~(inside & self.playable)
         return propagate(self.graph, self.menu, outside, self.flags.needed, waits, True)
 
+    def leaving(self, inside: np.ndarray) -> np.ndarray:
+        """The cells of a set from which no action surely stays in it."""
+        return np.asarray(inside & (self._erode(inside)[0] == 1))
+
     @cached_property
     def lifetime(self) -> tuple[np.ndarray, np.ndarray]:
         return self._erode(self.flags.final)

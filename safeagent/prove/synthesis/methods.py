@@ -19,8 +19,6 @@ from safeagent.prove.synthesis.formulas import Answer, Options
 from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
 
-_USEFUL_REFINEMENT = schedule.SECOND  # Of a table, unless `refine` is given.
-
 
 @dataclass
 class Failures:
@@ -154,7 +152,7 @@ class Methods:
         for deviations in options:
             rivals = self._rivals(deviations)
             if search := race(rivals, work if deviations is options[-1] else min(work, schedule.FIRST_TURN_OF_A_TABLE)):
-                search.improve(_USEFUL_REFINEMENT if refine is None else refine * schedule.SECOND, self.effort)
+                search.improve(None if refine is None else refine * schedule.SECOND, self.effort)
                 proofs = (replace(search.proof(), lemmas=self._start_lemmas),)
                 noise.require_enough(core, proofs, deviations)
                 return Answer(Certificate(self.formulation, (), proofs, deviations, self._own), {}, search.volume())

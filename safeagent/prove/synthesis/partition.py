@@ -35,7 +35,7 @@ def mapped(
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """The cells are the leaves of `tree`, here in the order of space, which keeps neighbours close."""
+    """The cells are the leaves of `tree`, here with the halves of a cell side by side, which keeps neighbours close."""
 
     tree: Tree
     nodes: np.ndarray  # By cell, as are the next three: its node in the tree.
@@ -52,6 +52,14 @@ class Partition:
         tree, integer = Tree.whole(low[0], high[0]), np.array([state.integer for state in image.core.states])
         return Partition(tree, np.zeros(1, np.intp), low, high, *image(low, high), integer, shape)
 
+    @staticmethod
+    def of(tree: Tree, image: TableImage, shape: np.ndarray, effort: Effort) -> Partition:
+        integer = np.array([state.integer for state in image.core.states])
+        low, high = tree.leaves(integer)
+        flags, ends = mapped(image, low, high, np.arange(len(low)), effort)
+        ends = ends.take(np.argsort(ends.rows, kind="stable"))
+        return Partition(tree, np.flatnonzero(tree.axes < 0), low, high, flags, ends, integer, shape)
+
     def __len__(self) -> int:
         return len(self.nodes)
 
@@ -62,7 +70,7 @@ class Partition:
     @cached_property
     def sides(self) -> np.ndarray:
         """(cells, axes): the length of each side, where a cell of the right `shape` has equal ones."""
-        return shares(self.low, self.high, self.low[0], self.high[-1]) / self.shape
+        return shares(self.low, self.high, self.tree.low, self.tree.high) / self.shape
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -71,7 +79,7 @@ class Partition:
     @cached_property
     def volumes(self) -> np.ndarray:
         """As shares of the ranges."""
-        spans = shares(self.low, self.high + self.integer, self.low[0], self.high[-1] + self.integer)
+        spans = shares(self.low, self.high + self.integer, self.tree.low, self.tree.high + self.integer)
         return reduce(np.multiply, np.maximum(spans.T, schedule.SMALLEST_CELL))
 
     @cached_property

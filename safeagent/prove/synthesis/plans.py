@@ -85,10 +85,8 @@ class Cell:
 
 
 class Shell(NamedTuple):
-    """Sizes: radii in units of the plant's scale."""
-
-    inner: float  # Of the box inside it.
-    cells: float
+    inner: Cell  # The box inside it.
+    radii: np.ndarray  # Of its cells.
 
 
 def applies(core: Core) -> bool:
@@ -116,6 +114,7 @@ class PlanSearch:
         if not np.isfinite(self.high - self.low).all():
             raise Undecided("A table of plans needs bounded starts.")
         self.plant = Plant(core, boxes[0].mean(0), effort)
+        self._size_of_starts = float(((self.high - self.low) / 2 / self.plant.scale).max())
         self._beams, self._homing = [Beam(self.plant, guide) for guide in guides(self.plant)], Homing(self.plant)
         self._library: list[np.ndarray] = []  # Plans to the goal that have served a cell.
 
@@ -146,10 +145,11 @@ class PlanSearch:
                     return False
         return True
 
-    def _halves(self, cell: Cell) -> tuple[Cell, ...]:
-        sides = np.where(cell.high - cell.low > 8 * self.slack, (cell.high - cell.low) / self.plant.scale, 0)
-        if sides[axis := int(sides.argmax())] < schedule.SMALLEST_CELL_OF_A_PLAN:
-            raise Undecided("No plan was found that a tube can follow from even a very small cell.")
+    def _halves(self, cell: Cell, radii: np.ndarray) -> tuple[Cell, ...]:
+        """Across the side that is longest beside the `radii` that were expected to do."""
+        sides = (cell.high - cell.low) / (2 * radii)
+        if sides[axis := int(sides.argmax())] < schedule.SMALLEST_PART_OF_A_CELL:
+            raise Undecided("From some starts, no plan was found that a tube can follow.")
         return cell.cut(axis, cell.low[axis] / 2 + cell.high[axis] / 2)
 
     def _around_centre(self, size: float) -> Cell:
@@ -159,7 +159,7 @@ class PlanSearch:
 
     def _largest_size(self, plan: np.ndarray, least: float) -> float:
         """Of a box around the centre that the plan takes to the goal, if that is clearly more than `least`."""
-        size, most = least * schedule.STEP_IN_SIZE, float(((self.high - self.low) / self.plant.scale).max())
+        size, most = least * schedule.STEP_IN_SIZE, 2 * self._size_of_starts
         if not self._leads(self._around_centre(size), plan):
             return least
         while most > size * schedule.STEP_IN_SIZE:
@@ -181,8 +181,10 @@ class PlanSearch:
     def _first_plans(self) -> float:
         """Choose a guide, and plans from the centre. Returns the size of the largest box that one of them serves."""
         size, beams = schedule.SMALLEST_CELL_OF_A_PLAN, self._beams
-        for _ in range(schedule.SEARCHES_FROM_THE_CENTRE):
-            box, prefix = self._around_centre(size), self._prefix(self._library[0]) if self._library else _NO_PLAN
+        for bold in schedule.SEARCHES_FROM_THE_CENTRE:
+            # A cloud that is larger than the best box so far keeps further from the walls.
+            box = self._around_centre(size * (self._size_of_starts / size) ** bold)
+            prefix = self._prefix(self._library[0]) if self._library and not bold else _NO_PLAN
             for beam in beams:
                 plans = beam.plans(box.low, box.high, prefix)
                 if plans and self._tube.loop.flows and not self._library:
@@ -193,50 +195,59 @@ class PlanSearch:
             if not self._library:
                 raise Undecided("No plan was found that a tube can follow from the middle of the starts to the goal.")
             beams = self._beams
-            if self._cells_needed(size) <= schedule.FEW_PLANS:
+            beams[0].longest = round(schedule.LONGEST_DETOUR * len(self._library[0]))
+            if self._cells_needed(size * self.plant.scale) <= schedule.FEW_PLANS:
                 break
         return size
 
-    def _plans_for(self, cell: Cell) -> Iterator[np.ndarray]:
-        """Those that have served other cells and seem to suit this one. If there are none, new ones."""
+    def _widest(self, size: float) -> np.ndarray:
+        """The radii of a box that the best plan serves: the starts', cut down where they most move the plan's end."""
+        plant, plan, least = self.plant, self._library[0], size * self.plant.scale
+        nudged = plant.centre + np.eye(len(least) + 1, len(least), -1) * least
+        ends = plant.follow(nudged[None], plan[None]).states[0]
+        slopes = np.linalg.norm(plant.offsets(ends[1:], ends[0]) / plant.scale, axis=1) / least
+        radii = np.maximum((self.high - self.low) / 2, least)
+        while (radii > least).any() and not self._leads(Cell(plant.centre - radii, plant.centre + radii), plan):
+            radii[np.argmax(radii * np.fmax(slopes, schedule.LEAST_SLOPE / plant.scale))] /= schedule.STEP_IN_SIZE**2
+        return radii
+
+    def _plans_for(self, cell: Cell, radii: np.ndarray) -> Iterator[np.ndarray]:
+        """Those that have served other cells and seem to suit this one. New ones if none does, or the cell is small."""
         known, cloud = self._library[: schedule.PLANS_REMEMBERED], self.plant.clouds(cell.low[None], cell.high[None])
+        yield known[0]  # The last cell was a neighbour, and one tube costs less than simulating them all.
         likely = np.flatnonzero(self.plant.follow(cloud.repeat(len(known), 0), padded(known)).arrived)
-        yield from (known[k] for k in likely[: schedule.PLANS_TRIED])
-        if not len(likely):
-            search = partial(self._beams[0].plans, cell.low, cell.high)
+        yield from (known[k] for k in likely[: schedule.PLANS_TRIED] if k)
+        if not len(likely) or ((cell.high - cell.low) / (2 * radii)).prod() < schedule.SMALL_CELL_OF_A_PLAN:
+            search = partial(self._beams[0].plans, cloud[0, 0] - radii, cloud[0, 0] + radii)
             yield from search(self._prefix(known[0])) or search(_NO_PLAN)
 
-    def _to_goal(self, cells: list[Cell]) -> None:
-        """Give each cell, or its parts, a plan to the goal."""
+    def _to_goal(self, cells: list[Cell], radii: np.ndarray) -> None:
+        """Give each cell, or its parts, a plan to the goal. Cells of these `radii` are expected to have one."""
         while cells:
             cell = cells.pop()
-            plan = next((plan for plan in self._plans_for(cell) if self._leads(cell, plan)), None)
+            plan = next((plan for plan in self._plans_for(cell, radii) if self._leads(cell, plan)), None)
             if plan is None:
-                cells += self._halves(cell)
+                cells += self._halves(cell, radii)
             else:
                 cell.plan, cell.rank = plan, len(plan)
                 self._library = [plan, *(other for other in self._library if other is not plan)]
 
-    def _to_box(self, cells: list[Cell], target: Cell) -> None:
+    def _to_box(self, cells: list[Cell], radii: np.ndarray, target: Cell) -> None:
         """Give each cell, or its parts, a plan that ends in `target`, all of which has plans."""
-        radius, rank = np.minimum(self.plant.centre - target.low, target.high - self.plant.centre), target.highest
-        for _ in range(schedule.HALVINGS_IN_A_SHELL * len(radius)):
-            if not cells:
-                return
+        room, rank = np.minimum(self.plant.centre - target.low, target.high - self.plant.centre), target.highest
+        while cells:
             low, high = np.array([(cell.low - self.slack, cell.high + self.slack) for cell in cells]).swapaxes(0, 1)
-            plans, failed = self._homing.plans(low, high, radius), []
+            plans, failed = self._homing.plans(low, high, room), []
             for k, cell in enumerate(cells):
                 if k in plans and self._leads(cell, plans[k], target):
                     cell.plan, cell.rank = plans[k], rank + len(plans[k])
                 else:
                     failed.append(cell)
-            cells = [half for cell in failed for half in self._halves(cell)]
-        if cells:
-            raise Undecided("The starts need too many plans, and no way was found to gather them first.")
+            cells = [half for cell in failed for half in self._halves(cell, radii)]
 
-    def _cells_needed(self, size: float) -> float:
-        """For the starts, of this size."""
-        return float(np.ceil((self.high - self.low) / (2 * size * self.plant.scale)).prod())
+    def _cells_needed(self, radii: np.ndarray) -> float:
+        """For the starts."""
+        return float(np.ceil((self.high - self.low) / (2 * radii) - schedule.WIDER_THAN_ASKED).clip(1).prod())
 
     def _can_gather(self) -> bool:
         """Whether the states near the centre can be brought back to it at all."""
@@ -244,37 +255,34 @@ class PlanSearch:
         points = self.plant.clouds(box.low[None], box.high[None])[0]
         return len(self._homing.plans(points, points, (box.high - box.low) / 4)) == len(points)
 
-    def _shells(self, size: float) -> list[Shell]:
-        """From the inside out, given the size of a box that one plan takes to the goal. There may be none."""
-        count, shells = len(self.low), list[Shell]()
-        if self._cells_needed(size) <= schedule.CELLS_NOT_WORTH_GATHERING or not self._can_gather():
-            return shells
+    def _shells(self, size: float) -> Iterator[Shell]:
+        """From the inside out, given the size of a box that one plan takes to the goal."""
         size *= max(1, round(self._homing.resolution / size))
         while True:
             across = 2 if size > schedule.ROOMY_TARGET * self._homing.resolution else 3
-            shells.append(Shell(size, size / across))
-            if self._cells_needed(size / across) <= 2 * (across + 2) ** count:  # The last one reaches to the starts.
-                return shells
+            yield (shell := Shell(self._around_centre(size), size / across * self.plant.scale))
+            if self._cells_needed(shell.radii) <= 2 * (across + 2) ** len(self.low):  # It reaches to the starts.
+                return
             size *= (across + 2) / across
 
-    def _diced(self, slabs: list[Cell], size: float, only_starts: bool) -> list[Cell]:
-        if only_starts and self._cells_needed(size) * schedule.WORK_OF_A_SIMULATION > self.effort.allowance.left:
-            raise OutOfWork
-        cells = [cell for slab in slabs for cell in slab.dice(2 * size * self.plant.scale)]
+    def _diced(self, slabs: list[Cell], radii: np.ndarray, only_starts: bool) -> list[Cell]:
+        self.effort.allowance.spend(only_starts * self._cells_needed(radii) * schedule.WORK_OF_A_SIMULATION)
+        cells = [cell for slab in slabs for cell in slab.dice(2 * radii)]
         return list(filter(self._has_start, cells)) if only_starts else cells
 
     def run(self) -> Plans:
-        size = self._first_plans()
-        shells = self._shells(size)
-        boxes = [self._around_centre(shell.inner) for shell in shells]
-        low, high = np.min([self.low, *(b.low for b in boxes)], 0), np.max([self.high, *(b.high for b in boxes)], 0)
+        radii = self._widest(size := self._first_plans())
+        gather = self._cells_needed(radii) > schedule.CELLS_NOT_WORTH_GATHERING and self._can_gather()
+        shells = list(self._shells(size)) if gather else []
+        low = np.min([self.low, *(shell.inner.low for shell in shells)], axis=0)
+        high = np.max([self.high, *(shell.inner.high for shell in shells)], axis=0)
         inner, carved = self.root.carve(low, high)[0], []
-        for box in reversed(boxes):
-            inner, slabs = inner.carve(box.low, box.high)
+        for shell in reversed(shells):
+            inner, slabs = inner.carve(shell.inner.low, shell.inner.high)
             carved.append((inner, slabs))
-        self._to_goal(self._diced([inner], size, only_starts=not shells))
+        self._to_goal(self._diced([inner], radii, only_starts=not shells), radii)
         for shell, (target, slabs) in zip(shells, reversed(carved), strict=True):
-            self._to_box(self._diced(slabs, shell.cells, only_starts=shell is shells[-1]), target)
+            self._to_box(self._diced(slabs, shell.radii, only_starts=shell is shells[-1]), shell.radii, target)
         return self._proof()
 
     def _proof(self) -> Plans:

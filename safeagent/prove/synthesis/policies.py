@@ -71,7 +71,7 @@ def _table(formulation: Formulation, effort: Effort, findings: Findings, work: f
     lemmas = TaskProver(core, table.motion(core), effort, findings).side_lemmas(None, None)
     rivals = searches(core, bounded_noise(core, None), effort)
     while (left := [each for each in rivals if not each.ended]) and sum(each.spent for each in rivals) < work:
-        (search := min(left, key=lambda each: each.spent))._step()
+        (search := min(left, key=lambda each: each.spent)).step()
         if search.best is not None and (search.best.top or 0) <= actions_within(core):
             return Certificate(formulation, (), (replace(search.proof(), lemmas=lemmas),))
     return None

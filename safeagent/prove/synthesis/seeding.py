@@ -10,18 +10,25 @@ from safeagent.prove.synthesis.partition import Partition, shares
 from safeagent.prove.synthesis.table_image import TableImage, needy_points
 
 
+def moves_of(image: TableImage) -> np.ndarray:
+    """(examples, axes): how far the actions move some states that need one, as shares of the ranges."""
+    states, points = image.core.states, needy_points(image.core)
+    if not len(points):
+        return points
+    ends, (least, most) = image(points, points)[1], np.array([state.box for state in states]).T
+    moves = abs(shares(points[ends.rows // len(image.core.actions)], ends.low / 2 + ends.high / 2, least, most))
+    return np.where([state.periodic for state in states], np.minimum(moves, 1 - moves), moves)
+
+
 def shapes(image: TableImage) -> list[np.ndarray]:
     """The proportions of cells that are worth trying: those of the ranges, and those of a typical action's move.
 
     An action makes no progress until it leaves its cell, so a slow state may need narrow cells. Or it may not matter.
     """
-    states, usual = image.core.states, np.where(unread(image.core), np.inf, 1.0)
-    points = needy_points(image.core)
-    if not len(points) or not len((ends := image(points, points)[1]).rows):
+    usual = np.where(unread(image.core), np.inf, 1.0)
+    if not len(moves := moves_of(image)):
         return [usual]
-    least, most = np.array([state.box for state in states]).T
-    moves = abs(shares(points[ends.rows // len(image.core.actions)], ends.low / 2 + ends.high / 2, least, most))
-    moves = np.where([state.periodic for state in states], np.minimum(moves, 1 - moves), moves).mean(0)
+    moves = moves.mean(0)
     if not (moving := moves > schedule.STILL).any():
         return [usual]
     moves = np.where(moving, np.maximum(moves, moves.max() / schedule.MOST_OBLONG), moves.max())

@@ -94,7 +94,7 @@ class _Tables:
         """Until one certifies about that share. False if they stop growing, or time is up, before then."""
         with suppress(budget.OutOfBudget):
             while rivals := [search for search in self._rivals if not search.ended]:
-                (search := min(rivals, key=lambda each: each.spent))._step()
+                (search := min(rivals, key=lambda each: each.spent)).step()
                 if (last := search.last) is None:
                     continue
                 now = _ShareRound(last.cells, last.game, last.lag, self.question.narrowing)

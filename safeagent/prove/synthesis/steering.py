@@ -16,7 +16,7 @@ from safeagent.numeric import sampling
 from safeagent.numeric.simulator import GOAL, HOLDING, INADMISSIBLE, Simulator
 from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
-from safeagent.prove.synthesis.loops import function
+from safeagent.prove.synthesis.loops import Function, function
 
 NO_ACTION = -1
 _NUDGE = 1e-6  # For finite differences, as a share of `Plant.scale`.
@@ -112,6 +112,18 @@ class Beam:
 
     def __init__(self, plant: Plant, guide: g.Expr) -> None:
         self.plant, self.guide, self._score = plant, guide, function([guide], plant.core.symbols)
+        self.longest, core = schedule.LONGEST_PLAN, plant.core
+        self._walls, self._goal = (
+            function([sampling.margin(part) for part in (g.TRUE, *g.conjuncts(condition))], core.symbols)
+            for condition in (g.all_of(core.tasks[0].safe, core.in_range), core.tasks[0].goal or g.FALSE)
+        )
+
+    def _blur(self, clouds: np.ndarray, margins: Function) -> np.ndarray:
+        """The squared spread of each cloud: in units of the scale, and of each margin that its middle has."""
+        spreads = self.plant.offsets(clouds[:, 1:], clouds[:, :1]) / self.plant.scale
+        values = margins(clouds.reshape(-1, clouds.shape[2])).reshape(*clouds.shape[:2], -1)
+        used = np.nan_to_num(values[:, 1:] / values[:, :1] - 1)
+        return np.asarray(np.einsum("ijk,ijk->i", spreads, spreads) + np.einsum("ijk,ijk->i", used, used))
 
     def _survivors(self, clouds: np.ndarray, blurs: np.ndarray, shift: np.ndarray, visited: set[float]) -> np.ndarray:
         """The best by the guide that are in new boxes, less those of them that have spread most."""
@@ -136,14 +148,14 @@ class Beam:
         clouds, plans = clouds[admissible], plans[admissible]
         blurs, shift, visited = np.zeros(1), plant.rng.random(len(low)), set[float]()
         found: list[tuple[float, np.ndarray]] = []
-        longest = schedule.LONGEST_PLAN
+        longest = self.longest
         while len(plans) and plans.shape[1] < longest:
             plans = np.column_stack([plans.repeat(len(actions), 0), np.tile(actions, len(plans))])
             clouds, *each = plant.step(clouds.repeat(len(actions), 0), plans[:, -1:])
             admissible, arrived = np.all(each, axis=2)
-            spreads = plant.offsets(clouds[:, 1:], clouds[:, :1]) / plant.scale
-            blurs = blurs.repeat(len(actions)) + np.einsum("ijk,ijk->i", spreads, spreads)
-            found += zip(blurs[admissible & arrived], plans[admissible & arrived], strict=True)
+            blurs = blurs.repeat(len(actions)) + self._blur(clouds, self._walls)
+            if (done := admissible & arrived).any():
+                found += zip(blurs[done] + self._blur(clouds[done], self._goal), plans[done], strict=True)
             longest = len(found[0][1]) + schedule.AFTER_THE_FIRST_PLAN if found else longest
             going = np.flatnonzero(admissible & ~arrived)
             going = going[self._survivors(clouds[going], blurs[going], shift, visited)]

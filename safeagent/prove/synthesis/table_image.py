@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -86,6 +87,16 @@ class TableImage:
             ]
             self.cost += 2 * self._flows[0].cost
 
+    def finer(self, factor: int) -> TableImage:
+        """With so many times the validated steps."""
+        image = copy(self)
+        image.substeps *= factor
+        if not one_step(self.core):
+            plans = [{a: flow.program for a, flow in each.flows.items()} for each in self._flows]
+            image._flows = [FlowImage(programs, image.substeps) for programs in plans]
+            image.cost += 2 * (image._flows[0].cost - self._flows[0].cost)
+        return image
+
     @property
     def faces(self) -> list[Limit]:
         """The limits that get cells of their own, with no width."""
@@ -153,11 +164,11 @@ def fine_enough(core: Core, disturbances: tuple[Variable, ...]) -> TableImage:
         flags, ends = image(points, points)
         counted = ~flags.doomed
         if flags.keeps.any() and (counted & ~flags.keeps).any():  # What still fails with far more steps truly fails.
-            counted &= TableImage(core, disturbances, 16 * image.substeps)(points, points)[0].keeps
+            counted &= image.finer(16)(points, points)[0].keeps
         widths = np.ascontiguousarray(~flags.keeps, float)
         np.maximum.at(widths.reshape(-1), ends.rows, ((ends.high - ends.low) / spans).max(1))
         blur = float(np.quantile(widths[counted], 0.75)) if counted.any() else 0.0
         if blur < schedule.SHARP_IMAGE or 0.7 * previous < blur < 1:  # What is left then comes from the disturbances.
             break
-        image, previous = TableImage(core, disturbances, 2 * image.substeps), blur
+        image, previous = image.finer(2), blur
     return image

@@ -15,8 +15,9 @@ from safeagent.numeric.enclose import enclose, record
 from safeagent.prove import schedule, wording
 from safeagent.prove.effort import Effort, OutOfWork
 from safeagent.prove.outcomes import Undecided
-from safeagent.prove.synthesis import unreachable
+from safeagent.prove.synthesis import sliding, unreachable
 from safeagent.prove.synthesis.games import Game, covers_of
+from safeagent.prove.synthesis.partition import Partition
 from safeagent.prove.synthesis.refinement import Progress, Round
 from safeagent.prove.synthesis.seeding import first_cells, shapes
 from safeagent.prove.synthesis.standing import StandingImage, may_stand_still
@@ -26,6 +27,8 @@ from safeagent.prove.verdict import Boxes
 
 class TableSearch:
     """The state of the search, so that it can be given more work later."""
+
+    usual_refinement = schedule.USUAL_REFINEMENT
 
     def __init__(self, image: TableImage, shape: np.ndarray, effort: Effort) -> None:
         core, self.image, self.effort, self.spent = image.core, image, effort, 0.0
@@ -48,7 +51,7 @@ class TableSearch:
     def advance(self) -> None:
         """One more round toward certifying every start. Raises Refutation."""
         self.effort.stuck.append(self)
-        self._step()
+        self.step()
         if self.last and self.last.top is None and (len(self.last.cells) >= self._next_refutation or self.ended):
             self._next_refutation = 4 * len(self.last.cells)
             part = self.effort.limited_to(schedule.PLATEAU + 2 * self.spent)
@@ -57,19 +60,26 @@ class TableSearch:
             self.spent += part.allowance.spent
         self.effort.stuck.pop()
 
-    def improve(self, work: float, effort: Effort) -> None:
+    def improve(self, work: float | None, effort: Effort) -> None:
         """Spend up to `work` more on a lower bound and a larger region. Running out of budget loses nothing."""
-        first, self.effort = self.spent, effort
+        first, self.effort, work = self.spent, effort, self.usual_refinement if work is None else work
         with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(schedule.improving(effort.check))):
             while not self.ended and self.spent < first + work:
-                self._step()
+                self.step()
                 self.effort.progress(min(1.0, (self.spent - first) / work))
         self.last = None
 
-    def _step(self) -> None:
+    def _first_cells(self) -> Partition | None:
+        return first_cells(self.image, self._shape, self.effort)
+
+    def step(self) -> None:
+        """One more round: cut some cells, and play the game on them."""
         budget.consult()
         if self.last is None:
-            cells = first_cells(self.image, self._shape, self.effort)
+            if (first := self._first_cells()) is None:
+                self.ended = "No set of voxels can be kept."
+                return
+            cells = first
         else:
             budget.reserve(schedule.ROUND_PER_PARTITION * self.last.cells.bytes)
             earlier = [past for past in self._history if 2 * past.cells <= len(self.last.cells)][-1]
@@ -137,12 +147,26 @@ class TableSearch:
         return replace(proof, delta=Fraction(1), floor=Fraction(0), top=top) if game.promise.has_goal else proof
 
 
+class CarvedSearch(TableSearch):
+    """It begins with the cells that `sliding` carves, which already hold nearly all that can be kept."""
+
+    usual_refinement = 0
+
+    def _first_cells(self) -> Partition | None:
+        self.spent += schedule.WORK_OF_A_GRID
+        return sliding.carved_cells(self.image, self._shape, self.effort)
+
+
 def searches(core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> list[TableSearch]:
     """One for each shape of cell and kind of image that is worth trying. They share the memory."""
     image = fine_enough(core, disturbances)
     images = [image, StandingImage(core, disturbances, image.substeps)] if may_stand_still(core) else [image]
-    found = list(itertools.product(images, shapes(image)))
-    return [TableSearch(image, shape, replace(effort, memory=effort.memory // len(found))) for image, shape in found]
+    pairs = list(itertools.product(images, shapes(image)))
+    share = replace(effort, memory=effort.memory // len(pairs))
+    found = [TableSearch(image, shape, replace(share)) for image, shape in pairs]
+    if sliding.applies(core):  # It has few cells, so it can afford shorter steps, which pass closer to a wall.
+        found.insert(0, CarvedSearch(image.finer(2), pairs[0][1], share))
+    return found
 
 
 def race(rivals: list[TableSearch], work: float) -> TableSearch | None:
