@@ -9,6 +9,7 @@ from safeagent.check.rules.obligations import Obligation, narrowed, obligation, 
 from safeagent.check.steps.matrices import inverse, pivots, quadratic
 from safeagent.model import algebra, exact
 from safeagent.model import graph as g
+from safeagent.model.core import Variable
 from safeagent.model.graph import Expr
 
 
@@ -35,7 +36,8 @@ def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:
         constant, weights = g.terms(node)
         w = [weights.pop(x, Fraction(0)) for x in symbols]
         ends = [ranges[x][weight > 0] if x in ranges else math.inf for x, weight in weights.items()]
-        reach = exact.bounds(g.call("sqrt", g.const(c * _dot(w, [_dot(row, w) for row in spread]))))[1]
+        square = sum(weight * _dot(row, w) for weight, row in zip(w, spread, strict=True) if weight)
+        reach = exact.bounds(g.call("sqrt", g.const(c * square)))[1]
         if not all(map(math.isfinite, (reach, *ends))):
             return math.inf
         return constant + _dot(w, middle) + Fraction(reach) + _dot([*weights.values()], [*map(Fraction, ends)])
@@ -46,8 +48,11 @@ def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:
                 return low if node.op == "min" else high
         return node if tuple(args) == node.args else g.build(node.op, node.data, args)
 
-    sides = [g.le(side, Fraction(top)) for x in symbols for side in (x, -x) if (top := highest(side)) < math.inf]
-    return Obligation(tuple(narrowed(v, sides) for v in ob.variables), ob.given, g.fold([ob.show], resolved)[0])
+    def confined(v: Variable) -> Variable:
+        sides = (v.symbol, -v.symbol) if v.symbol in symbols else ()
+        return narrowed(v, [g.le(side, Fraction(top)) for side in sides if (top := highest(side)) < math.inf])
+
+    return Obligation(tuple(map(confined, ob.variables)), ob.given, g.fold([ob.show], resolved)[0])
 
 
 def _dot(left: list[Fraction], right: list[Fraction]) -> Fraction:

@@ -101,21 +101,26 @@ def _tables_first(methods: Methods) -> Turns:
     yield methods.led_into_table(only_if_blurred=True)
 
 
-def _functions_first(methods: Methods) -> Turns:
-    """A function gives a shield that allows more than a tube's, and no shield runs a tube to a goal."""
+def _function_or_tube(methods: Methods) -> Turns:
+    """Under a period a set that returns is the quicker to prove, but a function gives a shield that allows more."""
     core, size = methods.core, _size(methods.core)
-    keeps = not core.promise.has_goal
+    if core.time == "continuous":
+        yield _grown(methods, methods.convex())
     if not _is_small(core):
         yield methods.polytope()
-    tube = methods.tubes() if keeps and size >= schedule.MOST_TABLE_STATES else None
+    tube = methods.tubes() if size >= schedule.MOST_TABLE_STATES and not core.promise.has_goal else None
     if tube is None and not _is_small(core):
         yield methods.ellipsoid()
-    if size > schedule.MOST_TEMPLATE_STATES or any(state.parameter for state in core.states):
+    if core.time == "continuous" or size > schedule.MOST_TEMPLATE_STATES or any(x.parameter for x in core.states):
         yield tube
-    function = _grown(methods, methods.convex(patient=tube is None))
-    if tube and function and (function.volume or 0) < _SHARE_OF_A_TUBE * (tube.volume or 0):
-        yield tube
-    yield function or tube
+    if core.time != "continuous" and (function := _grown(methods, methods.convex(patient=tube is None))):
+        yield tube if tube and (function.volume or 0) < _SHARE_OF_A_TUBE * (tube.volume or 0) else function
+    yield tube
+
+
+def _functions_first(methods: Methods) -> Turns:
+    core, size = methods.core, _size(methods.core)
+    yield from _function_or_tube(methods)
     methods.look_for_a_lost_start()
     if _is_small(core):
         yield methods.barrier()
