@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 class Environment(NamedTuple):
     formulation: str  # A built-in name. For a discrete environment, its actions are in the order of their indices.
     discrete: bool
-    steps: int | None  # The time limit, if the promise ends with it.
+    steps: int  # The time limit.
     observation: tuple[str, ...] | None = None  # None: the states.
     tables: dict[str, Any] | None = None
 
@@ -30,6 +30,6 @@ ENVIRONMENTS = {
         "gym-mountain-car-continuous", discrete=False, steps=999, tables=_PAST_THE_CLIPS
     ),
     "Pendulum-v1": Environment(
-        "gym-pendulum", discrete=False, steps=None, observation=("cos(theta)", "sin(theta)", "omega")
+        "gym-pendulum", discrete=False, steps=200, observation=("cos(theta)", "sin(theta)", "omega")
     ),
 }
