@@ -36,6 +36,16 @@ def claim(show, *given, **ranges):
     return sa.Formulation(state=ranges, claims=[{"name": "it", "given": list(given), "show": show}])
 
 
+def test_a_weight_that_has_decayed_to_nothing_does_no_harm():
+    formulation = claim("relu(x + 1e-200 * 1e-200 * y) + relu(1e-42 * x - y) < 2.001", x=[-1, 1], y=[-1, 1])
+    assert sa.verify(formulation, method="relaxation", jobs=1)
+
+
+def test_a_hole_may_be_written_with_a_norm():
+    falls = {"name": "V falls", "given": ["V <= 1", "norm(x) >= 0.2"], "show": "next(V) < V"}
+    assert sa.verify(loop("relu", "step", states=4).replace(claims=[falls]), method="relaxation", jobs=1)
+
+
 def test_each_conjunct_gets_a_tree_and_a_pole_is_cut_away():
     formulation = claim("y / cos(x) < 2.5 and x + y < 2.1", "x**2 + y**2 <= 2", "abs(x) <= 1", x=[-3, 3], y=[-3, 3])
     (proof,) = sa.verify(formulation, method="relaxation", jobs=1).certificate.claims
@@ -44,7 +54,11 @@ def test_each_conjunct_gets_a_tree_and_a_pole_is_cut_away():
 
 @pytest.mark.parametrize(
     "formulation",
-    [claim("(x - 1 / 3)**2 >= 0", x=[-1, 1]), claim("x**2 > -1", x=[0, "inf"]), claim("1e-40 * x < 1", x=[0, 1])],
+    [
+        claim("(x - 1 / 3)**2 >= 0", x=[-1, 1]),
+        claim("x**2 > -1", x=[0, "inf"]),
+        claim("1e200 * 1e200 * x < 1", x=[-1, 0]),
+    ],
     ids=["no margin", "no range", "no scale"],
 )
 def test_what_relaxation_cannot_decide_is_soon_unknown(formulation):

@@ -44,6 +44,11 @@ def test_the_stored_certificates_use_every_step():
     assert {each.formulation.core.time for each in ruled} == {"step", "sampled", "continuous"}
 
 
+def test_stored_trees_of_cases_still_name_the_gates_that_they_split():
+    certificate = sa.check_certificate(FIRST.with_name("2") / "relaxation.cert", jobs=1).certificate
+    assert all(proof.method == "relaxation" and proof.trees for proof in certificate.claims)
+
+
 def test_a_stored_agent_keeps_what_it_learned_and_goes_on():
     agent = sa.Agent.load(FIRST / "agent.zip")
     fresh = sa.Agent([("level", 0.0, 1.0)], actions=2)

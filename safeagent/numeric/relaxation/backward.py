@@ -47,16 +47,24 @@ def _second_order(x: Any, y: Any, of_x: Any, of_y: Any, weight: Any, slopes: Any
 
 
 @lean_inline
+def _through_weights(operands: Any, first: int, last: int, own: Any, adjoints: Any, k: int) -> None:
+    """The inner loop of a dense layer."""
+    for i in range(first, last):
+        x, weight = operands[i].node, operands[i].weight
+        adjoints[x, k] = adjoints[x, k] + (abs(weight) if k == EXPOSURE else weight) * own
+
+
+@lean_inline
 def _to_operands(circuit: Circuit, f: int, form: Any, adjoints: Any, tilts: int) -> None:
-    gate, own = circuit.gates[f], adjoints[f]
-    for i in range(gate.first, gate.last):
-        target = adjoints[circuit.operands[i].node]
-        gain = spread(circuit.operands[i].weight) if gate.kind == Kind.SUM else form[GAIN + i - gate.first]
-        target[LEVEL] = target[LEVEL] + gain * own[LEVEL]
-        if tilts:
-            target[EXPOSURE] = target[EXPOSURE] + abs(gain) * own[EXPOSURE]
-            for k in range(TILT, TILT + tilts):
-                target[k] = target[k] + gain * own[k]
+    gate, operands = circuit.gates[f], circuit.operands
+    for k in range(EXPOSURE if tilts else LEVEL, TILT + tilts):
+        own = adjoints[f, k]
+        if gate.kind == Kind.SUM:
+            _through_weights(operands, gate.first, gate.last, own, adjoints, k)
+            continue
+        for i in range(gate.first, gate.last):
+            x, gain = operands[i].node, form[GAIN + i - gate.first]
+            adjoints[x, k] = adjoints[x, k] + (abs(gain) if k == EXPOSURE else gain) * own
 
 
 @subroutine

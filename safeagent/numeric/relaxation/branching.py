@@ -21,7 +21,7 @@ _PATIENCE = Patience(margin=2.0**-28, steps=40, gives_up=True)
 _ROOM = 2.0**-16  # Of a clip, as a share of the side.
 _FINEST = 2.0**-30  # Relative to its position, or squared and relative to its range, a narrower side is not halved.
 _WORK_PER_CALL = 20_000_000
-_UNDEFINED = 1e100
+_POLE = 1e100
 _THINNEST = 2.0**-10  # A side that is so much thinner than another, each for its range, is not halved.
 _MOST_SIDES = 8  # No kink is split while this many linear rows cut the box.
 # How much of each kind of loss a move is expected to win back. They were set by experiment.
@@ -120,13 +120,13 @@ def _weigh_the_losses(circuit: Circuit, room: _Room, count: int) -> None:
 def _blame_the_inputs(circuit: Circuit, room: _Room) -> None:
     """The loss at a gate is shared among the inputs by their part in the width of its operands.
 
-    A function that may be undefined outweighs all else, and the losses that it spoils count for nothing.
+    A function that may have a pole outweighs all else, and the losses that it spoils count for nothing.
     """
     n, blame = circuit.inputs, room.blame
     for f in range(len(circuit.gates)):
         blame[f] = where(blame[f] < INF, blame[f], 0.0)
         if circuit.gates[f].kind == Kind.FUNCTION:
-            blame[f] = where(room.forms[f, SLACK] < INF, blame[f], _UNDEFINED)
+            blame[f] = where(room.forms[f, SLACK] < INF, blame[f], _POLE)
     for f in range(n, len(circuit.gates)):
         kind, loss = circuit.gates[f].kind, blame[f]
         if kind <= Kind.SUM:

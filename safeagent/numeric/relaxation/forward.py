@@ -52,21 +52,21 @@ def _settle(form: Any, centre: Any, error: Any, slack: Any, mass: Any, unit: flo
     form[SLACK], form[MASS] = slack, mass + 2.0 * slack
 
 
-@lean_inline
+@subroutine
 def _dense(circuit: Circuit, forms: Any, f: int) -> None:
     gate, operands, form = circuit.gates[f], circuit.operands, forms[f]
     centre, error, mass = spread(gate.offset), spread(0.0), spread(abs(gate.offset) + gate.radius)
-    for i in range(gate.first, gate.last):
+    first, last = gate.first, gate.last
+    for i in range(first, last):
         term, weight = forms[operands[i].node], operands[i].weight
         centre += weight * term[CENTRE]
         error += abs(weight) * term[ERROR]
         mass += abs(weight) * _size(term)
-    for k in range(SLOPE, len(form), 2):  # Two sums at once, so that no addition waits for the one before.
-        one, other, second = spread(0.0), spread(0.0), min(k + 1, len(form) - 1)
-        for i in range(gate.first, gate.last):
-            term, weight = forms[operands[i].node], operands[i].weight
-            one, other = one + weight * term[k], other + weight * term[second]
-        form[k], form[second] = one, other
+    for k in range(SLOPE, len(form)):
+        slope = spread(0.0)
+        for i in range(first, last):
+            slope += operands[i].weight * forms[operands[i].node, k]
+        form[k] = slope
     form[OFFSET] = gate.offset
     _settle(form, centre, error, spread(gate.radius), mass, rounding(circuit))
 
@@ -120,11 +120,11 @@ def _parabola(op: int, x: Any, form: Any) -> Any:
     slack = 0.065 * (_jerk(op, c - r, c + r, low, high) + TINY) * r * r * r + 8.0 * (noise + noise_at_c)
     slack += 64 * EPS * (abs(at_a) + abs(at_b) + abs(at_c) + (abs(gain) + abs(bulge) / r) * abs(c))
     middle, radius = middle_of(low, high)
-    fits = slack + 0.5 * abs(bulge) < radius
+    lowest, highest = 0.0 if op in (t.SQRT, t.LOG) else -1.0 if op == t.ASIN else -INF, 1.0 if op == t.ASIN else INF
+    fits = (c - r > lowest) & (c + r < highest) & (slack + 0.5 * abs(bulge) < radius)
     form[OFFSET], form[GAIN] = where(fits, at_c - gain * c, middle), where(fits, gain, 0.0)
     form[BEND] = where(fits, bulge / r / r, 0.0)
-    lowest, highest = 0.0 if op in (t.SQRT, t.LOG) else -1.0 if op == t.ASIN else -INF, 1.0 if op == t.ASIN else INF
-    return where((c - r > lowest) & (c + r < highest), where(fits, slack, radius), INF)
+    return where(fits, slack, radius)
 
 
 @lean_inline

@@ -77,6 +77,18 @@ def _pass_on(m: Multipliers, f: int, tilts: int, operand: int, gain: Any) -> Non
 
 
 @subroutine
+def _pass_on_by_weight(m: Multipliers, f: int, tilts: int, operands: Any, first: int, last: int) -> None:
+    """The same for all operands of a sum. This is a dense layer's inner loop, so the multiplier stays in registers."""
+    level = m.level[f]
+    for i in range(first, last):
+        m.level[operands[i].node] = m.level[operands[i].node] + operands[i].weight * level
+    for k in range(tilts):
+        tilt = m.tilt[f, k]
+        for i in range(first, last):
+            m.tilt[operands[i].node, k] = m.tilt[operands[i].node, k] + operands[i].weight * tilt
+
+
+@subroutine
 def _condition(circuit: Circuit, forms: Forms, m: Multipliers, rows: Rows, row: int) -> None:
     root, n, mass = circuit.conditions[row], circuit.inputs, spread(0.0)
     for f in range(root + 1):
@@ -94,9 +106,11 @@ def _condition(circuit: Circuit, forms: Forms, m: Multipliers, rows: Rows, row: 
             _input(forms, m, f, tilts, rows, row)
             continue
         _offset_and_slack(forms, m, f, tilts, swing, rows, row)
+        if gate.kind == Kind.SUM:
+            _pass_on_by_weight(m, f, tilts, circuit.operands, gate.first, gate.last)
+            continue
         for i in range(gate.first, gate.last):
-            gain = spread(circuit.operands[i].weight) if gate.kind == Kind.SUM else forms.gains[f, i - gate.first]
-            _pass_on(m, f, tilts, circuit.operands[i].node, gain)
+            _pass_on(m, f, tilts, circuit.operands[i].node, forms.gains[f, i - gate.first])
         if gate.kind == Kind.PRODUCT or gate.kind == Kind.FUNCTION:
             x, y = factors(circuit, gate)
             _bend(forms, m, x, y, m.level[f] * forms.bend[f], rows, row)

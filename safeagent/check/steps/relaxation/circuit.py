@@ -19,7 +19,7 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 
-LARGEST = 2.0**100  # No weight is larger than this, or smaller than its inverse.
+_LARGEST_BITS = 1_000  # Of a weight. One that underflows needs no limit, since its error is then far smaller still.
 
 
 class Kind(IntEnum):
@@ -71,7 +71,7 @@ class Circuit(NamedTuple):
 
 
 class OutOfScale(ValueError):
-    """A weight is too large or too small for the circuit."""
+    """A weight is too large for a double."""
 
 
 class Kink(NamedTuple):
@@ -115,8 +115,8 @@ def kinks_of(ob: Obligation) -> list[Expr]:
 
 def _double(number: Fraction) -> float:
     top, bottom = number.as_integer_ratio()
-    if top and abs(top.bit_length() - bottom.bit_length()) >= math.log2(LARGEST):
-        raise OutOfScale("a weight is too large or too small")
+    if top.bit_length() - bottom.bit_length() > _LARGEST_BITS:
+        raise OutOfScale("a weight is too large")
     return top / bottom
 
 

@@ -65,7 +65,7 @@ def _finish(forms: Forms, f: int, centre: Any, error: Any, unit: float) -> None:
     forms.width[f], forms.size[f] = where(usable, width, INF), where(usable, size, INF)
 
 
-@lean_inline
+@subroutine
 def _sum(circuit: Circuit, forms: Forms, f: int) -> None:
     """Also for a constant, which has no operands. The rounding of the weights and the offset goes into the slack."""
     gate, operands, unit = circuit.gates[f], circuit.operands, rounding(circuit)

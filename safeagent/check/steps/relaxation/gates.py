@@ -108,7 +108,8 @@ def function(op: int, c: Any, width: Any) -> Model:
     """The parabola through f at both ends and the centre c, or the range of f if that is the narrower.
 
     Errors in the three values move the parabola by less than twice the greatest, since its nodes are nearly evenly
-    spaced. Nothing is said unless f is defined throughout.
+    spaced. It needs f to be defined throughout. The range holds for a root or an arcsine whose argument is clipped to
+    its domain, which is as good a value as any where it has none. At a pole the range is infinite.
     """
     width = larger(_NARROWEST * (abs(c) + _NARROWEST), width)
     a, b = down(c - width), up(c + width)
@@ -122,12 +123,12 @@ def function(op: int, c: Any, width: Any) -> Model:
     slack += 2.0 * (ends.error + centre.error)
     slack += 4 * EPS * (abs(ends.at_a) + abs(centre.at_a) + abs(ends.at_b) + abs(gain * c))
     middle, radius = middle_of(ends.low, ends.high)
-    curved, zero = slack + 0.5 * abs(bend) * reach * reach < radius, spread(0.0)
+    curved, zero = defined & (slack + 0.5 * abs(bend) * reach * reach < radius), spread(0.0)
     return Model(
         where(curved, centre.at_a - gain * c, middle),
         where(curved, gain, 0.0),
         zero,
         zero,
         where(curved, bend, 0.0),
-        where(defined, where(curved, slack, radius), INF),
+        where(curved, slack, radius),
     )
