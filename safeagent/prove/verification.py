@@ -76,13 +76,14 @@ def _methods(formulation: Formulation) -> list[ShareMethod]:
     core = formulation.core
     if core.risk is not None:
         return [nested.by_boxes]
-    return [share_by_tubes] if core.within is not None else [nested.by_levels]
+    return [share_by_tubes, nested.by_boxes] if core.within is not None else [nested.by_levels]
 
 
 def share_by_tubes(question: Question) -> Verdict:
-    from safeagent.prove.tube.partial import by_tubes  # scipy takes a while to import.
+    from safeagent.prove.tube import partial as tubes  # scipy takes a while to import.
 
-    return by_tubes(question)
+    core = question.narrowing.core
+    return (tubes.by_tubes if core.within or core.promise.ends_at_goal else tubes.by_a_returning_set)(question)
 
 
 def require_limits(timeout: Any, jobs: Any, memory: Any) -> None:

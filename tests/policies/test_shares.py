@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -14,6 +14,10 @@ import safeagent as sa
 from safeagent import report
 from safeagent.check.rules.share import StartSpace
 from safeagent.cli import run
+from safeagent.prove.effort import Effort
+from safeagent.prove.share.narrowing import Narrowing
+from safeagent.prove.share.search import Question
+from safeagent.prove.verification import decide, share_by_tubes
 
 # Below 1 it falls to 0, and above 1 it runs away.
 SQUARING = {"state": {"x": [0, 5]}, "step": {"x": "x**2"}}
@@ -90,6 +94,16 @@ def test_the_maps_of_a_share_and_of_the_rest_tile_the_starts():
     share, points = verdict_on("tubes").share, np.random.default_rng(0).uniform(-1, 1, (500, 1, 2))
     proved, rest = (((b.low <= points) & (points <= b.high)).all(2).sum(1) for b in (share.proved, share.rest))
     assert (proved + rest == 1).all() and (np.linalg.norm(points[proved > 0, 0], axis=1) <= 1).all()
+
+
+def test_tubes_lead_a_share_into_a_set_that_returns():
+    step = {"x": "x**2", "y": "y / 2 + x / 10"}
+    tables = {"state": {"x": [-5, 5], "y": [-5, 5]}, "step": step, "task": {"start": {"x": [-0.9, 1.6], "y": [-4, 4]}}}
+    formulation, effort = sa.Formulation(**tables), Effort(check=True)
+    prove = partial(decide, effort=effort)
+    with np.errstate(all="ignore"):
+        certificate = share_by_tubes(Question(Narrowing(formulation), 0.7, effort, prove, prove)).certificate
+    assert certificate.tasks[0].method == "returning" and 0.7 <= sa.check_share(certificate, formulation).share <= 0.76
 
 
 def test_a_risk_has_a_share():

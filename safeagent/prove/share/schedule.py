@@ -16,6 +16,7 @@ MARGIN = 1e-9  # Kept from the edge of a set, in parts of the size of the number
 
 DOUBT_OF_A_FAILING_MIDDLE = 1 / 3  # A box whose middle fails is worth this much of what it was.
 MOST_CUTS_OF_CONSTANTS = 6
+RETURNS_TO_LEAD_IN = 3  # A start has so many times as long to enter a set as that takes to return.
 
 FLOW_STEPS, WEIGHT_OF_FLOW = 60, 0.5  # How far lost starts are followed through a table, and the power of their mass.
 CELLS_FOR_ALL_PURPOSES = 20_000  # With more, a table that certifies something is cut for the starts alone.

@@ -183,4 +183,4 @@ def share_methods(core: Core, method: str) -> list[ShareMethod]:
     if core.within is not None:
         return [*tables, share_by_tubes] if core.promise.has_goal else [share_by_tubes, *tables, nested.by_boxes]
     found = [by_a_function, *tables] if core.time == "continuous" else [*tables, by_a_function]
-    return [*found, *[share_by_tubes] * core.promise.ends_at_goal, nested.by_boxes]
+    return [*found, share_by_tubes, nested.by_boxes]

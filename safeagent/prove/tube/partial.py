@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from safeagent import budget
 from safeagent.certificate import Certificate
-from safeagent.certificate.tube import Pieces
-from safeagent.check.rules.horizon import require_an_end, require_policy
+from safeagent.certificate.tube import Pieces, Returning
+from safeagent.check.rules.horizon import actions_to_goal, require_an_end, require_policy
 from safeagent.check.rules.horizon_policy import numbers_of_policies
-from safeagent.check.rules.horizon_setting import Setting
+from safeagent.check.rules.horizon_setting import Setting, is_fixed
+from safeagent.check.rules.invariance import settings_for
+from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.steps.volumes import Blocks
-from safeagent.check.tube.tube import Zonotope
+from safeagent.check.tube.tube import Tube, Zonotope
+from safeagent.model.core import Core
+from safeagent.model.formulation import Formulation
+from safeagent.prove.outcomes import Refutation, Undecided
+from safeagent.prove.share import nested
 from safeagent.prove.share import schedule as sharing
-from safeagent.prove.share.narrowing import worth_naming
+from safeagent.prove.share.narrowing import Narrowing, worth_naming
 from safeagent.prove.share.search import Question
 from safeagent.prove.tube import horizon, schedule
+from safeagent.prove.tube.returning import find_returning, is_inside
 from safeagent.prove.tube.splitting import FINER_STEPS, Box, Splitter, Stuck, pieces_below
+from safeagent.prove.tube.trials import Runner, Trial
 from safeagent.prove.verdict import Verdict
 
 
@@ -41,7 +52,13 @@ class _Open(NamedTuple):
 class PartialCover:
     """A box counts only with all values of the unknown constants. So those are cut last, below the leaves."""
 
-    def __init__(self, question: Question, splitters: dict[int, Splitter]) -> None:
+    def __init__(
+        self, question: Question, setting: Setting, runner: Runner, attempt: Callable[[Zonotope, int], Trial],
+        substeps: int = 1,
+    ) -> None:  # fmt: skip
+        """`setting` has a start for each of the narrowing's roots."""
+        pairs = zip(question.narrowing.roots, setting.starts, strict=True)
+        splitters = {entry: Splitter(setting, start, runner, attempt) for entry, start in pairs}
         self._question, self._splitters, self._space = question, splitters, question.narrowing.space
         self._numbers, self._open = itertools.count(), list[_Open]()
         self._conditions = {k: each.setting.condition_of(self._space.starts[k]) for k, each in splitters.items()}
@@ -50,6 +67,7 @@ class PartialCover:
         self._probing = self.proved = self._worth = self._excluded = 0.0
         volumes = {k: float(root.volumes(self._space.scale)[0]) for k, root in question.narrowing.roots.items()}
         for k, splitter in splitters.items():
+            splitter.root.substeps = substeps
             volume = volumes[k] / sum(volumes.values())
             self._add(_Open(-volume, 0, k, splitter.root, volume, 0, ()))
 
@@ -58,7 +76,11 @@ class PartialCover:
         heapq.heappush(self._open, entry._replace(number=next(self._numbers)))
 
     def grow(self) -> None:
-        """Until the share is enough, there is little left to gain, or it takes too many boxes to name."""
+        """Until the share is enough, little is left to gain, it takes too many boxes to name, or time is up."""
+        with suppress(budget.OutOfTime):
+            self._grow()
+
+    def _grow(self) -> None:
         for tried in itertools.count(1):
             enough = self.proved > (self._question.enough + sharing.LEAST_SHARE) * (1 - self._excluded)
             if enough or not self._open or self._worth < max(sharing.LEAST_SHARE, sharing.CLOSE_ENOUGH * self.proved):
@@ -144,45 +166,70 @@ class PartialCover:
 
         return [(k, box) for k, splitter in self._splitters.items() for box in below(splitter.root)]
 
-    def narrowed(self) -> tuple[list[int], Blocks, tuple[Pieces, ...]]:
-        """The entry, the states and the tubes of each box that is kept."""
+    def narrowed(self) -> tuple[Formulation, tuple[Pieces, ...]]:
+        """With the boxes that are proved as its starts, and the tubes of each. Raises Undecided if there is none."""
         found, space = self._whole_boxes(), self._space
         ends = (Blocks(box.low[None, : space.axes], box.high[None, : space.axes]) for _, box in found)
         boxes = Blocks.joined(ends, space.axes)
         sides = np.where(space.whole, boxes.high - boxes.low + 1, boxes.high - boxes.low)
         kept = worth_naming((sides / space.scale).prod(1))
-        return [found[row][0] for row in kept], boxes.rows(kept), tuple(pieces_below(found[row][1]) for row in kept)
+        formulation = self._question.narrowing.to([found[row][0] for row in kept], boxes.rows(kept))
+        return formulation, tuple(pieces_below(found[row][1]) for row in kept)
 
 
-def _covers(question: Question) -> Iterator[tuple[PartialCover, int, Splitter]]:
-    """For each action: a cover that has had its part of the time."""
-    narrowing, space = question.narrowing, question.narrowing.space
-    roots = Blocks.joined(narrowing.roots.values(), space.axes)
-    core = narrowing.to(list(narrowing.roots), space.states(roots)).core  # What a start says of constants is lost.
-    require_an_end(core)
-    policies = numbers_of_policies(core)
-    require_policy(core, next(iter(policies), 0))
-    setting, samples = Setting(core, core.tasks[0]), horizon.samples_of(core)
-    for done, action in enumerate(policies):
-        with budget.limited(budget.seconds_left(1 / (len(policies) - done))):
-            runner = horizon.runner_for(setting, action, samples, None)
-            attempt = horizon.attempt_by(setting, runner, samples)
-            pairs = zip(narrowing.roots, setting.starts, strict=True)
-            splitters = {k: Splitter(setting, start, runner, attempt) for k, start in pairs}
-            cover = PartialCover(question, splitters)
-            with suppress(budget.OutOfTime):
-                cover.grow()
-        yield cover, action, next(iter(splitters.values()))
-        if cover.proved >= question.enough:
-            return
+def _core_of_boxes(narrowing: Narrowing) -> Core:
+    """With a box for each start, as any narrowed one has. What a condition says of the parameters is then not known."""
+    roots = Blocks.joined(narrowing.roots.values(), narrowing.space.axes)
+    return narrowing.to(list(narrowing.roots), narrowing.space.states(roots)).core
 
 
 def by_tubes(question: Question) -> Verdict:
-    """For a promise that ends: at a time, or at the goal."""
-    with horizon.within_reach():
-        with budget.limited(budget.seconds_left(sharing.SEARCHING)):
-            cover, action, splitter = max(_covers(question), key=lambda found: found[0].proved)
-        entries, boxes, starts = cover.narrowed()
-        narrowed = question.narrowing.to(entries, boxes)
-        proof = horizon.proof_of(narrowed.core, action, splitter.runner, starts)
+    """For a promise that ends: at a time, or at the goal. Each policy has its part of the time."""
+    core, tried = _core_of_boxes(question.narrowing), []
+    with horizon.within_reach(), budget.limited(budget.seconds_left(sharing.SEARCHING)):
+        require_an_end(core)
+        policies, setting, samples = numbers_of_policies(core), Setting(core, core.tasks[0]), horizon.samples_of(core)
+        require_policy(core, next(iter(policies), 0))
+        for done, action in enumerate(policies):
+            with budget.limited(budget.seconds_left(1 / (len(policies) - done))):
+                runner = horizon.runner_for(setting, action, samples, None)
+                cover = PartialCover(question, setting, runner, horizon.attempt_by(setting, runner, samples))
+                cover.grow()
+            tried.append((cover, action, runner))
+            if cover.proved >= question.enough:
+                break
+    cover, action, runner = max(tried, key=lambda found: found[0].proved)
+    narrowed, starts = cover.narrowed()
+    return question.complete(Certificate(narrowed, (), (horizon.proof_of(narrowed.core, action, runner, starts),)))
+
+
+def _returning_for_a_seed(question: Question) -> Returning:
+    for family in nested.seeds(question.narrowing):
+        with suppress(Undecided, Refutation):
+            return find_returning(family(sharing.SIZE_OF_A_SEED).core)[0]
+    raise Undecided("No set that returns was found.")
+
+
+def by_a_returning_set(question: Question) -> Verdict:
+    """For a promise without end: the starts that tubes lead into a set that was found for a few."""
+    core = question.narrowing.core
+    if core.noises or any(is_fixed(core, row) for row in range(len(core.states))):
+        raise Undecided("The set would be for the parameters of those few alone.")
+    with horizon.within_reach(), budget.limited(budget.seconds_left(sharing.SEARCHING)):
+        proof = _returning_for_a_seed(question)
+        stays = settings_for(_core_of_boxes(question.narrowing), proof.centre, proof.stride)
+        runner = Runner(Tube(stays.leading_loop(proof.action), proof.generators))
+        has_arrived = partial(is_inside, Ellipsoid(stays.kept, proof.matrix))
+        most = sharing.RETURNS_TO_LEAD_IN * max(proof.samples, schedule.SHORT_TUBE)
+
+        def attempt(states: Zonotope, substeps: int) -> Trial:
+            return runner.until(states, has_arrived, 0, most, substeps)
+
+        cover = PartialCover(question, stays.leading, runner, attempt, proof.substeps)
+        cover.grow()
+    narrowed, starts = cover.narrowed()
+    proof = replace(proof, starts=starts)
+    if narrowed.core.promise.has_goal:
+        longest = proof.stride * max(int(pieces.samples.max()) for pieces in starts)
+        proof = replace(proof, top=Fraction(actions_to_goal(narrowed.core, longest)))
     return question.complete(Certificate(narrowed, (), (proof,)))

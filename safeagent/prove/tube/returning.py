@@ -39,7 +39,7 @@ class Found(NamedTuple):
     constants: Tree
 
 
-def _is_inside(ellipsoid: Ellipsoid, states: Zonotope) -> bool:
+def is_inside(ellipsoid: Ellipsoid, states: Zonotope) -> bool:
     """The checker's test, unless a short climb finds a point that is too far out."""
     offsets, inverse = ellipsoid.offsets.on(states), np.linalg.inv(ellipsoid.axes)
     centre, generators = inverse @ offsets.centre, inverse @ np.hstack([offsets.generators, np.diag(offsets.slack)])
@@ -88,7 +88,7 @@ class _Search:
         (tree, boxes), samples, agreed = self._constants(candidate, depth), 1, 0
         for box in itertools.cycle(boxes):
             states = candidate.states_for(box.low, box.high)
-            trial = self.runner.until(states, partial(_is_inside, candidate), samples, self.most, substeps)
+            trial = self.runner.until(states, partial(is_inside, candidate), samples, self.most, substeps)
             if not trial.succeeded or self.runner.exhausted:
                 break
             samples, agreed = trial.outcome.samples, 1 + agreed * (trial.outcome.samples == samples)
@@ -122,7 +122,7 @@ class _Search:
 
 def _lead_in(core: Core, setting: Setting, start: Start, runner: Runner, found: Found, most: int) -> Pieces:
     def attempt(states: Zonotope, substeps: int) -> Trial:
-        return runner.until(states, partial(_is_inside, found.ellipsoid), 0, most, substeps)
+        return runner.until(states, partial(is_inside, found.ellipsoid), 0, most, substeps)
 
     splitter = Splitter(setting, start, runner, attempt)
     splitter.root.substeps = found.substeps
