@@ -45,7 +45,7 @@ def synthesize(
     report
         Write a self-contained HTML report here.
     method
-        A table that counts the actions left, or a formula from a template.
+        A table that counts the actions left, a formula from a template, or a network that is trained.
     degree
         The highest degree of a polynomial template.
     term

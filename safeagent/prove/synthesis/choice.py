@@ -41,6 +41,8 @@ class Synthesized(Proved):
         proof = self.certificate.tasks[0]
         if isinstance(proof, RiskProof):
             return "table" if isinstance(proof, RiskTable) else "formula"
+        if "networks" in self.keys:
+            return "network"
         return "template" if "task" in self.keys else "table" if isinstance(proof, CellProof | Plans) else "tube"
 
     @property
@@ -88,6 +90,8 @@ def synthesize(
     sum of your own `terms`. Either of these chooses a template. With `controller`, a regulator is designed as a new
     action. A formulation that has its own function gets a table, and so a tighter step bound. If it has inputs and no
     actions, the laws are designed too.
+
+    A "network" is trained where those fail, in up to four states. It follows a region of almost any shape.
 
     `share` is as for `verify`.
     """
@@ -141,12 +145,15 @@ def _checked(core: Core, options: Options) -> Options:
         "task.risk: no template is fitted for a risk. Leave out method, degree, terms and controller.": (
             core.risk is not None and (shaped or method == "template")
         ),
+        "a network needs [actions], and is not trained with risk, within, degree, terms or controller.": (
+            method == "network" and (shaped or not core.actions or core.risk is not None or core.within is not None)
+        ),
         "a controller sets inputs, and there is no [input].": controller and not core.inputs,
         'task: "approaches" is a statement about your own Lyapunov function. Use `verify`, or state a goal.': (
             core.promise.decays
         ),
-        "task: a template would replace the Lyapunov function. Remove lyapunov, candidates, level and hold first.": (
-            own and (shaped or method == "template")
+        "task: that would replace the Lyapunov function. Remove lyapunov, candidates, level and hold first.": (
+            own and (shaped or method in ("template", "network"))
         ),
     }
     if found := [fault for fault, present in faults.items() if present]:

@@ -14,7 +14,7 @@ from safeagent.prove.effort import Effort
 from safeagent.prove.verdict import Unknown, Verdict
 from safeagent.prove.verification import decide
 
-Method = Literal["auto", "table", "template"]
+Method = Literal["auto", "table", "template", "network"]
 
 
 class Options(NamedTuple):

@@ -87,6 +87,13 @@ class Methods:
             return TemplateSearch(self.formulation, self.options, self.effort, share, patient).run()
         return None
 
+    def network(self, share: float = 1) -> Answer | None:
+        from safeagent.prove.synthesis.learned.search import NetworkSearch
+
+        with self._for_a_formula(share):
+            return NetworkSearch(self.formulation, self.effort).run()
+        return None
+
     def tubes(self) -> Answer | None:
         """Into the goal or, if the promise goes on, into a set that returns into itself."""
         if self.core.noises or self.failures.tube is not None:

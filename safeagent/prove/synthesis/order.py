@@ -68,6 +68,9 @@ def _with_actions(methods: Methods) -> Turns:
         yield methods.table(methods.effort.patience)
     elif method == "template":
         yield from _formulas_alone(methods)
+    elif method == "network":
+        methods.require_safe_starts()
+        yield methods.network()
     else:
         yield from _tables_first(methods) if _suits_a_table(methods) else _functions_first(methods)
         yield from _dear_methods(methods)
@@ -141,6 +144,8 @@ def _dear_methods(methods: Methods) -> Turns:
     if _size(core) < schedule.MOST_TABLE_STATES:
         yield methods.plans()
     yield tube or methods.tubes()
+    if _is_small(core):
+        yield methods.network(schedule.template_share(other_ways=True))
     yield methods.table(methods.effort.patience)
     yield methods.led_into_table(only_if_blurred=False)
 
