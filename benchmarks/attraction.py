@@ -37,8 +37,22 @@ def third_order_van_der_pol(x, y, z):
     return [-y, -z, -0.915 * x + (1 - 0.915 * x * x) * y - z]
 
 
+def pendulum_on_a_motor(x, y, z):
+    return [y, -x + x**3 / 6 - y / 2 + z, -2 * z - y]
+
+
+def competing_species(x, y, z, w):
+    """Lotka and Volterra's, about the state in which all four live."""
+    return [-(1 + a) * (a + b / 2 + c / 5) for a, b, c in ((x, y, z), (y, z, w), (z, w, x), (w, x, y))]
+
+
 def coupled_van_der_pol(x, y, z, w):
     return [-y, x + (x * x - 1) * y + z / 10, -w, z + (z * z - 1) * w + x / 10]
+
+
+SYSTEMS = (
+    van_der_pol, pendulum, cubic, third_order_van_der_pol, pendulum_on_a_motor, competing_species, coupled_van_der_pol,
+)  # fmt: skip
 
 
 def names_of(field):
@@ -75,7 +89,7 @@ def main():
     only = parser.parse_args().only
     ours(van_der_pol), drakes(van_der_pol)
     print("| system | states | volume | Drake's | seconds | Drake's |\n" + "|---" * 6 + "|")
-    for field in (van_der_pol, pendulum, cubic, third_order_van_der_pol, coupled_van_der_pol):
+    for field in SYSTEMS:
         if not only or field.__name__ in only:
             (volume, seconds), (theirs, their_seconds) = ours(field), drakes(field)
             figures = f"{volume:.3g} | {theirs:.3g} | {seconds:.2f} | {their_seconds:.2f}"

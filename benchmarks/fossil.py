@@ -3,7 +3,7 @@
     python benchmarks/fossil.py FOLDER [--only NAME ...] [--timeout S]
 
 The first line of each file in FOLDER gives its verdict, and a comment may give Fossil's mean time. Those times were
-measured on another machine. Ours are CPU seconds on one thread, with the check, in a process that one problem has warmed.
+measured on another machine. Ours are CPU seconds on one thread, with the check, in a warm process.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", metavar="NAME")
-    parser.add_argument("--timeout", type=float, default=10)
+    parser.add_argument("--timeout", type=float, default=60)
     options, ratios = parser.parse_args(), []
     sa.synthesize(WARM_UP, jobs=1)
     print("| problem | verdict | seconds | Fossil's | ratio |\n" + "|---" * 5 + "|")
@@ -44,9 +44,7 @@ def main():
             theirs = f"{published[1]} | {ratios[-1]:.1f} "
         print(f"| {path.stem} | {verdict.status} | {seconds:.2f} | {theirs}|", flush=True)
     if ratios:
-        print(
-            f"\nOver the {len(ratios)} of Fossil's that are proved, the geometric mean is {geometric_mean(ratios):.1f}."
-        )
+        print(f"\nThe geometric mean of those {len(ratios)} ratios is {geometric_mean(ratios):.1f}.")
 
 
 if __name__ == "__main__":

@@ -107,7 +107,8 @@ class Rules:
         """The action's lemmas, or why there are none."""
         setting, core = self.setting, self.setting.core
         many = sum(not state.parameter for state in core.states) > schedule.MOST_STATES_FOR_CELLS
-        if many and self._by_image(a):
+        by_rate = self.effort.proposed and core.time == "continuous"  # A proposed function is made to pass the rule.
+        if many and not by_rate and self._by_image(a):
             return {}
         duty = Duty(core, task := setting.task, core.actions[a], setting.level, setting.disturbances)
         result = self._lemmas(a, rule(duty, delta, derivative), work)
@@ -120,6 +121,13 @@ class Rules:
         self.barriers.add(a)
         return self._lemmas(a, barrier_rule(duty, derivative), work)
 
+    def _rises_at(self, a: int, point: dict[g.Expr, Fraction]) -> bool:
+        """Whether a proposed function seems to, so that no smaller delta would help."""
+        if not self.effort.proposed or self.setting.core.time != "continuous":
+            return False
+        state = [float(point.get(x.symbol, sampling.nominal(x))) for x in self.setting.core.states]
+        return bool(present_drops(self.setting, np.array([state]))[0, a] < 0)
+
     def _lemmas(self, a: int, parts: dict[str, Obligation] | None, work: float) -> dict[str, Proof] | Failure:
         if parts is None:
             return Failure(false=False, reads_delta=False)
@@ -129,9 +137,8 @@ class Rules:
             if not isinstance(result, Proof):
                 self.suspects += [result.point] if result else []
                 self.stuck += result is None
-                return Failure(
-                    false=bool(result) and self.setting.one_step, reads_delta=name.startswith(("rate", "part"))
-                )
+                reads_delta = name.startswith(("rate", "part")) and not (result and self._rises_at(a, result.point))
+                return Failure(false=bool(result) and self.setting.one_step, reads_delta=reads_delta)
             if ob.show is not g.TRUE:
                 found[f"action {a}: {name}"] = result
         return found

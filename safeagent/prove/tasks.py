@@ -28,6 +28,7 @@ from safeagent.prove.parts import Splitter
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 from safeagent.prove.rows import DescentImage, Rows, Setting, dimension
 from safeagent.prove.rules import Rules
+from safeagent.prove.verdict import Boxes
 
 _SIDE_FAULTS = {
     "defined": "The Lyapunov function is undefined at this safe state. Leave such states out of `safe`.",
@@ -114,7 +115,7 @@ class TaskProver:
         if task.level is None and task.starts:
             return floor, self.level
         sets = [(s.ranges, [s.condition, g.negate(task.goal)]) for s in self.starts]
-        top, seen = upper_bound(sets, L, self._aside, 4)
+        top, seen = upper_bound(sets, L, self._aside, 1 if self.effort.proposed else 4)
         if top is not None and seen is not None and not self.effort.proposed:  # A round number is often the exact one.
             obligations = [o.obligation(*pair, g.le(L, round_ := decimal_above(seen, 4))) for pair in sets]
             if all(
@@ -192,6 +193,10 @@ class TaskProver:
                 range(len(core.actions)), schedule.RULES_BEFORE_CELLS if by_cells else schedule.RULES_ALONE
             ):
                 return self._with_rules(rules, points, by_cells)
+            if rules.suspects and core.time == "continuous" and not self.effort.optional:
+                point = completed(core.states, rules.suspects[-1])
+                state = np.array([[float(point[x]) for x in core.symbols]])
+                raise Undecided("The rule for L fails at one state.", region=Boxes(core.names, state, state))
             if core.noises and core.time == "continuous" and dimension(core) > schedule.MOST_STATES_FOR_CELLS:
                 raise diagnosis.too_noisy()
             if (

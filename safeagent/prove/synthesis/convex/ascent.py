@@ -125,6 +125,8 @@ class Ascent:
     def rounds(self, candidate: Candidate, shape: Shape, worth: float) -> Iterator[Candidate]:
         """The best so far after each round. They end when `PATIENCE` in a row gain less than `worth`."""
         best, trust, idle = candidate, schedule.FIRST_TRUST, 0
+        if shape == Shape(2) and self.starts.level_of(candidate.V) < schedule.LEVEL_OF_THE_STARTS / 2:
+            trust = schedule.TRUST_FOR_A_QUADRATIC
         weak_spots = self.doubts
         while idle < schedule.PATIENCE and trust >= schedule.LEAST_TRUST:
             program = Round(candidate.surveyor, candidate.found, self.starts, shape, trust, weak_spots)

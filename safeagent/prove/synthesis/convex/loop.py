@@ -3,16 +3,20 @@
 import copy
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from safeagent.check.rules.program import bounded_noise
+from safeagent.check.steps.positivity import degree_of
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core
 from safeagent.numeric import sampling
+from safeagent.prove.polynomials import gram_size
 from safeagent.prove.rows import lawful
+from safeagent.prove.schedule import SMALL_GRAM_MATRIX
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.convex import schedule
 from safeagent.prove.synthesis.convex.functions import Frame, Polynomial
@@ -44,6 +48,16 @@ class Loop:
         self.allowed = g.all_of(law.when, lawful(core, law)) if isinstance(law, Action) else g.TRUE
         self._drifts = np.zeros((len(self.extremes), len(centre)))
         self._substeps = self._needed_substeps() if core.time == "sampled" else 0
+
+    @cached_property
+    def is_easy_to_prove(self) -> bool:
+        """Whether boxes, or a small sum of squares, settle the change in a quadratic even with little room."""
+        core = self.core
+        field = core.closed(self.law, core.dynamics) if isinstance(self.law, Action) else core.dynamics
+        degree = max(map(degree_of, field))
+        degree = degree + 1 if core.time == "continuous" else 2 * degree
+        by_squares = degree < np.inf and gram_size(len(core.states), int(degree)) <= SMALL_GRAM_MATRIX
+        return core.time != "sampled" and (len(core.states) <= schedule.FEW_STATES or by_squares)
 
     def under(self, law: Law) -> "Loop":
         other = copy.copy(self)
@@ -129,8 +143,8 @@ class Loop:
         return float(modes.real.max() if self.core.time == "continuous" else abs(1 + modes).max() - 1)
 
     def lyapunov_matrix(self, jacobian: np.ndarray) -> np.ndarray:
-        """The solution of Lyapunov's equation, shifted so that z' P z falls at least at half the slowest rate."""
-        unit, shift = np.eye(len(jacobian)), self.growth_rate(jacobian) / 4
+        """The solution of Lyapunov's equation, shifted so that z' P z falls at a share of the slowest rate."""
+        unit, shift = np.eye(len(jacobian)), self.growth_rate(jacobian) * schedule.SHIFT
         if self.core.time == "continuous":
             return np.array(linalg.solve_continuous_lyapunov((jacobian - shift * unit).T, -unit))
         return np.array(linalg.solve_discrete_lyapunov((unit + jacobian).T / (1 + shift), unit))

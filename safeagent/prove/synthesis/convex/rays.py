@@ -90,9 +90,7 @@ class Surveyor:
     @property
     def decay(self) -> float:
         """The rate at which V must fall."""
-        core = self.loop.core
-        easy = len(core.states) <= schedule.FEW_STATES and core.time != "sampled"
-        return self.pace * (schedule.DECAY if easy else schedule.DECAY_WITH_ROOM)
+        return self.pace * (schedule.DECAY if self.loop.is_easy_to_prove else schedule.DECAY_WITH_ROOM)
 
     @property
     def rays(self) -> np.ndarray:
@@ -151,7 +149,7 @@ class Surveyor:
         normals = [plane.normal(V.frame) for plane in self.walls.planes]
         toward = np.vstack([V.frame.coordinates(suspects), *normals])
         found = self.along(V, np.vstack([self.rays, _unit(toward)]))
-        for _ in range(min(len(V.frame.axes) - 2, schedule.MOST_TURNS_OF_RAYS)):
+        for _ in range(min(len(V.frame.axes) - 1, schedule.MOST_TURNS_OF_RAYS) if len(V.frame.axes) > 2 else 0):
             if not len(turned := self._turned(found)):
                 break
             found = found.joined(self.along(V, turned))
@@ -162,7 +160,7 @@ class Surveyor:
         failing = np.flatnonzero(np.isfinite(found.end) & ~found.walled)
         worst = failing[np.argsort(found.levels[failing])[: schedule.TURNED_RAYS]]
         weak = np.argsort(-np.where(np.isin(np.arange(len(found.end)), failing), -np.inf, found.slowest))
-        weak = weak[: schedule.TURNED_RAYS] if len(found.rays.T) > 3 else weak[:0]
+        weak = weak[: schedule.TURNED_RAYS]
         rays, n = found.rays[np.append(worst, weak)], len(found.rays.T)
         points = rays * np.append(found.end[worst], found.weakest[weak])[:, None]
         steps = 1e-4 * np.linalg.norm(points, axis=1)[:, None, None] * np.eye(n + 1, n)

@@ -166,7 +166,8 @@ class Round:
         # A loop that is only marginally stable falls more slowly than `decay` inside the goal.
         slowest = max(map(loop.growth_rate, loop.jacobians(self.frame)))
         decay, squares = float(np.clip(-slowest / 2, 0, self.decay)), (space.nodes**2).sum(1)
-        inside = [Given(old(space.nodes) - schedule.WELL_INSIDE, old.basis.degree)] * (space.degree > old.basis.degree)
+        level = schedule.WELL_INSIDE_AN_ELLIPSOID if degree == 2 else schedule.WELL_INSIDE
+        inside = [Given(old(space.nodes) - level, old.basis.degree)] * (space.degree > old.basis.degree)
         room = self.excess[0] * (squares + squares ** (min(degree, space.degree) // 2))
         if inside:  # A multiplier of low degree asks too much, so here the rays have the last word.
             room = room * schedule.LENIENCE

@@ -5,7 +5,7 @@ import numpy as np
 from safeagent.prove.schedule import MILLISECOND, SECOND
 
 MOST_STATES = 12  # Clarabel's work grows as the sixth power of the size of a matrix.
-LARGEST_GRAM_MATRIX, GRAM_MATRIX_OF_A_QUADRATIC = 28, 10  # Past these, V is asked to fall along rays alone.
+LARGEST_GRAM_MATRIX, GRAM_MATRIX_OF_A_QUADRATIC = 28, 15  # Past these, V is asked to fall along rays alone.
 DEGREES, LAW_DEGREES = (4, 6, 8), (1, 3)
 MOST_DEGREES_OF_A_FIELD = 4  # Even ones, that are tried for the rate of a function.
 EXTREMES = 8  # Corners of what is uncertain.
@@ -21,15 +21,19 @@ CORE_OF_A_KEPT_SET = 0.7  # As a share of its radius: where V need not fall, if 
 MOST_SUSPECTS = 24  # The worst states of one survey, toward which the next one looks.
 
 # Rounds.
-FEW_STATES = 3  # With more, or with a period, the prover needs much room.
+FEW_STATES = 3  # With more and no small sum of squares, or with a period, the prover needs much room.
 # V must fall at this share of its first rate near the goal, which leaves the prover room.
 DECAY, DECAY_WITH_ROOM = 0.02, 0.3
 SLOPE, LEAST_GROWTH = 0.3, 1e-3  # V grows along each ray as the radius to this power, and by this share of its degree.
 NEAR_THE_EDGE = 1.5  # States that fail at a level within this factor of the trust region are heeded.
 FEWEST_ROWS, ROWS_PER_WEIGHT = 30, 6
-SHELLS, WELL_INSIDE = (0.15, 0.35, 0.55, 0.72, 0.85, 0.94), 0.3  # Levels of V: for those rows, and for sums of squares.
+SHELLS = (0.15, 0.35, 0.55, 0.72, 0.85, 0.94)  # Levels of V, for those rows.
+WELL_INSIDE_AN_ELLIPSOID, WELL_INSIDE = 0.9, 0.3  # Levels of V, up to which its fall is a sum of squares.
 LEVEL_OF_THE_STARTS, HIGHEST_LEVEL = 0.85, 0.99  # Where the first failure is at 1.
-FIRST_TRUST, LEAST_TRUST = 1.0, 0.02
+FIRST_TRUST, TRUST_FOR_A_QUADRATIC, LEAST_TRUST = 1.0, 0.35, 0.02  # The second, while the starts have room.
+SHIFT = 0.05  # Of Lyapunov's equation for the first V, as a share of the slowest rate.
+# A region is useful once it has gained this factor on the first V's, or once a round gains less than that.
+USEFUL_GAIN = 1.04
 PATIENCE = 3
 FEW_ROUNDS, MOST_ROUNDS = 12, 40  # Until there is an answer, and when a region is being grown.
 WORTH_A_ROUND, WORTH_A_ROUND_OF_GROWTH = 1.1, 1.004  # The least gain.

@@ -24,7 +24,7 @@ from safeagent.prove.synthesis.convex.rays import edge_radii
 from safeagent.prove.synthesis.convex.rounds import Shape
 from safeagent.prove.synthesis.convex.sets import Starts, Walls
 from safeagent.prove.synthesis.formulas import Answer, Options, try_to_prove
-from safeagent.prove.verdict import Proved, Refuted, Verdict
+from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 
 _BLAS = ThreadpoolController()
 
@@ -59,6 +59,14 @@ class Proposal(NamedTuple):
         return task | {"hold": float(f"{scale * hold:.3g}")} if core.promise.keeps_goal else task
 
 
+def _counterexample(verdict: Verdict) -> np.ndarray | None:
+    """A state at which the task fails, or the one state at which its rule does."""
+    if isinstance(verdict, Refuted):
+        return np.array(verdict.state, float)
+    left = verdict.undecided if isinstance(verdict, Unknown) else None
+    return left.low[0] if left is not None and len(left) == 1 and (left.low == left.high).all() else None
+
+
 def applies(core: Core) -> bool:
     """Real states, not too many, and for a goal or a set that is kept for ever."""
     own = [state for state in core.states if not state.parameter]
@@ -74,7 +82,8 @@ class ConvexSearch:
         self._last_work = schedule.WORK_PER_PROOF if patient else schedule.WORK_PER_GLANCE
         self._design = options.controller or not self.core.actions
         # Beside a designed law, the file's own actions are proved only if more than the answer is asked for.
-        self.effort = replace(effort, optional=0) if self._design and not options.refine else effort
+        alone = not options.refine if self._design else len(self.core.actions) == 1
+        self.effort = replace(effort, optional=0) if alone else effort
         self._ascent = Ascent(Starts(self.core))
         by_default = schedule.GROWTH * (self._ascent.starts.is_one_point or (options.degree or 2) > 2)
         self._growth = by_default if options.refine is None else options.refine * SECOND
@@ -122,14 +131,15 @@ class ConvexSearch:
     def _goes_on(self) -> bool:
         return not self._too_hard and self._ascent.work < self._until
 
-    def _improved(self, candidate: Candidate, shape: Shape, enough: float = schedule.WORTH_A_ROUND) -> Candidate:
-        """Until there is an answer, a function that holds the starts is good `enough` once a round gains less."""
-        growing = self.best is not None
+    def _improved(self, candidate: Candidate, shape: Shape, useful: float = schedule.USEFUL_GAIN) -> Candidate:
+        """Until there is an answer, the rounds end with a function that holds the starts and has a useful region."""
+        growing, first = self.best is not None, candidate.volume()
         worth = schedule.WORTH_A_ROUND_OF_GROWTH if growing else schedule.WORTH_A_ROUND
         most = schedule.MOST_ROUNDS if growing else schedule.FEW_ROUNDS
         for better in islice(self._ascent.rounds(candidate, shape, worth), most):
             gain, candidate = better.volume() / candidate.volume(), better
-            if not self._goes_on or (not growing and better.holds_the_starts and gain < enough):
+            enough = better.volume() > useful * first or 0.999 < gain < useful
+            if not self._goes_on or (enough and better.holds_the_starts and not growing):
                 break
         return candidate
 
@@ -148,7 +158,7 @@ class ConvexSearch:
                 yield from self._proved(candidate, shape)
 
     def _around_obstacles(self, loop: Loop, walls: Walls) -> Iterator[Answer]:
-        free = self._improved(self._ascent.begin(loop, Walls(loop, exact=False)), Shape(2), enough=np.inf)
+        free = self._improved(self._ascent.begin(loop, Walls(loop, exact=False)), Shape(2), useful=0)
         if not free.holds_the_starts:
             return
         level = min(schedule.HIGHEST_LEVEL, schedule.ROOM_ABOVE_THE_STARTS * free.start_level)
@@ -163,18 +173,18 @@ class ConvexSearch:
         for mends in range(schedule.MOST_MENDS + 1):
             if not candidate.holds_the_starts or (mends and self._ascent.work >= self._until):
                 return
-            verdict, level = None, 1.0
             for level, work in self._levels(candidate, 0.97**mends):
-                if isinstance(verdict := self._attempt(Proposal(candidate, level), work), Proved | Refuted):
+                verdict = self._attempt(Proposal(candidate, level), work)
+                if (state := _counterexample(verdict)) is not None:
+                    candidate = self._ascent.mended(candidate, state[: len(self.core.states)], level)
+                    candidate = self._improved(candidate, shape)
                     break
-                self._too_hard = True
+                self._too_hard |= not verdict
                 if self.best is not None:
+                    yield from [self.best] if verdict else []
                     return
-            if not isinstance(verdict, Refuted):
-                yield from [self.best] if verdict and self.best else []
+            else:
                 return
-            state = np.array(verdict.state[: len(self.core.states)], float)
-            candidate = self._improved(self._ascent.mended(candidate, state, level), shape)
 
     def _levels(self, candidate: Candidate, share: float) -> list[tuple[float, float]]:
         """Those that would serve, each with its work. Until there is an answer, only the lowest gets much."""
@@ -193,6 +203,6 @@ class ConvexSearch:
         verdict = try_to_prove(self.formulation, tables, self.effort, work)
         if isinstance(verdict, Proved):
             self.best = Answer(verdict.certificate, tables, proposal.volume())
-        elif not isinstance(verdict, Refuted):
+        elif _counterexample(verdict) is None:
             self._ascent.work += work
         return verdict

@@ -10,10 +10,10 @@ from safeagent.model import graph as g
 from safeagent.model.core import Core, Start
 from safeagent.numeric import sampling
 from safeagent.prove import rewrite
-from safeagent.prove.polynomials import Given, Monomials
+from safeagent.prove.polynomials import Given, Monomials, unit_vectors
 from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.convex import schedule
-from safeagent.prove.synthesis.convex.functions import Frame
+from safeagent.prove.synthesis.convex.functions import Frame, Polynomial
 from safeagent.prove.synthesis.convex.loop import Loop
 
 
@@ -106,6 +106,13 @@ class Starts:
                     yield sampling.sample(start.ranges, part, schedule.START_POINTS)
                 else:
                     self.pieces.append(piece)
+
+    def level_of(self, V: Polynomial) -> float:
+        """A rough estimate of the highest V on the starts, from points of its frame. Infinite if those miss a piece."""
+        rays = unit_vectors(schedule.START_POINTS, V.basis.count, np.random.default_rng(0))
+        states = V.frame.states(np.vstack([radius * rays for radius in np.geomspace(1e-3, 2, 12)]))
+        inside = [states[(piece.gaps(states) <= 0).all(1)] for piece in self.pieces]
+        return float(V.at(np.vstack([self.points, *inside])).max(initial=0)) if all(map(len, inside)) else np.inf
 
     @property
     def is_one_point(self) -> bool:
