@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint proofs
+.PHONY: demo test lint proofs docs
 
 demo: $(VENV)/installed
 	$(VENV)/bin/safeagent demo
@@ -17,6 +17,11 @@ lint: $(VENV)/installed-dev
 
 proofs: $(VENV)/installed
 	for file in proofs/*.toml proofs/*.py; do $(VENV)/bin/safeagent verify $$file --out $${file%.*}.cert || exit; done
+
+docs: $(VENV)/installed
+	$(VENV)/bin/pip install -q -e '.[docs]'
+	$(VENV)/bin/mkdocs build
+	@echo "Open site/index.html"
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

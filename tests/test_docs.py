@@ -19,6 +19,7 @@ import subprocess
 import sys
 import textwrap
 import tomllib
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -128,3 +129,11 @@ def test_a_wrong_block_fails_its_page(block, error, tmp_path, monkeypatch):
     (tmp_path / "page.md").write_text(f"```{block}\n```\n")
     with pytest.raises(error):
         run_page(tmp_path / "page.md", monkeypatch)
+
+
+def test_the_site_lists_every_page_and_every_public_name_has_a_docstring():
+    assert set(re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())) == {page.name for page in PAGES[1:]}
+    for name in re.findall(r"^::: (.*)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE):
+        module = import_module(name)
+        for public in module.__all__:
+            assert not (getattr(module, public).__doc__ or f"{public}(").startswith(f"{public}("), public

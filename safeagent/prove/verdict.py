@@ -103,16 +103,20 @@ class Verdict:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Proved(Verdict):
+    """The claims and the task hold. `certificate` is the evidence, and is what a Shield is made from."""
+
     status: ClassVar[str] = "proved"
     certificate: Certificate
     checked: bool = True  # False only if the caller asked for no check.
 
     @property
     def delta(self) -> float | None:
+        """With a goal: the least drop in L that was proved for one action."""
         return None if self.certificate.delta is None else float(self.certificate.delta)
 
     @property
     def step_bound(self) -> int | None:
+        """With a goal that is sure: how many actions reach it from any start."""
         return self.certificate.step_bound
 
     @property
@@ -127,6 +131,7 @@ class Proved(Verdict):
 
     @property
     def assumptions(self) -> list[str]:
+        """What must be true of the real system for the proof to apply, in sentences."""
         return wording.assumptions(self.certificate.formulation.core)
 
     def explanation(self) -> list[str]:
@@ -174,6 +179,8 @@ class Refuted(Verdict):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Unknown(Verdict):
+    """Nothing was decided. `reason` says why, `undecided` where, and `advice` what to try."""
+
     status: ClassVar[str] = "unknown"
     reason: str
     advice: str
