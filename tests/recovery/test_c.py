@@ -37,7 +37,8 @@ def test_masks_and_a_deadline_are_alike_over_a_table(tmp_path):
 
 
 def test_a_flow_with_a_state_that_is_not_measured_is_alike(tmp_path):
-    plant = {"flow": {"v": "gain * u + gust - 3 * sin(v)"}, "timing": {"delay": 0}}
+    every = "tanh(v) + exp(x) + log(3 + x) + atan(v) + asin(x / 3) + erf(v) + sqrt(3 + x) + x**3 / (3 + x)"
+    plant = {"flow": {"v": f"gain * u + gust - 3 * sin(v) + 1e-4 * ({every})"}, "timing": {"delay": 0}}
     unseen = {"state": {"v": {"range": [-3, 3], "measured": False}}, "actions": {"hold": {"u": "clip(-2 * x, -2, 2)"}}}
     model = SLED | {"sensor": {"x": 0.002}}
     calls, x, v = Recorded(sa.Shield(returning(model, **plant | unseen))), 0.0, 0.0

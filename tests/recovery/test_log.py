@@ -56,7 +56,7 @@ def moved(column, change):
 @pytest.mark.parametrize(
     ("number", "forge", "message"),
     [
-        (0, lambda line: line | {"certificate": "0" * 64}, "another certificate"),
+        (0, lambda line: line | {"model": "other"}, "another model"),
         (0, lambda line: line | {"recovery": 3}, "too long"),
         (10, lambda line: line | {"inputs": [1.0, 0.0]}, "not verified"),
         (4, lambda line: line | {"inputs": [1.5, 0.0]}, "within their limits"),
@@ -112,7 +112,18 @@ def test_logs_replay_with_a_lasting_action_and_in_a_goal():
                 episode.observe(state := plant(state, episode.filter([1.0 if 3 < step < 25 else np.nan])[0]))
 
         counts = replay(proof, logged(shield, fly).splitlines())
-        assert counts.decisions == 90 and counts.plans > 10 and counts.by_certificate > 3
+        assert counts.decisions == 90 and counts.plans >= 3 and counts.by_certificate > 3
+
+
+def test_a_log_is_not_valid_for_a_stricter_task_of_the_same_name():
+    wider = sa.verify(discs().formulation.replace(task={"safe": "all(norm(p - h) >= 0.31 for h in discs)"}))
+    with pytest.raises(sa.InvalidCertificate, match="not verified"):
+        replay(wider.certificate, toward_a_disc().splitlines())
+
+
+def test_a_stored_log_still_replays():
+    folder = Path(__file__).parents[1] / "stored" / "plans"
+    assert run(["check", str(folder / "dock.cert"), "--plans", str(folder / "dock.jsonl")]) == 0
 
 
 def test_a_plain_shield_has_no_plans_to_log(tmp_path):

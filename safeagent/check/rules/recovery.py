@@ -47,7 +47,7 @@ Array = np.ndarray
 
 
 LONGEST = 100_000  # Samples in a plan.
-BLOCKS = 16  # Of generators, that a tube keeps.
+BLOCKS = 20  # Of generators, that a tube keeps.
 _SMALLER = 1 + 2.0**-10  # The ball stands for a set this much smaller than the ellipsoid, which leaves room to round.
 
 
@@ -151,7 +151,7 @@ def _split(core: Core, predicate: Expr) -> tuple[Expr, Expr]:
     assumed = [x for x in core.states if x.delayed or (x.parameter and x.name not in chosen)]
     known = {atom: TRUE for x in assumed for atom in g.atoms(x.contains())}
     parts, own = g.conjuncts(g.substitute([predicate], known)[0]), {x.symbol for x in core.states if not x.parameter}
-    fixed = [part for part in parts if own.isdisjoint(g.variables(part))]
+    fixed = [part for part in parts if part is not FALSE and own.isdisjoint(g.variables(part))]
     return g.all_of(*(part for part in parts if part not in fixed)), g.all_of(*fixed)
 
 

@@ -10,7 +10,6 @@ Unless the certificate's table decided, the next measurement must lie in the tub
 table allows, and the step bounds, are not replayed. A log says what was measured, and cannot show that it was.
 """
 
-import hashlib
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -54,7 +53,7 @@ Line = TypeVar("Line", bound=_Line)
 
 class Header(_Line):
     format: int
-    certificate: str  # The SHA-256 of its file.
+    model: str  # Its name. The plans are verified for whichever certificate is given.
     recovery: Annotated[int, Field(ge=1, le=LONGEST)]
     tolerance: Annotated[float, Field(ge=0)]  # The monitor's. No plan rests on it.
 
@@ -81,10 +80,6 @@ class _Episode:
     row: Array
     kept: deque[int] | None = None  # None until a plan has been verified.
     expected: Array | None = None  # After the action under way, if its tube is known.
-
-
-def digest_of(certificate: Certificate) -> str:
-    return hashlib.sha256(certificate.to_bytes()).hexdigest()
 
 
 class _Replay:
@@ -173,9 +168,7 @@ def replay(certificate: Certificate, lines: Iterable[str]) -> Replayed:
         raise UnreadableLog(
             f"this log has format {header.format}, and this version of safeagent reads format {FORMAT}."
         )
-    require(
-        bool(certificate.tasks) and header.certificate == digest_of(certificate), "the log is about another certificate"
-    )
+    require(certificate.tasks and header.model == certificate.formulation.name, "the log is about another model")
     try:
         state = _Replay(certificate, header)
     except Unsupported as error:

@@ -139,7 +139,8 @@ def filter_inputs(r: Recovery, memory: Array, run: Array, single: bool) -> int:
         found = attempt_wanted(p, r.origin, ceiling)
     if not found:
         action = _nearest_law(r, p, memory, run)
-        found = tries and distance(p, p.safe) != 0.0 and attempt_nearby(p, r.origin, ceiling, single)
+        usual = int(run[KEPT] * (run[LENGTH] - run[NEXT])) * p.model.samples
+        found = tries and distance(p, p.safe) != 0.0 and attempt_nearby(p, r.origin, ceiling, single, usual)
     run[WORK] += p.allowance - p.tally[0].left if tries else 0
     if found and holding:
         _hold(r, memory, run, p.inputs)

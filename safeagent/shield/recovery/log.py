@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 import numpy as np
 
 from safeagent.check.realtime.follow import HELD
-from safeagent.check.rules.recovery_log import FORMAT, Decision, Header, digest_of
+from safeagent.check.rules.recovery_log import FORMAT, Decision, Header
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
 from safeagent.shield.recovery import state as s
@@ -66,8 +66,8 @@ def log_plans(shield: Shield, path: str | Path) -> Iterator[None]:
     settings = shield.recovery_settings
     with Path(path).open("w", encoding="utf-8") as file:
         shield.log = PlanLog(file)
-        certificate, tolerance = digest_of(settings.certificate), float(settings.tolerance)
-        shield.log.write(Header(format=FORMAT, certificate=certificate, recovery=settings.most, tolerance=tolerance))
+        name, tolerance = shield.formulation.name, float(settings.tolerance)
+        shield.log.write(Header(format=FORMAT, model=name, recovery=settings.most, tolerance=tolerance))
         try:
             yield
         finally:

@@ -17,9 +17,9 @@ Array = np.ndarray
 
 MOST_TAILS = 2  # Tubes for one action, or for one value of the inputs.
 _PROJECTIONS, _BISECTIONS = 6, 4  # Values of the inputs that one decision tries, each way.
-_WORK = 1.4e5  # What the tubes of one decision may do: see `allowance_of`.
-_LEAST_PLANS = 1.5  # They may always follow so many of the longest plans.
-_OVERSHOOT = 0.01  # A projection aims past each condition by this share of what it exceeded, doubling each time,
+_WORK = 1.3e5  # What the tubes of one decision may do: see `allowance_of`.
+_LEAST_PLANS = 1.35  # They may always follow so many of the longest plans.
+_OVERSHOOT = 0.025  # A projection aims past each condition by this share of what it exceeded, doubling each time,
 _LEAST_STEP = 2.0**-18  # and by this share of the inputs' ranges.
 
 TALLY = np.dtype(
@@ -198,15 +198,16 @@ def distance(p: Planner, inputs: Array) -> float:
 
 
 @procedure
-def attempt_nearby(p: Planner, row: Array, ceiling: Ceiling, single: bool) -> bool:
+def attempt_nearby(p: Planner, row: Array, ceiling: Ceiling, single: bool, usual: int) -> bool:
     """After `attempt_wanted` has failed, look for a plan that begins with inputs near those, and nearer than `safe`.
 
     The next try is the nearest point that satisfies all the cuts so far. If that leads nowhere, the line from the last
-    try to `safe` is bisected.
+    try to `safe` is bisected. A plan is expected to take the `usual` number of samples. So no projection is tried
+    without that much of the allowance left, and no bisection, which fails half of the time, without twice as much.
     """
     inputs, tally, furthest = p.model.sheet.inputs, p.tally[0], distance(p, p.safe)
     for tries in range(1, _PROJECTIONS):
-        if tally.faces == p.faces.used[0] or not shortest(p.faces):
+        if tally.faces == p.faces.used[0] or tally.left < usual or not shortest(p.faces):
             break
         for j in range(len(inputs)):
             inputs[j] = p.wanted[j] + p.model.scales[j] * p.faces.point[j]
@@ -221,7 +222,7 @@ def attempt_nearby(p: Planner, row: Array, ceiling: Ceiling, single: bool) -> bo
             if passed:
                 p.safe[j] = inputs[j]
             inputs[j] += half
-        if not make_legal(p, inputs, single) or tally.left < (tally.length if found else 1):
+        if not make_legal(p, inputs, single) or tally.left < 2 * max(usual, 1):
             break
         passed = attempt(p, row, HELD, ceiling, _PROJECTIONS)
         found |= passed
