@@ -120,10 +120,24 @@ class Conditions(NamedTuple):
     def hardest_first(self, V: Perceptron, samples: Samples) -> np.ndarray:
         return np.argsort(-self.shortfalls(V, samples).values)
 
+    def _on_the_edge(self, V: Perceptron, points: np.ndarray) -> np.ndarray:
+        """States at which V is 1, between pairs of `points`. Where V is steep, no others come near that edge."""
+        space = self.space
+
+        def inside(states: np.ndarray) -> np.ndarray:
+            return (V(space.inputs(states)) <= 1) & space.loop.needs_action(states)
+
+        within = inside(points)
+        if within.all() or not within.any():
+            return points[:0]
+        inner, outer = (space.rng.choice(points[side], len(points) // 2) for side in (within, ~within))
+        return space.advanced(inner, outer - inner, inside)
+
     def falsify(self, V: Perceptron, known: Samples) -> Samples:
         """The hardest of new states and of those `known` each found a family, whose hardest member breeds."""
         space = self.space
-        fresh = space.samples(space.scattered(schedule.FAMILIES * schedule.CANDIDATES_PER_FAMILY))
+        points = space.scattered(schedule.FAMILIES * schedule.CANDIDATES_PER_FAMILY)
+        fresh = space.samples(np.vstack([points, self._on_the_edge(V, points)]))
         old = space.samples(known.points[self.hardest_first(V, known)[: schedule.FAMILIES // 3]])
         best = fresh.take(self.hardest_first(V, fresh)[: schedule.FAMILIES]).joined(old)
         heads = np.arange(count := len(best.points))

@@ -43,6 +43,7 @@ NEGLIGIBLE = 1e-3  # A residual below this share of the typical one is left out 
 # The random search for failures.
 FAMILIES, OFFSPRING, GENERATIONS = 300, 4, 4
 CANDIDATES_PER_FAMILY = 10
+SEARCHES_BEFORE_A_PROOF = 4
 NEAREST, FURTHEST = -2.5, 0.3  # Powers of ten: how far from the centre states are scattered,
 LONGEST_MUTATION = -0.7  # and how far a child may be from its parent.
 BISECTIONS = 12

@@ -57,6 +57,19 @@ def _unused_name(formulation: Formulation) -> str:
     return name
 
 
+def _is_near_the_top(training: Training, level: float) -> bool:
+    return training.volume(level) >= schedule.WORTH_PROVING * training.volume(1)
+
+
+def _tested_level(training: Training) -> float | None:
+    """One that is worth proving must first survive more searches, which cost far less than the prover's."""
+    for _ in range(schedule.SEARCHES_BEFORE_A_PROOF):
+        if (level := training.level()) is None or not _is_near_the_top(training, level):
+            return level
+        training.falsify()
+    return training.level()
+
+
 class NetworkSearch:
     def __init__(self, formulation: Formulation, effort: Effort) -> None:
         self.formulation, self.effort = formulation.replace(claims=None), effort
@@ -95,10 +108,10 @@ class NetworkSearch:
             if self._undecided >= schedule.MOST_UNDECIDED:
                 return
             training.improve()
-            if (level := training.level()) is None:
+            if (level := _tested_level(training)) is None:
                 continue
             volume, keys = training.volume(level), self._keys(training, level)
-            if volume < schedule.WORTH_PROVING * training.volume(1):
+            if not _is_near_the_top(training, level):
                 lower.append((volume, keys))
             elif self._attempt(training, volume, keys):
                 return

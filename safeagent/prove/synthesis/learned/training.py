@@ -82,9 +82,13 @@ class Training:
 
     def improve(self) -> None:
         """One round."""
-        conditions = self._conditions
         self.V = least_squares(self.V, self._residuals, schedule.STEPS_IN_A_ROUND)
         self._penalty = min(self._penalty * schedule.PENALTY_GROWTH, schedule.HIGHEST_PENALTY)
+        self.falsify()
+
+    def falsify(self) -> None:
+        """Look for states that fail, and keep them with those that nearly do."""
+        conditions = self._conditions
         found = conditions.falsify(self.V, self._known)
         self._add(found.points[conditions.shortfalls(self.V, found).values > -conditions.margin])
 
