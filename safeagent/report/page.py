@@ -54,7 +54,8 @@ def report_html(verdict: Verdict | Certificate | Shield) -> str:
     shield = verdict if isinstance(verdict, Shield) and verdict.recovery is not None else None
     verdict = as_verdict(verdict)
     regions = regions_of(verdict)
-    core, shown = regions.core, planes(regions.core)[:_MOST_PLANES]
+    core, read = regions.core, plots.states_of_the_task(regions.core)
+    shown = sorted(planes(core), key=read.isdisjoint)[:_MOST_PLANES]
     actions = list(plots.mapped_actions(verdict))
     share = _share(verdict)
     claims = [claim.name for claim in core.claims]
@@ -138,7 +139,7 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
         if verdict.expected_steps is not None:
             yield "expected actions, at most", f"{verdict.expected_steps:g}"
         if (within := certificate.formulation.core.within) is not None:
-            yield "the promise lasts", f"{float(within):g}"
+            yield "steps promised" if verdict.formulation.core.time == "step" else "time promised", f"{float(within):g}"
         if verdict.step_bound is not None:
             yield "actions to the goal, at most", f"{verdict.step_bound:,}"
         if verdict.delta is not None and certificate.tasks[0].uses_lyapunov:

@@ -22,6 +22,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from safeagent.certificate import Certificate
 from safeagent.model import graph as g
+from safeagent.model.core import Core
 from safeagent.model.errors import ModelError, suggest
 from safeagent.numeric.trajectory import Trajectory
 from safeagent.prove.verdict import Boxes, Proved, Refuted, Unknown, Verdict
@@ -100,12 +101,16 @@ def _thin_sets(axes: Axes, view: Slice, paint: Array) -> None:
 def _tubes_in_plane(axes: Axes, view: Slice, verdict: Proved) -> Axes:
     paint, (low, high) = view.region(), tubes_of(verdict.certificate).boxes()
     paint[paint == Paint.REGION] = Paint.OUTSIDE
+    if (paint == Paint.GOAL).all():  # The goal is about other states.
+        paint[:] = Paint.OUTSIDE
     _image(axes, view, _PALETTE[paint])
-    _boxes(axes, view, Boxes(view.core.names, low, high), _TUBE, "tubes")
+    _boxes(axes, view, Boxes(view.core.names, low, high), _TUBE, "tubes", 1)
+    if min(paint.shape) > 1 and (paint == Paint.GOAL).any():  # The tubes may hide it.
+        axes.contour(*view.grid()[0], paint == Paint.GOAL, levels=[0.5], colors=_SPECKS[Paint.GOAL], linewidths=1.2)
     for run in proved_runs(verdict) if len(view.shown) == 2 else ():
         plot_path(run, axes, plane=[x.name for x in view.variables], linewidth=0.6, label="simulated runs")
     _starts(axes, view)
-    _thin_sets(axes, view, paint)
+    _thin_sets(axes, view, view.region())
     return _finish(axes, view, "The tubes", paint, {Paint.OUTSIDE: "safe"}, None)
 
 
@@ -214,6 +219,13 @@ def mapped_actions(verdict: Verdict) -> tuple[str, ...]:
     whole_runs = regions.by_tubes or (regions.core.within and regions.task.lyapunov is None and not regions.proof)
     whole_runs = whole_runs or (regions.task.goal is not None and regions.task.lyapunov is None and not regions.proof)
     return () if whole_runs or regions.core.risk or not regions.core.tasks else regions.formulation.actions
+
+
+def states_of_the_task(core: Core) -> set[str]:
+    """The names that the goal and the safe set read, apart from the ranges."""
+    parts = [part for task in core.tasks for each in (task.goal or g.TRUE, task.safe) for part in g.conjuncts(each)]
+    ranges = set(g.conjuncts(core.in_range))
+    return {x.data[0] for x in g.variables(*(part for part in parts if part not in ranges))}
 
 
 def _index(kind: str, name: str, names: Sequence[str]) -> int:
@@ -338,6 +350,9 @@ def _finish(axes: Axes, view: Slice, title: str, paint: Array, words: dict[Paint
     elif isinstance(verdict, Unknown) and verdict.undecided and action is None:
         _boxes(axes, view, verdict.undecided, PURPLE, "undecided")
     held = [f"{name}={value:.3g}" for name, value in view.held.items()]
+    if view.regions.by_tubes:  # All but the goal and the safe set is projected, so only what those read is held.
+        read = states_of_the_task(view.core) if (paint != Paint.OUTSIDE).any() else ()
+        held = [text for text, name in zip(held, view.held, strict=True) if name in read]
     where = textwrap.wrap(f"at {', '.join(held)}", 46, max_lines=2, placeholder=" …") if held else []
     axes.set_title("\n".join([title, *where]), fontsize=10, parse_math=False)
     entries: dict[str, Any] = {

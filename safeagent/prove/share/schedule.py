@@ -15,6 +15,7 @@ TESTS_OF_A_CONDITION = 40_000
 MARGIN = 1e-9  # Kept from the edge of a set, in parts of the size of the numbers.
 
 DOUBT_OF_A_FAILING_MIDDLE = 1 / 3  # A box whose middle fails is worth this much of what it was.
+FLATTEST_AT_A_WALL = 4  # The narrowest tube may come from cutting a state that the wall does not read.
 MOST_CUTS_OF_CONSTANTS = 6
 RETURNS_TO_LEAD_IN = 3  # A start has so many times as long to enter a set as that takes to return.
 

@@ -22,6 +22,7 @@ from safeagent.check.rules.horizon_setting import Setting, is_fixed
 from safeagent.check.rules.invariance import settings_for
 from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.steps.volumes import Blocks
+from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model.core import Core
 from safeagent.model.formulation import Formulation
@@ -138,20 +139,28 @@ class PartialCover:
                 box.substeps *= 2
             elif move < self._space.axes:
                 self._usual[at.depth] = move
-                return self._halve(at, move, at.volume)
+                at_a_wall = trial.outcome.fault in (Fault.BETWEEN, Fault.AFTER)
+                sides = self._sides(at)
+                too_thin = at_a_wall and sides[move] * sharing.FLATTEST_AT_A_WALL <= sides.max()
+                return self._halve(at, None if too_thin else move, at.volume)
             elif len(at.constants) < sharing.MOST_CUTS_OF_CONSTANTS:
                 at = at._replace(constants=(*at.constants, move))
             else:
                 return self._halve(at, None, -at.lack_of_worth * sharing.DOUBT_OF_A_FAILING_MIDDLE)
 
+    def _sides(self, at: _Open) -> np.ndarray:
+        """For each state, as parts of the root's sides. They are 0 where no cut is possible."""
+        box, root, sides = at.box, self._splitters[at.entry].root, np.zeros(self._space.axes)
+        axes = [axis for axis in box.open_axes if axis < len(sides)]
+        sides[axes] = (box.high - box.low)[axes] / (root.high - root.low)[axes]
+        return sides
+
     def _halve(self, at: _Open, axis: int | None, worth: float) -> None:
         """With no axis, across the side that was cut least."""
-        box, root = at.box, self._splitters[at.entry].root
-        axes = [axis for axis in box.open_axes if axis < self._space.axes]
-        if not axes or at.depth >= schedule.DEEPEST:
+        box, sides = at.box, self._sides(at)
+        if not sides.any() or at.depth >= schedule.DEEPEST:
             return
-        if axis is None:
-            axis = axes[int(np.argmax((box.high - box.low)[axes] / (root.high - root.low)[axes]))]
+        axis = int(sides.argmax()) if axis is None else axis
         whole = bool(self._space.integer[axis])
         for half in box.cut(axis, whole):
             part = (half.high[axis] - half.low[axis] + whole) / (box.high[axis] - box.low[axis] + whole)
