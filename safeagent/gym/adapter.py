@@ -188,6 +188,12 @@ class Adapter:
             errors.append(max(gaps, default=0.0) / 2 * float((high - low)[moved][0]))
         return tuple(errors)
 
+    @property
+    def passes_actions_on(self) -> bool:
+        """An action of the menu is the environment's own, for one sample, and the observation is simply the state."""
+        unread = self._reader is as_it_is and not (self._converts or self.watches)
+        return unread and not (self.takes_inputs or self.first) and self.samples == 1
+
     def state(self, observation: Any) -> Any:
         """The state for an observation, or the states for a batch."""
         return self._reader(in_doubles(observation) if self._converts else observation)

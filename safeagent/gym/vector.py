@@ -15,7 +15,8 @@ from safeagent.gym.layers import autoreset_mode
 from safeagent.gym.reading import Reader
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield, Status, Violation
-from safeagent.shield.batch import Episodes
+from safeagent.shield.batch import Episodes, PlainEpisodes
+from safeagent.shield.horizon.batch import HorizonEpisodes
 from safeagent.shield.recovery.batch import RecoveryEpisodes
 from safeagent.shield.risk.episodes import RiskEpisodes
 from safeagent.shield.risk.shield import RiskShield
@@ -75,10 +76,11 @@ class VectorShieldWrapper(VectorWrapper):
         """As for `ShieldWrapper`."""
         return self.adapter.shield
 
-    def _new_episodes(self) -> Episodes | RiskEpisodes | RecoveryEpisodes:
+    def _new_episodes(self) -> Episodes | RiskEpisodes | HorizonEpisodes:
         if isinstance(self.shield, RiskShield):
             return RiskEpisodes(self.shield, self.num_envs, self.record)
-        kind = Episodes if self.shield.recovery is None else RecoveryEpisodes
+        with_plans = HorizonEpisodes if self.shield.has_horizon else RecoveryEpisodes
+        kind = PlainEpisodes if self.shield.recovery is None else with_plans
         return kind(self.shield, self.num_envs, self.record, self.adapter.rounds)
 
     def _watch(self, observations: Any, states: Any) -> None:

@@ -17,8 +17,14 @@ from safeagent.gym.reading import Reader
 from safeagent.gym.spec import described, restored
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield, Status, Violation
+from safeagent.shield.episode import BaseEpisode
 
 Env = gymnasium.Env[Any, Any]
+Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+
+def _info(proposed: Any, executed: Any, intervened: bool, violated: bool) -> dict[str, Any]:
+    return {"proposed_action": proposed, "executed_action": executed, "intervened": intervened, "violated": violated}
 
 
 class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -64,6 +70,8 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.action_space, self.record = self.adapter.action_space, Record()
         self.episode: Any = None
         self._in_step = False  # False until a reset, and from when anything but the monitor raises.
+        self._direct = False  # An action that the episode finds `passing` goes straight to the environment.
+        self._passed_infos = [_info(index, index, False, False) for index in range(len(shield.actions))]
         self._rng = coins(None)
 
     @property
@@ -81,7 +89,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return replace(inner, additional_wrappers=(*inner.additional_wrappers, own))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        adapter, self._in_step = self.adapter, False
+        adapter, self._in_step, self._direct = self.adapter, False, False
         observation, info = self.env.reset(seed=seed, options=options)
         if seed is not None:
             self._rng = coins(seed)
@@ -89,6 +97,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         episode = self.episode = adapter.shield.start(start, rng=self._rng, record=self.record, single=adapter.rounds)
         if adapter.watches and episode.status < Status.GOAL:
             adapter.watch(observation, state)
+        self._direct = adapter.passes_actions_on and isinstance(episode, BaseEpisode)
         self._in_step = True
         return observation, info
 
@@ -99,28 +108,56 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         mask: np.ndarray = self.episode.allowed()
         return mask
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        adapter, episode = self.adapter, self.episode
+    def step(self, action: Any) -> Step:
+        episode = self.episode
+        try:
+            passes = self._direct and episode.passing >> (index := operator.index(action)) & 1
+        except (TypeError, ValueError):
+            passes = False
+        if not passes:
+            return self._decided_step(action)
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(index)
+        except BaseException:
+            self._in_step = self._direct = False
+            raise
+        if episode.passed(index, observation):
+            ours = self._passed_infos[index].copy()
+        else:
+            episode.filter(index)
+            self._observe(observation)
+            ours = _info(index, index, False, episode.violated)
+        return observation, reward, terminated, truncated, {**info, **ours} if info else ours
+
+    def _decided_step(self, action: Any) -> Step:
         if not self._in_step:
             raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
-        if adapter.continuous:
-            action = np.array(action, ndmin=1)
-            executed = episode.filter(adapter.proposal(action))
-            if executed.dtype is not action.dtype and action.dtype == np.float32:
-                executed = adapter.order(executed)
-            if adapter.largest_inputs is not None and episode.action is not None:
-                adapter.require_small(executed)
-            order = executed.copy()
-        else:
-            try:
-                action = operator.index(action)
-            except TypeError:
-                raise ModelError(f"the actions are {self.action_space}, and this is {action!r:.200}.") from None
-            executed = order = episode.filter(action - adapter.first) + adapter.first
-            if adapter.takes_inputs:
-                order = adapter.order(episode.inputs)
+        try:
+            action = np.array(action, ndmin=1) if self.adapter.continuous else operator.index(action)
+        except TypeError:
+            raise ModelError(f"the actions are {self.action_space}, and this is {action!r:.200}.") from None
+        executed, order = self._filter(action)
         self._in_step = False
         observation, reward, terminated, truncated, info = self.env.step(order)
+        self._observe(observation)
+        ours = _info(action, executed, self.episode.intervened, self.episode.violated)
+        return observation, reward, terminated, truncated, {**info, **ours}
+
+    def _filter(self, action: Any) -> tuple[Any, Any]:
+        """What is executed, in the agent's terms and in the environment's."""
+        adapter, episode = self.adapter, self.episode
+        if not adapter.continuous:
+            executed = episode.filter(action - adapter.first) + adapter.first
+            return executed, adapter.order(episode.inputs) if adapter.takes_inputs else executed
+        executed = episode.filter(adapter.proposal(action))
+        if executed.dtype is not action.dtype and action.dtype == np.float32:
+            executed = adapter.order(executed)
+        if adapter.largest_inputs is not None and episode.action is not None:
+            adapter.require_small(executed)
+        return executed, executed.copy()
+
+    def _observe(self, observation: Any) -> None:
+        adapter, episode = self.adapter, self.episode
         state, self._in_step = adapter.state(observation), True
         try:
             episode.observe(state, adapter.samples)
@@ -131,14 +168,8 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._in_step = False
             adapter.watch(observation, state)
             self._in_step = True
-        info = {
-            **info,
-            "proposed_action": action,
-            "executed_action": executed,
-            "intervened": episode.intervened,
-            "violated": episode.violated,
-        }
-        return observation, reward, terminated, truncated, info
+        if self._direct:
+            episode.find_passing(observation)
 
 
 def from_spec(env: Env, kind: str, **arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from safeagent.compiling.jit import lean_kernel
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
-from safeagent.shield.episode import BREACH_UNIT, begin, explain, report, require_finite, see
-from safeagent.shield.memory import OUTSIDE, WHOLE_ACTION
+from safeagent.shield.episode import explain, report, require_finite
+from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, WHOLE_ACTION
 from safeagent.shield.record import Record
+from safeagent.shield.steps import begin, see
 
 if TYPE_CHECKING:
     from safeagent.shield.shield import Shield
@@ -35,34 +37,51 @@ def _begin_all(tables: Array, memories: Array, rows: Array, actions: Array) -> N
         actions[row] = begin(tables, memories[row], actions[row])
 
 
-class Episodes:
+class Episodes(ABC):
     """As `Episode`, with a leading axis. Each call takes arrays for all rows, and acts on the indices in `rows`."""
 
-    def __init__(self, shield: Shield, count: int, record: Record, single: bool) -> None:
-        self.shield, self.record, self._single = shield, record, single
+    _states: Any  # The columns of the memories that hold the measured states,
+    _inputs: slice  # the inputs,
+    _broken: int  # and whether there has been a violation.
+
+    def __init__(self, shield: Shield, memories: Array, record: Record, single: bool) -> None:
+        self.shield, self.record, self._memories, self._single = shield, record, memories, single
         self.rng = np.random.default_rng()
-        self._memories, self._codes = shield.memory(count), np.zeros(count, np.int64)
-        self._decisions = np.zeros(count, np.int64)
+        self._codes, self._decisions = np.zeros((2, len(memories)), np.int64)
         self._troubled = False
         self._before, self._executed = np.empty(0), np.empty(0)
         self.seen = np.empty(0)  # The states last given, for all rows.
-        self._feedback = not all(shield.rule.holdable)
-        nothing = np.empty(0, np.int64)  # What a step needs is compiled now, and not in the first one.
-        _begin_all(shield.tables, self._memories, nothing, nothing)
-        if inputs := len(shield.formulation.core.inputs):
-            shield.held_inputs.filter_rows(self._memories, np.zeros((count, inputs)), nothing)
 
-    def _read(self, entries: range) -> Array:
-        return self._memories[:, entries.start : entries.stop]
+    @abstractmethod
+    def _enter(self, states: Array, rows: Array) -> bool:
+        """As `_see`, for the first states, which go on with the parameters."""
+
+    @abstractmethod
+    def _see(self, states: Array, rows: Array, samples: float) -> bool:
+        """Set the codes, as `steps.see` returns them. True if one of them is not below OUTSIDE."""
+
+    @abstractmethod
+    def _begin(self, actions: Array, rows: Array) -> None:
+        """Overwrite each proposal with the action that starts."""
+
+    @abstractmethod
+    def _hold(self, proposals: Array, rows: Array) -> Array:
+        """The inputs that start, in the type of the proposals."""
+
+    @abstractmethod
+    def _require_in_time(self, rows: Array) -> None: ...
+
+    @abstractmethod
+    def allowed(self) -> Array: ...
 
     @property
     def violated(self) -> Array:
-        return self._memories[:, m.BROKEN] > 0
+        return self._memories[:, self._broken] > 0
 
     @property
     def statuses(self) -> Array:
         """The Status of each row, as its number."""
-        return self._codes % BREACH_UNIT
+        return self._memories[:, m.STATUS].astype(np.int64)
 
     @property
     def actions(self) -> Array:
@@ -70,19 +89,26 @@ class Episodes:
         return self._memories[:, m.ACTION].astype(int)
 
     def inputs(self, rows: Array) -> Array:
-        inputs = self._read(self.shield.rule.layout.inputs).copy()
+        inputs = self._memories[:, self._inputs].copy()
         self._require_applicable(inputs, rows)
         return inputs
 
     def _require_applicable(self, inputs: Array, rows: Array) -> None:
         for row in rows[~np.isfinite(inputs[rows]).all(axis=1)]:
             require_finite(self.shield, inputs[row].tolist(), self._before[row])
-        for row in rows if self._feedback else ():
-            self.shield.held_inputs.require_holdable(self._memories[row])
 
-    def allowed(self) -> Array:
-        return self._read(self.shield.rule.layout.allowed) > 0
+    def _take(self, states: Any, rows: Array) -> Array:
+        """Read the states, and toss the coins that are due."""
+        shield, states = self.shield, self.shield.read(states, singles=True)
+        if states.shape[:-1] != self._codes.shape:
+            raise ModelError(f"expected {len(self._codes)} states, and got an array of shape {states.shape}.")
+        if shield.freedom.probability is not None:
+            due = rows[shield.tosses(self._memories[rows])]
+            self._memories[due, m.COIN] = self.rng.random(len(due))
+        self.seen = states
+        return states
 
+    @ieee()
     def start(self, states: Array, rows: Array) -> None:
         """If the task has parameters, each state goes on with its own: see `Shield.with_parameters`."""
         if self.shield.parameters:
@@ -90,29 +116,25 @@ class Episodes:
         self._memories[rows], self._decisions[rows] = 0, 0
         self._memories[rows, m.ROUNDING] = m.SINGLE * self._single
         self.record.episodes += len(rows)
-        self.observe(states, rows, None)
-        for row in rows if self.shield.freedom.deadline is not None else ():
-            self.shield.require_in_time(self._memories[row])
+        if self._enter(self._take(states, rows), rows):
+            self._conclude(rows)
+        if self.shield.freedom.deadline is not None:
+            self._require_in_time(rows)
 
     @ieee()
     def observe(self, states: Any, rows: Array, samples: int | None) -> None:
-        shield, states = self.shield, self.shield.read(states, singles=True)
-        if states.shape[:-1] != self._codes.shape:
-            raise ModelError(f"expected {len(self._codes)} states, and got an array of shape {states.shape}.")
-        self.seen = states
-        if shield.freedom.probability is not None:
-            due = rows[shield.tosses(self._memories[rows])]
-            self._memories[due, m.COIN] = self.rng.random(len(due))
-        if not _see_all(shield.tables, self._memories, rows, states, float(samples or WHOLE_ACTION), self._codes):
-            return
-        self._troubled = True
+        if self._see(self._take(states, rows), rows, float(samples or WHOLE_ACTION)):
+            self._conclude(rows)
+
+    def _conclude(self, rows: Array) -> None:
+        """Report each violation, and raise where nothing is allowed."""
+        shield, statuses, self._troubled = self.shield, self.statuses, True
         for row in rows[self._codes[rows] >= OUTSIDE]:
-            code = int(self._codes[row])
-            if code >= BREACH_UNIT:
-                moved = self._before[row].tolist(), self._executed[row].tolist(), states[row].tolist()
+            if (code := int(self._codes[row])) >= BREACH_UNIT:
+                moved = self._before[row].tolist(), self._executed[row].tolist(), self.seen[row].tolist()
                 report(shield, self.record, code, int(self._decisions[row]) - 1, *moved)
-            if code % BREACH_UNIT >= OUTSIDE:
-                shield.require_fallback(states[row], code % BREACH_UNIT)
+            if statuses[row] >= OUTSIDE:
+                shield.require_fallback(self.seen[row], statuses[row])
 
     def _refused(self, statuses: Array, rows: Array) -> Array:
         """Where the guarantee does not apply. Raises if that is in one of `rows`, and there is no fallback."""
@@ -125,10 +147,10 @@ class Episodes:
     def filter(self, proposals: Array, rows: Array) -> tuple[Array, Array]:
         """What to execute for a vector of indices or a matrix of inputs, and where that differs from the proposal."""
         shield, statuses = self.shield, self.statuses
-        self._before = self._read(shield.rule.layout.state).copy()
+        self._before = self._memories[:, self._states].copy()
         refused = self._refused(statuses, rows) if self._troubled else np.zeros(len(statuses), bool)
         if proposals.ndim == 2:
-            executed = shield.held_inputs.filter_rows(self._memories, proposals, rows)
+            executed = self._hold(proposals, rows)
             self._require_applicable(executed, rows)
             changed = np.zeros(len(executed), bool)
             changed[rows] = (executed != proposals).any(axis=1)[rows]
@@ -136,7 +158,7 @@ class Episodes:
             executed = proposals.astype(np.int64)
             if proposals.dtype.kind not in "iu" or executed.view(np.uint64).max() >= len(shield.actions):
                 raise ModelError(f"an action is an index from 0 to {len(shield.actions) - 1}, and got {proposals}.")
-            _begin_all(shield.tables, self._memories, rows, executed)
+            self._begin(executed, rows)
             changed = executed != proposals
         self._executed = executed.copy()
         noted = rows[(changed | refused)[rows]]
@@ -148,3 +170,42 @@ class Episodes:
         self._decisions[rows] += 1
         self.record.steps += len(rows)
         return executed, changed
+
+
+class PlainEpisodes(Episodes):
+    """Those of a shield without recovery."""
+
+    def __init__(self, shield: Shield, count: int, record: Record, single: bool) -> None:
+        super().__init__(shield, shield.memory(count), record, single)
+        layout, self._broken, self._feedback = shield.rule.layout, m.BROKEN, not all(shield.rule.holdable)
+        self._allowed, self._states, self._inputs = (
+            slice(entries.start, entries.stop) for entries in (layout.allowed, layout.state, layout.inputs)
+        )
+        nothing = np.empty(0, np.int64)  # What a step needs is compiled now, and not in the first one.
+        self._begin(nothing, nothing)
+        if inputs := len(shield.formulation.core.inputs):
+            self._hold(np.zeros((count, inputs)), nothing)
+
+    def _enter(self, states: Array, rows: Array) -> bool:
+        return self._see(states, rows, WHOLE_ACTION)
+
+    def _see(self, states: Array, rows: Array, samples: float) -> bool:
+        return bool(_see_all(self.shield.tables, self._memories, rows, states, samples, self._codes))
+
+    def _begin(self, actions: Array, rows: Array) -> None:
+        _begin_all(self.shield.tables, self._memories, rows, actions)
+
+    def _hold(self, proposals: Array, rows: Array) -> Array:
+        return self.shield.held_inputs.filter_rows(self._memories, proposals, rows)
+
+    def _require_in_time(self, rows: Array) -> None:
+        for row in rows:
+            self.shield.require_in_time(self._memories[row])
+
+    def _require_applicable(self, inputs: Array, rows: Array) -> None:
+        super()._require_applicable(inputs, rows)
+        for row in rows if self._feedback else ():
+            self.shield.held_inputs.require_holdable(self._memories[row])
+
+    def allowed(self) -> Array:
+        return self._memories[:, self._allowed] > 0

@@ -5,56 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from safeagent.compiling.jit import inline
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
-from safeagent.shield.kernels import act, drive, look, put, rounds_as_usual
-from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, brief_kernel, entry_point
-from safeagent.shield.memory import BREACH, OUTSIDE, REASONS, ROUNDING, SINGLE, WHOLE_ACTION, Breach, Status
+from safeagent.shield.machine import FLOAT32, FLOAT64
+from safeagent.shield.memory import BREACH_UNIT as BREACH_UNIT
+from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, WHOLE_ACTION, Breach, Status
+from safeagent.shield.memory import WRONG_MODE as WRONG_MODE
 from safeagent.shield.record import Event, OutsideRegion, Record, report_violation
+from safeagent.shield.steps import steps
 
 if TYPE_CHECKING:
     from safeagent.shield.shield import Shield
 
 Array = np.ndarray
 
-BREACH_UNIT = 8  # `see` returns a Status plus this times a Breach.
-WRONG_MODE = 1024  # From a kernel that did nothing, since the floating-point mode is not the default one.
 _FLOATS: frozenset[np.dtype[Any]] = frozenset([FLOAT64, FLOAT32])
 _RUNNING, _GOAL = int(Status.RUNNING), int(Status.GOAL)
-
-
-@inline
-def see(tables: Array, memory: Array, state: Array, samples: float) -> int:
-    if state.itemsize == 4:
-        memory[ROUNDING] = SINGLE
-    put(tables, memory, state)
-    status = look(tables, memory, samples)
-    return status + BREACH_UNIT * int(memory[BREACH])
-
-
-@inline
-def begin(tables: Array, memory: Array, proposal: int) -> int:
-    action = act(tables, memory, proposal)
-    drive(tables, memory)
-    return action
-
-
-@brief_kernel
-def _see(tables: Array, memory: Array, state: Array, samples: float) -> int:
-    return see(tables, memory, state, samples) if rounds_as_usual(tables) else WRONG_MODE
-
-
-@brief_kernel
-def _begin(tables: Array, memory: Array, proposal: int) -> int:
-    return begin(tables, memory, proposal) if rounds_as_usual(tables) else WRONG_MODE
 
 
 @cache
@@ -67,7 +40,7 @@ def explain(fell_back: bool, status: int) -> tuple[str, str]:
     return "intervention", "the proposal is not proved to keep the guarantee"
 
 
-def require_finite(shield: Shield, inputs: list[float], state: Array) -> None:
+def require_finite(shield: Shield, inputs: list[float], state: Any) -> None:
     if not (math.isfinite(sum(inputs)) or all(map(math.isfinite, inputs))):
         raise OutsideRegion(
             f"the action's law has no value at {shield.describe(state)}, or is too near a jump or a pole there for "
@@ -84,55 +57,50 @@ def report(shield: Shield, record: Record, code: int, step: int, before: Any, ex
     report_violation(shield, record, event, "neither safety nor the goal is promised", remedy)
 
 
-@cache
-def entry_points() -> tuple[dict[int, Callable[..., int]], Callable[..., int]]:
-    tables, memory = np.empty(0, np.int64), np.empty(0)
-    by_size = {dtype.itemsize: entry_point(_see, tables, memory, any_vector(dtype), 0.0) for dtype in _FLOATS}
-    return by_size, entry_point(_begin, tables, memory, 0)
+class BaseEpisode:
+    """What Python does of an episode: it reads, records and raises. Kernels decide, on the array `_memory`.
 
-
-class Episode:
-    """Made by `Shield.start`. Call `filter` and `observe` in turn.
-
-        episode = shield.start(state)
-        while not episode.done:
-            action = episode.filter(proposal)
-            episode.observe(plant.run(action))
-
-    A loop that runs sample by sample applies `episode.inputs`, and passes `samples=1` to `observe`.
+    A subclass says in `_attach` which kernels those are.
     """
 
-    @ieee()
-    def __init__(self, shield: Shield, row: Array, rng: Any, record: Record, single: bool) -> None:
-        self.shield, self.record = shield, record
-        self._memory = shield.memory()
-        self._memory[ROUNDING] = SINGLE * single
+    _ATTACHED: tuple[str, ...] = ("_row", "_inputs", "_listed", "_see", "_begin", "_hold", "_begin_and_see", "_tables")
+
+    _row: Array  # Views of the memory: the states and the parameters,
+    _inputs: Array
+    _listed: Callable[[], list[float]]  # and the states that are measured.
+    _see: dict[int, Callable[[Array, float], int]]  # By the size of a float: as `steps.see`.
+    _begin: Callable[[int], int]  # From a proposal to the action that starts.
+    _hold: Callable[[Any], tuple[Array, bool]]  # From proposed inputs to those that start, and whether they differ.
+    _begin_and_see: Callable[..., int]  # Set by `find_passing`, for states of this type.
+    _state_type: np.dtype[Any]
+    _first_value: Fraction | None  # A bound on L at the start, if there is one.
+
+    def __init__(self, shield: Shield, memory: Array, rng: Any, record: Record, single: bool) -> None:
+        self.shield, self.record, self._memory = shield, record, memory
+        memory[m.ROUNDING] = SINGLE * single
         self._rng = np.random.default_rng(rng) if shield.freedom.probability is not None else None
-        self._attach()
+        self._shape, self._actions = (len(shield.states),), len(shield.actions)
         self.intervened = False  # Whether `filter` changed the last proposal.
         self.violated = False  # Whether the monitor has seen a violation in this episode.
-        self._executed: Any = None
+        self.passing = 0  # See `find_passing`.
+        self._decided: tuple[Any, Any] = None, None  # The state at the last decision, and what was executed.
         self._waiting = self._refused = False
         self._status = self._decisions = 0
+        self._after_decision: Callable[[Any], None] | None = None  # It gets what `filter` returns.
+        self._attach()
         record.episodes += 1
-        self._row[:] = row
-        self.observe(row[: len(shield.states)])
-        self._highest = self._memory[m.HIGHEST] if self._status < OUTSIDE else math.inf
-        shield.require_in_time(self._memory)
 
-    @ieee()
     def _attach(self) -> None:
-        layout, self._tables = self.shield.rule.layout, self.shield.tables
-        self._allowed, self._row, self._inputs = (
-            self._memory[entries.start : entries.stop] for entries in (layout.allowed, layout.state, layout.inputs)
-        )
-        self._state = self._row[: len(self.shield.states)]
-        self._see, self._begin = entry_points()
-        self._held, self._feedback = self.shield.held_inputs, not all(self.shield.rule.holdable)
-        self._shape, self._actions = self._state.shape, len(self._allowed)
+        """Set the attributes that are `_ATTACHED`, which hold in one process only."""
+        raise NotImplementedError
+
+    @property
+    def _ruling_tables(self) -> Array | None:
+        """Those of the certificate, if just now it alone starts an action that it allows, and monitors that."""
+        raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(["_tables", "_see", "_begin", "_held"])
+        return vars(self) | dict.fromkeys([*self._ATTACHED, "_after_decision"]) | {"passing": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -141,12 +109,12 @@ class Episode:
     @property
     def state(self) -> Array:
         """The last state observed, with angles wrapped."""
-        return self._state.copy()
+        return np.array(self._listed())
 
     @property
     def parameters(self) -> Array:
-        """The value of each of the shield's `parameters`."""
-        return self._row[len(self._state) :].copy()
+        """The value of each of the shield's `parameters`. Under recovery, a setpoint is where the kept plan put it."""
+        return self._row[len(self._row) - len(self.shield.parameters) :].copy()
 
     @property
     def status(self) -> Status:
@@ -180,61 +148,54 @@ class Episode:
     @property
     def step_bound(self) -> int | None:
         """How many actions, in all, reach the goal from this episode's first state. None if no bound is sure."""
-        if self.violated or not math.isfinite(self._highest):
-            return None
-        return self.shield.bound_from(Fraction(self._highest))
+        return None if self.violated or self._first_value is None else self.shield.bound_from(self._first_value)
 
     @property
     def inputs(self) -> Array:
-        """After `filter`: the inputs to apply for the next sample. They are within their limits.
-
-        A proof about continuous feedback does not cover holding them, so that is checked now, or raises ModelError.
-        """
+        """After `filter`: the inputs to apply for the next sample. They are within their limits."""
         if not self._waiting:
             raise ModelError("no action is under way. Call `filter` first, before each sample.")
-        require_finite(self.shield, self._inputs.tolist(), self._state)
-        if self._feedback:
-            self._held.require_holdable(self._memory)
+        require_finite(self.shield, self._inputs.tolist(), self._listed())
         return self._inputs.copy()
 
-    def allowed(self) -> Array:
-        """Booleans by action. Within an action, only that one."""
+    def _require_promise(self) -> None:
         if self._refused:
-            self.shield.require_fallback(self._state, self._status)
-        return self._allowed > 0
+            self.shield.require_fallback(self.state, self._status)
 
     def filter(self, proposal: Any) -> Any:
-        """The action to execute, which starts now: the proposal if it is allowed, else the one that descends most.
+        """The action to execute, which starts now: the proposal if it is allowed, and else one that is.
 
-        An index or a name gives an index. A sequence of inputs, to be held for one sample, gives an array of inputs:
-        a copy of the proposal, bit for bit, if that provably keeps the guarantee, and else nearby ones that do.
+        That is the one that descends most, or under a kept plan its next. An index or a name gives an index.
+        A sequence of inputs, to be held for one sample, gives an array of inputs: a copy of the proposal, bit for bit,
+        if that provably keeps the guarantee, and else nearby ones that do.
         """
         if self._waiting:
             raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
         if self._refused:
-            self.shield.require_fallback(self._state, self._status)
+            self._require_promise()
         if not (0 <= proposal < self._actions if type(proposal) is int else type(proposal) is Array and proposal.ndim):
             proposal = self._read(proposal)
-        before = self._state.tolist()
+        before, self.passing = self._listed(), 0
         if type(proposal) is int:
-            result: Any = self._begin(self._tables, self._memory, proposal)
+            result: Any = self._begin(proposal)
             if result == WRONG_MODE:
                 with ieee():
-                    result = self._begin(self._tables, self._memory, proposal)
+                    result = self._begin(proposal)
             executed, changed = result, result != proposal
         else:
-            result, changed = self._held.filter(self._memory, proposal)
+            result, changed = self._hold(proposal)
             executed = result.tolist()
-        self._waiting, self.intervened, self._before, self._executed = True, changed, before, executed
+        self._waiting, self.intervened, self._decided = True, changed, (before, executed)
         if changed or self._refused:
             if type(proposal) is not int:
-                require_finite(self.shield, executed, self._state)
+                require_finite(self.shield, executed, before)
                 proposal = (proposal if type(proposal) is Array else np.asarray(proposal)).tolist()
-            self.record.add((*explain(self._refused, self._status), self._decisions, before, proposal, executed))
+            kind, reason = explain(self._refused, self._status)
+            self.record.add((kind, reason, self._decisions, before, proposal, executed))
         self.record.steps += 1
         self._decisions += 1
-        if self._feedback and type(result) is not int:
-            self._held.require_holdable(self._memory)
+        if self._after_decision is not None:
+            self._after_decision(result)
         return result
 
     def _read(self, proposal: Any) -> Any:
@@ -243,31 +204,120 @@ class Episode:
             proposal = proposal[()]
         return self.shield.index(proposal) if isinstance(proposal, (int, np.integer, str)) else proposal
 
+    def _toss(self) -> None:
+        if self._rng is not None and self.shield.tosses(self._memory):
+            self._memory[m.COIN] = self._rng.random()
+
     def observe(self, state: Any, samples: int | None = None) -> None:
         """Take the state at the end of the action, or after this many of its samples, and run the monitor.
 
         Raises Violation if the transition contradicts the certificate, and OutsideRegion if nothing is allowed.
         """
         if not (type(state) is Array and state.shape == self._shape and state.dtype in _FLOATS):
-            state = self.shield.read(state, rows=False, singles=True)
-            if state.shape != self._shape and (state[len(self._state) :] != self.parameters).any():
-                raise ModelError("the parameters hold for a whole episode. Start a new one for other values.")
+            state = self._without_parameters(self.shield.read(state, rows=False, singles=True))
         if samples is not None and not ((type(samples) is int or isinstance(samples, Integral)) and samples >= 1):
             raise ModelError(f"samples={samples!r}: give the number of samples since the last state, at least 1.")
-        if self._rng is not None and self.shield.tosses(self._memory):
-            self._memory[m.COIN] = self._rng.random()
-        code = self._see[state.itemsize](self._tables, self._memory, state, samples or WHOLE_ACTION)
-        self._waiting, self._status = False, code
+        if self._rng is not None:
+            self._toss()
+        code = self._see[state.itemsize](state, samples or WHOLE_ACTION)
+        self._waiting, self._status, self.passing = False, code, 0
         if code >= OUTSIDE or self._refused:
             if code == WRONG_MODE:
                 with ieee():
-                    code = self._see[state.itemsize](self._tables, self._memory, state, samples or WHOLE_ACTION)
-            self._trouble(code)
+                    code = self._see[state.itemsize](state, samples or WHOLE_ACTION)
+            self._conclude(code)
+            self._require_promise()
 
-    def _trouble(self, code: int) -> None:
-        shield, self._status, self.violated = self.shield, code % BREACH_UNIT, bool(self._memory[m.BROKEN])
-        self._refused = self._status >= OUTSIDE or (self.violated and shield.on_violation == "stop")
+    def _without_parameters(self, row: Array) -> Array:
+        state, rest = np.split(row, self._shape)
+        if len(rest) and (rest != self.parameters).any():
+            raise ModelError("the parameters hold for a whole episode. Start a new one for other values.")
+        return state
+
+    def _conclude(self, code: int) -> None:
+        """From what an observation returned."""
+        self._status, self.violated = int(self._memory[m.STATUS]), self.violated or code >= BREACH_UNIT
+        self._refused = self._status >= OUTSIDE or (self.violated and self.shield.on_violation == "stop")
         if code >= BREACH_UNIT:
-            report(shield, self.record, code, self._decisions - 1, self._before, self._executed, self._state.tolist())
-        if self._refused:
-            shield.require_fallback(self._state, self._status)
+            report(self.shield, self.record, code, self._decisions - 1, *self._decided, self._listed())
+
+    def find_passing(self, state: Any) -> None:
+        """After observing `state`: set a bit of `passing` for each action that needs no decision.
+
+        The plant may run such an action at once, and `passed` then takes the whole step in one kernel. Any other call
+        clears the bits. This spares a wrapper a third of what it adds to a step of CartPole-v1.
+        """
+        settled = self._status < _RUNNING and not (self._waiting or self.violated) and self._rng is None
+        if settled and type(state) is Array and state.dtype in _FLOATS and (tables := self._ruling_tables) is not None:
+            self._begin_and_see, self._state_type = steps().begin_and_see[state.itemsize], state.dtype
+            self._tables, self._states = tables, len(state)
+            self.passing = steps().allowed_bits(tables, self._memory)
+
+    def passed(self, action: int, state: Any) -> bool:
+        """`filter`, and `observe` after one sample, for an action of `passing`. If False, both are yet to call."""
+        if not (type(state) is Array and state.dtype is self._state_type and state.ndim == 1):
+            return False
+        self.passing = passing = self._begin_and_see(self._tables, self._memory, self._states, action, state)
+        if not passing:
+            return False
+        self.intervened = False
+        self.record.steps += 1
+        self._decisions += 1
+        return True
+
+
+class Episode(BaseEpisode):
+    """Made by `Shield.start`. Call `filter` and `observe` in turn.
+
+        episode = shield.start(state)
+        while not episode.done:
+            action = episode.filter(proposal)
+            episode.observe(plant.run(action))
+
+    A loop that runs sample by sample applies `episode.inputs`, and passes `samples=1` to `observe`.
+    """
+
+    _ATTACHED = (*BaseEpisode._ATTACHED, "_allowed")
+
+    @ieee()
+    def __init__(self, shield: Shield, row: Array, rng: Any, record: Record, single: bool) -> None:
+        super().__init__(shield, shield.memory(), rng, record, single)
+        self._row[:] = row
+        self.observe(row[: len(shield.states)])
+        highest = self._memory[m.HIGHEST]
+        self._first_value = Fraction(highest) if self._status < OUTSIDE and math.isfinite(highest) else None
+        shield.require_in_time(self._memory)
+
+    @ieee()
+    def _attach(self) -> None:
+        shield, memory, layout = self.shield, self._memory, self.shield.rule.layout
+        self._allowed, self._row, self._inputs = (
+            memory[entries.start : entries.stop] for entries in (layout.allowed, layout.state, layout.inputs)
+        )
+        self._listed = self._row[: len(shield.states)].tolist
+        self._see = {size: partial(entry, shield.tables, memory) for size, entry in steps().see.items()}
+        self._begin = partial(steps().begin, shield.tables, memory)
+        self._hold = partial(shield.held_inputs.filter, memory)
+        self._after_decision = None if all(shield.rule.holdable) else self._require_holdable
+
+    @property
+    def _ruling_tables(self) -> Array:
+        return self.shield.tables
+
+    def _require_holdable(self, executed: Any) -> None:
+        """A proof about continuous feedback does not cover holding a law's inputs, so that is checked now."""
+        if type(executed) is not int:
+            self.shield.held_inputs.require_holdable(self._memory)
+
+    @property
+    def inputs(self) -> Array:
+        """As for any episode. Under continuous feedback it raises ModelError unless they may be held for a sample."""
+        inputs = super().inputs
+        if self._after_decision is not None:
+            self._require_holdable(inputs)
+        return inputs
+
+    def allowed(self) -> Array:
+        """Booleans by action. Within an action, only that one."""
+        self._require_promise()
+        return self._allowed > 0

@@ -77,6 +77,8 @@ class Breach(IntEnum):
 
 
 OUTSIDE = int(Status.NOT_FINITE)
+BREACH_UNIT = 8  # A kernel that observes returns a Status plus this times a Breach.
+WRONG_MODE = 1024  # From a kernel that did nothing, since the floating-point mode is not the default one.
 
 REASONS: dict[str, str] = {
     Status.NOT_FINITE.name: "the state is not finite",

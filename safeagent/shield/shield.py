@@ -369,7 +369,7 @@ class Shield(CompiledRule):
         episode = self.episode_with_plans(self, row, rng, record, single)
         episode.require_start()
         if self.log is not None and isinstance(episode, RecoveryEpisode):
-            episode.log = EpisodeLog(self.log)
+            episode.log_to(EpisodeLog(self.log))
         return episode
 
     def __repr__(self) -> str:

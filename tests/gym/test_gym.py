@@ -16,7 +16,9 @@ import safeagent as sa
 from safeagent.gym import FormulationEnv, ShieldWrapper, VectorShieldWrapper, make, make_vec
 from safeagent.gym.stock import CERTIFICATES, STOCK
 from safeagent.numeric.simulator import Simulator
-from safeagent.shield import Shield, Violation
+from safeagent.shield import Record, Shield, Violation
+from safeagent.shield import memory as m
+from safeagent.shield.episode import BaseEpisode
 
 CASES = Path(__file__).parents[1] / "cases"
 EPISODES = int(os.environ.get("SAFEAGENT_EPISODES", 2))
@@ -478,3 +480,36 @@ def test_a_law_at_its_limit_is_not_rounded_past_it():
     env.reset(seed=0)
     env.step(0)
     assert 0.1 - 1e-8 < float(orders[0][0]) <= 0.1
+
+
+@pytest.mark.parametrize("settings", [{}, {"recovery": None}], ids=str)
+@pytest.mark.parametrize("name", ["CartPole-v1", "MountainCar-v0"])
+def test_an_action_that_passes_at_once_leaves_the_episode_as_a_decision_would(name, settings, monkeypatch):
+    env, rng, passed, quick = make(name, settings), np.random.default_rng(0), BaseEpisode.passed, []
+    monkeypatch.setattr(BaseEpisode, "passed", lambda *given: quick.append(passed(*given)) or quick[-1])
+    observation, _ = env.reset(seed=0)
+    twin, ended = env.shield.start(observation, record=Record()), False
+    while not ended:
+        if rng.random() < 0.1:
+            assert np.array_equal(env.action_masks(), twin.allowed())
+        action = int(observation @ [0.2, 0.5, 5, 1] > 0 if name == "CartPole-v1" else 2 * (observation[1] > 0))
+        action = rng.integers(env.action_space.n) if rng.random() < 0.2 else action
+        observation, _, terminated, truncated, info = env.step(action)
+        assert (info["executed_action"], info["intervened"]) == (twin.filter(action), twin.intervened)
+        twin.observe(observation, 1)
+        assert env.episode._memory[: m.ALLOWED].tolist() == twin._memory[: m.ALLOWED].tolist()
+        ended = terminated or truncated
+    assert sum(quick) > 50 and (env.record.steps, env.record.log) == (twin.record.steps, twin.record.log)
+
+
+def test_a_violation_after_an_action_that_passed_at_once_is_reported_in_full():
+    env = make("CartPole-v1")
+    before = [env.reset(seed=0)[0], env.step(0)[0], env.step(1)[0]][-1]
+    action = int(env.episode.passing > 1)
+    assert env.episode.passing >> action & 1
+    env.unwrapped.force_mag = 9
+    with pytest.raises(Violation) as caught:
+        env.step(action)
+    assert (caught.value.event.step, caught.value.state, caught.value.action) == (2, before.tolist(), action)
+    with pytest.raises(sa.OutsideRegion):
+        env.step(action)

@@ -1,16 +1,21 @@
-"""Many episodes with recovery side by side, behind the interface of `Episodes`. Each has its own plan."""
+"""Many episodes with recovery side by side, with one call of the kernels for all. Each has its own plan."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from safeagent.check.realtime.follow import HELD
+from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
+from safeagent.shield import memory as m
+from safeagent.shield.batch import Episodes
 from safeagent.shield.continuous import limits
 from safeagent.shield.record import Record
-from safeagent.shield.recovery.episode import RecoveryEpisode
+from safeagent.shield.recovery import state as s
+from safeagent.shield.recovery.episode import require_takes_inputs
+from safeagent.shield.recovery.kernel import Request
+from safeagent.shield.recovery.log import EpisodeLog
 
 if TYPE_CHECKING:
     from safeagent.shield.shield import Shield
@@ -18,61 +23,67 @@ if TYPE_CHECKING:
 Array = np.ndarray
 
 
-class RecoveryEpisodes:
+class RecoveryEpisodes(Episodes):
     def __init__(self, shield: Shield, count: int, record: Record, single: bool) -> None:
-        self.shield, self.record, self._single, self._count = shield, record, single, count
+        recovery = shield.recoverer.recovery
+        at = self._places = recovery.places
+        super().__init__(shield, np.zeros((count, at.size)), record, single)
+        self._states = at.row + np.flatnonzero(~recovery.sensors["hidden"])[: len(shield.states)]
+        self._inputs, self._broken = slice(at.inputs, at.after_inputs), at.run + s.VIOLATED
+        self._given, self._answers = self._memories[:, at.run + at.given :], self._memories[:, at.run + s.ANSWER]
         self._singles = limits(shield.formulation.core.inputs)[2:]
-        self.rng = np.random.default_rng()
-        self.seen = np.empty(0)  # The states last given, for all rows.
-        self._episodes: dict[int, RecoveryEpisode] = {}
+        self._logs: dict[int, EpisodeLog] = {}
 
-    def _all(self) -> list[RecoveryEpisode]:
-        return [self._episodes[row] for row in range(self._count)]
+    def _serve(self, request: Request, rows: Array, number: float, given: Array | None = None) -> Array:
+        """The answers of these rows. `given` has a vector for every row."""
+        if given is not None:
+            self._given[:, : given.shape[1]] = given
+        self.shield.recoverer.serve_rows(np.ascontiguousarray(rows, np.int64), self._memories, request, number)
+        return self._answers[rows]
 
-    @property
-    def violated(self) -> Array:
-        return np.array([episode.violated for episode in self._all()])
+    def _measured(self, request: Request, states: Array, rows: Array, samples: float) -> bool:
+        if states.itemsize == 4:
+            self._memories[rows, m.ROUNDING] = m.SINGLE
+        self._codes[rows] = codes = self._serve(request, rows, samples, states)
+        return bool((codes >= m.OUTSIDE).any())
 
-    @property
-    def statuses(self) -> Array:
-        return np.array([episode.status for episode in self._all()], np.int64)
+    def _enter(self, states: Array, rows: Array) -> bool:
+        for row in rows.tolist():
+            self._logs.pop(row, None)
+            if self.shield.log is not None:
+                self._logs[row] = EpisodeLog(self.shield.log)
+        return self._measured(Request.START, states, rows, 0.0)
 
-    @property
-    def actions(self) -> Array:
-        return np.array([HELD if episode.action is None else episode.action for episode in self._all()])
+    def _see(self, states: Array, rows: Array, samples: float) -> bool:
+        return self._measured(Request.OBSERVE, states[:, : len(self._states)], rows, samples)
 
-    def inputs(self, rows: Array) -> Array:
-        inputs = np.zeros((self._count, len(self.shield.formulation.core.inputs)))
-        for row in rows:
-            inputs[row] = self._episodes[row].inputs
-        return inputs
+    def _decide(self, request: Request, rows: Array, number: float, proposals: Array) -> Array:
+        statuses = self.statuses if self._logs else self._codes
+        answers = self._serve(request, rows, number, proposals)
+        for row in filter(self._logs.__contains__, rows.tolist()) if self._logs else ():
+            self._logs[row].decided(self._memories[row], self._places, statuses[row])
+        return answers
 
+    def _begin(self, actions: Array, rows: Array) -> None:
+        actions[rows] = self._decide(Request.GIVEN_ACTION, rows, 0.0, actions[:, None])
+
+    def _hold(self, proposals: Array, rows: Array) -> Array:
+        inputs, single = np.array(proposals, float), proposals.dtype == np.float32
+        if inputs.shape != (wanted := self._memories[:, self._inputs].shape) or not inputs.size:
+            raise ModelError(f"expected {wanted[0]} rows of {wanted[1]} inputs, and got {inputs.shape}.")
+        require_takes_inputs(self.shield)
+        self._decide(Request.INPUTS, rows, single, inputs)
+        started = self._memories[rows, self._inputs]
+        inputs[rows] = started.clip(*self._singles) if single else started
+        return inputs.astype(np.float32) if single else inputs
+
+    def _require_in_time(self, rows: Array) -> None:
+        for row in rows[self._memories[rows, self._places.run + s.RULING] > 0]:
+            assert self.shield.plain is not None
+            self.shield.plain.require_in_time(self._memories[row])
+
+    @ieee()
     def allowed(self) -> Array:
-        return np.array([episode.allowed() for episode in self._all()])
-
-    def _see(self, states: Any) -> Array:
-        self.seen = self.shield.read(states, singles=True)
-        if self.seen.shape[:-1] != (self._count,):
-            raise ModelError(f"expected {self._count} states, and got an array of shape {self.seen.shape}.")
-        return self.seen
-
-    def start(self, states: Array, rows: Array) -> None:
-        for row, state in zip(rows.tolist(), self._see(states)[rows], strict=True):
-            self._episodes[row] = self.shield.start(state, self.rng, self.record, self._single)
-
-    def observe(self, states: Any, rows: Array, samples: int | None) -> None:
-        for row, state in zip(rows, self._see(states)[rows], strict=True):
-            self._episodes[row].observe(state, samples)
-
-    def filter(self, proposals: Array, rows: Array) -> tuple[Array, Array]:
-        """What to execute, in the type of the proposals, and where that differs from them."""
-        if proposals.ndim == 1 and proposals.dtype.kind not in "iu":
-            raise ModelError(f"an action is an index from 0 to {len(self.shield.actions) - 1}, and got {proposals}.")
-        single = proposals.dtype == np.float32
-        executed = proposals.astype(np.int64 if proposals.ndim == 1 else np.float32 if single else float)
-        changed = np.zeros(self._count, bool)
-        for row in rows:
-            answer = self._episodes[row].filter(proposals[row])
-            executed[row] = answer.clip(*self._singles) if single else answer
-            changed[row] = self._episodes[row].intervened
-        return executed, changed
+        """This looks for a plan for each action that needs one."""
+        rows, actions = np.arange(len(self._memories)), range(len(self.shield.actions))
+        return np.column_stack([self._serve(Request.ALLOWED, rows, action) > 0 for action in actions])
