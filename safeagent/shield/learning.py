@@ -38,6 +38,8 @@ class LearningShield:
         self.covered = shield.certificate is not None  # The plant has not contradicted the proof.
         self.shield = self._given = shield
         self.ll = None
+        if shield.has_horizon:
+            raise ModelError("LL has no clock, so it does not join a shield over a finite time. Drop `candidates`.")
         if self.formulation.parameters:
             raise ModelError("LL learns what descends on one plant, so it takes no task with parameters or setpoints.")
         try:

@@ -8,6 +8,7 @@ import pytest
 
 import safeagent as sa
 from safeagent.gym import ShieldWrapper
+from safeagent.shield.export import export_c
 from tests.tube.test_policies import gate, lift, proved
 
 
@@ -106,7 +107,8 @@ def test_runs_that_enter_the_goal_at_any_step_end_their_episodes():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"free_steps": 3}, {"recovery": 5}, {"deadline": 3}, {"on_violation": "continue"}]
+    "settings",
+    [{"free_steps": 3}, {"recovery": 5}, {"deadline": 3}, {"on_violation": "continue"}, {"candidates": ["x"]}],
 )
 def test_what_it_does_not_cover_is_refused(settings):
     with pytest.raises(sa.ModelError):
@@ -129,3 +131,8 @@ def test_it_runs_behind_the_wrapper():
     env = ShieldWrapper(Walk(), sa.Shield(proved(walk())))
     env.reset(seed=0)
     assert [env.step(0)[2] for _ in range(8)] == [False] * 7 + [True]
+
+
+def test_it_is_not_exported_as_c(tmp_path):
+    with pytest.raises(sa.ModelError, match="finite time"):
+        export_c(sa.Shield(proved(walk())), tmp_path)
