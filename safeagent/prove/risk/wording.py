@@ -10,7 +10,7 @@ from safeagent.prove.risk import schedule
 
 def rounded(value: float, upward: bool = True) -> float:
     """A short decimal on that side of `value`, as a double."""
-    return float(Context(schedule.DIGITS, ROUND_CEILING if upward else ROUND_FLOOR).plus(Decimal(value)))
+    return float(Context(schedule.DIGITS, ROUND_CEILING if upward else ROUND_FLOOR).plus(Decimal(repr(float(value)))))
 
 
 def promises(core: Core, proof: RiskProof) -> list[str]:
