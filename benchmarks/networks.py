@@ -1,7 +1,7 @@
 """Time the prover on a folder of claims about networks, or one of them on a local Dask cluster.
 
     python benchmarks/networks.py FOLDER [--jobs N] [--only NAME ...]
-    python benchmarks/networks.py FOLDER --dask NAME
+    python benchmarks/networks.py FOLDER --dask NAME [--death]
 
 Each file's first line is `# expect: proved` or `# expect: refuted`. Our time is that of `verify(load(file))`, which
 includes the check, in a warm process: CPU time with one job, and otherwise by the wall. If the folder has a peers.csv
@@ -56,15 +56,17 @@ def by_the_wall(function):
 
 
 def verified(path, jobs, progress=None):
-    gc.collect()
     return sa.verify(sa.load(path), TIMEOUT, jobs=jobs, progress=progress)
 
 
 def row(path, jobs, peer):
-    clock = partial(timed if jobs == 1 else by_the_wall, partial(verified, path, jobs))
+    def clock():
+        gc.collect()  # The graph of the run before is gone, so nothing is reused.
+        return (timed if jobs == 1 else by_the_wall)(partial(verified, path, jobs))
+
     with PeakMemory() as peak:
         verdict, seconds = clock()
-    if seconds < 1:
+    if seconds < 2:
         seconds = statistics.median(clock()[1] for _ in range(5))
     expected = path.read_text().splitlines()[0].split()[-1]
     cells = [
@@ -77,6 +79,8 @@ def row(path, jobs, peer):
         cells.append(round(len(verdict.certificate.to_bytes()) / 1000))
     elif verdict.status == "unknown" and verdict.undecided and verdict.undecided.share is not None:
         cells.append(f"about {1 - verdict.undecided.share:.2%} of the volume was decided")
+    else:
+        cells.append("")
     return "| " + " | ".join(map(str, cells)) + " |"
 
 

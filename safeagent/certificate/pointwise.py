@@ -91,7 +91,7 @@ class Proof:
     substitution: Substitution | None = None
     cases: tuple[Proof, ...] = ()
     positivity: Positivity | None = None
-    trees: tuple[CaseTree, ...] = ()  # One for each conjunct of what is to be shown.
+    trees: tuple[CaseTree | Tree, ...] = ()  # One for each conjunct of what is to be shown. Boxes may do for some.
     twins: tuple[tuple[int, int], ...] = ()  # A kink, and an earlier one from which it is taken to differ little.
 
     @property

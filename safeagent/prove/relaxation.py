@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from safeagent import budget
-from safeagent.certificate import Proof
+from safeagent.certificate import Proof, Tree
 from safeagent.certificate.cases import Cases, CaseTree
 from safeagent.certificate.file import MAX_ENTRIES
 from safeagent.check.pipeline import Pipeline
@@ -46,7 +46,7 @@ class Relaxation:
     def __init__(self, form: Boxes) -> None:
         self.form, self.spent, self.exhausted = form, 0, False
         self._shows, self._twins = g.conjuncts(form.ob.show), twins_in(form.ob)
-        self._trees: list[CaseTree] = []
+        self._trees: list[CaseTree | Tree] = []
         self._circuit: Circuit | None = None
         self.growing = GrowingTree(*form.frontier.root)
 
@@ -59,8 +59,17 @@ class Relaxation:
     def advance(self, work: float, effort: Effort) -> Iterator[np.ndarray]:
         """Go on until `work` is spent in all, and yield any point that looks like a counterexample."""
         while len(self._trees) < len(self._shows) and not self.exhausted and self.spent < work:
+            show = self._shows[len(self._trees)]
+            if self._circuit is None and len(self._shows) > 1:
+                # A conjunct may have no margin, as where a ReLU is zero. Only intervals can show that.
+                boxes = Boxes(self.form.ob._replace(show=show), self.form.hints)
+                yield from boxes.advance(schedule.FIRST_TURN_IN_THE_PLANE, effort)
+                self.spent += boxes.spent
+                if not len(boxes.frontier):
+                    self._trees.append(boxes.frontier.tree())
+                    continue
             try:
-                circuit = self._circuit or circuit_for(self.form.ob, self._shows[len(self._trees)], self._twins)
+                circuit = self._circuit or circuit_for(self.form.ob, show, self._twins)
             except OutOfScale:
                 self.exhausted = True
                 return

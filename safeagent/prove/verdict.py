@@ -194,5 +194,5 @@ class Unknown(Verdict):
     def explanation(self) -> list[str]:
         where = [f"Undecided within {wording.box(self.undecided.hull())}."] if self.undecided else []
         if self.undecided and self.undecided.share is not None:
-            where.append(f"Estimate: {100 * self.undecided.share:.2g} % of the volume of the ranges is undecided.")
+            where.append(f"Estimate: {100 * self.undecided.share:.3g} % of the volume of the ranges is undecided.")
         return [self.reason, *where, self.advice, *super().explanation()]

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import safeagent as sa
-from safeagent.certificate.cases import LEAF
+from safeagent.certificate import Tree
+from safeagent.certificate.cases import LEAF, CaseTree
 from safeagent.numeric.relaxation.growing import GrowingTree
 from safeagent.prove import schedule
 from tests.network_problems import ACTIVATIONS, loop
@@ -39,6 +40,13 @@ def claim(show, *given, **ranges):
 def test_a_weight_that_has_decayed_to_nothing_does_no_harm():
     formulation = claim("relu(x + 1e-200 * 1e-200 * y) + relu(1e-42 * x - y) < 2.001", x=[-1, 1], y=[-1, 1])
     assert sa.verify(formulation, method="relaxation", jobs=1)
+
+
+def test_a_conjunct_with_no_margin_does_not_hold_up_the_rest():
+    both = {"name": "both", "given": ["V <= 1", "x @ x >= 0.04"], "show": "relu(K) * relu(N) >= 0 and next(V) < V"}
+    certificate = sa.verify(loop("relu", "step", states=5).replace(claims=[both]), jobs=1).certificate
+    stored = sa.Certificate.from_bytes(certificate.to_bytes())
+    assert [type(tree) for tree in stored.claims[0].trees] == [Tree, CaseTree]
 
 
 def test_a_hole_may_be_written_with_a_norm():

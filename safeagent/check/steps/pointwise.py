@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from safeagent.certificate import Equilibrium, InvalidCertificate, Proof
+from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
 from safeagent.check.jobs import Job, batches, require
 from safeagent.check.rules.obligations import Obligation, weighted
 from safeagent.check.steps.covers import leaves, unconfirmed
@@ -17,6 +17,7 @@ from safeagent.check.steps.matrices import pivots, quadratic, rotated
 from safeagent.check.steps.parts import distinct_parts
 from safeagent.check.steps.positivity import check_positivity
 from safeagent.check.steps.reductions import reduced
+from safeagent.check.steps.relaxation.circuit import circuit_for
 from safeagent.check.steps.relaxation.replay import by_relaxation
 from safeagent.check.steps.squares import check_squares, in_ellipsoid, without_squares
 from safeagent.model import algebra
@@ -147,12 +148,22 @@ def _restated(ob: Obligation, proof: Proof) -> Obligation:
     return with_multipliers(ob, proof.multipliers)
 
 
-def _by_boxes(ob: Obligation, proof: Proof) -> Iterator[Job]:
+def _by_boxes(ob: Obligation, tree: Tree | None) -> Iterator[Job]:
     """It must surely hold on each leaf of a tree."""
-    low, high = leaves(proof.tree, ob.variables)
+    low, high = leaves(tree, ob.variables)
     statement = Enclosure([ob.statement], [v.symbol for v in ob.variables], ob.constraints)
     for part in batches(len(low), work_of(statement.tape)):
         yield partial(_check_boxes, ob, statement, low[part], high[part])
+
+
+def _by_conjuncts(ob: Obligation, proof: Proof) -> Iterator[Job]:
+    shows = g.conjuncts(ob.show)
+    require(len(proof.trees) == len(shows), "the trees do not match what is to be shown")
+    for show, tree in zip(shows, proof.trees, strict=True):
+        if isinstance(tree, Tree):
+            yield from _by_boxes(ob._replace(show=show), tree)
+        else:
+            yield from by_relaxation(circuit_for(ob, show, proof.twins), ob.variables, tree)
 
 
 def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
@@ -163,9 +174,9 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
         raise InvalidCertificate("its proof is missing.")
     match proof.method:
         case "boxes":
-            yield from _by_boxes(_restated(ob, proof), proof)
+            yield from _by_boxes(_restated(ob, proof), proof.tree)
         case "relaxation":
-            yield from by_relaxation(_restated(ob, proof), proof)
+            yield from _by_conjuncts(_restated(ob, proof), proof)
         case "definite":
             require(is_definite(ob, proof), "the quadratic form is not definite")
         case "squares":

@@ -1,20 +1,19 @@
 """Check a tree of cases: that no leaf holds a counterexample, and nor does what is clipped off the other nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from safeagent import budget
-from safeagent.certificate import InvalidCertificate, Proof
+from safeagent.certificate import InvalidCertificate
 from safeagent.certificate.cases import LEAF, Cases, CaseTree
 from safeagent.check.jobs import Job, Portable, batches, require
-from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps.covers import unconfirmed
 from safeagent.check.steps.enclosure import WORK_PER_CALL
 from safeagent.check.steps.relaxation.backward import Multipliers, find_rows, multipliers_for
-from safeagent.check.steps.relaxation.circuit import Circuit, Kind, circuit_for
+from safeagent.check.steps.relaxation.circuit import Circuit, Kind
 from safeagent.check.steps.relaxation.forward import Forms, evaluate, forms_for
 from safeagent.check.steps.relaxation.multipliers import Patience, Search, find_multipliers, search_for
 from safeagent.check.steps.relaxation.refute import is_refuted, narrow
@@ -22,7 +21,6 @@ from safeagent.check.steps.relaxation.rows import Rows, count_of, rows_for, spre
 from safeagent.compiling.jit import lean_kernel
 from safeagent.compiling.lane_arrays import allocate, in_blocks, in_lanes
 from safeagent.compiling.lanes import LANES, some
-from safeagent.model import graph as g
 from safeagent.model.core import Variable
 
 _PATIENCE = Patience(margin=2.0**-34, steps=80, gives_up=False)  # The prover asks for more room, in fewer steps.
@@ -117,15 +115,12 @@ def _packed(circuit: Circuit, tree: CaseTree, root: Cases, nodes: range) -> Job:
     )
 
 
-def by_relaxation(ob: Obligation, proof: Proof) -> Iterator[Job]:
-    """Each conjunct of what is to be shown has a tree. A whole variable is taken to be real, which asks no less."""
-    shows, (low, high) = g.conjuncts(ob.show), np.array([v.box for v in ob.variables], float).reshape(-1, 2).T
-    require(len(proof.trees) == len(shows), "the trees of cases do not match what is to be shown")
+def by_relaxation(circuit: Circuit, variables: Sequence[Variable], tree: CaseTree) -> Iterator[Job]:
+    """The circuit has no counterexample within the ranges. A whole variable is taken as real, which asks no less."""
+    low, high = np.array([v.box for v in variables], float).reshape(-1, 2).T
     require(len(low) and np.isfinite(high - low).all(), "a tree of cases needs variables with finite ranges")
-    for show, tree in zip(shows, proof.trees, strict=True):
-        circuit = circuit_for(ob, show, proof.twins)
-        tree.require_whole(circuit.inputs)
-        kinds = circuit.gates["kind"][tree.moves[tree.inner]]
-        require(((kinds == Kind.INPUT) | (kinds >= Kind.KINK)).all(), "a case is split on a gate that has no sides")
-        for part in batches(len(tree), _work_of(circuit)):
-            yield Portable(partial(_packed, circuit, tree, Cases.whole(low, high), range(len(tree))[part]))
+    tree.require_whole(circuit.inputs)
+    kinds = circuit.gates["kind"][tree.moves[tree.inner]]
+    require(((kinds == Kind.INPUT) | (kinds >= Kind.KINK)).all(), "a case is split on a gate that has no sides")
+    for part in batches(len(tree), _work_of(circuit)):
+        yield Portable(partial(_packed, circuit, tree, Cases.whole(low, high), range(len(tree))[part]))
