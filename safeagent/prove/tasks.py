@@ -23,6 +23,7 @@ from safeagent.prove import diagnosis, schedule, survey
 from safeagent.prove.cells import CellSearch, TooCoarse
 from safeagent.prove.effort import Effort
 from safeagent.prove.extremes import decimal_above, upper_bound
+from safeagent.prove.networks import has_a_layer
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.parts import Splitter
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
@@ -64,6 +65,11 @@ def is_empty(ob: Obligation, effort: Effort) -> bool:
     if attempt.decide(schedule.GLANCE) is None and len(sampling.sample(nothing.variables, g.all_of(*nothing.given), 2)):
         return False
     return isinstance(attempt.decide(schedule.WORK_ON_A_GUESS), Proof)
+
+
+def _is_a_network_along_a_flow(core: Core, task: Task) -> bool:
+    """Its rate is far cheaper to bound than its change over whole cells of paths."""
+    return core.time == "continuous" and has_a_layer(o.obligation(core.states, [], g.le(task.lyapunov or g.ZERO)))
 
 
 class TaskProver:
@@ -189,8 +195,9 @@ class TaskProver:
             or task.decay is not None
         )
         if method != "flow" and (rules_first or not by_cells):
+            briefly = by_cells and not _is_a_network_along_a_flow(core, task)
             if rules.attempt(
-                range(len(core.actions)), schedule.RULES_BEFORE_CELLS if by_cells else schedule.RULES_ALONE
+                range(len(core.actions)), schedule.RULES_BEFORE_CELLS if briefly else schedule.RULES_ALONE
             ):
                 return self._with_rules(rules, points, by_cells)
             if rules.suspects and core.time == "continuous" and not self.effort.optional:
