@@ -38,6 +38,11 @@ class Plans(TaskProof):
     def plan(self, cell: int) -> np.ndarray:
         return self.actions[self._ends[cell] - self.lengths[cell] : self._ends[cell]].astype(np.int64)
 
+    def plan_from(self, measurement: np.ndarray) -> np.ndarray:
+        """With its angles wrapped. The plan is empty if its cell has no rank."""
+        (cell,) = self.tree.meeting(measurement[None], measurement[None])[1]
+        return self.plan(cell)
+
     @property
     def highest(self) -> Fraction:
         return Fraction(int(self.rank.max()))

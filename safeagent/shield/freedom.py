@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from safeagent.certificate import CellProof
+from safeagent.certificate.plans import Plans
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core
@@ -32,7 +33,7 @@ class Progress(NamedTuple):
     steps_from: Callable[[Fraction | None], int | None]
 
 
-def progress_of(core: Core, proof: CellProof) -> Progress | None:
+def progress_of(core: Core, proof: CellProof | Plans) -> Progress | None:
     """None if the first task, of which this is the proof, has no goal."""
     if proof.delta is None or proof.floor is None:
         return None

@@ -11,6 +11,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from safeagent.certificate import CellProof, Certificate, Descent, Ranks
+from safeagent.certificate.plans import Plans
 from safeagent.certificate.tube import Horizon
 from safeagent.check.checker import require_checked
 from safeagent.check.rules.horizon import actions_to_goal
@@ -126,8 +127,10 @@ class Shield(CompiledRule):
         self.states = tuple(x.name for x in core.states if x.name in self.states and not x.hidden)
         if any(x.hidden for x in core.states) and self.fallback is not None:
             raise ModelError("under a fallback nothing bounds a state that is not measured. Leave the fallback out.")
+        if isinstance(proof, Plans) and (own := progress_of(core, proof)):
+            self._progress = own._replace(highest=max(proof.highest, Fraction(most // core.samples)))
         if not isinstance(proof, Descent | Ranks) or any(x.hidden for x in core.states):
-            require_deadline(self.freedom.deadline, None)
+            require_deadline(self.freedom.deadline, self._progress)
             return
         plain = self.plain = Shield.__new__(Shield)
         plain.certificate = replace(certificate, tasks=(proof, *certificate.tasks[1:]))

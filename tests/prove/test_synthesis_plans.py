@@ -10,6 +10,7 @@ import pytest
 import safeagent as sa
 from safeagent.certificate import InvalidCertificate
 from safeagent.certificate.plans import Plans
+from safeagent.check.rules.recovery_log import replay
 from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Undecided
@@ -70,21 +71,60 @@ def test_to_follow_the_plans_reaches_the_goal_within_the_rank(gathered):
     assert max(lookups) > 1  # Some starts were gathered first.
 
 
+def run_behind(shield, state, agent):
+    episode, (a, w), steps = shield.start(state), state, 0
+    while math.cos(a) >= -0.5:
+        (a, w), steps = step(a, w, episode.filter(agent(w))), steps + 1
+        episode.observe([a, w])
+    return steps, episode.record.interventions
+
+
+def test_a_shield_frees_an_agent_that_brakes_until_the_deadline_is_near(gathered):
+    deadline = gathered.step_bound + 30
+    steps, overruled = run_behind(sa.Shield(gathered, deadline=deadline), [0.3, -0.3], lambda w: 2 * int(w < 0))
+    assert deadline - 15 <= steps <= deadline and overruled < steps - 30
+    assert run_behind(sa.Shield(gathered), [0.3, -0.3], lambda w: 2 * int(w < 0))[0] <= gathered.step_bound
+
+
+def test_a_shield_whose_search_finds_nothing_follows_the_plans_of_the_certificate(gathered, tmp_path):
+    astray = replace(gathered, tasks=(replace(gathered.tasks[0], guide=(PENDULUM.core.symbols[1] ** 2,)),))
+    shield = sa.Shield(astray, deadline=gathered.step_bound)
+    with sa.log_plans(shield, tmp_path / "log"):
+        for state in np.random.default_rng(0).uniform(-0.3, 0.3, (10, 2)):
+            assert run_behind(shield, state, lambda w: 1)[0] <= gathered.step_bound
+    assert replay(astray, (tmp_path / "log").read_text().splitlines()).episodes == 10
+    assert shield.start([3, 0]).done and shield.record.violations == 0
+    with pytest.raises(sa.OutsideRegion):
+        shield.start([0.5, 0.5])
+
+
+def test_a_shield_refuses_a_deadline_or_a_length_that_the_plans_do_not_fit(gathered):
+    with pytest.raises(sa.ModelError, match="only within"):
+        sa.Shield(gathered, deadline=gathered.step_bound - 1)
+    with pytest.raises(sa.ModelError, match="most samples"):
+        sa.Shield(gathered, recovery=3)
+
+
 def changed(array, where, value):
     array = array.copy()
     array[where] = value
     return array
 
 
+def without_plan(proof, cell):
+    actions = np.delete(proof.actions, proof.lengths[:cell].sum() + np.arange(proof.lengths[cell]))
+    return {"rank": changed(proof.rank, cell, -1), "lengths": changed(proof.lengths, cell, 0), "actions": actions}
+
+
 FORGERIES = {
-    "a start with no plan": (lambda p: {"rank": changed(p.rank, cell_of(p, [0.3, 0.3]), -1)}, "start is not cert"),
+    "a start with no plan": (lambda p: without_plan(p, cell_of(p, [0.3, 0.3])), "start is not certified"),
     "too low a top": (lambda p: {"top": p.rank[cell_of(p, [0.3, 0.3])].item() - Fraction(1)}, "above the stated top"),
     "ranks that leave out the rest": (lambda p: {"rank": np.where(p.rank > 0, p.lengths, -1)}, "above the stated rank"),
-    "a rank below the plan's length": (lambda p: {"rank": np.minimum(p.rank, 1)}, "longer than its rank"),
+    "a rank below the plan's length": (lambda p: {"rank": np.minimum(p.rank, 1)}, "does not fit its rank"),
     "plans that only coast": (lambda p: {"actions": np.ones_like(p.actions)}, "may end in a cell"),
     "an action beyond the menu": (lambda p: {"actions": changed(p.actions, 0, 3)}, "not in the menu"),
     "plans cut short": (lambda p: {"actions": p.actions[:-1]}, "do not match their lengths"),
-    "empty plans": (lambda p: {"lengths": 0 * p.lengths, "actions": p.actions[:0]}, "is empty"),
+    "empty plans": (lambda p: {"lengths": 0 * p.lengths, "actions": p.actions[:0]}, "does not fit its rank"),
     "no margin for the sensor": (lambda p: {"slack": 0 * p.slack}, "too small a margin"),
     "a larger drop": (lambda p: {"delta": Fraction(2)}, "the bound is wrong"),
 }

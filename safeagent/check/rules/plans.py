@@ -80,7 +80,8 @@ def _require_well_formed(core: Core, proof: Plans, cells: int) -> None:
     require(rank.shape == lengths.shape == (cells,) and (lengths >= 0).all(), "the plans do not match the cells")
     require(actions.shape == (lengths.sum(dtype=np.int64),), "the plans do not match their lengths")
     require(((actions >= 0) & (actions < len(core.actions))).all(), "a plan has an action that is not in the menu")
-    require(((rank < 0) | ((lengths > 0) & (lengths <= rank))).all(), "a plan is empty, or longer than its rank")
+    fits = np.where(rank < 0, lengths == 0, (lengths > 0) & (lengths <= rank))
+    require(fits.all(), "a plan does not fit its rank")
     require((proof.delta, proof.floor, proof.level) == (1, 0, None) and proof.top is not None, "the bound is wrong")
     require(len(proof.guide) == 1 and set(g.variables(*proof.guide)) <= set(core.symbols), "the guide is malformed")
 

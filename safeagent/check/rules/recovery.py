@@ -24,6 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.certificate import Certificate, Descent, Ranks, TaskProof
+from safeagent.certificate.plans import Plans
 from safeagent.certificate.tube import LedToTable, Returning
 from safeagent.check.realtime.flow import new_flow
 from safeagent.check.realtime.follow import CLEARING, HELD, Assignment, Model, Result, Sheet, follow_plan
@@ -59,6 +60,7 @@ class CertifiedSet(NamedTuple):
     ball: tuple[Expr, ...] = ()  # A vector whose length is at most 1.
     table: Ranks | None = None  # Every measurement of the state is in a cell that has a rank,
     highest: float = np.inf  # of at most this.
+    guide: Expr | None = None  # For a search to lower. Nothing rests on it.
 
 
 def _ball_within(ellipsoid: Ellipsoid) -> tuple[Expr, ...]:
@@ -69,10 +71,10 @@ def _ball_within(ellipsoid: Ellipsoid) -> tuple[Expr, ...]:
     return tuple(g.total(zip(map(Fraction, row), ellipsoid.from_centre, strict=True)) for row in rows)
 
 
-def proof_of_region(proof: TaskProof) -> Descent | Ranks | Returning:
+def proof_of_region(proof: TaskProof) -> Descent | Ranks | Returning | Plans:
     """The proof in whose certified set plans end."""
     proof = proof.table if isinstance(proof, LedToTable) else proof
-    if not isinstance(proof, Descent | Ranks | Returning):
+    if not isinstance(proof, Descent | Ranks | Returning | Plans):
         raise Unsupported("This kind of proof has no set that a plan could end in.")
     return proof
 
@@ -84,8 +86,11 @@ def certified_set(core: Core, proof: TaskProof) -> CertifiedSet:
     Ranks       the cells that have a rank. Their rows hold for every safe state in range within their margin.
     Returning   its ellipsoid, with what the starts say of the states that never change. From there the proof's action
                 is admissible for ever, and so it is at any phase of the ellipsoid's tube.
+    Plans       none, so that a plan goes all the way to the goal. The proof's own plans serve its starts.
     """
     task = core.tasks[0]
+    if type(proof) is Plans:
+        return CertifiedSet(FALSE, guide=proof.guide[0])
     if type(proof) is Returning:
         setting = Setting(core, task, proof.centre)
         return CertifiedSet(g.all_of(*setting.facts), ball=_ball_within(Ellipsoid(setting, proof.matrix)))

@@ -3,7 +3,7 @@
 The replay follows the induction in recovery.py. Each decision must be one of these:
 
     the first of a new plan    which is verified again, from a box that is worked out again from the measurement;
-    the next of the kept plan  with the setpoints that it was verified for;
+    the next of the kept plan  with the setpoints that it was verified for. A table of plans refills it;
     the certificate's          a named action, once no plan is left or the measurement is surely certified.
 
 Unless the certificate's table decided, the next measurement must lie in the tube of that action. Which actions that
@@ -21,6 +21,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from safeagent import budget
 from safeagent.certificate import Certificate, InvalidCertificate
+from safeagent.certificate.plans import Plans
 from safeagent.check.jobs import require
 from safeagent.check.realtime.sensing import SINGLE
 from safeagent.check.rules.measurement import Sensing
@@ -92,7 +93,8 @@ class _Replay:
             last = proof_of_region(certificate.tasks[-1])
             self.keeper = Verifier(core, kept_set(core, certificate.tasks), 1, last.substeps, task=1)
         self.sensing, self.lasting = Sensing(core, Fraction(header.tolerance)), lasting_action(certificate)
-        self.has_table = self.lasting is None or proof is not certificate.tasks[0]
+        self.stored = proof if isinstance(proof, Plans) else None
+        self.has_table = not self.stored and (self.lasting is None or proof is not certificate.tasks[0])
         self.parameters = np.array([x.parameter for x in core.states])
         chosen = {name for setpoint in core.setpoints for name in setpoint.states}
         self.fixed = self.parameters & [x.name not in chosen for x in core.states]
@@ -133,6 +135,8 @@ class _Replay:
     def _no_plan(self, episode: _Episode, decision: Decision, box: Array) -> None:
         assert decision.action is not None
         certified = self.verifier.verify(box).verified
+        if self.stored and not episode.kept:
+            episode.kept = deque(self.stored.plan_from(episode.row).tolist())
         if episode.kept and not (self.has_table and certified and episode.kept[0] != decision.action):
             require(episode.kept.popleft() == decision.action, "the action is not the next of the kept plan")
             if self.has_table and certified:  # The shield may have handed over, and the table have chosen the same.

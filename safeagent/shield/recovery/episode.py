@@ -101,7 +101,7 @@ class RecoveryEpisode(BaseEpisode):
 
     def _value(self, bound: int) -> Fraction | None:
         """That of the kept plan, or under the certificate a bound on L. None if there is no goal."""
-        progress, run = self.shield.plain and self.shield.plain._progress, self._run
+        progress, run = (self.shield.plain or self.shield)._progress, self._run
         if not progress or (end := run[s.END] if run[s.KEPT] else self._memory[bound]) == math.inf or math.isnan(end):
             return None
         if run[s.KEPT]:

@@ -14,11 +14,20 @@ from safeagent.compiling.procedure import procedure, view
 from safeagent.shield import kernels
 from safeagent.shield import memory as m
 from safeagent.shield.memory import OUTSIDE, WHOLE_ACTION, Status
-from safeagent.shield.recovery.clock import Value, count_action, least_value, rise, value_of
+from safeagent.shield.recovery.clock import (
+    Value,
+    actions_begun,
+    count_action,
+    least_value,
+    rise,
+    samples_left,
+    value_of,
+)
 from safeagent.shield.recovery.planner import Planner, read_first
 from safeagent.shield.recovery.recovery import Recovery
 from safeagent.shield.recovery.setpoints import move
 from safeagent.shield.recovery.state import ELAPSED, END, KEPT, LENGTH, NEXT, PLANS, RULING, VIOLATED, WORK, copy, fill
+from safeagent.shield.recovery.stored import fetch
 
 Array = np.ndarray
 
@@ -109,6 +118,19 @@ def keep(r: Recovery, memory: Array, run: Array, end: float, length: int) -> Non
     run[PLANS] += 1
     copy(run[r.places.actions :], r.planner.actions[:length])
     copy(row_of(r, memory), r.origin)
+
+
+@procedure
+def keep_stored(r: Recovery, memory: Array, run: Array) -> bool:
+    """The certificate's own plan for the measurement, if it has one that meets the deadline."""
+    clock = r.planner.clock
+    rank, length = fetch(r.stored, row_of(r, memory), r.planner.actions)
+    if rank < 0 or rank * clock.samples > samples_left(clock, actions_begun(clock, memory, 0, 0)):
+        return False
+    copy(r.origin, row_of(r, memory))
+    keep(r, memory, run, float(rank - length), length)
+    run[PLANS] -= 1  # That counts the plans that a log must show.
+    return True
 
 
 @procedure

@@ -89,9 +89,11 @@ def enter(r: Recovery, memory: Array, run: Array) -> None:
     here = k.assess(r)
     if here.ending <= Ending.ARRIVED and accepted:
         run[RULING] = 1.0
-    elif here.ending <= Ending.ARRIVED and not len(r.certificate):
+    elif here.ending == Ending.ARRIVED and not len(r.certificate):
+        memory[m.ARRIVED], memory[m.STATUS] = 1.0, Status.GOAL.value
+    elif here.ending == Ending.CERTIFIED and not len(r.certificate):
         k.keep(r, memory, run, here.value, 0)
-    else:
+    elif not k.keep_stored(r, memory, run):
         _find_first_plan(r, memory, run, trusting)
     if run[RULING] + run[KEPT] > 0:
         memory[m.STATUS] = Status.CERTIFIED.value
@@ -145,6 +147,9 @@ def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     if excused or (breach == Breach.NONE and (here.ending == Ending.ARRIVED or (finished and run[END] == -INF))):
         memory[m.ARRIVED], memory[m.STATUS], run[KEPT], memory[m.LEFT] = 1.0, Status.GOAL.value, 0.0, 0.0
         return Breach.NONE.value
+    if breach == Breach.NONE and finished and len(r.stored.axes) > 0 and not k.keep_stored(r, memory, run):
+        memory[m.STATUS] = Status.UNCERTIFIED.value
+        return Breach.LEFT.value
     if breach != Breach.NONE or memory[m.LEFT] > 0 or not len(r.certificate):
         return breach
     return _end_plan(r, memory, run, here.value, finished)

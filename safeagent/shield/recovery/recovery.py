@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.certificate import Certificate, Descent, Ranks
+from safeagent.certificate.plans import Plans
 from safeagent.check.rules.measurement import Sensing
 from safeagent.check.rules.recovery import certified_set, kept_set, lasting_action, model_of, proof_of_region
 from safeagent.check.tube.loop import Unsupported
@@ -19,6 +20,7 @@ from safeagent.shield.recovery.planner import Planner, new_planner
 from safeagent.shield.recovery.search import NO_ACTION, new_search
 from safeagent.shield.recovery.setpoints import Setpoints, new_setpoints
 from safeagent.shield.recovery.state import Link, Places, places_of
+from safeagent.shield.recovery.stored import Stored, new_stored
 
 Array = np.ndarray
 
@@ -29,6 +31,7 @@ class Recovery(NamedTuple):
     planner: Planner
     keeper: Planner  # For held inputs in the goal, under a promise that goes on there.
     setpoints: Setpoints
+    stored: Stored
     sensors: Array
     first_estimate: Array
     certificate: Array  # The tables of its plain shield, or empty if it has no cells to look up.
@@ -63,7 +66,7 @@ def _planners(settings: Settings, link: Link) -> tuple[Planner, Planner]:
     core, proofs, most = settings.certificate.formulation.core, settings.certificate.tasks, settings.most
     proof, bounds = proof_of_region(proofs[0]), np.array(limits(core.inputs), order="C")
     target = certified_set(core, proof)
-    progress = progress_of(core, proof) if isinstance(proof, Descent | Ranks) else None
+    progress = progress_of(core, proof) if isinstance(proof, Descent | Ranks | Plans) else None
     model = model_of(core, core.tasks[0], target, most, proof.substeps)
     search = new_search(core, target, most, proof.substeps, link)
     planner = new_planner(model, new_clock(settings.freedom, progress, core.samples), search, most, bounds)
@@ -85,6 +88,7 @@ def new_recovery(settings: Settings, link: Link, tables_of: Callable[[CompiledRu
         planner=planner,
         keeper=keeper,
         setpoints=new_setpoints(core, link),
+        stored=new_stored(settings.certificate.tasks[0]),
         sensors=sensing.sensors,
         first_estimate=sensing.first_estimate,
         certificate=np.zeros(0, np.int64) if plain is None else tables_of(plain),

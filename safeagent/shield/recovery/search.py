@@ -156,6 +156,8 @@ def _score(core: Core, target: CertifiedSet) -> tuple[Expr, Expr]:
     if target.ball:
         squares = g.total((1, part**2) for part in target.ball)
         return g.le(squares, g.const(_DEEP)), squares
+    if target.guide is not None:
+        return target.condition, target.guide
     if target.table is not None:
         return target.condition, _distance_to(core, target.table)
     return target.condition, target.value if task.goal is not None else task.lyapunov or gap_of(target.condition)

@@ -4,6 +4,7 @@ from numbers import Integral
 from typing import Any
 
 from safeagent.certificate import Certificate, Descent, Ranks
+from safeagent.certificate.plans import Plans
 from safeagent.certificate.tube import LedToTable, Returning
 from safeagent.check.rules.recovery import LONGEST, lasting_action
 from safeagent.model.errors import ModelError
@@ -15,11 +16,12 @@ def horizon_of(certificate: Certificate, recovery: Any) -> int | None:
     """The most samples in a plan, or None for a plain shield. Raises ModelError for what recovery does not cover."""
     core, proof = certificate.formulation.core, certificate.tasks[0]
     hidden = [x.name for x in core.states if x.hidden]
+    least = core.samples * (int(proof.lengths.max(initial=1)) if isinstance(proof, Plans) else 1)
     if recovery is None:
-        if not hidden and not isinstance(proof, Returning | LedToTable):
+        if not hidden and not isinstance(proof, Returning | LedToTable | Plans):
             return None
-        recovery = min(max(USUAL, core.samples, proof.samples if isinstance(proof, Returning) else 0), LONGEST)
-    if not isinstance(proof, Descent | Ranks | Returning | LedToTable):
+        recovery = min(max(USUAL, least, proof.samples if isinstance(proof, Returning) else 0), LONGEST)
+    if not isinstance(proof, Descent | Ranks | Returning | LedToTable | Plans):
         raise ModelError("recovery needs a set that is kept or leads to the goal, and this kind of proof has none.")
     if core.time == "continuous":
         raise ModelError(
@@ -41,9 +43,9 @@ def horizon_of(certificate: Certificate, recovery: Any) -> int | None:
             f"action is proved on the whole region. Estimate it, and declare the error of the estimate under [sensor] "
             f"in place of measured = false."
         )
-    if isinstance(recovery, bool) or not (isinstance(recovery, Integral) and core.samples <= int(recovery) <= LONGEST):
+    if isinstance(recovery, bool) or not (isinstance(recovery, Integral) and least <= int(recovery) <= LONGEST):
         raise ModelError(
             f"recovery={recovery!r:.30}: give the most samples that a plan may take, a whole number from "
-            f"{core.samples} to {LONGEST:,}."
+            f"{least} to {LONGEST:,}."
         )
     return int(recovery)
