@@ -11,7 +11,7 @@ from safeagent import budget
 from safeagent.certificate import Certificate
 from safeagent.model.formulation import Formulation
 from safeagent.prove.effort import Effort
-from safeagent.prove.verdict import Unknown, Verdict
+from safeagent.prove.verdict import Refuted, Unknown, Verdict
 from safeagent.prove.verification import decide
 
 Method = Literal["auto", "table", "template", "network"]
@@ -55,3 +55,11 @@ def try_to_prove(formulation: Formulation, tables: dict[str, Any], effort: Effor
     if not verdict:
         budget.consult()
     return verdict
+
+
+def counterexample(verdict: Verdict) -> np.ndarray | None:
+    """A state at which the task fails, or the one state at which its rule does."""
+    if isinstance(verdict, Refuted):
+        return np.array(verdict.state, float)
+    left = verdict.undecided if isinstance(verdict, Unknown) else None
+    return left.low[0] if left is not None and len(left) == 1 and (left.low == left.high).all() else None

@@ -23,8 +23,8 @@ from safeagent.prove.synthesis.convex.obstacles import steep_barriers
 from safeagent.prove.synthesis.convex.rays import edge_radii
 from safeagent.prove.synthesis.convex.rounds import Shape
 from safeagent.prove.synthesis.convex.sets import Starts, Walls
-from safeagent.prove.synthesis.formulas import Answer, Options, try_to_prove
-from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
+from safeagent.prove.synthesis.formulas import Answer, Options, counterexample, try_to_prove
+from safeagent.prove.verdict import Proved, Verdict
 
 _BLAS = ThreadpoolController()
 
@@ -57,14 +57,6 @@ class Proposal(NamedTuple):
             text = f"max({text}, {self.barrier.times(level).written(names, level)})"
         task = {"lyapunov": text, "level": level}
         return task | {"hold": float(f"{scale * hold:.3g}")} if core.promise.keeps_goal else task
-
-
-def _counterexample(verdict: Verdict) -> np.ndarray | None:
-    """A state at which the task fails, or the one state at which its rule does."""
-    if isinstance(verdict, Refuted):
-        return np.array(verdict.state, float)
-    left = verdict.undecided if isinstance(verdict, Unknown) else None
-    return left.low[0] if left is not None and len(left) == 1 and (left.low == left.high).all() else None
 
 
 def applies(core: Core) -> bool:
@@ -175,7 +167,7 @@ class ConvexSearch:
                 return
             for level, work in self._levels(candidate, 0.97**mends):
                 verdict = self._attempt(Proposal(candidate, level), work)
-                if (state := _counterexample(verdict)) is not None:
+                if (state := counterexample(verdict)) is not None:
                     candidate = self._ascent.mended(candidate, state[: len(self.core.states)], level)
                     candidate = self._improved(candidate, shape)
                     break
@@ -203,6 +195,6 @@ class ConvexSearch:
         verdict = try_to_prove(self.formulation, tables, self.effort, work)
         if isinstance(verdict, Proved):
             self.best = Answer(verdict.certificate, tables, proposal.volume())
-        elif _counterexample(verdict) is None:
+        elif counterexample(verdict) is None:
             self._ascent.work += work
         return verdict

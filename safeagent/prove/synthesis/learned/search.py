@@ -17,7 +17,7 @@ from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Undecided
 from safeagent.prove.schedule import improving
 from safeagent.prove.synthesis import loops
-from safeagent.prove.synthesis.formulas import Answer, try_to_prove
+from safeagent.prove.synthesis.formulas import Answer, counterexample, try_to_prove
 from safeagent.prove.synthesis.learned import schedule
 from safeagent.prove.synthesis.learned.basin import Basin, Loop, estimate_basin
 from safeagent.prove.synthesis.learned.conditions import Space
@@ -72,7 +72,8 @@ def _tested_level(training: Training) -> float | None:
 
 class NetworkSearch:
     def __init__(self, formulation: Formulation, effort: Effort) -> None:
-        self.formulation, self.effort = formulation.replace(claims=None), effort
+        self.formulation = formulation.replace(claims=None)
+        self.effort = replace(effort, optional=0) if len(formulation.core.actions) == 1 else effort
         self.best: Answer | None = None
         self._undecided, self._obstacle = 0, "None of those that were trained holds every start and passes its samples."
 
@@ -133,10 +134,10 @@ class NetworkSearch:
         verdict = try_to_prove(self.formulation, keys, self.effort, schedule.WORK_PER_PROOF)
         if isinstance(verdict, Proved):
             self.best = Answer(verdict.certificate, keys, volume)
-        elif isinstance(verdict, Refuted):
-            state = np.array(verdict.state[: len(training.space.loop.centre)], float)
-            training.learn(state, is_start=verdict.fault == "start")
-            self._obstacle = f"The last one fails at {wording.point(verdict.counterexample)}."
+        elif (state := counterexample(verdict)) is not None:
+            names = training.space.loop.core.names
+            training.learn(state[: len(names)], is_start=isinstance(verdict, Refuted) and verdict.fault == "start")
+            self._obstacle = f"The last one fails at {wording.point(dict(zip(names, state, strict=False)))}."
         else:
             self._undecided += 1
             self._obstacle = "The prover could not decide the last one."

@@ -71,7 +71,8 @@ class Training:
         if is_start:
             self._starts = np.vstack([self._starts, self.space.inputs(state[None])])
         else:
-            self._add(np.vstack([state, self.space.children(state[None], schedule.FAMILIES // 3)]))
+            points = np.vstack([state, self.space.children(state[None], schedule.FAMILIES // 3)])
+            self._add(points[self.space.loop.needs_action(points)])
 
     def _residuals(self, V: Perceptron) -> list[Residuals]:
         weight = schedule.SLOPE_PER_LEVEL
