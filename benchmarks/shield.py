@@ -3,7 +3,7 @@
     pip install daqp cbfpy && pip install --no-deps elastiqp
     python benchmarks/shield.py
 
-All hold Pendulum-v1 within 0.3 rad of upright, on one core. Times are CPU time, the
+All hold Pendulum-v1 within 0.3 rad of upright, on one core, and ours has no recovery. Times are CPU time, the
 best of several rounds, with the loop's own cost taken off. The peers get their quickest setting: cbfpy has its faster
 solver, and DAQP is handed its matrices ready made. Single calls take and give numpy arrays, as a control loop would.
 """
@@ -26,6 +26,7 @@ from safeagent.numeric.simulator import Simulator
 from safeagent.shield.continuous import with_held_inputs
 
 CALLS, BATCH, STEPS, ROUNDS = 5_000, 10_000, 400, 40
+PLAIN = {"recovery": None}
 
 
 def microseconds(jobs):
@@ -91,12 +92,8 @@ def program(state, proposal):
     return np.diag([1.0, 100.0]), np.array([-proposal[0], 0.0]), np.array([[3 * slope, -1.0]]), *bounds
 
 
-def stepping(env):
-    """A job that repeats an episode, all with the pole up. One action in four is random."""
-    (observation, _), rng, actions = env.reset(seed=0), np.random.default_rng(0), []
-    for _ in range(STEPS):
-        actions.append(int(rng.integers(2)) if len(actions) % 4 == 0 else int(observation @ [0.2, 0.5, 5, 1] > 0))
-        observation = env.step(actions[-1])[0]
+def stepping(env, actions):
+    """A job that resets an environment and takes these actions."""
 
     def episode():
         env.reset(seed=0)
@@ -106,8 +103,27 @@ def stepping(env):
     return episode, [()] * 4
 
 
+def wrapper():
+    """One action in four is random, and the others keep the pole up."""
+    plain, rng, proposed, executed = safeagent.gym.make("CartPole-v1", PLAIN), np.random.default_rng(0), [], []
+    observation, _ = plain.reset(seed=0)
+    for step in range(STEPS):
+        proposed.append(int(rng.integers(2)) if step % 4 == 0 else int(observation @ [0.2, 0.5, 5, 1] > 0))
+        observation, *_, info = plain.step(proposed[-1])
+        executed.append(info["executed_action"])
+    cases = {
+        "the certificate allows each": (safeagent.gym.make("CartPole-v1"), executed),
+        f"no recovery, {plain.record.interventions / STEPS:.0%} replaced": (plain, proposed),
+    }
+    for label, (env, actions) in cases.items():
+        bare = gymnasium.make("CartPole-v1")
+        runs = [stepping(bare, executed), stepping(bare, []), stepping(env, actions), stepping(env, [])]
+        without, shielded = -np.diff(np.reshape([*microseconds(dict(enumerate(runs))).values()], (2, 2)))[:, 0] / STEPS
+        print(f"CartPole-v1 step, {label}: {shielded:.2f} µs, bare {without:.2f} µs, {shielded / without - 1:.0%} more")
+
+
 def against_peers():
-    shield, rng = safeagent.gym.make("Pendulum-v1").shield, np.random.default_rng(0)
+    shield, rng = safeagent.gym.make("Pendulum-v1", PLAIN).shield, np.random.default_rng(0)
     states = rng.uniform([-0.3, -2], [0.3, 2], (10 * BATCH, 2))
     states = states[[shield.start(state).status.name == "HOLDING" for state in states]][:BATCH]
     everywhere = rng.uniform([-np.pi, -8], [np.pi, 8], (2 * BATCH, 2))
@@ -131,8 +147,6 @@ def against_peers():
             "observing": observing,
             "hostile": hostile,
             "watching": watching,
-            "bare": stepping(gymnasium.make("CartPole-v1")),
-            "wrapped": stepping(safeagent.gym.make("CartPole-v1")),
         }
     )
     rows = [
@@ -147,8 +161,6 @@ def against_peers():
         print(f"{job:28}{ours:8.3f} µs   {peer:6}{theirs:8.3f} µs   {theirs / ours:6.1f} times as fast")
     print(f"observe, which runs the monitor, takes {took['observing'] / CALLS:.2f} µs.")
     print(f"cbfpy takes {took['resident']:.1f} µs when its arguments and its result stay JAX arrays.")
-    bare, shielded = took["bare"] / STEPS, took["wrapped"] / STEPS
-    print(f"{'CartPole-v1 step':28}{shielded:8.3f} µs   {'bare':6}{bare:8.3f} µs   {shielded / bare - 1:6.0%} more")
 
 
 def chain(states, actions, kind):
@@ -191,5 +203,6 @@ def by_size():
 
 
 if __name__ == "__main__":
+    wrapper()
     against_peers()
     by_size()

@@ -68,7 +68,7 @@ def main(seeds=200):
     plain = max(next(iter(counts.values())), 1)
     for name, count in counts.items():
         print(f"one stall band, {name}: caught in {count} of {seeds} runs, {count / plain:.1f} times as often")
-    shield = safeagent.gym.make("CartPole-v1").shield
+    shield = safeagent.gym.make("CartPole-v1", {"recovery": None}).shield
     print(f"every hundredth step: caught in {sum(finds_lapse(shield, k) for k in range(seeds))} of {seeds} runs")
     times = [subprocess.check_output([sys.executable, "-c", STARTUP]).split() for _ in range(9)]
     plugin, pytest = np.median(np.array(times, float), axis=0)

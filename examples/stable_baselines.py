@@ -25,6 +25,7 @@ EXPERIMENTS = {
     ),
     "Pendulum-v1": (12_000, [("SAC", SAC, False), ("SAC, shielded", SAC, True)]),
 }
+SHIELD = {"recovery": None}  # The certified regions hold the best policies here, and looking them up is quickest.
 SETTINGS = {
     PPO: {"n_steps": 1024},
     MaskablePPO: {"n_steps": 1024},
@@ -64,7 +65,7 @@ def main():
     figure = Figure(figsize=(11, 5.5), layout="constrained")
     for axes, (name, (steps, runs)) in zip(figure.subplots(2, 3), EXPERIMENTS.items(), strict=True):
         for colour, (label, learner, shielded) in enumerate(runs):
-            env = Tally(safeagent.gym.make(name) if shielded else gymnasium.make(name))
+            env = Tally(safeagent.gym.make(name, SHIELD) if shielded else gymnasium.make(name))
             learner("MlpPolicy", env, seed=0, **SETTINGS[learner]).learn(steps if options.full else steps // 20)
             at, returns, failed, rates = np.array(env.rows, float).T
             print(

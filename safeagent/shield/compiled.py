@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,19 @@ from safeagent.shield.rule import Rule
 from safeagent.shield.table import Table, tabulate
 
 Array = np.ndarray
+_MOST_MASKS = 1024
+
+
+class _Masks(dict[int, Array]):
+    """From bits to booleans by action. `lru_cache` would add a tenth to `Shield.allowed`."""
+
+    def __init__(self, actions: int) -> None:
+        self._places = np.arange(actions)
+
+    def __missing__(self, bits: int) -> Array:
+        if len(self) >= _MOST_MASKS:
+            self.clear()
+        return self.setdefault(bits, bits >> self._places & 1 > 0)
 
 
 class CompiledRule(StateReader, ABC):
@@ -61,10 +74,9 @@ class CompiledRule(StateReader, ABC):
         return self._assembled(("place", "test", "retest", "mask"), WIDTH)
 
     @cached_property
-    def _one_mask(self) -> tuple[Callable[..., int], Callable[..., int], Array, Callable[[int], Array]]:
+    def _one_mask(self) -> tuple[Callable[..., int], Callable[..., int], Array, dict[int, Array]]:
         double, single = (entry_point(mask_bits, self.tables, any_vector(t), 0.0, 0.0) for t in (FLOAT64, FLOAT32))
-        places = np.arange(len(self.actions))
-        return double, single, self.tables, lru_cache(1024)(lambda bits: bits >> places & 1 > 0)
+        return double, single, self.tables, _Masks(len(self.actions))
 
     @cached_property
     def tables(self) -> Array:

@@ -279,14 +279,14 @@ class Shield(CompiledRule):
         if self.recovery is not None:
             return first_masks(self, *self._rows(state, parameters), step, spent)
         if type(state) is Array and state.dtype is FLOAT64 and state.ndim == 1 and parameters is None:
-            look, _, tables, unpack = self._one_mask
+            look, _, tables, known = self._one_mask
             if bits := look(tables, state, step, spent):
-                return unpack(bits).copy()
+                return known[bits].copy()
         state, single = self._rows(state, parameters)
         if state.ndim == 1 and single == (state.itemsize == 4):
-            *looks, tables, unpack = self._one_mask
+            *looks, tables, known = self._one_mask
             if bits := looks[single](tables, state, step, spent):
-                return unpack(bits).copy()
+                return known[bits].copy()
         if not (step >= 0 and spent >= 0):
             raise ModelError(f"step={step} and spent={spent} cannot be negative.")
         masks, outside = self._masks(state, single, float(step), float(spent))

@@ -10,10 +10,10 @@ import numpy as np
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.shield.continuous import read_inputs
-from safeagent.shield.episode import BREACH_UNIT, explain, report, require_finite
+from safeagent.shield.episode import explain, report, require_finite
 from safeagent.shield.horizon.planner import Plan
 from safeagent.shield.machine import FLOAT32
-from safeagent.shield.memory import OUTSIDE, SINGLE, Breach, Status
+from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, SINGLE, Breach, Status
 from safeagent.shield.record import OutsideRegion, Record
 
 if TYPE_CHECKING:
