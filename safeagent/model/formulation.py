@@ -204,9 +204,17 @@ class Formulation:
             return any(self.answers(question.candidate(name)) for name in theirs.candidates)
         found = {"lyapunov": mine.lyapunov, "level": mine.level, "hold": mine.hold}
         try:
-            return mine.lyapunov is not None and self.answers(question.replace(task=found))
+            return mine.lyapunov is not None and self.answers(question._with_networks_of(self).replace(task=found))
         except ModelError:
             return False
+
+    def _with_networks_of(self, other: Formulation) -> Formulation:
+        """With those that it lacks, unless one would change its meaning, as a network named `sin` could."""
+        added = {
+            name: net for name, net in other.tables().get("networks", {}).items() if name not in self.document.networks
+        }
+        extended = self.replace(networks=added) if added else self
+        return extended if extended.core == self.core else self
 
     def difference(self, other: Formulation) -> str:
         """The keys in which two formulations differ, for a message."""
