@@ -20,6 +20,7 @@ NAMES = {
     "arm-noisy-descending": "arm",
     "cart-pole": "cart_pole",
     "cart-pole-safe": "cart_pole",
+    "gym-acrobot": "classic_control",
     "gym-cartpole": "classic_control",
     "gym-mountain-car": "classic_control",
     "gym-mountain-car-continuous": "classic_control",

@@ -13,6 +13,46 @@ def _within(**sizes: float) -> dict[str, list[float]]:
     return {name: [-size, size] for name, size in sizes.items()}
 
 
+def gym_acrobot() -> Formulation:
+    """Acrobot-v1: one Runge-Kutta step of 0.2 s. The goal lies just inside Gymnasium's, whose test is rounded."""
+    angle, names = {"range": ["-pi", "pi"], "periodic": True}, ("theta1", "theta2", "omega1", "omega2")
+    stages = {}
+    for stage, h in enumerate((0, 0.1, 0.1, 0.2), 1):  # The rate of x in a stage is x_1, x_2, x_3 or x_4.
+        a, b, p, q = (f"({x} + {h} * {x}_{stage - 1})" if h else x for x in names)
+        rates = (p, q, f"alpha1({a}, {b}, {p}, {q})", f"alpha2({a}, {b}, {p}, {q})")
+        stages |= {f"{x}_{stage}": rate for x, rate in zip(names, rates, strict=True)}
+    return Formulation(
+        name="gym-acrobot",
+        state={
+            "theta1": angle,
+            "theta2": angle,
+            "omega1": {"range": ["-4 * pi", "4 * pi"], "saturate": True},
+            "omega2": {"range": ["-9 * pi", "9 * pi"], "saturate": True},
+        },
+        input=_within(torque=1),
+        sensor={"theta1": 5e-8, "theta2": 5e-8, "omega1": 4.8e-7, "omega2": 9.6e-7},
+        uncertain=_within(**{f"round_{x}": 1e-7 for x in names}),
+        define={
+            "inertia(b)": "3.5 + cos(b)",
+            "coupling(b)": "1.25 + cos(b) / 2",
+            "load1(a, b, p, q)": "14.7 * sin(a) + 4.9 * sin(a + b) - (p + q / 2) * q * sin(b)",
+            "load2(a, b, p)": "4.9 * sin(a + b) + p**2 / 2 * sin(b)",
+            "alpha2(a, b, p, q)": (
+                "(torque - load2(a, b, p) + coupling(b) / inertia(b) * load1(a, b, p, q))"
+                " / (1.25 - coupling(b)**2 / inertia(b))"
+            ),
+            "alpha1(a, b, p, q)": "-(coupling(b) * alpha2(a, b, p, q) + load1(a, b, p, q)) / inertia(b)",
+            **stages,
+        },
+        step={x: f"{x} + ({x}_1 + 2 * {x}_2 + 2 * {x}_3 + {x}_4) / 30 + round_{x}" for x in names},
+        task={
+            "goal": "-cos(theta1) - cos(theta1 + theta2) >= 1 + 1e-12",
+            "start": _within(**dict.fromkeys(names, 0.1000001)),  # A reset is rounded to float32.
+        },
+        actions={"back": {"torque": -1}, "coast": {"torque": 0}, "forth": {"torque": 1}},
+    )
+
+
 def gym_cartpole() -> Formulation:
     """CartPole-v1. In an ellipsoid that holds every reset, one of the two pushes keeps the pole up for ever."""
     return Formulation(

@@ -38,6 +38,13 @@ def pendulum_state(observation: np.ndarray) -> np.ndarray:
     return np.column_stack([np.arctan2(observation[:, 1], observation[:, 0], dtype=float), observation[:, 2]])
 
 
+@rounds_by(4.3e-8, 4.3e-8, 2.0**-21, 2.0**-20)
+def acrobot_state(observation: np.ndarray) -> np.ndarray:
+    """The angles and the speeds, from Acrobot-v1's observation or a batch of them."""
+    angles = np.arctan2(observation[..., 1:4:2], observation[..., 0:4:2], dtype=float)
+    return np.concatenate([angles, observation[..., 4:]], axis=-1)
+
+
 def double_pendulum_state(observation: np.ndarray) -> np.ndarray:
     """The positions and the speeds, from InvertedDoublePendulum-v5's observation or a batch of them."""
     angles = np.arctan2(observation[..., 1:3], observation[..., 3:5])
@@ -51,8 +58,9 @@ class Stock(NamedTuple):
     state: Reader | None = None
 
 
-# The cars reach the flag before their last step, so that no episode is also truncated.
+# The cars and the acrobot arrive before their last step, so that no episode is also truncated.
 STOCK = {
+    "Acrobot-v1": Stock("gym-acrobot", 150, deadline=499, state=acrobot_state),
     "CartPole-v1": Stock("gym-cartpole", 200),
     "MountainCar-v0": Stock("gym-mountain-car", 200, deadline=199),
     "MountainCarContinuous-v0": Stock("gym-mountain-car-continuous", 200, deadline=998),
@@ -105,6 +113,7 @@ def _shield(name: str, settings: dict[str, Any] | None, arguments: dict[str, Any
 def make(name: str, shield: dict[str, Any] | None = None, **arguments: Any) -> ShieldWrapper:
     """`gymnasium.make(name, **arguments)` with its own action space, behind a shield. Whatever the agent does:
 
+        Acrobot-v1                  the tip is swung over the line before the time limit
         CartPole-v1                 the pole stays up and the cart on the track, for ever
         MountainCar-v0              the flag is reached before the time limit
         MountainCarContinuous-v0    the same

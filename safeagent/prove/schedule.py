@@ -153,11 +153,11 @@ EXCURSIONS, LENGTH_OF_AN_EXCURSION, LEAST_EXCURSION = 512, 12, 1e-3  # The last 
 WORK_OF_A_SIMULATION, WORK_OF_A_SIMULATED_ACTION, WORK_OF_A_MEETING = 100_000, 100, 3000
 WORK_OF_A_TUBE_STEP, WORK_OF_A_TUBE_NODE, GENERATORS_OF_A_PLAN = 30_000, 150, 8  # The last is for each state.
 CORNERS_OF_A_CLOUD = 8  # They stand for a cell in a simulation.
-WIDTH_OF_A_BEAM, CANDIDATES_FOR_A_PLACE, BOX_OF_A_BEAM = 192, 1.2, 0.25
+WIDTH_OF_A_BEAM, CANDIDATES_FOR_A_PLACE, BOX_OF_A_BEAM = 192, 1.1, 0.25
 LONGEST_PLAN, AFTER_THE_FIRST_PLAN = 400, 6  # A search goes on for so many actions after its first plan.
 LONGEST_DETOUR, PLANS_OF_A_SEARCH = 1.5, 6  # The first is in lengths of the best plan so far.
 # Each search's box, on a log scale from the largest that has a plan to the starts. They end once few cells will do.
-SEARCHES_FROM_THE_CENTRE, FEW_PLANS = (0, 0, 0.8, 0.5, 0, 0.3, 0, 0), 64
+FRESH_SEARCHES, SEARCHES_FOR_AN_ENDING, FEW_PLANS = (0, 0, 0, 0.8, 0.5, 0.3, 0), 4, 64
 SHARES_OF_A_PREFIX = (0, 0.3, 0.5, 0.7)  # Of a good plan, that a search for another keeps.
 PLANS_REMEMBERED, PLANS_TRIED = 32, 4  # For one cell: by simulation, and by a tube.
 SMALLEST_CELL_OF_A_PLAN, STEP_IN_SIZE, WIDER_THAN_ASKED = 1e-4, 2**0.25, 0.01

@@ -25,6 +25,7 @@ EPISODES = int(os.environ.get("SAFEAGENT_EPISODES", 2))
 CLASSIC = [name for name, stock in STOCK.items() if isinstance(stock.formulation, str)]  # The others need MuJoCo.
 
 ADVERSARIES = {
+    "Acrobot-v1": lambda o: 0 if o[5] > 0 else 2,  # Brake the elbow.
     "CartPole-v1": lambda o: int(o[2] + 0.3 * o[3] < 0),  # Push the cart out from under the pole.
     "MountainCar-v0": lambda o: 0 if o[1] > 0 else 2,  # Brake.
     "MountainCarContinuous-v0": lambda o: np.float32([-1 if o[1] > 0 else 1]),
@@ -54,7 +55,7 @@ def test_whatever_the_agent_does_the_guarantee_holds_and_the_monitor_is_silent(n
             assert info["executed_action"] in env.action_space
             if name == "Pendulum-v1" and steps >= 100:
                 assert abs((env.unwrapped.state[0] + np.pi) % (2 * np.pi) - np.pi) <= 0.3
-        assert terminated == name.startswith("MountainCar") != truncated
+        assert terminated == name.startswith(("MountainCar", "Acrobot")) != truncated
         assert terminated or steps == env.spec.max_episode_steps
     assert env.record.violations == 0
 
@@ -184,7 +185,7 @@ def test_an_action_outside_a_discrete_space_is_bad_input(action):
 @pytest.mark.parametrize("name", CLASSIC)
 def test_30_percent_more_gravity_trips_the_monitor(name):
     env = gymnasium.make(name)
-    attribute = next(key for key in ("gravity", "g", "power") if hasattr(env.unwrapped, key))
+    attribute = next(key for key in ("gravity", "g", "power", "LINK_MASS_2") if hasattr(env.unwrapped, key))
     setattr(env.unwrapped, attribute, 1.3 * getattr(env.unwrapped, attribute))
     env = ShieldWrapper(env, shield_of(name), STOCK[name].state)
     env.reset(seed=0)

@@ -178,25 +178,33 @@ class PlanSearch:
     def _prefix(self, plan: np.ndarray) -> np.ndarray:
         return plan[: int(len(plan) * self.plant.rng.choice(schedule.SHARES_OF_A_PREFIX))]
 
+    def _search(self, size: float, boldness: float, prefix: np.ndarray) -> float:
+        """From the centre. Returns the size of the largest box that a plan now serves, which was `size`.
+
+        A cloud that is larger than that, by the `boldness`, keeps further from the walls.
+        """
+        box = self._around_centre(size * (self._size_of_starts / size) ** boldness)
+        for beam in list(self._beams):
+            plans = beam.plans(box.low, box.high, prefix)
+            if not plans and not self._library:
+                self._beams.remove(beam)
+            elif self._tube.loop.flows and not self._library:
+                self._choose_substeps(plans[0])
+            for plan in plans:
+                if (larger := self._largest_size(plan, size)) > size:
+                    size, self._beams, self._library = larger, [beam], [plan, *self._library]
+                    beam.longest = round(schedule.LONGEST_DETOUR * len(plan))
+        return size
+
     def _first_plans(self) -> float:
-        """Choose a guide, and plans from the centre. Returns the size of the largest box that one of them serves."""
-        size, beams = schedule.SMALLEST_CELL_OF_A_PLAN, self._beams
-        for bold in schedule.SEARCHES_FROM_THE_CENTRE:
-            # A cloud that is larger than the best box so far keeps further from the walls.
-            box = self._around_centre(size * (self._size_of_starts / size) ** bold)
-            prefix = self._prefix(self._library[0]) if self._library and not bold else _NO_PLAN
-            for beam in beams:
-                plans = beam.plans(box.low, box.high, prefix)
-                if plans and self._tube.loop.flows and not self._library:
-                    self._choose_substeps(plans[0])
-                for plan in plans:
-                    if (larger := self._largest_size(plan, size)) > size:
-                        size, self._beams, self._library = larger, [beam], [plan, *self._library]
-            if not self._library:
+        """Choose a guide, and plans from the centre: afresh, and then by other endings of the best. As `_search`."""
+        size = schedule.SMALLEST_CELL_OF_A_PLAN
+        for turn, boldness in enumerate((*schedule.FRESH_SEARCHES, *[0] * schedule.SEARCHES_FOR_AN_ENDING)):
+            fresh = turn < len(schedule.FRESH_SEARCHES)
+            if not self._beams or not (fresh or self._library):
                 raise Undecided("No plan was found that a tube can follow from the middle of the starts to the goal.")
-            beams = self._beams
-            beams[0].longest = round(schedule.LONGEST_DETOUR * len(self._library[0]))
-            if self._cells_needed(size * self.plant.scale) <= schedule.FEW_PLANS:
+            size = self._search(size, boldness, _NO_PLAN if fresh else self._prefix(self._library[0]))
+            if self._library and self._cells_needed(size * self.plant.scale) <= schedule.FEW_PLANS:
                 break
         return size
 
@@ -273,7 +281,7 @@ class PlanSearch:
     def run(self) -> Plans:
         radii = self._widest(size := self._first_plans())
         gather = self._cells_needed(radii) > schedule.CELLS_NOT_WORTH_GATHERING and self._can_gather()
-        shells = list(self._shells(size)) if gather else []
+        shells, radii = (list(self._shells(size)), size * self.plant.scale) if gather else ([], radii)
         low = np.min([self.low, *(shell.inner.low for shell in shells)], axis=0)
         high = np.max([self.high, *(shell.inner.high for shell in shells)], axis=0)
         inner, carved = self.root.carve(low, high)[0], []
