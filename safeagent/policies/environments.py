@@ -13,6 +13,7 @@ class Environment(NamedTuple):
 
 # The cars' own step clips their state. A tube cannot show that a clipped value is within a range that ends just there.
 _PAST_THE_CLIPS = {"state": {"position": [-1.21, 0.61], "velocity": [-0.071, 0.071]}}
+_SINGLE = 1e-6  # Covers the rounding of an action to float32.
 
 ENVIRONMENTS = {
     # An episode ends only by the position or the angle. The speeds cannot reach these ranges before then.
@@ -27,9 +28,16 @@ ENVIRONMENTS = {
     ),
     "MountainCar-v0": Environment("gym-mountain-car", discrete=True, steps=200, tables=_PAST_THE_CLIPS),
     "MountainCarContinuous-v0": Environment(
-        "gym-mountain-car-continuous", discrete=False, steps=999, tables=_PAST_THE_CLIPS
+        "gym-mountain-car-continuous",
+        discrete=False,
+        steps=999,
+        tables=_PAST_THE_CLIPS | {"actuator": {"push": _SINGLE}},
     ),
     "Pendulum-v1": Environment(
-        "gym-pendulum", discrete=False, steps=200, observation=("cos(theta)", "sin(theta)", "omega")
+        "gym-pendulum",
+        discrete=False,
+        steps=200,
+        observation=("cos(theta)", "sin(theta)", "omega"),
+        tables={"actuator": {"torque": _SINGLE}},
     ),
 }

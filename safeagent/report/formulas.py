@@ -76,7 +76,7 @@ def sections(formulation: Formulation) -> list[Section]:
     asked += [(f"candidate {name}", formula(text)) for name, text in task.get("candidates", {}).items()]
     starts = task.get("start", ["every safe state"] if task else [])
     asked += [("start", formula(_start(start))) for start in starts[:_MOST_STARTS]]
-    asked += [("start", f"… and {len(starts) - _MOST_STARTS:,} more")] * (len(starts) > _MOST_STARTS)
+    asked += [("start", Markup(f"… and {len(starts) - _MOST_STARTS:,} more"))] * (len(starts) > _MOST_STARTS)
     claims = zip(formulation.core.claims, tables.get("claims", ()), strict=True)
     found: dict[str, list[Any]] = {
         "States": ranges("state"),

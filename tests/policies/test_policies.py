@@ -13,6 +13,8 @@ from onnx import helper, numpy_helper
 
 import safeagent as sa
 from safeagent.cli import run
+from safeagent.gym import ShieldWrapper
+from safeagent.gym.stock import pendulum_state
 
 BALANCE = np.array([0.7, 0.85, 3.2, 1.4])  # Push toward the side on which this is positive.
 PUMP = np.array([0.0, 100.0])
@@ -99,6 +101,16 @@ def test_a_car_that_pumps_is_proved_for_the_time_limit_and_refuted_for_less():
         and len(episode("MountainCar-v0", [-0.55, 0], RULES["MountainCar-v0"][2])[0]) <= verdict.step_bound + 1 <= 201
     )
     assert sa.verify_policy(network, "MountainCar-v0", within=60).status == "refuted"
+
+
+def test_the_share_of_a_balancing_policy_shields_the_real_pendulum():
+    network, options, *_ = RULES["Pendulum-v1"]
+    start = {"theta": [-1, 1], "omega": [-0.1, 0.1]}
+    verdict = sa.verify_policy(network, "Pendulum-v1", 300, start=start, share=0.2, jobs=1, **options)
+    assert verdict.status == "refuted" and 0.2 <= verdict.share.at_least < np.arcsin(0.4) + 0.03
+    env = ShieldWrapper(gymnasium.make("Pendulum-v1"), sa.Shield(verdict.share.certificate), pendulum_state)
+    env.reset(seed=0, options={"x_init": 0.1, "y_init": 0.1})
+    assert min(env.step(np.float32([2]))[0][0] for _ in range(60)) >= np.cos(0.3)
 
 
 LINE = sa.Formulation(

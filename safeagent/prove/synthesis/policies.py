@@ -59,9 +59,8 @@ def by_the_deadline(formulation: Formulation, effort: Effort, findings: Findings
     try:
         return Certificate(formulation, (), (horizon.prove_horizon(core, tubes.FIRST_TURN if switches else None),))
     except Undecided:
-        if found := _table(
-            formulation, effort, findings, schedule.PATIENCE if switches or runs_a_policy(formulation) else _SHORT_TURN
-        ):
+        work = schedule.PATIENCE if switches or runs_a_policy(formulation) else _SHORT_TURN
+        if found := _table(formulation, effort, findings, work):
             return found
         if not switches:
             raise
