@@ -108,7 +108,7 @@ def on_a_cluster(path, workers, kill):
             while doomed:
                 os.kill(doomed.pop(), signal.SIGKILL)
 
-        verdict, seconds = by_the_wall(partial(verified, path, client.get_executor(), progress))
+        verdict, seconds = by_the_wall(partial(verified, path, client.get_executor(pure=False), progress))
         assert verdict and not doomed, verdict
         return verdict.certificate.digest(), seconds
 

@@ -18,6 +18,7 @@ from safeagent.check.steps import pointwise as steps
 from safeagent.check.steps.parts import generalised, in_axes
 from safeagent.model import exact
 from safeagent.model import graph as g
+from safeagent.model.branches import uses
 from safeagent.model.core import Variable
 from safeagent.numeric.sampling import margin
 from safeagent.prove import definite, relaxation, rewrite, schedule, squares
@@ -31,6 +32,7 @@ from safeagent.prove.relaxation import Relaxation
 from safeagent.prove.verdict import Boxes as Region
 
 TRIVIAL = Proof("definite")
+_TRANSCENDENTAL = ("exp", "log", "sin", "cos", "tanh", "atan", "asin", "erf")
 
 
 @dataclass(frozen=True)
@@ -142,12 +144,12 @@ class Attempt:
         self.forms += self._other_forms()
         for round_ in range(100):
             work *= schedule.GROWTH_OF_A_TURN
+            if automatic and (self._relaxation_leads or work >= schedule.WORK_BEFORE_RELAXATION):
+                yield self._by_relaxation(work * (schedule.LEAD_OF_RELAXATION if self._relaxation_leads else 1))
             for form in self._ranked():
                 best = form is self._ranked()[0]
                 yield self._advance(form, work if best or round_ < 1 else work * schedule.SHARE_OF_A_TRAILING_FORM)
             yield self._falsify(2 + 2 * round_)
-            if automatic and (self._relaxation_leads or work >= schedule.WORK_BEFORE_RELAXATION):
-                yield self._by_relaxation(work * (schedule.LEAD_OF_RELAXATION if self._relaxation_leads else 1))
             if automatic and round_ >= 2:
                 yield self._by_squares(work)
             leader = self._ranked()[0] if self._ranked() else self.forms[0]
@@ -162,7 +164,7 @@ class Attempt:
             if (
                 method in ("auto", "flow")
                 and z3_share <= 1
-                and (stalled or work >= self._z3_price * z3_share / schedule.FIRST_Z3_SHARE)
+                and (stalled or self._work_before_z3(work) >= self._z3_price * z3_share / schedule.FIRST_Z3_SHARE)
             ):
                 yield self._z3(z3_share := 1.0 if not self._ranked() else z3_share * 10)
                 z3_share *= 1 + (z3_share >= 1)
@@ -341,6 +343,12 @@ class Attempt:
     def _z3_price(self) -> float:
         """The work that boxes get before z3's first turn. z3 overruns its limit on large formulas, so those wait."""
         return schedule.WORK_BEFORE_Z3 * len(g.order([self.ob.statement])) ** 2
+
+    def _work_before_z3(self, work: float) -> float:
+        """The lead of relaxation does not put z3 off where that is exact, since it alone proves what has no margin."""
+        if self._relaxed is None or uses([self.ob.statement], *_TRANSCENDENTAL):
+            return work
+        return max(work, self._relaxed.spent)
 
     def _z3(self, share: float) -> Proof | Counterexample | None:
         from safeagent.check.steps import smt

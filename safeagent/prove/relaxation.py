@@ -40,6 +40,16 @@ def _decided(circuit: Circuit, scale: np.ndarray, cases: Cases) -> Decisions:
     return found._replace(suspects=found.suspects[found.moves >= 0][: schedule.BOX_PROBES])
 
 
+def _batch(waiting: int, under_way: int, each: int) -> int:
+    """How many cases to send off now. While few wait, batches shrink so that several are still under way."""
+    full = min(schedule.WORK_OF_A_BATCH // each + LANES, schedule.LARGEST_BATCH)
+    least = min(2 * schedule.LONGEST_CHUNK // each + LANES, full)
+    wanted = min(max(least, waiting // max(schedule.FEWEST_BATCHES - under_way, 1)), full)
+    if under_way >= schedule.MOST_BATCHES or waiting < (full if under_way >= schedule.FEWEST_BATCHES else wanted):
+        return 0 if under_way else waiting
+    return wanted // LANES * LANES
+
+
 class Relaxation:
     """It proves what `form` states, one conjunct after another."""
 
@@ -94,19 +104,15 @@ class Relaxation:
     def _grow(self, circuit: Circuit, work: float, effort: Effort) -> Iterator[np.ndarray]:
         """The batches depend on neither the executor nor the clock, and so nor does the tree."""
         growing, each, shown = self.growing, cost(circuit), self.spent
-        full = LANES * int(np.clip(schedule.WORK_OF_A_BATCH // (LANES * each), 1, schedule.LARGEST_BATCH // LANES))
         with Pipeline[Decisions](effort.executor) as pipeline:
             while True:
                 while (
-                    self.spent < work
-                    and not self.exhausted
-                    and len(pipeline) < schedule.BATCHES_UNDER_WAY
-                    and growing.waiting >= (full if pipeline else 1)
+                    self.spent < work and not self.exhausted and (size := _batch(growing.waiting, len(pipeline), each))
                 ):
-                    cases = growing.take(full)
+                    cases = growing.take(size)
                     effort.allowance.spend(price := max(len(cases.low), LANES) * each)
                     self.spent += price + schedule.WORK_OF_A_LEVEL
-                    pipeline.add(partial(_decided, circuit, growing.scale, cases), price > schedule.LONGEST_CHUNK)
+                    pipeline.add(partial(_decided, circuit, growing.scale, cases), price >= schedule.LONGEST_CHUNK)
                 if not pipeline:
                     return
                 moves, clips, suspects = pipeline.take()

@@ -46,7 +46,8 @@ LEAD_OF_RELAXATION, FIRST_TURN_OF_RELAXATION = 64, 500 * MILLISECOND  # The firs
 SHARE_OF_THE_FALSIFIER = 1 / 32  # While relaxation leads, whose own search finds counterexamples too.
 WORK_BEFORE_RELAXATION = SECOND  # Without a network. It then gets as much as the leading form.
 TWIN_SAMPLES, NEARNESS_OF_TWINS = 64, 0.2  # The most by which their arguments differ, as a share of the range of one.
-WORK_OF_A_BATCH, LARGEST_BATCH, BATCHES_UNDER_WAY = 200 * MILLISECOND, 8192, 16
+WORK_OF_A_BATCH, LARGEST_BATCH = 200 * MILLISECOND, 8192
+FEWEST_BATCHES, MOST_BATCHES = 4, 16  # Under way at once.
 WORK_BETWEEN_REPORTS = SECOND
 
 # Rewriting, and completing squares.

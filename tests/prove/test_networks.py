@@ -33,8 +33,10 @@ def test_an_equilibrium_at_which_a_smooth_network_has_no_margin_is_cut_out():
     assert proof.method == "relaxation" and not any(proof.equilibrium.point.values())
 
 
-def claim(show, *given, **ranges):
-    return sa.Formulation(state=ranges, claims=[{"name": "it", "given": list(given), "show": show}])
+def claim(show, *given, define=None, **ranges):
+    return sa.Formulation(
+        state=ranges, define=define or {}, claims=[{"name": "it", "given": list(given), "show": show}]
+    )
 
 
 def test_a_weight_that_has_decayed_to_nothing_does_no_harm():
@@ -47,6 +49,13 @@ def test_a_conjunct_with_no_margin_does_not_hold_up_the_rest():
     certificate = sa.verify(loop("relu", "step", states=5).replace(claims=[both]), jobs=1).certificate
     stored = sa.Certificate.from_bytes(certificate.to_bytes())
     assert [type(tree) for tree in stored.claims[0].trees] == [Tree, CaseTree]
+
+
+def test_a_piecewise_linear_claim_with_no_margin_still_reaches_z3():
+    rng = np.random.default_rng(0)
+    define = {"a": f"{rng.integers(-4, 5, (10, 4)).tolist()} @ x + {rng.integers(-3, 4, 10).tolist()}"}
+    formulation = claim("sum(relu(a)) >= relu(sum(a))", x={"shape": [4], "range": [-1, 1]}, define=define)
+    assert sa.verify(formulation, jobs=1)
 
 
 def test_a_hole_may_be_written_with_a_norm():

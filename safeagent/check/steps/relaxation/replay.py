@@ -24,6 +24,7 @@ from safeagent.compiling.lanes import LANES, some
 from safeagent.model.core import Variable
 
 _PATIENCE = Patience(margin=2.0**-34, steps=80, gives_up=False)  # The prover asks for more room, in fewer steps.
+_LONGER_JOBS = 3  # Than those of other steps, since these may be sent to other machines.
 
 
 class _Room(NamedTuple):
@@ -122,5 +123,5 @@ def by_relaxation(circuit: Circuit, variables: Sequence[Variable], tree: CaseTre
     tree.require_whole(circuit.inputs)
     kinds = circuit.gates["kind"][tree.moves[tree.inner]]
     require(((kinds == Kind.INPUT) | (kinds >= Kind.KINK)).all(), "a case is split on a gate that has no sides")
-    for part in batches(len(tree), _work_of(circuit)):
+    for part in batches(len(tree), _work_of(circuit) // _LONGER_JOBS):
         yield Portable(partial(_packed, circuit, tree, Cases.whole(low, high), range(len(tree))[part]))
