@@ -9,12 +9,13 @@ import numpy as np
 from safeagent.prove.polynomials import monomials
 from safeagent.prove.synthesis.convex import schedule
 from safeagent.prove.synthesis.convex.functions import Polynomial
-from safeagent.prove.synthesis.convex.loop import Loop
+from safeagent.prove.synthesis.convex.loop import Law, Loop
 from safeagent.prove.synthesis.convex.rays import Survey, Surveyor, edge_radii, volume_of
 from safeagent.prove.synthesis.convex.rounds import Round, Shape
 from safeagent.prove.synthesis.convex.sets import Starts, Walls
 
 _MOST_RESCALINGS = 8
+_NEAREST, _FARTHEST = 0.2, 5.0  # The levels between which a survey looks closely.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +40,10 @@ class Candidate:
 
     @cached_property
     def merit(self) -> float:
-        """The volume, and far less than that while the starts lack room. Only its ratios count."""
+        """The volume, and far less while the starts lack room or V does not fall. Only its ratios count."""
         if self.start_level <= 1.05 * schedule.LEVEL_OF_THE_STARTS:
             return self.volume()
-        return 1e-100 / self.start_level**2
+        return (1e-150 if self.found.fails_at_once else 1e-100) / self.start_level ** (4 / self.V.basis.degree)
 
     @property
     def meets_a_wall(self) -> bool:
@@ -94,22 +95,23 @@ class Ascent:
         V, surveyor = first_quadratic(loop), Surveyor(loop, walls)
         z = surveyor.rays * surveyor.inner_radii(V.frame, surveyor.rays)[:, None]
         rates = surveyor.rates(V, z)
-        typical = -rates.max() if rates.max() < 0 else max(np.median(abs(rates)) / 30, 1e-6)
+        # If it does not yet fall, a law that is being designed can make it fall fast. Otherwise it may only just.
+        doubtful = np.median(abs(rates)) * (10 if isinstance(loop.law, Law) else 1 / 30)
+        typical = -rates.max() if rates.max() < 0 else max(doubtful, 1e-6)
         return self.judged(replace(surveyor, pace=float(typical)), V, np.inf, self.doubts)
 
     def judged(self, surveyor: Surveyor, V: Polynomial, start_level: float, suspects: np.ndarray) -> Candidate:
         """V, scaled to its first failure. Rays may miss an obstacle, but a round has kept those above 1."""
-        highest = 1.0 if surveyor.walls.obstacles else 4.0
+        highest = 1.0 if surveyor.walls.obstacles else np.inf if surveyor.walls.planes else 4.0
         for _ in range(_MOST_RESCALINGS):
             found = surveyor.survey(_rounded(V), np.vstack([suspects, self.doubts]))
             self.work += schedule.WORK_OF_A_SURVEY * len(V.frame.axes) * len(surveyor.loop.extremes)
-            level = min(float(found.levels.min()), highest)
+            level = min(float(found.levels.min()), highest, _FARTHEST)
             found, start_level, highest = found.rescaled(level), start_level / level, highest / level
-            if level > 0.2:  # Otherwise the failure lay where the rays are looked at only coarsely.
+            if _NEAREST < level < _FARTHEST:
                 break
             V = found.V
-        at_once = (found.end <= found.inner) & (found.levels <= 1.01)
-        if at_once.any() and not surveyor.loop.core.promise.ends_at_goal:  # No set is kept.
+        if found.fails_at_once and not surveyor.loop.core.promise.ends_at_goal:  # No set is kept.
             start_level = max(start_level, 1.0)
         return Candidate(surveyor, found, start_level)
 
@@ -129,18 +131,21 @@ class Ascent:
             trust = schedule.TRUST_FOR_A_QUADRATIC
         weak_spots = self.doubts
         while idle < schedule.PATIENCE and trust >= schedule.LEAST_TRUST:
-            program = Round(candidate.surveyor, candidate.found, self.starts, shape, trust, weak_spots)
+            # The law's effect is reckoned on the present V. So while that fails, every other round moves the law alone.
+            held = shape.law_degree and candidate.found.fails_at_once and idle % 2 == 0
+            radius = schedule.LEAST_TRUST if held else trust
+            program = Round(candidate.surveyor, candidate.found, self.starts, shape, radius, weak_spots)
             step, self.work = program.solve(candidate.start_level), self.work + program.work
             if step is None:
                 return
             surveyor = replace(candidate.surveyor, loop=step.loop)
             candidate = self.judged(surveyor, step.V, step.start_level, candidate.suspects)
             weak_spots = np.vstack([weak_spots, candidate.failures])
-            comparable = best.merit and (best.holds_the_starts or best.V.basis is step.V.basis)
-            gain = candidate.merit / best.merit if comparable else np.inf
+            gain = candidate.merit / best.merit if best.merit else np.inf
             best, trust = (candidate, trust) if gain > 1 else (best, trust / 2)
-            candidate = best if best.holds_the_starts else candidate
+            if best.holds_the_starts or (gain < schedule.SETBACK and not best.found.fails_at_once):
+                candidate = best
             idle = 0 if gain > worth else idle + 1
             yield best
-            if abs(gain - 1) < schedule.STALLED and best.start_level > 2:
+            if abs(gain - 1) < schedule.STALLED and best.start_level > 2 and not held:
                 return

@@ -69,6 +69,11 @@ class Survey:
         met = np.isfinite(self.end)
         return np.where(met, self.V(self.rays * np.where(met, self.end, 0)[:, None]), np.inf)
 
+    @property
+    def fails_at_once(self) -> bool:
+        """Whether what bounds V at level 1 is a state at which it first has to fall."""
+        return bool(((self.end <= self.inner) & (self.levels <= 1.01)).any())
+
     def rescaled(self, level: float) -> "Survey":
         """The same, for V / level, in a frame in which its edge is again near the unit sphere."""
         size = float(np.median(edge_radii(self.V, self.rays, level)))

@@ -120,7 +120,8 @@ class Round:
         rates = abs(_where_defined(self.loop.changes(self.old, self.frame, self._edge))).max() + self.decay
         scales = np.minimum(rates / effects, np.ptp(self.loop.limits, axis=0))
         moves, sizes = (self.program.array(len(feedback.basis), len(scales)) for _ in range(2))
-        for bound in (sizes - moves, sizes + moves, min(self.trust, 1.0) - sizes):
+        most = schedule.FIRST_MOVE_OF_A_LAW if self.found.fails_at_once else self.trust
+        for bound in (sizes - moves, sizes + moves, most - sizes):
             self.program.require_nonnegative(bound)
         self.program.require_nonnegative(self.excess[3] - sizes.sum())
         return Law(law.idle, feedback), moves * scales

@@ -34,6 +34,8 @@ FIRST_TRUST, TRUST_FOR_A_QUADRATIC, LEAST_TRUST = 1.0, 0.35, 0.02  # The second,
 SHIFT = 0.05  # Of Lyapunov's equation for the first V, as a share of the slowest rate.
 # A region is useful once it has gained this factor on the first V's, or once a round gains less than that.
 USEFUL_GAIN = 1.04
+FIRST_MOVE_OF_A_LAW = 10.0  # In place of the trust, until V falls all round the goal.
+SETBACK = 0.3  # Until the starts are held, the rounds go on from a step that keeps this share of the merit.
 PATIENCE = 3
 FEW_ROUNDS, MOST_ROUNDS = 12, 40  # Until there is an answer, and when a region is being grown.
 WORTH_A_ROUND, WORTH_A_ROUND_OF_GROWTH = 1.1, 1.004  # The least gain.
