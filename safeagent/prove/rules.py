@@ -25,7 +25,7 @@ from safeagent.prove.pointwise import Attempt, Counterexample
 from safeagent.prove.rows import Setting
 from safeagent.prove.survey import Survey, short_delta
 
-_SHARE_OF_A_SAMPLED_DROP = 0.2  # For a function that synthesis proposes, the least drop is not sought further.
+_SHARE_FOR_A_PROPOSAL = 0.15  # Of the least drop. Synthesis has one try at each function, so it asks for little.
 
 
 def change_under(setting: Setting, a: int) -> g.Expr:
@@ -74,8 +74,9 @@ class Rules:
     def _least_drop(self, a: int) -> float:
         setting = self.setting
         core, task = setting.core, setting.task
-        if self.effort.proposed and core.time == "continuous" and len(self._survey.points):
-            return _SHARE_OF_A_SAMPLED_DROP * float(present_drops(setting, self._survey.points)[:, a].min())
+        few = len(core.states) <= schedule.MOST_STATES_FOR_CELLS  # In more, samples miss the least by far.
+        if self.effort.proposed and core.time == "continuous" and few and len(self._survey.points):
+            return float(present_drops(setting, self._survey.points)[:, a].min())
         given = [o.in_need(core, task, setting.level)]
         if setting.one_step:
             given += [
@@ -157,6 +158,7 @@ class Rules:
             if task.require == "all" and len(actions) < len(least):
                 return False
             first = min((least[a] for a in actions), default=0.0)
+            first *= _SHARE_FOR_A_PROPOSAL if self.effort.proposed and not setting.one_step else 1
             # A map often drops by exactly its least; a rate is bounded more cheaply with room to spare.
             shares = [1.0] * setting.one_step + [*schedule.DELTA_SHARES_OF_A_RULE]
             shares = shares[:2] if setting.core.noises else shares  # Less noise is the better cure.

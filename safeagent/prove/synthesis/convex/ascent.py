@@ -125,12 +125,13 @@ class Ascent:
         return self.judged(candidate.surveyor, V, start_level, candidate.suspects)
 
     def rounds(self, candidate: Candidate, shape: Shape, worth: float) -> Iterator[Candidate]:
-        """The best so far after each round. They end when `PATIENCE` in a row gain less than `worth`."""
+        """The best so far after each round. They end when a few in a row gain less than `worth`."""
         best, trust, idle = candidate, schedule.FIRST_TRUST, 0
         if shape == Shape(2) and self.starts.level_of(candidate.V) < schedule.LEVEL_OF_THE_STARTS / 2:
             trust = schedule.TRUST_FOR_A_QUADRATIC
         weak_spots = self.doubts
-        while idle < schedule.PATIENCE and trust >= schedule.LEAST_TRUST:
+        patience = schedule.PATIENCE + 2 * (best.holds_the_starts and shape.degree > 2)
+        while idle < patience and trust >= schedule.LEAST_TRUST:
             # The law's effect is reckoned on the present V. So while that fails, every other round moves the law alone.
             held = shape.law_degree and candidate.found.fails_at_once and idle % 2 == 0
             radius = schedule.LEAST_TRUST if held else trust

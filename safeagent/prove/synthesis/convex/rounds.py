@@ -192,7 +192,7 @@ class Round:
         weak = np.argsort(-found.slowest, kind="stable")[:rows]
         z = found.rays[weak] * found.weakest[weak, None]
         z = z[(self.old(z) < 1) | (found.weakest <= found.inner)[weak]]
-        z = np.vstack([z, self._shells(2 * rows), weak_spots[self.old(weak_spots) < 0.995]])
+        z = np.vstack([z, self._shells(self.basis.degree * rows), weak_spots[self.old(weak_spots) < 0.995]])
         decays = np.clip(-self._rates(found.V, z), 0.6 * self.decay, self.decay)
         for shortfall in self._shortfalls(self.loop, z, decays[:, None]):
             self.program.require_nonnegative(self.excess[1] - shortfall * (1 / (self.pace * self.old(z))))

@@ -126,12 +126,14 @@ class ConvexSearch:
     def _improved(self, candidate: Candidate, shape: Shape, useful: float = schedule.USEFUL_GAIN) -> Candidate:
         """Until there is an answer, the rounds end with a function that holds the starts and has a useful region."""
         growing, first = self.best is not None, candidate.volume()
+        # A hard proof may need a low level. The starts must then lie well inside, so every gain counts.
+        hurried = not growing and (candidate.surveyor.loop.is_easy_to_prove or not useful)
         worth = schedule.WORTH_A_ROUND_OF_GROWTH if growing else schedule.WORTH_A_ROUND
         most = schedule.MOST_ROUNDS if growing else schedule.FEW_ROUNDS
         for better in islice(self._ascent.rounds(candidate, shape, worth), most):
             gain, candidate = better.volume() / candidate.volume(), better
             enough = better.volume() > useful * first or 0.999 < gain < useful
-            if not self._goes_on or (enough and better.holds_the_starts and not growing):
+            if not self._goes_on or (hurried and enough and better.holds_the_starts):
                 break
         return candidate
 
@@ -143,7 +145,7 @@ class ConvexSearch:
             yield from self._proved(candidate, Shape(2))
         elif candidate.meets_a_wall:
             yield from self._around_obstacles(loop, walls)
-        if self.best is None and not self._design:
+        if self.best is None and not (self._design or candidate.holds_the_starts):
             when_hard()
         for shape in [Shape(2)] * (self.best is not None) + self._shapes():
             if self._goes_on and (candidate := self._improved(candidate, shape)).holds_the_starts:
