@@ -5,6 +5,7 @@ So a wrapper is caught whatever it reports in `info`.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -136,12 +137,25 @@ class Referee:
                 self.fail(lane, "An action that the shield forbids reached the plant.", self.spell(action))
         elif self._by_menu:
             action = self._action_behind(lane, episode, order)
-        else:
-            action = np.array(order, ndmin=1)
+        elif self._answers_alike(lane, action := np.array(order, ndmin=1)):
+            return
         allowed = episode.allowed()
         episode.filter(action)
         if episode.intervened:
             self.fail(lane, "Inputs that the shield forbids reached the plant.", f"{order}", allowed)
+
+    def _answers_alike(self, lane: int, order: Array) -> bool:
+        """Under recovery, whether the referee's shield gives this order for the agent's proposal. It then goes on so.
+
+        A kept plan's inputs need no new plan, and as a proposal of their own they might not find one.
+        """
+        if self.shield.recovery is None or self.proposal is None:
+            return False
+        twin, proposal = copy.deepcopy(self.episodes[lane]), self.proposal[lane] if self.vector else self.proposal
+        if np.shape(proposal) != order.shape or not np.array_equal(twin.filter(proposal).astype(order.dtype), order):
+            return False
+        self.episodes[lane] = twin
+        return True
 
     def _action_behind(self, lane: int, episode: Any, order: Any) -> int:
         """An allowed action whose law gives this order. Where several do, the one that the wrapper says it runs."""

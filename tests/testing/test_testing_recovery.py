@@ -8,6 +8,8 @@ from hypothesis.stateful import run_state_machine_as_test
 import safeagent as sa
 from safeagent import testing
 from safeagent.gym import FormulationEnv, ShieldWrapper, VectorShieldWrapper
+from safeagent.regions import regions_of
+from safeagent.testing.referee import Referee
 from tests.recovery.models import TROLLEY, discs, dock, returning, sled, trolley
 
 
@@ -52,3 +54,17 @@ def test_inputs_that_no_plan_follows_are_caught():
     shield = SHIELDS["a function"]()
     with pytest.raises(AssertionError, match="Inputs that the shield forbids reached the plant"):
         testing.assert_shielded(Boosted(ShieldWrapper(FormulationEnv(shield.formulation, True), shield)))
+
+
+@pytest.mark.parametrize("kind", ["a setpoint among discs", "tubes, a sensor and a delay"])
+def test_an_agent_that_leans_on_the_edge_raises_no_false_alarm(kind):
+    """There the wrapper falls back on its kept plan, which the referee's own shield must have kept too."""
+    shield = SHIELDS[kind]()
+    env = ShieldWrapper(FormulationEnv(shield.formulation, continuous=True), shield)
+    referee = Referee(env, shield, regions_of(shield.certificate), None, None)
+    env.reset(seed=0)
+    for step in range(300):
+        referee.proposal = env.action_space.high * [1, -1][step // 100 % 2]
+        env.step(referee.proposal)
+        assert referee.episodes[0].plan == env.episode.plan
+    assert env.record.interventions > 50
