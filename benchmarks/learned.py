@@ -1,10 +1,11 @@
 """The share of a region of attraction that a trained network certifies, against the best polynomial.
 
-    python benchmarks/learned.py [--only NAME ...] [--seconds S]
+    python benchmarks/learned.py [--only NAME ...] [--refine S]
 
 The true region is the states in range whose paths reach the goal without leaving the ranges. It is estimated here by
 Runge and Kutta's method on random states, apart from safeagent's simulator, and the shield is asked about the same
-states. Each polynomial degree gets S seconds. Times are CPU seconds on one thread, with the check.
+states. Each polynomial degree may take S seconds' worth of work to grow.
+Times are CPU seconds on one thread, with the check.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from clock import timed
 
 import safeagent as sa
 
-SAMPLES, STEP, HORIZON = 20_000, 0.02, 80
+SAMPLES, STEP, HORIZON = 20_000, 0.04, 80
 DEGREES = {2: (8, 12), 3: (6, 8), 4: (4, 6)}  # By the number of states. Each run tries the lower ones too.
 
 
@@ -87,16 +88,16 @@ def measured(formulation, states, arrived, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SYSTEMS, default=SYSTEMS)
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--refine", type=float, default=60)
     options = parser.parse_args()
     print("| system | states | network | its time, s | best polynomial | up to degree | its time, s |")
     print("|---" * 7 + "|")
     for name in options.only:
-        formulation, limits = SYSTEMS[name], {"timeout": options.seconds, "refine": options.seconds}
+        formulation = SYSTEMS[name]
         n, region = len(formulation.states), true_region(formulation)
         share, seconds = measured(formulation, *region, method="network")
         print(f"| {name} | {n} | {share:.1%} | {seconds:.0f} |", end=" ", flush=True)
-        polynomials = {degree: measured(formulation, *region, degree=degree, **limits) for degree in DEGREES[n]}
+        polynomials = {d: measured(formulation, *region, degree=d, refine=options.refine) for d in DEGREES[n]}
         degree, (share, seconds) = max(polynomials.items(), key=lambda item: item[1][0])
         print(f"{share:.1%} | {degree} | {seconds:.0f} |", flush=True)
 

@@ -11,6 +11,7 @@ import safeagent as sa
 from safeagent.prove.synthesis.learned import schedule
 from safeagent.prove.synthesis.learned.perceptron import Perceptron
 from safeagent.prove.synthesis.learned.training import Training
+from safeagent.prove.synthesis.methods import Methods
 
 # In reversed time Van der Pol's limit cycle bounds the region of attraction, and holds an area of 13.72.
 OSCILLATOR = sa.Formulation(
@@ -63,6 +64,21 @@ def test_a_certificate_may_not_bring_a_network_that_changes_the_dynamics():
 def test_the_keys_are_enough_for_verify(tmp_path):
     SQUARING.replace(**tomllib.loads(learned(SQUARING).toml)).save(tmp_path / "pasted.toml")
     assert sa.verify(sa.load(tmp_path / "pasted.toml"), jobs=1)
+
+
+def test_a_loop_with_a_policy_gets_a_network_by_default_once_the_other_methods_fail(monkeypatch):
+    for method in ("convex", "barrier", "template", "table", "plans", "tubes"):
+        monkeypatch.setattr(Methods, method, lambda *arguments, **options: None)
+    loop = sa.Formulation(
+        state={"x": [-2, 2]},
+        input={"u": [-1, 1]},
+        networks={"V": sa.Network([np.array([[2.0]]), np.array([[-1.0]])])},
+        flow={"x": "x + u"},
+        task={"goal": "abs(x) <= 0.05", "start": {"x": [-0.9, 0.9]}},  # tanh(2 x) = x at 0.9575.
+        actions={"policy": {"u": "V(x)"}},
+    )
+    verdict = sa.synthesize(loop, jobs=1)
+    assert verdict.method == "network" and verdict.checked
 
 
 def test_a_start_that_escapes_gets_no_proof():

@@ -21,7 +21,7 @@ CORE_OF_A_KEPT_GOAL = 0.3  # As a share of the goal's radius: where V need not f
 # The conditions on V.
 BAND = 0.015  # They are asked this far above the level, and the starts lie this far below it.
 LEEWAY = 1.0  # With no goal, the slope at which V may rise, for each unit that it lies below the level.
-LEVELS = tuple(k / 200 for k in range(200, 0, -1))
+LEVELS = tuple(k / 200 for k in range(200, 0, -1))  # Those that may be proved, the highest first.
 MARGIN = 0.06  # V must fall at this share of its typical slope, which leaves the prover room.
 FLAT_RADIUS = 0.5  # Within it the margin shrinks towards the centre, as a quadratic's slope does.
 SLOPE_PER_LEVEL = 3.0  # Weighs a shortfall in the value of V against one in its slope.

@@ -51,8 +51,9 @@ def _basin(core: Core, action: Action, starts: np.ndarray) -> Basin | None:
 
 
 def _unused_name(formulation: Formulation) -> str:
-    tables, name = formulation.tables().values(), "V"
-    while any(name in table for table in tables if isinstance(table, dict)):
+    keys = (key for table in formulation.tables().values() if isinstance(table, dict) for key in table)
+    taken, name = {key.partition("(")[0].strip() for key in keys}, "V"
+    while name in taken:
         name += "_"
     return name
 
@@ -122,7 +123,7 @@ class NetworkSearch:
 
     def _keys(self, training: Training, level: float) -> dict[str, Any]:
         space, name = training.space, _unused_name(self.formulation)
-        task = {"lyapunov": f"{name}({', '.join(space.loop.coordinates.texts)})", "level": round(level, 4)}
+        task = {"lyapunov": f"{name}({', '.join(space.loop.coordinates.texts)})", "level": level}
         if self.formulation.core.promise.keeps_goal:
             task["hold"] = float(f"{training.hold():.6g}")
         return {"networks": {name: training.V.as_network(space.origin, space.axes).table()}, "task": task}
