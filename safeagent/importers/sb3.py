@@ -69,7 +69,8 @@ def _is_stock(cls: type) -> bool:
 
 
 def _require_unaltered(part: Any) -> None:
-    if getattr(part, "_forward_hooks", None) or getattr(part, "_forward_pre_hooks", None):
+    own = getattr(part, "__dict__", {})  # A VecNormalize with no environment recurses on any name that it lacks.
+    if own.get("_forward_hooks") or own.get("_forward_pre_hooks"):
         raise ModelError(f"{type(part).__name__} has a forward hook, which is not supported. {_EXPORT}")
     for owner in (part, *(cls for cls in type(part).__mro__ if not _is_stock(cls))):
         if replaced := _ON_THE_WAY & set(getattr(owner, "__dict__", ())):
