@@ -113,9 +113,10 @@ class TaskProver:
             return None, None
         need = [o.in_need(core, task, self.level)]
         floor: Fraction | None = Fraction(0)
-        if not isinstance(
-            Attempt(o.obligation(core.states, need, g.lt(-L)), self._aside).decide(schedule.WORK_ON_A_ZERO_FLOOR), Proof
-        ):
+        positive = o.obligation(core.states, need, g.lt(-L))
+        if isinstance(proof := Attempt(positive, self._aside).decide(schedule.WORK_ON_A_ZERO_FLOOR), Proof):
+            self._sides[positive] = proof
+        else:
             depth = upper_bound([(core.states, need)], -L, self._aside, 4, g.lt).value
             floor = None if depth is None else -depth
         if task.level is None and task.starts:

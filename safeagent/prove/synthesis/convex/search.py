@@ -79,6 +79,7 @@ class ConvexSearch:
         self._ascent = Ascent(Starts(self.core))
         by_default = schedule.GROWTH * (self._ascent.starts.is_one_point or (options.degree or 2) > 2)
         self._growth = by_default if options.refine is None else options.refine * SECOND
+        self._refines = bool(options.refine)
         self.best: Answer | None = None
         self.has_equilibrium = False
         self._until: float = schedule.WORK_BEFORE_AN_ANSWER
@@ -86,9 +87,11 @@ class ConvexSearch:
 
     @property
     def may_grow(self) -> bool:
-        """Whether work is left for a larger region, and fits to samples have something that these programs lack."""
+        """Whether work is left for a larger region, and it was asked for, or fits to samples have more to try."""
         core = self.core
-        lacks = self._too_hard or not core.promise.has_goal or (len(core.actions) > 1 and not self._design)
+        lacks = (
+            self._refines or self._too_hard or not core.promise.has_goal or (len(core.actions) > 1 and not self._design)
+        )
         return self.best is not None and self._ascent.work < self._until and lacks
 
     def run(self, when_hard: Callable[[], None]) -> None:
