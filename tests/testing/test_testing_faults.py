@@ -270,7 +270,7 @@ def test_an_outer_wrapper_that_goes_round_the_shield_is_caught():
         def step(self, action):
             return self.env.unwrapped.step(action)
 
-    env = safeagent.gym.make("CartPole-v1")
+    env = safeagent.gym.make("CartPole-v1", {"recovery": None})
     testing.assert_shielded(env, max_steps=20)
     assert "forbids reached the plant" in failure(testing.assert_shielded, Shortcut(env))
 
