@@ -10,7 +10,8 @@ from scipy.integrate import solve_ivp
 
 import safeagent as sa
 from safeagent import report
-from safeagent.certificate import Certificate, InvalidCertificate
+from safeagent.certificate import Certificate, InvalidCertificate, Proof
+from safeagent.certificate.risk import ExpectedDescent
 from safeagent.check.risk.expectation import Binned
 from safeagent.check.risk.taylor import sample_of
 from safeagent.check.steps.enclosure import enclose_ranges
@@ -135,3 +136,23 @@ def test_small_noise_says_nothing_where_large_noise_does_harm(tables):
 def test_a_risk_of_zero_has_the_ordinary_shield_and_a_report():
     assert sa.Shield(proved(dragged).certificate).allowed([0.5, 0.0]).all()
     assert "probability one" in report.report_html(proved(dragged))
+
+
+def test_a_law_that_is_always_beyond_its_limits_makes_no_lemma_vacuous():
+    greedy = sa.Formulation(
+        state={"x": [-6, 6], "v": [-6, 6]},
+        input={"u": [-1, 1]},
+        noise={"z": {"normal": 0.05}},
+        flow={"x": "v", "v": "u"},
+        reset={"x": "x + z + 0 * sqrt(100 + x)"},  # So the lemma on admissibility reads the remainder of x.
+        timing={"period": 0.01},
+        task={"lyapunov": "x**2 + v**2", "start": {"x": 0.01, "v": 0}, "risk": 0.01},
+        actions={"greedy": {"u": "5 + x**2 / 100"}},
+    )
+    lemmas = dict.fromkeys(("start 1", "not negative", "safe below the ceiling", "admissible", "drift 1"), Proof("z3"))
+    forged = ExpectedDescent(
+        action=0, at_start=Fraction(1, 100), ceiling=Fraction(4), drift=Fraction(0), risk=0.005, expected_steps=None,
+        reach=Fraction(5), lemmas=lemmas,
+    )  # fmt: skip
+    with pytest.raises(InvalidCertificate, match="u has no admissible value"):
+        sa.check_certificate(Certificate(greedy, (), (forged,)))

@@ -39,6 +39,7 @@ class Sample(NamedTuple):
 
 def _between(name: str, low: float, high: float) -> Variable:
     require(math.isfinite(low) and math.isfinite(high), "the flow is not bounded on the ranges")
+    require(low <= high, f"{name} has no admissible value")  # Any lemma would hold on an empty range.
     return Variable(name, g.const(Fraction(low)), g.const(Fraction(high)))
 
 
