@@ -86,14 +86,27 @@ def _unsupported(part: Any) -> ModelError:
 Observation = dict[str | None, Tensor]  # Under None, if the space is not a Dict.
 
 
+def _had_a_normalizer(model: Any) -> bool:
+    """PPO and A2C save a raw observation only if they had one.
+
+    The learners with a replay buffer always do. They show it only if what they last saw cannot have been raw.
+    """
+    if (raw := getattr(model, "_last_original_obs", None)) is None or not hasattr(model, "replay_buffer"):
+        return raw is not None
+    space, seen = model.observation_space, model._last_obs
+    if not isinstance(space, spaces.Box) or seen is None:
+        return False
+    raw_fits, seen_fits = (((space.low <= each) & (each <= space.high)).all() for each in (raw, seen))
+    return bool(raw_fits and not seen_fits)
+
+
 def _normalizer(model: Any, normalize: Any) -> Any:
     if normalize is False:
         return None
     if normalize is None:
         normalize = model.get_vec_normalize_env() if hasattr(model, "get_vec_normalize_env") else None
         if normalize is None:
-            # PPO and A2C save this only if they had one. The learners with a replay buffer always do.
-            if getattr(model, "_last_original_obs", None) is not None and not hasattr(model, "replay_buffer"):
+            if _had_a_normalizer(model):
                 raise ModelError(
                     "this model was trained behind VecNormalize, and has been loaded without it. Pass "
                     "normalize=VecNormalize.load(path, env), or normalize=False if it left observations as they were."

@@ -1,6 +1,10 @@
 """A plant under a policy, as a formulation with one action."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from operator import mul
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +18,13 @@ from safeagent.model.formulation import Formulation
 from safeagent.model.functions import Term
 from safeagent.model.networks import Network
 from safeagent.policies.environments import ENVIRONMENTS, Environment
-from safeagent.policies.reading import Policy, read_policy
+from safeagent.policies.reading import Policy, read_policy, require_spaces
 
 _NETWORK, _OUTPUT = "policy", "output"
 _PROMISE = ("goal", "safe", "property", "within", "start", "risk")
 _OF_A_FUNCTION = ("lyapunov", "candidates", "level", "hold", "require", "min_drop")
 _ROUNDING = 1e-6
+_MOST_VALUES = 1000
 
 
 @ieee()
@@ -48,6 +53,8 @@ def close_loop(
     environment = ENVIRONMENTS.get(system) if isinstance(system, str) else None
     plant = _plant(system, environment).define(define or {})
     read = read_policy(policy, normalize)
+    if environment is not None:
+        require_spaces(read, plant.name, observations=observation is None, actions=action is None)
     names = {name.partition("(")[0] for name in (*plant.written.definitions, *dict(plant.core.shapes))}
     if taken := [name for name in (_NETWORK, _OUTPUT) if name in names]:
         raise ModelError(f"the system already has the name {taken[0]}, which the policy needs. Rename it.")
@@ -61,12 +68,15 @@ def close_loop(
             )
     seen = observation if isinstance(observation, str) else ", ".join(map(str, observation))
     actions = _actions(plant, environment, read, action)
-    tables = plant.tables() | {"name": f"{read.name} on {plant.name}", "actions": actions}
+    tables: dict[str, Any] = plant.tables() | {"name": f"{read.name} on {plant.name}", "actions": actions}
     tables["task"] = _task(plant, promise) | ({"require": "all"} if len(actions) > 1 else {})
     tables["networks"] = tables.get("networks", {}) | {_NETWORK: read.network}
     tables["define"] = tables.get("define", {}) | {_OUTPUT: f"{_NETWORK}({seen})"}
     tables.pop("claims", None)  # They are about the actions that the policy replaces.
-    return Formulation(**tables)
+    closed = Formulation(**tables)
+    if action is not None and environment is not None and environment.discrete:
+        _require_choices(plant, closed)
+    return closed
 
 
 def _plant(system: Any, environment: Environment | None) -> Formulation:
@@ -106,12 +116,14 @@ class _Output(NamedTuple):
     whole: bool
     low: float
     high: float
+    is_tanh: bool
 
     def is_index_of(self, count: int) -> bool:
         return self.whole and self.low > -1 and self.high < count - 0.5
 
-    def spans(self, low: float, high: float) -> bool:
-        return abs(self.low - low) < _ROUNDING and abs(self.high - high) < _ROUNDING
+
+def _is_unit_range(low: float, high: float) -> bool:
+    return abs(low + 1) < _ROUNDING and abs(high - 1) < _ROUNDING
 
 
 def _outputs(network: Network) -> list[_Output]:
@@ -119,7 +131,8 @@ def _outputs(network: Network) -> list[_Output]:
     seen = [Variable(f"observation {k}", None, None) for k in range(network.inputs)]
     applied = network.at([Term(x.symbol) for x in seen])
     values = [applied.output(k).value for k in range(network.outputs)]
-    return [_Output(value.integer, *ends) for value, ends in zip(values, enclose_ranges(values, seen), strict=True)]
+    bounds = enclose_ranges(values, seen)
+    return [_Output(y.integer, low, high, y.op == "tanh") for y, (low, high) in zip(values, bounds, strict=True)]
 
 
 def _actions(plant: Formulation, environment: Environment | None, policy: Policy, action: Any) -> dict[str, Any]:
@@ -137,7 +150,11 @@ def _actions(plant: Formulation, environment: Environment | None, policy: Policy
         _require_inputs(plant, environment, policy, outputs)
         action = elements
     if isinstance(action, Mapping):
-        return {_NETWORK: dict(action)}
+        if environment is None:
+            return {_NETWORK: dict(action)}
+        if list(map(str, action)) != [u.name for u in inputs]:
+            raise ModelError(f"action: expected an expression for each of {', '.join(u.name for u in inputs)}.")
+        action = action.values()
     laws = [action] if isinstance(action, str) else list(action)
     if len(laws) == 1 < len(inputs):
         laws = [f"({laws[0]})[{k}]" for k in range(len(inputs))]
@@ -162,12 +179,38 @@ def _require_inputs(
             f"{takes or ', '.join(u.name for u in inputs)}. {advice}, with `action`."
         )
     for u, output in zip(inputs, outputs, strict=True):
-        (low, high), squashed = u.box, output.spans(-1, 1) and not policy.scaled
-        if squashed and not output.spans(low, high) and high - low < float("inf"):
+        (low, high), squashed = u.box, output.is_tanh or _is_unit_range(output.low, output.high)
+        if squashed and not policy.scaled and not _is_unit_range(low, high) and high - low < float("inf"):
             scaled = f"{(high - low) / 2:g} * {_OUTPUT}" + (f" + {(high + low) / 2:g}" if high + low else "")
             raise ModelError(
                 f"the policy's output lies in [-1, 1], and {u.name} in [{low:g}, {high:g}]. An export of SAC or TD3 "
                 f'leaves out the scaling. Say which is meant: action="{scaled}", or action="{_OUTPUT}".'
+            )
+
+
+def _values_of(law: g.Expr) -> set[Fraction] | None:
+    """All that it can be, if it only chooses among a few numbers."""
+
+    def visit(node: g.Expr, found: list[Any]) -> set[Fraction] | None:
+        parts = found[1:] if node.op == "ite" else found
+        if node.op not in ("const", "sum", "ite") or None in parts or math.prod(map(len, parts)) > _MOST_VALUES:
+            return None
+        if node.op == "ite":
+            return set().union(*parts)
+        offset, weights = g.terms(node)
+        return {offset + sum(map(mul, weights.values(), each)) for each in itertools.product(*parts)}
+
+    return g.fold([law], visit, lambda node: node.op not in ("sum", "ite"))[0]
+
+
+def _require_choices(plant: Formulation, closed: Formulation) -> None:
+    """A discrete environment can apply only the inputs of its own actions."""
+    for k, (u, law) in enumerate(zip(plant.core.inputs, closed.core.actions[0].law, strict=True)):
+        allowed, values = [action.law[k].data for action in plant.core.actions], _values_of(law)
+        if values is None or not values.issubset(allowed):
+            raise ModelError(
+                f"action: in {plant.name}, {u.name} is one of {', '.join(map(str, allowed))}. Choose among those, as "
+                f'in "{allowed[-1]} if {_OUTPUT} > 0 else {allowed[0]}".'
             )
 
 

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from safeagent.model.errors import ModelError, located
 from safeagent.model.networks import Network
 from safeagent.model.storage import read_bytes
@@ -13,12 +15,18 @@ from safeagent.model.storage import read_bytes
 _MOST_BYTES_OF_A_ZIP = 500_000_000
 # The module of a saved model's policy, and an algorithm that loads it. A2C shares PPO's, and DDPG shares TD3's.
 _LOADERS = {"common": "PPO", "sac": "SAC", "td3": "TD3", "dqn": "DQN"}
+_UNBOUNDED = 1e30  # Some releases of Gymnasium write the largest float32 for infinity.
 
 
 class Policy(NamedTuple):
     network: Network
     name: str
-    scaled: bool  # Its outputs are known to be in the units of the action.
+    model: Any = None  # Of Stable-Baselines3, if it came from one.
+
+    @property
+    def scaled(self) -> bool:
+        """Whether its outputs are known to be in the units of the action."""
+        return self.model is not None
 
 
 def read_policy(policy: Any, normalize: Any = None) -> Policy:
@@ -27,12 +35,34 @@ def read_policy(policy: Any, normalize: Any = None) -> Policy:
     if isinstance(policy, Network) or (path and path.suffix.lower() == ".onnx"):
         if normalize not in (None, False):
             raise ModelError("normalize is for a Stable-Baselines3 model. For a network, write it into `observation`.")
-        return Policy(_action_in(path), path.stem, False) if path else Policy(policy, "policy", False)
+        return Policy(_action_in(path), path.stem) if path else Policy(policy, "policy")
     from safeagent.importers.sb3 import from_sb3  # Gymnasium takes a while to import.
 
     model = _saved_model(path) if path else policy
     normalize = _saved_normalizer(Path(normalize)) if isinstance(normalize, str | Path) else normalize
-    return Policy(from_sb3(model, normalize), path.stem if path else "policy", True)
+    return Policy(from_sb3(model, normalize), path.stem if path else "policy", model)
+
+
+def require_spaces(policy: Policy, name: str, *, observations: bool, actions: bool) -> None:
+    """Refuse a model that was trained on other spaces than this environment's, as behind a wrapper that rescales."""
+    if policy.model is None:
+        return
+    import gymnasium
+
+    environment = gymnasium.make(name)
+    for option, wanted in (("observation", observations), ("action", actions)):
+        own, theirs = (getattr(each, f"{option}_space") for each in (policy.model, environment))
+        if wanted and not _same_space(own, theirs):
+            raise ModelError(
+                f"the model's {option} space is {own}, and that of {name} is {theirs}. "
+                f"If it was trained behind a wrapper, say what that does with `{option}`."
+            )
+
+
+def _same_space(a: Any, b: Any) -> bool:
+    if not (hasattr(a, "low") and hasattr(b, "low") and a.shape == b.shape):
+        return bool(a == b)
+    return np.allclose(*(np.clip([space.low, space.high], -_UNBOUNDED, _UNBOUNDED) for space in (a, b)))
 
 
 def _action_in(path: Path) -> Network:

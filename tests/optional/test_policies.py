@@ -48,3 +48,22 @@ def test_saved_statistics_are_needed_and_applied(tmp_path):
         sa.close_loop(tmp_path / "agent.zip", "Pendulum-v1")
     closed = sa.close_loop(tmp_path / "agent.zip", "Pendulum-v1", goal=None, normalize=tmp_path / "statistics.pkl")
     assert_same_run(closed, "Pendulum-v1", lambda seen: model.predict(env.normalize_obs(seen), deterministic=True)[0])
+
+
+def test_a_model_that_was_trained_behind_a_wrapper_is_refused_until_that_is_written_out():
+    env = gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -1.0, 1.0)
+    rescaled = SAC("MlpPolicy", env, buffer_size=10, policy_kwargs={"net_arch": [8]}, seed=0)
+    with pytest.raises(sa.ModelError, match="action space"):
+        sa.close_loop(rescaled, "Pendulum-v1")
+    closed = sa.close_loop(rescaled, "Pendulum-v1", goal=None, action="2 * output")
+    assert_same_run(closed, "Pendulum-v1", lambda seen: 2 * rescaled.predict(seen, deterministic=True)[0])
+    normalized = PPO("MlpPolicy", gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")))
+    with pytest.raises(sa.ModelError, match="observation space"):
+        sa.close_loop(normalized, "CartPole-v1")
+
+
+def test_a_learner_with_a_replay_buffer_is_refused_if_its_last_observation_was_normalized(tmp_path):
+    env = VecNormalize(make_vec_env("MountainCar-v0", seed=0))
+    DQN("MlpPolicy", env, buffer_size=10, policy_kwargs={"net_arch": [8]}, seed=0).learn(20).save(tmp_path / "agent")
+    with pytest.raises(sa.ModelError, match="VecNormalize"):
+        sa.close_loop(tmp_path / "agent.zip", "MountainCar-v0")

@@ -80,6 +80,19 @@ def test_a_closed_loop_moves_as_the_environment_does(name):
     assert path.rows[:, : len(start)] == pytest.approx(states, abs=1e-4)
 
 
+def test_an_environment_clips_an_action_however_it_is_given():
+    loops = [sa.close_loop(RULES["Pendulum-v1"][0], "Pendulum-v1", action=each)
+             for each in ("3 * output", {"torque": "3 * output"})]  # fmt: skip
+    assert loops[0].fingerprint == loops[1].fingerprint
+
+
+@pytest.mark.parametrize("action", ["10 if output > 0 else -10", "20 * (output > 0) - 10"])
+def test_an_action_may_choose_among_the_inputs_of_a_discrete_environment(action):
+    _, _, act, start = RULES["CartPole-v1"]
+    path = sa.simulate(sa.close_loop(scores(BALANCE), "CartPole-v1", action=action), "policy", start, repeat=9)
+    assert path.rows == pytest.approx(episode("CartPole-v1", start, act)[0][:10])
+
+
 def test_a_car_that_only_pushes_right_is_refuted_with_a_run_that_the_environment_repeats(tmp_path):
     verdict = sa.verify_policy(export(tmp_path / "car.onnx", [[1, 0], [0, 0], [-1, 0]], "ArgMax"), "MountainCar-v0")
     assert verdict.status == "refuted" and verdict.fault == "run" and "by step 200" in verdict.reason
@@ -154,6 +167,10 @@ def test_a_policy_may_not_choose_an_action_that_is_not_offered():
     ("policy", "system", "options", "message"),
     [
         (RULES["Pendulum-v1"][0], "Pendulum-v1", {}, r'action="2 \* output"'),
+        (sa.Network([np.eye(3), [[0, -3, -1]]], activation=["tanh", "tanh"]), "Pendulum-v1", {}, "leaves out the scal"),
+        (RULES["Pendulum-v1"][0], "Pendulum-v1", {"action": {"u": "output"}}, "each of torque"),
+        (scores(BALANCE), "CartPole-v1", {"action": "1 if output > 0 else 0"}, "one of -10, 10"),
+        (scores(BALANCE), "CartPole-v1", {"action": "10 * output"}, "one of -10, 10"),
         (RULES["Pendulum-v1"][0], "CartPole-v1", {}, "takes 3 numbers"),
         (scores(PUMP, PUMP), "MountainCar-v0", {}, "one of 3 actions"),
         (scores(PUMP, PUMP, PUMP), "MountainCarContinuous-v0", {}, "3 at a time"),
