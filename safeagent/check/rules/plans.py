@@ -27,7 +27,7 @@ from safeagent.check.steps.covers import leaves
 from safeagent.check.steps.table import around, cells_of_starts, require_margins
 from safeagent.check.tube.loop import Loop, closed_loop
 from safeagent.check.tube.sample import Fault, Outcome
-from safeagent.check.tube.tube import Tube, Zonotope
+from safeagent.check.tube.tube import MOST_SUBSTEPS, Tube, Zonotope
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Variable
 
@@ -56,7 +56,8 @@ def planned_loop(core: Core) -> Loop:
     """Its last loose variable is the number of the action under way."""
     choice = Variable("the action", g.ZERO, g.const(len(core.actions) - 1), integer=True)
     action = any_action(core, choice.symbol)
-    return closed_loop(replace(core, noises=(choice,)), action, Setting(core, core.tasks[0]).conditions(action))
+    anywhere = Setting(core, replace(core.tasks[0], starts=()))  # A plan must hold on its cell, and not only on starts.
+    return closed_loop(replace(core, noises=(choice,)), action, anywhere.conditions(action))
 
 
 def along_plan(tube: Tube, low: np.ndarray, high: np.ndarray, plan: np.ndarray, samples: int, substeps: int) -> Outcome:
@@ -83,6 +84,7 @@ def _require_well_formed(core: Core, proof: Plans, cells: int) -> None:
     fits = np.where(rank < 0, lengths == 0, (lengths > 0) & (lengths <= rank))
     require(fits.all(), "a plan does not fit its rank")
     require((proof.delta, proof.floor, proof.level) == (1, 0, None) and proof.top is not None, "the bound is wrong")
+    require(0 < proof.substeps <= MOST_SUBSTEPS, "a tube has no such number of steps")
     require(len(proof.guide) == 1 and set(g.variables(*proof.guide)) <= set(core.symbols), "the guide is malformed")
 
 

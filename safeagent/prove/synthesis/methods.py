@@ -163,7 +163,7 @@ class Methods:
                 proofs = (replace(search.proof(), lemmas=self._start_lemmas),)
                 noise.require_enough(core, proofs, deviations)
                 return Answer(Certificate(self.formulation, (), proofs, deviations, self._own), {}, search.volume())
-        raise noise.not_sure(core, max(rivals, key=lambda search: search.share).failure())
+        raise noise.not_sure(core, max(rivals, key=lambda each: (each.share, bool(each.last))).failure())
 
     def led_into_table(self, only_if_blurred: bool) -> Answer | None:
         """The largest table so far, with tubes from the starts that it misses."""

@@ -125,6 +125,8 @@ def _functions_first(methods: Methods) -> Turns:
     core, size = methods.core, _size(methods.core)
     yield from _function_or_tube(methods)
     methods.look_for_a_lost_start()
+    if len(core.actions) > 1 and not core.promise.has_goal:
+        yield methods.table(0)  # Carved cells may have held the starts at once.
     if _is_small(core):
         yield methods.barrier()
     one_law = core.time == "continuous" or len(core.actions) == 1

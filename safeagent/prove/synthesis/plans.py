@@ -23,6 +23,7 @@ from safeagent.check.tube.loop import Unsupported
 from safeagent.check.tube.sample import Fault
 from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model.core import Core
+from safeagent.model.errors import ModelError
 from safeagent.prove import schedule
 from safeagent.prove.effort import Effort, OutOfWork
 from safeagent.prove.outcomes import Undecided
@@ -94,8 +95,8 @@ def applies(core: Core) -> bool:
         require_plannable(core)
     except InvalidCertificate:
         return False
-    real = not any(x.integer or x.delayed for x in core.states)
-    return real and 1 < len(core.actions) <= _MOST_ACTIONS and core.tasks[0].starts is not None
+    real = not any(x.integer or x.delayed or x.box[0] == x.box[1] for x in core.states)
+    return real and 1 < len(core.actions) <= _MOST_ACTIONS and bool(core.tasks[0].starts)
 
 
 class PlanSearch:
@@ -244,14 +245,14 @@ class PlanSearch:
         """Give each cell, or its parts, a plan that ends in `target`, all of which has plans."""
         room, rank = np.minimum(self.plant.centre - target.low, target.high - self.plant.centre), target.highest
         while cells:
-            low, high = np.array([(cell.low - self.slack, cell.high + self.slack) for cell in cells]).swapaxes(0, 1)
-            plans, failed = self._homing.plans(low, high, room), []
-            for k, cell in enumerate(cells):
+            batch, cells = cells[-schedule.CELLS_STEERED_AT_ONCE :], cells[: -schedule.CELLS_STEERED_AT_ONCE]
+            low, high = np.array([(cell.low - self.slack, cell.high + self.slack) for cell in batch]).swapaxes(0, 1)
+            plans = self._homing.plans(low, high, room)
+            for k, cell in enumerate(batch):
                 if k in plans and self._leads(cell, plans[k], target):
                     cell.plan, cell.rank = plans[k], rank + len(plans[k])
                 else:
-                    failed.append(cell)
-            cells = [half for cell in failed for half in self._halves(cell, radii)]
+                    cells += self._halves(cell, radii)
 
     def _cells_needed(self, radii: np.ndarray) -> float:
         """For the starts."""
@@ -274,7 +275,8 @@ class PlanSearch:
             size *= (across + 2) / across
 
     def _diced(self, slabs: list[Cell], radii: np.ndarray, only_starts: bool) -> list[Cell]:
-        self.effort.allowance.spend(only_starts * self._cells_needed(radii) * schedule.WORK_OF_A_SIMULATION)
+        count = sum(np.ceil((slab.high - slab.low) / (2 * radii)).prod() for slab in slabs)
+        self.effort.allowance.spend(count * schedule.WORK_OF_A_SIMULATION)  # So that too many are never made.
         cells = [cell for slab in slabs for cell in slab.dice(2 * radii)]
         return list(filter(self._has_start, cells)) if only_starts else cells
 
@@ -316,7 +318,7 @@ def find_plans(core: Core, effort: Effort, work: float) -> Plans:
     """For a task to which this `applies`. The lemmas about the starts are left to the caller. Raises Undecided."""
     try:
         return PlanSearch(core, effort.limited_to(work)).run()
-    except Unsupported as refusal:
+    except (Unsupported, ModelError) as refusal:  # The second is the simulator's, of a very stiff flow.
         raise Undecided(str(refusal)) from None
     except OutOfWork:
         raise Undecided("The work allowed ran out before every start had a plan.") from None

@@ -124,6 +124,7 @@ class _Grid:
 
     def kernel(self) -> np.ndarray | None:
         """The layers, with the largest set that the actions keep. None if that is empty, or is slow to settle."""
+        budget.reserve(schedule.BYTES_OF_A_GRID_ROW * self.usable.shape[1] * (self.counts + 2 * self.padding).prod())
         safe, outer = self._safe(), self.outer
         padding = [(0, 0)] * outer + [(k, k) for k in self.padding[outer:]]
         layers = np.array([safe & np.pad(np.ones(self.counts, bool), padding), safe], np.uint8)

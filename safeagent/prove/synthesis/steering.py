@@ -225,7 +225,8 @@ class Homing:
         """For the (cells, paths) that have come to `states` by `plans`: some cells, each with a whole plan."""
         tree, back = self._backward
         self.plant.effort.allowance.spend(schedule.WORK_OF_A_MEETING * states[..., 0].size)
-        gaps, met = tree.query(self.plant.offsets(states) / self.plant.scale, distance_upper_bound=within)
+        scaled = np.nan_to_num(self.plant.offsets(states) / self.plant.scale)
+        gaps, met = tree.query(scaled, distance_upper_bound=within)
         nearest = np.argsort(gaps, axis=1)[:, : schedule.MEETINGS_TRIED]
         cell, column = np.nonzero(np.take_along_axis(gaps, nearest, 1) < np.inf)
         path = nearest[cell, column]
@@ -239,7 +240,7 @@ class Homing:
         for _ in range(schedule.LONGEST_WAY_OUT):
             last = np.broadcast_to(np.tile(actions, plans.shape[1]), (len(left), len(actions) * plans.shape[1]))
             plans = np.dstack([plans.repeat(len(actions), 1), last])
-            states = np.nan_to_num(plant.step(states.repeat(len(actions), 1), last).states, posinf=0, neginf=0)
+            states = plant.step(states.repeat(len(actions), 1), last).states
             nearest = np.argsort(plant.distances(states), axis=1)[:, : schedule.WIDTH_OF_THE_WAY_OUT, None]
             states, plans = np.take_along_axis(states, nearest, 1), np.take_along_axis(plans, nearest, 1)
             cell, whole = self._meetings(states, plans, within)

@@ -171,9 +171,8 @@ def searches(core: Core, disturbances: tuple[Variable, ...], effort: Effort) -> 
 
 def race(rivals: list[TableSearch], work: float) -> TableSearch | None:
     """The first to certify every start, before they have spent `work` between them. Raises Refutation."""
-    while (left := [rival for rival in rivals if not rival.ended]) and sum(rival.spent for rival in rivals) < work:
-        search = min(left, key=lambda rival: rival.spent)
-        search.advance()
-        if search.best is not None:
-            return search
-    return None
+    while not (winners := [rival for rival in rivals if rival.best]):
+        if not (left := [rival for rival in rivals if not rival.ended]) or sum(each.spent for each in rivals) >= work:
+            return None
+        min(left, key=lambda rival: rival.spent).advance()
+    return winners[0]
