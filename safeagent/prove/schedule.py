@@ -129,6 +129,7 @@ MOST_QUEUES = 4096  # Sequences of delayed inputs that get cells of their own.
 MOST_OBLONG, WORTH_A_SHAPE = 64, 4  # Ratios of a cell's sides.
 STILL = 1e-6  # As a share of a range. A smaller move is the margin's doing.
 SHARP_IMAGE = 3e-4  # As a share of the ranges: how wide the image of a single state may be.
+WIDE_IMAGE = 0.25  # As a share of the cells.
 MOST_STEPS_FOR_A_TABLE = 2048
 PLATEAU = SECOND  # Coarse cells may gain nothing for this long, and then a great deal.
 ROUND_PER_PARTITION = 3  # The memory that a round takes, in sizes of the partition that it cuts.

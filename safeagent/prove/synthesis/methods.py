@@ -136,6 +136,10 @@ class Methods:
         if can_integrate(self.core) and not (self.core.by_chance or self._tables or self.options.method == "template"):
             self._rivals(None)[0].advance()
 
+    @property
+    def table_is_far_off(self) -> bool:
+        return any(search.spreads_everywhere for search in self._tables.get(None, []))
+
     def _rivals(self, deviations: Fraction | None) -> list[TableSearch]:
         if deviations not in self._tables:
             self._tables[deviations] = searches(self.core, bounded_noise(self.core, deviations), self.effort)

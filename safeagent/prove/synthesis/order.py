@@ -133,7 +133,7 @@ def _functions_first(methods: Methods) -> Turns:
     if core.promise.ends_at_goal and not methods.has_equilibrium and one_law:
         yield methods.tubes()
     if core.promise.ends_at_goal and size >= schedule.MOST_TABLE_STATES and len(core.actions) > 1:
-        yield methods.table(_GLANCE)
+        yield None if methods.table_is_far_off else methods.table(_GLANCE)
         yield methods.plans()
 
 

@@ -128,6 +128,11 @@ class TableSearch:
         return volume if np.isfinite(volume) else None
 
     @property
+    def spreads_everywhere(self) -> bool:
+        """Whether the image of a cell meets much of the table. The next rounds are then dear, and gain nothing."""
+        return self.last is not None and self.last.game.degrees.mean() > schedule.WIDE_IMAGE * len(self.last.cells)
+
+    @property
     def is_blurred_by_sensors(self) -> bool:
         """Whether the cells of the starts that it misses are already narrower than a sensor's error."""
         missed = self.undecided()
