@@ -287,7 +287,7 @@ def test_running_out_of_time_is_unknown():
 
 @cache
 def mountain_car():
-    return sa.synthesize(sa.load(CASES / "mountain-car.toml"))
+    return sa.synthesize(sa.load(CASES / "mountain-car.toml"), refine=10)
 
 
 def test_a_random_agent_behind_a_deadline_drives_the_mountain_car_to_the_flag():
