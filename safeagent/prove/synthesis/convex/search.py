@@ -150,7 +150,8 @@ class ConvexSearch:
             yield from self._around_obstacles(loop, walls)
         if self.best is None and not (self._design or candidate.holds_the_starts):
             when_hard()
-        for shape in [Shape(2)] * (self.best is not None) + self._shapes():
+        richer = self.best is None or loop.is_easy_to_prove or self._refines or self._degree
+        for shape in [Shape(2)] * (self.best is not None) + (self._shapes() if richer else []):
             if self._goes_on and (candidate := self._improved(candidate, shape)).holds_the_starts:
                 yield from self._proved(candidate, shape)
 
