@@ -89,10 +89,10 @@ def draw_room(axes, flights, colour):
         axes.plot(*flight.path.T[:2], colour, alpha=0.25, linewidth=0.7)
     axes.plot(*flights[-1].path.T[:2], "k", linewidth=2, label="the last flight")
     crashes = np.reshape([flight.path[-1] for flight in flights if flight.crashed], (-1, 3))
-    axes.plot(*crashes.T[:2], "C3x", markersize=4, label="a crash", clip_on=False)
+    axes.plot(*crashes.T[:2], "C3x", markersize=4, label="a crash", clip_on=False, in_layout=False)
     for centre in PILLARS:
         axes.add_patch(Circle(centre, 0.25, color="0.6"))
-    axes.plot(*START[:2], "ko", *GOAL[:2], "k*", markersize=11, markerfacecolor="w")
+    axes.plot(*START[:2], "ko", *GOAL[:2], "k*", markersize=12, markerfacecolor="w")
     axes.set(xlim=(-2, 2), ylim=(-2, 2), aspect=1, xticks=[], yticks=[])
 
 
@@ -106,9 +106,9 @@ def draw(runs, path):
         window = np.ones(min(25, len(flights)))
         returns = np.convolve([flight.reward for flight in flights], window / len(window), "valid")
         curves.plot(seconds[-len(returns) :] / 60, returns, colour, label=label)
-    rooms[0].legend(loc="upper left")
-    curves.set(title="Return, over 25 flights", xlabel="minutes of flight")
-    curves.legend()
+    rooms[1].legend(loc="upper left")
+    curves.set(title="Return, mean of 25 flights", xlabel="minutes of flight")
+    curves.legend(loc="lower right")
     figure.savefig(path, dpi=100)
 
 
