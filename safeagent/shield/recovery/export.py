@@ -12,7 +12,7 @@ from safeagent.shield.c_kernels.functions import Printer
 from safeagent.shield.c_kernels.kinds import REAL, WHOLE, Term, View, kind_of
 from safeagent.shield.c_kernels.primitives import LANE_TYPES
 from safeagent.shield.compiled import CompiledRule
-from safeagent.shield.episode import BREACH_UNIT, WRONG_MODE
+from safeagent.shield.memory import BREACH_UNIT, WRONG_MODE
 from safeagent.shield.program import Function
 from safeagent.shield.recovery import state
 from safeagent.shield.recovery.kernel import OUT_OF_TURN, Request, serve

@@ -13,9 +13,9 @@ from safeagent.compiling.procedure import procedure
 from safeagent.floating import ieee
 from safeagent.numeric.assembly import MachineCode
 from safeagent.shield import memory as m
-from safeagent.shield.episode import WRONG_MODE
 from safeagent.shield.kernels import rounds_as_usual
 from safeagent.shield.machine import assemble, entry_point
+from safeagent.shield.memory import WRONG_MODE
 from safeagent.shield.program import Function
 from safeagent.shield.recovery import keeping as k
 from safeagent.shield.recovery.decision import filter_action, filter_inputs, is_allowed

@@ -9,8 +9,7 @@ from safeagent.compiling.jit import lean_inline
 from safeagent.compiling.lanes import floor
 from safeagent.compiling.procedure import procedure
 from safeagent.shield import memory as m
-from safeagent.shield.episode import BREACH_UNIT
-from safeagent.shield.memory import OUTSIDE, WHOLE_ACTION, Breach, Status
+from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, WHOLE_ACTION, Breach, Status
 from safeagent.shield.recovery import keeping as k
 from safeagent.shield.recovery.clock import NO_DEADLINE, Ceiling, actions_begun, rise, samples_left, value_of
 from safeagent.shield.recovery.planner import attempt_action

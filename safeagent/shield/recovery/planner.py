@@ -19,7 +19,7 @@ MOST_TAILS = 2  # Tubes for one action, or for one value of the inputs.
 _PROJECTIONS, _BISECTIONS = 6, 4  # Values of the inputs that one decision tries, each way.
 _WORK = 1.3e5  # What the tubes of one decision may do: see `allowance_of`.
 _LEAST_PLANS = 1.35  # They may always follow so many of the longest plans.
-_OVERSHOOT = 0.025  # A projection aims past each condition by this share of what it exceeded, doubling each time,
+_OVERSHOOT = 0.01  # A projection aims past each condition by this share of what it exceeded, doubling each time,
 _LEAST_STEP = 2.0**-18  # and by this share of the inputs' ranges.
 
 TALLY = np.dtype(
