@@ -140,7 +140,8 @@ WORTH_WINNING = 0.02  # or one that could grow by no more than this share.
 PASSING_CELLS = 16  # Under a delay, cells that only the first few actions can be in may be this much larger.
 NEAR_THE_TOP = 8.0  # In steps. A start this far below the highest has 1/e of its weight.
 LONGEST_SEQUENCE, MOST_SEQUENCES = 50, 128  # For following every sequence of actions from one start.
-USUAL_REFINEMENT = SECOND  # Once the starts are proved, unless `refine` says otherwise.
+# Once the starts are proved, unless `refine` says otherwise. A step bound is part of the promise, so it gets more.
+WORK_ON_A_REGION, WORK_ON_A_STEP_BOUND = SECOND, 10 * SECOND
 
 # A grid of voxels, from which a table's first cells are carved.
 STATES_OF_A_GRID, WORK_OF_A_GRID = range(3, 6), 500 * MILLISECOND

@@ -28,8 +28,6 @@ from safeagent.prove.verdict import Boxes
 class TableSearch:
     """The state of the search, so that it can be given more work later."""
 
-    usual_refinement = schedule.USUAL_REFINEMENT
-
     def __init__(self, image: TableImage, shape: np.ndarray, effort: Effort) -> None:
         core, self.image, self.effort, self.spent = image.core, image, effort, 0.0
         self.core, self._shape, self._covers = core, shape, covers_of(core)
@@ -39,6 +37,10 @@ class TableSearch:
         self.last: Round | None = None
         self.best: Round | None = None
         self.ended = ""  # Why no more cells can be cut.
+
+    @property
+    def usual_refinement(self) -> float:
+        return schedule.WORK_ON_A_STEP_BOUND if self.core.promise.has_goal else schedule.WORK_ON_A_REGION
 
     def undecided(self) -> Boxes:
         """The starts that are not certified."""
@@ -155,7 +157,9 @@ class TableSearch:
 class CarvedSearch(TableSearch):
     """It begins with the cells that `sliding` carves, which already hold nearly all that can be kept."""
 
-    usual_refinement = 0
+    @property
+    def usual_refinement(self) -> float:
+        return 0
 
     def _first_cells(self) -> Partition | None:
         self.spent += schedule.WORK_OF_A_GRID
