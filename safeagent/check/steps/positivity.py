@@ -88,7 +88,8 @@ def _sum_of_squares(squares: SumOfSquares, ring: Any) -> Any:
     fits = exponents.ndim == factor.ndim == 2 and exponents.shape == (factor.shape[1], ring.nvars())
     require(fits and exponents.size and (exponents >= 0).all(), "a sum of squares is malformed")
     _require_small(ring.nvars(), 2 * int(exponents.astype(np.int64).sum(1).max()))
-    gram, terms = _exact(factor).transpose() * _exact(factor), defaultdict(fmpq)
+    gram = _exact(factor).transpose() * _exact(factor)
+    terms: dict[tuple[int, ...], Any] = defaultdict(fmpq)
     for i, left in enumerate(exponents):
         budget.consult()
         for j, product in enumerate((left + exponents).tolist()):

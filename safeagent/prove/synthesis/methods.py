@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from safeagent import budget
-from safeagent.certificate import Certificate, Descent, Proof, TaskProof
+from safeagent.certificate import Certificate, Descent, Proof
 from safeagent.check.rules.program import bounded_noise, can_integrate
 from safeagent.check.steps.table import motion
 from safeagent.model.formulation import Formulation
@@ -47,7 +47,7 @@ class Methods:
     def require_safe_starts(self) -> None:
         _ = self._start_lemmas
 
-    def _plain(self, proof: TaskProof | None, volume: float | None = None) -> Answer | None:
+    def _plain(self, proof: Any, volume: float | None = None) -> Answer | None:
         return None if proof is None else Answer(Certificate(self.formulation, (), (proof,)), {}, volume)
 
     @contextmanager

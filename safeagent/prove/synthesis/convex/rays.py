@@ -83,7 +83,7 @@ class Survey:
 
     def joined(self, other: "Survey") -> "Survey":
         fields = ("rays", "inner", "end", "walled", "weakest", "slowest")
-        return replace(self, **{name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in fields})
+        return Survey(self.V, *(np.concatenate([getattr(self, name), getattr(other, name)]) for name in fields))
 
 
 @dataclass(frozen=True, eq=False)

@@ -118,8 +118,8 @@ class ConvexSearch:
         count, wanted = len(self.core.states), self._degree or max(schedule.DEGREES)
         degrees = [d for d in range(4, wanted + 1, 2) if gram_size(count, d) <= schedule.LARGEST_GRAM_MATRIX]
         degrees = [d for d in degrees if self._degree or len(monomials(count, d, 2)) <= USUAL_TERMS]
-        of_laws = schedule.LAW_DEGREES if self._design else ()
-        of_laws = tuple(d for d in of_laws if gram_size(count, 2 * d) <= 3 * schedule.LARGEST_GRAM_MATRIX)
+        of_laws = [d for d in schedule.LAW_DEGREES if self._design]
+        of_laws = [d for d in of_laws if gram_size(count, 2 * d) <= 3 * schedule.LARGEST_GRAM_MATRIX]
         return [*(Shape(2, d) for d in of_laws), *(Shape(d, max(of_laws, default=0)) for d in degrees)]
 
     @property
