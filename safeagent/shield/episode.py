@@ -248,7 +248,8 @@ class BaseEpisode:
         clears the bits. This spares a wrapper a third of what it adds to a step of CartPole-v1.
         """
         settled = self._status < _RUNNING and not (self._waiting or self.violated) and self._rng is None
-        if settled and type(state) is Array and state.dtype in _FLOATS and (tables := self._ruling_tables) is not None:
+        plain = type(state) is Array and state.shape == self._shape and state.dtype in _FLOATS  # With no parameters.
+        if settled and plain and (tables := self._ruling_tables) is not None:
             self._begin_and_see, self._state_type = steps().begin_and_see[state.itemsize], state.dtype
             self._tables, self._states = tables, len(state)
             self.passing = steps().allowed_bits(tables, self._memory)

@@ -140,6 +140,14 @@ class Shield(CompiledRule):
         if progress is not None and progress.highest is not None:  # A plan's value may be this much above it.
             highest = progress.floor + Fraction(height_of(progress)) + most // core.samples * progress.delta
             self._progress = progress._replace(highest=highest)
+        if self._progress is not None and core.setpoints:
+            self._progress = self._progress._replace(top=self._highest_first_plan(self._progress))
+
+    def _highest_first_plan(self, progress: Progress) -> Fraction | None:
+        """With a setpoint, a start that is not surely certified takes any plan that meets the deadline."""
+        deadline = self.freedom.deadline
+        in_time = None if deadline is None else progress.floor + int(deadline) * progress.delta
+        return min((limit for limit in (progress.highest, in_time) if limit is not None), default=None)
 
     def _require_progress(self) -> None:
         self._progress = progress_of(self.formulation.core, self.rule.proofs[0])

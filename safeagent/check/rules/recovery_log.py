@@ -124,7 +124,9 @@ class _Replay:
         require(samples <= self.most, "the plan is too long")
         actions = [action for action, count in decision.plan for _ in range(count)]
         require(held or actions[0] == decision.action, "the action is not the first of its plan")
-        if self.verifier.verify(box, actions, inputs).verified:
+        if (result := self.verifier.verify(box, actions, inputs)).verified:
+            if not self.has_table:  # Where the tube ends the certificate takes over, so the rest is no plan.
+                del actions[result.actions - held :]
             episode.expected = self.verifier.sheet.first[0 if held else -1].copy()
         else:
             keeps = not actions and self.keeper is not None and self.keeper.verify(box, (), inputs).verified

@@ -11,7 +11,7 @@ from safeagent.compiling.procedure import procedure
 from safeagent.shield import memory as m
 from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, WHOLE_ACTION, Breach, Status
 from safeagent.shield.recovery import keeping as k
-from safeagent.shield.recovery.clock import NO_DEADLINE, Ceiling, actions_begun, rise, samples_left, value_of
+from safeagent.shield.recovery.clock import Ceiling, actions_begun, rise, samples_left, value_of
 from safeagent.shield.recovery.planner import attempt_action
 from safeagent.shield.recovery.recovery import Recovery
 from safeagent.shield.recovery.search import NO_ACTION
@@ -44,7 +44,7 @@ def _fault(r: Recovery, memory: Array, run: Array) -> int:
     return Status.UNSAFE.value if k.assess(r).ending == Ending.EXCLUDED else Status.UNCERTIFIED.value
 
 
-@lean_inline
+@procedure
 def _is_start(r: Recovery, trusting: bool) -> bool:
     """Whether the box on the sheet may hold a start or, unless `trusting`, holds nothing else."""
     model = r.planner.model
@@ -57,9 +57,8 @@ def _is_start(r: Recovery, trusting: bool) -> bool:
 @lean_inline
 def _find_first_plan(r: Recovery, memory: Array, run: Array, trusting: bool) -> None:
     p, clock = r.planner, r.planner.clock
-    ceiling = Ceiling(k.kept_value(r, memory, run), 0.0, NO_DEADLINE)  # It may be a start, whose step bound must hold.
-    if run[RULING] == 0:
-        ceiling = Ceiling(ceiling.kept, INF, samples_left(clock, actions_begun(clock, memory, 0, 0)))
+    spare = 0.0 if run[RULING] > 0 else INF  # What the certificate accepts may be a start, whose step bound must hold.
+    ceiling = Ceiling(k.kept_value(r, memory, run), spare, samples_left(clock, actions_begun(clock, memory, 0, 0)))
     found = attempt_action(p, r.origin, NO_ACTION, ceiling)
     if found or (k.set_out(r, p, memory, run, True) and attempt_action(p, r.origin, NO_ACTION, ceiling)):
         k.keep(r, memory, run, p.tally[0].end, p.tally[0].length)
@@ -69,17 +68,31 @@ def _find_first_plan(r: Recovery, memory: Array, run: Array, trusting: bool) -> 
             k.keep(r, memory, run, 0.0, 0)
 
 
+@lean_inline
+def _doubts_goal(r: Recovery, memory: Array, run: Array, trusting: bool) -> bool:
+    """The certificate takes an uncertified state that may be in the goal to be in it. That holds only for a start."""
+    sensed = False
+    for j in range(len(r.sensors)):
+        sensed |= r.sensors[j].error > 0.0
+    if not (sensed and memory[m.STATUS] == Status.GOAL.value):
+        return False
+    k.set_out(r, r.planner, memory, run, False)
+    return k.assess(r).ending != Ending.ARRIVED and not _is_start(r, trusting)
+
+
 @procedure
 def enter(r: Recovery, memory: Array, run: Array) -> None:
     """Find out what can be promised from the measurement, with nothing known of the past."""
     run[RULING] = run[KEPT] = memory[m.LEFT] = 0.0
     k.see_laws(r, memory)
     accepted = len(r.certificate) > 0 and k.hand_over(r, memory, run) < OUTSIDE
-    if accepted and not k.may_plan(r, memory, run):
-        return
     # As in a plain episode, a first measurement that may come from a start is taken to. But what is a start depends
     # on the setpoints, and those may be the shield's own guess.
     trusting = len(r.setpoints.columns) == 0
+    if accepted and _doubts_goal(r, memory, run, trusting):
+        accepted, memory[m.ARRIVED] = False, _PERHAPS
+    if accepted and not k.may_plan(r, memory, run):
+        return
     if not (accepted and trusting):
         run[RULING], memory[m.STATUS] = 0.0, _fault(r, memory, run)
         if memory[m.STATUS] != Status.UNCERTIFIED.value:
@@ -140,15 +153,16 @@ def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     # A plant that runs whole actions stops at the goal, which may be before the sample that was expected. And where
     # the sensor left open whether the promise had ended, trouble is the evidence that it has.
     stopped = here.near_goal and min(samples, left) > 1 and breach == Breach.STRAYED
+    arrived = here.ending == Ending.ARRIVED or (finished and run[END] == -INF)
+    needs_stored = breach == Breach.NONE and finished and not arrived and len(r.stored.axes) > 0
+    if needs_stored and not k.keep_stored(r, memory, run):
+        memory[m.STATUS], breach, stopped = Status.UNCERTIFIED.value, Breach.LEFT.value, here.near_goal
     excused = r.ends_at_goal and breach != Breach.NONE and (memory[m.ARRIVED] > 0 or stopped)
     if r.ends_at_goal and here.near_goal:
         memory[m.ARRIVED] = _PERHAPS
-    if excused or (breach == Breach.NONE and (here.ending == Ending.ARRIVED or (finished and run[END] == -INF))):
+    if excused or (breach == Breach.NONE and arrived):
         memory[m.ARRIVED], memory[m.STATUS], run[KEPT], memory[m.LEFT] = 1.0, Status.GOAL.value, 0.0, 0.0
         return Breach.NONE.value
-    if breach == Breach.NONE and finished and len(r.stored.axes) > 0 and not k.keep_stored(r, memory, run):
-        memory[m.STATUS] = Status.UNCERTIFIED.value
-        return Breach.LEFT.value
     if breach != Breach.NONE or memory[m.LEFT] > 0 or not len(r.certificate):
         return breach
     return _end_plan(r, memory, run, here.value, finished)
