@@ -16,7 +16,7 @@ def _within(**sizes: float) -> dict[str, list[float]]:
 def gym_acrobot() -> Formulation:
     """Acrobot-v1: one Runge-Kutta step of 0.2 s. The goal lies just inside Gymnasium's, whose test is rounded."""
     angle, names = {"range": ["-pi", "pi"], "periodic": True}, ("theta1", "theta2", "omega1", "omega2")
-    stages = {}
+    stages: dict[str, str] = {}
     for stage, h in enumerate((0, 0.1, 0.1, 0.2), 1):  # The rate of x in a stage is x_1, x_2, x_3 or x_4.
         a, b, p, q = (f"({x} + {h} * {x}_{stage - 1})" if h else x for x in names)
         rates = (p, q, f"alpha1({a}, {b}, {p}, {q})", f"alpha2({a}, {b}, {p}, {q})")

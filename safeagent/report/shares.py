@@ -75,7 +75,8 @@ def plot_share(verdict: Verdict, axes: Axes | None = None, *, plane: Sequence[An
     axes = axes or Figure(figsize=PANEL, layout="constrained").add_subplot()
     extent = (*edges[0][[0, -1]], *(edges[1][[0, -1]] if len(shown) == 2 else (0, 1)))
     axes.imshow(_SHADES(part), extent=extent, origin="lower", aspect="auto", interpolation="none")
-    axes.set(xlabel=chosen[0], **{"ylabel": chosen[1]} if len(shown) == 2 else {"yticks": []})
+    upright: dict[str, object] = {"ylabel": chosen[1]} if len(shown) == 2 else {"yticks": []}
+    axes.set(xlabel=chosen[0], **upright)
     axes.set_title(f"Starts: at least {percentage(share.at_least)} are proved", fontsize=10)
     if isinstance(verdict, Refuted):
         point = [*(float(verdict.counterexample[name]) for name in chosen), 0.5][:2]

@@ -87,7 +87,8 @@ class Binned:
 
         The slopes are those of secants of `guide`. Where that is like `value`, a box loses only its width squared.
         """
-        terms, variables = [], []
+        terms: list[tuple[Fraction, Expr]] = []
+        variables: list[Variable] = []
         for number, (box, mass) in enumerate(zip(self.boxes, self.masses, strict=True)):
             pairs = list(zip(self.noises, box, strict=True))
             ranges = [Variable(z.name, g.const(part.low), g.const(part.high), z.integer) for z, part in pairs]

@@ -47,7 +47,7 @@ def _of_a_flow(core: Core, action: Action, safe: g.Expr) -> Lemmas:
         "field": o.obligation(around, [], defined),
     }
     for state, rate in zip(core.states, velocity, strict=True):
-        if not (state.periodic or state.saturate or state.clock):
+        if state.low and state.high and not (state.periodic or state.saturate or state.clock):
             for end, sign in ((state.low, -1), (state.high, 1)):
                 past = g.le(sign * (end - state.symbol))
                 lemmas[f"{state.name} {sign}"] = o.obligation(around, [past], g.le(sign * rate))

@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
         none = np.empty((0, axes))
         return Blocks(*map(np.vstack, zip((none, none), *parts, strict=True)))
 
-    def rows(self, chosen: np.ndarray | slice | list[int]) -> Blocks:
+    def rows(self, chosen: np.ndarray | np.bool | slice | list[int]) -> Blocks:
         return Blocks(self.low[chosen], self.high[chosen])
 
     def volumes(self, scale: np.ndarray) -> np.ndarray:

@@ -78,7 +78,7 @@ class Narrowing:
         return self.formulation.replace(task={"start": starts})
 
     def _written(self, entry: int, low: list[float], high: list[float]) -> dict[str, Any]:
-        written = {}
+        written: dict[str, Any] = {}
         for x, a, b in zip(self.space.starts[entry].ranges, low, high, strict=True):
             least = x.low if x.low is not None and a <= x.box[0] else g.const(Fraction(a))
             most = x.high if x.high is not None and b >= x.box[1] else g.const(Fraction(b))

@@ -51,7 +51,7 @@ def by_levels(question: Question) -> Verdict:
     task = core.tasks[0]
     allowed = g.all_of(task.safe, core.in_range)
     if task.lyapunov is None or task.level is not None:
-        below = g.TRUE if task.lyapunov is None else g.all_of(task.defined, g.le(task.lyapunov, task.level))
+        below = g.all_of(task.defined, g.le(task.lyapunov, task.level)) if task.lyapunov and task.level else g.TRUE
         return question.prove(narrowing.where(g.all_of(allowed, g.any_of(task.goal or g.FALSE, below))))
     L, points = task.lyapunov, _sampled_starts(narrowing)
     value, safe = enclose(record([L, allowed], core.symbols, 0), points, points).low

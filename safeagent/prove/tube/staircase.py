@@ -158,7 +158,9 @@ class _Fit:
 
     def trial(self, stairs: Staircase) -> _Trial:
         tube = StaircaseTube(self.setting, self.action, stairs, self.generators)
-        seen, lengths, failed_at = [], [], np.inf
+        seen: list[np.ndarray] = []
+        lengths: list[int] = []
+        failed_at = np.inf
         for start in self.starts:
             outcome = carried(tube, self.setting.states_in(Zonotope.box(*start)), self.samples, self.substeps)
             seen, lengths = [*seen, tube.seen], [*lengths, outcome.samples]
