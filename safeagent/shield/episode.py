@@ -15,9 +15,7 @@ from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
 from safeagent.shield.machine import FLOAT32, FLOAT64
-from safeagent.shield.memory import BREACH_UNIT as BREACH_UNIT
-from safeagent.shield.memory import OUTSIDE, REASONS, SINGLE, WHOLE_ACTION, Breach, Status
-from safeagent.shield.memory import WRONG_MODE as WRONG_MODE
+from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, REASONS, SINGLE, WHOLE_ACTION, WRONG_MODE, Breach, Status
 from safeagent.shield.record import Event, OutsideRegion, Record, report_violation
 from safeagent.shield.steps import steps
 
