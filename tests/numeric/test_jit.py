@@ -143,9 +143,10 @@ def test_compiling_is_charged_to_no_budget_and_is_reported(plant, monkeypatch):
 def test_an_interrupt_stops_compiling_and_leaves_the_cache_sound(plant, monkeypatch):
     pending = [signal.SIGINT]
     monkeypatch.setattr(first_run, "watchers", [lambda share: share and pending and signal.raise_signal(pending.pop())])
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
     with pytest.raises(KeyboardInterrupt):
         run()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert run()[0] == 8.0
 
 

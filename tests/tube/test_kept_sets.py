@@ -1,6 +1,7 @@
 """Polytopes and ellipsoids that are found, against sets that are known."""
 
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from scipy.spatial import ConvexHull, HalfspaceIntersection
 import safeagent as sa
 from safeagent.certificate import InvalidCertificate
 from safeagent.prove.outcomes import Undecided
+from safeagent.prove.tube.images import find_image
 from safeagent.prove.tube.kept_sets import find_ellipsoid, find_polytope
 from safeagent.prove.tube.polytopes import kept_polytope
 from safeagent.prove.tube.returning import find_returning
@@ -88,7 +90,8 @@ def swaying(damping=0.2, most=1):
 
 def test_under_continuous_feedback_an_euler_step_shows_that_the_field_points_inward():
     found = found_by(find_ellipsoid, swaying())
-    (image,), true = found.certificate.tasks[0].images, swaying().replace(**found.keys)
+    true = swaying().replace(**found.keys)
+    confirm(true, image := find_image(true.core, true.core.tasks[0], Fraction(1), 0))
     assert found.volume > 0.7 * np.pi**3 / 6 / 2**3 and len(image.tree) > 1
     for false in (swaying(damping=0.001), swaying(most=0.9)):
         with pytest.raises(InvalidCertificate, match="may not be within"):
