@@ -80,6 +80,8 @@ class ConvexSearch:
         by_default = schedule.GROWTH * (self._ascent.starts.is_one_point or (options.degree or 2) > 2)
         self._growth = by_default if options.refine is None else options.refine * SECOND
         self._refines = bool(options.refine)
+        # A level that was lowered to suit the prover holds little besides the starts, which is no useful region.
+        self._mends_a_low_level = patient and options.refine is None and not by_default and self.core.promise.has_goal
         self.best: Answer | None = None
         self.has_equilibrium = False
         self._until: float = schedule.WORK_BEFORE_AN_ANSWER
@@ -103,6 +105,8 @@ class ConvexSearch:
         with suppress(np.linalg.LinAlgError, ArithmeticError), _BLAS.limit(limits=1):
             proofs = (proof for loop in self._loops() for proof in self._proofs(loop, when_hard))
             if next(proofs, None) is not None:
+                if self._too_hard and self._mends_a_low_level:
+                    self._growth = schedule.GROWTH_OF_A_LOW_LEVEL
                 self._until = self._ascent.work + self._growth
                 list(proofs if self._growth else ())
 
