@@ -60,7 +60,8 @@ def formulate(name: str, model: Any, frame_skip: int, home: np.ndarray, changes:
             f"{frame_skip} steps of {mechanism.integrator} for {len(mechanism.joints)} joints cannot be written out. "
             f"Lower frame_skip, or use fit_model. ({error})"
         ) from None
-    rest = np.concatenate([home, np.zeros(model.nv + model.nu)])  # Near it, a limit is least likely to be in the way.
+    # Near rest, a limit is least likely to be in the way. MuJoCo would clamp a control that is out of its range.
+    rest = np.array([*home, *np.zeros(model.nv), *(np.clip(0.0, *u.box) for u in plant.core.inputs)])
     nearby = toward(points[:_COMPARED], rest, np.array(False))
     _require_agreement(plant, model, frame_skip, np.vstack([points[:_COMPARED], nearby]))
     return plant.replace(**({"task": None} if "claims" in changes else {}) | changes)
