@@ -87,23 +87,25 @@ class Tree:
         count = int((self.axes >= 0).sum())
         if shapes != (integer.shape, integer.shape, (2 * count + 1,), (count,)) or self.axes.max() >= size:
             raise InvalidCertificate("the tree of boxes is malformed, so it does not cover the region.")
-        found: list[tuple[np.ndarray, np.ndarray]] = []
-        # One level at a time: its boxes, and how many nodes and cuts came before it.
-        low, high, node, cut = self.low[None], self.high[None], 0, 0
-        while len(low) and len(found) < MAX_DEPTH:
-            axes = self.axes[node : node + len(low)]
-            inner = axes >= 0
-            found.append((low[~inner], high[~inner]))
-            node, axes = node + len(low), axes[inner]
-            cuts, cut = self.cuts[cut : cut + len(axes)], cut + len(axes)
-            rows = 2 * np.arange(len(axes))  # Of the first children, in the next level.
-            low, high = low[inner].repeat(2, axis=0), high[inner].repeat(2, axis=0)
-            whole = integer[axes]
-            countable = ~whole | ((abs(cuts) < 2**52) & (cuts < self.high[axes]))
-            if not np.all((low[rows, axes] <= cuts) & (cuts <= high[rows, axes]) & countable):
-                raise InvalidCertificate("a cut lies outside its box, so the tree does not cover the region.")
-            high[rows, axes] = np.where(whole, np.floor(cuts), cuts)
-            low[rows + 1, axes] = np.where(whole, np.floor(cuts) + 1, cuts)
-        if len(low) or node != len(self.axes):
+        is_leaf, axes = self.axes < 0, self.axes[self.axes >= 0]
+        whole, floors = integer[axes], np.floor(self.cuts)
+        # For each cut: where the first child ends and the second begins, and where the box ended and began.
+        faces = np.where(whole[:, None], floors[:, None] + [0, 1], self.cuts[:, None])
+        before = np.empty_like(faces)
+        found: list[np.ndarray] = []
+        # One level at a time: its boxes as (boxes, low and high, dimensions), and the nodes and cuts before it.
+        boxes, node, cut = np.array([[self.low, self.high]]), 0, 0
+        while len(boxes) and len(found) < MAX_DEPTH:
+            ends_here = is_leaf[node : node + len(boxes)]
+            found.append(boxes.compress(ends_here, axis=0))
+            node, boxes = node + len(boxes), boxes.compress(~ends_here, axis=0).repeat(2, axis=0)
+            level = slice(cut, cut := cut + len(boxes) // 2)
+            pairs = boxes.reshape(len(boxes) // 2, 4, size)  # The low and high of a first child, and of a second.
+            between = np.arange(len(pairs)), slice(1, 3), axes[level]
+            before[level], pairs[between] = pairs[between], faces[level]
+        if len(boxes) or node != len(self.axes):
             raise InvalidCertificate("the tree of boxes is malformed, so it does not cover the region.")
-        return np.concatenate([pair[0] for pair in found]), np.concatenate([pair[1] for pair in found])
+        countable = ~whole | ((abs(self.cuts) < 2**52) & (self.cuts < self.high[axes]))
+        if not np.all((before[:, 1] <= self.cuts) & (self.cuts <= before[:, 0]) & countable):
+            raise InvalidCertificate("a cut lies outside its box, so the tree does not cover the region.")
+        return np.concatenate([level[:, 0] for level in found]), np.concatenate([level[:, 1] for level in found])

@@ -20,11 +20,12 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
 from safeagent.model.core import Variable
-from safeagent.numeric.sampling import margin
-from safeagent.prove import definite, relaxation, rewrite, schedule, squares
+from safeagent.numeric.sampling import corners, margin
+from safeagent.prove import definite, relaxation, schedule, squares
 from safeagent.prove.boxes import Boxes
 from safeagent.prove.effort import Effort
 from safeagent.prove.falsify import LocalSearch, falsify
+from safeagent.prove.forms import other_forms, ranked
 from safeagent.prove.networks import has_a_layer
 from safeagent.prove.parts import Splitter, completions_of, relative_axes
 from safeagent.prove.reductions import reductions
@@ -40,6 +41,9 @@ class Counterexample:
     point: dict[g.Expr, Fraction]
 
 
+Turns = Iterator[Proof | Counterexample | None]  # What each turn of a tactic has found.
+
+
 def exact_point(variables: Iterable[Variable], values: Iterable[float | Fraction]) -> dict[g.Expr, Fraction]:
     """A point with short decimals where that costs nothing, moved onto a rational bound that it only just passes."""
     point = {}
@@ -52,6 +56,11 @@ def exact_point(variables: Iterable[Variable], values: Iterable[float | Fraction
     return point
 
 
+def completed(variables: tuple[Variable, ...], point: dict[g.Expr, Fraction]) -> dict[g.Expr, Fraction]:
+    """`point`, with some value in range for each variable that it does not depend on."""
+    return exact_point(variables, corners(variables, 1)[-1]) | point
+
+
 class Attempt:
     """The state of the search, so that it can be given more work later."""
 
@@ -61,7 +70,7 @@ class Attempt:
             iter(()) if nested or len(ob.variables) < schedule.FEWEST_VARIABLES_FOR_SQUARES else squares.completions(ob)
         )
         self._splits = not nested and any(v.parameter for v in ob.variables)
-        self._smaller: tuple[Proof, Attempt] | None = None
+        self._smaller: tuple[squares.Completion, Attempt] | None = None
         self._sums: Any = None
         self.result: Proof | Counterexample | None = TRIVIAL if ob.show is g.TRUE else None
         self.forms: list[Boxes] = []
@@ -104,7 +113,7 @@ class Attempt:
                     return Counterexample(point)
         return None
 
-    def _take_turns(self) -> Iterator[Proof | Counterexample | None]:
+    def _take_turns(self) -> Turns:
         method, ob = self.effort.method, self.ob
         if not ob.variables:
             yield Counterexample({}) if refutes(ob, {}) else None
@@ -113,62 +122,65 @@ class Attempt:
         if method in ("algebra", "z3"):
             yield definite.by_quadratic_form(ob) if method == "algebra" else self._z3(1.0)
             return
-        automatic = method not in ("boxes", "relaxation")
         if self._splits:
             yield from self._by_parts()
         self.forms.append(Boxes(ob, Proof("boxes")))
-        few = len(ob.variables) <= (schedule.MOST_STATES_FOR_CELLS if self.effort.proposed else 2)
-        work = schedule.FIRST_TURN_IN_THE_PLANE if few else schedule.FIRST_TURN
-        z3_share = schedule.FIRST_Z3_SHARE
         if method == "relaxation":
             yield from self._by_relaxation_alone()
             return
-        yield self._advance(self.forms[0], work)
+        few = len(ob.variables) <= (schedule.MOST_STATES_FOR_CELLS if self.effort.proposed else 2)
+        work = schedule.FIRST_TURN_IN_THE_PLANE if few else schedule.FIRST_TURN
+        yield from self._first_round(work)
+        self.forms += other_forms(ob)
+        yield from self._later_rounds(work)
+
+    def _first_round(self, work: float) -> Turns:
+        """Boxes on the obligation as it is written, and each tactic that is quick where it works at all."""
+        ob, plain, automatic = self.ob, self.forms[0], self.effort.method != "boxes"
+        yield self._advance(plain, work)
         if automatic and self.effort.proposed:
             yield self._by_sums_of_squares(schedule.SMALL_GRAM_MATRIX)
-        yield self._confirmed(self.forms[0].suspects())
+        yield self._confirmed(plain.suspects())
         if automatic:
             yield definite.by_quadratic_form(ob)
-        if (
-            automatic and len(ob.variables) > schedule.MOST_VARIABLES_TO_CUT
-        ):  # Too many to cut, unless the problem is sparse.
-            yield self._by_squares(16 * work)
-            yield definite.near_the_origin(ob)
-        if method in ("auto", "flow", "equilibrium"):
-            yield self._around_equilibrium(self.forms[0], work)
+            if len(ob.variables) > schedule.MOST_VARIABLES_TO_CUT:
+                yield self._by_squares(16 * work)
+                yield definite.near_the_origin(ob)
+            yield self._around_equilibrium(plain, work)
         if len(ob.variables) <= 2:  # In the plane the plain form is seldom beaten, and rewriting takes a while.
-            yield self._advance(self.forms[0], 8 * work)
+            yield self._advance(plain, 8 * work)
         if automatic and self._relaxation_leads:
-            yield self._advance(self.forms[0], schedule.FIRST_TURN_IN_THE_PLANE)
+            yield self._advance(plain, schedule.FIRST_TURN_IN_THE_PLANE)
             yield self._by_relaxation(schedule.FIRST_TURN_OF_RELAXATION)
-        self.forms += self._other_forms()
-        for round_ in range(100):
+
+    def _later_rounds(self, work: float) -> Turns:
+        """The forms race, and the dearer tactics join as the work grows."""
+        method, z3_share = self.effort.method, schedule.FIRST_Z3_SHARE
+        automatic = method != "boxes"
+        for round_ in range(schedule.MOST_ROUNDS):
             work *= schedule.GROWTH_OF_A_TURN
             if automatic and (self._relaxation_leads or work >= schedule.WORK_BEFORE_RELAXATION):
                 yield self._by_relaxation(work * (schedule.LEAD_OF_RELAXATION if self._relaxation_leads else 1))
-            for form in self._ranked():
-                best = form is self._ranked()[0]
-                yield self._advance(form, work if best or round_ < 1 else work * schedule.SHARE_OF_A_TRAILING_FORM)
+            for form in ranked(self.forms):
+                in_full = round_ < 1 or form is ranked(self.forms)[0]
+                yield self._advance(form, work if in_full else work * schedule.SHARE_OF_A_TRAILING_FORM)
             yield self._falsify(2 + 2 * round_)
             if automatic and round_ >= 2:
                 yield self._by_squares(work)
-            leader = self._ranked()[0] if self._ranked() else self.forms[0]
+            leader = (ranked(self.forms) or self.forms)[0]
             yield self._confirmed(leader.suspects())
             if automatic and round_ < 3:
                 yield self._around_equilibrium(leader, work)
-            if automatic and (round_ >= 1 or not self._ranked()):
-                yield self._by_reduction(work if self._ranked() else schedule.WORK_ON_A_GUESS)
+            racing = not all(form.exhausted for form in self.forms)
+            if automatic and (round_ >= 1 or not racing):
+                yield self._by_reduction(work if racing else schedule.WORK_ON_A_GUESS)
             if automatic and self.spent >= schedule.WORK_BEFORE_SUMS_OF_SQUARES:
                 yield self._by_sums_of_squares(schedule.gram_matrix_for(self.spent))
-            stalled = not self._ranked() or not np.isfinite(leader.frontier.high - leader.frontier.low).all()
-            if (
-                method in ("auto", "flow")
-                and z3_share <= 1
-                and (stalled or self._work_before_z3(work) >= self._z3_price * z3_share / schedule.FIRST_Z3_SHARE)
-            ):
-                yield self._z3(z3_share := 1.0 if not self._ranked() else z3_share * 10)
+            stalled = not racing or not np.isfinite(leader.frontier.high - leader.frontier.low).all()
+            if method in ("auto", "flow") and z3_share <= 1 and (stalled or self._z3_is_due(work, z3_share)):
+                yield self._z3(z3_share := z3_share * 10 if racing else 1.0)
                 z3_share *= 1 + (z3_share >= 1)
-            if not self._ranked() and (self._relaxed is None or self._relaxed.exhausted):
+            if not racing and (self._relaxed is None or self._relaxed.exhausted):
                 return
 
     @cached_property
@@ -187,13 +199,13 @@ class Attempt:
             return found
         return self._around_equilibrium(form, schedule.FIRST_TURN, self._relaxed.tight_points())
 
-    def _by_relaxation_alone(self) -> Iterator[Proof | Counterexample | None]:
-        for round_ in range(100):
+    def _by_relaxation_alone(self) -> Turns:
+        for round_ in range(schedule.MOST_ROUNDS):
             yield self._by_relaxation(schedule.FIRST_TURN_OF_RELAXATION * schedule.GROWTH_OF_A_TURN**round_)
             if self._relaxed is None or self._relaxed.exhausted:
                 return
 
-    def _by_parts(self) -> Iterator[Proof | Counterexample | None]:
+    def _by_parts(self) -> Turns:
         """Each conjunct from the fewest givens that do. This ends without a result only if one fails under them all."""
         splitter, parts = Splitter(self.ob), []
         proved: dict[Obligation, bool] = {}
@@ -225,46 +237,11 @@ class Attempt:
                 yield None
         return attempt.result
 
-    def _ranked(self) -> list[Boxes]:
-        """The forms still in the race, the one with least left to do first."""
-
-        def left(form: Boxes) -> float:
-            volume = 1.0 if form.hints.axes is None else 1 / abs(np.linalg.det(form.hints.axes))
-            return form.frontier.share_left() * volume * float(np.prod(form.frontier.scale))
-
-        racing = [form for form in self.forms if not form.exhausted]
-        return (
-            sorted(racing, key=lambda form: (form.hints.equilibrium is None, left(form))) if len(racing) > 1 else racing
-        )
-
     def _advance(self, form: Boxes | Relaxation, work: float) -> Proof | Counterexample | None:
         before = form.spent
         found = self._confirmed(form.advance(work, self.effort))
         self.spent += form.spent - before + schedule.WORK_OF_A_TURN
         return found or form.proof
-
-    def _other_forms(self) -> list[Boxes]:
-        ob = self.ob
-        forms: list[Boxes] = []
-        if not ob.show.args:
-            return []
-        axes = rewrite.own_axes([given.args[0] for given in ob.constraints], ob.variables)
-        turned = steps.with_axes(ob, axes)
-        gaps = [atom.args[0] for atom in (*turned.constraints, *g.atoms(turned.show)) if not g.is_affine(atom.args[0])]
-        for method in (rewrite.collected, rewrite.nested):
-            budget.consult()
-            pairs = {gap: method(gap) for gap in gaps}
-            rewrites = tuple(part for pair in pairs.items() if pair[0] is not pair[1] for part in pair)
-            if (rewrites or (axes is not None and not forms)) and not any(
-                form.hints.rewrites == rewrites for form in forms
-            ):
-                changed = steps.with_rewrites(turned, rewrites)
-                multipliers = _cancelling(changed)
-                hints = Proof("boxes", axes=axes, rewrites=rewrites, multipliers=multipliers)
-                forms.append(Boxes(steps.with_multipliers(changed, multipliers), hints, lean=schedule.OFF_CENTRE))
-        if not forms and (multipliers := _cancelling(ob)):
-            forms.append(Boxes(steps.with_multipliers(ob, multipliers), Proof("boxes", multipliers=multipliers)))
-        return forms
 
     def _by_squares(self, work: float) -> Proof | None:
         """Work on the first completion of the squares that is not yet known to give away too much."""
@@ -272,8 +249,8 @@ class Attempt:
             if self._smaller is None:
                 if (completion := next(self._completions, None)) is None:
                     return None
-                self._smaller = completion[0], Attempt(completion[1], self.effort, nested=True)
-            hints, attempt = self._smaller
+                self._smaller = completion, Attempt(completion.smaller, self.effort, nested=True)
+            completion, attempt = self._smaller
             before, result = attempt.spent, attempt.decide(work)
             self.spent += attempt.spent - before
             if result is None:
@@ -281,7 +258,7 @@ class Attempt:
             self._smaller = None
             if isinstance(result, Proof):
                 self._completions = iter(())
-                return squares.confirmed(self.ob, replace(hints, inner=result))
+                return completion.proof_from(result)
 
     @cached_property
     def _reductions(self) -> list[tuple[Proof, list["Attempt"]]]:
@@ -339,16 +316,16 @@ class Attempt:
         self.spent += local.work - before
         return found
 
-    @cached_property
-    def _z3_price(self) -> float:
-        """The work that boxes get before z3's first turn. z3 overruns its limit on large formulas, so those wait."""
-        return schedule.WORK_BEFORE_Z3 * len(g.order([self.ob.statement])) ** 2
+    def _z3_is_due(self, work: float, share: float) -> bool:
+        """Whether boxes have had the work that comes before this share of z3's effort.
 
-    def _work_before_z3(self, work: float) -> float:
-        """The lead of relaxation does not put z3 off where that is exact, since it alone proves what has no margin."""
-        if self._relaxed is None or uses([self.ob.statement], *_TRANSCENDENTAL):
-            return work
-        return max(work, self._relaxed.spent)
+        z3 overruns its limit on large formulas, so those wait. The lead of relaxation does not put z3 off where that
+        is exact, since it alone proves what has no margin.
+        """
+        if self._relaxed is not None and not uses([self.ob.statement], *_TRANSCENDENTAL):
+            work = max(work, self._relaxed.spent)
+        price = schedule.WORK_BEFORE_Z3 * len(g.order([self.ob.statement])) ** 2
+        return work >= price * share / schedule.FIRST_Z3_SHARE
 
     def _z3(self, share: float) -> Proof | Counterexample | None:
         from safeagent.check.steps import smt
@@ -356,19 +333,3 @@ class Attempt:
         answer = smt.decide(self.ob, int(smt.PROVING_EFFORT * min(share, 1.0)))
         self.spent += schedule.WORK_OF_Z3 * share
         return Proof("z3") if answer.holds else self._confirmed([answer.hint] if answer.hint else [])
-
-
-def _cancelling(ob: Obligation) -> tuple[tuple[int, Fraction], ...]:
-    """Multipliers under which a given cancels most of the terms that it shares with the gap, and so their errors."""
-    found: list[tuple[int, Fraction]] = []
-    weights = g.terms(g.atoms(ob.show)[-1].args[0])[1] if ob.show.args else {}
-    for k, given in enumerate(ob.constraints):
-        others = {term: w for term, w in g.terms(given.args[0])[1].items() if term.op != "var"}
-        shared = [term for term in others if term in weights]
-        if 2 * len(shared) > len(others):
-            heavy = max(abs(others[term]) for term in shared) / 1000
-            ratio = min(weights[term] / others[term] for term in shared if abs(others[term]) >= heavy)
-            if ratio > 0:
-                short = Fraction(f"{float(ratio):.4g}") if 1e-100 < ratio < 1e100 else ratio
-                found += [(k, short * share) for share in (Fraction(1, 2), Fraction(7, 8))]
-    return tuple(found)

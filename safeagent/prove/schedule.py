@@ -22,7 +22,7 @@ CHUNKS_PER_JOB = 6
 
 # A pointwise obligation: tactics take turns, and each round of turns is longer.
 FIRST_TURN, FIRST_TURN_IN_THE_PLANE = MILLISECOND / 4, 4.0 * MILLISECOND
-GROWTH_OF_A_TURN = 4
+GROWTH_OF_A_TURN, MOST_ROUNDS = 4, 100
 WORK_OF_A_TURN = MILLISECOND / 10  # Apart from its boxes.
 SHARE_OF_A_TRAILING_FORM = 1 / 16
 MOST_VARIABLES_TO_CUT = 6  # With more, the tactics that cut few of them go first.
@@ -70,6 +70,7 @@ PRICE_OF_A_MULTIPLIER = 1e-8
 BOUND_TRIES, BOUND_CORNERS, BOUND_SAMPLES = 12, 1024, 128
 WORK_PER_BOUND = 2 * SECOND
 GLANCE = MILLISECOND / 5
+PROBES_OF_A_SET = 128
 WORK_ON_A_GUESS = 300 * MILLISECOND  # That a set is empty, or that a lower level holds the starts.
 WORK_ON_A_ZERO_FLOOR = SECOND
 WORK_ON_A_ROUND_TOP = 20 * MILLISECOND

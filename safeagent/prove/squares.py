@@ -6,7 +6,9 @@ cut only the few variables in which the system is really nonlinear.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +24,22 @@ from safeagent.prove import rewrite, schedule
 
 # The weights of products a * b, under both (a, b) and (b, a). Each factor is a variable, a remainder or ONE.
 Form = dict[tuple[Expr, Expr], Fraction]
+
+
+class Completion(NamedTuple):
+    """One way to complete the squares of `confined`, which is an obligation within its ellipsoid."""
+
+    confined: Obligation
+    hints: Proof
+    smaller: Obligation  # What is then left to show.
+
+    def proof_from(self, inner: Proof) -> Proof | None:
+        """The whole proof, given one of `smaller`, unless its identity is too long for the checker."""
+        try:
+            check_squares(self.confined, self.hints)
+        except InvalidCertificate:
+            return None
+        return replace(self.hints, inner=inner)
 
 
 class _Expansion:
@@ -44,10 +62,13 @@ class _Expansion:
         value, weights = g.terms(node)
         rest: dict[Expr, Fraction] = defaultdict(Fraction)
         for term, weight in weights.items():
-            value += weight * self._tangents[term][0]
-            for x, slope in self._tangents[term][1].items():
-                rest[x] += weight * slope
-                rest[ONE] -= weight * slope * self._centre[x]
+            at_centre, slopes = self._tangents[term]
+            if at_centre:
+                value += weight * at_centre
+            for x, slope in slopes.items():
+                rest[x] += (share := weight * slope)
+                if self._centre[x]:
+                    rest[ONE] -= share * self._centre[x]
         remainder = node - g.total(((weight, factor) for factor, weight in rest.items()), value)
         if remainder is not g.ZERO:
             rest[remainder] += 1
@@ -59,8 +80,9 @@ class _Expansion:
 
         def add(weight: Fraction, left: dict[Expr, Fraction], right: dict[Expr, Fraction]) -> None:
             for a, p in left.items():
+                scale = weight * p / 2
                 for b, q in right.items():
-                    form[a, b] += (half := weight * p * q / 2)
+                    form[a, b] += (half := scale * q)
                     form[b, a] += half
 
         def postpone(weight: Fraction, node: Expr) -> None:
@@ -75,7 +97,8 @@ class _Expansion:
                 weight, a, b = pending.pop(term), term.args[0], term.args[-1]
                 (p, left), (q, right) = self._split(a), self._split(b)
                 add(weight, left, right)  # a b = (a - p)(b - q) + q a + p b - p q
-                postpone(weight, q * a + p * b - p * q)
+                if p or q:
+                    postpone(weight, g.total([(q, a), (p, b)], -p * q))
         value, rest = self._split(g.total((weight, term) for term, weight in pending.items()))
         add(Fraction(1), rest, {ONE: Fraction(1)})
         form[ONE, ONE] += value
@@ -111,8 +134,10 @@ def _completed(form: Form, dropped: list[Expr], kept: list[Expr], sign: int) -> 
         form = form | {(a, b): form.get((a, b), 0) - p * q / pivot for a, p in row.items() for b, q in row.items()}
     factors = _factors(form)
     for k, a in enumerate(factors):
-        others = g.total((2 * form.get((a, b), 0), b) for b in factors[k + 1 :])
-        rest += [(form.get((a, a), Fraction(0)), a**2), (Fraction(1), a * others)]
+        if others := [(2 * weight, b) for b in factors[k + 1 :] if (weight := form.get((a, b)))]:
+            rest.append((Fraction(1), a * g.total(others)))
+        if own := form.get((a, a)):
+            rest.append((own, a**2))
     return g.total(rest), g.total(squares)
 
 
@@ -167,8 +192,8 @@ def _switching_axes(ob: Obligation, symbols: list[Expr]) -> np.ndarray | None:
     return None if np.array_equal(axes, np.eye(len(inputs))) else axes
 
 
-def completions(ob: Obligation) -> Iterator[tuple[Proof, Obligation]]:
-    """Ways to complete the squares, the most promising first, each with what its `inner` proof has to show."""
+def completions(ob: Obligation) -> Iterator[Completion]:
+    """Ways to complete the squares, the most promising first."""
     if len(g.order([ob.show])) > schedule.MOST_NODES_FOR_SQUARES or (found := ellipsoid_of(ob)) is None:
         return
     # The axes are changed before the ellipsoid cuts the ranges, so those must be finite as they stand.
@@ -201,13 +226,4 @@ def completions(ob: Obligation) -> Iterator[tuple[Proof, Obligation]]:
             lower = _completed(ellipsoid, order[:count], order[count:], 1)
             if upper is not None and lower is not None:
                 hints = Proof("squares", axes=axes, multipliers=multipliers, ellipsoid=index, squares=(*upper, *lower))
-                yield hints, without_squares(ob, hints)
-
-
-def confirmed(ob: Obligation, proof: Proof) -> Proof | None:
-    """`proof`, unless its identity is too long for the checker."""
-    try:
-        check_squares(in_ellipsoid(with_axes(ob, proof.axes), proof.ellipsoid), proof)
-    except InvalidCertificate:
-        return None
-    return proof
+                yield Completion(ob, hints, without_squares(ob, hints))

@@ -7,35 +7,25 @@ from fractions import Fraction
 import numpy as np
 
 from safeagent import budget
-from safeagent.certificate import Descent, DropCells, Proof, Tree
+from safeagent.certificate import Descent, DropCells, Tree
 from safeagent.certificate.descent import single_above
-from safeagent.check.refutation import needs_action, satisfies
+from safeagent.check.refutation import satisfies
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.program import can_integrate
-from safeagent.check.steps.parts import generalised
-from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core, Task, Variable
-from safeagent.model.errors import ModelError
 from safeagent.numeric import sampling
 from safeagent.prove import diagnosis, schedule, survey
 from safeagent.prove.cells import CellSearch, TooCoarse
 from safeagent.prove.effort import Effort
-from safeagent.prove.extremes import decimal_above, upper_bound
 from safeagent.prove.networks import has_a_layer
-from safeagent.prove.outcomes import Refutation, Undecided
-from safeagent.prove.parts import Splitter
-from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
+from safeagent.prove.outcomes import Undecided
+from safeagent.prove.pointwise import Attempt, completed, exact_point
 from safeagent.prove.rows import DescentImage, Rows, Setting, dimension
 from safeagent.prove.rules import Rules
+from safeagent.prove.sides import SideConditions
 from safeagent.prove.verdict import Boxes
-
-_SIDE_FAULTS = {
-    "defined": "The Lyapunov function is undefined at this safe state. Leave such states out of `safe`.",
-    "distance": "The distance is greater than L at this certified state.",
-    "sign": "L, or the distance, is negative at this certified state.",
-}
 
 
 @dataclass
@@ -47,26 +37,6 @@ class Findings:
     largest_level: float | None = None
 
 
-def completed(variables: tuple[Variable, ...], point: dict[g.Expr, Fraction]) -> dict[g.Expr, Fraction]:
-    """`point`, with some value in range for each variable that it does not depend on."""
-    return exact_point(variables, sampling.corners(variables, 1)[-1]) | point
-
-
-def is_empty(ob: Obligation, effort: Effort) -> bool:
-    """Whether it can soon be shown that nothing satisfies the givens."""
-    nothing = o.obligation(ob.variables, ob.given, g.FALSE)
-    if not nothing.given:
-        return False
-    if any(v.parameter for v in nothing.variables):  # Each given, with those that read the same parameters.
-        splitter = Splitter(nothing)
-        parts = (generalised(nothing, g.FALSE, next(splitter.options(given))) for given in nothing.given)
-        return any(is_empty(part, effort) for part in dict.fromkeys(parts))
-    attempt = Attempt(nothing, replace(effort, method="auto"))
-    if attempt.decide(schedule.GLANCE) is None and len(sampling.sample(nothing.variables, g.all_of(*nothing.given), 2)):
-        return False
-    return isinstance(attempt.decide(schedule.WORK_ON_A_GUESS), Proof)
-
-
 def _is_a_network_along_a_flow(core: Core, task: Task) -> bool:
     """Its rate is far cheaper to bound than its change over whole cells of paths."""
     return core.time == "continuous" and has_a_layer(o.obligation(core.states, [], g.le(task.lyapunov or g.ZERO)))
@@ -75,113 +45,35 @@ def _is_a_network_along_a_flow(core: Core, task: Task) -> bool:
 class TaskProver:
     def __init__(self, core: Core, task: Task, effort: Effort, findings: Findings) -> None:
         self.core, self.task, self.effort, self.findings = core, task, effort, findings
-        self.starts = o.starts_of(core, task)
-        self._aside = replace(effort, method="auto")
-        self._sides: dict[Obligation, Proof] = {}
+        self.sides = SideConditions(core, task, effort)
+        self.side_lemmas = self.sides.lemmas
         self._attempts: dict[Obligation, Attempt] = {}
         self._search: CellSearch | None = None
-        if self.starts and all(is_empty(Obligation(s.ranges, (s.condition,), g.FALSE), effort) for s in self.starts):
-            what = "no state is safe" if task.starts is None else "no state in range satisfies it"
-            raise ModelError(f"task.start: there is no start, since {what}. Check the conditions and the ranges.")
-        self.level, self.sure_level = self._level()
-
-    def _level(self) -> tuple[Fraction | None, Fraction | None]:
-        """The level to prove, and one that is surely no higher than the task's own."""
-        task = self.task
-        if task.level is not None:
-            return (task.level.data if task.level.op == "const" else Fraction(exact.bounds(task.level)[1])), None
-        if task.lyapunov is None or not task.starts:
-            return None, None
-        bound = upper_bound([(s.ranges, [s.condition, task.defined]) for s in self.starts], task.lyapunov, self._aside)
-        return bound.value, Fraction(-(10**300)) if bound.seen is None else bound.seen
-
-    def _tight_level(self) -> Fraction | None:
-        """A lower level that provably holds every start. A region that just fits has no room for the rounded one."""
-        if self.sure_level is None or self.level is None or self.core.noises:
-            return None
-        for level in (self.sure_level, decimal_above(self.sure_level, 6)):
-            sides = o.side_conditions(self.core, self.task, level, None, None)
-            attempts = (Attempt(ob, self._aside) for name, ob in sides.items() if name.startswith("start"))
-            short = level < self.level and level.denominator <= 10**15
-            if short and all(isinstance(attempt.decide(schedule.WORK_ON_A_GUESS), Proof) for attempt in attempts):
-                return level
-        return None
-
-    def _floor_and_top(self) -> tuple[Fraction | None, Fraction | None]:
-        core, task, L = self.core, self.task, self.task.lyapunov
-        if task.goal is None or L is None:
-            return None, None
-        need = [o.in_need(core, task, self.level)]
-        floor: Fraction | None = Fraction(0)
-        positive = o.obligation(core.states, need, g.lt(-L))
-        if isinstance(proof := Attempt(positive, self._aside).decide(schedule.WORK_ON_A_ZERO_FLOOR), Proof):
-            self._sides[positive] = proof
-        else:
-            depth = upper_bound([(core.states, need)], -L, self._aside, 4, g.lt).value
-            floor = None if depth is None else -depth
-        if task.level is None and task.starts:
-            return floor, self.level
-        sets = [(s.ranges, [s.condition, g.negate(task.goal)]) for s in self.starts]
-        top, seen = upper_bound(sets, L, self._aside, 1 if self.effort.proposed else 4)
-        if top is not None and seen is not None and not self.effort.proposed:  # A round number is often the exact one.
-            obligations = [o.obligation(*pair, g.le(L, round_ := decimal_above(seen, 4))) for pair in sets]
-            if all(
-                isinstance(Attempt(ob, self._aside).decide(schedule.WORK_ON_A_ROUND_TOP), Proof) for ob in obligations
-            ):
-                top = round_
-        return floor, top
-
-    def side_lemmas(self, floor: Fraction | None, top: Fraction | None) -> dict[str, Proof]:
-        lemmas = {}
-        for name, ob in o.side_conditions(self.core, self.task, self.level, floor, top).items():
-            attempt = Attempt(ob, self._aside)
-            result = self._sides.get(ob) or attempt.decide()
-            if isinstance(result, Counterexample):
-                self._refute_side(name, result)
-            if not isinstance(result, Proof):
-                raise Undecided(f"The condition {name!r} was not decided.", region=attempt.undecided())
-            if ob.show is not g.TRUE:
-                lemmas[name] = self._sides[ob] = result
-        return lemmas
-
-    def _refute_side(self, name: str, found: Counterexample) -> None:
-        """Raise a Refutation, unless the condition is only about a bound or a level that the prover chose."""
-        core, task, (kind, _, number) = self.core, self.task, name.partition(" ")
-        if kind == "start":
-            point = completed(self.starts[int(number) - 1].ranges, found.point)
-            undefined = exact.holds(task.defined, point) is False
-            raise Refutation("start", point, diagnosis.bad_start(core, task, self.level, point), undefined=undefined)
-        point = completed(core.states, found.point)
-        if kind == "defined":
-            raise Refutation("function", point, _SIDE_FAULTS[kind], undefined=True)
-        if kind in _SIDE_FAULTS and needs_action(core, task, self.sure_level, point):
-            raise Refutation("function", point, _SIDE_FAULTS[kind])
 
     def refute_safety(self, disturbances: tuple[Variable, ...]) -> None:
         """Raise a Refutation if, from a sampled state, these disturbances can leave no action admissible."""
-        setting = Setting(self.core, self.task, disturbances, self.level)
+        setting = Setting(self.core, self.task, disturbances, self.sides.level)
         if len(points := survey.Survey(setting).points):
-            survey.refute(
-                DescentImage(survey.with_fine_steps(setting, points)), points, self.sure_level, 8, only_safety=True
-            )
+            image = DescentImage(survey.with_fine_steps(setting, points))
+            survey.refute(image, points, self.sides.sure_level, 8, only_safety=True)
 
     def prove(self, disturbances: tuple[Variable, ...], patience: float) -> Descent:
         """Raises Refutation or Undecided."""
         try:
-            self.side_lemmas(None, None)
-            proof = self._actions(Setting(self.core, self.task, disturbances, self.level), patience)
+            self.sides.lemmas(None, None)
+            proof = self._actions(Setting(self.core, self.task, disturbances, self.sides.level), patience)
         except Undecided:
-            if (level := self._tight_level()) is None:
+            if (level := self.sides.tight_level()) is None:
                 raise
-            self.level = level
-            proof = self._actions(Setting(self.core, self.task, disturbances, self.level), patience)
-        floor, top = self._floor_and_top()
+            self.sides.level = level
+            proof = self._actions(Setting(self.core, self.task, disturbances, self.sides.level), patience)
+        floor, top = self.sides.floor_and_top()
         if self.task.goal is not None and floor is None:
             raise Undecided(
                 "No floor under L was found, so it might fall for ever without reaching the goal.",
                 "Bound the ranges, or use a function that is positive outside the goal.",
             )
-        return replace(proof, floor=floor, top=top, lemmas=self.side_lemmas(floor, top) | proof.lemmas)
+        return replace(proof, floor=floor, top=top, lemmas=self.sides.lemmas(floor, top) | proof.lemmas)
 
     def _actions(self, setting: Setting, patience: float) -> Descent:
         core, task, method = self.core, self.task, self.effort.method
@@ -244,7 +136,7 @@ class TaskProver:
         if failing.any() and core.noises:
             raise diagnosis.too_noisy()
         if failing.any():
-            survey.refute(image, tried[failing][::-1], self.sure_level, 3)
+            survey.refute(image, tried[failing][::-1], self.sides.sure_level, 3)
         return setting, rows, seen
 
     def _by_cells(
@@ -258,7 +150,7 @@ class TaskProver:
         if core.noises and self._search is not None and not self._search.frontier.jammed:
             search = self._search.under(setting.disturbances)
         else:
-            search = CellSearch(setting, self.sure_level, self.effort)
+            search = CellSearch(setting, self.sides.sure_level, self.effort)
         for work in sorted(
             {min(schedule.CELLS_BEFORE_RULES, patience), min(schedule.CELLS_BEFORE_FALSIFYING, patience), patience}
         ):
@@ -301,7 +193,7 @@ class TaskProver:
             )
             pinned = replace(setting, core=exactly, disturbances=held, shards=1, parts=())
             with suppress(Undecided, TooCoarse):
-                CellSearch(pinned, self.sure_level, self.effort).advance(schedule.CELLS_BEFORE_RULES)
+                CellSearch(pinned, self.sides.sure_level, self.effort).advance(schedule.CELLS_BEFORE_RULES)
             del self.effort.stuck[depth:]
 
     def _advanced(self, search: CellSearch, work: float) -> CellSearch:
@@ -313,7 +205,7 @@ class TaskProver:
             except TooCoarse as coarse:
                 if coarse.setting is None:
                     raise diagnosis.too_coarse(self.task, search.undecided()) from None
-                spent, search = search.spent, CellSearch(coarse.setting, self.sure_level, self.effort)
+                spent, search = search.spent, CellSearch(coarse.setting, self.sides.sure_level, self.effort)
                 if self.task.goal is None:  # No cell settles a tangency, so the rules must not wait for every restart.
                     search.spent = spent
 
@@ -323,7 +215,7 @@ class TaskProver:
         few = dimension(core) <= schedule.MOST_STATES_FOR_CELLS
         if by_cells and len(setting.ruled) < len(core.actions) and few and self.effort.optional:
             setting = survey.with_fine_steps(setting, points.points)
-            search = CellSearch(setting, self.sure_level, self.effort)
+            search = CellSearch(setting, self.sides.sure_level, self.effort)
             search.advance(np.inf)
             self._estimate_others(points, setting)
             return self._proof(setting, search.finish()[0], rules)
@@ -339,7 +231,7 @@ class TaskProver:
         return Descent(
             method="map" if setting.one_step else "flow",
             cells=cells,
-            level=self.level,
+            level=self.sides.level,
             delta=setting.delta,
             lemmas=rules.lemmas if rules else {},
             barriers=tuple(a for a in setting.ruled if rules and a in rules.barriers),
@@ -369,7 +261,7 @@ class TaskProver:
 
     def _estimate_level(self, setting: Setting) -> None:
         """The lowest L at which a sampled safe state has no descending action."""
-        if self.task.goal is not None and self.level is not None and not self.effort.proposed:
+        if self.task.goal is not None and self.sides.level is not None and not self.effort.proposed:
             unlimited = replace(setting, task=replace(self.task, level=None), level=None)
             points = survey.Survey(unlimited).points
             rows = DescentImage(unlimited)(points, points)

@@ -28,14 +28,15 @@ from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.prove import diagnosis, noise, schedule
 from safeagent.prove.effort import Effort, Method, OutOfWork, sharing
+from safeagent.prove.emptiness import is_empty
 from safeagent.prove.outcomes import Refutation, Undecided
-from safeagent.prove.pointwise import Attempt, Counterexample
+from safeagent.prove.pointwise import Attempt, Counterexample, completed
 from safeagent.prove.rehearsals import rehearsal_for
 from safeagent.prove.risk.choice import prove_risk
 from safeagent.prove.share import nested
 from safeagent.prove.share.narrowing import Narrowing
 from safeagent.prove.share.search import Question, ShareMethod, require_share, with_share
-from safeagent.prove.tasks import Findings, completed, is_empty
+from safeagent.prove.tasks import Findings
 from safeagent.prove.verdict import INTERRUPT, Proved, Refuted, Unknown, Verdict
 
 # A way to prove the tasks. Its certificate lacks the claims. It raises Refutation or Undecided.

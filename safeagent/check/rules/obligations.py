@@ -60,13 +60,26 @@ def obligation(variables: Sequence[Variable], given: Sequence[Expr], show: Expr)
 
 def narrowed(v: Variable, given: Sequence[Expr]) -> Variable:
     """The range of `v`, cut by the givens that compare it with a number inside it."""
-    for part in filter(g.is_atom, given):
-        offset, weights = g.terms(part.args[0])
-        if list(weights) == [v.symbol] and not v.integer:
+    for part in () if v.integer else filter(g.is_atom, given):
+        if _only_term(part) is v.symbol:
+            offset, weights = g.terms(part.args[0])
             bound = g.const(-offset / weights[v.symbol])
-            if bound not in (v.low, v.high) and decide(v.contains(bound)) is TRUE:
+            if bound not in (v.low, v.high) and _in_order(v.low, bound) and _in_order(bound, v.high):
                 v = replace(v, high=bound) if weights[v.symbol] > 0 else replace(v, low=bound)
     return v
+
+
+def _only_term(atom: Expr) -> Expr:
+    """What a comparison compares with a rational number. If that is a sum of several terms, its whole gap."""
+    (gap,) = atom.args
+    return gap.args[0] if gap.op == "sum" and len(gap.args) == 1 else gap
+
+
+def _in_order(low: Expr | None, high: Expr | None) -> bool:
+    """Whether surely low <= high. None is an infinite end."""
+    if low is None or high is None:
+        return True
+    return bool(low.data <= high.data) if low.op == high.op == "const" else decide(g.le(low, high)) is TRUE
 
 
 def weighted(ob: Obligation, gap: Expr, multipliers: Sequence[tuple[int, Fraction]]) -> Expr:

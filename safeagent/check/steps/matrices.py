@@ -1,5 +1,6 @@
 """Exact linear algebra: changes of axes, and definiteness by LDL^T."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -52,8 +53,8 @@ def quadratic(terms: algebra.Polynomial, symbols: Sequence[Expr]) -> list[list[E
             x = max((x for x in rest if x in symbols and rest[x]), key=lambda x: (rest[x] % 2, rest[x]), default=None)
             taken.append(n if x is None else symbols.index(x))
             rest |= {} if x is None else {x: rest[x] - 1}
-        for i, j in (taken, taken[::-1]):
-            matrix[i][j] += weight / 2 * algebra.product(list(rest.items()))
+        (i, j), left = taken, algebra.product([(x, power) for x, power in rest.items() if power])
+        matrix[i][j] = matrix[j][i] = g.total([(1, matrix[i][j]), (weight if i == j else weight / 2, left)])
     return matrix
 
 
@@ -63,9 +64,12 @@ def pivots(low: Sequence[Sequence[Fraction]], high: Sequence[Sequence[Fraction]]
     The middle matrix less the row sums of the radii on its diagonal is such a matrix, by Gershgorin's theorem.
     """
     n = len(low)
-    a = [[(low[i][j] + high[i][j]) / 2 for j in range(n)] for i in range(n)]
-    for i in range(n):
-        a[i][i] -= sum(high[i][j] - low[i][j] for j in range(n)) * Fraction(1, 2)
+    a = [list(row) for row in low]
+    for i, j in itertools.product(range(n), repeat=2):
+        if low[i][j] is not high[i][j]:
+            radius = Fraction(high[i][j] - low[i][j], 2)
+            a[i][j] += radius
+            a[i][i] -= radius
     for k in range(n):
         if a[k][k] < 0 or (a[k][k] == 0 and any(a[k][k:])):
             return None
