@@ -88,6 +88,18 @@ def test_a_state_may_leave_its_range_within_an_action():
     assert sa.verify(there_and_back, jobs=1).status != "refuted"
 
 
+def test_the_expected_steps_count_a_run_that_strays_out_of_range_and_comes_back():
+    """Each action arrives or comes back to the start, with even odds, so it takes two on average."""
+    straying = sa.Formulation(
+        state={"n": {"range": [0, 1], "integer": True}},
+        noise={"z": {"finite": [0, 1]}},
+        step={"n": "0 if n >= 2 else 1 + z"},
+        timing={"duration": 2},
+        task={"safe": "n <= 2", "goal": "n == 1", "start": {"n": 0}, "risk": 0.9},
+    )
+    assert 2 <= sa.verify(straying, jobs=1).expected_steps < 2.2
+
+
 def test_never_arriving_is_a_failure():
     def trapped(risk):
         return ruin(risk, safe="n >= 0").replace(step={"n": "n + z if n >= 1 else 0"})

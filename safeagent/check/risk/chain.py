@@ -171,12 +171,15 @@ class Chain:
         landed[self.sources] += table
         return self._expected(landed, np.array([0.0, 0.0, 0.0, 1.0]), actions, _Upper(1.0)) > 0
 
-    def at_most(self, table: np.ndarray, failed: float, actions: list[int]) -> np.ndarray:
-        """(actions, sources): upper bounds, with `failed` for a run that fails and 0 for one that arrives."""
+    def at_most(self, table: np.ndarray, failed: float, anywhere: float, actions: list[int]) -> np.ndarray:
+        """(actions, sources): upper bounds, with `failed` for a run that fails and 0 for one that arrives.
+
+        `anywhere` bounds the value of any run, also of one that is out of range and may yet come back.
+        """
         landed = np.zeros(self.grid.size)
         landed[self.sources] = table
         landed = np.maximum(landed, failed * self.may_fail)
-        landed[self._astray] = anywhere = max(failed, table.max(initial=0.0))
+        landed[self._astray] = anywhere
         return self._expected(landed, np.array([0.0, failed, failed, anywhere]), actions, _Upper(anywhere))
 
     def at_least(self, table: np.ndarray, actions: list[int]) -> np.ndarray:

@@ -55,9 +55,10 @@ class Bellman:
 
     def _through(self, table: np.ndarray, failed: float | None, samples: int) -> np.ndarray:
         """(actions, sources): the expected value after this many samples. With no `failed`, a lower bound."""
+        chain, highest = self.chain, max(failed or 0.0, table.max(initial=0.0))
 
         def sample(table: np.ndarray, actions: list[int]) -> np.ndarray:
-            return self.chain.at_least(table, actions) if failed is None else self.chain.at_most(table, failed, actions)
+            return chain.at_least(table, actions) if failed is None else chain.at_most(table, failed, highest, actions)
 
         after = sample(table, self._actions)
         for action in self._actions:
