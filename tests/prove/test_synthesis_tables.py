@@ -264,6 +264,14 @@ def test_a_goal_out_of_reach_is_refuted_at_a_start_that_is_lost(formulation, los
     assert lost(verdict.counterexample["x"])
 
 
+def test_a_level_that_cannot_be_kept_does_not_rule_out_every_function():
+    task = {"property": "reaches_and_remains", "goal": "abs(x) <= 1", "start": {"x": 2}}
+    settling = sa.Formulation(state={"x": [-2, 2]}, step={"x": "x / 2 + 0.25"}, task=task)
+    assert sa.synthesize(settling, jobs=1, method="table", refine=0)
+    verdict = sa.synthesize(settling.replace(task={"lyapunov": "x**2", "hold": 0.01}), jobs=1)
+    assert "below the stated level" in verdict.reason and "No Lyapunov function" not in verdict.reason
+
+
 def test_a_goal_that_is_only_just_in_reach_is_not_refuted():
     verdict = table_for(line("x / 2 + 0.25 * u", task={"goal": "x >= 0.4999999999"}), memory=1e6)
     assert verdict.status == "unknown" and "no start was shown to be out of reach" in verdict.reason

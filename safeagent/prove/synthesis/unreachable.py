@@ -182,18 +182,20 @@ def _fixed(disturbances: tuple[Variable, ...]) -> Iterator[tuple[dict[g.Expr, Fr
 
 
 def _reason(core: Core, uncertain: bool) -> str:
+    """Unless the promise ends at the goal, a level of the task's own function is part of what is asked."""
     task, promise = core.tasks[0], core.promise
+    own_level = core.tasks[-1].level is not None and core.tasks[-1].goal is None
+    goal = "the part of the goal below the stated level" if own_level else "the goal"
     if promise.returns_to_goal:
-        aim = "keeps returning to the goal safely"
+        aim = f"keeps returning to {goal} safely"
     elif promise.has_goal:
-        aim = "reaches the goal safely" + " and stays in it" * promise.keeps_goal
+        aim = f"reaches {goal} safely" + " and stays in it" * promise.keeps_goal
     else:
-        aim = "stays safe for ever" if task.level is None else "stays safe and below the level for ever"
+        aim = "stays safe and below the level for ever" if own_level else "stays safe for ever"
     under = " with these uncertain values" * uncertain
+    so = "Another function or level may do." if own_level else "No Lyapunov function exists."
     hint = " With no `start`, every safe state is one. Name a start to get the largest region around it."
-    return f"From this start, no sequence of the actions {aim}{under}. No Lyapunov function exists." + hint * (
-        task.starts is None
-    )
+    return f"From this start, no sequence of the actions {aim}{under}. {so}" + hint * (task.starts is None)
 
 
 def refute(now: Round, image: TableImage, effort: Effort) -> None:
