@@ -1,6 +1,8 @@
 """The shield spends the risk and no more, and its monitor tests the noise."""
 
 import pickle
+from dataclasses import replace
+from fractions import Fraction
 
 import gymnasium
 import numpy as np
@@ -10,7 +12,7 @@ import safeagent as sa
 from safeagent.gym import ShieldWrapper, VectorShieldWrapper
 from safeagent.shield import OutsideRegion, Shield, Violation
 from safeagent.testing import assert_within_risk, simulate_risk
-from tests.risk.problems import chain, leaky, ledge, proved, ruin
+from tests.risk.problems import chain, homing, leaky, ledge, proved, ruin
 
 LEFT, STAY, RIGHT = range(3)
 
@@ -91,12 +93,71 @@ def test_what_the_proof_does_not_cover_is_refused():
     for attempt, words in [
         (lambda: Shield(certificate, free_steps=3), "free_steps"),
         (lambda: Shield(certificate, false_alarms=0), "false_alarms"),
+        (lambda: Shield(certificate, false_alarms=0.05), "counts toward the risk"),
         (lambda: shield.start([0.0]).filter([0.5]), "not inputs"),
         (lambda: shield.start([0.0]).observe([0.0]), "Call `filter` first"),
         (lambda: shield.start(np.zeros(1, np.float32)), "float32"),
+        (lambda: shield.start([np.float32(0.1)]), "float32"),
+        (lambda: shield.start({"x": np.float16(0.1)}), "float16"),
     ]:
         with pytest.raises(sa.ModelError, match=words):
             attempt()
+
+
+def test_a_false_alarm_that_would_end_the_episode_is_paid_from_the_risk():
+    certificate = proved(ledge).certificate
+    going_on = Shield(certificate, false_alarms=0.02, on_violation="continue").start([0.0]).spare
+    assert Shield(certificate, false_alarms=0.02).start([0.0]).spare == pytest.approx(going_on - 0.02)
+    strict = sa.verify(leaky("1e-9", 0.05), jobs=1)
+    assert 0 < Shield(strict.certificate).false_alarms < 1e-9 - strict.risk
+
+
+def test_episodes_side_by_side_pay_once_for_each_action():
+    x, rows, stay = np.zeros((2, 1)), np.arange(2), np.full(2, STAY)
+    run = Shield(proved(ledge).certificate).start_many(x)
+    run.filter(stay, rows[:1])
+    for attempt, words in [
+        (lambda: run.filter(stay, rows), "twice in a row"),
+        (lambda: run.observe(x, rows, 1), "Call `filter` first"),
+        (lambda: run.observe(x, rows[:1], 0), "at least 1"),
+    ]:
+        with pytest.raises(sa.ModelError, match=words):
+            attempt()
+    assert run.steps.tolist() == [1, 0]
+
+
+def test_a_state_past_a_limit_at_which_it_saturates_is_not_the_model():
+    railing = ledge(state={"x": {"range": [-1, 1], "saturate": True}}, task={"safe": "x > -0.9"})
+    shield = Shield(sa.verify(railing, jobs=1).certificate)
+    assert shield.certified([[1.0], [1.2]]).tolist() == [True, False]
+    episode = shield.start([1.0])
+    episode.filter(RIGHT)
+    with pytest.raises(Violation):
+        episode.observe([1.2])
+
+
+def test_only_a_measurement_that_fits_a_start_gets_the_risk_of_one():
+    shield = Shield(sa.verify(ledge("1e-6", sensor={"x": 0.3}, task={"within": 1}), jobs=1).certificate)
+    assert shield.certified([[0.3], [0.30001]]).tolist() == [True, False]
+
+
+def test_an_episode_fails_where_the_proof_of_its_expected_steps_ends():
+    """Beyond 25 the state is safe, and stuck for ever."""
+    trap = homing("0.05", safe="x >= -20").replace(
+        noise={"z": {"finite": [0, 30], "weights": [999, 1]}}, step={"x": "x / 2 + z if x < 25 else x"}
+    )
+    verdict = sa.verify(trap, jobs=1)
+    trials = assert_within_risk(verdict, episodes=5000, max_steps=20)
+    assert trials.unfinished == 0 < trials.failures
+    assert "counts as a failure too" in str(verdict)
+
+
+def test_a_certificate_cannot_make_the_monitor_cry_wolf():
+    certificate = proved(homing).certificate
+    narrow = replace(certificate, tasks=(replace(certificate.tasks[0], reach=Fraction(1, 10)),))
+    assert simulate_risk(Shield(narrow, on_violation="continue"), episodes=200).alarms == 0
+    with pytest.raises(sa.InvalidCertificate, match="substeps"):
+        Shield(replace(certificate, tasks=(replace(certificate.tasks[0], substeps=0),)))
 
 
 def test_laws_and_offers_are_exact_at_a_jump():

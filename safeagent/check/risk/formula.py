@@ -12,7 +12,8 @@ Stop a run once it arrives, passes the ceiling, or draws noise that is in no bin
 W - n drift is a supermartingale, which begins at W0 = at_start + bonus at most. So the run passes the ceiling within n
 samples with a probability of at most (W0 + n max(drift, 0)) / ceiling. If drift < 0, it stops after at most
 T = W0 / -drift samples on average, and so later than sample n with a probability of at most T / (n + 1). Each sample
-adds the chance of a draw that is in no bin.
+adds the chance of a draw that is in no bin. Nothing is known of a run after it has stopped, so both bounds count
+passing the ceiling, or such a draw, as a failure.
 """
 
 from collections.abc import Iterator, Sequence
@@ -49,14 +50,14 @@ def anywhere(core: Core) -> tuple[Variable, ...]:
     return tuple(x if x.periodic or x.saturate or x.parameter else replace(x, low=None, high=None) for x in core.states)
 
 
-def _below(core: Core, ceiling: Fraction | None) -> Expr:
+def below(core: Core, ceiling: Fraction | None) -> Expr:
     return g.TRUE if ceiling is None else g.le(function_of(core), ceiling)
 
 
 def going(core: Core, ceiling: Fraction | None) -> list[Expr]:
     """That a run at a state in range has not stopped."""
     task = core.tasks[0]
-    return [task.safe, below_level(core), g.negate(task.goal or g.FALSE), _below(core, ceiling)]
+    return [task.safe, below_level(core), g.negate(task.goal or g.FALSE), below(core, ceiling)]
 
 
 def _cases(law: Sequence[Expr], given: list[Expr], switches: int) -> Iterator[tuple[list[Expr], list[Expr]]]:
@@ -149,7 +150,7 @@ def formula_lemmas(core: Core, proof: ExpectedDescent) -> dict[str, o.Obligation
     lemmas = start_lemmas(core) | {
         "not negative": o.obligation(states, [], g.all_of(core.tasks[0].defined, g.le(-L))),
         "safe below the ceiling": o.obligation(
-            (*states, *sample.taylor.travels), [_below(core, proof.ceiling)], sample.walls()
+            (*states, *sample.taylor.travels), [below(core, proof.ceiling)], sample.walls()
         ),
         "admissible": o.obligation(drawn, running, sample.lawful()),
     }
@@ -185,7 +186,7 @@ def formula_jobs(core: Core, proof: ExpectedDescent) -> Iterator[Job]:
         require_supported(core)
         require(core.tasks[0].require == "some" or len(core.actions) == 1, "the proof is about one action only")
         require(core.clock is None, "expected descent is not proved for a model that reads `time`")
-        require(0 < proof.reach <= MAX_REACH, "the reach is out of range")
+        require(0 < proof.reach <= MAX_REACH and proof.substeps == 1, "the reach or the substeps are out of range")
         require_bounds(core, proof, *bounds_of(core, proof))
 
     yield check

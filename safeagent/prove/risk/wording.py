@@ -28,7 +28,9 @@ def promises(core: Core, proof: RiskProof) -> list[str]:
         f"{who}, from every start the state {promise}, except with a probability of at most {proof.risk:.3g}. "
         f"The task allows {float(core.risk or 0):.3g}."
     ]
-    if task.level is not None:
+    if isinstance(proof, ExpectedDescent) and proof.ceiling is not None:
+        lines.append(f"To end a sample with L above {float(proof.ceiling):.6g} counts as a failure too.")
+    elif task.level is not None:
         lines.append("To be above the stated level of L at the end of a sample counts as a failure too.")
     if isinstance(proof, ExpectedDescent):
         bonus = f", if entering the goal counts as a drop of {float(proof.bonus):g}" * (proof.bonus > 0)

@@ -19,6 +19,7 @@ Array = np.ndarray
 _BINS = 64  # For a noise that can be solved for.
 _MOST_JOINT_BINS, _MOST_BINS = 200, 32  # For those that must be tried, together and each.
 _MOST_BOXES = 65_536  # At once.
+_LEAST_REACH, _TAIL_SHARE = 8, 1e-9  # In deviations; and about the share of the risk that one draw's tails may take.
 
 
 class Draws(NamedTuple):
@@ -34,18 +35,24 @@ def _bins_met(bins: Bins, low: Array, high: Array) -> tuple[Array, Array]:
     return first, np.maximum(first, np.searchsorted(bins.low, high, "right") - 1)
 
 
+def _reach_of(core: Core) -> Fraction:
+    """A normal draw beyond so many deviations is taken for a move that the model cannot make."""
+    assert core.risk is not None
+    return Fraction(max(_LEAST_REACH, round(math.sqrt(-2 * math.log(_TAIL_SHARE * core.risk)))))
+
+
 class ByImages:
     """A noise that is added to a state is what is left of that state. Each bin of any other is tried."""
 
     def __init__(self, core: Core, proof: RiskProof, tolerance: float) -> None:
-        calm, self._added = split_noise(core)
+        (calm, self._added), reach = split_noise(core), _reach_of(core)
         count = max(2, min(_MOST_BINS, int(_MOST_JOINT_BINS ** (1 / max(1, len(calm.noises))))))
-        self.bins = [bins_of(z, count, proof.reach) for z in calm.noises]
+        self.bins = [bins_of(z, count, reach) for z in calm.noises]
         if math.prod(len(own.low) for own in self.bins) > _MOST_BOXES:
             raise ModelError("the monitor cannot follow so many noises, unless each is simply added to one state.")
         self._numbers = np.array(list(np.ndindex(*(len(own.low) for own in self.bins))), int)  # Of each joint bin.
-        self._joint = joint_bins(calm.noises, count, proof.reach)
-        added = [bins_of(each.noise, _BINS, proof.reach) for each in self._added]
+        self._joint = joint_bins(calm.noises, count, reach)
+        added = [bins_of(each.noise, _BINS, reach) for each in self._added]
         self.bins += added
         self._images = [image_of(calm, action, proof.substeps, self._added) for action in calm.actions]
         self._states, self._tolerance = core.states, tolerance
@@ -102,6 +109,7 @@ class ByImages:
             if state.saturate:  # From the limit, nothing is known of how far past it the state was.
                 least[after[:, k] - room[:, k] <= bottom, k] = -np.inf
                 most[after[:, k] + room[:, k] >= top, k] = np.inf
+                least[(after[:, k] + room[:, k] < bottom) | (after[:, k] - room[:, k] > top), k] = np.inf  # None fits.
             elif state.periodic:  # Take every number of turns that the added noise allows.
                 period = top - bottom
                 fewest = np.ceil((self._reach[0, k] - most[:, k]) / period)

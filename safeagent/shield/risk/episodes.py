@@ -23,7 +23,10 @@ _TOO_RISKY = "the proposal would spend more risk than is left"
 
 
 class RiskEpisodes:
-    """Many episodes side by side. Each call takes arrays for all of them, and acts on the indices in `rows`."""
+    """Many episodes side by side. Each call takes arrays for all of them, and acts on the indices in `rows`.
+
+    The prices hold only if each action is paid for once, so `filter` and `observe` must take turns in every row.
+    """
 
     def __init__(self, shield: RiskShield, count: int, record: Record) -> None:
         self.shield, self.record, self._core = shield, record, shield.formulation.core
@@ -32,6 +35,7 @@ class RiskEpisodes:
         self.states = self.seen.copy()  # The same, with angles wrapped.
         self.statuses, self.violated = np.full(count, int(Status.NOT_FINITE)), np.zeros(count, bool)
         self.spare, self.spent = np.zeros((2, count))
+        self._under_way = np.zeros(count, bool)  # Between `filter` and `observe`.
         self.actions, self.steps, self._samples, self._decisions, self._played = np.zeros((5, count), int)
         self._prices = np.zeros((count, len(shield.actions)))
         self._wealth = np.zeros((count, *shield.bets.shape))
@@ -48,7 +52,7 @@ class RiskEpisodes:
         self.states[rows] = self._read(states)[rows]
         for column in (self.spent, self.violated, self.steps, self._samples, self._decisions, self._played):
             column[rows] = 0
-        self._wealth[rows] = 0
+        self._wealth[rows], self._under_way[rows] = 0, False
         self.statuses[rows], self.spare[rows] = self.shield.beginning(self.states[rows])
         self.record.episodes += len(rows)
         self._price(rows)
@@ -87,6 +91,8 @@ class RiskEpisodes:
             )
         if proposals.min() < 0 or proposals.max() >= len(shield.actions):
             raise ModelError(f"an action is an index from 0 to {len(shield.actions) - 1}, and got {proposals}.")
+        if self._under_way[rows].any():
+            raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
         self._require_promise(rows)
         masks, refused, statuses = self.allowed(rows), self._refused(rows), self.statuses[rows]
         changed = np.zeros(len(proposals), bool)
@@ -98,7 +104,7 @@ class RiskEpisodes:
         paying = rows[(statuses == Status.CERTIFIED) & ~refused]
         price = self._prices[paying, executed[paying]]
         self.spare[paying], self.spent[paying] = down(self.spare[paying] - price), self.spent[paying] + price
-        self.actions[rows] = executed[rows]
+        self.actions[rows], self._under_way[rows] = executed[rows], True
         self.steps[rows] += statuses != Status.RUNNING
         running = statuses == Status.RUNNING
         for kind, reason, which in (
@@ -113,7 +119,12 @@ class RiskEpisodes:
         self.record.steps += len(rows)
         return executed, changed
 
+    def _require_under_way(self, rows: Array) -> None:
+        if not self._under_way[rows].all():
+            raise ModelError("no action is under way. Call `filter` first, so that its risk is paid for.")
+
     def inputs(self, rows: Array) -> Array:
+        self._require_under_way(rows)
         inputs = np.zeros((len(self.states), len(self._core.inputs)))
         inputs[rows] = self.shield.inputs_at(self.states[rows], self.actions[rows])
         return inputs
@@ -121,11 +132,14 @@ class RiskEpisodes:
     @ieee()
     def observe(self, states: Any, rows: Array, samples: int | None) -> None:
         """A failure is no violation, since the risk allows it. It ends the promise, so the next `filter` is refused."""
+        if samples is not None and not (isinstance(samples, Integral) and samples >= 1):
+            raise ModelError(f"samples={samples!r}: give the number of samples since the last state, at least 1.")
+        self._require_under_way(rows)
         shield, after, whole = self.shield, self._read(states)[rows], self._core.samples
         before, going = self.states[rows], self.statuses[rows] < Status.GOAL
         left = whole - self._samples[rows] % whole
         passed = left if samples is None else np.full(len(rows), samples)
-        self.states[rows] = after
+        self.states[rows], self._under_way[rows] = after, False
         self._samples[rows] += passed
         statuses = shield.statuses_at(after)
         statuses[(statuses == Status.CERTIFIED) & (passed < left)] = Status.RUNNING
@@ -171,7 +185,7 @@ class RiskEpisode:
     def __init__(self, shield: RiskShield, state: Array, record: Record) -> None:
         self.shield, self.record, self._row = shield, record, np.zeros(1, int)
         self._one = RiskEpisodes(shield, 1, record)
-        self.intervened = self._waiting = False
+        self.intervened = False
         self._one.start(state[None], self._row)
 
     @property
@@ -216,8 +230,6 @@ class RiskEpisode:
     @property
     def inputs(self) -> Array:
         """After `filter`: the inputs to apply for the next sample."""
-        if not self._waiting:
-            raise ModelError("no action is under way. Call `filter` first, before each sample.")
         return np.asarray(self._one.inputs(self._row)[0])
 
     def allowed(self) -> Array:
@@ -225,19 +237,11 @@ class RiskEpisode:
 
     def filter(self, proposal: Any) -> int:
         """The index of the action to execute: the proposal if the spare risk pays for it, else the least risky."""
-        if self._waiting:
-            raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
         chosen = proposal if np.ndim(proposal) else self.shield.index(np.asarray(proposal).item())
         executed, changed = self._one.filter(np.array([chosen]), self._row)
-        self._waiting, self.intervened = True, bool(changed[0])
+        self.intervened = bool(changed[0])
         return int(executed[0])
 
     def observe(self, state: Any, samples: int | None = None) -> None:
         """Take the state at the end of the action, or after this many of its samples. Raises Violation."""
-        state = self.shield.read(state, rows=False)
-        if samples is not None and not (isinstance(samples, Integral) and samples >= 1):
-            raise ModelError(f"samples={samples!r}: give the number of samples since the last state, at least 1.")
-        if not self._waiting:
-            raise ModelError("no action is under way. Call `filter` first, so that its risk is paid for.")
-        self._waiting = False
-        self._one.observe(state[None], self._row, samples)
+        self._one.observe(self.shield.read(state, rows=False)[None], self._row, samples)

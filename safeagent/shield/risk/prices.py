@@ -13,9 +13,11 @@ import numpy as np
 
 from safeagent import budget
 from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof, RiskTable
+from safeagent.check.risk.formula import below
 from safeagent.check.risk.grid import Axis
-from safeagent.check.risk.table import Bellman, Stage, chain_of, starting
+from safeagent.check.risk.table import Bellman, Stage, chain_of
 from safeagent.check.rules.obligations import starts_of
+from safeagent.check.rules.program import near_seams
 from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.model import exact
 from safeagent.model import graph as g
@@ -44,6 +46,21 @@ def _slots_along(axis: Axis, values: Array) -> Array:
     return axis.slot_of(first)
 
 
+class _Fits:
+    """Whether some state within sensor error of a measurement may satisfy a condition."""
+
+    def __init__(self, core: Core, condition: g.Expr) -> None:
+        self._condition = Enclosure(near_seams(core, [condition]), core.symbols)
+        self._sensor = up(np.array([float(x.sensor) for x in core.states]))
+
+    def __call__(self, states: Array) -> Array:
+        return np.asarray(self._condition.on(down(states - self._sensor), up(states + self._sensor))[0].possible)
+
+
+def _is_a_start(core: Core) -> g.Expr:
+    return g.any_of(*(g.all_of(s.condition, *(v.contains() for v in s.ranges)) for s in starts_of(core, core.tasks[0])))
+
+
 class TablePrices:
     """Prices by the slot of the measurement. Each holds for every state within sensor error of it."""
 
@@ -65,17 +82,21 @@ class TablePrices:
             self._prices = np.empty((count, chain.grid.size, len(core.actions)), np.float32)
             for done, (_, stage) in enumerate(bellman.stages(), 1):
                 self._prices[count - done] = prices(stage)
-        # A measurement that fits a start is taken to be of one.
-        risks, starts = bellman.near(np.array([stage.risks, starting(chain)]))
-        self._risks = np.where(starts > 0, np.minimum(risks, proof.risk), risks)
+        (self._risks,) = bellman.near(stage.risks[None])
+        self._fits_a_start, self._at_a_start = _Fits(core, _is_a_start(core)), proof.risk
+        self._blurs = any(x.sensor for x in core.states)
 
     def _slots(self, states: Array) -> Array:
         along = [_slots_along(axis, column) for axis, column in zip(self._grid.axes, states.T, strict=True)]
         return np.asarray(np.ravel_multi_index(along, self._grid.shape))
 
     def risk_from(self, states: Array) -> Array:
-        """For going states, as (count, states): the risk of an episode that begins there."""
-        return np.asarray(self._risks[self._slots(states)])
+        """For going states, as (count, states): the risk of an episode that begins there.
+
+        A measurement that fits a start is taken to be of one.
+        """
+        risks = np.asarray(self._risks[self._slots(states)])
+        return np.where(self._fits_a_start(states), risks.clip(max=self._at_a_start), risks) if self._blurs else risks
 
     def of(self, states: Array, steps: Array) -> Array:
         """(count, actions): the prices after this many actions."""
@@ -83,21 +104,19 @@ class TablePrices:
 
 
 class OneAction:
-    """The proof is about one action, from the starts, so no other has a price that can be paid."""
+    """The proof is about one action, from the starts and below any ceiling. Nothing else has a finite price."""
 
     def __init__(self, core: Core, proof: NearlyLinear | ExpectedDescent) -> None:
         self.samples = proof.samples if isinstance(proof, NearlyLinear) else core.within_samples
-        starts = [g.all_of(s.condition, *(v.contains() for v in s.ranges)) for s in starts_of(core, core.tasks[0])]
-        self._starts, self._risk = Enclosure([g.any_of(*starts)], core.symbols), proof.risk
-        self._sensor = up(np.array([float(x.sensor) for x in core.states]))
+        self._fits_a_start, self._at_a_start = _Fits(core, _is_a_start(core)), proof.risk
+        self._is_covered = _Fits(core, below(core, proof.ceiling if isinstance(proof, ExpectedDescent) else None))
         self._prices = np.where(np.arange(len(core.actions)) == proof.action, 0.0, np.inf)
 
     def risk_from(self, states: Array) -> Array:
-        (start,) = self._starts.on(down(states - self._sensor), up(states + self._sensor))
-        return np.where(start.possible, self._risk, 1.0)
+        return np.where(self._fits_a_start(states), self._at_a_start, 1.0)
 
     def of(self, states: Array, steps: Array) -> Array:
-        return np.tile(self._prices, (len(states), 1))
+        return np.where(self._is_covered(states)[:, None], self._prices, np.inf)
 
 
 def prices_of(core: Core, proof: RiskProof) -> TablePrices | OneAction:

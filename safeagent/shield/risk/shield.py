@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
@@ -30,6 +31,22 @@ from safeagent.shield.risk.values import Exactly
 
 Array = np.ndarray
 
+_USUAL_FALSE_ALARMS, _SHARE_FOR_ALARMS = 1e-6, 0.01  # The second is of the risk that the proof leaves.
+
+
+def _false_alarms(asked: Any, left: float | None) -> float:
+    """The rate of the monitor. If an alarm ends the episode, it is paid from the risk that the proof has `left`."""
+    if asked is None:
+        return _USUAL_FALSE_ALARMS if left is None else min(_USUAL_FALSE_ALARMS, _SHARE_FOR_ALARMS * left)
+    if not (isinstance(asked, Real) and 0 < float(asked) < 1):
+        raise ModelError(f"false_alarms={asked!r}: give a probability between 0 and 1.")
+    if left is not None and float(asked) > left:
+        raise ModelError(
+            f"false_alarms={asked!r}: an alarm ends the episode, so it counts toward the risk, and the proof leaves "
+            f'only {left:.3g} of that. Give less, or pass on_violation="continue".'
+        )
+    return float(asked)
+
 
 class RiskShield(StateReader):
     """What `Shield(certificate)` gives for a task with a risk. Behind it, any agent fails with at most that chance.
@@ -37,7 +54,9 @@ class RiskShield(StateReader):
     Each episode may spend what the task allows beyond the proof's own risk, on actions that are not the safest. The
     monitor raises Violation on a transition that the model cannot make, or once the noise has been too unlike its
     stated distribution. For a plant that is the model, an episode has such an alarm with a chance of at most
-    `false_alarms`, plus that of a draw beyond the proof's reach. The other settings are those of `Shield`.
+    `false_alarms`, plus that of a normal draw beyond eight or more deviations. Unless `on_violation` is "continue", an
+    alarm ends the episode, so `false_alarms` is paid from the risk. By default it is 1e-6, or a hundredth of what the
+    proof leaves if that is less. The other settings are those of `Shield`.
     """
 
     sure, stops_at_goal, step_bound = False, True, None
@@ -52,7 +71,10 @@ class RiskShield(StateReader):
     inverse: ByImages | ByLeastSquares
     bets: Bets
     _tests: Enclosure | Exactly
+    _asked: dict[str, Any]  # The settings whose defaults depend on the certificate.
+    _for_alarms: float  # The part of the risk that is set aside.
     _sensor: Array
+    _saturation: Array  # The lowest and highest measurement of each state that its limits allow.
     _offered: Exactly
     _laws: list[Exactly]
     _input_limits: Array
@@ -62,7 +84,7 @@ class RiskShield(StateReader):
         self,
         certificate: Certificate,
         *,
-        false_alarms: float = 1e-6,
+        false_alarms: float | None = None,
         fallback: int | str | None = None,
         on_violation: Literal["stop", "continue"] = "stop",
         tolerance: float | None = None,
@@ -78,16 +100,16 @@ class RiskShield(StateReader):
         ]:
             raise ModelError(f"{given[0]}: under a risk, the agent's freedom is the risk left to spend. Leave it out.")
         require_monitor(on_violation, tolerance)
-        if not (isinstance(false_alarms, Real) and 0 < false_alarms < 1):
-            raise ModelError(f"false_alarms={false_alarms!r}: give a probability between 0 and 1.")
         if untold := [x.name for x in core.states if x.hidden or x.parameter or x.clock]:
             raise ModelError(f"a shield for a risk takes only measured states, and {untold[0]} is not one.")
         require_checked(certificate)
         assert isinstance(proof, RiskProof) and core.risk is not None
         self.certificate, self.record = certificate, Record()
-        self.false_alarms, self.on_violation, self.tolerance = float(false_alarms), on_violation, tolerance
+        self.on_violation, self.tolerance, self._asked = on_violation, tolerance, {"false_alarms": false_alarms}
         self.fallback = None if fallback is None else self.index(fallback)
-        self.risk = exact.float_below(core.risk)
+        self.risk, stops = exact.float_below(core.risk), on_violation == "stop"
+        self.false_alarms = _false_alarms(false_alarms, float(down(self.risk - proof.risk)) if stops else None)
+        self._for_alarms = self.false_alarms * stops
 
         room = float(usual_tolerance(core) if tolerance is None else tolerance) + 1e-12  # Its own rounding too.
         self.prices = prices_of(core, proof)
@@ -97,6 +119,8 @@ class RiskShield(StateReader):
         self.bets = Bets(self.inverse.bins)
 
         task, self._sensor = core.tasks[0], np.array([float(x.sensor) for x in core.states])
+        limited = np.array([x.box if x.saturate else (-np.inf, np.inf) for x in core.states]).T
+        self._saturation = limited + np.array([[-1], [1]]) * (self._sensor + room * (1 + abs(limited)))
         tests = [task.safe, task.goal or g.FALSE, core.in_range]
         self._tests = Enclosure(core.seen(tests), core.symbols) if self._sensor.any() else Exactly(core, tests)
         self._offered = Exactly(core, [action.when for action in core.actions])
@@ -106,7 +130,7 @@ class RiskShield(StateReader):
     @property
     def settings(self) -> dict[str, Any]:
         """So that `Shield(certificate, **settings)` is this shield again."""
-        return {name: getattr(self, name) for name in ("false_alarms", "fallback", "on_violation", "tolerance")}
+        return self._asked | {name: getattr(self, name) for name in ("fallback", "on_violation", "tolerance")}
 
     def with_certificate(self, certificate: Certificate) -> RiskShield:
         return RiskShield(certificate, **self.settings)
@@ -118,13 +142,15 @@ class RiskShield(StateReader):
         return self
 
     def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
+        array = super().read(state, rows, singles)
+        given = np.asarray(self._by_name(state) if isinstance(state, Mapping) else state).dtype
         exactly = (x.name for x in self.formulation.core.states if not (x.sensor or x.integer or x.delayed))
-        if getattr(state, "dtype", None) == np.float32 and (name := next(exactly, None)):
+        if given in (np.float32, np.float16) and (name := next(exactly, None)):
             raise ModelError(
-                f"this state is rounded to float32, and the risk is proved for an exact {name}. Pass float64, or "
+                f"this state is rounded to {given}, and the risk is proved for an exact {name}. Pass float64, or "
                 f"declare the rounding under [sensor] and prove it again."
             )
-        return super().read(state, rows, singles)
+        return array
 
     def wrapped(self, states: Array) -> Array:
         """A copy of (count, states) measurements, with the angles in range."""
@@ -144,7 +170,8 @@ class RiskShield(StateReader):
             tests = self._tests.on(down(states - up(self._sensor)), up(states + up(self._sensor)))
             safe, arrived, in_range = tests[0].possible, tests[1].sure, tests[2].possible
         whole = (states == np.rint(states))[:, [x.integer for x in self.formulation.core.states]].all(1)
-        statuses = np.where(in_range & whole, Status.CERTIFIED, Status.OUT_OF_RANGE)
+        held = ((self._saturation[0] <= states) & (states <= self._saturation[1])).all(1)
+        statuses = np.where(in_range & whole & held, Status.CERTIFIED, Status.OUT_OF_RANGE)
         statuses[arrived], statuses[~safe] = Status.GOAL, Status.UNSAFE
         statuses[~np.isfinite(states).all(1)] = Status.NOT_FINITE
         return statuses
@@ -153,7 +180,7 @@ class RiskShield(StateReader):
         """The Status and the spare risk of episodes that begin in these states."""
         statuses, spare = self.statuses_at(states), np.zeros(len(states))
         going = statuses == Status.CERTIFIED
-        spare[going] = down(self.risk - self.prices.risk_from(states[going]))
+        spare[going] = down(down(self.risk - self.prices.risk_from(states[going])) - self._for_alarms)
         statuses[spare < 0] = Status.UNCERTIFIED
         return statuses, spare
 
@@ -180,7 +207,7 @@ class RiskShield(StateReader):
             raise OutsideRegion("the monitor saw a violation in this episode, so the guarantee no longer applies.")
         cause = REASONS[Status(status).name]
         if status == Status.UNCERTIFIED:
-            cause = "time is up, or no action is offered" if under_way else "the stated risk is not proved"
+            cause = "time is up, or no action is covered by the proof" if under_way else "the stated risk is not proved"
         advice = "This episode has failed, as the risk allows: end it" if under_way else "Begin at one of the starts"
         raise OutsideRegion(
             f"at {self.describe(state)} {cause}, so the guarantee does not apply. {advice}, or declare an action for "
