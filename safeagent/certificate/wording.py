@@ -1,5 +1,6 @@
 """What a certificate assumes, and which set it keeps, in plain words."""
 
+import re
 from collections.abc import Mapping
 from decimal import ROUND_DOWN, Context, Decimal
 
@@ -22,11 +23,11 @@ def box(ranges: Mapping[str, tuple[float, float]]) -> str:
     """Elements of an array that all have one range are named together."""
     arrays: dict[str, dict[str, tuple[float, float]]] = {}
     for name, ends in ranges.items():
-        arrays.setdefault(name.partition("[")[0], {})[name] = ends
+        arrays.setdefault(re.sub(r"\[[\d,]+\]", "[...]", name), {})[name] = ends
     named: dict[str, tuple[float, float]] = {}
     for array, elements in arrays.items():
         alike = len(elements) > 1 and len(set(elements.values())) == 1
-        named |= {f"{array}[...]": next(iter(elements.values()))} if alike else elements
+        named |= {array: next(iter(elements.values()))} if alike else elements
     return ", ".join(f"{name} in [{low:.6g}, {high:.6g}]" for name, (low, high) in named.items())
 
 

@@ -112,7 +112,7 @@ def _check(
         require(not any(proof.uses_lyapunov for proof in certificate.tasks), "the task is proved twice over")
         core = replace(core, tasks=tuple(replace(task, require="some") for task in core.tasks))
     tasks, tasks_work = _replays(core, certificate.tasks, disturbances, strict)
-    with one_blas_thread():
+    with one_blas_thread(with_scipy=False):  # Any kind of proof that needs it has imported it by now.
         run([*work, *own_work, *tasks_work], threads, progress, executor)
 
     certificate = replace(certificate, tasks=_confirmed(tasks), own=_confirmed(own))

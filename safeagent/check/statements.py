@@ -8,7 +8,6 @@ from safeagent.check.kinds import kind_of
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.any_noise import any_noise_lemmas
 from safeagent.check.rules.chance import require_promise
-from safeagent.check.rules.horizon import actions_within
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.rules.program import bounded_noise
 from safeagent.model.core import Core, Variable
@@ -26,7 +25,8 @@ def _task_lemmas(
         if isinstance(proof, CellProof) and core.within is not None and core.promise.has_goal:
             counts = isinstance(proof, Ranks) and not core.noises and core.clock is None
             require(counts, "this kind of proof does not cover `within`")
-            require(proof.top is not None and proof.top <= actions_within(core), "the table takes longer than `within`")
+            in_time = proof.top is not None and proof.top <= core.within // core.duration
+            require(in_time, "the table takes longer than `within`")
         for name, ob in kind_of(proof).lemmas(core, task, proof, disturbances).items():
             yield f"task {number}, {name}", ob, proof.lemmas.get(name)
 

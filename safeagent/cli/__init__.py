@@ -1,5 +1,7 @@
 """The `safeagent` command. Each subcommand is the function of its name in the module of its name."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -9,6 +11,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, MissingArgumentError, UnusedCliTokensError
 
 from safeagent.cli.common import BAD_INPUT, CRASHED, INTERRUPTED, fail, require_usable
+from safeagent.model.errors import ModelError
 
 # A module is imported only when its command runs, so that no command pays for another's libraries.
 COMMANDS = {
@@ -23,6 +26,8 @@ COMMANDS = {
     "train": "Learn behind the shield.",
     "export": "Write a certificate's shield as C, or its obligations as SMT-LIB.",
 }
+# Imports make some 300,000 objects that live to the end. At Python's own 700, to look through them takes 0.2 s.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _ADVICE: dict[type, str] = {
     MissingArgumentError: "Put the file first, and a value after each option.",
     UnusedCliTokensError: "Give one file, and repeat an option for each of its values.",
@@ -31,9 +36,6 @@ _ADVICE: dict[type, str] = {
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit code."""
-    from safeagent.certificate.fields import InvalidCertificate
-    from safeagent.model.errors import ModelError
-
     app = App(name="safeagent", help="Prove that an agent stays safe and reaches its goal, then shield it.")
     for name, summary in COMMANDS.items():
         app.command(f"safeagent.cli.{name}:{name}", name=name, help=summary)
@@ -42,7 +44,11 @@ def run(arguments: Sequence[str]) -> int:
         given.apply_defaults()
         require_usable(given.arguments)
         return int(command(*given.args, **given.kwargs) or 0)
-    except (ModelError, InvalidCertificate) as error:
+    except ValueError as error:
+        from safeagent.certificate.fields import InvalidCertificate  # Not sooner, since --help needs no numpy.
+
+        if not isinstance(error, ModelError | InvalidCertificate):
+            raise
         fail(str(error), "--json" in arguments)
     except CycloptsError as error:
         advice = _ADVICE.get(type(error), "See --help.")
@@ -51,6 +57,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Python would otherwise spend 0.3 s on taking numba apart.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot take δ or θ.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -9,8 +9,6 @@ from safeagent.certificate.wording import assumptions, kept_set, percentage
 from safeagent.check.checker import check_certificate
 from safeagent.check.jobs import require
 from safeagent.check.rules.chance import chance_of
-from safeagent.check.rules.recovery_log import UnreadableLog, replay
-from safeagent.check.share import check_share
 from safeagent.cli import common
 from safeagent.model.errors import ModelError
 
@@ -20,6 +18,8 @@ _REPLAYED = (
 
 
 def _replayed(certificate: Certificate, log: Path) -> dict[str, int]:
+    from safeagent.check.rules.recovery_log import UnreadableLog, replay  # Tubes take a while to import.
+
     try:
         with log.open(encoding="utf-8-sig") as lines:
             return replay(certificate, lines)._asdict()
@@ -68,6 +68,8 @@ def check(
             if formulation is None or share is None:
                 checked = check_certificate(loaded, formulation, jobs=jobs, progress=progress)
             else:
+                from safeagent.check.share import check_share
+
                 checked = check_share(loaded, formulation, jobs=jobs, progress=progress)
                 result["share"] = checked.share
                 require(checked.share >= share, f"it is proved only for {percentage(checked.share)} of the starts")
@@ -77,6 +79,8 @@ def check(
         result |= {"kept": kept_set(loaded), "assumptions": assumptions(loaded.formulation.core)}
         code = common.PROVED
     except (InvalidCertificate, ModelError) as error:
+        from safeagent.check.rules.recovery_log import UnreadableLog
+
         code = common.BAD_INPUT if isinstance(error, UnreadableLog) else code
         result["error"] = str(error)
         common.fail(str(error), False)

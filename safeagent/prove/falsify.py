@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from safeagent.check.blas import one_blas_thread
 from safeagent.check.rules.obligations import Obligation
 from safeagent.model import graph as g
 from safeagent.numeric.enclose import enclose, record
@@ -32,8 +33,6 @@ class LocalSearch:
 
     def maximise(self, start: np.ndarray, inset: float = 1e-9) -> np.ndarray:
         """A local maximum, `inset` inside the limits in units of their gradients."""
-        from scipy.optimize import minimize
-
         scale = np.where(np.isfinite(self.high - self.low), self.high - self.low, 1 + abs(start)) + 1e-300
         last: dict[bytes, np.ndarray] = {}
 
@@ -50,12 +49,18 @@ class LocalSearch:
         first = np.clip(start, self.low, self.high) / scale
         unit = np.linalg.norm(forms(first)[:, 1:], axis=1) + 1e-300
         fixed = np.where(self.whole, first, np.nan)
+        uphill = forms(first)[0, 1:]
+        blocked = self.whole | ((uphill >= 0) & (start >= self.high)) | ((uphill <= 0) & (start <= self.low))
+        if blocked.all() and (forms(first)[1:, 0] <= -inset * unit[1:]).all():  # A corner that is a maximum already.
+            return np.clip(np.where(self.whole, np.round(start), start), self.low, self.high)
+        from scipy.optimize import minimize  # It takes a while to import.
+
         limits = {
             "type": "ineq",
             "fun": lambda y: -forms(y)[1:, 0] / unit[1:] - inset,
             "jac": lambda y: -forms(y)[1:, 1:] / unit[1:, None],
         }
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), one_blas_thread():
             result = minimize(
                 lambda y: (-forms(y)[0, 0] / unit[0] / 8, -forms(y)[0, 1:] / unit[0] / 8),
                 first, jac=True, method="SLSQP",

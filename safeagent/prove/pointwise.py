@@ -12,6 +12,7 @@ import numpy as np
 from safeagent import budget
 from safeagent.certificate import Proof
 from safeagent.certificate.pointwise import Part
+from safeagent.check.blas import one_blas_thread
 from safeagent.check.refutation import refutes
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps import pointwise as steps
@@ -279,7 +280,8 @@ class Attempt:
         from safeagent.prove.positivity import SumsOfSquares  # The solver takes a while to import.
 
         self._sums = self._sums or SumsOfSquares(self.ob)
-        return self._sums.attempt(largest)
+        with one_blas_thread():
+            return self._sums.attempt(largest)
 
     def _around_equilibrium(
         self, form: Boxes, work: float, points: np.ndarray | None = None

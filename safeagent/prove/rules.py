@@ -8,6 +8,7 @@ import numpy as np
 
 from safeagent.certificate import Proof
 from safeagent.certificate.tube import Image
+from safeagent.check.blas import one_blas_thread
 from safeagent.check.rules import obligations as o
 from safeagent.check.rules.actions import rule
 from safeagent.check.rules.barrier import barrier_rule
@@ -101,7 +102,8 @@ class Rules:
         from safeagent.prove.tube.images import find_image  # scipy takes a while to import.
 
         if a not in self.images:
-            self.images[a] = find_image(core, task, self.setting.level, a)
+            with one_blas_thread():
+                self.images[a] = find_image(core, task, self.setting.level, a)
         return self.images[a] is not None
 
     def _prove(self, a: int, delta: Fraction | None, work: float) -> dict[str, Proof] | Failure:

@@ -32,10 +32,6 @@ from safeagent.prove.emptiness import is_empty
 from safeagent.prove.outcomes import Refutation, Undecided
 from safeagent.prove.pointwise import Attempt, Counterexample, completed
 from safeagent.prove.rehearsals import rehearsal_for
-from safeagent.prove.risk.choice import prove_risk
-from safeagent.prove.share import nested
-from safeagent.prove.share.narrowing import Narrowing
-from safeagent.prove.share.search import Question, ShareMethod, require_share, with_share
 from safeagent.prove.tasks import Findings
 from safeagent.prove.verdict import INTERRUPT, Proved, Refuted, Unknown, Verdict
 
@@ -65,26 +61,13 @@ def verify(
     With `share`, a verdict that is no proof comes with one for as many of the starts as can be found, or until that
     share is reached. The timeout is then 100 seconds by default.
     """
-    with attempting(formulation, timeout, jobs, method, memory, check, progress) as effort:
-        if not require_share(share):
+    as_stated = isinstance(share, Real) and share == 0
+    with attempting(formulation, timeout, jobs, method, memory, check, progress, as_stated) as effort:
+        if as_stated:
             return decide(formulation, effort)
-        prove = partial(decide, effort=effort)
-        return with_share(Question(Narrowing(formulation), float(share), effort, prove, prove), _methods(formulation))
+        from safeagent.prove.share.choice import verify_share  # Tubes take a while to import.
 
-
-def _methods(formulation: Formulation) -> list[ShareMethod]:
-    """For a share of the starts."""
-    core = formulation.core
-    if core.risk is not None:
-        return [nested.by_boxes]
-    return [share_by_tubes, nested.by_boxes] if core.within is not None else [nested.by_levels]
-
-
-def share_by_tubes(question: Question) -> Verdict:
-    from safeagent.prove.tube import partial as tubes  # scipy takes a while to import.
-
-    core = question.narrowing.core
-    return (tubes.by_tubes if core.within or core.promise.ends_at_goal else tubes.by_a_returning_set)(question)
+        return verify_share(formulation, share, effort, partial(decide, effort=effort))
 
 
 def require_limits(timeout: Any, jobs: Any, memory: Any) -> None:
@@ -107,19 +90,20 @@ def require_actions(core: Core) -> None:
 @contextmanager
 def attempting(
     formulation: Formulation, timeout: float | None, jobs: int | Executor | None, method: Method, memory: float,
-    check: bool, progress: Callable[[float], None] | None,
+    check: bool, progress: Callable[[float], None] | None, as_stated: bool = False,
 ) -> Iterator[Effort]:  # fmt: skip
-    """The budget of one attempt, and its threads."""
+    """The budget of one attempt, and its threads. `as_stated`: nothing is searched for but the proof itself."""
     if not isinstance(formulation, Formulation):
         raise ModelError(f"expected a Formulation, and got {type(formulation).__name__}. Use safeagent.load(path).")
     if method not in get_args(Method):
         raise ModelError(f"there is no method {method}. {suggest(str(method), get_args(Method))}")
     require_limits(timeout, jobs, memory)
+    by_lyapunov = as_stated and formulation.core.within is None and formulation.core.risk is None
     # The budget ends first, which stops the threads' work before they are waited for.
     with (
         ieee(),
         np.errstate(all="ignore"),
-        one_blas_thread(),
+        one_blas_thread(with_scipy=not by_lyapunov),  # There, the few steps that call scipy see to it themselves.
         sharing(jobs) as (executor, width),
         budget.limited(timeout, memory),
         ahead(rehearsal_for(formulation.core)) if width > 1 else nullcontext(),
@@ -189,6 +173,8 @@ def _confirmed(certificate: Certificate, effort: Effort) -> Certificate:
 def _by_its_own_function(formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
     core = formulation.core
     if core.risk is not None:
+        from safeagent.prove.risk.choice import prove_risk  # It takes a while to import.
+
         return prove_risk(formulation, effort, findings)
     if core.within is not None:
         return over_a_finite_time(formulation, effort, findings)

@@ -13,7 +13,6 @@ from safeagent.certificate.wording import percentage as percentage
 from safeagent.check.rules.chance import chance_of
 from safeagent.model.core import Core
 from safeagent.prove.risk import wording as risk_wording
-from safeagent.prove.tube import wording as tube_wording
 
 
 def point(values: Mapping[str, Fraction] | Mapping[str, float]) -> str:
@@ -37,6 +36,8 @@ def promises(certificate: Certificate) -> list[str]:
     if isinstance(proof, RiskProof):
         return [*lines, *risk_wording.promises(core, proof)]
     if isinstance(proof, TubeProof):
+        from safeagent.prove.tube import wording as tube_wording  # Tubes take a while to import.
+
         return [*lines, *tube_wording.promises(core, proof)]
     region = "the safe states in range" + ("" if proof.level is None else f" with L <= {float(proof.level):.7g}")
     region = proof.region_in_words or region
@@ -54,9 +55,8 @@ def promises(certificate: Certificate) -> list[str]:
             factor = f"(1 - {float(task.decay):g})**steps" if core.time == "step" else f"exp(-{float(task.decay):g} t)"
             lines.append(f"L approaches zero: it is at most its first value times {factor}.")
         return lines
-    lines.append(
-        f"From each certified state, {who} stays safe and enters the goal or lowers L by {float(proof.delta or 0):.4g}."
-    )
+    nearer = f"lowers L by {float(proof.delta or 0):.4g}" if proof.uses_lyapunov else "comes one action nearer to it"
+    lines.append(f"From each certified state, {who} stays safe and enters the goal or {nearer}.")
     if chance is not None:
         return [*lines, *chance.tail()]
     steps = certificate.step_bound

@@ -15,9 +15,10 @@ from safeagent import report
 from safeagent.check.rules.share import StartSpace
 from safeagent.cli import run
 from safeagent.prove.effort import Effort
+from safeagent.prove.share.choice import share_by_tubes
 from safeagent.prove.share.narrowing import Narrowing
 from safeagent.prove.share.search import Question
-from safeagent.prove.verification import decide, share_by_tubes
+from safeagent.prove.verification import decide
 
 # Below 1 it falls to 0, and above 1 it runs away.
 SQUARING = {"state": {"x": [0, 5]}, "step": {"x": "x**2"}}

@@ -20,7 +20,6 @@ import numpy as np
 from safeagent.certificate import Descent
 from safeagent.check.jobs import Job, RowReplay, batches, require
 from safeagent.check.rules import obligations as o
-from safeagent.check.rules.invariance import image_jobs
 from safeagent.check.rules.program import can_integrate, near_seams, program
 from safeagent.check.rules.switches import sharp
 from safeagent.check.steps.cells import flow_of, frame, never_above, some_offered, step_roots
@@ -63,6 +62,8 @@ class DescentReplay(RowReplay):
 
     def _jobs(self) -> Iterator[Job]:
         for image in self.proof.images:
+            from safeagent.check.rules.invariance import image_jobs  # Tubes take a while to import.
+
             yield from image_jobs(self.core, self.task, self.proof.level, image)
         cells = self.proof.cells
         low, high = leaves(cells.tree, self.view.variables)

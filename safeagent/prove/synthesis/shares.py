@@ -23,13 +23,13 @@ from safeagent.prove.outcomes import Undecided
 from safeagent.prove.rows import dimension
 from safeagent.prove.schedule import MOST_TABLE_STATES
 from safeagent.prove.share import nested, schedule
+from safeagent.prove.share.choice import share_by_tubes
 from safeagent.prove.share.narrowing import Narrowing
 from safeagent.prove.share.search import Question, ShareMethod
 from safeagent.prove.synthesis.refinement import Progress, Round
 from safeagent.prove.synthesis.tables import TableSearch, searches
 from safeagent.prove.tasks import Findings, TaskProver
 from safeagent.prove.verdict import Proved, Verdict
-from safeagent.prove.verification import share_by_tubes
 
 
 @dataclass(eq=False)
