@@ -1,11 +1,10 @@
-"""The expression graph, linearised on a set. The rules for each operation are those of check/tube/evaluate.py.
+"""The expression graph, linearised on a set. What reads only bounds is in check/tube/node_rules.py.
 
 Let d be a point of the set, less its centre. Each node has a row, which encloses its value there:
 
     |value - centre - gradient @ d| <= slack    and    low <= value <= high.
 
-The first rows are the coordinates, and then come the loose variables. A predicate's row is the interval [1, 1] if it
-surely holds, [0, 0] if it surely fails, and [0, 1] otherwise.
+The first rows are the coordinates, and then come the loose variables. A predicate's row has only its `truth_bounds`.
 """
 
 from collections.abc import Sequence
@@ -14,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent.check.realtime.zonotope import Zonotope, in_use, new_zonotope
-from safeagent.check.steps.intervals import EPS, INF, curve, domain, down, middle_of, product, up, widened
+from safeagent.check.steps.intervals import INF, curve, domain, down, middle_of, product, up, widened
 from safeagent.check.steps.tape import Op, Tape
 from safeagent.check.tube.forms import BLUR, above
+from safeagent.check.tube.node_rules import extreme_weights, is_predicate, off_line, sum_bounds, truth_bounds
 from safeagent.compiling import rows
 from safeagent.compiling.jit import lean_inline, subroutine
 from safeagent.compiling.lanes import LANES, ceil, load, spread, store
@@ -166,19 +166,6 @@ def _copy(f: Forms, row: int, origin: int, low: float, high: float) -> None:
 
 
 @lean_inline
-def _sum_bounds(f: Forms, node: Any) -> tuple[float, float]:
-    low, high, low_size, high_size = node.low, node.high, abs(node.low), abs(node.high)
-    for k in range(np.uint64(node.first), np.uint64(node.last)):
-        x, weight = f.about[np.uint64(f.operands[k].node)], f.operands[k].weight
-        least, most = weight * (x.low if weight > 0 else x.high), weight * (x.high if weight > 0 else x.low)
-        low, low_size, high, high_size = low + least, low_size + abs(least), high + most, high_size + abs(most)
-    if not node.one_addition:
-        roundings = EPS * (node.last - node.first)
-        low, high = low - roundings * low_size, high + roundings * high_size
-    return down(low), up(high)
-
-
-@lean_inline
 def _sum(f: Forms, row: int) -> tuple[float, float]:
     """Write the gradient. Returns the centre and the slack."""
     node = f.nodes[row]
@@ -226,15 +213,12 @@ def _function(f: Forms, op: int, exponent: int, arg: int, linear: bool) -> _Blen
     slope = (c.at_b - c.at_a) / (b - a)
     if not (linear and abs(slope) + c.over + c.under + c.error < INF):
         return _Blend(0.0, arg, 0.0, arg, c.low, c.high, c.low, c.high)
-    first, last = c.at_a - slope * a, c.at_b - slope * b
-    error = c.error + BLUR * (abs(c.at_a) + abs(c.at_b) + abs(slope) * (abs(a) + abs(b)))
-    least, most = down(min(first, last) - above(error + c.under)), up(max(first, last) + above(error + c.over))
+    least, most = off_line(c, a, b, slope)
     return _Blend(slope, arg, 0.0, arg, least, most, c.low, c.high)
 
 
 @lean_inline
 def _extreme(f: Forms, largest: bool, a: int, b: int, linear: bool) -> _Blend:
-    """With d = a - b, max is b + relu(d) and min is a - relu(d). For t in [0, 1], relu(d) - t d is convex and >= 0."""
     x, y = f.about[a], f.about[b]
     low = max(x.low, y.low) if largest else min(x.low, y.low)
     high = max(x.high, y.high) if largest else min(x.high, y.high)
@@ -245,11 +229,8 @@ def _extreme(f: Forms, largest: bool, a: int, b: int, linear: bool) -> _Blend:
     if least >= 0.0 or most <= 0.0:
         chosen = a if (least >= 0.0) == largest else b
         return _Blend(1.0, chosen, 0.0, chosen, 0.0, 0.0, low, high)
-    t = most / (most - least)
-    gap = above(max(-t * least, (1 - t) * most)) if most - least < INF else INF
-    if largest:
-        return _Blend(t, a, 1 - t, b, 0.0, gap, low, high)
-    return _Blend(1 - t, a, t, b, -gap, 0.0, low, high)
+    p, q, least, most = extreme_weights(largest, least, most)
+    return _Blend(p, a, q, b, least, most, low, high)
 
 
 @lean_inline
@@ -267,20 +248,11 @@ def _choice(f: Forms, condition: int, a: int, b: int, linear: bool) -> _Blend:
 @lean_inline
 def _truth(f: Forms, row: int, linear: bool) -> None:
     node = f.nodes[row]
-    if node.op == Op.LE or node.op == Op.LT:
-        gap = f.about[f.operands[node.first].node]
-        if linear and gap.low < 0.0 < gap.high:
-            tighten(f, f.operands[node.first].node)
-        surely = gap.high <= 0.0 if node.op == Op.LE else gap.high < 0.0
-        possibly = gap.low <= 0.0 if node.op == Op.LE else gap.low < 0.0
-    else:
-        sure = possible = 0.0
-        for k in range(np.uint64(node.first), np.uint64(node.last)):
-            part = f.about[np.uint64(f.operands[k].node)]
-            sure, possible = sure + part.low, possible + part.high
-        needed = node.last - node.first if node.op == Op.AND else 1
-        surely, possibly = sure >= needed, possible >= needed
-    f.about[row].low, f.about[row].high = 1.0 if surely else 0.0, 1.0 if possibly else 0.0
+    if linear and (node.op == Op.LE or node.op == Op.LT):
+        gap = f.operands[node.first].node
+        if f.about[gap].low < 0.0 < f.about[gap].high:
+            tighten(f, gap)
+    f.about[row].low, f.about[row].high = truth_bounds(node, f.operands, f.about)
 
 
 @lean_inline
@@ -302,11 +274,11 @@ def evaluate(f: Forms, stage: Stage, linear: bool) -> None:
         node, form = f.nodes[row], f.about[row]
         if node.op == Op.CONST:
             continue
-        if node.op == Op.LE or node.op == Op.LT or node.op == Op.AND or node.op == Op.OR:
+        if is_predicate(node.op):
             _truth(f, row, linear)
             continue
         if node.op == Op.SUM:
-            low, high = _sum_bounds(f, node)
+            low, high = sum_bounds(node, f.operands, f.about)
             centre, slack = _sum(f, row) if linear else (0.0, INF)
         else:
             rule = _rule(f, node, linear)

@@ -2,6 +2,7 @@
 
 forms      affine forms, and their arithmetic with rounding
 evaluate   the expression graph on affine forms
+node_rules the part of that which reads only bounds
 response   how a linear system responds over one step: an enclosure of the matrix exponential's integral
 flow       one step of a differential equation
 merging    fewer generators for a slightly larger set

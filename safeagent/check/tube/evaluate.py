@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.check.steps.intervals import EPS, INF, curve, domain, down, middle_of, product, up
+from safeagent.check.steps.intervals import INF, curve, domain, down, middle_of, product, up
 from safeagent.check.steps.tape import Op, Tape, record
 from safeagent.check.tube import forms as f
 from safeagent.check.tube.forms import BLUR, Forms, above
+from safeagent.check.tube.node_rules import extreme_weights, is_predicate, off_line, sum_bounds, truth_bounds
 from safeagent.compiling.jit import lean_inline, subroutine
 from safeagent.model.graph import Expr
 
@@ -53,9 +54,7 @@ def formulas(values: Sequence[Expr], conditions: Sequence[Expr], inputs: Sequenc
 @lean_inline
 def _sum(tape: Tape, forms: Forms, operands: Operands, row: int) -> None:
     node = tape.nodes[row]
-    low, high = node.low, node.high
-    centre, slack = low, high - low
-    size, low_size, high_size = abs(low), abs(low), abs(high)
+    centre, slack, size = node.low, node.high - node.low, abs(node.low)
     count = width = 0
     for k in range(node.first, node.last):
         arg, weight = tape.operands[k].node, tape.operands[k].weight
@@ -63,18 +62,14 @@ def _sum(tape: Tape, forms: Forms, operands: Operands, row: int) -> None:
         centre += weight * x.centre
         slack += abs(weight) * x.slack
         size += abs(weight) * x.size
-        least, most = (weight * x.low, weight * x.high) if weight > 0 else (weight * x.high, weight * x.low)
-        low, low_size, high, high_size = low + least, low_size + abs(least), high + most, high_size + abs(most)
         if x.width:
             operands.rows[count], operands.weights[count] = arg, weight
             count, width = count + 1, max(width, x.width)
-    if not node.one_addition:
-        roundings = EPS * (node.last - node.first)
-        low, high = low - roundings * low_size, high + roundings * high_size
+    low, high = sum_bounds(node, tape.operands, forms.about)
     f.clear(forms, row)
     f.add_rows(forms.terms[row], forms.terms, operands.rows, operands.weights, count, width)
     forms.about[row].width = width
-    f.finish(forms, row, centre, above(slack + BLUR * size), down(low), up(high))
+    f.finish(forms, row, centre, above(slack + BLUR * size), low, high)
 
 
 @lean_inline
@@ -118,13 +113,11 @@ def _function(forms: Forms, row: int, op: int, exponent: int, arg: int) -> None:
     for k in range(1, pieces + 1):
         right = b if k == pieces else min(b, a + (b - a) * k / pieces)
         part = whole if pieces == 1 else curve(op, exponent, left, right)
-        first, last = part.at_a - slope * left, part.at_b - slope * right
-        sizes = abs(part.at_a) + abs(part.at_b) + abs(slope) * (abs(left) + abs(right))
-        over, under = above(part.error + part.over + BLUR * sizes), above(part.error + part.under + BLUR * sizes)
-        if not over + under < INF:
+        lower, upper = off_line(part, left, right, slope)
+        if not upper - lower < INF:
             f.set_interval(forms, row, whole.low, whole.high)
             return
-        least, most, left = min(least, down(min(first, last) - under)), max(most, up(max(first, last) + over)), right
+        least, most, left = min(least, lower), max(most, upper), right
     f.blend(forms, row, slope, forms, arg, 0.0, forms, arg, least, most, whole.low, whole.high)
 
 
@@ -141,7 +134,6 @@ def _difference(forms: Forms, a: int, b: int) -> tuple[float, float]:
 
 @lean_inline
 def _extreme(forms: Forms, row: int, largest: bool, a: int, b: int) -> None:
-    """With d = a - b, max is b + relu(d) and min is a - relu(d). For t in [0, 1], relu(d) - t d is convex and >= 0."""
     x, y = forms.about[a], forms.about[b]
     least, most = _difference(forms, a, b)
     if least >= 0.0 or most <= 0.0:
@@ -150,12 +142,9 @@ def _extreme(forms: Forms, row: int, largest: bool, a: int, b: int) -> None:
         form.low = max(x.low, y.low) if largest else form.low
         form.high = form.high if largest else min(x.high, y.high)
         return
-    t = most / (most - least)
-    gap = above(max(-t * least, (1 - t) * most)) if most - least < INF else INF
-    if largest:
-        f.blend(forms, row, t, forms, a, 1 - t, forms, b, 0.0, gap, max(x.low, y.low), max(x.high, y.high))
-    else:
-        f.blend(forms, row, 1 - t, forms, a, t, forms, b, -gap, 0.0, min(x.low, y.low), min(x.high, y.high))
+    p, q, least, most = extreme_weights(largest, least, most)
+    low, high = (max(x.low, y.low), max(x.high, y.high)) if largest else (min(x.low, y.low), min(x.high, y.high))
+    f.blend(forms, row, p, forms, a, q, forms, b, least, most, low, high)
 
 
 @lean_inline
@@ -180,24 +169,6 @@ def _choice(code: Formulas, forms: Forms, row: int, condition: int, a: int, b: i
         f.blend(forms, row, 0.5, forms, a, 0.5, forms, b, -gap, gap, low, high)
 
 
-@lean_inline
-def _truth(tape: Tape, forms: Forms, row: int) -> None:
-    node = tape.nodes[row]
-    if node.op == Op.LE or node.op == Op.LT:
-        gap = forms.about[tape.operands[node.first].node]
-        surely = gap.high <= 0.0 if node.op == Op.LE else gap.high < 0.0
-        possibly = gap.low <= 0.0 if node.op == Op.LE else gap.low < 0.0
-    else:
-        surely = possibly = node.op == Op.AND
-        for k in range(node.first, node.last):
-            part = forms.about[tape.operands[k].node]
-            if node.op == Op.AND:
-                surely, possibly = surely and part.low == 1.0, possibly and part.high == 1.0
-            else:
-                surely, possibly = surely or part.low == 1.0, possibly or part.high == 1.0
-    forms.about[row].low, forms.about[row].high = 1.0 if surely else 0.0, 1.0 if possibly else 0.0
-
-
 @subroutine
 def evaluate(code: Formulas, forms: Forms, operands: Operands, room: int) -> None:
     """Fill a row for each node, given those of the inputs. New symbols are taken until `room` are in use."""
@@ -209,8 +180,8 @@ def evaluate(code: Formulas, forms: Forms, operands: Operands, room: int) -> Non
             f.set_interval(forms, row, node.low, node.high)
         elif op == Op.SUM:
             _sum(tape, forms, operands, row)
-        elif op == Op.LE or op == Op.LT or op == Op.AND or op == Op.OR:
-            _truth(tape, forms, row)
+        elif is_predicate(op):
+            forms.about[row].low, forms.about[row].high = truth_bounds(node, tape.operands, forms.about)
         elif op != Op.VAR:
             a, b = tape.operands[node.first].node, tape.operands[node.last - 1].node
             if op == Op.MUL:
