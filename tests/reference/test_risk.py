@@ -1,60 +1,79 @@
-"""Bounds on a risk, against the interpreter's exact value on random tasks with finite noise."""
+"""Verdicts on random tasks with a risk, and their shields, against the interpreter's exact chances."""
 
+import itertools
+import math
 import random
-from fractions import Fraction
+from collections import Counter
 
+import numpy as np
 import pytest
-from flint import fmpq
 
-from safeagent import Formulation
-from safeagent.check.risk.chain import Chain
-from safeagent.check.risk.table import Bellman, bounds_within, least_risk_at, least_risks_within, starting
-from tests.reference.meaning.arithmetic import ZERO, Undecided, precise
-from tests.reference.meaning.risk import least_risk
+import safeagent as sa
+from safeagent.prove.risk import schedule
+from safeagent.shield import Status
+from tests.reference.generate.lattices import with_a_risk
+from tests.reference.meaning import arithmetic as a
+from tests.reference.meaning.risk import ARRIVED, FAILED, Chances
 from tests.reference.meaning.system import System
 from tests.reference.meaning.task import Task
 
-
-def random_task(rng):
-    def tenths(low, high):
-        return f"{rng.randint(low, high)}/10"
-
-    whole = rng.random() < 0.3
-    flags = rng.choice([{}, {}, {"saturate": True}] + [{"periodic": True}] * (not whole))
-    drift = "x + u + z" if whole else rng.choice([f"{tenths(5, 12)} * x + u / 2 + z", "x + u / 3 + z * (1 + x / 4)"])
-    tables = {
-        "state": {"x": {"range": [-2, 2], "integer": whole} | flags},
-        "input": {"u": [-1, 1]},
-        "noise": {
-            "z": {
-                "finite": [-2, 0, 1] if whole else [tenths(-12, -5), tenths(-2, 2), tenths(5, 12)],
-                "weights": [rng.randint(1, 5) for _ in range(3)],
-            }
-        },
-        "step": {"x": drift},
-        "actions": {"down": {"u": -1}, "up": {"u": 1} | rng.choice([{}, {"when": f"x <= {tenths(0, 10)}"}])},
-        "task": {"start": {"x": 0}, "within": rng.randint(1, 4), "risk": "1/2", "require": rng.choice(["some", "all"])},
-    }
-    tables["task"] |= rng.choice([{}, {"goal": f"x >= {tenths(5, 22)}"}]) | rng.choice([{}, {"safe": "x > -1.5"}])
-    if not whole and rng.random() < 0.3:
-        tables["uncertain"], tables["step"] = {"w": ["-1/10", "1/10"]}, {"x": f"{drift} + w"}
-    return tables
+TASKS = 60
+LONG, SHORT = 24, 5  # Samples that stand for no time limit: for the chances, and for every run behind a shield.
 
 
-def test_the_exact_risk_lies_between_the_bounds_and_they_are_mostly_tight():
-    tight = 0
-    for seed in range(30):
-        tables = random_task(random.Random(seed))
-        chosen = [{"w": fmpq(k, 10)} for k in (-1, 1)] if "uncertain" in tables else [{}]
+@pytest.fixture(autouse=True)
+def _little_work(monkeypatch):
+    for name in ("WORK_ON_PROPORTIONS", "WORK_ON_A_TIGHT_BOUND", "MOST_WORK"):
+        monkeypatch.setattr(schedule, name, schedule.SECOND // 200)
+
+
+def failing_behind(shield, chances, start, samples, rng):
+    """The chance that an agent fails who proposes at random. Each sequence of draws is an episode."""
+    sequences = list(itertools.product(range(len(chances.draws)), repeat=samples))
+    states, names, whole = [start] * len(sequences), list(chances.system.actions), chances.system.samples
+    run, rows = shield.start_many(np.zeros((len(states), len(start)))), np.arange(len(states))
+    for done in range(1, samples + 1):
+        if not len(rows := rows[run.statuses[rows] < Status.GOAL]):
+            break
+        executed, seen = run.filter(np.full(len(states), rng.randrange(len(names))), rows)[0], run.states.copy()
+        extreme, ends = rng.randrange(len(chances.extremes)), done % whole == 0 or done == chances.task.within
+        for row in rows:
+            action = names[executed[row]]
+            assert (done - 1) % whole or action in chances.offered(states[row])
+            states[row] = chances.after(states[row], action, extreme, sequences[row][done - 1], ends)
+        rows = np.array([row for row in rows if states[row] not in (FAILED, ARRIVED)], int)
+        seen[rows] = np.array([list(map(float, states[row])) for row in rows]).reshape(-1, len(start))
+        run.observe(seen, rows, 1)
+    assert not run.violated.any()
+    failed = (run.statuses > Status.GOAL) | [state == FAILED for state in states]
+    return sum(math.prod(chances.draws[draw][1] for draw in sequences[row]) for row in np.flatnonzero(failed))
+
+
+def compare(tables, rng):
+    """Returns the status, and whether a proved risk is the true one to its three digits."""
+    task, verdict = Task(System(tables)), sa.verify(sa.Formulation(**tables), jobs=1)
+    chances, start, stated = Chances(task), (a.ZERO,) * len(task.system.states), task.constant("risk")
+    samples, limited = int(task.within or LONG), task.within is not None
+    least = chances.expected(start, samples, failure=1, time_out=int(limited and "goal" in task.keys))
+    if verdict.status == "refuted":
+        assert stated < (least if limited else chances.expected(start, samples, failure=1, time_out=1)), tables
+    if not verdict:
+        return verdict.status, False
+    assert least <= a.exact(verdict.risk) <= stated, tables
+    if verdict.expected_steps is not None:
+        assert chances.expected(start, samples, each_action=1) <= a.exact(verdict.expected_steps), tables
+    shield = sa.Shield(verdict.certificate)
+    assert failing_behind(shield, chances, start, min(samples, SHORT), rng) <= stated, tables
+    return verdict.status, verdict.risk <= 1.01 * float(least)
+
+
+def test_each_verdict_agrees_with_the_exact_risk_and_its_shield_keeps_to_the_stated_one():
+    counts = Counter()
+    for seed in range(TASKS):
         try:
-            with precise():
-                exact = least_risk(Task(System(tables)), {"x": ZERO, "time": ZERO}, chosen)
-        except Undecided:  # A run meets the seam of an angle.
+            with a.precise():
+                status, tight = compare(with_a_risk(rng := random.Random(seed)), rng)
+        except a.Undecided:  # A run meets the seam of an angle.
             continue
-        core = Formulation(**tables).core
-        chain = Chain(core, (5 if core.states[0].integer else 400,), 1, Fraction(8), 1)
-        upper = bounds_within(Bellman(chain), False)[0][starting(chain)].max()
-        lower = least_risk_at(chain, least_risks_within(Bellman(chain)), {core.symbols[0]: Fraction(0)})
-        assert lower <= Fraction(int(exact.p), int(exact.q)) <= upper, tables
-        tight += upper == pytest.approx(lower, abs=1e-9)
-    assert tight >= 10
+        counts.update({status: 1, "tight": tight})
+    assert min(counts["tight"], counts["refuted"]) >= TASKS // 8

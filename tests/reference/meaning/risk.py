@@ -1,11 +1,15 @@
-"""The least risk, exactly: under finite noise and a time limit, by trying every action against every draw."""
+"""Risks and durations under finite noise, exactly: by trying every action against every disturbance and draw."""
 
 import itertools
 import math
 from functools import cache
 
 from tests.reference.meaning import arithmetic as a
+from tests.reference.meaning.moment import law_of
 from tests.reference.meaning.system import TIME, Draw
+from tests.reference.meaning.task import Outcome
+
+FAILED, ARRIVED = "failed", "arrived"
 
 
 def draws_of(system):
@@ -20,27 +24,57 @@ def draws_of(system):
     ]
 
 
-def least_risk(task, start, disturbances=({},)):
-    """The agent chooses an action by the state. Then the worst of `disturbances` is chosen, and then noise is drawn.
+def extremes_of(system):
+    """Each combination of the ends of what is uncertain."""
+    ends = [[(w.name, w.low), (w.name, w.high)] for w in system.uncertain]
+    return [dict(picked) for picked in itertools.product(*ends)]
 
-    Under require = "all" the agent chooses the worst action that is offered. Each action is one sample.
+
+class Chances:
+    """A map that does not read the time. A state is a tuple of values, and sensors and actuators make no error.
+
+    The agent chooses an action by the state. In each sample the worst extreme is then chosen, and then noise is drawn.
     """
-    system, draws = task.system, draws_of(task.system)
-    choose = max if task.keys.get("require") == "all" else min
 
-    @cache
-    def risk(values):
-        state = dict(values)
-        if task.in_goal(state):
-            return a.ZERO
-        if a.sign(task.within - state[TIME]) <= 0:
-            return a.ONE if "goal" in task.keys else a.ZERO
-        offered = [action for action in system.actions if system.offered(action, state)]
-        worst = [max(expected(state, action, chosen) for chosen in disturbances) for action in offered]
-        return choose(worst, default=a.ONE)
+    def __init__(self, task):
+        self.task, self.system = task, task.system
+        self.draws, self.extremes = draws_of(task.system), extremes_of(task.system)
+        self.after, self.offered = cache(self._after), cache(self._offered)
 
-    def expected(state, action, chosen):
-        outcomes = [(task.act(action, state, [Draw(chosen | noise)]), p) for noise, p in draws]
-        return sum(p * (a.ONE if after.faults else risk(tuple(after.state.items()))) for after, p in outcomes)
+    def named(self, state):
+        return {x.name: value for x, value in zip(self.system.states, state, strict=True)} | {TIME: a.ZERO}
 
-    return risk(tuple(start.items()))
+    def _offered(self, state):
+        return [action for action in self.system.actions if self.system.offered(action, self.named(state))]
+
+    def _after(self, state, action, extreme, draw, ends_action):
+        """Where one sample leads, given the numbers of an extreme and a draw."""
+        outcome, values = Outcome(self.named(state)), self.extremes[extreme] | self.draws[draw][0]
+        self.task.sample(outcome, law_of(self.system, action), Draw(values))
+        if outcome.faults or (ends_action and not (outcome.arrived or self.system.in_range(outcome.state))):
+            return FAILED
+        return ARRIVED if outcome.arrived else tuple(outcome.state[x.name] for x in self.system.states)
+
+    def expected(self, start, samples, failure=0, time_out=0, each_action=0):
+        """The expected sum of these costs over so many samples. The agent lowers it or, under "all", raises it."""
+        choose, whole = max if self.task.keys.get("require") == "all" else min, self.system.samples
+
+        @cache
+        def value(state, action, done):
+            if state in (FAILED, ARRIVED) or done == samples:
+                return failure if state == FAILED else 0 if state == ARRIVED else time_out
+            if done % whole:
+                return onward(state, action, done + 1)
+            return choose((each_action + onward(state, own, done + 1) for own in self.offered(state)), default=failure)
+
+        def onward(state, action, done):
+            ends = done % whole == 0 or (done == samples and self.task.within is not None)
+            return max(
+                sum(
+                    p * value(self.after(state, action, extreme, draw, ends), None if ends else action, done)
+                    for draw, (_, p) in enumerate(self.draws)
+                )
+                for extreme in range(len(self.extremes))
+            )
+
+        return a.ZERO + (0 if self.task.in_goal(self.named(start)) else value(start, None, 0))
