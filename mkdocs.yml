@@ -29,13 +29,10 @@ plugins:
             members_order: source
 nav:
   - index.md
-  - tutorial.md
-  - Verify a controller: [verify.md, synthesis.md, tables.md, learned.md, tube.md, risk.md]
-  - Shield an agent: [agents.md, gymnasium.md, shield.md, recovery.md]
-  - Prove a trained policy: [policies.md, networks.md, importing.md]
-  - Test a robot in CI: [ci.md, testing.md]
-  - Search and learning: [search.md, learning.md, ll.md, neural.md]
-  - See what holds: [report.md, simulation.md]
-  - Reference: [format.md, api.md, reference.md, guarantees.md, runtime.md, checker.md]
-  - Results: [benchmarks.md, theorems.md]
-  - architecture.md
+  - Guides: [verify.md, agents.md, policies.md, ci.md]
+  - Models: [format.md, importing.md]
+  - Proofs: [guarantees.md, synthesis.md, tube.md, risk.md, checker.md]
+  - Shields: [shield.md, recovery.md, gymnasium.md]
+  - Tools: [testing.md, report.md, simulation.md, api.md, reference.md]
+  - Agents: [search.md, learning.md, ll.md]
+  - Evidence: [benchmarks.md, theorems.md, architecture.md]

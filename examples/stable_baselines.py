@@ -3,7 +3,7 @@
 
 pip install stable-baselines3 sb3-contrib
 python examples/stable_baselines.py            # A short run.
-python examples/stable_baselines.py --full     # As plotted in docs/gymnasium.md.
+python examples/stable_baselines.py --full     # As plotted in docs/benchmarks.md.
 """
 
 import argparse

@@ -101,7 +101,7 @@ def test_every_code_block_runs(page, tmp_path, monkeypatch):
     run_page(page, monkeypatch)
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", BLOCK.sub("", page.read_text(encoding="utf-8"))):
         name, _, anchor = target.partition("#")
@@ -111,6 +111,14 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert anchor in anchors, f"{page.name} links to {target}"
+
+
+def test_every_page_that_the_source_names_exists():
+    for source in (
+        path for folder in ("safeagent", "examples", "benchmarks") for path in (ROOT / folder).rglob("*.py")
+    ):
+        for name in re.findall(r"docs/[\w-]+\.\w+", source.read_text(encoding="utf-8")):
+            assert (ROOT / name).exists(), f"{source.name} names {name}"
 
 
 @pytest.mark.parametrize(
