@@ -3,7 +3,6 @@
 import numpy as np
 
 import safeagent as sa
-from safeagent.shield import Violation
 
 tank = sa.Formulation(
     name="tank",
@@ -36,5 +35,5 @@ print(f"The level stayed within [{min(levels):.3f}, {max(levels):.3f}]. {shield.
 print(f"The last intervention: {shield.record.log[-1]}")
 try:
     run(5000, leak=0.2)
-except Violation as violation:
+except sa.Violation as violation:
     print(f"With a leak: {violation}")

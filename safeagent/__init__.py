@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from safeagent.floating import ieee
+from safeagent.notebook import Displayed
 
 if TYPE_CHECKING:
     from safeagent.agents.agent import Agent as Agent
@@ -112,6 +113,14 @@ def _load(name: str) -> Any:
         value = globals()[name] = getattr(import_module(f"safeagent.{_HOMES[name]}"), name)
     return value
 
+
+def _summary_html(verdict: "Verdict") -> str:
+    from safeagent.report import summary_html
+
+    return summary_html(verdict)
+
+
+Displayed.draw = _summary_html
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
     __getattr__ = _load

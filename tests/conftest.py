@@ -29,5 +29,5 @@ def verdict_of():
 def _commands_start_empty():
     """`--memory` caps a command's whole process. What earlier tests left in this one is not the command's."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("safeagent.cli.verify.resident", lambda: 0)
+        patch.setattr("safeagent.cli.verdicts.resident", lambda: 0)
         yield

@@ -33,25 +33,18 @@ def check(
     against: str | None = None,
     share: float | None = None,
     plans: Path | None = None,
-    jobs: int | None = None,
+    jobs: common.Jobs = None,
     set_: common.Set = None,
     define: common.Define = None,
     json: common.Json = False,
 ) -> int:
     """Confirm a certificate. Exits 0 for a valid proof, 1 for an invalid one, 2 if the file cannot be read.
 
-    Parameters
-    ----------
-    certificate
-        A file written by `verify --out` or `synthesize --out`.
-    against
-        Also require that it is about this formulation, with --set and --define applied.
-    share
-        With --against: accept a proof for fewer starts, if they are at least this share of its starts, by volume.
-    plans
-        Also replay this log of a run behind the certificate's shield, from `safeagent.log_plans`.
-    jobs
-        The number of threads. By default, one for each core.
+    Args:
+        certificate: A file written by `verify --out` or `synthesize --out`.
+        against: Also require that it is about this formulation, with --set and --define applied.
+        share: With --against: accept a proof for fewer starts, if they are at least this share of all, by volume.
+        plans: Also replay this log of a run behind the certificate's shield, from `safeagent.log_plans`.
     """
     if against is None and (set_ or define):
         raise ModelError("--set and --define change the formulation of --against, so give that too.")

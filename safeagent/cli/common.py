@@ -20,7 +20,7 @@ PROVED, REFUTED, BAD_INPUT, UNKNOWN, CRASHED = range(5)
 INTERRUPTED = 130
 
 # The options, of any command, that name a file to read or to write. `--save` may replace what `--resume` read.
-_READ = ("file", "define", "certificate", "start", "resume")
+_READ = ("file", "policy", "normalize", "define", "certificate", "start", "resume")
 _WRITTEN = ("out", "report", "csv", "plot", "save")
 _SOURCES = (".toml", ".py", ".onnx")
 
@@ -38,6 +38,25 @@ Share = Annotated[
     ),
 ]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object.")]
+Flag = Annotated[bool, Parameter(negative=())]
+
+Out = Annotated[
+    Path | None,
+    Parameter(help="Write the certificate here. Without a proof, an older one there is replaced by the verdict."),
+]
+Report = Annotated[Path | None, Parameter(help="Write a self-contained HTML report here.")]
+Jobs = Annotated[int | None, Parameter(help="The number of threads. By default, one for each core.")]
+Memory = Annotated[float, Parameter(help="The most memory that the process may hold, in GB.")]
+
+Recovery = Annotated[
+    int | None, Parameter(help="Also allow whatever a plan of at most this many samples can recover from.")
+]
+FreeSteps = Annotated[
+    int | None, Parameter(help="For this many actions, allow any that stays in the certified region.")
+]
+Budget = Annotated[float | None, Parameter(help="Allow actions that do not descend, up to this total charge.")]
+Deadline = Annotated[int | None, Parameter(help="Allow whatever can still reach the goal within this many actions.")]
+Probability = Annotated[float | None, Parameter(help="Force descent only with this chance.")]
 
 
 def require_usable(options: Mapping[str, Any]) -> None:

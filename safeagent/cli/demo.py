@@ -22,12 +22,9 @@ _FREE_STEPS = 20
 def demo(*, out: Path = Path("safeagent-demo.png"), trials: int = 2000) -> int:
     """Refute one controller, prove its repair, and learn with and without the shield.
 
-    Parameters
-    ----------
-    out
-        Where to put the picture, as PNG.
-    trials
-        Learning trials for each of 16 runs.
+    Args:
+        out: Where to put the picture, as PNG.
+        trials: Learning trials for each of 16 runs.
     """
     if trials < 1 or out.suffix.lower() != ".png":
         raise ModelError(f"--trials must be at least 1, and --out must end in .png. Got {trials} and {out}.")

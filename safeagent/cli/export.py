@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from safeagent.cli.common import Json, emit
+from safeagent.cli import common
 from safeagent.model.errors import ModelError
 
 
@@ -15,14 +15,14 @@ def export(
     c: Annotated[Path | None, Parameter(name="--c")] = None,
     smtlib: Path | None = None,
     prefix: str = "shield",
-    recovery: int | None = None,
-    free_steps: int = 0,
-    budget: float | None = None,
-    deadline: int | None = None,
-    probability: float | None = None,
+    recovery: common.Recovery = None,
+    free_steps: common.FreeSteps = None,
+    budget: common.Budget = None,
+    deadline: common.Deadline = None,
+    probability: common.Probability = None,
     fallback: str | None = None,
     tolerance: float | None = None,
-    as_json: Json = False,
+    json: common.Json = False,
 ) -> int:
     """Write a certificate's shield as C, or its obligations as SMT-LIB.
 
@@ -31,11 +31,6 @@ def export(
         c: The folder for the shield, the action laws and the monitor, in C99.
         smtlib: The folder for the pointwise obligations.
         prefix: Names the C files, and begins every name in them.
-        recovery: Allow whatever a plan of at most this many samples recovers from.
-        free_steps: Allow any action that keeps, for this many actions.
-        budget: Allow actions that do not descend, up to this total charge.
-        deadline: Allow an action if the goal can still be reached by this one.
-        probability: Force descent with this chance.
         fallback: The action to use outside the certified region, and after a violation.
         tolerance: How far the monitor lets the plant be from the model, relative to 1 + |x|.
     """
@@ -49,7 +44,7 @@ def export(
         from safeagent.shield.export import export_c
 
         shield = Shield(
-            proof, recovery=recovery, free_steps=free_steps, budget=budget, deadline=deadline,
+            proof, recovery=recovery, free_steps=free_steps or 0, budget=budget, deadline=deadline,
             probability=probability, fallback=fallback, tolerance=tolerance,
         )  # fmt: skip
         result = export_c(shield, c, prefix)._asdict() | {"step_bound": shield.step_bound}
@@ -58,8 +53,8 @@ def export(
 
         result["files"] += export_smtlib(proof, smtlib)
     result["files"] = list(map(str, result["files"]))
-    if as_json:
-        emit(result)
+    if json:
+        common.emit(result)
         return 0
     print("\n".join(f"wrote {path}" for path in result["files"]) or "No obligation needs a solver.")
     if c is not None:

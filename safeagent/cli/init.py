@@ -58,10 +58,8 @@ rate = "1 + force**2"
 def init(file: Path = Path("model.toml")) -> int:
     """Write a commented starter file, which is proved as it stands.
 
-    Parameters
-    ----------
-    file
-        The .toml file to write. It must not exist yet.
+    Args:
+        file: The .toml file to write. It must not exist yet.
     """
     if file.suffix.lower() != ".toml":
         raise ModelError(f"{file}: a formulation file ends in .toml. Try {file}.toml.")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from safeagent.cli import common
-from safeagent.cli.verify import conclude, within_limits
+from safeagent.cli.verdicts import conclude, within_limits
 from safeagent.loading import read_constants
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation

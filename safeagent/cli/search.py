@@ -6,23 +6,20 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
-
-from cyclopts import Parameter
+from typing import Any
 
 from safeagent import searching
 from safeagent.agents.search import Plan
 from safeagent.agents.search.run import Settings
 from safeagent.certificate import Certificate
 from safeagent.certify import NotProved, certify
-from safeagent.cli.common import REFUTED, UNKNOWN, Define, File, Json, Set, emit, open_formulation, progress_bar
+from safeagent.cli import common
 from safeagent.cli.simulate import Duration, Out, Start, read_start, with_duration
 from safeagent.model.errors import ModelError, located
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.trajectory import require_suffix
 from safeagent.shield.shield import Shield
 
-Flag = Annotated[bool, Parameter(negative=())]
 _ADVICE = {
     "time": "The time ran out. Raise --timeout, allow a --gap, or lengthen the --duration.",
     "memory": "The memory ran out. Raise --memory, or try --algorithm idastar, which needs little.",
@@ -33,7 +30,7 @@ _ADVICE = {
 
 
 def search(
-    file: File,
+    file: common.File,
     *,
     algorithm: str = "astar",
     duration: Duration = None,
@@ -42,20 +39,20 @@ def search(
     depth: int = 2,
     guide: str | None = None,
     rollout: str | None = None,
-    prove: Flag = False,
+    prove: common.Flag = False,
     certificate: Path | None = None,
-    shield: Flag = False,
-    free_steps: int | None = None,
-    budget: float | None = None,
-    deadline: int | None = None,
-    recovery: int | None = None,
+    shield: common.Flag = False,
+    free_steps: common.FreeSteps = None,
+    budget: common.Budget = None,
+    deadline: common.Deadline = None,
+    recovery: common.Recovery = None,
     timeout: float = 60,
     memory: float = 1000,
     gap: float = 0,
     out: Out = None,
-    set_: Set = None,
-    define: Define = None,
-    as_json: Json = False,
+    set_: common.Set = None,
+    define: common.Define = None,
+    json: common.Json = False,
 ) -> int:
     """Find the cheapest plan. Exits 0 with a plan, 1 if there is none, and 3 if none was found.
 
@@ -69,10 +66,6 @@ def search(
         prove: Prove the formulation first, to learn whether the search must end.
         certificate: Use this certificate, and do not prove it again.
         shield: Search only what the shield allows. The next four options imply this.
-        free_steps: The first actions, this many, need not descend.
-        budget: What the actions that do not descend may be charged in all.
-        deadline: Allow whatever can still reach the goal by this action.
-        recovery: Also allow whatever a plan of at most this many samples can recover from.
         timeout: Seconds, after which the best plan so far is returned.
         memory: Megabytes for the nodes.
         gap: Stop once the plan is within this share of the optimum, such as 0.01.
@@ -84,7 +77,7 @@ def search(
     for path in out or ():
         require_suffix(path)
     values = read_start(start)[0]
-    formulation = with_duration(open_formulation(file, set_, define), duration)
+    formulation = with_duration(common.open_formulation(file, set_, define), duration)
     freedom: dict[str, Any] = {"free_steps": free_steps, "budget": budget, "deadline": deadline, "recovery": recovery}
     freedom = {key: value for key, value in freedom.items() if value is not None}
     problem: Any = formulation
@@ -95,21 +88,21 @@ def search(
         elif prove or shield or freedom:
             problem = _certificate(formulation, timeout)
         problem = Shield(problem, **freedom) if shield or freedom else problem
-        with progress_bar("closing the gap") as draw:
+        with common.progress_bar("closing the gap") as draw:
             plan = searching.search(
                 problem,
                 start=values,
-                announce=lambda text: print(text, file=sys.stderr if as_json else sys.stdout, flush=True),
+                announce=lambda text: print(text, file=sys.stderr if json else sys.stdout, flush=True),
                 progress=lambda lower, cost: draw(max(0, lower / cost) if 0 < cost < math.inf else 0),
                 **vars(replace(settings, timeout=max(0, timeout - (time.monotonic() - started)))),
             )
     for path in out or () if plan else ():
         plan.save(path)
-    if as_json:
-        emit(plan.to_dict() | {"seconds": time.monotonic() - started})
+    if json:
+        common.emit(plan.to_dict() | {"seconds": time.monotonic() - started})
     else:
         _describe(plan, isinstance(problem, Shield))
-    return 0 if plan else REFUTED if plan.lower_bound == math.inf else UNKNOWN
+    return 0 if plan else common.REFUTED if plan.lower_bound == math.inf else common.UNKNOWN
 
 
 def _certificate(formulation: Formulation, timeout: float) -> Certificate:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from safeagent.cli.common import Define, File, Json, Set, assignments, emit, open_formulation
+from safeagent.cli import common
 from safeagent.model.errors import ModelError, located
 from safeagent.model.formulation import Formulation
 from safeagent.model.storage import read_text
@@ -42,7 +42,7 @@ def read_start(items: list[str] | None) -> tuple[dict[str, Any], dict[str, Any]]
     """The values that --start names, and the whole of the JSON file if it names one."""
     items = items or []
     if len(items) != 1 or ("=" in items[0] and not items[0].lower().endswith(".json")):
-        return assignments("--start", [pair for item in items for pair in _pairs(item)]), {}
+        return common.assignments("--start", [pair for item in items for pair in _pairs(item)]), {}
     with located(f"--start {items[0]}"):
         if not Path(items[0]).suffix and not os.path.exists(items[0]):
             raise ModelError("write it as name=value, or name a JSON file.")
@@ -63,7 +63,7 @@ def _pairs(item: str) -> list[str]:
 
 
 def simulate(
-    file: File,
+    file: common.File,
     *,
     action: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
     start: Start = None,
@@ -71,9 +71,9 @@ def simulate(
     duration: Duration = None,
     seed: int | None = None,
     out: Out = None,
-    set_: Set = None,
-    define: Define = None,
-    as_json: Json = False,
+    set_: common.Set = None,
+    define: common.Define = None,
+    json: common.Json = False,
 ) -> int:
     """Run one action until the goal, or replay a counterexample or a plan.
 
@@ -88,7 +88,7 @@ def simulate(
     for path in out or ():
         trajectory.require_suffix(path)
     values, saved = read_start(start)
-    formulation = with_duration(open_formulation(file, set_, define), duration or saved.get("duration"))
+    formulation = with_duration(common.open_formulation(file, set_, define), duration or saved.get("duration"))
     core = formulation.core
     uncertain = {array_of(w.name) for w in (*core.disturbances, *core.noises)}
     held = {name: values.pop(name) for name in list(values) if array_of(name) in uncertain}
@@ -102,8 +102,8 @@ def simulate(
         run = trajectory.simulate(formulation, chosen, values, repeat=repeat, uncertain=held, seed=seed)
     for path in out or ():
         run.save(path)
-    if as_json:
-        emit(run.to_dict())
+    if json:
+        common.emit(run.to_dict())
         return 0
     last = len(run.times) - 1
     stride = -(-last // _ROWS) if len(run.actions) == 1 else core.samples * -(-len(run.actions) // _ROWS)

@@ -1,13 +1,12 @@
 """`safeagent synthesize`."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from safeagent.cli import common
-from safeagent.cli.verify import conclude, within_limits
+from safeagent.cli.verdicts import conclude, within_limits
 from safeagent.model.formulation import Formulation
 from safeagent.prove import synthesis
 from safeagent.prove.verdict import Verdict
@@ -16,17 +15,17 @@ from safeagent.prove.verdict import Verdict
 def synthesize(
     file: common.File,
     *,
-    out: Path | None = None,
+    out: common.Out = None,
     timeout: float | None = None,
-    jobs: int | None = None,
-    report: Path | None = None,
+    jobs: common.Jobs = None,
+    report: common.Report = None,
     method: synthesis.Method = "auto",
     degree: int | None = None,
     term: Annotated[list[str] | None, Parameter(negative=())] = None,
-    controller: Annotated[bool, Parameter(negative=())] = False,
+    controller: common.Flag = False,
     refine: float | None = None,
     share: common.Share = 0,
-    memory: float = 2.0,
+    memory: common.Memory = 2.0,
     check: common.Check = True,
     set_: common.Set = None,
     define: common.Define = None,
@@ -34,28 +33,13 @@ def synthesize(
 ) -> int:
     """Find a Lyapunov function and prove it (exit 0), show that a start is lost (1), or run out of budget (3).
 
-    Parameters
-    ----------
-    out
-        Write the certificate here. Without a proof, an older certificate there is replaced by the verdict.
-    timeout
-        Give up after this many seconds, or stop improving.
-    jobs
-        The number of threads. By default, one for each core.
-    report
-        Write a self-contained HTML report here.
-    method
-        A table that counts the actions left, a formula from a template, or a network that is trained.
-    degree
-        The highest degree of a polynomial template.
-    term
-        One term of your own template, such as "1 - cos(theta)". May be repeated.
-    controller
-        Also design a regulator, as a new action. With no [actions], laws are always designed.
-    refine
-        Seconds' worth of work for a lower step bound and a larger region, once the starts are proved.
-    memory
-        The most memory that the process may hold, in GB.
+    Args:
+        timeout: Give up after this many seconds, or stop improving.
+        method: A table that counts the actions left, a formula from a template, or a network that is trained.
+        degree: The highest degree of a polynomial template.
+        term: One term of your own template, such as "1 - cos(theta)". May be repeated.
+        controller: Also design a regulator, as a new action. With no [actions], laws are always designed.
+        refine: Seconds' worth of work for a lower step bound and a larger region, once the starts are proved.
     """
 
     def attempt(formulation: Formulation, progress: Callable[[float], None]) -> Verdict:

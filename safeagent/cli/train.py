@@ -10,100 +10,58 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from safeagent.cli.common import (
-    BAD_INPUT,
-    PROVED,
-    REFUTED,
-    UNKNOWN,
-    Define,
-    File,
-    Json,
-    Set,
-    assignments,
-    emit,
-    fail,
-    open_formulation,
-    progress_bar,
-)
+from safeagent.cli import common
 
 if TYPE_CHECKING:
     from safeagent.agents.runs import Training
 
-Flag = Annotated[bool, Parameter(negative=())]
-
 
 def train(
-    file: File,
+    file: common.File,
     /,
     *,
     runs: int | None = None,
     trials: int = 1_000,
     seed: int | None = None,
     algorithm: Literal["sarsa", "q"] | None = None,
-    free_steps: int | None = None,
-    budget: float | None = None,
-    deadline: int | None = None,
-    probability: float | None = None,
-    recovery: int | None = None,
+    free_steps: common.FreeSteps = None,
+    budget: common.Budget = None,
+    deadline: common.Deadline = None,
+    probability: common.Probability = None,
+    recovery: common.Recovery = None,
     fallback: str | None = None,
-    no_shield: Flag = False,
+    no_shield: common.Flag = False,
     certificate: Path | None = None,
     timeout: float | None = None,
-    ll: Flag = False,
+    ll: common.Flag = False,
     plant: Annotated[list[str] | None, Parameter(negative=())] = None,
     jobs: int | None = None,
     csv: Path | None = None,
     plot: Path | None = None,
     save: Path | None = None,
     resume: Path | None = None,
-    set_: Set = None,
-    define: Define = None,
-    json: Json = False,
+    set_: common.Set = None,
+    define: common.Define = None,
+    json: common.Json = False,
 ) -> int:
     """Prove a formulation, shield a learner with the proof, and let it learn.
 
-    Parameters
-    ----------
-    runs
-        Independent runs. By default 1.
-    trials
-        Learning trials in each run. A test trial follows each.
-    seed
-        By default 0.
-    algorithm
-        Sarsa(λ) or Q(λ), in place of the one under [learning].
-    free_steps
-        Allow any action that keeps, for this many actions of each trial.
-    budget
-        Allow actions that do not descend, until they have used this up.
-    deadline
-        Allow whatever can still reach the goal within this many actions.
-    probability
-        Force descent only with this chance.
-    recovery
-        Also allow whatever a plan of at most this many samples can recover from.
-    fallback
-        The action to take after a violation.
-    no_shield
-        Prove nothing, and allow every action.
-    certificate
-        Use this certificate, and do not prove again.
-    timeout
-        Seconds for the proof.
-    ll
-        Go on under LL after a violation. With --no-shield, use LL from the start.
-    plant
-        A constant in which the real plant differs from the model, as name=value. May be repeated.
-    jobs
-        Threads. The result does not depend on their number.
-    csv
-        Write every trial to this file.
-    plot
-        Draw the learning curves in this .png, .svg or .pdf file.
-    save
-        Write the trained agents to this file.
-    resume
-        Add the trials to the runs saved in this file, with their own shield and settings.
+    Args:
+        runs: Independent runs. By default 1.
+        trials: Learning trials in each run. A test trial follows each.
+        seed: By default 0.
+        algorithm: Sarsa(λ) or Q(λ), in place of the one under [learning].
+        fallback: The action to take after a violation.
+        no_shield: Prove nothing, and allow every action.
+        certificate: Use this certificate, and do not prove again.
+        timeout: Seconds for the proof.
+        ll: Go on under LL after a violation. With --no-shield, use LL from the start.
+        plant: A constant in which the real plant differs from the model, as name=value. May be repeated.
+        jobs: Threads. The result does not depend on their number.
+        csv: Write every trial to this file.
+        plot: Draw the learning curves in this .png, .svg or .pdf file.
+        save: Write the trained agents to this file.
+        resume: Add the trials to the runs saved in this file, with their own shield and settings.
     """
     from safeagent import training as api
     from safeagent.agents.curves import picture_format
@@ -113,7 +71,7 @@ def train(
     from safeagent.certify import NotProved
     from safeagent.model.errors import ModelError, located
 
-    began, model = time.perf_counter(), open_formulation(file, set_, define)
+    began, model = time.perf_counter(), common.open_formulation(file, set_, define)
     freedom = {"free_steps": free_steps, "budget": budget, "deadline": deadline, "probability": probability}
     freedom["recovery"] = recovery
     for name, count, least in (("runs", runs, 1), ("trials", trials, 1), ("jobs", jobs, 1), ("seed", seed, 0)):
@@ -121,7 +79,7 @@ def train(
     with located(file):
         read_settings(model.learning)
     with located("--plant"):
-        real = model.define(assignments("--plant", plant))
+        real = model.define(common.assignments("--plant", plant))
     if plot is not None:
         picture_format(plot)
     if no_shield and certificate is not None:
@@ -152,8 +110,11 @@ def train(
         training, trouble = error.training, str(error)
     except NotProved as error:
         message = f"{error} For that, add --no-shield."
-        emit({"verdict": error.verdict.status, "error": message}) if json else print(message)
-        return REFUTED if error.verdict.status == "refuted" else UNKNOWN
+        if json:
+            common.emit({"verdict": error.verdict.status, "error": message})
+        else:
+            print(message)
+        return common.REFUTED if error.verdict.status == "refuted" else common.UNKNOWN
     result = _summary(training) | {"seconds": time.perf_counter() - began, "stopped": trouble or None}
     faults = []
     for path, write in ((save, training.save), (csv, training.save_csv), (plot, training.save_plot)):
@@ -162,16 +123,19 @@ def train(
                 write(path)
         except ModelError as error:  # One file that cannot be written costs neither the others nor the summary.
             faults.append(str(error))
-    emit(result | ({"error": " ".join(faults)} if faults else {})) if json else print(_in_words(training, result))
+    if json:
+        common.emit(result | ({"error": " ".join(faults)} if faults else {}))
+    else:
+        print(_in_words(training, result))
     for fault in faults:
-        fail(fault, as_json=False)
-    return BAD_INPUT if faults else REFUTED if trouble else PROVED
+        common.fail(fault, as_json=False)
+    return common.BAD_INPUT if faults else common.REFUTED if trouble else common.PROVED
 
 
 @contextmanager
 def _learning() -> Iterator[Callable[[float], None]]:
     """A progress bar, and warnings in plain words. A violation is none here, since the summary reports it."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning), progress_bar("learning") as report:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning), common.progress_bar("learning") as report:
         warnings.showwarning = lambda message, *where: print(f"warning: {message}", file=sys.stderr)
         yield report
 

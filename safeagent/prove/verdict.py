@@ -12,6 +12,7 @@ import numpy as np
 
 from safeagent.certificate import Certificate
 from safeagent.model.formulation import Formulation
+from safeagent.notebook import Displayed
 from safeagent.prove import wording
 
 # What a counterexample breaks: a claim, a condition on a start or on L, what the actions must do from there, or the
@@ -59,7 +60,7 @@ class Share:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Verdict:
+class Verdict(Displayed):
     """Only a proof is true, so `assert verify(f)` fails on Unknown too."""
 
     status: ClassVar[str]
@@ -94,11 +95,6 @@ class Verdict:
         if self.share_sought and not self:
             lines += self.share.explanation() if self.share else ["No share of the starts was proved either."]
         return lines
-
-    def _repr_html_(self) -> str:
-        from importlib import import_module
-
-        return str(import_module("safeagent.report").summary_html(self))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

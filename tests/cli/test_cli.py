@@ -77,6 +77,8 @@ def test_a_refutation_leaves_no_older_certificate_passing(call):
         (["verify", "pd.cert"], "safeagent check"),
         (["train", "pd.toml", "--save", "pd.toml"], "would overwrite"),
         (["train", "pd.toml", "--certificate", "a", "--csv", "a"], "would overwrite"),
+        (["policy", "ppo.zip", "pd.toml", "--out", "ppo.zip"], "would overwrite"),
+        (["policy", "ppo.zip", "pd.toml", "--normalize", "a.pkl", "--report", "a.pkl"], "would overwrite"),
         (["search", "pd.toml", "--start", "plan.json", "--out", "plan.json"], "would overwrite"),
         (["simulate", "--action", "pd", "pd.toml"], "Put the file first"),
         (["check", "pd.toml"], "not a certificate"),

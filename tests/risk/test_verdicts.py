@@ -9,7 +9,7 @@ from scipy.stats import norm
 
 import safeagent as sa
 from safeagent import cli
-from safeagent.cli.verify import summary
+from safeagent.cli.verdicts import summary
 from safeagent.report import report_html
 from safeagent.shield.export import export_c
 from safeagent.testing import simulate_risk
