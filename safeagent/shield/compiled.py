@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from safeagent.certificate import Certificate
+from safeagent.check.rules.chance import deviations_for_inputs
 from safeagent.floating import ieee
 from safeagent.numeric.assembly import MachineCode
 from safeagent.shield import kernels
@@ -87,7 +88,7 @@ class CompiledRule(StateReader, ABC):
     @ieee()
     def held_inputs(self) -> HeldInputs:
         """Everything that `filter` needs for inputs, compiled. An episode asks for it before its loop begins."""
-        return HeldInputs(self.rule, self.tables, self.certificate.deviations if self.certificate else None)
+        return HeldInputs(self.rule, self.tables, deviations_for_inputs(self.certificate) if self.certificate else None)
 
     def memory(self, episodes: int | None = None) -> Array:
         """A fresh memory for the kernels, or a row for each of several episodes."""

@@ -67,3 +67,11 @@ def any_noise_lemmas(core: Core) -> Lemmas | None:
         for name, ob in rule(core, action, safe).items()
         if ob.show is not g.TRUE
     }
+
+
+def covers_any_input(core: Core) -> bool:
+    """Whether `any_noise_lemmas` also hold when any inputs within their limits take the place of the laws."""
+    held = Action("held", tuple(u.symbol for u in core.inputs))
+    free = replace(core, time="step" if core.time == "step" else "sampled", actions=(held,), samples=1)
+    proved, needed = any_noise_lemmas(core), any_noise_lemmas(free)
+    return proved is not None and needed is not None and set(needed.values()) <= set(proved.values())

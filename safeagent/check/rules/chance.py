@@ -10,7 +10,7 @@ from flint import arb
 from safeagent.certificate import Certificate, TaskProof
 from safeagent.certificate.risk import RiskProof
 from safeagent.check.jobs import require
-from safeagent.check.rules.any_noise import any_noise_lemmas
+from safeagent.check.rules.any_noise import any_noise_lemmas, covers_any_input
 from safeagent.floating import arb_precision
 from safeagent.model import exact
 from safeagent.model.core import Core, Variable
@@ -92,6 +92,15 @@ def require_promise(core: Core, certificate: Certificate) -> None:
         proves_what_is_asked(core, certificate.tasks, certificate.deviations),
         "the task is proved only for small noise, which makes it neither sure nor reached with probability one",
     )
+
+
+def deviations_for_inputs(certificate: Certificate) -> Fraction | None:
+    """The noise for which a shield must show that an input keeps the guarantee, if no law gave it. None is all noise.
+
+    Arrival with probability one needs every step to withstand any noise, and the lemmas may show that only of the laws.
+    """
+    core, deviations = certificate.formulation.core, certificate.deviations
+    return deviations if deviations is not None and (core.by_chance or covers_any_input(core)) else None
 
 
 def chance_of(certificate: Certificate) -> Chance | None:
