@@ -13,6 +13,7 @@ from safeagent import report
 from safeagent.certificate import Certificate, InvalidCertificate, Proof
 from safeagent.certificate.risk import ExpectedDescent
 from safeagent.check.risk.expectation import Binned
+from safeagent.check.risk.formula import OneSample
 from safeagent.check.risk.taylor import sample_of
 from safeagent.check.steps.enclosure import enclose_ranges
 from safeagent.model import exact
@@ -136,6 +137,39 @@ def test_small_noise_says_nothing_where_large_noise_does_harm(tables):
 def test_a_risk_of_zero_has_the_ordinary_shield_and_a_report():
     assert sa.Shield(proved(dragged).certificate).allowed([0.5, 0.0]).all()
     assert "probability one" in report.report_html(proved(dragged))
+
+
+@pytest.mark.parametrize("saturate", [False, True])
+def test_under_a_risk_of_zero_an_input_of_the_agent_must_withstand_any_noise(saturate):
+    """With u = 1, a draw of three deviations takes 0.9 past 1. That does no harm at a limit."""
+    amplified = sa.Formulation(
+        state={"x": {"range": [-1, 1], "saturate": saturate}},
+        input={"u": [-1, 1]},
+        noise={"z": {"normal": 0.3}},
+        step={"x": "x / 2 + 0.45 * sin(z) + u * z / 4"},
+        actions={"idle": {"u": 0}},
+        task={"goal": "abs(x) <= 0.3", "lyapunov": "x**2"},
+    )
+    episode = sa.Shield(sa.verify(amplified, jobs=1).certificate).start([0.9])
+    assert episode.filter(np.ones(1)).tolist() == [saturate]
+
+
+def test_the_remainder_of_a_flow_may_depend_on_noise_that_its_polynomial_does_not_read():
+    core = sa.Formulation(
+        state={"x": [-1, 1], "y": [0, 1]},
+        noise={"z": {"uniform": [-1, 1]}},
+        flow={"x": "z * exp(-2 * y)", "y": "1"},
+        timing={"period": 1},
+        task={"lyapunov": "x**2", "risk": 0.5},
+    ).core
+    zero = Fraction(0)
+    proof = ExpectedDescent(
+        action=0, at_start=zero, ceiling=None, drift=zero, risk=0.5, expected_steps=None, reach=Fraction(8), order=2
+    )
+    sample = OneSample(core, proof)
+    assert sample.taylor.end[0] is core.symbols[0] + sample.taylor.errors[0].symbol
+    with pytest.raises(InvalidCertificate, match="noise in a flow"):
+        sample.rises(proof)
 
 
 def test_a_law_that_is_always_beyond_its_limits_makes_no_lemma_vacuous():

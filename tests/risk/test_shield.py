@@ -112,6 +112,10 @@ def test_a_false_alarm_that_would_end_the_episode_is_paid_from_the_risk():
     assert 0 < Shield(strict.certificate).false_alarms < 1e-9 - strict.risk
 
 
+def test_a_task_that_asks_for_just_the_risk_that_was_proved_keeps_its_monitor():
+    assert Shield(sa.verify(homing(proved(homing).risk), jobs=1).certificate).false_alarms > 1e-9
+
+
 def test_episodes_side_by_side_pay_once_for_each_action():
     x, rows, stay = np.zeros((2, 1)), np.arange(2), np.full(2, STAY)
     run = Shield(proved(ledge).certificate).start_many(x)

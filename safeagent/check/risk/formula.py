@@ -124,7 +124,7 @@ class OneSample:
         The masses of the bins are upper bounds, which is sound since W is not negative.
         """
         core, errors, (change, arrives) = self.core, self.taylor.errors, self._changes()
-        noisy = bool({z.symbol for z in core.noises} & set(g.variables(*self.taylor.end)))
+        noisy = bool({z.symbol for z in core.noises} & set(g.variables(*core.dynamics)))
         shared, own = ([], errors) if noisy else (errors, [])
         variables = (*core.states, *core.disturbances, *shared)
         if self.bins is None:

@@ -49,7 +49,8 @@ def prove_risk(formulation: Formulation, effort: Effort, findings: Findings, onl
             with suppress(Refutation, Undecided):  # That the function fails refutes no risk.
                 return Certificate(formulation, (), *noise.prove_tasks(core, effort, Findings()))
         raise
-    risk = min(rounded(proof.risk), max(proof.risk, math.nextafter(float(core.risk), 0)))
+    short = rounded(proof.risk)  # It must leave the shield's monitor some of the risk.
+    risk = short if short < float(core.risk) else proof.risk
     return Certificate(formulation, (), (replace(proof, risk=risk, lemmas=lemmas | proof.lemmas),))
 
 

@@ -4,6 +4,7 @@ import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof, RiskTable
+from safeagent.check.risk.expectation import Binned
 from safeagent.model.core import Core
 from safeagent.prove.risk import schedule
 
@@ -25,7 +26,7 @@ def promises(core: Core, proof: RiskProof) -> list[str]:
     else:
         who = "Whichever actions are taken" if task.require == "all" else "Under the best actions that were found"
     lines = [
-        f"{who}, from every start the state {promise}, except with a probability of at most {proof.risk:.3g}. "
+        f"{who}, from every start the state {promise}, except with a probability of at most {rounded(proof.risk):.3g}. "
         f"The task allows {float(core.risk or 0):.3g}."
     ]
     if isinstance(proof, ExpectedDescent) and proof.ceiling is not None:
@@ -33,6 +34,8 @@ def promises(core: Core, proof: RiskProof) -> list[str]:
     elif task.level is not None:
         lines.append("To be above the stated level of L at the end of a sample counts as a failure too.")
     if isinstance(proof, ExpectedDescent):
+        if proof.edges is not None and (tail := float(Binned(core.noises, proof.edges).tail)):
+            lines.append(f"A draw beyond the proof's bins, about one in {1 / tail:.0e}, counts as a failure.")
         bonus = f", if entering the goal counts as a drop of {float(proof.bonus):g}" * (proof.bonus > 0)
         lines.append(f"In each sample, the expected value of L changes by at most {float(proof.drift):+.4g}{bonus}.")
     elif task.lyapunov is not None and task.level is None:
