@@ -24,7 +24,9 @@ from safeagent.certificate import Proof
 from safeagent.check.smtlib import export
 
 LIMIT = 3.0
-SLOW = 0.25  # Problems on which the best peer takes this long enter the headline ratio.
+# Problems on which the best peer takes this long enter the headline ratio. It is in seconds of the machine that made
+# the record, so that a quicker machine does not leave out the problems on which we gain least.
+SLOW = 0.25
 
 
 def solve(solver, path, pipe):
@@ -111,7 +113,7 @@ def main():
         then = recorded.get(row["name"], {}).get("dreal_s")
         times = [float(then) * scale if then else None, row.get("z3"), row.get("cvc5")]
         best = min(filter(None, times), default=None)
-        gains += [best / row["ours"]] if best and best >= SLOW else []
+        gains += [best / row["ours"]] if best and best >= SLOW * scale else []
         lags += [row["ours"] - best] if best else []
         cells = [row["ours"], *times, best and best / row["ours"], row.get("kB"), row.get("check")]
         verdict = row["verdict"] + " (WRONG)" * (row["verdict"] != row["expected"])
@@ -119,10 +121,9 @@ def main():
             f"| {row['name']} | {verdict} | " + " | ".join(f"{float(f'{x:.2g}'):g}" if x else "" for x in cells) + " |"
         )
     if gains:
-        print(
-            f"\nOn the {len(gains)} problems where the best peer takes {SLOW} s or more, the geometric mean of its time"
-        )
-        print(f"over ours is {statistics.geometric_mean(gains):.0f}. Recorded times were scaled by {scale:.2f}.")
+        print(f"\nRecorded times were scaled by {scale:.2f}.")
+        print(f"On the {len(gains)} problems where the best peer takes {SLOW * scale:.2f} s or more, the geometric")
+        print(f"mean of its time over ours is {statistics.geometric_mean(gains):.0f}.")
         print(f"We are never slower than the best peer by more than {max(0, *lags):.3f} s.")
     for path, row in zip(paths, rows, strict=True):
         if options.threads and row["ours"] > 1:
