@@ -113,7 +113,8 @@ class TaskProver:
             )
         setting, rows, seen = self._from_single_states(setting, points, rules)
         if not by_cells:
-            raise Undecided("The rate of decay was not shown.", "It is proved only for maps and continuous feedback.")
+            advice = "It is proved only for maps and continuous feedback." if core.time == "sampled" else ""
+            raise Undecided("The rate of decay was not shown.", advice)
         return self._by_cells(setting, points, rows, seen, rules, patience)
 
     def _from_single_states(

@@ -42,6 +42,18 @@ def measuring(span):
     }
 
 
+def coasting(**task):
+    """It hits an end stop at x = 1."""
+    state = {"x": {"range": [0, 1], "stops": "v"}, "v": [-1, 2]}
+    return {"state": state, "flow": {"x": "v", "v": "1 - v"}, "task": {"lyapunov": "-x", "safe": "v >= 0.5"} | task}
+
+
+def pressing(rate):
+    """x is held at its limit."""
+    state = {"x": {"range": [1, "inf"], "saturate": True}, "y": [1, "inf"]}
+    return {"state": state, "flow": {"x": "-y**4", "y": rate}, "task": {"safe": "y >= 1"}}
+
+
 def rule_holds(tables):
     core = sa.Formulation(**tables).core
     task = core.tasks[0]
@@ -83,6 +95,8 @@ RULES = {
         flowing(-1, {"range": [-1, 1], "saturate": True}, lyapunov="x", goal="x <= -0.9"),
         flowing(-1, {"range": [-1, 1], "saturate": True}, lyapunov="x", goal="x <= -2"),
     ),
+    "a stop is hit on entering the goal": (coasting(goal="x >= 0.99"), coasting(goal="x >= 1")),
+    "a state that is held does not make up for one that escapes": (pressing("y"), pressing("y**3")),
     "L jumps at the seam": (flowing(-1, ANGLE, safe="x <= 3", **DOWN), flowing(-1, ANGLE, lyapunov="x", goal="x >= 9")),
 }
 

@@ -138,6 +138,7 @@ def _solutions_exist(loop: _Loop) -> Lemmas:
 
     A pole that an `if` only just avoids would leave the field unbounded, so each branch must be free of poles on its
     closure. And x . x' <= GROWTH (1 + |x|**2), over the states that have no bound, rules out escape in finite time.
+    A state that saturates is measured from its limit, so that its term is the same whether or not it is held there.
     """
     variables, found = loop.variables, {"limits": obligation(loop.variables, loop.up_to_the_goal, loop.lawful)}
     for j, field in enumerate(loop.fields):
@@ -145,12 +146,16 @@ def _solutions_exist(loop: _Loop) -> Lemmas:
         on_branch = loop.up_to_the_goal + _closed_guards(loop, field)
         found[f"poles {j}"] = obligation(variables, on_branch, g.all_of(*poles))
     rates = zip(loop.core.states, loop.velocity, strict=True)
-    if unbounded := [(state.symbol, v) for state, v in rates if state.low is None or state.high is None]:
+    if unbounded := [(_from_its_limit(state), v) for state, v in rates if None in (state.low, state.high)]:
         growth = g.total((1, x * v - GROWTH * x**2) for x, v in unbounded)
         for k, branch in enumerate(branches([growth], loop.moving)):
             given = loop.on_the_way + _closed_guards(loop, branch)
             found[f"growth {k}"] = obligation(variables, given, g.le(branch.values[0], GROWTH))
     return found
+
+
+def _from_its_limit(state: Variable) -> Expr:
+    return state.symbol - (state.low or state.high or ZERO) if state.saturate else state.symbol
 
 
 def _falls(loop: _Loop, name: str, function: Expr, given: list[Expr], op: str, margin: Expr) -> Lemmas:
@@ -223,10 +228,10 @@ def _seams_are_avoided(loop: _Loop) -> Lemmas:
 
 
 def _impacts_do_no_harm(loop: _Loop) -> Lemmas:
-    """At an end stop the velocity drops to zero. That must leave the state within the walls, and L no higher.
+    """At an end stop the velocity drops to zero. The state must then be within the walls, and in the goal or no higher.
 
-    The position must move at a positive multiple of the velocity, so that a stop is only met with the velocity
-    pointing into it.
+    The stop acts at once, so also where it is met at the very instant of entering the goal. The position must move
+    at a positive multiple of the velocity, so that a stop is only met with the velocity pointing into it.
     """
     found = {}
     for state, sign, value in loop.limits:
@@ -237,10 +242,9 @@ def _impacts_do_no_harm(loop: _Loop) -> Lemmas:
         if not algebra.identical(speed, pace * velocity):
             raise _NoRule
         found[f"pace {state.name}"] = obligation(loop.variables, [], g.lt(-pace))
-        stopped, inside = g.substitute([loop.L, loop.walls], {velocity: ZERO})
-        *there, no_higher, inside = g.substitute(
-            [*loop.on_the_way, g.le(-sign * velocity), g.le(stopped, loop.L), inside], {state.symbol: value}
-        )
-        found[f"impact {state.name} {sign}"] = obligation(loop.variables, there, no_higher)
+        stopped, inside, in_goal = g.substitute([loop.L, loop.walls, g.negate(loop.outside)], {velocity: ZERO})
+        hits, no_setback = [*loop.up_to_the_goal, g.le(-sign * velocity)], g.any_of(in_goal, g.le(stopped, loop.L))
+        *there, no_setback, inside = g.substitute([*hits, no_setback, inside], {state.symbol: value})
+        found[f"impact {state.name} {sign}"] = obligation(loop.variables, there, no_setback)
         found[f"impact walls {state.name} {sign}"] = obligation(loop.variables, there, inside)
     return found
