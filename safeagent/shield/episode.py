@@ -101,7 +101,7 @@ class BaseEpisode:
         return vars(self) | dict.fromkeys([*self._ATTACHED, "_after_decision"]) | {"passing": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _memory=state["_memory"].copy())  # Also a shallow copy goes its own way.
         self._attach()
 
     @property

@@ -1,5 +1,6 @@
 """The wrappers, on Gymnasium's own environments. SAFEAGENT_EPISODES=1000 runs the guarantees at full size."""
 
+import copy
 import os
 import pickle
 import random
@@ -409,6 +410,26 @@ def test_a_wrapped_environment_resumes_from_a_pickle():
     twin = pickle.loads(pickle.dumps(env))
     for _ in range(110):
         assert np.array_equal(env.step(np.float32([1]))[0], twin.step(np.float32([1]))[0])
+
+
+@pytest.mark.parametrize("settings", [{}, {"recovery": None}], ids=str)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_of_a_vector_is_shielded_as_the_original_is(duplicate, settings):
+    env = make_vec("CartPole-v1", 2, settings)
+    env.reset(seed=0)
+    twin = duplicate(env)
+    for _ in range(30):
+        assert np.array_equal(env.step([1, 1])[0], twin.step([1, 1])[0])
+    assert twin.record.interventions == env.record.interventions > 0
+
+
+def test_looking_ahead_on_a_shallow_copy_leaves_the_episode_where_it_was():
+    env = make("CartPole-v1")
+    start = env.reset(seed=0)[0]
+    ahead = copy.copy(env.episode)
+    ahead.filter(0)
+    ahead.observe(env.unwrapped.step(0)[0])
+    assert env.episode.state.tolist() == start.tolist() != ahead.state.tolist()
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

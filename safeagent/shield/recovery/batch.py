@@ -30,16 +30,16 @@ class RecoveryEpisodes(Episodes):
         super().__init__(shield, np.zeros((count, at.size)), record, single)
         self._states = at.row + np.flatnonzero(~recovery.sensors["hidden"])[: len(shield.states)]
         self._inputs, self._broken = slice(at.inputs, at.after_inputs), at.run + s.VIOLATED
-        self._given, self._answers = self._memories[:, at.run + at.given :], self._memories[:, at.run + s.ANSWER]
         self._singles = limits(shield.formulation.core.inputs)[2:]
         self._logs: dict[int, EpisodeLog] = {}
 
     def _serve(self, request: Request, rows: Array, number: float, given: Array | None = None) -> Array:
         """The answers of these rows. `given` has a vector for every row."""
+        run = self._memories[:, self._places.run :]
         if given is not None:
-            self._given[:, : given.shape[1]] = given
+            run[:, self._places.given :][:, : given.shape[1]] = given
         self.shield.recoverer.serve_rows(np.ascontiguousarray(rows, np.int64), self._memories, request, number)
-        return self._answers[rows]
+        return run[rows, s.ANSWER]
 
     def _measured(self, request: Request, states: Array, rows: Array, samples: float) -> bool:
         if states.itemsize == 4:
