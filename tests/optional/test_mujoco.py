@@ -216,6 +216,29 @@ def test_an_environment_that_drives_mujoco_in_its_own_way_is_refused():
         sa.from_mujoco(Weak())
 
 
+class Own(InvertedPendulumEnv):
+    """Its step is its own, and with the default settings a plain one."""
+
+    gain, wind, weighs = 1.0, 0.0, 1.0
+
+    def step(self, action):
+        self.data.qfrc_applied[0] = self.wind
+        return super().step(self.gain * action)
+
+    def reset_model(self):
+        self.model.body_mass[1] *= self.weighs
+        return super().reset_model()
+
+
+@pytest.mark.parametrize("change", [{"gain": 0.5}, {"wind": 0.01}, {"weighs": 1.01}], ids=str)
+def test_an_environment_whose_own_step_is_not_its_models_is_refused(change):
+    env = Own()
+    assert sa.from_mujoco(env).states and env.data.time == 0
+    vars(env).update(change)
+    with pytest.raises(sa.ModelError, match="does not end where 2 steps of its model do"):
+        sa.from_mujoco(env)
+
+
 def test_an_effect_that_the_reader_does_not_know_is_caught_by_comparison(monkeypatch):
     monkeypatch.setattr("safeagent.importers.mujoco.reading._UNSUPPORTED", {})
     with pytest.raises(sa.ModelError, match="MuJoCo's next a_dot differs"):

@@ -1,0 +1,88 @@
+"""A Gymnasium environment stands for its MuJoCo model only if it hands each action to that model as its controls."""
+
+import copy
+from typing import Any
+
+import gymnasium
+import mujoco
+import numpy as np
+
+from safeagent.importers.mujoco.formulating import TOLERANCE
+from safeagent.model.errors import ModelError
+
+# The wrappers whose `step` hands the action on, once.
+_TRANSPARENT = {
+    *("Wrapper", "ObservationWrapper", "RewardWrapper", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker"),
+    *("Autoreset", "RecordEpisodeStatistics", "RecordVideo", "NormalizeReward", "FrameStackObservation", "Monitor"),
+}
+_STEPS_TRIED = 300
+_REMEDY = "Pass its model, with frame_skip, to work with the model's own controls and motion. Or use fit_model."
+
+
+def unwrapped(env: Any) -> Any:
+    while isinstance(env, gymnasium.Wrapper):
+        stepping = next(cls.__name__ for cls in type(env).__mro__ if "step" in vars(cls))
+        if stepping not in _TRANSPARENT and not isinstance(env, gymnasium.wrappers.ClipAction):
+            raise ModelError(
+                f"{type(env).__name__} may change or repeat the actions, which is not supported. "
+                "Pass env.unwrapped, and put the shield inside that wrapper."
+            )
+        env = env.env
+    return env
+
+
+def require_plain_steps(env: Any, model: Any, frame_skip: int) -> None:
+    """Refuse an environment whose step is not `frame_skip` steps of `model`, with the action as ctrl."""
+    name = type(env).__name__
+    for method in ("do_simulation", "_step_mujoco_simulation"):
+        if hasattr(env, method) and not _is_gymnasiums(getattr(env, method)):
+            raise ModelError(f"{name} has its own {method}, which may change the controls or the motion. {_REMEDY}")
+    # Gymnasium's own steps are plain, even after an edit of ctrlrange has left their action space behind.
+    if not isinstance(env, gymnasium.Env) or _is_gymnasiums(env.step):
+        return
+    space: Any = env.action_space
+    is_vector = isinstance(space, gymnasium.spaces.Box) and space.shape == (model.nu,)
+    if not (is_vector and np.allclose(np.column_stack([space.low, space.high]), model.actuator_ctrlrange)):
+        raise ModelError(f"{name} takes {space}, which is not the range of ctrl. {_REMEDY}")
+    if "step" in vars(env):  # It would act on `env`, and not on a copy.
+        raise ModelError(f"the step of this {name} has been replaced. {_REMEDY}")
+    try:
+        follows = _follows(_twin(env), model, frame_skip)
+    except Exception as error:
+        raise ModelError(
+            f"{name} has its own step, which could not be tried on a copy ({error!r}). {_REMEDY}"
+        ) from error
+    if not follows:
+        raise ModelError(
+            f"a step of {name} does not end where {frame_skip} steps of its model do. It may scale or delay the "
+            f"action, add a force or noise, or change the model at a reset. {_REMEDY}"
+        )
+
+
+def _is_gymnasiums(method: Any) -> bool:
+    return str(getattr(method, "__module__", "")).startswith("gymnasium.")
+
+
+def _twin(env: Any) -> Any:
+    """A copy that draws nothing. Copying `env` itself would build it anew, without what has been edited since."""
+    twin = object.__new__(type(env))
+    vars(twin).update(copy.deepcopy(vars(env) | {"render_mode": None, "mujoco_renderer": None}, {id(env): twin}))
+    return twin
+
+
+def _follows(env: Any, model: Any, frame_skip: int) -> bool:
+    """Whether some episodes under random actions are those of `model`, wherever that meets no limit or contact."""
+    env.action_space.seed(0)
+    ended = True
+    for seed in range(_STEPS_TRIED):
+        if ended:
+            env.reset(seed=seed)
+        action, plain = env.action_space.sample(), copy.copy(env.data)
+        plain.ctrl[:], plain.qfrc_applied[:], plain.xfrc_applied[:] = action, 0, 0
+        mujoco.mj_step(model, plain, nstep=frame_skip)
+        _, _, terminated, truncated, _ = env.step(action)
+        reached, expected = (np.concatenate([data.qpos, data.qvel]) for data in (env.data, plain))
+        if not (plain.nefc or np.allclose(reached, expected, TOLERANCE, TOLERANCE)):
+            return False
+        ended = terminated or truncated or plain.nefc
+    return True
