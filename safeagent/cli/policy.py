@@ -12,7 +12,7 @@ from safeagent.loading import read_constants
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.policies import close_loop
-from safeagent.prove.synthesis import synthesize
+from safeagent.policies.verdicts import decide_loop
 from safeagent.prove.verdict import Verdict
 
 
@@ -27,7 +27,8 @@ def policy(
     start: str | None = None,
     observation: str | None = None,
     action: str | None = None,
-    normalize: Path | None = None,
+    normalize: str | None = None,
+    precision: str | None = None,
     share: common.Share = 0,
     loop: Path | None = None,
     out: Path | None = None,
@@ -52,7 +53,8 @@ def policy(
         start: A condition on the starts.
         observation: What the policy reads, such as "cos(theta), sin(theta), omega". By default, the states.
         action: The inputs in terms of the policy's output, such as "2 * output".
-        normalize: The saved VecNormalize that the model was trained behind.
+        normalize: The saved VecNormalize that the model was trained behind, or "none".
+        precision: The format whose rounding is covered: float32, float16, bfloat16 or exact. By default the policy's.
         loop: Write the closed loop to this new .toml file, for `check --against` and the other commands.
         out: Write the certificate here. Without a proof, an older certificate there is replaced by the verdict.
         report: Write a self-contained HTML report here.
@@ -65,9 +67,9 @@ def policy(
 
     def load() -> Formulation:
         constants = (read_constants(define) if define else {}) | common.assignments("--set", set_)
-        closed = close_loop(
-            policy, file, observation=observation, action=action, normalize=normalize, define=constants, **promise
-        )
+        statistics = False if normalize and normalize.lower() == "none" else normalize
+        wiring: dict[str, Any] = {"observation": observation, "action": action, "normalize": statistics}
+        closed = close_loop(policy, file, precision=precision, define=constants, **wiring, **promise)
         if loop is not None and loop.exists() and loop.read_bytes() != closed.to_toml().encode():
             raise ModelError(f"--loop {loop}: this would overwrite another file. Remove it, or choose another path.")
         if loop is not None:
@@ -75,6 +77,6 @@ def policy(
         return closed
 
     def attempt(closed: Formulation, progress: Callable[[float], None]) -> Verdict:
-        return synthesize(closed, share=share, refine=0, jobs=jobs, memory=memory * 1e9, check=check, progress=progress)
+        return decide_loop(closed, share=share, jobs=jobs, memory=memory * 1e9, check=check, progress=progress)
 
     return conclude(within_limits(attempt, "decided", load, timeout, jobs, memory), out, report, json)

@@ -100,6 +100,17 @@ def _had_a_normalizer(model: Any) -> bool:
     return bool(raw_fits and not seen_fits)
 
 
+def shows_its_normalizer(model: Any) -> bool:
+    """Whether `model` has its VecNormalize, or is known to have been trained without one."""
+    if not hasattr(model, "policy"):  # It is a policy without its model.
+        return False
+    if model.get_vec_normalize_env() is not None or not model.num_timesteps or not hasattr(model, "replay_buffer"):
+        return True
+    # It must have learned in the environment that it has. Loading empties the buffer, and a new environment clears
+    # the last observation.
+    return model.get_env() is not None and model._last_obs is not None and model.replay_buffer.size() > 0
+
+
 def _normalizer(model: Any, normalize: Any) -> Any:
     if normalize is False:
         return None

@@ -10,7 +10,7 @@ from safeagent.model.errors import ModelError, located, suggest
 from safeagent.model.functions import Term
 from safeagent.model.graph import TRUE, ZERO, Expr
 from safeagent.model.operators import Operators
-from safeagent.model.reader import KNOWN, Reader
+from safeagent.model.reader import LAW, Reader
 
 MAX_ACTIONS = 64
 
@@ -37,10 +37,10 @@ def _as_written(read: Reader, core: Core, name: str, entry: document.Action) -> 
     section, inputs = f"actions.{name}", [u.name for u in core.inputs]
     laws: dict[str, Term] = {}
     for key, names, shape, source in read.assignments(section, entry.laws, inputs, "input"):
-        laws.update(zip(names, read.numbers(key, source, shape, KNOWN), strict=True))
+        laws.update(zip(names, read.numbers(key, source, shape, LAW), strict=True))
     if missing := [u for u in inputs if u not in laws]:
         raise ModelError(f"{section}: no law for the input {missing[0]}. Add `{missing[0].partition('[')[0]} = ...`.")
-    when = TRUE if entry.when is None else read.condition(f"{section}.when", entry.when, KNOWN)
+    when = TRUE if entry.when is None else read.condition(f"{section}.when", entry.when, LAW)
     return Action(name, tuple(laws[u].value for u in inputs), when, g.all_of(*(laws[u].defined for u in inputs)))
 
 
@@ -62,7 +62,7 @@ def _descending(
     use = g.lt(change, -read.constant("rate", rule.rate))
     if rule.above is not None:
         use = g.all_of(g.lt(read.constant("above", rule.above), L), use)
-    read.require_only([use], KNOWN)
+    read.require_only([use], LAW)
     fallback = menu[rule.fallback]
     law = tuple(g.ite(use, own, other) for own, other in zip(action.law, fallback.law, strict=True))
     return replace(action, law=law, defined=g.all_of(action.defined, g.any_of(use, fallback.defined), defined))

@@ -85,6 +85,11 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class Rounding(Variable):
+    """An uncertain value that laws and `when` read: the error of the device that computes them. It may be zero."""
+
+
+@dataclass(frozen=True)
 class Action:
     """A feedback law. With sensor error it reads state + error, and the errors are among the disturbances."""
 
@@ -245,6 +250,12 @@ class Core:
     @cached_property
     def symbols(self) -> tuple[Expr, ...]:
         return tuple(state.symbol for state in self.states)
+
+    @cached_property
+    def law_errors(self) -> tuple[Expr, ...]:
+        """The disturbances that laws and `when` read. With these at zero, they are functions of the measurement."""
+        rounding = (w for w in self.uncertain if isinstance(w, Rounding))
+        return tuple(w.symbol for w in (*(x.error for x in self.states if x.sensor), *rounding))
 
     @cached_property
     def in_range(self) -> Expr:

@@ -118,6 +118,7 @@ class State(Ranged):
 class Uncertain(Ranged):
     integer: bool = False
     constant: bool = False
+    rounding: bool = False
     coverage: Text | None = None  # These three are for a range that was fitted to data.
     confidence: Text | None = None
     samples: Text | None = None

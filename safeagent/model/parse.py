@@ -148,6 +148,10 @@ class Scope:
                 self._open.clear()
                 raise ModelError("an expression is nested too deeply. Name its parts under [define].") from None
 
+    def arguments(self, text: str) -> list[Term]:
+        """The numbers that a network is given in a call with these arguments."""
+        return [as_number(item) for part in syntax.arguments(text) for item in arrays.items_of(self.value(part))]
+
     def plain_definitions(self) -> dict[str, Term]:
         """Each element of every definition that takes no arguments. The others must at least be well formed."""
         found: dict[str, Term] = {}

@@ -23,14 +23,15 @@ MAX_VARIABLES = {"state": 100, "input": 1_000, "uncertain": 1_000, "noise": 1_00
 # What each kind of key may read. The time counts as a state.
 CONSTANT: frozenset[str] = frozenset()
 FIXED = frozenset({"parameter", "setpoint"})
-KNOWN = FIXED | {"state"}  # To a law.
+KNOWN = FIXED | {"state"}  # To a shield.
+LAW = KNOWN | {"rounding"}
 STATE = frozenset({"state", "unmeasured", "parameter"})
 LEVEL = STATE | {"setpoint"}  # The Lyapunov function and the starts.
 COST = STATE | {"input", "uncertain"}
 PLANT = COST | {"noise"}
-ANYTHING = PLANT | {"setpoint"}
+ANYTHING = PLANT | {"setpoint", "rounding"}
 
-_WORDS = {"unmeasured": "unmeasured state", "uncertain": "uncertain value"}
+_WORDS = {"unmeasured": "unmeasured state", "uncertain": "uncertain value", "rounding": "rounding error"}
 _INFINITY = g.var("∞")  # Stands in for an infinite end while a range is read.
 
 
@@ -61,7 +62,7 @@ class Reader:
             with located(f"{table}.{written}"):
                 whole = self.is_whole(entry)
             for element in self._parts[name][0]:
-                self._kinds[element] = table if getattr(entry, "measured", True) else "unmeasured"
+                self._kinds[element] = _kind(table, entry)
                 variables[element] = g.var(element, whole)
         self._declared = {"state", *self._kinds.values()}
         self.time = None if TIME in self.shapes else g.var(TIME, integer=doc.step is not None)
@@ -245,6 +246,12 @@ class Reader:
         for term in dict.fromkeys(finite):
             _finite(key, source, term)
         return [term.value for term in terms]
+
+
+def _kind(table: str, entry: Any) -> str:
+    if isinstance(entry, document.State) and not entry.measured:
+        return "unmeasured"
+    return "rounding" if isinstance(entry, document.Uncertain) and entry.rounding else table
 
 
 def _bound(scope: Scope, source: Source) -> Value:

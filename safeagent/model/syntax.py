@@ -139,6 +139,14 @@ def read(text: str) -> Tree | Row:
         raise ModelError("an expression is too long or too deeply nested. Name its parts under [define].") from None
 
 
+def arguments(text: str) -> list[str]:
+    """The expressions in "a, f(b, c), d"."""
+    tree = read(f"(\n{text}\n)")
+    assert isinstance(tree, Tree)  # A row does not begin with a bracket.
+    parts = tree.root.elts if isinstance(tree.root, ast.Tuple) else [tree.root]
+    return [tree.text[part.col_offset : part.end_col_offset].decode().replace(ESCAPE, "") for part in parts]
+
+
 def advice(text: str) -> str:
     """What to write instead of `text`, which is not an expression."""
     return next((sentence for pattern, sentence in _ADVICE.items() if re.search(pattern, text)), ANY_EXPRESSION)

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from safeagent.model import arrays, assumptions, document, exact
 from safeagent.model import graph as g
-from safeagent.model.core import Fitted, Setpoint, Variable
+from safeagent.model.core import Fitted, Rounding, Setpoint, Variable
 from safeagent.model.errors import ModelError, located
 from safeagent.model.functions import as_number
 from safeagent.model.graph import TRUE, Expr
@@ -54,11 +54,7 @@ def declare(read: Reader) -> Variables:
         queue=tuple(_with_sensor(x, sensor.get(x.name)) for x in queue),
         parameters=(*(_with_sensor(x, sensor.get(x.name)) for x in parameters), *chosen),
         inputs=tuple(inputs),
-        uncertain=tuple(
-            replace(w, constant=entry.constant)
-            for name, entry in doc.uncertain.items()
-            for w in _declared(read, "uncertain", name, entry)
-        ),
+        uncertain=tuple(w for name, entry in doc.uncertain.items() for w in _uncertain(read, name, entry)),
         noises=tuple(z for name, entry in doc.noise.items() for z in noises(read, name, entry)),
         actuator_errors={
             u.symbol: replace(u, sensor=most).error
@@ -72,6 +68,15 @@ def declare(read: Reader) -> Variables:
 def _declared(read: Reader, table: str, name: str, entry: document.Ranged) -> list[Variable]:
     shape = read.shapes[identifier(name)]
     return read.ranges(f"{table}.{name}", read.elements(name), shape, entry, getattr(entry, "integer", False))
+
+
+def _uncertain(read: Reader, name: str, entry: document.Uncertain) -> list[Variable]:
+    declared = _declared(read, "uncertain", name, entry)
+    if not entry.rounding:
+        return [replace(w, constant=entry.constant) for w in declared]
+    if entry.constant or entry.integer or not all(exact.holds(w.contains(g.ZERO)) for w in declared):
+        raise ModelError(f"uncertain.{name}: a rounding error is neither constant nor integer, and its range holds 0.")
+    return [Rounding(w.name, w.low, w.high) for w in declared]
 
 
 def _aged(name: str, age: int) -> str:

@@ -8,6 +8,8 @@ from operator import mul
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from safeagent.check.steps.enclosure import enclose_ranges
 from safeagent.floating import ieee
 from safeagent.loading import load
@@ -19,12 +21,14 @@ from safeagent.model.functions import Term
 from safeagent.model.networks import Network
 from safeagent.policies.environments import ENVIRONMENTS, Environment
 from safeagent.policies.reading import Policy, read_policy, require_spaces
+from safeagent.policies.rounding import rounded
 
-_NETWORK, _OUTPUT = "policy", "output"
+_NETWORK, _OUTPUT, _ERROR, _BOUNDED = "policy", "output", "policy_rounding", "policy_rounding_is_bounded"
 _PROMISE = ("goal", "safe", "property", "within", "start", "risk")
 _OF_A_FUNCTION = ("lyapunov", "candidates", "level", "hold", "require", "min_drop")
 _ROUNDING = 1e-6
 _MOST_VALUES = 1000
+_FAR = 100.0  # How far along a range with no end the rounding is bounded.
 
 
 @ieee()
@@ -35,6 +39,7 @@ def close_loop(
     observation: str | Sequence[Any] | None = None,
     action: Any = None,
     normalize: Any = None,
+    precision: str | None = None,
     define: Mapping[Any, Any] | None = None,
     **promise: Any,
 ) -> Formulation:
@@ -45,10 +50,13 @@ def close_loop(
     expressions, by default the measured states. Its outputs are the inputs, or it picks one of the system's actions
     by an index or by the highest score. Otherwise `action` gives the inputs in terms of `output`.
 
+    The loop covers the policy's rounding in `precision`: by default "float32", or "float16" or "bfloat16" if its file
+    computes in that. With "exact" it is about the network's real-valued function, which is what a shield runs.
+
     `goal`, `safe`, `property`, `within`, `start` and `risk` replace those keys of the task, and None removes one.
     """
     if unknown := [key for key in promise if key not in _PROMISE]:
-        known = [*_PROMISE, "observation", "action", "normalize", "define"]
+        known = [*_PROMISE, "observation", "action", "normalize", "precision", "define"]
         raise ModelError(f"there is no option {unknown[0]}. {suggest(unknown[0], known)}")
     environment = ENVIRONMENTS.get(system) if isinstance(system, str) else None
     plant = _plant(system, environment).define(define or {})
@@ -56,7 +64,7 @@ def close_loop(
     if environment is not None:
         require_spaces(read, plant.name, observations=observation is None, actions=action is None)
     names = {name.partition("(")[0] for name in (*plant.written.definitions, *dict(plant.core.shapes))}
-    if taken := [name for name in (_NETWORK, _OUTPUT) if name in names]:
+    if taken := [name for name in (_NETWORK, _OUTPUT, _ERROR, _BOUNDED) if name in names]:
         raise ModelError(f"the system already has the name {taken[0]}, which the policy needs. Rename it.")
     if observation is None:
         states = [x.name for x in plant.core.states if not (x.hidden or x.delayed or x.parameter or x.clock)]
@@ -76,7 +84,53 @@ def close_loop(
     closed = Formulation(**tables)
     if action is not None and environment is not None and environment.discrete:
         _require_choices(plant, closed)
-    return closed
+    return closed if precision == "exact" else _with_rounding(closed, read.network, seen, precision)
+
+
+def _with_rounding(closed: Formulation, network: Network, seen: str, precision: str | None) -> Formulation:
+    """`closed`, in which the network's output is anything that rounding can make of it."""
+    observation = [term.value for term in closed.reader().scope.arguments(seen)]
+    read = set(g.variables(*observation))
+    states = [x for x in closed.core.states if x.symbol in read]
+    if not read.issubset(x.symbol for x in states):
+        raise ModelError("observation: this reads something that is not a state, a parameter or the time.")
+    reach = [_measurements(x) for x in states]
+    low, high = np.array(enclose_ranges(observation, reach), float).T
+    limits = [(y.low, y.high) for y in _outputs(network)]
+    whole = np.array([each.integer for each in observation])
+    perturbed, errors = rounded(network, low, high, whole, precision or network.precision, limits)
+    if not errors:
+        return closed
+    # An action begins within the ranges. Inside a longer one the state may leave them, and then the bound fails.
+    may_leave = closed.core.samples > 1 or closed.core.time == "continuous"
+    conditions = [
+        f"{Fraction(box.box[0])} <= {x.name} <= {Fraction(box.box[1])}"
+        for x, box in zip(states, reach, strict=True)
+        if x.low is None or x.high is None or (may_leave and not (x.periodic or x.saturate))
+    ]
+    return closed.replace(
+        networks={_NETWORK: perturbed},
+        uncertain={_ERROR: {"low": [-error for error in errors], "high": errors, "rounding": True}},
+        define={
+            _BOUNDED: " and ".join(conditions) or "True",
+            _OUTPUT: f"{_NETWORK}({seen}, {_ERROR}) if {_BOUNDED} else 0 / 0",
+        },
+    )
+
+
+def without_rounding(closed: Formulation) -> Formulation | None:
+    """The loop that `close_loop` gave, in exact arithmetic. None if it is that already."""
+    if (error := closed.tables().get("uncertain", {}).get(_ERROR)) is None:
+        return None
+    zeros = [0] * len(error["low"])
+    return closed.replace(uncertain={_ERROR: error | {"low": zeros, "high": zeros}}, define={_BOUNDED: "True"})
+
+
+def _measurements(x: Variable) -> Variable:
+    """The values of a state, as the policy reads it, for which the rounding is bounded."""
+    far = _FAR + max((abs(end) for end in x.box if math.isfinite(end)), default=0)
+    low, high = Fraction(max(x.box[0], -far)), Fraction(min(x.box[1], far))
+    return Variable(x.name, g.const(low - x.sensor), g.const(high + x.sensor), x.integer)
 
 
 def _plant(system: Any, environment: Environment | None) -> Formulation:

@@ -36,11 +36,17 @@ def read_policy(policy: Any, normalize: Any = None) -> Policy:
         if normalize not in (None, False):
             raise ModelError("normalize is for a Stable-Baselines3 model. For a network, write it into `observation`.")
         return Policy(_action_in(path), path.stem) if path else Policy(policy, "policy")
-    from safeagent.importers.sb3 import from_sb3  # Gymnasium takes a while to import.
+    from safeagent.importers.sb3 import from_sb3, shows_its_normalizer  # Gymnasium takes a while to import.
 
     model = _saved_model(path) if path else policy
     normalize = _saved_normalizer(Path(normalize)) if isinstance(normalize, str | Path) else normalize
-    return Policy(from_sb3(model, normalize), path.stem if path else "policy", model)
+    network = from_sb3(model, normalize)
+    if normalize is None and not shows_its_normalizer(model):  # The loop would feed it raw observations, on a guess.
+        raise ModelError(
+            f"this {type(model).__name__} does not show whether it was trained behind VecNormalize. If it was, give "
+            "that or its file as `normalize`. If not, pass normalize=False, or --normalize none."
+        )
+    return Policy(network, path.stem if path else "policy", model)
 
 
 def require_spaces(policy: Policy, name: str, *, observations: bool, actions: bool) -> None:

@@ -104,7 +104,7 @@ def work_out_laws(
 
 def as_measured(core: Core, expressions: Sequence[Expr]) -> list[Expr]:
     """Laws and their `when` read a state plus its sensor's error, which is what was measured."""
-    return g.substitute(expressions, {x.error.symbol: g.ZERO for x in core.states if x.sensor})
+    return g.substitute(expressions, dict.fromkeys(core.law_errors, g.ZERO))
 
 
 def switches_on_inputs(core: Core) -> list[Expr]:

@@ -62,8 +62,9 @@ def test_a_model_that_was_trained_behind_a_wrapper_is_refused_until_that_is_writ
         sa.close_loop(normalized, "CartPole-v1")
 
 
-def test_a_learner_with_a_replay_buffer_is_refused_if_its_last_observation_was_normalized(tmp_path):
+def test_a_learner_with_a_replay_buffer_is_refused_until_it_is_said_whether_it_normalized(tmp_path):
     env = VecNormalize(make_vec_env("MountainCar-v0", seed=0))
     DQN("MlpPolicy", env, buffer_size=10, policy_kwargs={"net_arch": [8]}, seed=0).learn(20).save(tmp_path / "agent")
     with pytest.raises(sa.ModelError, match="VecNormalize"):
         sa.close_loop(tmp_path / "agent.zip", "MountainCar-v0")
+    assert sa.close_loop(tmp_path / "agent.zip", "MountainCar-v0", normalize=False).actions == ("policy",)

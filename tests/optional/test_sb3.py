@@ -12,6 +12,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from torch import nn
 
 import safeagent as sa
+from safeagent.policies.reading import read_policy
+from safeagent.policies.rounding import rounded
 from tests.importers.doubles import network_values
 
 PLAIN = spaces.Box(-20, 20, (3,))
@@ -105,10 +107,39 @@ def test_a_model_loaded_without_its_normalization_is_refused(tmp_path):
     assert_matches_predict(loaded, sa.from_sb3(loaded, normalize=False))
 
 
-def test_a_model_trained_without_normalization_loads_without_it(tmp_path):
-    build(SAC, PLAIN, LOPSIDED).learn(8).save(tmp_path / "model")
-    loaded = SAC.load(tmp_path / "model")
-    assert_matches_predict(loaded, sa.from_sb3(loaded))
+@pytest.mark.parametrize("normalize", [None, {}], ids=str)
+@pytest.mark.parametrize(("learner", "actions"), [(SAC, LOPSIDED), (TD3, LOPSIDED), (DQN, spaces.Discrete(4))])
+def test_a_saved_learner_with_a_replay_buffer_drives_no_loop_on_a_guess(learner, actions, normalize, tmp_path):
+    model = build(learner, PLAIN, actions, normalize).learn(8)
+    model.save(tmp_path / "model")
+    normalizer, plain = model.get_vec_normalize_env(), DummyVecEnv([lambda: Noise(PLAIN, actions)])
+    assert_matches_predict(model, read_policy(model).network, normalizer)
+    for options in ({}, {"env": plain}, {"env": plain, "force_reset": False}):
+        loaded = learner.load(tmp_path / "model", **options)
+        with pytest.raises(sa.ModelError, match="VecNormalize"):
+            read_policy(loaded)
+    assert_matches_predict(loaded, read_policy(loaded, normalizer or False).network, normalizer)
+    if normalizer is None:
+        assert_matches_predict(loaded, sa.from_sb3(loaded))
+
+
+def test_a_policy_without_its_model_drives_no_loop_on_a_guess():
+    model = build(PPO, PLAIN, LOPSIDED, {})
+    with pytest.raises(sa.ModelError, match="does not show whether"):
+        read_policy(model.policy)
+    normalizer = model.get_vec_normalize_env()
+    assert_matches_predict(model, sa.from_sb3(model.policy, normalize=normalizer), normalizer)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.ELU, nn.SiLU, nn.GELU, nn.Mish])
+@pytest.mark.parametrize("learner", [PPO, SAC])
+def test_the_bound_on_rounding_holds_what_predict_computes(learner, activation):
+    model = build(learner, PLAIN, LOPSIDED, {}, activation_fn=activation)
+    network, ends = sa.from_sb3(model), np.full(3, 20.0)
+    _, errors = rounded(network, -ends, ends, ends < 0, "float32", [(-np.inf, np.inf)] * 2)
+    points = np.random.default_rng(0).uniform(-20, 20, (5000, 3))
+    computed = model.predict(model.get_vec_normalize_env().normalize_obs(points), deterministic=True)[0]
+    assert (abs(computed - network_values(network, points)) <= errors).all() and max(errors) < 0.01
 
 
 def test_further_training_does_not_change_the_network():

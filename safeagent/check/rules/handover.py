@@ -47,7 +47,7 @@ def gap_in_handover(core: Core, seek: CellProof, hold: CellProof, undecided: Exp
     """
     variables, back = (core.states, {}) if seek.cells.axes is None else rotated(core.states, seek.cells.axes)
     symbols, whole = [z.symbol for z in variables], np.array([z.integer for z in variables])
-    exact = {x.error.symbol: g.ZERO for x in core.states}  # The variables here are the measurements themselves.
+    exact = dict.fromkeys(core.law_errors, g.ZERO)  # The variables here are the measurements themselves.
     tests = g.substitute(g.substitute([undecided, *(action.when for action in core.actions)], exact), back)
     turned = g.substitute(_coordinates(core, hold.cells), back)
     second_low, second_high = _leaves(hold.cells, whole & (hold.cells.axes is None), np.inf)

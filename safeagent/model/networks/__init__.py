@@ -26,6 +26,8 @@ class Network:
     for its exact binary value.
     """
 
+    precision = "float32"  # The coarsest format that it is taken to run in. An ONNX file may show a coarser one.
+
     def __init__(
         self, weights: Sequence[Any], biases: Sequence[Any] | None = None, activation: str | Sequence[str] = "tanh"
     ) -> None:
@@ -45,8 +47,8 @@ class Network:
                 )
             units = units.dense(matrix, bias)
             units = units if name == "linear" else units.apply(name)
-        self._circuit = recorder.circuit([units])
-        self._circuit.require_within_limits()
+        self.circuit = recorder.circuit([units])
+        self.circuit.require_within_limits()
 
     @staticmethod
     def from_circuit(circuit: Circuit) -> Network:
@@ -54,7 +56,7 @@ class Network:
             raise ModelError("the network has no output.")
         circuit.require_within_limits()
         network = object.__new__(Network)
-        network._circuit = circuit
+        network.circuit = circuit
         return network
 
     @staticmethod
@@ -72,7 +74,10 @@ class Network:
             names = [outputs] if isinstance(outputs, str) else outputs
             if names is not None and not (isinstance(names, Sequence) and all(isinstance(n, str) for n in names)):
                 raise ModelError('outputs: expected the names of the file\'s outputs, as in ["action"].')
-            return Network.from_circuit(read_circuit(path, names))
+            circuit, precision = read_circuit(path, names)
+            network = Network.from_circuit(circuit)
+            network.precision = precision
+            return network
 
     @staticmethod
     def from_table(table: Mapping[str, Any]) -> Network:
@@ -90,27 +95,27 @@ class Network:
 
     @cached_property
     def _packed(self) -> str:
-        return pack(self._circuit)
+        return pack(self.circuit)
 
     @property
     def inputs(self) -> int:
-        return self._circuit.inputs
+        return self.circuit.inputs
 
     @property
     def outputs(self) -> int:
-        return len(self._circuit.outputs)
+        return len(self.circuit.outputs)
 
     @property
     def size(self) -> int:
         """About how many operations one call takes."""
-        return self._circuit.weights + self._circuit.units
+        return self.circuit.weights + self.circuit.units
 
     def at(self, arguments: Sequence[Term]) -> Evaluation:
         """The network applied to expressions."""
-        return Evaluation(self._circuit, arguments)
+        return Evaluation(self.circuit, arguments)
 
     def __repr__(self) -> str:
-        return f"<Network: {self.inputs} inputs, {self.outputs} outputs, {self._circuit.weights} weights>"
+        return f"<Network: {self.inputs} inputs, {self.outputs} outputs, {self.circuit.weights} weights>"
 
 
 def _dense(number: int, weights: Any, biases: Any) -> tuple[np.ndarray, np.ndarray]:

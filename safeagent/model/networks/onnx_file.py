@@ -23,6 +23,7 @@ from safeagent.model.storage import read_bytes
 MAX_BYTES = 50_000_000
 NEWEST_OPSET = 29  # A later one may give an operator another meaning.
 _ROWS_COMPARED = 64
+_COARSE = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
 _STANDARD = ("", "ai.onnx")
 _WITHOUT_EFFECT = ("consumed_inputs",)  # The first opsets' hint for reusing memory.
 _DAMAGE = (DecodeError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
@@ -41,12 +42,14 @@ class Unread(NamedTuple):
     reason: str
 
 
-def read_circuit(path: str | Path, outputs: Sequence[str] | None) -> Circuit:
+def read_circuit(path: str | Path, outputs: Sequence[str] | None) -> tuple[Circuit, str]:
+    """The network, and the coarsest format of floats that it computes in, or float32 if that is coarser."""
     data = read_bytes(path, MAX_BYTES)
     try:
         model = onnx.load_model_from_string(data)
         with np.errstate(all="ignore"):
-            return _File(model, Path(path).parent, outputs).circuit()
+            file = _File(model, Path(path).parent, outputs)
+            return file.circuit(), next((name for kind, name in _COARSE.items() if kind in file.types), "float32")
     except ModelError:
         raise
     except (*_DAMAGE, onnx.checker.ValidationError) as error:
@@ -64,6 +67,7 @@ class _File:
         self.folder = folder
         weights = {tensor.name for tensor in self.graph.initializer}
         self.inputs = [value for value in self.graph.input if value.name not in weights]
+        self.types = {value.type.tensor_type.elem_type for value in self.inputs}  # And of all that is computed.
         declared = {value.name: value for value in self.graph.output}
         for name in outputs or ():
             if name not in declared:
@@ -142,7 +146,7 @@ class _File:
             values[value.name] = Value(
                 recorder.inputs[end - size : end].reshape(shape), value.type.tensor_type.elem_type
             )
-        _Interpreter(recorder, self.opset, self.folder).run(self.graph, values)
+        _Interpreter(recorder, self.opset, self.folder, self.types).run(self.graph, values)
         return recorder, [values[output.name] for output in self.outputs]
 
 
@@ -157,8 +161,8 @@ def _declared_shape(value: Any) -> Shape | None:
 
 
 class _Interpreter:
-    def __init__(self, recorder: Recorder, opset: int, folder: Path) -> None:
-        self.recorder, self.opset, self.folder = recorder, opset, folder
+    def __init__(self, recorder: Recorder, opset: int, folder: Path, types: set[int]) -> None:
+        self.recorder, self.opset, self.folder, self.types = recorder, opset, folder, types
         self.softmax_input: dict[Tensor, tuple[Tensor, int]] = {}
 
     def run(self, graph: Any, values: dict[str, Value | Unread]) -> None:
@@ -207,6 +211,7 @@ class _Interpreter:
         element = result_type(operator, types, attributes)
         if element not in (*FLOATS, *INTEGERS, onnx.TensorProto.BOOL):
             raise ModelError(f"it computes in {onnx.TensorProto.DataType.Name(element)}. Export without quantisation")
+        self.types.add(element)
         return [Value(tensor, element) for tensor in (result if isinstance(result, list) else [result])]
 
     def _branch(self, node: Any, values: dict[str, Any]) -> list[Value | Unread]:

@@ -312,7 +312,8 @@ def _pairwise(function: str, x: Tensor) -> Tensor:
 def _arg_extreme(node: Node, largest: bool) -> Tensor:
     x = node.x
     axis = np.lib.array_utils.normalize_axis_index(node.attribute("axis", 0), x.ndim)
-    if x in node.softmax_input and node.softmax_input[x][1] == axis:  # A softmax keeps the order.
+    # A softmax keeps the order. Its least shares may all be rounded to zero, so only the largest is sought before it.
+    if largest and x in node.softmax_input and node.softmax_input[x][1] == axis:
         x = node.softmax_input[x][0]
     rows = (x if largest else -x).moved(lambda a: np.moveaxis(a, axis, -1))
     index = -rows[..., ::-1].argmax() + (x.shape[axis] - 1) if node.attribute("select_last_index") else rows.argmax()

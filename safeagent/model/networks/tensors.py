@@ -57,6 +57,10 @@ class Recorder:
         with np.errstate(invalid="ignore"):
             return Tensor(self, array.astype(np.int64 if array.dtype.kind in "biu" else float), known=True)
 
+    def tensor(self, units: Any) -> Tensor:
+        """The units of these numbers."""
+        return Tensor(self, units, known=False)
+
     def append(self, layer: Layer) -> np.ndarray:
         """The numbers of the layer's units."""
         self._layers.append(layer)

@@ -36,7 +36,8 @@ class Plant:
         errors = {
             name: a.exact(float(state[name] + e * a.exact(INSIDE))) - state[name] for name, e in draw.sensor.items()
         }
-        self.state, self.draw = state, Draw(draw.values, errors, draw.actuator)
+        unrounded = {w.name: a.ZERO for w in self.system.uncertain if w.rounding}  # The shield computes the laws.
+        self.state, self.draw = state, Draw(draw.values | unrounded, errors, draw.actuator)
         self.measurement = as_doubles(self.system.measure(state, self.draw))
         self.history.append({"state": state, "draw": self.draw})
         return self.trial.vector(self.measurement)

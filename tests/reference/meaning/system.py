@@ -31,6 +31,7 @@ class Variable:
     stops: str | None = None
     constant: bool = False
     measured: bool = True
+    rounding: bool = False
     deviation: object = None
 
     def contains(self, x):
@@ -105,7 +106,8 @@ class System:
         shape = entry.get("shape") or np.broadcast_shapes(np.shape(low), np.shape(high))
         names = [f"{name}[{','.join(map(str, index))}]" if index else name for index in np.ndindex(*shape)]
         self.elements[name] = np.array(names, object).reshape(shape)
-        flags = {key: entry[key] for key in ("integer", "periodic", "saturate", "constant", "measured") if key in entry}
+        keys = ("integer", "periodic", "saturate", "constant", "measured", "rounding")
+        flags = {key: entry[key] for key in keys if key in entry}
         if "normal" in entry:
             flags["deviation"] = self.constants.number(entry["normal"])
         stopped = [None] * len(names)
@@ -157,8 +159,9 @@ class System:
         return state | clipped | {x.name: x.wrapped(state[x.name]) for x in self.states if x.periodic}
 
     def measure(self, state, draw):
-        """The state plus its sensor error, with angles wrapped."""
+        """The state plus its sensor error, with angles wrapped, and the rounding errors that laws read."""
         measured = state | {name: state[name] + error for name, error in draw.sensor.items()}
+        measured |= {w.name: draw.values.get(w.name, a.ZERO) for w in self.uncertain if w.rounding}
         for x in self.states:
             if x.periodic and self.sensor.get(x.name):
                 if measured[x.name] == x.high:
