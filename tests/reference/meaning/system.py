@@ -145,7 +145,9 @@ class System:
         return all(ASSUMPTIONS[word](x) for x, word in assumed)
 
     def scope(self, values, sides=None):
-        return Scope(self.definitions, self.gathered(values), self.rounding, sides)
+        """A rounding error that `values` leaves out is zero, as it is for a shield."""
+        unrounded = {w.name: a.ZERO for w in self.uncertain if w.rounding}
+        return Scope(self.definitions, self.gathered(unrounded | values), self.rounding, sides)
 
     def setpoints_fit(self, state):
         return all(self.scope(state).satisfies(e.get("when", True)) for e in self.tables.get("setpoint", {}).values())
