@@ -16,7 +16,7 @@ If the first is strictly inside the guess, no path can be the first to reach its
 bounded there, so solutions exist. A linear field without disturbances loses nothing but rounding.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,6 +90,18 @@ def moved(low: float, high: float, least: float, most: float) -> tuple[float, fl
     """An interval plus another. An end that cannot move outward stays exactly where it is."""
     lower, higher = down(low + least), up(high + most)
     return max(lower, low) if least >= 0.0 else lower, min(higher, high) if most <= 0.0 else higher
+
+
+@lean_inline
+def path_bounds(m: Any, centre: float, reach: float) -> tuple[float, float]:
+    """Bounds on a coordinate throughout a step, from its motion `m`. x(0) + shift is within `reach` of `centre`.
+
+    A path is within `bow` of the segment from x(0) to x(0) + shift, and within the bounds on y of x(0).
+    """
+    low, high = moved(m.start_low, m.start_high, m.low, m.high)
+    low = max(low, down(min(m.start_low, down(centre - reach)) - m.bow))
+    high = min(high, up(max(m.start_high, up(centre + reach)) + m.bow))
+    return low, high
 
 
 @lean_inline
@@ -181,11 +193,7 @@ def _advance(field: Field, work: Workspace) -> None:
         m.start_low, m.start_high = old.low, old.high
         low, high = moved(old.low, old.high, m.slowest, m.fastest)
         f.blend(now, row, 1.0, between, row, 1.0, shifts, i, -m.miss, m.miss, low, high)
-        # A path is within `bow` of the segment from x(0) to x(0) + shift.
-        reach = f.deviation(1.0, between, row, 1.0, shifts, i)
-        low, high = moved(old.low, old.high, m.low, m.high)
-        low = max(low, down(min(old.low, down(old.centre + shift.centre - reach)) - m.bow))
-        high = min(high, up(max(old.high, up(old.centre + shift.centre + reach)) + m.bow))
+        low, high = path_bounds(m, old.centre + shift.centre, f.deviation(1.0, between, row, 1.0, shifts, i))
         aside = above(max(-shift.low, shift.high) / 2 + m.bow)
         f.blend(between, row, 1.0, between, row, 0.5, shifts, i, -aside, aside, low, high)
 

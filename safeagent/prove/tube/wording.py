@@ -17,9 +17,10 @@ def promises(core: Core, proof: TubeProof) -> list[str]:
     count = "One tube holds" if len(lengths) == 1 else f"{len(lengths):,} tubes hold"
     if isinstance(proof, Returning):
         again = f"{proof.samples} samples" if core.time != "continuous" else f"{float(proof.samples * period):g}"
+        inside = f"By {end} the state is" if any(lengths) else "Every start is"
         return [
             f"From every start, {name} stays safe for ever.",
-            f"By {end} the state is in an ellipsoid, to which it returns safely every {again}.",
+            f"{inside} in an ellipsoid, to which the state returns safely every {again}.",
             *["From that ellipsoid on, it stays in the goal."] * core.promise.has_goal,
         ]
     if isinstance(proof, LedToTable):
