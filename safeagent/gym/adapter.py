@@ -11,23 +11,16 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from safeagent.gym import timing
+from safeagent.gym.guard import Probe, RoundingGuard
 from safeagent.gym.layers import spaces_of, stacks
 from safeagent.gym.parameters import Parameters, after_the_states, before_the_parameters
-from safeagent.gym.reading import (
-    Probe,
-    Reader,
-    RoundingGuard,
-    as_it_is,
-    flat_floats,
-    has_singles,
-    holds_singles,
-    in_doubles,
-)
+from safeagent.gym.reading import Reader, as_it_is, flat_floats, has_singles, holds_singles, in_doubles
 from safeagent.gym.rounding import Cover, Wiring, cover_of, covering, spacing
 from safeagent.model.errors import ModelError
 from safeagent.shield import Shield, Violation
 from safeagent.shield.continuous import limits
 from safeagent.shield.learning import LearningShield
+from safeagent.shield.machine import FLOAT64
 from safeagent.shield.risk.shield import RiskShield
 
 Array = np.ndarray
@@ -60,8 +53,10 @@ class Adapter:
     first: int  # The environment's number for the first action.
     action_space: spaces.Space[Any]  # The agent's.
     watches: bool  # Whether `watch` has anything to do.
+    reads: bool  # False if the observation is simply the state.
     largest_inputs: Array | None  # None if the inputs' ranges already bound their rounding.
     _guard: RoundingGuard | None
+    _sole_guard: RoundingGuard | None  # The same, if it has a tangent and there is nothing else to watch.
 
     def __init__(
         self, env: Any, shield: Shield | LearningShield, state: Reader | None, *,
@@ -159,17 +154,20 @@ class Adapter:
         self._converts = probed or (
             wiring.single_states and not wiring.direct and not hasattr(self._reader, "rounding")
         )
-        self.watches = self._guard is not None or (self._parameters is not None and self._parameters.observed)
+        observed = self._parameters is not None and self._parameters.observed
+        self.watches = self._guard is not None or observed
+        self._sole_guard = None
+        self.reads = self.watches or self._converts or self._reader is not as_it_is
 
     def _state_guard(self, cover: Cover) -> RoundingGuard | None:
         """None if no observation can be rounded by more than is covered."""
         names = self.shield.states
         least = cover.allowance(np.zeros(len(names)))
         if self._direct:
-            return RoundingGuard(names, cover.allowance, None) if cover.outgrown else None
+            return RoundingGuard(names, cover, None) if cover.outgrown else None
         if (getattr(self._reader, "rounding", np.inf) <= least).all():
             return None
-        return RoundingGuard(names, cover.allowance, self._probe(self._listed_state, names))
+        return RoundingGuard(names, cover, self._probe(self._listed_state, names))
 
     def _probe(self, reader: Reader, names: Sequence[str]) -> Probe:
         variables = [x for x in self.shield.formulation.core.states if x.name in names]
@@ -190,13 +188,34 @@ class Adapter:
 
     @property
     def passes_actions_on(self) -> bool:
-        """An action of the menu is the environment's own, for one sample, and the observation is simply the state."""
-        unread = self._reader is as_it_is and not (self._converts or self.watches)
-        return unread and not (self.takes_inputs or self.first) and self.samples == 1
+        """The index of an action of the menu is the environment's own action."""
+        return not (self.takes_inputs or self.first)
 
     def state(self, observation: Any) -> Any:
         """The state for an observation, or the states for a batch."""
-        return self._reader(in_doubles(observation) if self._converts else observation)
+        state = self._reader(in_doubles(observation) if self._converts else observation)
+        if type(state) is not list and type(state) is not tuple:
+            return state
+        try:
+            return np.array(state, FLOAT64)
+        except (TypeError, ValueError):
+            return self.shield.read(state)  # It says what is wrong.
+
+    def covered_state(self, observation: Any) -> Array | None:
+        """As `state`, as an array, if it is quickly seen that `watch` would have no objection. Otherwise None."""
+        if type(observation) is not Array or (guard := self._sole_guard) is None:
+            return None
+        doubles = observation.astype(FLOAT64)
+        if type(state := self._reader(doubles)) is not Array or state.dtype is not FLOAT64:
+            try:
+                state = np.array(state, FLOAT64)
+            except (TypeError, ValueError):
+                return None
+        if state.ndim == doubles.ndim == guard.dimensions and (
+            guard.covers(doubles, state) or guard.covers_anew(doubles, state)
+        ):
+            return state
+        return None
 
     def _listed_state(self, observation: Any) -> Any:
         state = self._reader(observation)
@@ -208,7 +227,7 @@ class Adapter:
         In a vector, `fresh` says which environments begin. If the observation shows float32 where no space declared
         it, or in a parameter, `shield` is made to cover that.
         """
-        state = self.state(observation)
+        state = self._reader(in_doubles(observation) if self._converts else observation)
         if not self._wiring.single_states and holds_singles([observation, state]):
             self._fit_rounding(self._wiring._replace(single_states=True))
             state = self.state(observation)
@@ -218,14 +237,16 @@ class Adapter:
         if self._parameters.observed and self.shield.certificate is not None:
             self._cover_parameters(self._parameters, observation, values)
         self._values = values if np.all(fresh) else np.where(fresh[:, None], values, self._values)
-        return state, self.with_parameters(state, self._values)
+        return state, self._with_parameters(state, self._parameters.names, fresh)
 
-    def with_parameters(self, state: Any, values: Array) -> Array:
-        assert self._parameters is not None
-        rows = zip(np.atleast_2d(self.shield.read(state)), np.atleast_2d(values).tolist(), strict=True)
-        names = self._parameters.names
-        whole = [self.shield.with_parameters(row, dict(zip(names, given, strict=True))) for row, given in rows]
-        return np.reshape(whole, (*self._batch, -1))
+    def _with_parameters(self, state: Any, names: list[str], fresh: Any) -> Array:
+        """Where no episode begins, the parameters are left as NaN."""
+        shield, values = self.shield, np.atleast_2d(self._values)
+        states = np.atleast_2d(shield.read(state))[:, : len(shield.states)]
+        starts = np.hstack([states, np.full((len(states), len(shield.parameters)), np.nan)])
+        for row in np.flatnonzero(np.broadcast_to(fresh, len(states))):
+            starts[row] = shield.with_parameters(states[row], dict(zip(names, values[row].tolist(), strict=True)))
+        return starts.reshape(*self._batch, -1)
 
     def _cover_parameters(self, parameters: Parameters, observation: Any, values: Array) -> None:
         probe = self._probe(parameters, parameters.names)
@@ -234,24 +255,30 @@ class Adapter:
         if not self._wiring.single_parameters:
             self._fit_rounding(self._wiring._replace(single_parameters=True))
         cover = cover_of(self.shield.certificate, self._wiring, parameters.names)
-        RoundingGuard(parameters.names, cover.allowance, probe).require(observation, values)
+        RoundingGuard(parameters.names, cover, probe).require(observation, values)
 
     def watch(self, observation: Any, state: Any, promised: Any = True) -> None:
         """Raise ModelError if, where something is `promised`, rounding outgrows the proof or a parameter has moved."""
+        observed = self._parameters is not None and self._parameters.observed
         if self._guard is not None:
-            self._guard.require(observation, self.shield.read(state, singles=True), promised)
-        if self._parameters is None or not self._parameters.observed:
-            return
+            values = self.shield.read(state, singles=True)
+            self._guard.require(observation, values, promised)
+            if not observed and self._guard.follow(observation, values):
+                self._sole_guard = self._guard
+        if self._parameters is not None and observed:
+            values = self._parameters(in_doubles(observation))
+            if (values != self._values).any():
+                self._require_steady(self._parameters.names, values, promised)
+
+    def _require_steady(self, names: list[str], values: Array, promised: Any) -> None:
         room = (_STEADY_IN_SINGLES if self.rounds else _STEADY) * (1 + np.abs(self._values))
         if self.takes_inputs:  # The laws keep to the first measurement. An environment's own might read a later one.
             sensors = {x.name: float(x.sensor) for x in self.shield.formulation.core.states}
-            room += [2 * sensors[name] for name in self._parameters.names]
-        values = self._parameters(in_doubles(observation))
-        for place in map(
-            tuple, np.argwhere(~(np.abs(values - self._values) <= room) & np.asarray(promised)[..., None])
-        ):
+            room += [2 * sensors[name] for name in names]
+        moved = ~(np.abs(values - self._values) <= room) & np.asarray(promised)[..., None]
+        for place in map(tuple, np.argwhere(moved)):
             raise ModelError(
-                f"{self._parameters.names[place[-1]]} has moved from {self._values[place]:.9g} to {values[place]:.9g}, "
+                f"{names[place[-1]]} has moved from {self._values[place]:.9g} to {values[place]:.9g}, "
                 f"and the proof is for parameters that hold for a whole episode. Make it a state, and prove it again."
             )
 

@@ -48,5 +48,10 @@ def spaces_of(env: Any) -> tuple[Any, Any]:
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    """That of the outermost layer that has one of its own."""
+    for layer in layers(env):
+        mode = layer.metadata.get("autoreset_mode")
+        if isinstance(layer, VectorWrapper) and mode not in (None, layer.env.metadata.get("autoreset_mode")):
+            return AutoresetMode(mode)
     # Vector environments of one class share their metadata, so an attribute is the better witness.
     return AutoresetMode(declared(env.unwrapped, "autoreset_mode") or AutoresetMode.NEXT_STEP)

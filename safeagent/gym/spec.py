@@ -6,9 +6,11 @@ import json
 import pkgutil
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from safeagent.certificate import Certificate
 from safeagent.model.errors import ModelError
@@ -23,6 +25,16 @@ class Described(str):
 
     def __deepcopy__(self, memo: Any) -> Described:
         return self
+
+
+def spec_of(wrapper: Any, arguments: dict[str, Any]) -> EnvSpec | None:
+    """That of the environment inside, with the wrapper added."""
+    if (inner := wrapper.env.spec) is None:
+        return None
+    kind = type(wrapper)
+    written = {name: described(value) for name, value in (arguments | {"kind": kind}).items()}
+    own = WrapperSpec(kind.__name__, "safeagent.gym.wrapper:from_spec", written)
+    return replace(inner, additional_wrappers=(*inner.additional_wrappers, own))
 
 
 def described(value: Any) -> Any:

@@ -7,12 +7,14 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from safeagent.gym.adapter import Adapter, advise, coins
 from safeagent.gym.layers import autoreset_mode
 from safeagent.gym.reading import Reader
+from safeagent.gym.spec import spec_of
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield, Status, Violation
 from safeagent.shield.batch import Episodes, PlainEpisodes
@@ -76,6 +78,11 @@ class VectorShieldWrapper(VectorWrapper):
         """As for `ShieldWrapper`."""
         return self.adapter.shield
 
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """Gymnasium cannot make a vector's wrapper from a spec. So it refuses this, and never leaves the shield out."""
+        return spec_of(self, {"shield": None})
+
     def _new_episodes(self) -> Episodes | RiskEpisodes | HorizonEpisodes:
         if isinstance(self.shield, RiskShield):
             return RiskEpisodes(self.shield, self.num_envs, self.record)
@@ -101,7 +108,7 @@ class VectorShieldWrapper(VectorWrapper):
         self._ended, self._live = ended, self._all[~ended]
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        chosen = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)
         if self._live is None and not np.all(chosen):
             raise gymnasium.error.ResetNeeded("Reset every environment at first, and after a step that raised.")
         self._live = None
@@ -131,8 +138,10 @@ class VectorShieldWrapper(VectorWrapper):
         if live is None or (self._mode is AutoresetMode.DISABLED and len(live) < len(self._all)):
             raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
         proposed = np.array(actions)
-        if proposed.shape != self._shape:
-            raise ModelError(f"expected actions of shape {self.action_space.shape}, and got {proposed.shape}.")
+        if proposed.shape != self._shape or proposed.dtype.kind not in "iuf":
+            raise ModelError(f"the actions are numbers of shape {self._shape}, and these are {actions!r:.200}.")
+        if adapter.continuous:  # Some rows may have started when another is found to have no inputs.
+            self._live = None
         # An environment that has ended takes this step to reset, and drops its action.
         executed, intervened = episodes.filter(
             proposed - adapter.first if adapter.first else adapter.proposal(proposed), live
@@ -144,7 +153,8 @@ class VectorShieldWrapper(VectorWrapper):
         runs_laws = adapter.takes_inputs and not adapter.continuous
         order = adapter.order(episodes.inputs(live)) if runs_laws else executed.copy()
         observations, rewards, terminated, truncated, infos = self.env.step(order)
-        states, ended = self.adapter.state(observations), np.logical_or(terminated, truncated)
+        covered, ended = adapter.covered_state(observations), np.logical_or(terminated, truncated)
+        states = adapter.state(observations) if covered is None else covered
         fresh, reached = self._ended, states
         if self._mode is AutoresetMode.SAME_STEP:
             fresh, ended = ended, np.zeros_like(ended)
@@ -162,7 +172,8 @@ class VectorShieldWrapper(VectorWrapper):
         }
         if fresh.any():
             self._start(adapter.begin(observations, fresh)[1], fresh)
-        self._watch(observations, states)
+        if covered is None:
+            self._watch(observations, states)
         present = dict.fromkeys(_PRESENT, ~self._ended)
         self._end(ended)
         return observations, rewards, terminated, truncated, {**infos, **extra, **present}

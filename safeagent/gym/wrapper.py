@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec, WrapperSpec
+from gymnasium.envs.registration import EnvSpec
 
 from safeagent.gym.adapter import Adapter, advise, coins
 from safeagent.gym.reading import Reader
-from safeagent.gym.spec import described, restored
+from safeagent.gym.spec import restored, spec_of
 from safeagent.model.errors import ModelError
 from safeagent.shield import Record, Shield, Status, Violation
 from safeagent.shield.episode import BaseEpisode
@@ -70,7 +69,11 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.action_space, self.record = self.adapter.action_space, Record()
         self.episode: Any = None
         self._in_step = False  # False until a reset, and from when anything but the monitor raises.
+        self._over = False  # The environment has ended an episode whose promise may have ended too.
         self._direct = False  # An action that the episode finds `passing` goes straight to the environment.
+        self._read: Reader | None = (
+            None  # Gives the state, or None if it must be watched. None if the observation is it.
+        )
         self._passed_infos = [_info(index, index, False, False) for index in range(len(shield.actions))]
         self._rng = coins(None)
 
@@ -82,14 +85,10 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     @cached_property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
         """`gymnasium.make` gives a shielded environment from this, also after a round trip through JSON."""
-        if (inner := self.env.spec) is None:
-            return None
-        arguments = {name: described(value) for name, value in (self._arguments | {"kind": type(self)}).items()}
-        own = WrapperSpec(self.class_name(), f"{__name__}:from_spec", arguments)
-        return replace(inner, additional_wrappers=(*inner.additional_wrappers, own))
+        return spec_of(self, self._arguments)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        adapter, self._in_step, self._direct = self.adapter, False, False
+        adapter, self._in_step, self._direct, self._over = self.adapter, False, False, False
         observation, info = self.env.reset(seed=seed, options=options)
         if seed is not None:
             self._rng = coins(seed)
@@ -98,6 +97,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         if adapter.watches and episode.status < Status.GOAL:
             adapter.watch(observation, state)
         self._direct = adapter.passes_actions_on and isinstance(episode, BaseEpisode)
+        self._read = adapter.covered_state if adapter.watches else adapter.state if adapter.reads else None
         self._in_step = True
         return observation, info
 
@@ -118,20 +118,21 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
             return self._decided_step(action)
         try:
             observation, reward, terminated, truncated, info = self.env.step(index)
+            state = observation if self._read is None else self._read(observation)
         except BaseException:
             self._in_step = self._direct = False
             raise
-        if episode.passed(index, observation):
+        if not (terminated or truncated) and episode.passed(index, state):
             ours = self._passed_infos[index].copy()
         else:
             episode.filter(index)
-            self._observe(observation)
+            self._observe(observation, state, terminated or truncated)
             ours = _info(index, index, False, episode.violated)
         return observation, reward, terminated, truncated, {**info, **ours} if info else ours
 
     def _decided_step(self, action: Any) -> Step:
-        if not self._in_step:
-            raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
+        if self._over or not self._in_step:
+            raise gymnasium.error.ResetNeeded("Call `reset` before `step`, and again when an episode has ended.")
         try:
             action = np.array(action, ndmin=1) if self.adapter.continuous else operator.index(action)
         except TypeError:
@@ -139,7 +140,8 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         executed, order = self._filter(action)
         self._in_step = False
         observation, reward, terminated, truncated, info = self.env.step(order)
-        self._observe(observation)
+        state = observation if self._read is None else self._read(observation)
+        self._observe(observation, state, terminated or truncated)
         ours = _info(action, executed, self.episode.intervened, self.episode.violated)
         return observation, reward, terminated, truncated, {**info, **ours}
 
@@ -156,20 +158,26 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
             adapter.require_small(executed)
         return executed, executed.copy()
 
-    def _observe(self, observation: Any) -> None:
-        adapter, episode = self.adapter, self.episode
-        state, self._in_step = adapter.state(observation), True
+    def _observe(self, observation: Any, state: Any, ended: bool) -> None:
+        adapter, episode, covered = self.adapter, self.episode, state is not None
+        if not covered:
+            self._in_step = False
+            state = adapter.state(observation)
+        self._in_step = True
         try:
             episode.observe(state, adapter.samples)
         except Violation as violation:
             advise(violation)
             raise
-        if adapter.watches and episode.status < Status.GOAL and not episode.violated:
+        if not covered and episode.status < Status.GOAL and not episode.violated:
             self._in_step = False
             adapter.watch(observation, state)
             self._in_step = True
-        if self._direct:
-            episode.find_passing(observation)
+        # An environment that now resets itself would begin a new episode under a promise that has ended.
+        if ended and (episode.done or getattr(episode, "perhaps_done", False)):
+            self._over = True
+        elif self._direct:
+            episode.find_passing(state, adapter.samples)
 
 
 def from_spec(env: Env, kind: str, **arguments: Any) -> Any:

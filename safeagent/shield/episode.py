@@ -61,7 +61,7 @@ class BaseEpisode:
     A subclass says in `_attach` which kernels those are.
     """
 
-    _ATTACHED: tuple[str, ...] = ("_row", "_inputs", "_listed", "_see", "_begin", "_hold", "_begin_and_see", "_tables")
+    _ATTACHED: tuple[str, ...] = ("_row", "_inputs", "_listed", "_see", "_begin", "_hold", "_begin_and_see")
 
     _row: Array  # Views of the memory: the states and the parameters,
     _inputs: Array
@@ -69,7 +69,7 @@ class BaseEpisode:
     _see: dict[int, Callable[[Array, float], int]]  # By the size of a float: as `steps.see`.
     _begin: Callable[[int], int]  # From a proposal to the action that starts.
     _hold: Callable[[Any], tuple[Array, bool]]  # From proposed inputs to those that start, and whether they differ.
-    _begin_and_see: Callable[..., int]  # Set by `find_passing`, for states of this type.
+    _begin_and_see: Callable[[int, Array], int]  # Set by `find_passing`, for states of this type.
     _state_type: np.dtype[Any]
     _first_value: Fraction | None  # A bound on L at the start, if there is one.
 
@@ -83,7 +83,7 @@ class BaseEpisode:
         self.passing = 0  # See `find_passing`.
         self._decided: tuple[Any, Any] = None, None  # The state at the last decision, and what was executed.
         self._waiting = self._refused = False
-        self._status = self._decisions = 0
+        self._decisions = 0
         self._after_decision: Callable[[Any], None] | None = None  # It gets what `filter` returns.
         self._attach()
         record.episodes += 1
@@ -113,6 +113,10 @@ class BaseEpisode:
     def parameters(self) -> Array:
         """The value of each of the shield's `parameters`. Under recovery, a setpoint is where the kept plan put it."""
         return self._row[len(self._row) - len(self.shield.parameters) :].copy()
+
+    @property
+    def _status(self) -> int:
+        return int(self._memory.item(m.STATUS))
 
     @property
     def status(self) -> Status:
@@ -218,7 +222,7 @@ class BaseEpisode:
         if self._rng is not None:
             self._toss()
         code = self._see[state.itemsize](state, samples or WHOLE_ACTION)
-        self._waiting, self._status, self.passing = False, code, 0
+        self._waiting, self.passing = False, 0
         if code >= OUTSIDE or self._refused:
             if code == WRONG_MODE:
                 with ieee():
@@ -234,35 +238,38 @@ class BaseEpisode:
 
     def _conclude(self, code: int) -> None:
         """From what an observation returned."""
-        self._status, self.violated = int(self._memory[m.STATUS]), self.violated or code >= BREACH_UNIT
+        self.violated = self.violated or code >= BREACH_UNIT
         self._refused = self._status >= OUTSIDE or (self.violated and self.shield.on_violation == "stop")
         if code >= BREACH_UNIT:
             report(self.shield, self.record, code, self._decisions - 1, *self._decided, self._listed())
 
-    def find_passing(self, state: Any) -> None:
+    def find_passing(self, state: Any, samples: int = 1) -> None:
         """After observing `state`: set a bit of `passing` for each action that needs no decision.
 
-        The plant may run such an action at once, and `passed` then takes the whole step in one kernel. Any other call
-        clears the bits. This spares a wrapper a third of what it adds to a step of CartPole-v1.
+        The plant may run `samples` samples of such an action at once, and `passed` then takes the whole step in one
+        kernel. Any other call clears the bits. This halves what a wrapper adds to a step of CartPole-v1.
         """
-        settled = self._status < _RUNNING and not (self._waiting or self.violated) and self._rng is None
+        steady = self.shield.recovery is not None  # Recovery has its own say on what follows a change of status.
+        settled = (self._status < _RUNNING and samples == 1) if steady else self._status < _GOAL
+        settled = settled and not (self._waiting or self.violated) and self._rng is None
         plain = type(state) is Array and state.shape == self._shape and state.dtype in _FLOATS  # With no parameters.
         if settled and plain and (tables := self._ruling_tables) is not None:
-            self._begin_and_see, self._state_type = steps().begin_and_see[state.itemsize], state.dtype
-            self._tables, self._states = tables, len(state)
-            self.passing = steps().allowed_bits(tables, self._memory)
+            kernels, memory, self._state_type = steps(), self._memory, state.dtype
+            self._begin_and_see = partial(
+                kernels.begin_and_see[state.itemsize], tables, memory, len(state), samples, steady
+            )
+            self.passing = kernels.allowed_bits(tables, memory)
 
     def passed(self, action: int, state: Any) -> bool:
-        """`filter`, and `observe` after one sample, for an action of `passing`. If False, both are yet to call."""
-        if not (type(state) is Array and state.dtype is self._state_type and state.ndim == 1):
-            return False
-        self.passing = passing = self._begin_and_see(self._tables, self._memory, self._states, action, state)
-        if not passing:
-            return False
-        self.intervened = False
-        self.record.steps += 1
-        self._decisions += 1
-        return True
+        """`filter` and `observe`, for an action of `passing`. If False, both are yet to call."""
+        if type(state) is Array and state.dtype is self._state_type and state.ndim == 1:
+            self.passing = passing = self._begin_and_see(action, state)
+            if passing:
+                self.intervened = False
+                self.record.steps += 1
+                self._decisions += 1
+                return True
+        return False
 
 
 class Episode(BaseEpisode):

@@ -9,11 +9,12 @@ import numpy as np
 from safeagent.compiling.jit import inline
 from safeagent.shield.kernels import ACTIONS, SIZE, act, drive, look, put, rounds_as_usual
 from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, brief_kernel, entry_point, stack
-from safeagent.shield.memory import ALLOWED, BREACH, BREACH_UNIT, ROUNDING, SINGLE, STATUS, WRONG_MODE
+from safeagent.shield.memory import ALLOWED, BREACH, BREACH_UNIT, ROUNDING, SINGLE, STATUS, WRONG_MODE, Status
 
 Array = np.ndarray
 Entry = Callable[..., int]
 _BITS = 62  # The actions of a menu that fit in a word.
+_GOAL = int(Status.GOAL)
 
 
 @inline
@@ -52,14 +53,21 @@ def _allowed_bits(tables: Array, memory: Array) -> int:
 
 
 @brief_kernel
-def _begin_and_see(tables: Array, memory: Array, states: int, action: int, state: Array) -> int:
-    """For one sample. Returns the bits of what is allowed next, or 0 with nothing done unless the status stays."""
+def _begin_and_see(
+    tables: Array, memory: Array, states: int, samples: float, steady: bool, action: int, state: Array
+) -> int:
+    """Returns the bits of what is allowed next. It is 0, with nothing done, unless the promise simply goes on.
+
+    With `steady`, the status must also stay as it is.
+    """
     if len(state) != states or not rounds_as_usual(tables):
         return 0
     trial = stack(tables[SIZE])
     for entry in range(len(trial)):
         trial[entry] = memory[entry]
-    ordinary = begin(tables, trial, action) == action and see(tables, trial, state, 1.0) == memory[STATUS]
+    started = begin(tables, trial, action)
+    code = see(tables, trial, state, samples)
+    ordinary = started == action and (code == memory[STATUS] if steady else code < _GOAL)
     bits = _allowed_bits(tables, trial) if ordinary else 0
     for entry in range(len(trial) if bits else 0):
         memory[entry] = trial[entry]
@@ -83,5 +91,7 @@ def steps() -> Steps:
         see={size: entry_point(_see, tables, memory, state, 0.0) for size, state in states.items()},
         begin=entry_point(_begin, tables, memory, 0),
         allowed_bits=entry_point(_allowed_bits, tables, memory),
-        begin_and_see={size: entry_point(_begin_and_see, tables, memory, 0, 0, x) for size, x in states.items()},
+        begin_and_see={
+            size: entry_point(_begin_and_see, tables, memory, 0, 0.0, False, 0, x) for size, x in states.items()
+        },
     )

@@ -15,7 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import safeagent as sa
 from safeagent.gym import FormulationEnv, ShieldWrapper, VectorShieldWrapper, make, stock
-from safeagent.gym.reading import Probe
+from safeagent.gym.guard import Probe
 
 
 @cache
