@@ -48,8 +48,7 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 def evaluate(code: Code, roots: Sequence[Expr], known: Mapping[Expr, Value], fast: bool = True) -> list[Value]:
     """Write the instructions that compute `roots` from the `known` variables. See Compiled for `fast`."""
     values, nodes = dict(known), g.order(roots, lambda node: node.constant or node in known)
-    # What stands in for a Code, to print C, has no loops.
-    layers = _layers([node for node in nodes if node not in known]) if isinstance(code, Code) else {}
+    layers = dense_layers([node for node in nodes if node not in known])
     for node in nodes:
         if node in values:
             continue
@@ -61,20 +60,25 @@ def evaluate(code: Code, roots: Sequence[Expr], known: Mapping[Expr, Value], fas
         elif g.is_atom(node) and (gap := cleared(node.args[0])) is not node.args[0]:
             values[node] = evaluate(code, [g.atom(node.op, gap)], values, fast)[0]
         elif node.op == "sum" and (layer := layers.get(node.args)):
-            rows = np.array([_numbers(row) for row in layer])
-            values.update(zip(layer, dense(code, rows, [values[arg] for arg in node.args], fast), strict=True))
+            inputs = [code.constant(1.0), *(values[arg] for arg in node.args)]
+            values.update(zip(layer, dense(code, weights_of(layer), inputs, fast), strict=True))
         else:
             values[node] = _operation(node, values, fast)
     return [values[root] for root in roots]
 
 
-def _layers(nodes: Sequence[Expr]) -> dict[tuple[Expr, ...], list[Expr]]:
+def dense_layers(nodes: Sequence[Expr]) -> dict[tuple[Expr, ...], list[Expr]]:
     """By their terms, the sums that have the same ones, where there are enough weights for a loop to pay."""
     sums: dict[tuple[Expr, ...], list[Expr]] = {}
     for node in nodes:
         if node.op == "sum" and not node.constant:
             sums.setdefault(node.args, []).append(node)
     return {terms: rows for terms, rows in sums.items() if min(len(terms), len(rows)) >= _DENSE}
+
+
+def weights_of(layer: Sequence[Expr]) -> np.ndarray:
+    """For each of these sums, a row of its offset and its weights."""
+    return np.array([_numbers(row) for row in layer])
 
 
 def cleared(gap: Expr) -> Expr:

@@ -1,16 +1,19 @@
-"""The shield's functions as straight-line C. They write it as they write machine code, so both round alike."""
+"""The shield's functions as C. They write it as they write machine code, so both round alike."""
 
 from __future__ import annotations
 
 import math
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partialmethod
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from safeagent.numeric.assembly import REAL, TRUTH
+from safeagent.numeric.dense import dense
 from safeagent.shield.program import Function
 
 _TYPES = {REAL: "double", TRUTH: "int"}
@@ -85,29 +88,74 @@ class _Value:
         return (self < limit).select(self.like(limit), self)
 
 
+class Body(NamedTuple):
+    """Lines of C, with the most operations that they take, and the bytes of the constant tables in them."""
+
+    lines: list[str]
+    operations: int = 1
+    table_bytes: int = 0
+
+
 class _Code:
     """Stands in for `assembly.Code`."""
 
     def __init__(self) -> None:
-        self.values: dict[str, _Value] = {}
+        self._names: dict[str, str] = {}
+        self.definitions: dict[str, Body] = {}  # By the name that each defines, in order.
+
+    def define(self, text: str, operations: int = 1, table_bytes: int = 0) -> str:
+        """The name that `text` defines, in which @ stands for it. Equal texts are written once."""
+        if text not in self._names:
+            name = self._names[text] = f"v{len(self._names)}"
+            self.definitions[name] = Body(text.replace("@", name).splitlines(), operations, table_bytes)
+        return self._names[text]
 
     def write(self, kind: str, expression: str) -> _Value:
-        return self.values.setdefault(expression, _Value(self, kind, f"v{len(self.values)}"))
+        return _Value(self, kind, self.define(f"const {_TYPES[kind]} @ = {expression};"))
 
     def constant(self, number: float, kind: str = REAL) -> _Value:
         return _Value(self, kind, literal(float(number)) if kind == REAL else str(int(number)))
 
 
-def statements(function: Function, entries: int) -> list[str]:
+_LAYER = """\
+double @[{rows}];
+for (int row = 0; row < {rows}; ++row) {{
+    double total = -0.0;
+    for (int column = 0; column < {columns}; ++column) {{
+        const double weight = {table}[(long)row * {columns} + column];
+        const double term = {factor} * weight;
+        total += term;
+    }}
+    @[row] = total;
+}}"""
+
+
+@dense.register(_Code)
+def _dense(
+    code: _Code, rows: np.ndarray, inputs: Sequence[_Value], fast: bool, if_negative: Sequence[_Value] = ()
+) -> list[_Value]:
+    def element(values: Sequence[_Value]) -> str:
+        return code.define(f"const double @[] = {{\n{listed(x.name for x in values)}\n}};", len(values)) + "[column]"
+
+    weights = listed(map(literal, rows.ravel().tolist()))
+    table = code.define(f"static const double @[] = {{\n{weights}\n}};", 0, rows.nbytes)
+    factor = f"(weight < 0.0 ? {element(if_negative)} : {element(inputs)})" if if_negative else element(inputs)
+    loop = _LAYER.format(rows=len(rows), columns=len(inputs), table=table, factor=factor)
+    totals = code.define(loop, rows.size * (4 if if_negative else 2))
+    return [code.write(REAL, f"{totals}[{row}]") for row in range(len(rows))]
+
+
+def statements(function: Function, entries: int) -> Body:
     """The body of a C function that updates `double *m`, which has so many entries. All reads come first."""
     code = _Code()
     memory = [code.write(REAL, f"m[{entry}]") for entry in range(entries)]
     results = sorted(function(cast(Any, code), cast(Any, memory)).items())
     changes = {entry: value.name for entry, value in results if value.name != memory[entry].name}
-    lines = [f"m[{entry}] = {name};" for entry, name in changes.items()][::-1]
+    parts = [Body([f"m[{entry}] = {name};"]) for entry, name in changes.items()][::-1]
     used = set(changes.values())
-    for expression, own in reversed(code.values.items()):
-        if own.name in used:
-            lines.append(f"const {_TYPES[own.kind]} {own.name} = {expression};")
-            used.update(re.findall(r"v\d+", expression))
-    return lines[::-1]
+    for name, definition in reversed(code.definitions.items()):
+        if name in used:
+            parts.append(definition)
+            used.update(re.findall(r"v\d+", " ".join(definition.lines)))
+    lines = [line for part in reversed(parts) for line in part.lines]
+    return Body(lines, sum(part.operations for part in parts), sum(part.table_bytes for part in parts))

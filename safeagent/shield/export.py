@@ -70,8 +70,8 @@ def _plain(shield: Shield) -> tuple[dict[str, int], dict[str, Any]]:
     sizes = {
         "cells": sum(table["count"] + 1 for table in tables),
         "depth": sum(table["depth"] for table in tables),
-        "operations": sum(len(lines) * (steps if name == "advance" else 1) for name, lines in functions.items()),
-        "table_bytes": sum(table["bytes"] for table in tables),
+        "operations": sum(body.operations * (steps if name == "advance" else 1) for name, body in functions.items()),
+        "table_bytes": sum(table["bytes"] for table in tables) + sum(body.table_bytes for body in functions.values()),
         "episode_bytes": 8 * layout.size,
     }
     return sizes, {"layout": layout, "functions": functions, "tables": tables, "steps": steps}
@@ -83,8 +83,8 @@ def _recovering(shield: Shield, prefix: str) -> tuple[dict[str, int], dict[str, 
     sizes = {
         "cells": sum(int((table.axes < 0).sum()) for table in tables),
         "depth": sum(len(levels(table)) - 1 for table in tables),
-        "operations": sum(map(len, parts["functions"])),
-        "table_bytes": parts["data"].constant_bytes,
+        "operations": sum(body.operations for body in parts["functions"]),
+        "table_bytes": parts["data"].constant_bytes + sum(body.table_bytes for body in parts["functions"]),
         "episode_bytes": 8 * parts["at"].size,
         "samples": most_work(parts["recovery"].planner),
         "workspace_bytes": parts["data"].workspace_bytes,

@@ -1,4 +1,4 @@
-"""Interval arithmetic in doubles, written out as straight-line code for the compiler or the C printer.
+"""Interval arithmetic in doubles, written out as code for the compiler or the C printer.
 
 Every operation rounds to nearest. So operands are first moved outward, by more than the operation can lose, and 0
 stays exactly 0. Where a function is undefined on part of an interval, the result covers the rest.
@@ -13,11 +13,14 @@ from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
 from safeagent.numeric.assembly import TRUTH, Code, Value
-from safeagent.numeric.compile import cleared, evaluate
+from safeagent.numeric.compile import cleared, dense_layers, evaluate, weights_of
+from safeagent.numeric.dense import dense
 
 EPSILON = 2.0**-52  # Twice what one operation loses, relative to its result.
 LIBRARY = 8 * EPSILON  # What the C library's elementary functions are assumed to lose, at most.
@@ -100,7 +103,11 @@ class Intervals:
 
     def __call__(self, root: Expr) -> Any:
         """An Interval for a number, and a Truth for a predicate."""
-        for node in g.order([root], lambda node: node.constant or node in self.known):
+        nodes = g.order([root], lambda node: node.constant or node in self.known)
+        layers = dense_layers([node for node in nodes if node not in self.known and not node.integer])
+        for node in nodes:
+            if node not in self.known and node.op == "sum" and (layer := layers.pop(node.args, None)):
+                self.known.update(self._layer(layer))
             if node not in self.known:
                 self.known[node] = self._constant(node) if node.constant else self._enclosed(node)
         return self.known[root]
@@ -158,6 +165,21 @@ class Intervals:
             low, high = term.widened(share)[:: 1 if weight > 0 else -1]
             parts.append(Interval(low, high) if weight == 1 else Interval(low * float(weight), high * float(weight)))
         return Interval(*(reduce(operator.add, ends) for ends in zip(*parts, strict=True)))
+
+    def _layer(self, sums: list[Expr]) -> dict[Expr, Interval]:
+        """As `_sum`, in a loop, for sums of the same terms. The offset is the weight of one more term, which is 1.
+
+        Gives nothing if a weight is so small or so large that `_sum` must treat it apart.
+        """
+        rows = weights_of(sums)
+        moderate = (np.abs(rows) > _TINY) & (np.abs(rows) < 1 / _TINY)
+        moderate[:, 0] |= [not row.data[0] for row in sums]
+        if not moderate.all():
+            return {}
+        terms = [self(g.ONE), *(self.known[term] for term in sums[0].args)]
+        lows, highs = zip(*(term.widened((len(terms) + 1) * EPSILON) for term in terms), strict=True)
+        ends = dense(self.code, rows, lows, False, highs), dense(self.code, rows, highs, False, lows)
+        return dict(zip(sums, map(Interval, *ends), strict=True))
 
 
 def _finite_inside(low: Value, high: Value) -> Interval:

@@ -6,7 +6,7 @@ A new primitive fails here until it has an entry in each.
 import ctypes
 import subprocess
 from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
 
 import mpmath
 import numpy as np
@@ -30,6 +30,7 @@ from safeagent.shield import c_code
 from safeagent.shield.double_double import DoubleDoubles
 from safeagent.shield.error_bound import ErrorBound
 from safeagent.shield.intervals import Interval, Intervals
+from safeagent.shield.machine import assemble
 
 x, radius = g.var("x"), g.var("radius")
 POINT = 0.375  # Every primitive is defined and smooth here.
@@ -45,7 +46,7 @@ def truth(op):
 def in_c(function, memory, folder):
     """The memory after one of the shield's functions has been printed as C, compiled and run."""
     name = folder / f"f{len(list(folder.iterdir()))}.so"
-    body = "\n".join(c_code.statements(function, len(memory)))
+    body = "\n".join(c_code.statements(function, len(memory)).lines)
     source = f"#include <math.h>\nvoid run(double *m) {{\n{body}\n}}\n"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-lm", "-o", name], input=source.encode(), check=True)
     array = (ctypes.c_double * len(memory))(*memory)
@@ -133,6 +134,31 @@ def test_the_shields_arithmetics_are_right_in_c(op, tmp_path):
         assert value == pytest.approx(float(truth(op)(box[0])), rel=1e-14)
         require_enclosure(op, box, *ends[:2])
         require_enclosure(op, box, *ends[2:])
+
+
+def test_a_dense_layer_is_enclosed_alike_in_machine_code_and_in_c(tmp_path):
+    rng, units = np.random.default_rng(0), [g.var(f"unit {k}") for k in range(16)]
+    weights = [[Fraction(int(k) or 1, 10) for k in row] for row in rng.integers(-99, 99, (17, 17))]
+    sums = [g.total(zip(row[1:], units, strict=True), row[0] * (k % 2)) for k, row in enumerate(weights)]
+    root = reduce(partial(g.extreme, "max"), sums)
+
+    def function(code, memory):
+        intervals = Intervals(code, {unit: Interval(memory[k], memory[16 + k]) for k, unit in enumerate(units)})
+        intervals(root)
+        _, *values = evaluate(code, [root, *sums], dict(zip(units, memory, strict=False)), fast=False)
+        return dict(enumerate([*(end for each in sums for end in intervals(each)), *values]))
+
+    low = rng.normal(size=16)
+    high, memory = low + rng.uniform(size=16) * (np.arange(16) % 2), np.zeros(51)
+    memory[:32] = *low, *high
+    printed, machine = in_c(function, memory, tmp_path), assemble(function, len(memory))
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(machine.address)(memory.ctypes.data)
+    assert printed == memory.tolist() and c_code.statements(function, 51).table_bytes == 8 * 17 * 17
+    for each, (least, most) in zip(sums, memory[:34].reshape(-1, 2), strict=True):
+        offset, factors = g.terms(each)
+        ends = [sorted(factors[unit] * Fraction(end[k]) for end in (low, high)) for k, unit in enumerate(units)]
+        below, above = (offset + sum(column) for column in zip(*ends, strict=True))
+        assert below - 1e-11 < least <= below and above <= most < above + 1e-11
 
 
 @every_primitive

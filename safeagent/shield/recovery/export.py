@@ -6,7 +6,7 @@ import numpy as np
 
 from safeagent.check.realtime.follow import HELD
 from safeagent.shield import kernels
-from safeagent.shield.c_code import statements
+from safeagent.shield.c_code import Body, statements
 from safeagent.shield.c_kernels.data import Data
 from safeagent.shield.c_kernels.functions import Printer
 from safeagent.shield.c_kernels.kinds import REAL, WHOLE, Term, View, kind_of
@@ -22,7 +22,7 @@ from safeagent.shield.recovery.search import NO_ACTION
 
 def printed_parts(settings: Settings, prefix: str) -> dict[str, Any]:
     """Where compiled kernels hold the address of a model's function, these hold its number, from 1."""
-    functions: list[list[str]] = []
+    functions: list[Body] = []
 
     def link(function: Function, entries: int) -> int:
         functions.append(statements(function, entries))
