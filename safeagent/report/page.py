@@ -6,7 +6,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +19,11 @@ from safeagent.certificate import CellProof, Certificate
 from safeagent.check.rules.chance import chance_of
 from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
-from safeagent.numeric.trajectory import Trajectory
 from safeagent.prove import wording
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
 from safeagent.report import formulas, plots
+from safeagent.report.against_time import plot_failure, plot_tubes
 from safeagent.report.recoverable import plot_recoverable
 from safeagent.report.shares import plot_share, share_planes
 from safeagent.report.slices import as_verdict, failing_runs, planes
@@ -61,9 +61,9 @@ def report_html(verdict: Verdict | Certificate | Shield) -> str:
     claims = [claim.name for claim in core.claims]
     runs = list(failing_runs(verdict).items())[:_MOST_RUNS] if isinstance(verdict, Refuted) else []
 
-    def maps(draw: Callable[..., Any], names: list[str]) -> list[list[Picture]]:
-        rows = shown[: max(1, _MOST_MAPS // len(names))] if names else []
-        return [[_map(draw, verdict, plane, name) for name in names[:_MOST_MAPS]] for plane in rows]
+    def maps(draw: Callable[..., Any], names: list[str]) -> list[Picture]:
+        count = max(1, _MOST_MAPS // max(1, len(names)))
+        return [_map(draw, verdict, plane, name) for name in names[:_MOST_MAPS] for plane in shown[:count]]
 
     return _template("page.html").render(
         **_words(verdict),
@@ -71,7 +71,7 @@ def report_html(verdict: Verdict | Certificate | Shield) -> str:
         actions=maps(plots.plot_action, actions),
         claims=maps(plots.plot_claim, claims),
         omitted=[*actions[_MOST_MAPS:], *claims[_MOST_MAPS:]],
-        runs=[_picture(f"The trajectory under {name}", _against_time(name, run)) for name, run in runs],
+        runs=[_picture(f"The trajectory under {name}", partial(plot_failure, name, run)) for name, run in runs],
         tubes=_tubes(verdict) if isinstance(verdict, Proved) and regions.by_tubes else None,
         share=share,
         recoverable=[] if shield is None else _recoverable(shield),
@@ -111,7 +111,7 @@ def _words(verdict: Verdict) -> dict[str, Any]:
         "status": "chance" if chance else verdict.status,
         "facts": list(_facts(verdict)),
         "sentences": _sentences(verdict),
-        "assumptions": [line[0].upper() + line[1:] for line in wording.assumptions(core)],
+        "assumptions": [line[0].upper() + line[1:].replace("`", '"') for line in wording.assumptions(core)],
         "verb": "descends" if core.tasks and core.tasks[0].goal is not None else "stays in the region",
         "failures": dict.fromkeys(verdict.disturbances if isinstance(verdict, Refuted) else (), "the counterexample")
         | {name: wording.point(state) for name, state in verdict.failures.items()},
@@ -139,14 +139,15 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
         if verdict.expected_steps is not None:
             yield "expected actions, at most", f"{verdict.expected_steps:g}"
         if (within := certificate.formulation.core.within) is not None:
-            yield "steps promised" if verdict.formulation.core.time == "step" else "time promised", f"{float(within):g}"
+            unit = "steps" if verdict.formulation.core.time == "step" else "time"
+            yield f"{unit} that the promise covers", f"{float(within):g}"
         if verdict.step_bound is not None:
             yield "actions to the goal, at most", f"{verdict.step_bound:,}"
         if verdict.delta is not None and certificate.tasks[0].uses_lyapunov:
             yield "δ, the drop in L for each action", f"{verdict.delta:.4g}"
         if certificate.level is not None:
             yield "certified level of L", f"{float(certificate.level):.7g}"
-        if cells := sum(len(proof.cells.tree) for proof in certificate.tasks if isinstance(proof, CellProof)):
+        if (cells := sum(len(proof.cells.tree) for proof in certificate.tasks if isinstance(proof, CellProof))) > 1:
             yield "cells in the certificate", f"{cells:,}"
     if verdict.share and not verdict:
         yield "of the starts are proved, at least", wording.percentage(verdict.share.at_least)
@@ -181,11 +182,16 @@ def _recoverable(shield: Shield) -> list[Picture]:
 
 
 def _tubes(verdict: Proved) -> dict[str, Any]:
-    tubes, picture = (
-        tubes_of(verdict.certificate),
-        _picture("The tubes against time", lambda: plots.plot_tubes(verdict)),
-    )
-    return {"picture": picture, "drawn": len(tubes.from_starts), "total": tubes.total, "returns": bool(tubes.returning)}
+    tubes, setpoints = tubes_of(verdict.certificate), verdict.formulation.core.setpoints
+    setpoint = [f"{name} = {tubes.start[name]:.3g}" for each in setpoints for name in each.states if tubes.start]
+    return {
+        "picture": _picture("The tubes against time", partial(plot_tubes, verdict)),
+        "drawn": len(tubes.from_starts),
+        "total": tubes.total,
+        "led": len(tubes.hull().low) > 0,
+        "returns": bool(tubes.returning),
+        "setpoint": ", ".join(setpoint),
+    }
 
 
 def _map(
@@ -195,23 +201,6 @@ def _map(
         return draw(verdict, *name, plane=plane).figure
 
     return _picture(f"Map of {name[0] if name else what} over {' and '.join(plane)}", figure)
-
-
-def _against_time(name: str, run: Trajectory) -> Callable[[], Figure]:
-    def figure() -> Figure:
-        drawn: Figure = run.plot()
-        drawn.set_size_inches(plots.PANEL[0] * 1.4, 0.6 + 0.95 * len(drawn.axes))
-        drawn.suptitle(f"{plots.shortened(name)}, from the counterexample", fontsize=10, parse_math=False)
-        for axes in drawn.axes:
-            low, high = axes.get_ylim()
-            room = max(0, 1e-3 * max(abs(low), abs(high), 1e-3) - (high - low))  # So that a stall looks like one.
-            axes.set_ylim(low - room, high + room)
-            axes.ticklabel_format(useOffset=False)
-            axes.lines[0].set(color=plots.RED, marker="o" if len(run.times) < 20 else "", markersize=3)
-        drawn.align_ylabels()
-        return drawn
-
-    return figure
 
 
 def _picture(description: str, figure: Callable[[], Figure]) -> Picture:

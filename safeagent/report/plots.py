@@ -27,7 +27,17 @@ from safeagent.model.errors import ModelError, suggest
 from safeagent.numeric.trajectory import Trajectory
 from safeagent.prove.verdict import Boxes, Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
-from safeagent.report.slices import Paint, Slice, as_verdict, centre_of, failing_runs, planes, proved_runs, slice_of
+from safeagent.report.slices import (
+    Paint,
+    Slice,
+    as_verdict,
+    centre_of,
+    failing_runs,
+    limits_on,
+    planes,
+    proved_runs,
+    slice_of,
+)
 from safeagent.report.tubes import tubes_of
 
 Array = np.ndarray
@@ -35,7 +45,7 @@ Plane = Sequence[Any] | None
 At = Mapping[Any, Any] | None
 
 PANEL = (4.2, 3.9)  # Inches.
-RED, PURPLE, INK = "#b3122b", "#6a2c91", "#1c2733"
+RED, PURPLE, INK, TUBE = "#b3122b", "#6a2c91", "#1c2733", "#7fb0de"
 _COLOURS = {
     Paint.OUTSIDE: "#f1f1ee",
     Paint.UNSAFE: "#6f747b",
@@ -48,10 +58,8 @@ _COLOURS = {
 }
 _SPECKS = {Paint.GOAL: "#2e9447", Paint.UNSAFE: _COLOURS[Paint.UNSAFE]}
 _WORDS = {Paint.GOAL: "goal", Paint.UNSAFE: "unsafe", Paint.OUTSIDE: "outside", Paint.WITHHELD: "not offered"}
-_PALETTE = to_rgba_array([_COLOURS[paint] for paint in Paint])
+PALETTE = to_rgba_array([_COLOURS[paint] for paint in Paint])
 _RANKS = LinearSegmentedColormap.from_list("ranks", ["#e3eefa", "#5b9bd5", "#123a68"])
-_TUBE, _RETURNING = "#7fb0de", "#a9dcae"
-_MOST_BANDS = 12
 _MOST_BOXES = 1500
 _MOST_STARTS = 50
 
@@ -71,12 +79,14 @@ def plot_region(
     proved, paint, height = view.regions.proof is not None, view.region(), view.height()
     height[paint != Paint.REGION] = np.nan
     proved |= view.regions.risky is not None
-    colours, words = _PALETTE[paint], {Paint.REGION: "certified" if proved else "to be certified"}
+    colours, words = PALETTE[paint], {Paint.REGION: "certified" if proved else "to be certified"}
+    title = "Certified region" if proved else "Region to be certified"
     if view.regions.risky is not None and (paint == Paint.REGION).any():
         allowed = float(view.core.risk or 0)
         scale = ScalarMappable(LogNorm(view.regions.risky.risk / 100 or allowed / 100, allowed, clip=True), _RANKS)
         colours[paint == Paint.REGION] = scale.to_rgba(view.risk()[paint == Paint.REGION])
-        axes.figure.colorbar(scale, ax=axes, pad=0.02, aspect=30).set_label("risk from there, at most")
+        axes.figure.colorbar(scale, ax=axes, pad=0.02, aspect=30).set_label("chance of failure, at most")
+        title, words = "The risk of starting at each state", {Paint.OUTSIDE: "not certified"}
     elif view.regions.by_table and view.regions.task.goal is not None and np.isfinite(height).any():
         scale = ScalarMappable(Normalize(0, np.nanmax(height)), _RANKS)
         colours[paint == Paint.REGION] = scale.to_rgba(height[paint == Paint.REGION])
@@ -86,64 +96,31 @@ def plot_region(
         _contours(axes, view, height)
     _image(axes, view, colours)
     _starts(axes, view)
-    _thin_sets(axes, view, paint)
-    return _finish(axes, view, "Certified region" if proved else "Region to be certified", paint, words, None)
+    _thin_sets(axes, view, paint, view.regions.task.safe)
+    return _finish(axes, view, title, paint, words, None)
 
 
-def _thin_sets(axes: Axes, view: Slice, paint: Array) -> None:
-    task = view.regions.task
-    for key, predicate in ((Paint.GOAL, task.goal or g.FALSE), (Paint.UNSAFE, g.negate(task.safe))):
+def _thin_sets(axes: Axes, view: Slice, paint: Array, safe: g.Expr) -> None:
+    for key, predicate in ((Paint.GOAL, view.regions.task.goal or g.FALSE), (Paint.UNSAFE, g.negate(safe))):
         if not (paint == key).any() and len(points := view.specks(predicate)):  # It is thinner than a pixel.
             y = points[:, 1] if len(view.shown) == 2 else np.full(len(points), np.mean(axes.get_ylim()))
             axes.plot(points[:, 0], y, "s", color=_SPECKS[key], markersize=5, zorder=4, label=_WORDS[key])
 
 
 def _tubes_in_plane(axes: Axes, view: Slice, verdict: Proved) -> Axes:
-    paint, (low, high) = view.region(), tubes_of(verdict.certificate).boxes()
-    paint[paint == Paint.REGION] = Paint.OUTSIDE
-    if (paint == Paint.GOAL).all():  # The goal is about other states.
-        paint[:] = Paint.OUTSIDE
-    _image(axes, view, _PALETTE[paint])
-    _boxes(axes, view, Boxes(view.core.names, low, high), _TUBE, "tubes", 1)
+    (ticks, points), safe = view.grid(), limits_on(verdict, [x.name for x in view.variables])
+    in_goal, (low, high) = view.regions.in_goal(points), tubes_of(verdict.certificate).boxes()
+    sets = [~view.regions.holds(safe, points), in_goal & ~in_goal.all()]  # Else the goal is about other states.
+    paint = np.select(sets, [Paint.UNSAFE, Paint.GOAL], Paint.OUTSIDE).reshape(-1, len(ticks[0]))
+    _image(axes, view, PALETTE[paint])
+    _boxes(axes, view, Boxes(view.core.names, low, high), TUBE, "tubes", 1)
     if min(paint.shape) > 1 and (paint == Paint.GOAL).any():  # The tubes may hide it.
-        axes.contour(*view.grid()[0], paint == Paint.GOAL, levels=[0.5], colors=_SPECKS[Paint.GOAL], linewidths=1.2)
+        axes.contour(*ticks, paint == Paint.GOAL, levels=[0.5], colors=_SPECKS[Paint.GOAL], linewidths=1.2)
     for run in proved_runs(verdict) if len(view.shown) == 2 else ():
         plot_path(run, axes, plane=[x.name for x in view.variables], linewidth=0.6, label="simulated runs")
     _starts(axes, view)
-    _thin_sets(axes, view, view.region())
-    return _finish(axes, view, "The tubes", paint, {Paint.OUTSIDE: "safe"}, None)
-
-
-def plot_tubes(verdict: Verdict | Certificate, states: Sequence[Any] | None = None) -> Figure:
-    """For a proof by tubes: the proved bounds on `states` against time, around a few simulated runs.
-
-    By default these are the first 12. The tube of an ellipsoid that returns into itself follows those of the starts.
-    """
-    if not isinstance(verdict := as_verdict(verdict), Proved):
-        raise ModelError(f"only a proof has tubes, and this verdict is {verdict.status}.")
-    formulation, tubes = verdict.certificate.formulation, tubes_of(verdict.certificate)
-    names = list(map(str, states or formulation.states[:_MOST_BANDS]))
-    columns = min(len(names), 3)
-    rows = -(-len(names) // columns)
-    figure = Figure(figsize=(PANEL[0] * columns, 0.9 + 1.5 * rows), layout="constrained")
-    bands = [(tubes.hull(), _TUBE, "tubes of the starts")]
-    bands += [(tubes.returning, _RETURNING, "tube of the ellipsoid")] if tubes.returning else []
-    is_map = formulation.core.time == "step"
-    for number, name in enumerate(names, 1):
-        axes, j, first = figure.add_subplot(rows, columns, number), _index("state", name, formulation.core.names), 0
-        for (low, high), colour, label in bands:
-            edges, first = (first + np.arange(len(low) + 1) + is_map / 2) * tubes.period, first + len(low)
-            if len(low):
-                axes.stairs(high[:, j], edges, baseline=low[:, j], fill=True, color=colour, label=label)
-        for run in proved_runs(verdict):
-            axes.plot(run.times, run.rows[:, j], color=INK, linewidth=0.5, label="simulated runs")
-        axes.use_sticky_edges = False
-        axes.set(ylabel=name, xlabel=("step" if is_map else "time") * (number > len(names) - columns))
-        axes.ticklabel_format(scilimits=(-3, 4), useOffset=False)
-    entries = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=3, fontsize=8, frameon=False)
-    figure.align_ylabels()
-    return figure
+    _thin_sets(axes, view, np.where(in_goal.all(), Paint.GOAL, paint), safe)
+    return _finish(axes, view, "The tubes", paint, {Paint.OUTSIDE: ""}, None)
 
 
 def plot_action(
@@ -159,13 +136,13 @@ def plot_action(
         raise ModelError("this formulation has only claims, so no action has to descend. Use plot_claim.")
     if view.regions.by_tubes:
         raise ModelError("a proof by tubes follows one action from the starts, and has no map of it. Use plot_tubes.")
-    paint = view.action(_index("action", action, view.regions.formulation.actions))
+    paint = view.action(index_of("action", action, view.regions.formulation.actions))
     aim = "stays in the region" if view.regions.task.goal is None else "descends"
     aim = aim if view.regions.task.decay is None else "decays at the rate"
     proved = view.regions.proof is not None
     words = {Paint.DESCENDS: aim, Paint.KEEPS: "only stays in the region"}
     words[Paint.FAILS] = "not allowed" if proved else "fails"
-    _image(axes, view, _PALETTE[paint])
+    _image(axes, view, PALETTE[paint])
     return _finish(axes, view, f"{shortened(action)}: {'as proved' if proved else 'estimate'}", paint, words, action)
 
 
@@ -174,9 +151,9 @@ def plot_claim(
 ) -> Axes:
     """Where the claim of this name applies, and where it holds. Without a proof this is an estimate."""
     view, axes = slice_of(as_verdict(verdict), plane, at), axes or _new_axes()
-    paint = view.claim(view.core.claims[_index("claim", claim, [each.name for each in view.core.claims])])
+    paint = view.claim(view.core.claims[index_of("claim", claim, [each.name for each in view.core.claims])])
     words = {Paint.DESCENDS: "holds", Paint.FAILS: "fails", Paint.OUTSIDE: "does not apply"}
-    _image(axes, view, _PALETTE[paint])
+    _image(axes, view, PALETTE[paint])
     kind = "as proved" if isinstance(view.verdict, Proved) else "estimate"
     return _finish(axes, view, f"{shortened(claim)}: {kind}", paint, words, None)
 
@@ -184,7 +161,7 @@ def plot_claim(
 def plot_path(trajectory: Trajectory, axes: Axes | None = None, *, plane: Plane = None, **style: Any) -> Axes:
     """A trajectory in the plane of two states, broken where an angle wraps. `style` goes to `Axes.plot`."""
     core, names = trajectory.formulation.core, trajectory.formulation.core.names
-    shown = [_index("state", str(name), names) for name in plane or planes(core)[0]]
+    shown = [index_of("state", str(name), names) for name in plane or planes(core)[0]]
     if len(shown) != 2:
         raise ModelError("a path needs a plane of two states. For states against time, use trajectory.plot().")
     axes, path = axes or _new_axes(), trajectory.rows[:, shown]
@@ -228,7 +205,7 @@ def states_of_the_task(core: Core) -> set[str]:
     return {x.data[0] for x in g.variables(*(part for part in parts if part not in ranges))}
 
 
-def _index(kind: str, name: str, names: Sequence[str]) -> int:
+def index_of(kind: str, name: str, names: Sequence[str]) -> int:
     if name not in names:
         raise ModelError(f"there is no {kind} {name}. {suggest(str(name), names)}")
     return names.index(name)
@@ -241,7 +218,7 @@ def shortened(name: str) -> str:
 
 def draw_map(axes: Axes | None, view: Slice, title: str, paint: Array, words: dict[Paint, str]) -> Axes:
     """The pixels of a slice, with a legend in which each paint has its `words`."""
-    _image(axes := axes or _new_axes(), view, _PALETTE[paint])
+    _image(axes := axes or _new_axes(), view, PALETTE[paint])
     return _finish(axes, view, title, paint, words, None)
 
 
@@ -271,7 +248,11 @@ def _contours(axes: Axes, view: Slice, height: Array) -> None:
         axes.plot(ticks[0], height[0], color="#24598f", label="L")
         axes.set_ylabel("L")
     elif min(height.shape) > 1 and np.nanmin(height) < np.nanmax(height):
-        lines = axes.contour(*ticks, height, levels=4, colors="#3f77b0", linewidths=0.6)
+        low, high = np.nanmin(height), np.nanmax(height)
+        levels = MaxNLocator(5).tick_values(low, high)
+        levels = levels[(levels > low) & (levels < high - (high - low) / 12)]  # One at the edge would be in pieces.
+        levels = levels if len(levels) else np.array([low / 2 + high / 2])
+        lines = axes.contour(*ticks, height, levels=levels, colors="#3f77b0", linewidths=0.6)
         axes.clabel(lines, fontsize=7, fmt="%.3g")
         axes.plot([], [], color="#3f77b0", linewidth=0.6, label="contours of L")
 
@@ -281,7 +262,7 @@ def _starts(axes: Axes, view: Slice) -> None:
     starts = view.regions.task.starts or ()
     if len(starts) > _MOST_STARTS:  # Their outlines would hide the map.
         low, high = np.moveaxis(np.array([[x.box for x in start.ranges] for start in starts]), 2, 0)
-        _boxes(axes, view, Boxes(view.core.names, low.min(0)[None], high.max(0)[None]), INK, "around the starts", 0)
+        _boxes(axes, view, Boxes(view.core.names, low.min(0)[None], high.max(0)[None]), INK, "box around the starts", 0)
         return
     for start in starts:
         box = np.array([start.ranges[j].box for j in view.shown]).clip(-1e300, 1e300)
@@ -350,15 +331,15 @@ def _finish(axes: Axes, view: Slice, title: str, paint: Array, words: dict[Paint
     elif isinstance(verdict, Unknown) and verdict.undecided and action is None:
         _boxes(axes, view, verdict.undecided, PURPLE, "undecided")
     held = [f"{name}={value:.3g}" for name, value in view.held.items()]
-    if view.regions.by_tubes:  # All but the goal and the safe set is projected, so only what those read is held.
-        read = states_of_the_task(view.core) if (paint != Paint.OUTSIDE).any() else ()
+    if view.regions.by_tubes:  # All but the goal is projected, so only what that reads is held.
+        read = [x.data[0] for x in g.variables(view.regions.task.goal or g.TRUE) if (paint == Paint.GOAL).any()]
         held = [text for text, name in zip(held, view.held, strict=True) if name in read]
     where = textwrap.wrap(f"at {', '.join(held)}", 46, max_lines=2, placeholder=" …") if held else []
     axes.set_title("\n".join([title, *where]), fontsize=10, parse_math=False)
     entries: dict[str, Any] = {
         word: Patch(facecolor=_COLOURS[key], edgecolor="#999", linewidth=0.5)
         for key, word in (words | _WORDS | words).items()
-        if (paint == key).any()
+        if word and (paint == key).any()
     }
     return legend_below(axes, entries)
 

@@ -9,13 +9,13 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from safeagent.certificate.wording import percentage
-from safeagent.model.errors import ModelError, suggest
+from safeagent.model.errors import ModelError
 from safeagent.prove.verdict import Boxes, Refuted, Share, Verdict
 from safeagent.report.plots import PANEL, RED, legend_below
-from safeagent.report.slices import planes
+from safeagent.report.slices import planes, read_plane
 
 _PIXELS = 400
 _BOXES_AT_ONCE = 5000
@@ -61,11 +61,7 @@ def plot_share(verdict: Verdict, axes: Axes | None = None, *, plane: Sequence[An
     if (share := getattr(verdict, "share", None)) is None:
         raise ModelError("this verdict has no share of the starts. Ask for one with share=1.")
     names, (both, least, most) = share.proved.names, _extents(share)
-    chosen = share_planes(share)[0] if plane is None else (plane,) if isinstance(plane, str) else tuple(map(str, plane))
-    if unknown := [name for name in chosen if name not in names]:
-        raise ModelError(f"there is no state {unknown[0]}. {suggest(unknown[0], names)}")
-    if not 0 < len(chosen) == len(set(chosen)) <= 2:
-        raise ModelError(f"plane={plane!r}: name one state, or two different ones.")
+    chosen = share_planes(share)[0] if plane is None else read_plane(plane, names)
     shown, varies = [names.index(name) for name in chosen], np.nextafter(least, np.inf) < most
     scale = np.where(varies, most - least, 1)
     edges = [np.linspace(least[j] - scale[j] / 50, most[j] + scale[j] / 50, _PIXELS + 1) for j in shown]
@@ -77,6 +73,7 @@ def plot_share(verdict: Verdict, axes: Axes | None = None, *, plane: Sequence[An
     axes.imshow(_SHADES(part), extent=extent, origin="lower", aspect="auto", interpolation="none")
     upright: dict[str, object] = {"ylabel": chosen[1]} if len(shown) == 2 else {"yticks": []}
     axes.set(xlabel=chosen[0], **upright)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.set_title(f"Starts: at least {percentage(share.at_least)} are proved", fontsize=10)
     if isinstance(verdict, Refuted):
         point = [*(float(verdict.counterexample[name]) for name in chosen), 0.5][:2]
@@ -84,4 +81,4 @@ def plot_share(verdict: Verdict, axes: Axes | None = None, *, plane: Sequence[An
     if np.delete(varies, shown).any():
         scale_bar = axes.figure.colorbar(ScalarMappable(Normalize(0, 1), _SHADES), ax=axes, format=PercentFormatter(1))
         scale_bar.set_label("proved, over the other states")
-    return legend_below(axes, {"proved": Patch(facecolor=_PROVED), "the rest": Patch(facecolor=_REST)})
+    return legend_below(axes, {"proved": Patch(facecolor=_PROVED), "not proved": Patch(facecolor=_REST)})

@@ -88,6 +88,8 @@ def planes(core: Core) -> list[tuple[str, ...]]:
     left, pairs = list(names), []
     for state, change in zip(core.states, core.dynamics[: len(names)] if len(names) > 2 else (), strict=False):
         drivers = [x.data[0] for x in g.variables(change) if x is not state.symbol]
+        if len(drivers) > 1 and (index := state.name.partition("[")[2]):  # Of arrays, p[0] goes with v[0].
+            drivers = [name for name in left if name in drivers and name.partition("[")[2] == index][:1]
         if len(drivers) == 1 and {state.name, drivers[0]} <= set(left):
             pairs.append((state.name, drivers[0]))
             left = [name for name in left if name not in pairs[-1]]
@@ -134,21 +136,36 @@ def proved_runs(verdict: Proved) -> list[Trajectory]:
     samples = len(tubes.hull().low) + (len(tubes.returning.low) if tubes.returning else 0)
     samples *= round(tubes.period / float(period_of(core)))
     action, repeat = formulation.actions[proof.action], max(1, -(-samples // core.samples))
+    starts = [dict(zip(core.names, row, strict=True)) for row in start_states(core, np.random.default_rng(0), _RUNS)]
     return [
-        simulate(formulation, action, dict(zip(core.names, start, strict=True)), repeat=repeat, seed=seed)
-        for seed, start in enumerate(start_states(core, np.random.default_rng(0), _RUNS))
+        simulate(formulation, action, tubes.start or start, repeat=repeat, seed=seed)
+        for seed, start in enumerate(starts)
     ]
+
+
+def limits_on(verdict: Proved, names: Sequence[str]) -> g.Expr:
+    """The part of the safe set that reads only these states, and so limits a projection of the tubes on them."""
+    core = verdict.formulation.core
+    known = {*names, *(x.name for x in core.states if x.parameter and tubes_of(verdict.certificate).start)}
+    parts = g.conjuncts(regions_of(verdict).task.safe)
+    return g.all_of(*(part for part in parts if all(x.data[0] in known for x in g.variables(part))))
+
+
+def read_plane(plane: Sequence[Any], names: Sequence[str]) -> tuple[str, ...]:
+    """The one or two of `names` that a user asked to see."""
+    shown = (plane,) if isinstance(plane, str) else tuple(map(str, plane))
+    if unknown := [name for name in shown if name not in names]:
+        raise ModelError(f"there is no state {unknown[0]}. {suggest(unknown[0], names)}")
+    if not 0 < len(shown) == len(set(shown)) <= 2:
+        raise ModelError(f"plane={plane!r}: name one state, or two different ones.")
+    return shown
 
 
 def slice_of(verdict: Verdict, plane: Sequence[Any] | None, at: Mapping[Any, Any] | None) -> Slice:
     formulation = regions_of(verdict).formulation
     names = formulation.core.names
-    shown = planes(formulation.core)[0] if plane is None else (plane,) if isinstance(plane, str) else plane
-    shown, held = tuple(map(str, shown)), read_numbers(formulation, "at", at or {}, names, "state")
-    if unknown := [name for name in shown if name not in names]:
-        raise ModelError(f"there is no state {unknown[0]}. {suggest(unknown[0], names)}")
-    if not 0 < len(shown) == len(set(shown)) <= 2:
-        raise ModelError(f"plane={plane!r}: name one state, or two different ones.")
+    shown = planes(formulation.core)[0] if plane is None else read_plane(plane, names)
+    held = read_numbers(formulation, "at", at or {}, names, "state")
     through = tuple(held.get(name, float(x)) for name, x in zip(names, centre_of(verdict), strict=True))
     return _slice(verdict, tuple(map(names.index, shown)), through)
 

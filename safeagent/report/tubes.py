@@ -1,5 +1,6 @@
 """The tubes of a proof, which its certificate does not hold, carried again to be drawn."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.tube.loop import period_of
 from safeagent.check.tube.tube import Zonotope
 from safeagent.model.errors import ModelError
+from safeagent.numeric.starts import start_states
 
 Array = np.ndarray
 
@@ -32,6 +34,7 @@ class Tubes(NamedTuple):
     from_starts: list[Bounds]
     total: int  # How many set out from the starts. If there are very many, `from_starts` has an even share of them.
     returning: Bounds | None  # The tube of the ellipsoid that returns into itself.
+    start: dict[str, float]  # If there is a setpoint, the one start whose setpoint and parameters the tubes are for.
 
     def hull(self) -> Bounds:
         """Around all of `from_starts` that last as far as each sample."""
@@ -50,30 +53,43 @@ class Tubes(NamedTuple):
 
 @lru_cache(maxsize=2)
 def tubes_of(certificate: Certificate) -> Tubes:
+    """Over all setpoints an ellipsoid's tubes would fill the ranges, obstacles and all, so one start's is taken."""
     core, proof = certificate.formulation.core, next(iter(certificate.tasks), None)
     if not isinstance(proof, TubeProof):
         raise ModelError("this is not a proof by tubes. Use plot_region.")
     setting = Setting(core, core.tasks[0])
+    start: dict[str, float] = {}
     if isinstance(proof, Returning):
         setting = settings_for(core, proof.centre, proof.stride).leading
-    tube, leaves = tube_for(loop_of(setting, proof), proof), setting.leaves(proof.starts)
+    if isinstance(proof, Returning) and core.setpoints:
+        with suppress(ModelError):  # No draw hits starts that lie on a surface. All setpoints are then drawn.
+            start = dict(zip(core.names, start_states(core, np.random.default_rng(0), 1)[0].tolist(), strict=True))
+    fixed = {x.name: start[x.name] for x in core.states if x.parameter and start}
+    values = np.array([fixed.get(x.name, np.nan) for x in setting.given])
 
-    def bounds(start: Zonotope, samples: int, substeps: int) -> Bounds:
-        carried(tube, start, samples, substeps)
+    def narrowed(low: Array, high: Array) -> tuple[Array, Array]:
+        return np.fmax(low, values), np.fmin(high, values)
+
+    def applies(low: Array, high: Array) -> bool:
+        return bool(np.less_equal(*narrowed(low, high)).all())
+
+    tube = tube_for(loop_of(setting, proof), proof)
+    leaves = [leaf for leaf in setting.leaves(proof.starts) if applies(leaf.low, leaf.high)]
+
+    def bounds(states: Zonotope, samples: int, substeps: int) -> Bounds:
+        carried(tube, states, samples, substeps)
         spans = tube.spans[:, : len(core.states)]
         return Bounds(spans["low"].copy(), spans["high"].copy())
 
     from_starts = [
-        bounds(setting.states_in(Zonotope.box(leaf.low, leaf.high)), leaf.samples, leaf.substeps)
+        bounds(setting.states_in(Zonotope.box(*narrowed(leaf.low, leaf.high))), leaf.samples, leaf.substeps)
         for leaf in leaves[:: max(1, -(-len(leaves) // _MOST_TUBES))]
     ]
     returning = None
     if isinstance(proof, Returning):
         ellipsoid = Ellipsoid(setting, proof.matrix)
-        boxes = (proof.constants or Tree.whole(*ellipsoid.ranges)).leaves()
-        lows, highs = zip(
-            *(bounds(ellipsoid.states_for(*box), proof.samples, proof.substeps) for box in zip(*boxes, strict=True)),
-            strict=True,
-        )
+        boxes = zip(*(proof.constants or Tree.whole(*ellipsoid.ranges)).leaves(), strict=True)
+        sets = [ellipsoid.states_for(*narrowed(*box)) for box in boxes if applies(*box)]
+        lows, highs = zip(*(bounds(states, proof.samples, proof.substeps) for states in sets), strict=True)
         returning = Bounds(np.min(lows, axis=0), np.max(highs, axis=0))
-    return Tubes(float(period_of(setting.core)), from_starts, len(leaves), returning)
+    return Tubes(float(period_of(setting.core)), from_starts, len(leaves), returning, start)

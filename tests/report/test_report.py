@@ -225,6 +225,29 @@ def test_the_tubes_that_are_drawn_hold_the_closed_form_solution_and_little_more(
         report.plot_action(verdict, verdict.formulation.actions[0])
 
 
+def test_a_limit_that_applies_only_later_is_shaded_against_time_and_not_behind_the_whole_tube():
+    verdict = sa.verify(gliding(safe="time < 2 or p[0] <= 0.5"), jobs=1)
+    assert "unsafe" not in [text.get_text() for text in report.plot_region(verdict).get_legend().get_texts()]
+    (shade,) = report.plot_tubes(verdict, ["p[0]"]).axes[0].images
+    unsafe = shade.get_array()[..., 3] > 0
+    assert unsafe[-1, -1] and not unsafe[-1, 0] and not unsafe[0, -1]  # Only where it is both high and late.
+
+
+def test_the_tube_around_a_setpoint_is_drawn_for_one_setpoint_that_is_allowed():
+    hover = sa.Formulation(
+        state={"x": [-9, 9], "v": [-1, 1]},
+        input={"u": [-20, 20]},
+        setpoint={"rest": {"range": [-8, 8], "when": "abs(rest) >= 7", "guess": "x"}},
+        step={"x": "x + v / 2", "v": "u"},
+        task={"start": "abs(x - rest) <= 0.01 and abs(v) <= 0.01"},
+        actions={"hold": {"u": "rest - x"}},
+    )
+    certificate = sa.Certificate(hover, (), (find_returning(hover.core)[0],))
+    band = report.plot_tubes(certificate).axes[0].patches[-1].get_data()
+    assert band.baseline.min() > 5 or band.values.max() < -5
+    assert "The pictures show one case, with rest =" in report.report_html(certificate)
+
+
 def test_a_refuted_promise_over_a_time_is_reported_with_its_run():
     html = report.report_html(sa.verify(gliding(safe="p[1] >= -0.5"), jobs=1))
     assert "Refuted" in html and "What happens from the counterexample" in html and "is missing" not in html
