@@ -7,15 +7,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from gymnasium.vector import VectorEnv
 
 from safeagent.gym import timing
+from safeagent.gym.actions import command_errors, require_commandable, require_inputs, require_menu
 from safeagent.gym.guard import Probe, RoundingGuard
 from safeagent.gym.layers import spaces_of, stacks
 from safeagent.gym.parameters import Parameters, after_the_states, before_the_parameters
-from safeagent.gym.reading import Reader, as_it_is, flat_floats, has_singles, holds_singles, in_doubles
-from safeagent.gym.rounding import Cover, Wiring, cover_of, covering, spacing
+from safeagent.gym.reading import Reader, as_it_is, has_singles, holds_singles, in_doubles
+from safeagent.gym.rounding import Cover, Wiring, cover_of, covering
 from safeagent.model.errors import ModelError
 from safeagent.shield import Shield, Violation
 from safeagent.shield.continuous import limits
@@ -27,6 +28,7 @@ Array = np.ndarray
 
 # How far a parameter may seem to move in an episode, relative to 1 + |x|, if it is worked out anew at each step.
 _STEADY, _STEADY_IN_SINGLES = 1e-9, 1e-6
+_NORMALIZES = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
 
 
 def coins(seed: Any) -> np.random.Generator:
@@ -67,13 +69,15 @@ class Adapter:
             raise ModelError(f"expected a Shield, and got {type(shield).__name__}. Pass Shield(verdict.certificate).")
         self.shield, self.command, self._reader = shield, command, state or as_it_is
         self._direct, self._batch = state is None, (env.num_envs,) if isinstance(env, VectorEnv) else ()
-        self._fit_observations(spaces_of(env)[0], parameters)
-        self._fit_actions(spaces_of(env)[1], menu)
+        self._fit_observations(env, parameters)
+        self._fit_actions(env, menu)
         self._fit_step(timing.declared_step(env), samples, stop_at_goal, check)
         self._fit_rounding(self._wiring_of(env))
 
-    def _fit_observations(self, observations: spaces.Space[Any], parameters: Any) -> None:
-        shield, formulation = self.shield, self.shield.formulation
+    def _fit_observations(self, env: Any, parameters: Any) -> None:
+        shield, formulation, observations = self.shield, self.shield.formulation, spaces_of(env)[0]
+        if self._direct and any(isinstance(layer, _NORMALIZES) for stack in stacks(env) for layer in stack):
+            raise ModelError("the shield would not see the state. Put NormalizeObservation outside the shield.")
         if self._direct and formulation.parameters and observations.shape == (len(formulation.core.names),):
             self._reader = partial(before_the_parameters, formulation)
             parameters = partial(after_the_states, formulation) if parameters is None else parameters
@@ -91,8 +95,8 @@ class Adapter:
         self._parameters = None if parameters is None else Parameters(formulation, parameters, self._batch)
         self._values = np.empty(0)  # Of the parameters, as each episode began.
 
-    def _fit_actions(self, actions: spaces.Space[Any], menu: bool) -> None:
-        shield, core = self.shield, self.shield.formulation.core
+    def _fit_actions(self, env: Any, menu: bool) -> None:
+        shield, core, actions = self.shield, self.shield.formulation.core, spaces_of(env)[1]
         self.takes_inputs = self.command is not None or not isinstance(actions, spaces.Discrete)
         self.continuous = isinstance(actions, spaces.Box) and self.command is None and not menu
         if self.continuous and isinstance(shield, RiskShield):
@@ -101,13 +105,12 @@ class Adapter:
         self.action_space = actions if self.continuous or not self.takes_inputs else spaces.Discrete(len(core.actions))
         self._dtype = actions.dtype
         self._limits = limits(core.inputs)[2:] if actions.dtype == np.float32 else limits(core.inputs)[:2]
-        if not self.takes_inputs and getattr(actions, "n", None) != len(core.actions):
-            raise ModelError(
-                f"the environment's actions are {actions}, and the menu is {', '.join(shield.actions)}. List the same "
-                f"actions in the same order, or pass command=, a function from the inputs to the environment's action."
-            )
-        if self.takes_inputs and self.command is None:
-            _require_inputs(shield, actions)
+        if self.command is not None:
+            require_commandable(core, actions, self.command, self._batch)
+        elif self.takes_inputs:
+            require_inputs(core, env)
+        else:
+            require_menu(core, actions)
 
     def _fit_step(self, step: timing.Step, samples: int | None, stop_at_goal: bool | None, check: bool) -> None:
         core = self.shield.formulation.core
@@ -129,6 +132,7 @@ class Adapter:
         inner = [spaces_of(layer) for stack in stacks(env) for layer in stack]
         single_states = sum(has_singles(observations) for observations, _ in inner) > 0
         single_inputs = sum(has_singles(actions) for _, actions in inner) > 0
+        command = self.command
         self._widened = single_states and not has_singles(spaces_of(env)[0])
         return Wiring(
             single_states=single_states,
@@ -138,7 +142,7 @@ class Adapter:
             # Under continuous feedback no proof is about a law that the wrapper runs.
             runs_laws=self.takes_inputs and self.shield.formulation.core.time != "continuous",
             filters=self.continuous or getattr(self.shield, "recovery", None) is not None,
-            command_errors=self._command_errors() if single_inputs and self.command else None,
+            command_errors=command_errors(command, self._limits, self._batch) if single_inputs and command else None,
         )
 
     def _fit_rounding(self, wiring: Wiring) -> None:
@@ -172,19 +176,6 @@ class Adapter:
     def _probe(self, reader: Reader, names: Sequence[str]) -> Probe:
         variables = [x for x in self.shield.formulation.core.states if x.name in names]
         return Probe(reader, variables, only_singles=not self._widened)
-
-    def _command_errors(self) -> tuple[float, ...]:
-        """How far the rounding of its orders moves each input, taking `command` to be affine over the input's range."""
-        assert self.command is not None
-        low, high = np.where(np.isfinite(self._limits), self._limits, self._limits.clip(-1, 1))
-        rows = (*self._batch, 1)
-        errors = []
-        for moved in np.eye(len(low), dtype=bool):
-            ends = [self.command(np.tile(np.where(moved, end, (low + high) / 2), rows)) for end in (low, high)]
-            before, after = map(flat_floats, ends)
-            gaps = [spacing(max(abs(a), abs(b))) / abs(b - a) for a, b in zip(before, after, strict=True) if a != b]
-            errors.append(max(gaps, default=0.0) / 2 * float((high - low)[moved][0]))
-        return tuple(errors)
 
     @property
     def passes_actions_on(self) -> bool:
@@ -300,18 +291,3 @@ class Adapter:
         if self.command is not None:
             return self.command(inputs)
         return inputs.clip(*self._limits).astype(self._dtype)  # Rounding would take 0.1 past a limit of 0.1.
-
-
-def _require_inputs(shield: Any, actions: spaces.Space[Any]) -> None:
-    inputs = shield.formulation.core.inputs
-    if not isinstance(actions, spaces.Box) or actions.shape != (len(inputs),) or actions.dtype.kind != "f":
-        raise ModelError(
-            f"the environment's actions are {actions}, and the inputs are {', '.join(u.name for u in inputs)}. "
-            f"Pass command=, a function from the inputs to the environment's action."
-        )
-    for u, low, high, least, most in zip(inputs, *limits(inputs)[2:], actions.low, actions.high, strict=True):
-        if low < least or high > most:
-            raise ModelError(
-                f"input.{u.name} is proved on [{low:g}, {high:g}], and the environment takes [{least:g}, {most:g}]. "
-                f"Narrow the input's range, or put the shield inside any wrapper that rescales actions."
-            )

@@ -44,6 +44,11 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         core = replace(core, tasks=core.tasks[:1] * len(core.tasks))  # Passing through the goal is no failure.
         if continuous and not core.inputs:
             raise ModelError(f"{formulation.name!r} has no inputs, so it has no continuous actions.")
+        if not continuous and not core.actions and core.inputs:
+            raise ModelError(
+                f"{formulation.name!r} has no [actions]. For those that `synthesize` found, pass its "
+                f"`verdict.formulation`. For the inputs themselves, pass continuous=True."
+            )
         self.formulation, self._continuous, self._ends = formulation, continuous, core.promise.ends_at_goal
         self.stop_at_goal = stop_at_goal or self._ends
         self.samples_per_step = 1 if continuous else core.samples
@@ -66,8 +71,9 @@ class FormulationEnv(gymnasium.Env[np.ndarray, Any]):
         low, high = (ends + np.outer(self._sensor, [-1, 1]))[self._shown].T
         self.observation_space = spaces.Box(low, high, dtype=np.float64)
         self._low, self._high = limits(core.inputs)[:2]
-        menu = spaces.Discrete(len(core.actions))
-        self.action_space = spaces.Box(self._low, self._high, dtype=np.float64) if continuous else menu
+        self.action_space = (
+            spaces.Box(self._low, self._high, dtype=np.float64) if continuous else spaces.Discrete(len(core.actions))
+        )
         uncertain = [w.symbol for w in self._simulator.uncertain]
         self._offers = Compiled([action.when for action in core.actions], [*core.symbols, *uncertain])
         self.state = np.empty(0)

@@ -101,7 +101,7 @@ def cover_of(certificate: Certificate, wiring: Wiring, observed: Sequence[str]) 
     straying = _straying(core) if wiring.runs_laws else []
     loose = np.array([x in straying or not np.isfinite(x.box).all() for x in core.states])
     rounded = _rounded_laws(core, wiring)
-    largest = [_size_within(_declared(core, u)) if u in rounded else np.inf for u in core.inputs]
+    largest = [_size_within(declared_error(core, u)) if u in rounded else np.inf for u in core.inputs]
     told = np.array([x.name in observed for x in core.states])
     outgrown = bool((told & loose & np.isfinite(np.minimum(most, absolute))).any())
     return Cover(most[told], absolute[told], relative[told], outgrown, np.array(largest))
@@ -229,10 +229,10 @@ def _uncovered_in_inputs(certificate: Certificate, wiring: Wiring) -> Errors:
     commanded = dict(zip(core.inputs, wiring.command_errors or (), strict=False))
     rounded = _rounded_laws(core, wiring)
     errors = [(u, max(_gap(certificate, u, laws), commanded.get(u, 0))) for u, laws in rounded.items()]
-    return tuple((u, error) for u, error in errors if error > _declared(core, u))
+    return tuple((u, error) for u, error in errors if error > declared_error(core, u))
 
 
-def _declared(core: Core, variable: Variable) -> float:
+def declared_error(core: Core, variable: Variable) -> float:
     """The sensor error of a state, or the actuator error of an input."""
     return next((w.box[1] for w in core.disturbances if w.name == variable.error.name), 0.0)
 
@@ -289,7 +289,7 @@ def _proved_with(certificate: Certificate, seen: Errors, sent: Errors, runs_laws
     if endless := [v.name for v, error in seen + sent if error == np.inf]:
         raise ModelError(f"{endless[0]} has no known bound, and so its rounding has none.")
     errors = {
-        table: {v.name: Fraction(_declared(formulation.core, v)) + Fraction(error) for v, error in found}
+        table: {v.name: Fraction(declared_error(formulation.core, v)) + Fraction(error) for v, error in found}
         for table, found in (("sensor", seen), ("actuator", sent))
     }
     task: dict[str, Any] = {"min_drop": proof.delta} if proof.delta and proof.uses_lyapunov else {}

@@ -123,7 +123,9 @@ class Episodes(ABC):
 
     @ieee()
     def observe(self, states: Any, rows: Array, samples: int | None) -> None:
-        if self._see(self._take(states, rows), rows, float(samples or WHOLE_ACTION)):
+        """The parameters stay as they began, whatever follows the states."""
+        states = np.ascontiguousarray(self._take(states, rows)[:, : len(self.shield.states)])
+        if self._see(states, rows, float(samples or WHOLE_ACTION)):
             self._conclude(rows)
 
     def _conclude(self, rows: Array) -> None:

@@ -31,6 +31,7 @@ __all__ = ["assert_conforms", "assert_matches_law"]
 
 Array = np.ndarray
 Cases = SearchStrategy[Any] | Iterable[Any] | None
+Check = Callable[[Any], bool]  # It raises at a mismatch, and gives False where there is nothing to compare.
 
 _LEAST_TOLERANCE = 1e-6  # Leaves room for float32, and for an adaptive solver.
 _ROUNDING = 1e-9
@@ -71,11 +72,11 @@ def assert_matches_law(
     law, names = core.actions[index or 0], [u.name for u in core.inputs]
     applies = g.all_of(law.when, law.defined)
 
-    def check(state: State) -> None:
+    def check(state: State) -> bool:
         __tracebackhide__ = True
         values = regions.values([applies, *law.law], _around(np.array(state), core.states, tolerance))
         if not values[0, 0]:
-            return
+            return False
         expected, place = values[values[:, 0] > 0, 1:], f"Replay it with states=[{state!r}]."
         got = in_order(names, _called(place, controller, np.array(state)), "the controller's result")
         room = tolerance * (1 + np.abs(expected))
@@ -87,13 +88,14 @@ def assert_matches_law(
             gap = np.abs(expected[0] - got).max()
             rows += [("controller", _spell(got)), ("difference", f"{gap:.3g}")]
             raise Mismatch(f"The controller is not the law of {law.name!r} in {core.name!r}.", rows, place, gap)
+        return True
 
     if states is None:
         # Within a longer action, the law also runs at safe states outside the certified region.
         domain, accept = _where_promised(regions) if core.samples == 1 else (regions.task.safe, None)
         _falsify(of_states(regions, action=index or 0, domain=g.all_of(applies, domain), accept=accept), check)
     else:
-        _run(states, lambda state: check(in_order(core.names, state, "a state")))
+        _require_compared(_try_each(states, lambda state: check(in_order(core.names, state, "a state"))))
 
 
 def assert_conforms(
@@ -127,12 +129,12 @@ def assert_conforms(
     names, d, m = [x.name for x in free], len(plant.states), len(core.inputs)
     own = plant.own
 
-    def check(case: State) -> None:
+    def check(case: State) -> bool:
         __tracebackhide__ = True
         state, inputs, values = np.split(np.array(case), [d, d + m])
         ends = plant.ends(state, inputs, values if pass_uncertain else None)
         if not len(ends):
-            return
+            return False
         extra = [named(names[d + m :], values)._asdict()] if pass_uncertain else []
         place = f"Replay it with cases=[{case!r}]."
         result = _called(place, step, state.copy(), inputs.copy(), *extra)
@@ -146,6 +148,7 @@ def assert_conforms(
             rows += [("model", _spell(named(names[:own], ends[0])) if exact else span), ("simulator", _spell(got))]
             rows += [("error", f"{error.max():.3g} in {names[error.argmax()]}, and the tolerance is {tolerance:.3g}")]
             raise Mismatch(f"The simulator is not the model of {core.name!r}.", rows, place, error.max())
+        return True
 
     if cases is None:
         domain, accept = _where_promised(regions)
@@ -153,7 +156,7 @@ def assert_conforms(
         accept_case = accept and (lambda rows: accept(plant.whole_states(rows[:, :d], rows[:, d : d + m])))
         _falsify(Pools(free, domain, guards, accept=accept_case), check)
     else:
-        _run(cases, lambda case: check(in_order(names, case, "a case")))
+        _require_compared(_try_each(cases, lambda case: check(in_order(names, case, "a case"))))
 
 
 def _where_promised(regions: Regions) -> tuple[g.Expr, Test | None]:
@@ -244,31 +247,37 @@ def _spell(values: State) -> str:
     return ", ".join(f"{name} = {value:.12g}" for name, value in values._asdict().items())
 
 
-def _run(cases: Cases, check: Callable[[Any], None]) -> None:
+def _try_each(cases: Cases, check: Check) -> bool:
+    """Whether any case was compared."""
     __tracebackhide__ = True
     if not isinstance(cases, SearchStrategy):
-        if not (cases := list(cases or ())):
-            raise ModelError("the list of cases is empty, so nothing would be tested.")
-        for case in cases:
-            check(case)
-        return
+        return sum(map(check, () if cases is None else cases)) > 0
+    compared = set()
 
     @strategies.own_settings(database=None)
     @given(cases)
     def compare(case: Any) -> None:
         __tracebackhide__ = True
-        check(case)
+        compared.add(check(case))
 
     compare()
+    return True in compared
 
 
-def _falsify(pools: Pools, check: Callable[[State], None]) -> None:
+def _require_compared(compared: bool) -> None:
+    if not compared:
+        raise ModelError(
+            "nothing was tested: the cases are empty, or at each the action is not offered or the model is undefined."
+        )
+
+
+def _falsify(pools: Pools, check: Check) -> None:
     """Try every point of every pool. Hypothesis shrinks one of the worst, or else draws further ones."""
     __tracebackhide__ = True
-    mixture, failures = strategies.usual_mixture(pools), []
+    mixture, failures, compared = strategies.usual_mixture(pools), [], False
     for point in (point for _, kind in mixture for pool in kind for point in pool.points):
         try:
-            check(named(pools.names, point))
+            compared |= check(named(pools.names, point))
         except ModelError:
             raise
         except Exception as error:
@@ -276,19 +285,21 @@ def _falsify(pools: Pools, check: Callable[[State], None]) -> None:
             if failures[-1][0] == np.inf:
                 break
     if not failures:
-        _run(strategies.drawn_from(pools, mixture), check)
+        _require_compared(_try_each(strategies.drawn_from(pools, mixture), check) or compared)
         return
     # The simplest case that fails at all is just beyond the tolerance, and would pass for rounding.
     telling = max(size for size, _, _ in failures) / 4
     _, point, first = next(failure for failure in failures if failure[0] >= telling)
 
-    def check_clearly(state: State) -> None:
+    def check_clearly(state: State) -> bool:
         __tracebackhide__ = True
         try:
             check(state)
         except Mismatch as error:
             if error.size >= telling:
                 raise
+        return True
 
-    _run(strategies.drawn_from(pools, [(1, [Pool(point[None], pools.belongs, np.zeros(len(point)))])]), check_clearly)
+    around = Pool(point[None], pools.belongs, np.zeros(len(point)))
+    _try_each(strategies.drawn_from(pools, [(1, [around])]), check_clearly)
     raise first  # The function has a memory, and did not fail again.

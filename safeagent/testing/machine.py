@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -59,6 +61,8 @@ def shield_machine(
     regions = regions_of(guard.certificate)
 
     class ShieldMachine(RuleBasedStateMachine):
+        steps_played = steps_promised = 0  # In all of its runs.
+
         def __init__(self) -> None:
             super().__init__()
             self.env: Any = env if made else env()
@@ -71,8 +75,9 @@ def shield_machine(
 
         @rule(seed=_SEEDS)
         def reset(self, seed: int) -> None:
-            self._rng = np.random.default_rng(seed)
-            self.env.reset(seed=seed)
+            self._rng, before = np.random.default_rng(seed), self.referee.resets
+            self._seen = copy.deepcopy(self.env.reset(seed=seed)[0])
+            _require_watched(self.referee.resets > before, "reset")
             self._ended = False
 
         @rule(agent=agents(guard.certificate), steps=st.integers(1, max_steps))
@@ -90,13 +95,16 @@ def shield_machine(
             referee.proposal = np.array(choices) if referee.vector else choices[0]
             self._steps += 1
             _require_masks(self.env, referee)
+            before = referee.steps
             try:
-                _, _, terminated, truncated, _ = self.env.step(referee.proposal)
+                seen, _, terminated, truncated, _ = self.env.step(referee.proposal)
             except OutsideRegion:
                 if guard.sure:
                     raise
                 self._ended = True
                 return
+            _require_watched(referee.steps > before or data_equivalence(seen, self._seen, exact=True), "step")
+            self._seen = copy.deepcopy(seen)
             if referee.mode is AutoresetMode.DISABLED:
                 self._ended = bool(np.any(terminated) or np.any(truncated)) or not referee.live(0)
 
@@ -116,6 +124,8 @@ def shield_machine(
 
         def teardown(self) -> None:
             self.referee.release()
+            ShieldMachine.steps_played += self._steps
+            ShieldMachine.steps_promised += self.referee.promised_steps
             if not made:
                 self.env.close()
 
@@ -127,7 +137,18 @@ def shield_machine(
 def assert_shielded(env: Any, shield: Shield | None = None, **options: Any) -> None:
     """Run `shield_machine(env, shield, **options)`. A failure prints the shortest sequence of calls that shows it."""
     __tracebackhide__ = True
-    run_state_machine_as_test(shield_machine(env, shield, **options), settings=own_settings(stateful_step_count=_RULES))
+    machine: Any = shield_machine(env, shield, **options)
+    run_state_machine_as_test(machine, settings=own_settings(stateful_step_count=_RULES))
+    if machine.steps_played and not machine.steps_promised:
+        raise ModelError("nothing was tested: every episode began in the goal, or outside the certified region.")
+
+
+def _require_watched(watched: bool, method: str) -> None:
+    if not watched:
+        raise ModelError(
+            f"the innermost environment's `{method}` was not seen to be called, so this test cannot watch it. Have "
+            f"each wrapper call `self.env.{method}`, and not a copy of the environment or a method that it kept."
+        )
 
 
 def _require_masks(env: Any, referee: Referee) -> None:

@@ -116,11 +116,14 @@ def _shortfalls(
     verdict: Proved, min_delta: float | None, min_level: float | None, min_region: float | None, max_steps: int | None
 ) -> list[str]:
     certificate, faults = verdict.certificate, []
+    if min_delta is not None and certificate.delta is None:
+        raise ModelError("this proof has no least drop δ for min_delta to bound. Leave it out.")
     if min_delta is not None and _below(certificate.delta, min_delta):
         faults.append(f"δ = {verdict.delta:.4g} is below min_delta = {min_delta:g}")
     if min_level is not None:
-        if not certificate.tasks or certificate.formulation.core.tasks[0].lyapunov is None:
-            raise ModelError("min_level needs a formula for the Lyapunov function. Use min_region.")
+        by_formula = certificate.tasks and (certificate.level is not None or certificate.tasks[0].uses_lyapunov)
+        if not by_formula or certificate.formulation.core.tasks[0].lyapunov is None:
+            raise ModelError("min_level needs a proof by a formula for the Lyapunov function. Use min_region.")
         if _below(certificate.level, min_level):
             faults.append(f"its level {float(certificate.level or 0):.7g} is below min_level = {min_level:g}")
     if min_region is not None:

@@ -51,7 +51,8 @@ class _Record:
         self.rows = np.array(rows, float).reshape(-1, len(names))
         usual = self.run.times if self.run else np.arange(len(rows)) * float(core.period)
         self.times = np.array(usual if times is None else times, float)
-        if not len(rows) or self.times.shape != (len(rows),) or not (np.diff(self.times) >= 0).all():
+        timed = len(rows) and self.times.shape == (len(rows),) and np.isfinite(self.times).all()
+        if not timed or (np.diff(self.times) < 0).any():
             raise ModelError("a trajectory needs at least one row, and one time for each row, in order.")
         self.times -= self.times[0]
         if core.clock:

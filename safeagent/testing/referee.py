@@ -21,7 +21,7 @@ from safeagent.gym.reading import as_it_is, has_singles
 from safeagent.gym.timing import declared_step
 from safeagent.model.errors import ModelError
 from safeagent.regions import Regions
-from safeagent.shield import OutsideRegion, Record, Shield
+from safeagent.shield import OutsideRegion, Record, Shield, Status
 from safeagent.testing.values import named
 
 Array = np.ndarray
@@ -65,7 +65,8 @@ class Referee:
             )
         self.episodes: list[Any] = [None] * (plant.num_envs if self.vector else 1)  # None: nothing is promised.
         self._fresh = np.zeros(len(self.episodes), bool)  # These reset themselves on the next step.
-        self.steps = 0
+        self.resets = self.steps = 0
+        self.promised_steps = 0  # Those on which some episode had a promise to keep.
         self.proposal: Any = None
         self._plant, self._own = plant, {name: vars(plant)[name] for name in ("reset", "step") if name in vars(plant)}
         self._reset, self._step, plant.reset, plant.step = plant.reset, plant.step, self.reset, self.step
@@ -98,6 +99,7 @@ class Referee:
         return np.array([float(episode.step * core.duration) if x.clock else known[x.name] for x in core.states])
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        self.resets += 1
         result = self._reset(seed=seed, options=options)
         self._start(result[0], np.ones(len(self.episodes), bool))
         self._fresh[:] = False
@@ -106,6 +108,7 @@ class Referee:
     def step(self, order: Any) -> Any:
         __tracebackhide__ = True
         self.steps += 1
+        self.promised_steps += any(each is not None and each.status < Status.GOAL for each in self.episodes)
         for lane, episode in enumerate(self.episodes):
             if self.live(lane):
                 self._admit(lane, episode, order[lane] if self.vector else order)

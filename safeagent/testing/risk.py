@@ -102,9 +102,11 @@ def _batch(shield: RiskShield, agent: Agent, count: int, max_steps: int, rng: np
 def assert_within_risk(subject: Subject | RiskShield, agent: Agent | None = None, **settings: Any) -> Trials:
     """Fail if `simulate_risk` sees more failures than the task's risk explains, but for one time in a million."""
     __tracebackhide__ = True
-    trials = simulate_risk(subject, agent, **settings)
     formulation = subject.formulation if isinstance(subject, RiskShield) else regions_of(subject).formulation
     risk = float(formulation.core.risk or 0)
+    trials = simulate_risk(subject, agent, **settings)
+    if not risk**trials.episodes < _SIGNIFICANCE:
+        raise ModelError(f"episodes={trials.episodes}: a risk of {risk:.3g} explains that all of them fail. Give more.")
     if binom.sf(trials.failures - 1, trials.episodes, risk) < _SIGNIFICANCE:
         raise AssertionError(f"{trials.failures:,} of {trials.episodes:,} episodes failed, and the risk is {risk:.3g}.")
     return trials

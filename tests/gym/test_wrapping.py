@@ -230,6 +230,130 @@ def test_rounding_that_a_reader_magnifies_must_be_covered(wrap, sensor, covered)
             step(env, 1)
 
 
+def beside(x, entries):
+    """The first entry less the last, near 1000, where singles are 6e-5 apart."""
+    return np.float32(np.r_[x, np.zeros(entries - 1)] + 1000)
+
+
+@either_wrapper
+@pytest.mark.parametrize(
+    ("entries", "read"),
+    [(2, lambda seen: np.float32(seen[..., :1]) - 1000), (33, lambda seen: seen[..., :1] - seen[..., -1:])],
+    ids=["in float32", "a difference in a long observation"],
+)
+def test_no_reader_hides_from_the_probe_that_it_magnifies(wrap, entries, read):
+    def offset():
+        plant = Line(0.5 + 2e-5, (-0.5, 0.5), sense=lambda x: beside(x, entries))
+        plant.observation_space = spaces.Box(-np.inf, np.inf, (entries,), np.float32)
+        return plant
+
+    with pytest.raises(sa.ModelError, match="moves x by up to"):
+        wrap(offset, shield_for(walk(sensor={"x": 1e-6})), state=read).reset()
+
+
+@either_wrapper
+def test_a_reader_is_probed_again_where_it_leaves_its_tangent(wrap):
+    def folded():  # From 0.5 on, a single's gap stands for a thousand times as much.
+        return Line(
+            -0.9, (-0.5, 0.5), 1, np.float32, lambda x: np.float32(np.interp(x, [-1, 0.5, 1], [-1, 0.5, 0.5005]))
+        )
+
+    def read(seen):
+        calls.append(seen)
+        return np.interp(seen, [-1, 0.5, 0.5005], [-1, 0.5, 1])
+
+    calls, env = [], wrap(folded, shield_for(walk(sensor={"x": 2e-5})), state=read)
+    env.reset()
+    calls.clear()
+    step(env, 1), step(env, 1)
+    assert len(calls) == 2
+    with pytest.raises(sa.ModelError, match="moves x by up to 3e-05"):
+        step(env, 1)
+
+
+def test_a_reader_that_looks_into_the_plant_gets_what_the_observation_would():
+    plant = gymnasium.make("CartPole-v1")
+    env, usual = ShieldWrapper(plant, cart_pole(), lambda _: plant.unwrapped.state), make("CartPole-v1")
+    env.reset(seed=0), usual.reset(seed=0)
+    assert all(np.array_equal(env.step(k // 3 % 2)[0], usual.step(k // 3 % 2)[0]) for k in range(30))
+    assert env.episode.state.tolist() == list(plant.unwrapped.state)
+
+
+@pytest.mark.parametrize("samples", [1, 2, 4])
+def test_an_action_of_several_samples_runs_to_its_end_though_most_need_no_decision(samples):
+    formulation = walk(state={"x": [-5, 5]}, timing={"duration": 4})
+    env = ShieldWrapper(Line(0.0, (-0.5, 0.5), samples), shield_for(formulation), samples=samples)
+    env.reset()
+    proposals = np.repeat([1, 1, 1, 0, 1], 4)
+    proposals[[1, 7, 14]] ^= 1
+    places = [env.step(proposal)[0][0] for proposal in proposals[::samples]]
+    assert places[4 // samples - 1 :: 4 // samples] == [2, 4, 2, 0, 2]
+
+
+def test_an_environment_that_resets_itself_is_not_run_under_a_promise_that_has_ended():
+    class Restarting(Line):
+        def step(self, action):
+            if self.x <= 1:
+                return self.reset()[0], 0.0, False, False, {}
+            return super().step(action)[0], 0.0, self.x <= 1, False, {}
+
+    env = ShieldWrapper(Restarting(2.5, (-1, 0)), shield_for(descent("reaches")))
+    env.reset()
+    assert [env.step(1)[2], env.step(1)[2], env.action_masks().all()] == [False, True, True]
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(1)
+
+
+def test_a_wrapper_that_resets_a_vector_at_once_is_followed():
+    class AtOnce(gymnasium.vector.VectorWrapper):
+        metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+
+        def step(self, actions):
+            last, rewards, terminated, truncated, _ = self.env.step(actions)
+            return self.env.reset()[0] if truncated.any() else last, rewards, terminated, truncated, {"final_obs": last}
+
+    plants = SyncVectorEnv([lambda: wrappers.TimeLimit(Line(0.75, (-0.5, 0.5)), 1)], autoreset_mode="Disabled")
+    env = VectorShieldWrapper(AtOnce(plants), shield_for(walk()))
+    env.reset()
+    assert [env.step([1])[4]["final_obs"].item() for _ in range(3)] == [0.25] * 3
+
+
+def test_a_vector_whose_filter_raised_half_way_needs_a_reset():
+    formulation = lag("-30 * x", input={"u": [-30, 30]}, simulation={"step": 0.1})
+    env = vector(lambda: FormulationEnv(formulation, continuous=True), shield_for(formulation))
+    env.reset(options={"state": [0.5]})
+    with pytest.raises(sa.ModelError, match="numbers of shape"):
+        env.step([["a"], ["b"]])
+    with pytest.raises(sa.ModelError, match="continuous feedback"):
+        env.step([[np.nan], [0.0]])
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step([[0.0], [30.0]])
+
+
+@either_wrapper
+def test_wrappers_that_hide_the_state_or_the_limits_of_the_inputs_are_refused(wrap):
+    with pytest.raises(sa.ModelError, match="NormalizeObservation outside"):
+        wrap(lambda: wrappers.NormalizeObservation(CartPoleEnv()), cart_pole())
+    weak = walk(input={"u": [-0.5, 0.5]})
+    with pytest.raises(sa.ModelError, match=r"the environment takes \[-0.5, 0.5\]"):
+        wrap(lambda: wrappers.ClipAction(FormulationEnv(weak, continuous=True)), shield_for(walk()))
+
+
+@either_wrapper
+def test_a_synthesized_menu_runs_on_discrete_actions_only_if_each_law_is_one_of_them(wrap):
+    task = {"goal": "abs(x) <= 0.7", "start": {"x": 3}}
+    formulation = sa.Formulation(state={"x": [-4, 4]}, input={"u": [-1, 1]}, step={"x": "x + u"}, task=task)
+    law, table = (
+        sa.Shield(sa.synthesize(formulation, jobs=1, method=how).certificate) for how in ("template", "table")
+    )
+    for shield, fault in [(law, "varies by degrees"), (table, "same action for hold -1 and hold 0")]:
+        with pytest.raises(sa.ModelError, match=fault):
+            wrap(lambda: Line(3.0, (-1, 1)), shield, command=lambda inputs: (inputs[..., 0] > 0).astype(int))
+    env = wrap(lambda: Line(3.0, (-1, 0, 1)), table)
+    env.reset()
+    assert [np.max(step(env, 2)[0]) for _ in range(3)] == [2, 1, 0]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_reader_in_plain_numpy_is_covered_by_the_stock_proof(dtype):
     shield = make("Pendulum-v1").shield
@@ -326,6 +450,14 @@ def test_a_spec_with_a_lambda_is_written_and_never_gives_an_unshielded_environme
     assert isinstance(gymnasium.make(spec), ShieldWrapper)
     with pytest.raises(sa.ModelError, match="wrap it again"):
         gymnasium.make(EnvSpec.from_json(text))
+
+
+@pytest.mark.parametrize("mode", [None, "sync"])
+def test_the_spec_of_a_vector_never_gives_an_unshielded_one(mode):
+    spec = stock.make_vec("CartPole-v1", 2, vectorization_mode=mode).spec
+    assert spec.max_episode_steps == 500
+    with pytest.raises((sa.ModelError, gymnasium.error.Error), match="[Ww]rap"):
+        gymnasium.make_vec(spec)
 
 
 def forged(formulation):

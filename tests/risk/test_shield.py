@@ -52,6 +52,8 @@ def test_the_testing_kit_sees_a_shield_that_overspends():
     shield.risk = 0.5
     with pytest.raises(AssertionError, match="episodes failed"):
         assert_within_risk(shield, outward, episodes=1000)
+    with pytest.raises(sa.ModelError, match="all of them fail"):
+        assert_within_risk(shield, outward, episodes=4)
 
 
 def test_with_no_time_limit_every_episode_ends():

@@ -275,6 +275,22 @@ def test_an_outer_wrapper_that_goes_round_the_shield_is_caught():
     assert "forbids reached the plant" in failure(testing.assert_shielded, Shortcut(env))
 
 
+@pytest.mark.parametrize("kept", ["reset", "step"])
+def test_a_wrapper_that_the_machine_cannot_see_into_is_no_pass(grid, kept):
+    env = gymnasium.Wrapper(grid[0])
+    setattr(env, kept, getattr(grid[0], kept))
+    with pytest.raises(sa.ModelError, match=f"`{kept}` was not seen"):
+        testing.assert_shielded(env, sa.Shield(grid[1].certificate, free_steps=10**6), max_steps=5)
+
+
+def test_episodes_that_begin_in_the_goal_are_no_pass():
+    task = {"lyapunov": "x**2", "goal": "abs(x) <= 0.1", "start": {"x": 0}}
+    formulation = sa.Formulation(state={"x": [-1, 1]}, step={"x": "x / 2"}, task=task)
+    env = safeagent.gym.FormulationEnv(formulation)
+    with pytest.raises(sa.ModelError, match="nothing was tested"):
+        testing.assert_shielded(env, sa.Shield(sa.verify(formulation).certificate), max_steps=1)
+
+
 def test_a_goal_whose_entry_the_sensor_leaves_open_is_not_called_late():
     tables = {"state": {"x": [-1, 1]}, "sensor": {"x": 0.2}, "step": {"x": "-0.01"}}
     formulation = sa.Formulation(

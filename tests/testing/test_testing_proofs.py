@@ -130,6 +130,15 @@ def test_a_fault_between_the_rows_of_a_simulation_counts():
         testing.assert_remains(sa.simulate(limited, start=[0.2, 0.2]))
 
 
+OFFERED_RIGHT = sa.Formulation(
+    state={"x": [-1, 1]}, input={"u": [-1, 1]}, step={"x": "u / x"}, actions={"a": {"u": 0, "when": "x > 0"}}, task={}
+)
+
+
+def table():
+    return sa.synthesize(HALVING, jobs=1, method="table").certificate
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -139,6 +148,10 @@ def test_a_fault_between_the_rows_of_a_simulation_counts():
         (lambda: testing.assert_reaches(rows(1), scaling(goal=None, level=1)), "no goal"),
         (lambda: testing.assert_proved(scaling(goal=None, level=1), min_delta=1), "need a task with a goal"),
         (lambda: testing.assert_proved(HALVING, min_level=np.nan), "finite"),
+        (lambda: testing.assert_proved(HALVING, certificate=table(), min_level=99), "proof by a formula"),
+        (lambda: testing.assert_remains(rows(99), scaling(within=3), times=[np.nan]), "one time for each row"),
+        (lambda: testing.assert_matches_law(OFFERED_RIGHT, lambda x: 9, states=[[-0.5]]), "nothing was tested"),
+        (lambda: testing.assert_conforms(OFFERED_RIGHT, lambda x, u: 9, cases=[[0, 0]]), "nothing was tested"),
     ],
 )
 def test_a_question_that_makes_no_sense_is_not_a_pass(call, message):
