@@ -69,6 +69,7 @@ class Proof:
     "boxes"     the obligation holds on each leaf of `tree`, by one affine form for each comparison
     "relaxation"  no leaf of `trees` holds a counterexample, by bounds that are passed backward
     "definite"  with `multipliers`, its gap is a negative semidefinite quadratic form
+    "support"   the gap is negative on a given `ellipsoid`, by the most that its affine part can be there
     "squares"   with `multipliers`, and less some squares, it is a smaller obligation, which `inner` proves
     "parts"     each conjunct follows from some of the givens
     "cases"     by its `factors` or a `substitution`, it follows from other obligations, which `cases` prove
@@ -76,7 +77,7 @@ class Proof:
     "z3"        z3 finds no counterexample; the checker asks it again, and says so
     """
 
-    method: Literal["boxes", "relaxation", "definite", "squares", "parts", "cases", "positivity", "z3"]
+    method: Literal["boxes", "relaxation", "definite", "support", "squares", "parts", "cases", "positivity", "z3"]
     tree: Tree | None = None
     axes: Doubles | None = None  # The tree divides z = axes @ x.
     rewrites: Graph = ()  # In pairs: an expression, and an identical one to enclose in its place.
@@ -84,6 +85,7 @@ class Proof:
     equilibrium: Equilibrium | None = None
     ellipsoid: int | None = None  # A given that confines the variables, whose ranges are cut to it first.
     parameters: tuple[str, ...] = ()  # Variables that count as coefficients of the quadratic form.
+    centre: dict[str, Exact] | None = None  # Functions give way to secants from here, whose slopes are coefficients.
     squares: Graph = ()  # A, S, B, T with gap = A - S, the ellipsoid's gap = B + T, and sums of squares S and T.
     inner: Proof | None = None
     parts: tuple[Part, ...] = ()
@@ -93,6 +95,7 @@ class Proof:
     positivity: Positivity | None = None
     trees: tuple[CaseTree | Tree, ...] = ()  # One for each conjunct of what is to be shown. Boxes may do for some.
     twins: tuple[tuple[int, int], ...] = ()  # A kink, and an earlier one from which it is taken to differ little.
+    option: int | None = None  # Before any of this, what is to be shown is replaced, by `Obligation.with_option`.
 
     @property
     def trusts_z3(self) -> bool:

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -11,13 +10,17 @@ import numpy as np
 from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
 from safeagent.check.rules.obligations import Obligation, weighted
 from safeagent.check.steps import pointwise
+from safeagent.check.steps.ellipsoid import ellipsoid
 from safeagent.check.steps.matrices import quadratic
+from safeagent.check.steps.secants import with_secants
 from safeagent.model import algebra, exact
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.model.core import Variable
 from safeagent.numeric.enclose import enclose, record
 from safeagent.prove.squares import ellipsoid_of
+
+Multipliers = tuple[tuple[int, Fraction], ...]
 
 
 def _matrix(node: g.Expr, symbols: list[g.Expr], middles: dict[g.Expr, g.Expr]) -> np.ndarray | None:
@@ -46,7 +49,7 @@ def _proposals(ob: Obligation) -> Iterator[Proof]:
         return
     gap = ob.show.args[0]
     weights = g.terms(gap)[1]
-    bases: list[tuple[tuple[int, Fraction], ...]] = [()]
+    bases: list[Multipliers] = [()]
     for k, given in enumerate(ob.constraints):  # A guard that says most of what is to be shown.
         others = g.terms(given.args[0])[1]
         ratios = Counter(weights[term] / weight for term, weight in others.items() if term in weights)
@@ -58,44 +61,72 @@ def _proposals(ob: Obligation) -> Iterator[Proof]:
         middles = {v.symbol: g.const((v.box[0] + 3 * v.box[1]) / 4) for v in parameters}
         if (form := _matrix(weighted(ob, gap, base), symbols, middles)) is None:
             continue
-        yield Proof("definite", multipliers=base, parameters=names)
+        if _seems_definite(form):
+            yield Proof("definite", multipliers=base, parameters=names)
         for k, given in enumerate(ob.constraints):
             if (other := _matrix(given.args[0], symbols, middles)) is not None and other.any():
                 for m in _multipliers(form, other):
                     yield Proof("definite", multipliers=(*base, (k, m)), parameters=names)
 
 
+def by_sectors(ob: Obligation) -> Proof | None:
+    """A proof for a whole ellipsoid at once, if all but the quadratic part of the gap is small on it."""
+    if (found := ellipsoid_of(ob)) is None or not np.isfinite([v.box for v in found[1].variables]).all():
+        return None
+    index, inside = found
+    symbols, middle, _ = ellipsoid(ob.constraints[index].args[0])
+    middles = dict(zip(symbols, middle.entries(), strict=True))
+    centre = {v.name: Fraction(f"{float(middles.get(v.symbol, sum(v.box) / 2)):.12g}") for v in inside.variables}
+    parameters = tuple(v.name for v in ob.variables if v.symbol not in symbols)
+    try:
+        form = _worst_form(with_secants(inside, centre), symbols)
+    except (ValueError, ArithmeticError):  # Some function has no sector, or no value at the centre.
+        return None
+    for multipliers in () if form is None else _weights(ob, form, symbols):
+        proof = Proof("definite", multipliers=multipliers, ellipsoid=index, parameters=parameters, centre=centre)
+        if pointwise.is_definite(ob, proof):
+            return proof
+    return None
+
+
+def _worst_form(ob: Obligation, symbols: list[g.Expr]) -> np.ndarray | None:
+    """A matrix above every one that the gap has within the ranges, by Gershgorin's theorem."""
+    if not g.is_atom(ob.show) or (terms := algebra.polynomial(ob.show.args[0])) is None:
+        return None
+    tape = record([entry for row in quadratic(terms, symbols) for entry in row], [v.symbol for v in ob.variables])
+    bounds = enclose(tape, *np.array([v.box for v in ob.variables]).T[:, None])
+    least, most = (ends.reshape(len(symbols) + 1, -1) for ends in (bounds.low, bounds.high))
+    form = (least + most) / 2 + np.diag((most - least).sum(1) / 2)
+    return form if np.isfinite(form).all() else None
+
+
+def _weights(ob: Obligation, form: np.ndarray, symbols: list[g.Expr]) -> Iterator[Multipliers]:
+    """None, and then each single multiple of a given, that seems to make `form` negative semidefinite."""
+    if _seems_definite(form):
+        yield ()
+    for k, given in enumerate(ob.constraints):
+        if set(g.variables(given)) <= set(symbols) and (other := _matrix(given.args[0], symbols, {})) is not None:
+            yield from (((k, m),) for m in _multipliers(form, other))
+
+
 def near_the_origin(ob: Obligation) -> Proof | None:
-    """A proof for a whole ellipsoid at once, if the terms above degree two are small on it. This needs no cuts."""
+    """The equilibrium rule at the origin, on a box that holds a whole given ellipsoid. This needs no cuts."""
     if (found := ellipsoid_of(ob)) is None or not g.is_atom(found[1].show):
         return None
-    hint, inside, symbols = Proof("definite", ellipsoid=found[0]), found[1], [v.symbol for v in ob.variables]
-    if not np.isfinite([v.box for v in inside.variables]).all():
+    index, inside = found
+    if not np.isfinite(box := np.array([v.box for v in inside.variables])).all():
         return None
-    if (terms := algebra.polynomial(inside.show.args[0], most=1000)) is not None:
-        forms = [_matrix(given.args[0], symbols, {}) for given in ob.constraints]
-        entries = [entry for row in quadratic(terms, symbols) for entry in row]
-        origin = np.zeros((1, len(symbols)))
-        form = enclose(record(entries, symbols, 0), origin, origin).high.reshape(len(symbols) + 1, -1)
-        options: list[tuple[tuple[int, Fraction], ...]] = [()]
-        for k, other in enumerate(forms if np.isfinite(form).all() else ()):
-            options += [
-                ((k, m / share),)
-                for m in (_multipliers(form, other) if other is not None else [])[:1]
-                for share in (64, 4)
-            ]
-        for multipliers in options:
-            if pointwise.is_definite(ob, proof := replace(hint, multipliers=multipliers)):
-                return proof
     radii = {v.name: Fraction(max(map(abs, v.box)) * 1.01) for v in inside.variables}
     around = Equilibrium(dict.fromkeys(radii, Fraction(0)), radii)
     try:
         pointwise.check_equilibrium(inside, around)
     except InvalidCertificate:
         return None
-    return replace(
-        hint, method="boxes", equilibrium=around, tree=Tree.whole(*np.array([v.box for v in inside.variables]).T)
-    )
+    return Proof("boxes", Tree.whole(*box.T), equilibrium=around, ellipsoid=index)
+
+
+def _seems_definite(form: np.ndarray, scale: float | None = None) -> bool:
+    return bool(np.linalg.eigvalsh(form)[-1] <= 1e-12 * (scale or abs(form).max()))
 
 
 def _multipliers(form: np.ndarray, other: np.ndarray) -> list[Fraction]:
@@ -104,7 +135,7 @@ def _multipliers(form: np.ndarray, other: np.ndarray) -> list[Fraction]:
         roots = np.linalg.eigvals(np.linalg.pinv(other) @ form).real
     roots = np.unique([0.0, *roots[roots > 0]])
     options = [*((roots[1:] + roots[:-1]) / 2), 2 * roots[-1] + 1, *roots[1:]]
-    good = [m for m in options if np.linalg.eigvalsh(form - m * other)[-1] <= 1e-12 * abs(form).max()]
+    good = [m for m in options if _seems_definite(form - m * other, abs(form).max())]
     return [m for m in (Fraction(f"{m:.9g}") for m in good[:3]) if m > 0]
 
 

@@ -23,6 +23,7 @@ from safeagent.model.branches import uses
 from safeagent.model.core import Variable
 from safeagent.numeric.sampling import corners, margin
 from safeagent.prove import definite, relaxation, schedule, squares
+from safeagent.prove.algebraic import by_algebra
 from safeagent.prove.boxes import Boxes
 from safeagent.prove.effort import Effort
 from safeagent.prove.falsify import LocalSearch, falsify
@@ -121,7 +122,7 @@ class Attempt:
             yield self._z3(1.0)
             return
         if method in ("algebra", "z3"):
-            yield definite.by_quadratic_form(ob) if method == "algebra" else self._z3(1.0)
+            yield by_algebra(ob) if method == "algebra" else self._z3(1.0)
             return
         if self._splits:
             yield from self._by_parts()
@@ -143,7 +144,7 @@ class Attempt:
             yield self._by_sums_of_squares(schedule.SMALL_GRAM_MATRIX)
         yield self._confirmed(plain.suspects())
         if automatic:
-            yield definite.by_quadratic_form(ob)
+            yield by_algebra(ob)
             if len(ob.variables) > schedule.MOST_VARIABLES_TO_CUT:
                 yield self._by_squares(16 * work)
                 yield definite.near_the_origin(ob)

@@ -6,16 +6,20 @@ cut only the few variables in which the system is really nonlinear.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from safeagent.certificate import InvalidCertificate, Proof
 from safeagent.check.rules.obligations import Obligation
+from safeagent.check.steps.ellipsoid import ellipsoid, in_ellipsoid
 from safeagent.check.steps.pointwise import with_axes
-from safeagent.check.steps.squares import check_squares, in_ellipsoid, last_option, without_squares
+from safeagent.check.steps.positivity import degree_of
+from safeagent.check.steps.squares import check_squares, last_option, without_squares
 from safeagent.model import graph as g
 from safeagent.model.graph import ONE, Expr
 from safeagent.numeric import sampling
@@ -24,6 +28,8 @@ from safeagent.prove import rewrite, schedule
 
 # The weights of products a * b, under both (a, b) and (b, a). Each factor is a variable, a remainder or ONE.
 Form = dict[tuple[Expr, Expr], Fraction]
+
+_IS_ELLIPSOID: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
 
 
 class Completion(NamedTuple):
@@ -163,16 +169,23 @@ def _nonlinearity(ob: Obligation, form: Form, symbols: list[Expr], centre: np.nd
     return np.nan_to_num(pull @ abs(values[:, 1:] - values[:, :1]).mean(2), nan=np.inf)
 
 
+def is_ellipsoid(gap: Expr) -> bool:
+    """Whether gap <= 0 is one. Floating point spares the exact test for most that are not."""
+    if gap not in _IS_ELLIPSOID:
+        symbols, found = g.variables(gap), None
+        matrix = rewrite.quadratic_part(gap, symbols) if degree_of(gap) < np.inf and not g.is_affine(gap) else None
+        if matrix is not None and np.isfinite(matrix).all() and np.linalg.eigvalsh(matrix)[0] > 0:
+            with suppress(InvalidCertificate):
+                found = ellipsoid(gap)
+        _IS_ELLIPSOID[gap] = found is not None
+    return _IS_ELLIPSOID[gap]
+
+
 def ellipsoid_of(ob: Obligation) -> tuple[int, Obligation] | None:
     """The first given that is an ellipsoid in three or more variables, and the obligation confined to it."""
     for index, given in enumerate(ob.constraints):
-        symbols = g.variables(given)
-        matrix = rewrite.quadratic_part(given.args[0], symbols) if len(symbols) > 2 else None
-        if matrix is not None and np.isfinite(matrix).all() and np.linalg.eigvalsh(matrix)[0] > 0:
-            try:
-                return index, in_ellipsoid(ob, index)
-            except InvalidCertificate:
-                continue
+        if len(g.variables(given)) > 2 and is_ellipsoid(given.args[0]):
+            return index, in_ellipsoid(ob, index)
     return None
 
 

@@ -23,7 +23,7 @@ from safeagent.check.rules.sampled import as_map
 from safeagent.check.smtlib import export
 from safeagent.check.steps import smt
 from safeagent.check.steps.derivative import derivative
-from safeagent.check.steps.squares import in_ellipsoid
+from safeagent.check.steps.ellipsoid import in_ellipsoid
 from safeagent.model import calculus, exact
 from safeagent.model import graph as g
 from safeagent.model.branches import uses

@@ -27,6 +27,15 @@ class Obligation(NamedTuple):
         """The givens that are single comparisons. A proof refers to them by their place in this list."""
         return [part for part in self.given if g.is_atom(part)]
 
+    def with_option(self, index: int | None) -> "Obligation":
+        """It is enough to show that one of the `constraints` fails or, counting on, one alternative of `show`."""
+        if index is None:
+            return self
+        constraints = self.constraints
+        options = [*constraints, *(self.show.args if self.show.op == "or" else ())]
+        require(0 <= index < len(options), "there is no such option")
+        return self._replace(show=g.negate(options[index]) if index < len(constraints) else options[index])
+
     @property
     def statement(self) -> Expr:
         return g.any_of(g.negate(g.all_of(*self.given)), self.show)

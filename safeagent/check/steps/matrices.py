@@ -15,11 +15,19 @@ from safeagent.model.core import Variable
 from safeagent.model.graph import ZERO, Expr
 
 
+def in_flint(rows: Sequence[Sequence[g.Rational]]) -> fmpq_mat:
+    return fmpq_mat([[fmpq(*entry.as_integer_ratio()) for entry in row] for row in rows])
+
+
+def as_fraction(entry: fmpq) -> Fraction:
+    return Fraction(int(entry.p), int(entry.q))
+
+
 def inverse(rows: Sequence[Sequence[Fraction]]) -> list[list[Fraction]]:
-    matrix = fmpq_mat([[fmpq(*entry.as_integer_ratio()) for entry in row] for row in rows])
+    matrix = in_flint(rows)
     if matrix.det() == 0:
         raise InvalidCertificate("a matrix is singular.")
-    return [[Fraction(int(entry.p), int(entry.q)) for entry in row] for row in matrix.inv().tolist()]
+    return [[as_fraction(entry) for entry in row] for row in matrix.inv().tolist()]
 
 
 def rotated(variables: Sequence[Variable], axes: np.ndarray) -> tuple[tuple[Variable, ...], dict[Expr, Expr]]:
@@ -64,17 +72,18 @@ def pivots(low: Sequence[Sequence[Fraction]], high: Sequence[Sequence[Fraction]]
     The middle matrix less the row sums of the radii on its diagonal is such a matrix, by Gershgorin's theorem.
     """
     n = len(low)
-    a = [list(row) for row in low]
+    bottom, top = in_flint(low), in_flint(high)
+    a = bottom.tolist()
     for i, j in itertools.product(range(n), repeat=2):
         if low[i][j] is not high[i][j]:
-            radius = Fraction(high[i][j] - low[i][j], 2)
+            radius = (top[i, j] - bottom[i, j]) / 2
             a[i][j] += radius
             a[i][i] -= radius
     for k in range(n):
         if a[k][k] < 0 or (a[k][k] == 0 and any(a[k][k:])):
             return None
         for i in range(k + 1, n):
-            if a[i][k]:
-                factor = a[i][k] / a[k][k]
-                a[i] = [x - factor * y for x, y in zip(a[i], a[k], strict=True)]
-    return [a[k][k] for k in range(n)]
+            if a[k][i]:  # What is left stays symmetric, so only its upper triangle is kept.
+                factor = a[k][i] / a[k][k]
+                a[i][i:] = [x - factor * y for x, y in zip(a[i][i:], a[k][i:], strict=True)]
+    return [as_fraction(a[k][k]) for k in range(n)]

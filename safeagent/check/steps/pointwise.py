@@ -12,6 +12,7 @@ from safeagent.check.jobs import Job, batches, require
 from safeagent.check.rules.obligations import Obligation, weighted
 from safeagent.check.steps.covers import leaves, unconfirmed
 from safeagent.check.steps.derivative import derivative
+from safeagent.check.steps.ellipsoid import holds_by_support, in_ellipsoid
 from safeagent.check.steps.enclosure import Enclosure, enclose_ranges, work_of
 from safeagent.check.steps.matrices import pivots, quadratic, rotated
 from safeagent.check.steps.parts import distinct_parts
@@ -19,7 +20,8 @@ from safeagent.check.steps.positivity import check_positivity
 from safeagent.check.steps.reductions import reduced
 from safeagent.check.steps.relaxation.circuit import circuit_for
 from safeagent.check.steps.relaxation.replay import by_relaxation
-from safeagent.check.steps.squares import check_squares, in_ellipsoid, without_squares
+from safeagent.check.steps.secants import with_secants
+from safeagent.check.steps.squares import check_squares, without_squares
 from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.branches import uses
@@ -100,10 +102,10 @@ def check_equilibrium(ob: Obligation, equilibrium: Equilibrium) -> None:
 
 def is_definite(ob: Obligation, proof: Proof) -> bool:
     """The S-procedure: the gap, less its multiples of the givens, is a quadratic that is nowhere positive."""
-    if not g.is_atom((ob := in_ellipsoid(ob, proof.ellipsoid)).show):
+    symbols = [v.symbol for v in ob.variables if v.name not in proof.parameters]
+    if not g.is_atom((ob := with_secants(in_ellipsoid(ob, proof.ellipsoid), proof.centre)).show):
         return False
     gap = -weighted(ob, ob.show.args[0], proof.multipliers)
-    symbols = [v.symbol for v in ob.variables if v.name not in proof.parameters]
     strict = any(ob.constraints[k].op == "lt" for k, _ in proof.multipliers)
     for divide in (False, True):
         terms = algebra.polynomial(gap, divide)
@@ -172,6 +174,7 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
         return
     if proof is None:
         raise InvalidCertificate("its proof is missing.")
+    ob = ob.with_option(proof.option)
     match proof.method:
         case "boxes":
             yield from _by_boxes(_restated(ob, proof), proof.tree)
@@ -179,6 +182,8 @@ def jobs_for(ob: Obligation, proof: Proof | None) -> Iterator[Job]:
             yield from _by_conjuncts(_restated(ob, proof), proof)
         case "definite":
             require(is_definite(ob, proof), "the quadratic form is not definite")
+        case "support":
+            require(proof.ellipsoid is not None and holds_by_support(ob, proof.ellipsoid), "the ellipsoid is too wide")
         case "squares":
             check_squares(ob := in_ellipsoid(with_axes(ob, proof.axes), proof.ellipsoid), proof)
             yield from jobs_for(without_squares(ob, proof), proof.inner)

@@ -1,62 +1,11 @@
-"""Two steps that use a given ellipsoid: confining an obligation to it, and dropping squares to be rid of variables."""
-
-import math
-from fractions import Fraction
+"""Dropping squares from a gap and from a given ellipsoid, to be rid of variables."""
 
 from safeagent.certificate import Proof
 from safeagent.check.jobs import require
-from safeagent.check.rules.obligations import Obligation, narrowed, obligation, weighted
-from safeagent.check.steps.matrices import inverse, pivots, quadratic
-from safeagent.model import algebra, exact
+from safeagent.check.rules.obligations import Obligation, obligation, weighted
+from safeagent.model import algebra
 from safeagent.model import graph as g
-from safeagent.model.core import Variable
 from safeagent.model.graph import Expr
-
-
-def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:
-    """The ranges cut to a given (x - m)'P(x - m) <= c, and every min and max that never switches there resolved.
-
-    With P positive definite, w'x is at most w'm + sqrt(c w'P^-1 w) on that set.
-    """
-    if index is None:
-        return ob
-    gap = ob.constraints[index].args[0]
-    symbols, ranges = g.variables(gap), {v.symbol: v.box for v in ob.variables}
-    matrix = quadratic(algebra.polynomial(gap) or {}, symbols)
-    require(all(entry.op == "const" for row in matrix for entry in row), "the given is not quadratic")
-    *rows, (*linear, offset) = ([entry.data for entry in row] for row in matrix)
-    P = [row[:-1] for row in rows]
-    require((diagonal := pivots(P, P)) and min(diagonal) > 0, "the given is not an ellipsoid")
-    spread = inverse(P)
-    middle = [-_dot(row, linear) for row in spread]
-    c = max(0, -offset - _dot(middle, linear))
-
-    def highest(node: Expr) -> Fraction | float:
-        """A bound on an affine `node`: over the ellipsoid in its variables, and over their ranges in any others."""
-        constant, weights = g.terms(node)
-        w = [weights.pop(x, Fraction(0)) for x in symbols]
-        ends = [ranges[x][weight > 0] if x in ranges else math.inf for x, weight in weights.items()]
-        square = sum(weight * _dot(row, w) for weight, row in zip(w, spread, strict=True) if weight)
-        reach = exact.bounds(g.call("sqrt", g.const(c * square)))[1]
-        if not all(map(math.isfinite, (reach, *ends))):
-            return math.inf
-        return constant + _dot(w, middle) + Fraction(reach) + _dot([*weights.values()], [*map(Fraction, ends)])
-
-    def resolved(node: Expr, args: list[Expr]) -> Expr:
-        for low, high in (args, args[::-1]) if node.op in ("min", "max") else ():
-            if highest(low - high) <= 0:
-                return low if node.op == "min" else high
-        return node if tuple(args) == node.args else g.build(node.op, node.data, args)
-
-    def confined(v: Variable) -> Variable:
-        sides = (v.symbol, -v.symbol) if v.symbol in symbols else ()
-        return narrowed(v, [g.le(side, Fraction(top)) for side in sides if (top := highest(side)) < math.inf])
-
-    return Obligation(tuple(map(confined, ob.variables)), ob.given, g.fold([ob.show], resolved)[0])
-
-
-def _dot(left: list[Fraction], right: list[Fraction]) -> Fraction:
-    return sum((a * b for a, b in zip(left, right, strict=True) if a and b), Fraction(0))
 
 
 def last_option(ob: Obligation) -> Expr:
