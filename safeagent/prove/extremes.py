@@ -17,6 +17,7 @@ from safeagent.model.core import Variable
 from safeagent.numeric import sampling
 from safeagent.prove import schedule
 from safeagent.prove.effort import Effort
+from safeagent.prove.emptiness import near_the_middle
 from safeagent.prove.falsify import LocalSearch
 from safeagent.prove.pointwise import Attempt, Counterexample, exact_point
 
@@ -52,7 +53,8 @@ class Incumbent:
             return
         self._local = LocalSearch(self.set, self.function)
         corners = sampling.corners(self.set.variables, schedule.BOUND_CORNERS)
-        points = np.vstack([corners, sampling.sample(self.set.variables, condition, schedule.BOUND_SAMPLES)])
+        samples = sampling.sample(self.set.variables, condition, schedule.BOUND_SAMPLES)
+        points = np.vstack([corners, samples if len(samples) else near_the_middle(self.set.variables)])
         values = self._local.values(points)
         feasible = (values[1:] <= 0).all(0)
         if feasible.any():

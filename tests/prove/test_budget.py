@@ -56,8 +56,8 @@ def test_memory_is_refused_before_it_is_taken_and_noticed_after():
         with pytest.raises(budget.OutOfMemory):
             budget.reserve(6e7)
         with pytest.raises(budget.OutOfMemory), budget.limited(60):
-            held = np.ones(10**7)
-            while held[0]:
+            held = [np.ones(10**7) for _ in range(4)]  # Some may fit in memory that earlier tests have freed.
+            while held:
                 budget.consult()
 
 
