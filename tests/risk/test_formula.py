@@ -8,6 +8,9 @@ import pytest
 import safeagent as sa
 from safeagent.certificate import Certificate
 from safeagent.check.risk.distributions import power_mean
+from safeagent.check.risk.expectation import by_moments
+from safeagent.model import graph as g
+from safeagent.model.core import Variable
 from safeagent.testing import simulate_risk
 from tests.risk.problems import homing, proved
 from tests.risk.test_distributions import CONTINUOUS, drawing
@@ -31,7 +34,12 @@ def test_expected_descent_gives_kushners_bounds():
 
 
 def test_a_function_that_does_not_fall_on_average_proves_nothing():
-    assert not sa.verify(homing().replace(step={"x": "x + cos(x) + z"}), jobs=1)
+    assert "not shown to fall on average" in sa.verify(homing().replace(step={"x": "x + cos(x) + z"}), jobs=1).reason
+
+
+def test_the_mean_of_a_long_sum_is_exact():
+    noises = [Variable(f"z{k}", None, None, deviation=Fraction(2)) for k in range(150)]
+    assert by_moments(g.total([(1, (z.symbol + 1) ** 2) for z in noises]), noises) is g.const(150 * 5)
 
 
 def test_with_nothing_unsafe_the_goal_is_reached_with_probability_one():

@@ -23,15 +23,15 @@ Edges = Sequence[Sequence[Fraction]]  # For each noise. Those of a noise that is
 
 def by_moments(value: Expr, noises: Sequence[Variable]) -> Expr:
     """The exact expected value of something that is a polynomial in the noise."""
-    by_symbol, terms = {z.symbol: z for z in noises}, algebra.polynomial(value)
-    if terms is None:
-        raise InvalidCertificate("the next value of the Lyapunov function is too large to expand.")
-    parts = []
-    for monomial, weight in terms.items():
-        rest = [(factor, power) for factor, power in monomial if factor not in by_symbol]
-        means = [power_mean(by_symbol[factor], power) for factor, power in monomial if factor in by_symbol]
-        parts.append((weight * math.prod(means), algebra.product(rest)))
-    mean = g.total(parts)
+    by_symbol, (offset, summands), parts = {z.symbol: z for z in noises}, g.terms(value), []
+    for summand, scale in summands.items():  # One at a time, since each reads few of the states.
+        if (terms := algebra.polynomial(summand)) is None:
+            raise InvalidCertificate("the next value of the Lyapunov function is too large to expand.")
+        for monomial, weight in terms.items():
+            rest = [(factor, power) for factor, power in monomial if factor not in by_symbol]
+            means = [power_mean(by_symbol[factor], power) for factor, power in monomial if factor in by_symbol]
+            parts.append((scale * weight * math.prod(means), algebra.product(rest)))
+    mean = g.total(parts, offset)
     require(not by_symbol.keys() & g.variables(mean), "the next value of L is not a polynomial in the noise")
     return mean
 

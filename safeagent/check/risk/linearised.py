@@ -9,6 +9,7 @@ noise within reach, and every limit holds strictly, then by induction over the s
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +75,8 @@ def _unfolded(gap: Expr) -> Iterator[Expr]:
     yield gap
 
 
-def _squares(gap: Expr, symbols: Sequence[Expr]) -> tuple[list[Expr], Fraction] | None:
+@lru_cache(maxsize=64)  # The prover tries many boxes.
+def _squares(gap: Expr, symbols: tuple[Expr, ...]) -> tuple[list[Expr], Fraction] | None:
     """If `gap` is a convex quadratic: affine rows, and c > 0 with gap <= the sum of their squares - c."""
     terms = None if g.is_affine(gap) else algebra.polynomial(gap)
     if terms is None:
@@ -89,7 +91,7 @@ def _squares(gap: Expr, symbols: Sequence[Expr]) -> tuple[list[Expr], Fraction] 
             return None
         if pivot:
             own = [entry / pivot for entry in a[k]]
-            a = [[x - row[k] * y for x, y in zip(row, own, strict=True)] for row in a]
+            a = [[x - row[k] * y for x, y in zip(row, own, strict=True)] if row[k] else row for row in a]
             root = Fraction(exact.bounds(g.call("sqrt", g.const(pivot)))[1])
             rows.append(root * g.total(zip(own, symbols, strict=False), own[n]))
     return (rows, -a[n][n]) if rows and a[n][n] < 0 else None
@@ -99,7 +101,7 @@ class Box:
     """A box of the signals, with the disturbances in their ranges."""
 
     def __init__(self, core: Core, low: np.ndarray, high: np.ndarray) -> None:
-        self.symbols = [v.symbol for v in (*core.states, *core.inputs, *core.noises)]
+        self.symbols = tuple(v.symbol for v in (*core.states, *core.inputs, *core.noises))
         self.low, self.high, self.middle = low, high, low / 2 + high / 2
         self.size = np.maximum(abs(low), abs(high))
         self._inputs = [*self.symbols, *(w.symbol for w in core.disturbances)]

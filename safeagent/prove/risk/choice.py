@@ -69,7 +69,12 @@ def _best(core: Core, effort: Effort, only_table: bool) -> RiskTable | NearlyLin
     linear = None if only_table else best_linear(core, reach)
     if linear is not None and linear.risk <= core.risk:
         return linear
-    formula = None if only_table else best_formula(core, reach, effort)
+    formula, why_no_formula = None, ""
+    if core.tasks[0].lyapunov is not None and not only_table:
+        try:
+            formula = best_formula(core, reach, effort)
+        except Undecided as failure:
+            why_no_formula = f" {failure.reason}"
     if formula is not None and formula.risk <= core.risk:
         return formula
     if tables and (table := tables.run(schedule.MOST_WORK)):
@@ -88,4 +93,4 @@ def _best(core: Core, effort: Effort, only_table: bool) -> RiskTable | NearlyLin
         if tables.most_refuted > 0:
             reason += f" From some start the risk is at least {rounded(tables.most_refuted, upward=False):.3g}."
         advice = "Allow a higher risk, or narrow the ranges of the states, so that the cells are finer."
-    raise Undecided(reason, advice)
+    raise Undecided(reason + why_no_formula, advice)

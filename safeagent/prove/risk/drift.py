@@ -30,25 +30,41 @@ def _a_little_above(seen: Fraction | float, room: Fraction) -> Fraction:
     return decimal_above(Fraction(seen) + abs(Fraction(seen)) * room, schedule.DIGITS)
 
 
+class _Guesses:
+    """Drifts with some room above the highest rise that has been seen. Each counterexample raises that."""
+
+    def __init__(self, core: Core, proof: ExpectedDescent, rises: dict[str, Rise], effort: Effort) -> None:
+        self._proof, self._rises, self._effort, self._must_fall = proof, rises, effort, _must_fall(core, proof)
+        self._highest = {name: Incumbent(*rise) for name, rise in rises.items()}
+
+    def proved(self, room: Fraction) -> ExpectedDescent | None:
+        for _ in range(schedule.DRIFT_TRIES):
+            seen = max((each.value for each in self._highest.values() if each.value is not None), default=Fraction(0))
+            if seen > 0 and self._must_fall:
+                return None
+            drift, lemmas = _a_little_above(seen, room), {}
+            for name, rise in self._rises.items():
+                found = Attempt(rise.at_most(drift), self._effort).decide(schedule.WORK_ON_A_LEMMA)
+                if found is None:
+                    return None
+                if isinstance(found, Counterexample):
+                    self._highest[name].learn(found)
+                    break
+                lemmas[name] = found
+            else:
+                return replace(self._proof, drift=drift, lemmas=lemmas)
+        return None
+
+
 def by_any_tactic(core: Core, proof: ExpectedDescent, rises: dict[str, Rise], effort: Effort) -> ExpectedDescent | None:
-    """For exact moments: guess from the highest rise that is seen, and learn from each counterexample."""
-    highest, room = {name: Incumbent(*rise) for name, rise in rises.items()}, schedule.ROOM_ABOVE_A_DRIFT
-    for _ in range(schedule.DRIFT_TRIES):
-        seen = max((each.value for each in highest.values() if each.value is not None), default=Fraction(0))
-        if seen > 0 and _must_fall(core, proof):
-            break
-        drift, lemmas = _a_little_above(seen, room), {}
-        for name, rise in rises.items():
-            if not isinstance(found := Attempt(rise.at_most(drift), effort).decide(schedule.WORK_ON_A_LEMMA), Proof):
+    """For exact moments. A guess that is left undecided is dear, so after the tightest they go from the loosest."""
+    guesses = _Guesses(core, proof, rises, effort)
+    if (best := guesses.proved(schedule.ROOM_ABOVE_A_DRIFT)) is None:
+        for room in schedule.MORE_ROOM_ABOVE_A_DRIFT:
+            if (found := guesses.proved(room)) is None:
                 break
-            lemmas[name] = found
-        else:
-            return replace(proof, drift=drift, lemmas=lemmas)
-        if isinstance(found, Counterexample):
-            highest[name].learn(found)
-        else:
-            room = (1 + room) / 2
-    return None
+            best = found
+    return best
 
 
 def _highest(tape: Tape, low: np.ndarray, high: np.ndarray) -> np.ndarray:

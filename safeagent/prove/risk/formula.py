@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
@@ -18,6 +17,7 @@ from safeagent.model.core import Core, Variable
 from safeagent.model.noise import TruncatedNormal
 from safeagent.prove.effort import Effort, OutOfWork
 from safeagent.prove.extremes import decimal_above, upper_bound
+from safeagent.prove.outcomes import Undecided
 from safeagent.prove.pointwise import Attempt
 from safeagent.prove.risk import drift, schedule
 
@@ -64,47 +64,53 @@ def _ceiling(core: Core, sample: OneSample, effort: Effort) -> Fraction | None:
     return min(ceilings, default=None)
 
 
-def _completed(core: Core, proof: ExpectedDescent, effort: Effort) -> ExpectedDescent | None:
+def _completed(core: Core, proof: ExpectedDescent, effort: Effort) -> ExpectedDescent:
     """The other lemmas, and the bounds that follow."""
     risk, steps = bounds_of(core, proof)
     lemmas = dict(proof.lemmas)
     for name, ob in formula_lemmas(core, proof).items():
         if not isinstance(lemma := lemmas.get(name) or Attempt(ob, effort).decide(schedule.WORK_ON_A_LEMMA), Proof):
-            return None
+            raise Undecided(f'the condition "{name}" was not proved.')
         lemmas[name] = lemma
     return replace(proof, risk=risk, expected_steps=steps, lemmas=lemmas)
 
 
-def _filled_in(core: Core, outline: ExpectedDescent, effort: Effort) -> ExpectedDescent | None:
+def _filled_in(core: Core, outline: ExpectedDescent, effort: Effort) -> ExpectedDescent:
     """A bonus is tried only if the proof fails without, since it raises both bounds."""
     sample = OneSample(core, proof := _with_order(core, outline))
     sample.rises(proof)  # It may be refused, and then the rest is not worth finding.
     starts = [(start.ranges, [start.condition, *going(core, None)]) for start in o.starts_of(core, core.tasks[0])]
     if (at_start := upper_bound(starts, function_of(core), effort, 4).value) is None:
-        return None
+        raise Undecided("it has no bound on the starts.")
     proof = replace(proof, at_start=max(at_start, Fraction(0)), ceiling=_ceiling(core, sample, effort))
     if proof.ceiling is not None and proof.ceiling <= proof.at_start:
-        return None
+        raise Undecided("it is not higher at each state that is unsafe or out of range than on the starts.")
     for share in schedule.BONUSES if proof.edges and core.promise.has_goal else (0,):
         proof = replace(proof, bonus=decimal_above(share * proof.at_start, schedule.DIGITS))
         with_drift = drift.by_any_tactic if proof.edges is None else drift.by_bins
         if (found := with_drift(core, proof, sample.rises(proof), effort)) is not None:
             return _completed(core, found, effort)
-    return None
+    raise Undecided("it was not shown to fall on average.")
 
 
-def best_formula(core: Core, reach: Fraction, effort: Effort) -> ExpectedDescent | None:
-    """The first proof within the task's risk, or else the one with the least."""
+def best_formula(core: Core, reach: Fraction, effort: Effort) -> ExpectedDescent:
+    """The first proof within the task's risk, or else the one with the least. Raises Undecided if there is none."""
     assert core.risk is not None
-    task, best = core.tasks[0], None
-    suits = task.lyapunov is not None and core.clock is None and (task.require == "some" or len(core.actions) == 1)
+    proofs, fault = [], 'that proof takes no `time`, and no require = "all" over several actions.'
+    suits = core.clock is None and (core.tasks[0].require == "some" or len(core.actions) == 1)
     for action in range(len(core.actions) if suits else 0):
         for outline in _outlines(core, action, reach):
-            with suppress(InvalidCertificate, OutOfWork):
-                proof = _filled_in(core, outline, effort.limited_to(schedule.WORK_ON_A_FORMULA))
-                if proof is not None and proof.risk <= core.risk:
+            try:
+                proofs.append(proof := _filled_in(core, outline, effort.limited_to(schedule.WORK_ON_A_FORMULA)))
+            except (InvalidCertificate, OutOfWork) as refusal:  # Bins may yet do.
+                fault = str(refusal)
+                continue
+            except Undecided as failure:
+                fault = failure.reason
+            else:
+                if proof.risk <= core.risk:
                     return proof
-                best = min(filter(None, (best, proof)), key=lambda each: each.risk, default=None)
-                if outline.edges is None:  # The moments were exact, so bins would do no better.
-                    break
-    return best
+            break  # If the moments were exact, bins would do no better.
+    if not proofs:
+        raise Undecided(f"No risk follows from task.lyapunov: {fault}")
+    return min(proofs, key=lambda each: each.risk)

@@ -35,6 +35,7 @@ SAMPLES_TO_A_GOAL = (4, 16, 64, 256, 1024, 4096)
 # For the task's own function.
 WORK_ON_A_FORMULA, WORK_ON_A_LEMMA = 20 * SECOND, 3 * SECOND
 ROOM_BELOW_A_WALL, ROOM_ABOVE_A_DRIFT, ROOM_ABOVE_A_BINNED_DRIFT = Fraction(1, 1000), Fraction(1, 50), Fraction(1, 5)
+MORE_ROOM_ABOVE_A_DRIFT = (Fraction(19, 20), Fraction(3, 4), Fraction(1, 2), Fraction(1, 4))
 DRIFT_TRIES, DRIFT_SAMPLES, DRIFT_PROBES = 6, 1024, 32
 JOINT_BINS, BULK = 10, 3  # So many bins cover the noise, or if it is normal, this many deviations of it.
 BONUSES = (Fraction(0), Fraction(1, 10), Fraction(1, 3), Fraction(1))  # As shares of L at the start.
