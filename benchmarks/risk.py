@@ -7,10 +7,10 @@ digits for these smooth kernels. Times are CPU seconds on one thread, with the c
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
+from clock import timed
 from scipy.linalg import expm
 from scipy.stats import norm
 
@@ -20,11 +20,6 @@ from safeagent.numeric.compile import Compiled
 HERE = Path(__file__).parent
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(601)
 PUSHES = 0.25 * np.arange(-1, 2)
-
-
-def timed(formulation):
-    began = time.process_time()
-    return sa.verify(formulation, jobs=1), time.process_time() - began
 
 
 def kernel(means, deviation):
@@ -82,14 +77,14 @@ def known_risks():
 
 def tightness():
     for name, formulation, truth in known_risks():
-        verdict, seconds = timed(formulation)
+        verdict, seconds = timed(sa.verify, formulation, jobs=1)
         print(
             f"{name:32} true {truth:.3g}, proved {verdict.risk:.3g}: {verdict.risk / truth:.2f} times, {seconds:.1f} s"
         )
 
 
 def trolley():
-    verdict, seconds = timed(sa.load(HERE.parent / "examples" / "gusty_trolley.toml"))
+    verdict, seconds = timed(sa.verify, sa.load(HERE.parent / "examples" / "gusty_trolley.toml"), jobs=1)
     print(f"gusty trolley: risk {verdict.risk:.3g}, expected steps {verdict.expected_steps:g}, {seconds:.1f} s")
 
 
@@ -162,7 +157,7 @@ def learned_cost(shield, within, deviation, rng, batch=2000, rounds=150):
 
 def shield(episodes):
     rng, within, deviation = np.random.default_rng(0), 15, 0.15
-    verdict, _ = timed(on_a_line("x + 0.25 * u + z", deviation, True, within=within, risk=0.01))
+    verdict = sa.verify(on_a_line("x + 0.25 * u + z", deviation, True, within=within, risk=0.01), jobs=1)
     guard = sa.Shield(verdict.certificate, fallback="stay")
     failures, alarms, expected = failures_of_the_worst(guard, within, deviation, episodes, rng)
     error = np.sqrt(failures) / episodes
@@ -195,7 +190,7 @@ def masses(deviation=0.023):
         flow={f"v{k}": f"{calm.tables()['flow'][f'v{k}']} + z[{k - 1}]" for k in range(1, 7)},
         task={"lyapunov": None, "level": None, "within": 500, "risk": 1e-6},
     )
-    verdict, seconds = timed(noisy)
+    verdict, seconds = timed(sa.verify, noisy, jobs=1)
     print(f"12 states, deviation {deviation}: risk {verdict.risk:.3g}, {seconds:.1f} s.", end=" ")
     print(f"Within three deviations an input can reach {worst_input(calm, 3 * deviation, 1000):.2f}, of 0.5 allowed")
 

@@ -53,42 +53,50 @@ def without_its_function(path):
     return formulation.replace(claims=None, define={"V": None}, task=task), ellipsoid_volume(P, outer)
 
 
+def beside(known):
+    """A measure of a verdict's volume, with what it is to be compared with."""
+    return lambda verdict: f"{certified_volume(verdict)}; {known}"
+
+
 def problems(folder):
-    """Each problem's name and formulation, and what is known to compare it with."""
+    """Each problem's name, formulation and measure."""
     cartpole = sa.load(CASES / "cartpole-v1.toml")
     known = f"its ellipsoid has {ellipsoid_volume(quadratic(cartpole, cartpole.written.lyapunov), 1):.2g}"
-    yield "cartpole-v1", cartpole.replace(task={"lyapunov": None, "level": None}), known
+    yield "cartpole-v1", cartpole.replace(task={"lyapunov": None, "level": None}), beside(known)
     oscillator = sa.Formulation(
         state={"x": [-3, 3], "y": [-3, 3]},
         flow={"x": "-y", "y": "x + (x**2 - 1) * y"},
         task={"goal": "x**2 + y**2 <= 0.01", "start": {"x": 0, "y": 0}},
     )
-    yield "van-der-pol", oscillator, "the limit cycle holds 13.72"
-    yield "quadrotor", sa.load(TASKS / "quadrotor.toml"), ""
+    yield "van-der-pol", oscillator, beside("the limit cycle holds 13.72")
+    yield "quadrotor", sa.load(TASKS / "quadrotor.toml"), certified_volume
     for name in LEVEL_SETS if folder else ():
         formulation, volume = without_its_function(folder / f"{name}.toml")
-        yield name, formulation, f"its level set has {volume:.4g}"
+        yield name, formulation, beside(f"its level set has {volume:.4g}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def command_line(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--refine", type=float)
-    options = parser.parse_args()
-    print("| problem | result | to compare | find, s | check, s | certificate, kB |")
-    print("|---" * 6 + "|")
-    for name, formulation, known in problems(options.folder):
+    return parser
+
+
+def print_table(problems, options):
+    print("| problem | result | find, s | check, s | certificate, kB |")
+    print("|---" * 5 + "|")
+    for name, formulation, measure in problems(options.folder):
         if options.only and name not in options.only:
             continue
         verdict, seconds = timed(sa.synthesize, formulation, jobs=1, check=False, refine=options.refine)
         if not verdict:
-            print(f"| {name} | {verdict.status}: {verdict.reason} | {known} | {seconds:.1f} | | |", flush=True)
+            print(f"| {name} | {verdict.status}: {verdict.reason} | {seconds:.1f} | | |", flush=True)
             continue
         checking = timed(sa.check_certificate, verdict.certificate, formulation, jobs=1)[1]
-        figures = f"{seconds:.1f} | {checking:.1f} | {len(verdict.certificate.to_bytes()) / 1000:.0f}"
-        print(f"| {name} | {certified_volume(verdict)} | {known} | {figures} |", flush=True)
+        figures = f"{seconds:.2f} | {checking:.2f} | {len(verdict.certificate.to_bytes()) / 1000:.0f}"
+        print(f"| {name} | {measure(verdict)} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    print_table(problems, command_line(__doc__).parse_args())

@@ -5,13 +5,11 @@
 FOLDER holds dubins-avoid.toml and acrobot.toml. PYTHON is an interpreter that has hj-reachability.
 """
 
-import argparse
 import subprocess
 from pathlib import Path
 
 import numpy as np
-from clock import timed
-from synthesis import CASES, ROOT, TASKS, certified_volume
+from synthesis import CASES, ROOT, TASKS, certified_volume, command_line, print_table
 
 import safeagent as sa
 
@@ -63,29 +61,15 @@ def warm_up():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--only", nargs="+", metavar="NAME")
-    parser.add_argument("--refine", type=float)
+    parser = command_line(__doc__)
     parser.add_argument("--peer", metavar="PYTHON")
     options = parser.parse_args()
     warm_up()
-    print("| problem | result | find, s | check, s | certificate, kB |")
-    print("|---" * 5 + "|")
-    for name, formulation, measure in problems(options.folder):
-        if options.only and name not in options.only:
-            continue
-        verdict, seconds = timed(sa.synthesize, formulation, jobs=1, check=False, refine=options.refine)
-        if not verdict:
-            print(f"| {name} | {verdict.status}: {verdict.reason} | {seconds:.1f} | | |", flush=True)
-            continue
-        checking = timed(sa.check_certificate, verdict.certificate, formulation, jobs=1)[1]
-        figures = f"{seconds:.2f} | {checking:.2f} | {len(verdict.certificate.to_bytes()) / 1000:.0f}"
-        print(f"| {name} | {measure(verdict)} | {figures} |", flush=True)
-        if name == "dubins-avoid" and options.peer:
-            command = [options.peer, Path(__file__).with_name("tables_peer.py")]
-            volume, seconds = map(float, subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split())
-            print(f"| the same, by hj-reachability | estimate {volume:.4g} | {seconds:.2f} | | |", flush=True)
+    print_table(problems, options)
+    if options.peer:
+        command = [options.peer, Path(__file__).with_name("tables_peer.py")]
+        volume, seconds = map(float, subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split())
+        print(f"| dubins-avoid, by hj-reachability | estimate {volume:.4g} | {seconds:.2f} | | |")
 
 
 if __name__ == "__main__":
