@@ -47,6 +47,18 @@ def written_product(factors: Iterable[str]) -> str:
     return "*".join(x if power == 1 else f"{x}**{power}" for x, power in Counter(factors).items())
 
 
+def written_action(formulation: Formulation, laws: Sequence[str]) -> dict[str, Any]:
+    """The table that adds a regulator to the file, with each law clipped to the limits of its input."""
+    clipped, name = {}, "regulate"
+    for u, law in zip(formulation.core.inputs, laws, strict=True):
+        low, high = formulation.written.ranges[u.name]
+        above = law if low is None else f"max({law}, {low})"
+        clipped[u.name] = above if high is None else f"min({above}, {high})"
+    while name in formulation.actions:
+        name += "_"
+    return {"actions": {name: clipped}}
+
+
 def try_to_prove(formulation: Formulation, tables: dict[str, Any], effort: Effort, work: float) -> Verdict:
     """The verdict with `tables` added, unchecked, within `work`. The end of the whole budget is raised."""
     verdict = decide(formulation.replace(**tables), replace(effort.limited_to(work), check=False, proposed=True))

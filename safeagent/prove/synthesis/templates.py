@@ -7,7 +7,6 @@ from math import comb
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from safeagent import budget
 from safeagent.model.formulation import Formulation
@@ -20,6 +19,7 @@ from safeagent.prove.synthesis.formulas import (
     Answer,
     Options,
     try_to_prove,
+    written_action,
     written_offsets,
     written_product,
     written_sum,
@@ -41,15 +41,10 @@ def _count(states: int, degree: int) -> int:
 
 
 def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]:
-    """An action for the regulator, clipped to the limits of the inputs."""
-    offsets, law, name = written_offsets(loops.for_fitting(formulation.core).names, linear.centre), {}, "regulate"
-    for u, idle, gains in zip((u.name for u in formulation.core.inputs), linear.inputs, linear.gain, strict=True):
-        law[u] = written_sum(-loops.short(gains, abs(gains).max()), offsets, idle)
-        for bound, end in zip(("max", "min"), formulation.written.ranges[u], strict=True):
-            law[u] = law[u] if end is None else f"{bound}({law[u]}, {end})"
-    while name in formulation.actions:
-        name += "_"
-    return {"actions": {name: law}}
+    offsets = written_offsets(loops.for_fitting(formulation.core).names, linear.centre)
+    gains = [-loops.short(row, abs(row).max()) for row in linear.gain]
+    laws = [written_sum(row, offsets, idle) for row, idle in zip(gains, linear.inputs, strict=True)]
+    return written_action(formulation, laws)
 
 
 class TemplateSearch:
@@ -69,14 +64,12 @@ class TemplateSearch:
     def run(self) -> Answer:
         """Raises Undecided. If the budget runs out, the best so far is returned."""
         attempts = (verdict for fit, terms in self._fits() for verdict in self._prove(fit, terms))
-        with threadpool_limits(1):  # On matrices this small, BLAS's threads made a busy machine 7 times slower.
-            with budget.limited(budget.seconds_left(self._share)):
-                any(attempts)  # As far as the first proof.
-            share = schedule.improving(self.effort.check)
-            refine = self.options.refine
-            self._until = self._work + (_GROWTH if refine is None else refine * schedule.SECOND)
-            with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(share)):
-                list(attempts)
+        with budget.limited(budget.seconds_left(self._share)):
+            any(attempts)  # As far as the first proof.
+        share, refine = schedule.improving(self.effort.check), self.options.refine
+        self._until = self._work + (_GROWTH if refine is None else refine * schedule.SECOND)
+        with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(share)):
+            list(attempts)
         if self.best is None:
             raise Undecided(
                 f"No template was proved. {self._obstacle}",
@@ -142,10 +135,10 @@ class TemplateSearch:
                     return  # It holds every safe state.
                 if fit.improve(schedule.SCALING_ROUNDS, schedule.FIT_STRIDE, free=False):
                     yield (sound := fit), terms
-            if self._given_up():
+            self._work += _WORK_OF_A_FIT_PER_TERM * len(terms)
+            if self._given_up():  # No work would be left to prove the fit.
                 return
             fit = Fit(system, linear, basis, degree, sound)
-            self._work += _WORK_OF_A_FIT_PER_TERM * len(terms)
             if fit.improve(schedule.FIT_ROUNDS, schedule.FIT_STRIDE):
                 yield (sound := fit), terms
 

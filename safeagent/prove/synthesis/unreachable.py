@@ -38,9 +38,14 @@ from safeagent.prove.synthesis.table_image import FOR_SOME_STATE, Ends, Flags, T
 class _CornerImage(TableImage):
     """Follows only some corners of each cell. If those are not lost, there is no use in the slow proof."""
 
+    def __init__(self, core: Core, disturbances: tuple[Variable, ...], substeps: int) -> None:
+        super().__init__(core, disturbances, substeps)
+        self._corners = np.unique(np.random.default_rng(0).integers(0, 2, (16, len(core.states))), axis=0)
+        self.cost *= len(self._corners)
+
     def _by_flow(self, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, flags: Flags) -> Iterator[Ends]:
         alive, escapes = np.zeros_like(wanted), np.zeros_like(wanted)
-        for corner in np.unique(np.random.default_rng(0).integers(0, 2, (16, low.shape[1])), axis=0):
+        for corner in self._corners:
             points = np.where(corner, high, low)
             yield from super()._by_flow(points, points, wanted, flags)
             alive, escapes = alive | flags.keeps & wanted, escapes | flags.keeps & flags.escapes

@@ -17,6 +17,7 @@ from safeagent.prove.synthesis import loops
 from safeagent.prove.synthesis.convex import schedule
 from safeagent.prove.synthesis.convex.functions import Frame, Polynomial
 from safeagent.prove.synthesis.convex.loop import Law, Loop
+from safeagent.prove.synthesis.formulas import written_action
 
 
 def own_loops(core: Core, guess: np.ndarray) -> Iterator[Loop]:
@@ -74,13 +75,5 @@ def loops_to_design(core: Core, guess: np.ndarray) -> Iterator[Loop]:
 
 
 def as_action(formulation: Formulation, law: Law, names: tuple[str, ...]) -> dict[str, Any]:
-    """The table that adds the law to the file, clipped to the limits of the inputs."""
-    texts, name = {}, "regulate"
-    for u, idle, weights in zip(formulation.core.inputs, law.idle, law.feedback.weights.T, strict=True):
-        text = replace(law.feedback, weights=weights).written(names, idle)
-        for bound, end in zip(("max", "min"), formulation.written.ranges[u.name], strict=True):
-            text = text if end is None else f"{bound}({text}, {end})"
-        texts[u.name] = text
-    while name in formulation.actions:
-        name += "_"
-    return {"actions": {name: texts}}
+    pairs = zip(law.idle, law.feedback.weights.T, strict=True)
+    return written_action(formulation, [replace(law.feedback, weights=row).written(names, idle) for idle, row in pairs])

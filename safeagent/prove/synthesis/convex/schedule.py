@@ -56,6 +56,5 @@ WORK_PER_GLANCE, WORK_PER_PROOF = 150 * MILLISECOND, 2 * SECOND  # For a level w
 WORTH_PROVING = 1.005  # The least gain in volume.
 MOST_MENDS = 4  # Counterexamples that are learned from, for each function.
 WORK_BEFORE_AN_ANSWER = 4 * SECOND
-GROWTH = 10 * SECOND  # With no `refine`, if the region is the point: there is one start, or a higher degree is given.
-GROWTH_OF_A_LOW_LEVEL = 3 * SECOND  # Or if the prover left a higher level undecided.
+GROWTH = 10 * SECOND  # With no `refine`, if a larger region is the point.
 LEAST_DROP = 1e-6  # V is scaled to fall by about this much in an action, far above the default `min_drop`.

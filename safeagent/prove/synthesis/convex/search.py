@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from safeagent.model.core import Core
 from safeagent.model.formulation import Formulation
@@ -25,8 +24,6 @@ from safeagent.prove.synthesis.convex.rounds import Shape
 from safeagent.prove.synthesis.convex.sets import Starts, Walls
 from safeagent.prove.synthesis.formulas import Answer, Options, counterexample, try_to_prove
 from safeagent.prove.verdict import Proved, Verdict
-
-_BLAS = ThreadpoolController()
 
 
 class Proposal(NamedTuple):
@@ -71,29 +68,35 @@ class ConvexSearch:
     def __init__(self, formulation: Formulation, options: Options, effort: Effort, patient: bool = True) -> None:
         self.formulation = formulation.replace(claims=None) if formulation.core.claims else formulation
         self.core, self._degree = loops.for_fitting(formulation.core), options.degree
-        self._last_work = schedule.WORK_PER_PROOF if patient else schedule.WORK_PER_GLANCE
+        self._patient = patient
         self._design = options.controller or not self.core.actions
         # Beside a designed law, the file's own actions are proved only if more than the answer is asked for.
         alone = not options.refine if self._design else len(self.core.actions) == 1
         self.effort = replace(effort, optional=0) if alone else effort
         self._ascent = Ascent(Starts(self.core))
-        by_default = schedule.GROWTH * (self._ascent.starts.is_one_point or (options.degree or 2) > 2)
-        self._growth = by_default if options.refine is None else options.refine * SECOND
-        self._refines = bool(options.refine)
-        # A level that was lowered to suit the prover holds little besides the starts, which is no useful region.
-        self._mends_a_low_level = patient and options.refine is None and not by_default and self.core.promise.has_goal
+        self._refine = options.refine
         self.best: Answer | None = None
         self.has_equilibrium = False
         self._until: float = schedule.WORK_BEFORE_AN_ANSWER
         self._too_hard = False  # The prover left a level undecided, so it would leave a richer function so too.
 
     @property
+    def _growth(self) -> float:
+        """The work for a larger region.
+
+        By default there is some only around a single start, to a higher degree, or if the level had to be lowered to
+        suit a patient prover, so that it holds little besides the starts.
+        """
+        if self._refine is not None:
+            return self._refine * SECOND
+        wanted = self._ascent.starts.is_one_point or (self._degree or 2) > 2 or (self._too_hard and self._patient)
+        return schedule.GROWTH * wanted
+
+    @property
     def may_grow(self) -> bool:
         """Whether work is left for a larger region, and it was asked for, or fits to samples have more to try."""
-        core = self.core
-        lacks = (
-            self._refines or self._too_hard or not core.promise.has_goal or (len(core.actions) > 1 and not self._design)
-        )
+        chooses = len(self.core.actions) > 1 and not self._design
+        lacks = bool(self._refine) or self._too_hard or not self.core.promise.has_goal or chooses
         return self.best is not None and self._ascent.work < self._until and lacks
 
     def run(self, when_hard: Callable[[], None]) -> None:
@@ -101,12 +104,9 @@ class ConvexSearch:
 
         `when_hard` is called if no quadratic serves, before the dearer programs.
         """
-        # A function may run off to where the numbers say nothing. And on small matrices, threads only hinder BLAS.
-        with suppress(np.linalg.LinAlgError, ArithmeticError), _BLAS.limit(limits=1):
+        with suppress(np.linalg.LinAlgError, ArithmeticError):  # A function may run off to where numbers say nothing.
             proofs = (proof for loop in self._loops() for proof in self._proofs(loop, when_hard))
             if next(proofs, None) is not None:
-                if self._too_hard and self._mends_a_low_level:
-                    self._growth = schedule.GROWTH_OF_A_LOW_LEVEL
                 self._until = self._ascent.work + self._growth
                 list(proofs if self._growth else ())
 
@@ -154,7 +154,7 @@ class ConvexSearch:
             yield from self._around_obstacles(loop, walls)
         if self.best is None and not (self._design or candidate.holds_the_starts):
             when_hard()
-        richer = self.best is None or loop.is_easy_to_prove or self._refines or self._degree
+        richer = self.best is None or loop.is_easy_to_prove or self._refine or self._degree
         for shape in [Shape(2)] * (self.best is not None) + (self._shapes() if richer else []):
             if self._goes_on and (candidate := self._improved(candidate, shape)).holds_the_starts:
                 yield from self._proved(candidate, shape)
@@ -194,7 +194,7 @@ class ConvexSearch:
         levels = list(dict.fromkeys(max(share * level, least) for level in schedule.LEVELS))
         if self.best is None:
             glances = [(level, schedule.WORK_PER_GLANCE) for level in levels[:-1:2]]
-            return [*glances, (levels[-1], self._last_work)]
+            return [*glances, (levels[-1], schedule.WORK_PER_PROOF if self._patient else schedule.WORK_PER_GLANCE)]
         worth = schedule.WORTH_PROVING * (self.best.volume or np.inf)
         return [(level, schedule.WORK_PER_PROOF) for level in levels if candidate.volume(level) > worth]
 

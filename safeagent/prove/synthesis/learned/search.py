@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from safeagent import budget
 from safeagent.model.core import Action, Core
@@ -83,14 +82,12 @@ class NetworkSearch:
         _require_suitable(core := loops.for_fitting(self.formulation.core))
         starts = loops.start_points(core)
         starts = starts[loops.function([core.tasks[0].goal or FALSE], core.symbols)(starts)[:, 0] == 0]
-        with threadpool_limits(1):
-            if not (basins := [basin for action in core.actions if (basin := _basin(core, action, starts))]):
-                raise Undecided(
-                    "In simulation no one action does the task from the starts and around them, so no network was "
-                    "trained.",
-                    "Try fewer starts, or a table.",
-                )
-            self._train_each(Space(max(basins, key=lambda basin: basin.volume)), starts)
+        if not (basins := [basin for action in core.actions if (basin := _basin(core, action, starts))]):
+            raise Undecided(
+                "In simulation no one action does the task from the starts and around them, so no network was trained.",
+                "Try fewer starts, or a table.",
+            )
+        self._train_each(Space(max(basins, key=lambda basin: basin.volume)), starts)
         if self.best is None:
             raise Undecided(f"No network was proved. {self._obstacle}", "Try fewer starts, or a wider goal.")
         return self.best
