@@ -249,7 +249,7 @@ def _contours(axes: Axes, view: Slice, height: Array) -> None:
         axes.set_ylabel("L")
     elif min(height.shape) > 1 and np.nanmin(height) < np.nanmax(height):
         low, high = np.nanmin(height), np.nanmax(height)
-        levels = MaxNLocator(5).tick_values(low, high)
+        levels = np.array(MaxNLocator(5).tick_values(low, high))
         levels = levels[(levels > low) & (levels < high - (high - low) / 12)]  # One at the edge would be in pieces.
         levels = levels if len(levels) else np.array([low / 2 + high / 2])
         lines = axes.contour(*ticks, height, levels=levels, colors="#3f77b0", linewidths=0.6)
