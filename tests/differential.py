@@ -34,7 +34,7 @@ def compare(seed):
         for _ in range(8)
     ]
     given = [f"{reference.random_text(rng, reference.ALGEBRAIC[:4], 2)} <= {rng.randint(0, 3)}"] * (rng.random() < 0.4)
-    probe = sa.Formulation(state=box, define={"f": text}, claims=[{"show": "f <= 0"}]).core.definitions["f"]
+    probe = sa.Formulation(state=box, claims=[{"show": "true"}]).reader().scope.number(text).value
     bound = round(float(max(reference.value(probe, p, 30) for p in points)) + rng.choice([0, 0.001, 0.05, 1]), 3)
     core = sa.Formulation(
         state=box, claims=[{"given": given, "show": f"{text} {rng.choice(['<', '<='])} {bound}"}]

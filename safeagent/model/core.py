@@ -226,7 +226,6 @@ class Core:
     step: Fraction | None  # The simulator's integration step, tolerance and time-out, if stated.
     tolerance: Fraction | None
     horizon: Fraction | None
-    definitions: dict[str, Expr]
 
     @cached_property
     def duration(self) -> Fraction:

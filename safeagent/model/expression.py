@@ -3,11 +3,10 @@
 import ast
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 from safeagent.model import arrays, syntax
 from safeagent.model import graph as g
@@ -59,8 +58,19 @@ class Names(Protocol):
     def lookup(self, name: str, local: Local) -> Value: ...
     def call(self, name: str, args: tuple[Value, ...], local: Local, text: str) -> Value: ...
     def defines_function(self, name: str) -> bool: ...
+    def running_sum(self, name: str) -> syntax.Tree | None: ...
+    def note_read(self, definitions: Collection[str]) -> None: ...
     def charge(self, work: int) -> None: ...
     def note_domain(self, condition: Expr, text: str, fractional_power: bool = False) -> None: ...
+
+
+def is_sum(node: ast.expr) -> TypeGuard[ast.BinOp]:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
+
+
+def in_definition(name: str | None, error: ModelError) -> ModelError:
+    """`error`, with the innermost definition that it arose in."""
+    return error if name is None or str(error).startswith("in define.") else ModelError(f"in define.{name}: {error}")
 
 
 def size(*roots: Expr) -> int:
@@ -132,7 +142,7 @@ class Visitor:
         raise self._refusal(node)
 
     def _binary(self, node: ast.BinOp) -> Value:
-        if isinstance(node.op, ast.Add | ast.Sub):
+        if is_sum(node):
             return self._sum(node)
         if isinstance(node.op, ast.MatMult):
             return arrays.product(self.value(node.left), self.value(node.right), self._names.charge)
@@ -152,15 +162,30 @@ class Visitor:
         return elementwise(self._names, apply, [self.value(node.left), self.value(node.right)])
 
     def _sum(self, node: ast.expr) -> Value:
-        parts = []  # A long sum is a deep tree, so walk down it without recursion.
-        while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
-            parts.append(self._weighed(1 if isinstance(node.op, ast.Add) else -1, node.right))
-            node = node.left
-        weights, operands = zip(*parts, self._weighed(1, node), strict=True)
-        values = list(map(self.value, operands))
+        """A long sum is a deep tree, so this walks down it without recursion, and on through any running sums."""
+        weights: list[g.Rational] = []
+        values: list[Value] = []
+        passed: set[str] = set()
+        waiting: list[tuple[g.Rational, ast.expr, Visitor, str | None]] = [(1, node, self, None)]
+        while waiting:
+            weight, node, visitor, definition = waiting.pop()
+            name = node.id if isinstance(node, ast.Name) and node.id not in visitor._local else None
+            try:
+                if is_sum(node):
+                    signed = ((weight, node.left), (weight if isinstance(node.op, ast.Add) else -weight, node.right))
+                    waiting += [(*visitor._weighed(*part), visitor, definition) for part in signed]
+                elif name and name not in passed and (tree := self._names.running_sum(name)):
+                    passed.add(name)
+                    waiting.append((weight, tree.root, Visitor(self._names, tree.text, {}), name))
+                else:
+                    weights.append(weight)
+                    values.append(visitor.value(node))
+            except ModelError as error:
+                raise in_definition(definition, error) from None
+        self._names.note_read(passed)
         return elementwise(self._names, lambda *terms: weighted_sum(weights, terms), values)
 
-    def _weighed(self, sign: int, node: ast.expr) -> tuple[int | Fraction, ast.expr]:
+    def _weighed(self, sign: g.Rational, node: ast.expr) -> tuple[g.Rational, ast.expr]:
         """A term of a sum, with any leading number taken as its weight. That saves two nodes."""
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
             number = node.left

@@ -18,6 +18,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -299,7 +300,7 @@ def equal(a: Expr, b: Expr) -> Expr:
 
 
 def _connect(op: str, parts: Iterable[Expr], decisive: Expr) -> Expr:
-    args = dict.fromkeys(arg for part in parts for arg in (part.args if part.op == op else (part,)))
+    args = dict.fromkeys(chain.from_iterable(part.args if part.op == op else (part,) for part in parts))
     if decisive in args:
         return decisive
     return next(iter(args)) if len(args) == 1 else _node(op, tuple(args))

@@ -50,8 +50,8 @@ def lower_with_reader(doc: document.Document, derivative: calculus.Derivative) -
         core,
         claims=tuple(claims),
         heuristic=None if heuristic is None else read.number("search.heuristic", heuristic).value,
-        definitions={name: term.value for name, term in read.scope.plain_definitions().items()},
     )
+    read.scope.require_valid_definitions()
     return core if read.time is None else with_clock(core, read.time), read
 
 
@@ -121,7 +121,6 @@ def _plant(read: Reader, declared: Variables, assumed: Sequence[Expr], of_states
         step=read.optional_positive("simulation.step", doc.simulation.step),
         tolerance=read.optional_positive("simulation.tolerance", doc.simulation.tolerance),
         horizon=read.optional_positive("simulation.horizon", doc.simulation.horizon),
-        definitions={},
     )
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from safeagent.budget import consult
@@ -11,7 +11,18 @@ from safeagent.model import arrays, syntax
 from safeagent.model import graph as g
 from safeagent.model.arrays import Array, Value
 from safeagent.model.errors import ModelError, located, suggest
-from safeagent.model.expression import NODE, Local, Visitor, elementwise, one_condition, one_number, reduction, size
+from safeagent.model.expression import (
+    NODE,
+    Local,
+    Visitor,
+    elementwise,
+    in_definition,
+    is_sum,
+    one_condition,
+    one_number,
+    reduction,
+    size,
+)
 from safeagent.model.functions import BUILT_IN, REDUCTIONS, Term, as_number, as_predicate, choose, weighted_sum
 from safeagent.model.graph import TRUE, Expr
 from safeagent.model.networks import Network
@@ -24,7 +35,9 @@ MAX_WORK = 400_000
 _WORK_PER_CHARACTER = 6
 _WORK_PER_VARIABLE = 500
 _CALLS_PER_NETWORK = 200
+_TERMS_PER_WORK = 16  # Of a definition's sum, or of the condition on its domain, which are copied when it is read.
 _MAX_OPEN = 16  # Definitions on Python's stack at once.
+_CHAIN = 6  # So many open definitions are taken for the end of a long chain.
 
 NETWORK = "(...)"  # Among the definitions, a network's table stands under its name and this.
 FUNCTIONS = (*BUILT_IN, "where", *(name for name in REDUCTIONS if name not in BUILT_IN))
@@ -90,6 +103,7 @@ class Scope:
         self._values: dict[Call, Value] = {}
         self._units: dict[tuple[tuple[str, Value], ...], dict[str, Value]] = {}  # What the rows of a layer share.
         self._open: list[str] = []
+        self._summed: set[str] = set()  # The definitions that were read as part of a longer sum.
         self._work_left = MAX_WORK + _WORK_PER_VARIABLE * len(variables)
         for key, source in definitions.items():
             if not isinstance(source, Mapping):
@@ -152,19 +166,14 @@ class Scope:
         """The numbers that a network is given in a call with these arguments."""
         return [as_number(item) for part in syntax.arguments(text) for item in arrays.items_of(self.value(part))]
 
-    def plain_definitions(self) -> dict[str, Term]:
-        """Each element of every definition that takes no arguments. The others must at least be well formed."""
-        found: dict[str, Term] = {}
+    def require_valid_definitions(self) -> None:
+        """Even those that nothing uses. One that takes arguments must at least be well formed."""
         for name, (parameters, source) in self._definitions.items():
-            if not parameters:
-                value = self._values.get((name, ())) or self.value(name)
-                found.update(
-                    zip(arrays.element_names(name, arrays.shape_of(value)), arrays.items_of(value), strict=True)
-                )
-            else:
+            if parameters:
                 with located(f"define.{name}"):
                     self._require_readable(source)
-        return found
+            elif (name, ()) not in self._values and name not in self._summed:
+                self.value(name)
 
     def _require_readable(self, source: Source) -> None:
         if isinstance(source, list):
@@ -179,6 +188,25 @@ class Scope:
 
     def defines_function(self, name: str) -> bool:
         return name in self._networks or (name in self._definitions and bool(self._definitions[name][0]))
+
+    def running_sum(self, name: str) -> syntax.Tree | None:
+        """The tree of `name`, if that is a sum in a chain, whose terms the sum that reads it may take as its own.
+
+        Building every partial sum would take quadratic time. One that is needed again is built after all.
+        """
+        if len(self._open) < _CHAIN or name in self._open or name in self._summed or (name, ()) in self._values:
+            return None
+        parameters, source = self._definitions.get(name, ((), None))
+        if parameters or not isinstance(source, str):
+            return None
+        try:
+            tree = self._trees[source] = self._trees.get(source) or syntax.read(source)
+        except ModelError as error:
+            raise in_definition(name, error) from None
+        return tree if isinstance(tree, syntax.Tree) and is_sum(tree.root) else None
+
+    def note_read(self, definitions: Collection[str]) -> None:
+        self._summed.update(definitions)
 
     def charge(self, work: int) -> None:
         consult()
@@ -278,8 +306,10 @@ class Scope:
         try:
             local = dict(zip(parameters, args, strict=True))
             value = self._evaluate(source, local)
+            if isinstance(value, Term) and not parameters:
+                self.charge((len(value.value.args) + len(value.defined.args)) // _TERMS_PER_WORK)
         except ModelError as error:
-            raise error if str(error).startswith("in define.") else ModelError(f"in define.{name}: {error}") from None
+            raise in_definition(name, error) from None
         finally:
             del self._open[-1:]
         self._values[name, args] = value = self._with_assumptions(value, local, name) if args else value

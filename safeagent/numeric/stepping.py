@@ -36,7 +36,7 @@ _SMALL = 200  # Below this many nodes a sample waits on latency, which more regi
 
 def write_simulator(core: Core, rows: int | None) -> tuple[MachineCode, int]:
     """The code, and how many lanes it runs at once. That suits batches of `rows`."""
-    unread: Any = dict.fromkeys(("name", "samples", "candidates", "claims", "heuristic", "definitions"))
+    unread: Any = dict.fromkeys(("name", "samples", "candidates", "claims", "heuristic"))
     size = len(g.order([*core.dynamics, *(u for action in core.actions for u in action.law)], lambda n: n.constant))
     wanted = 2 if rows is None else rows / register_lanes()
     registers = 1 if size >= _SMALL or wanted <= 1 else 2 if wanted <= 2 else 4

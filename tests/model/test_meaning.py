@@ -127,7 +127,7 @@ def test_a_name_is_one_name_in_every_table_however_it_is_spelled():
     assert plain.fingerprint == other.fingerprint and len(other.core.disturbances) == 3
     assert plain.replace(sensor={OTHER_PHI: 4}).core.states[1].sensor == 4
     with_constant = plain.replace(define={f"k{PHI}": 1}).define({f"k{OTHER_PHI}": 2})
-    assert with_constant.core.definitions[f"k{PHI}"] is g.const(2)
+    assert with_constant.reader().scope.number(f"k{PHI}").value is g.const(2)
 
 
 @pytest.mark.parametrize("table", ["sensor", "step", "reset"])

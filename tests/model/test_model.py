@@ -224,6 +224,37 @@ def test_bad_input_names_the_file_the_key_and_the_cause(tmp_path, old, new, mess
         sa.load(saved(tmp_path, PD.replace(old, new)))
 
 
+def chained(count, link, **others):
+    define = {"a0": "x"} | {f"a{k}": link.format(k=k, last=f"a{k - 1}") for k in range(1, count)} | others
+    return sa.Formulation(state={"x": [1, 2]}, define=define, step={"x": f"a{count - 1}"}, task={})
+
+
+@pytest.mark.parametrize(
+    "link", ["{last} + log({k} + x)", "sqrt({k} * x) - 0.5 * {last}", "{last} + {last} - log({last})", "-{last} + pi"]
+)
+def test_a_chain_of_sums_means_what_it_does_link_by_link(link):
+    formulation = chained(40, link)
+    scope = formulation.reader().scope
+    terms = [scope.number(f"a{k}") for k in range(40)]
+    assert (*formulation.core.dynamics, formulation.core.defined) == terms[-1]
+
+
+def test_no_partial_sum_of_a_long_chain_is_built(monkeypatch):
+    lengths, total = [], g.total
+    monkeypatch.setattr(g, "total", lambda *given: lengths.append(len((found := total(*given)).args)) or found)
+    chained(400, "{last} + sin({k} * x)")
+    assert 400 <= sum(lengths) < 20 * 400
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("a2 + y", "define.a3: unknown name y"), ("a2 + (", "define.a3: cannot"), ("a9 + 1", "circular")],
+)
+def test_a_fault_deep_in_a_chain_of_sums_is_named(text, message):
+    with pytest.raises(sa.ModelError, match=message):
+        chained(40, "{last} + sin({k} * x)", a3=text)
+
+
 def test_definitions_that_double_at_each_level_are_refused():
     define = {"f0(a)": "sin(a)"} | {f"f{k}(a)": f"f{k - 1}(2 * a) + f{k - 1}(3 * a + 1)" for k in range(1, 40)}
     with pytest.raises(sa.ModelError, match="beyond the limit of size"):

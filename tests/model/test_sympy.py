@@ -19,7 +19,7 @@ def test_an_assumption_outlives_define_replace_save_and_pickle(tmp_path):
     formulation = sa.Formulation(state={p: [1, 2]}, define={k: 1}, claims=[{"show": sp.sqrt(k**2) * sp.Abs(p) <= 2}])
     formulation.save(tmp_path / "f.toml")
     for copy in (formulation, sa.load(tmp_path / "f.toml"), pickle.loads(pickle.dumps(formulation))):
-        assert copy.define({"k": 3}).core.definitions["k"] is g.const(3)
+        assert copy.define({"k": 3}).reader().scope.number("k").value is g.const(3)
         with pytest.raises(sa.ModelError, match="k is assumed positive"):
             copy.define({"k": -1})
         with pytest.raises(sa.ModelError, match="p is assumed positive"):
