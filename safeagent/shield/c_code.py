@@ -130,7 +130,7 @@ for (int row = 0; row < {rows}; ++row) {{
 }}"""
 
 
-@dense.register(_Code)
+@dense.register(cast(Any, _Code))
 def _dense(
     code: _Code, rows: np.ndarray, inputs: Sequence[_Value], fast: bool, if_negative: Sequence[_Value] = ()
 ) -> list[_Value]:

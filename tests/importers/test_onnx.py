@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 import safeagent as sa
 from safeagent.model import graph as g
 from safeagent.model.functions import Term
-from safeagent.model.networks.onnx_operators import OPERATORS
+from safeagent.model.networks.onnx_graph.file import OPERATORS
 from tests.importers.doubles import network_values
 from tests.model.test_inputs import damaged
 

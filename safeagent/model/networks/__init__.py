@@ -69,7 +69,7 @@ class Network:
         with located(str(path)):
             if find_spec("onnx") is None:
                 raise ModelError('reading ONNX needs the extra onnx. In safeagent\'s folder: pip install ".[onnx]"')
-            from safeagent.model.networks.onnx_file import read_circuit
+            from safeagent.model.networks.onnx_graph.file import read_circuit
 
             names = [outputs] if isinstance(outputs, str) else outputs
             if names is not None and not (isinstance(names, Sequence) and all(isinstance(n, str) for n in names)):

@@ -15,11 +15,13 @@ from google.protobuf.message import DecodeError
 from safeagent.budget import consult
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.networks.layers import Circuit
-from safeagent.model.networks.onnx_operators import FLOATS, INTEGERS, OPERATORS, Node, result_type
+from safeagent.model.networks.onnx_graph import arithmetic, layers, reductions, shapes
+from safeagent.model.networks.onnx_graph.node import FLOATS, INTEGERS, Node, result_type
 from safeagent.model.networks.packing import pack
 from safeagent.model.networks.tensors import Recorder, Tensor, require_small
 from safeagent.model.storage import read_bytes
 
+OPERATORS = arithmetic.OPERATORS | layers.OPERATORS | reductions.OPERATORS | shapes.OPERATORS
 MAX_BYTES = 50_000_000
 NEWEST_OPSET = 29  # A later one may give an operator another meaning.
 _ROWS_COMPARED = 64

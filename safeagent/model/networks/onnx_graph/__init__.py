@@ -1,0 +1,1 @@
+"""Reading an ONNX file. Only this package needs the library onnx."""
