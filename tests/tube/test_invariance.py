@@ -9,8 +9,9 @@ import pytest
 from scipy.linalg import expm, solve_discrete_lyapunov
 
 import safeagent as sa
-from safeagent.certificate import Certificate, InvalidCertificate, Tree
-from safeagent.certificate.tube import LedToTable
+from safeagent.certificate import Certificate, InvalidCertificate, Ranks, Tree
+from safeagent.certificate.ranks import RankCells
+from safeagent.certificate.tube import LedToTable, Pieces, Returning
 from safeagent.check.rules.invariance import image_jobs
 from safeagent.model import graph as g
 from safeagent.prove import schedule
@@ -230,6 +231,41 @@ def test_starts_that_a_table_misses_are_led_into_it(monkeypatch):
     for false in (edge(start=(0.8, 0.91)), edge(push=0.42)):
         with pytest.raises(InvalidCertificate):
             sa.check_certificate(replace(certificate, formulation=false))
+
+
+def test_a_table_cannot_take_over_at_a_time_that_only_a_hidden_state_tells():
+    """`on` must end once x has passed 0.55, and not before. From one start that takes three steps, from one none."""
+    seen = sa.Formulation(
+        state={"x": [0, 1.1]}, input={"u": [0, 1]}, step={"x": "x + 0.25 if u > 0.5 else 1 if x > 0.55 else 9"},
+        actions={"on": {"u": 1}, "off": {"u": 0}}, task={"start": [{"x": 0.1}, {"x": 1}]},
+    )  # fmt: skip
+    hidden = seen.replace(state={"x": {"range": [0, 1.1], "measured": False}})
+    halves = Tree(np.array([0.0]), np.array([1.2]), np.array([0, -1, -1], np.int8), np.array([0.6]))
+    keeps, after = np.array([[False, False], [False, True]]), np.zeros((2, 2), int)
+    table = Ranks(cells=RankCells(halves, np.zeros(1), keeps, rank=np.array([-1, 0]), after=after))
+    starts = tuple(
+        Pieces(Tree.whole(*np.array([x.box for x in start.ranges]).T), np.array([samples]), np.array([1]))
+        for start, samples in zip(hidden.core.tasks[0].starts, (3, 0), strict=True)
+    )
+    led = LedToTable(action=0, generators=9, starts=starts, table=table)
+    sa.check_certificate(Certificate(seen, tasks=(led,)))
+    with pytest.raises(InvalidCertificate, match="not measured"):
+        sa.check_certificate(Certificate(hidden, tasks=(led,)))
+
+
+def test_a_cut_of_a_whole_number_cannot_skip_the_starts_at_a_fractional_offset():
+    """The start is unsafe for p = 0.5. There n - p is 1.5, which is between the boxes up to 1 and from 2."""
+    false = sa.Formulation(
+        state={"n": {"range": [-9, 9], "integer": True}}, parameter={"p": [0, 1]}, step={"n": "0"},
+        task={"start": {"n": 2}, "safe": "abs(n - p - 1.5) >= 0.1"},
+    )  # fmt: skip
+    tree = Tree(np.array([0.99, 0]), np.array([2.01, 1]), np.array([0, -1, -1], np.int8), np.array([1.0]))
+    starts = (Pieces(tree, np.ones(2, int), np.ones(2, int)),)
+    forged = Returning(
+        action=0, generators=9, starts=starts, centre=(g.var("p"),), matrix=np.array([[0.8]]), samples=1, substeps=1
+    )
+    with pytest.raises(InvalidCertificate, match="not whole"):
+        sa.check_certificate(Certificate(false, tasks=(forged,)))
 
 
 def test_an_unknown_constant_is_cut_until_the_set_returns():

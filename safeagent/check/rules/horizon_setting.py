@@ -125,7 +125,9 @@ class Setting:
 
     @cached_property
     def _placing(self) -> dict[Expr, Expr]:
-        """From the coordinates of a box that is cut, to the states."""
+        """From the coordinates of a box that is cut, to the states. A cut of a whole number skips the fractions."""
+        whole = all(shifted.integer for x, shifted in self._shift.items() if x.integer)
+        require(whole, "the centre of a whole number is not whole")
         return self._shift | dict(zip(self.tied, g.substitute(list(self.tied.values()), self._shift), strict=True))
 
     def _clear_of_obstacle(self, atom: Expr) -> Expr:
@@ -203,8 +205,8 @@ class Setting:
         return Function(g.substitute(self.symbols, self._placing), [], self.symbols)
 
     def states_in(self, offsets: Zonotope) -> Zonotope:
-        """The states of a set that is given as the boxes are."""
-        return self._placed.on(offsets) if self._placing else offsets
+        """The states of a set that is given as the boxes are, with no more generators than that has."""
+        return self._placed.on(offsets, new_symbols=False) if self._placing else offsets
 
     def condition_of(self, start: Start) -> Function:
         """Its one row, on a box, says whether the start's condition holds there."""

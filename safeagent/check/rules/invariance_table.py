@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from safeagent.certificate import Ranks
-from safeagent.certificate.tube import LedToTable
+from safeagent.certificate.tube import NO_START, LedToTable, Pieces
 from safeagent.check.jobs import Job, require
 from safeagent.check.rules import horizon
 from safeagent.check.rules.horizon_setting import Leaf, Setting
@@ -36,6 +36,12 @@ class Certified:
         return not len(self._cells.tree.meeting(low, high, lambda _, node: self._has_gap[node])[0])
 
 
+def knows_when_to_switch(core: Core, starts: Sequence[Pieces]) -> bool:
+    """No cell can be looked up by a state that is not measured. The time tells as much if all tubes are as long."""
+    lengths = {samples for pieces in starts for samples in pieces.samples.tolist()} - {NO_START}
+    return len(core.actions) == 1 or not any(x.hidden for x in core.states) or len(lengths) <= 1
+
+
 def led_jobs(core: Core, proof: LedToTable) -> Iterator[Job]:
     """Take the tubes' action until the measurement is in a certified cell, and the table's actions from then on.
 
@@ -46,6 +52,7 @@ def led_jobs(core: Core, proof: LedToTable) -> Iterator[Job]:
     require(proof.action < len(core.actions), "the tube follows no action of the menu")
     horizon.require_no_bound(proof)
     require(not core.promise.has_goal and core.clock is None and proof.level is None, "this proves only `remains`")
+    require(knows_when_to_switch(core, proof.starts), "the switch to the table needs a state that is not measured")
     task = replace(core.tasks[0], starts=())
     yield from RanksReplay(replace(core, tasks=(task,)), task, proof.table, bounded_noise(core, None), True).jobs()
     setting, cells = Setting(core, core.tasks[0]), Certified(core, proof.table)

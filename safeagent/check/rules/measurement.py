@@ -1,5 +1,6 @@
 """What a measurement says of the true state, for Python code. The kernels are in check/realtime/sensing.py."""
 
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 
@@ -7,11 +8,14 @@ import numpy as np
 
 from safeagent.check.realtime.sensing import carry, fill_box, sensors_of, strays
 from safeagent.check.rules.horizon_setting import Setting
+from safeagent.check.steps.table import around
 from safeagent.check.tube.tube import Function, Zonotope
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 
 Array = np.ndarray
+
+_MOST_SEAMS = 8  # Each doubles the number of boxes.
 
 
 class Sensing:
@@ -35,6 +39,23 @@ class Sensing:
         fill_box(box, self.sensors, np.array(row, float), estimate, float(rounding), lenient)
         return box
 
+    def pieces(self, row: Array, rounding: float, lenient: bool = False) -> Array:
+        """(boxes, row, 2). As `box`, but an angle at its seam is on either side of that, and not anywhere.
+
+        There are none if too many angles are at their seams.
+        """
+        box, sensors = self.box(row, rounding, lenient=lenient), self.sensors
+        at_seam = sensors["periodic"] & ~sensors["hidden"] & (box[:, 0] == sensors["low"])
+        if not at_seam.any():
+            return box[None]
+        if at_seam.sum() > _MOST_SEAMS:
+            return np.empty((0, *box.shape))
+        unrolled = sensors.copy()
+        unrolled["periodic"] &= ~at_seam
+        fill_box(box, unrolled, np.array(row, float), self.first_estimate, float(rounding), lenient)
+        states = tuple(replace(x, periodic=cut) for x, cut in zip(self._setting.core.states, at_seam, strict=True))
+        return np.stack(around(states, np.zeros(len(box)), box[None, :, 0], box[None, :, 1])[:2], axis=-1)
+
     @cached_property
     def _is_start(self) -> Function:
         starts = [g.all_of(start.condition, *(x.contains() for x in start.ranges)) for start in self._setting.starts]
@@ -42,9 +63,14 @@ class Sensing:
 
     def is_start(self, row: Array, rounding: float, surely: bool) -> bool:
         """Whether a measurement may come from a start, or `surely` does."""
-        box = np.array([*self.box(row, rounding), *(w.box for w in self._setting.given[len(row) :])], float)
-        truth = self._is_start.on(Zonotope.box(*box.T))
-        return bool((truth.low if surely else truth.high)[0] == 1)
+        constants = [w.box for w in self._setting.given[len(row) :]]
+
+        def truth(box: Array) -> Zonotope:
+            return self._is_start.on(Zonotope.box(*np.array([*box, *constants], float).T))
+
+        if truth(self.box(row, rounding)).low[0] == 1:
+            return True
+        return not surely and any(truth(box).high[0] == 1 for box in self.pieces(row, rounding))
 
     def strays(self, row: Array, rounding: float, expected: Array) -> bool:
         """Whether a measurement cannot have come from the box `expected`, which has no parameters."""

@@ -146,6 +146,5 @@ def _within(x: Variable) -> tuple[float, float]:
     if x.integer:  # Its box is exact unless an end is within rounding of a whole number.
         unsure = [math.isfinite(end) and not exact.holds(x.contains(g.const(end))) for end in x.box]
         return x.box[0] + unsure[0], x.box[1] - unsure[1]
-    return -math.inf if x.low is None else exact.bounds(x.low)[1], math.inf if x.high is None else exact.bounds(x.high)[
-        0
-    ]
+    least = -math.inf if x.low is None else exact.bounds(x.low)[1]
+    return least, math.inf if x.high is None else exact.bounds(x.high)[0]

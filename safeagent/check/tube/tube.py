@@ -184,10 +184,10 @@ class Function:
     def __init__(self, values: Sequence[Expr], conditions: Sequence[Expr], inputs: Sequence[Expr]) -> None:
         self._code = formulas(values, conditions, inputs)
 
-    def on(self, points: Zonotope) -> Zonotope:
-        """The first generators of the result are those of `points`."""
+    def on(self, points: Zonotope, new_symbols: bool = True) -> Zonotope:
+        """The first generators of the result are those of `points`. Without `new_symbols`, it has no others."""
         tape = self._code.tape
         nodes, operands, room = _room_for([self._code], points.generators.shape[1], 1)
         _begin(nodes, points, tape.inputs, tape.inputs, room)
-        _evaluate(self._code, nodes, operands, room)
+        _evaluate(self._code, nodes, operands, room if new_symbols else 0)
         return _read(nodes, tape.roots)

@@ -6,7 +6,7 @@ from safeagent.certificate import InvalidCertificate, Ranks
 from safeagent.certificate.tube import LedToTable, Pieces
 from safeagent.check.rules.horizon import require_one_action_suffices
 from safeagent.check.rules.horizon_setting import Setting
-from safeagent.check.rules.invariance_table import Certified
+from safeagent.check.rules.invariance_table import Certified, knows_when_to_switch
 from safeagent.check.tube.loop import Unsupported
 from safeagent.check.tube.tube import Zonotope
 from safeagent.model.core import Core, Start
@@ -37,5 +37,6 @@ def lead_into(core: Core, table: Ranks) -> LedToTable | None:
             require_one_action_suffices(core)
             runner = Runner.of(setting.loop(action, wrap_all=True), schedule.LONGEST_LEAD, schedule.LEADING_WORK)
             starts = tuple(_cover(setting, start, runner, cells) for start in setting.starts)
-            return LedToTable(action=action, generators=runner.tube.generators, starts=starts, table=table)
+            if knows_when_to_switch(core, starts):
+                return LedToTable(action=action, generators=runner.tube.generators, starts=starts, table=table)
     return None
