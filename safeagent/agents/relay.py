@@ -19,6 +19,7 @@ from safeagent.model.errors import ModelError
 from safeagent.numeric.simulator import Simulator
 from safeagent.shield import Breach, OutsideRegion, Record, Shield, Status, Violation, kernels
 from safeagent.shield import memory as m
+from safeagent.shield.horizon.settings import ONLY_IN_EPISODES
 from safeagent.shield.memory import Layout, usual_tolerance
 from safeagent.shield.program import Program
 
@@ -29,7 +30,7 @@ _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def for_simulator(shield: Shield, simulator: Simulator, **changes: Any) -> Shield:
     """One that raises where nothing is promised. Unless a tolerance was set, it excuses the simulator's error."""
     if shield.has_horizon:
-        raise ModelError("a shield over a finite time runs only through `start` or a Gymnasium wrapper.")
+        raise ModelError(ONLY_IN_EPISODES)
     settings: dict[str, Any] = shield.settings | {"fallback": None, "on_violation": "stop"} | changes
     if shield.tolerance is None and simulator.tolerance > float(usual_tolerance(shield.formulation.core)):
         settings["tolerance"] = simulator.tolerance

@@ -39,7 +39,7 @@ class LearningShield:
         self.shield = self._given = shield
         self.ll = None
         if shield.has_horizon:
-            raise ModelError("LL has no clock, so it does not join a shield over a finite time. Drop `candidates`.")
+            raise ModelError("LL has no clock, so it does not join the shield of these tubes. Drop `candidates`.")
         if self.formulation.parameters:
             raise ModelError("LL learns what descends on one plant, so it takes no task with parameters or setpoints.")
         try:

@@ -6,10 +6,9 @@ from numbers import Real
 from typing import Any
 
 from safeagent.certificate import Certificate, Ranks
-from safeagent.certificate.tube import Horizon, Returning
+from safeagent.certificate.tube import Horizon
 from safeagent.check.rules.handover import gap_in_handover
 from safeagent.check.rules.horizon import actions_within
-from safeagent.check.rules.horizon_policy import by_guards
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
@@ -31,11 +30,6 @@ def require_runnable(certificate: Any, formulation: Formulation | None) -> None:
         raise ModelError("this certificate proves only claims. A shield needs a formulation with a [task].")
     core = certificate.formulation.core
     proof = certificate.tasks[0]
-    if isinstance(proof, Returning) and (core.promise.has_goal or proof.action == by_guards(core)):
-        raise ModelError(
-            f"this certificate follows the closed loop of {core.name!r} into a goal that is kept, or from action to "
-            f"action, and a shield cannot recover to that. Prove `remains` with one law, or give a Lyapunov function."
-        )
     if not isinstance(proof, Horizon) and (
         core.clock or (actions_within(core) < math.inf and not isinstance(proof, Ranks))
     ):

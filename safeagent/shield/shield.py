@@ -14,7 +14,6 @@ from safeagent.certificate import CellProof, Certificate, Descent, Ranks
 from safeagent.certificate.plans import Plans
 from safeagent.certificate.tube import Horizon
 from safeagent.check.checker import require_checked
-from safeagent.check.rules.horizon import actions_to_goal
 from safeagent.check.rules.recovery import proof_of_region
 from safeagent.check.steps.enclosure import Enclosure, down, up
 from safeagent.floating import ieee
@@ -26,7 +25,8 @@ from safeagent.shield.compiled import CompiledRule
 from safeagent.shield.episode import Episode
 from safeagent.shield.freedom import Freedom, Progress, progress_of
 from safeagent.shield.horizon.episode import HorizonEpisode
-from safeagent.shield.horizon.planner import Planner, samples_promised
+from safeagent.shield.horizon.planner import Planner
+from safeagent.shield.horizon.settings import ONLY_IN_EPISODES, follows_a_policy, longest_plan, step_bound_of
 from safeagent.shield.learning import LearningShield
 from safeagent.shield.machine import FLOAT64
 from safeagent.shield.memory import OUTSIDE, REASONS, Status
@@ -108,7 +108,7 @@ class Shield(CompiledRule):
         self.certificate, freedom = certificate, Freedom(free_steps, budget, deadline, probability)
         freedom = replace(freedom, deadline=deadline_of(certificate, deadline))
         if self.has_horizon:
-            self.recovery = samples_promised(certificate, freedom, recovery)
+            self.recovery = longest_plan(certificate, freedom, recovery)
         else:
             self.recovery = horizon_of(certificate, recovery)
         self._prepare(certificate.formulation, freedom, fallback, on_violation, tolerance)
@@ -173,7 +173,8 @@ class Shield(CompiledRule):
         plain = {
             name: x if x is None else int(x) if isinstance(x, Integral) else float(x) for name, x in numbers.items()
         }
-        plain |= {} if self.recovery is None or self.has_horizon else {"recovery": self.recovery}
+        ends = self.certificate is not None and isinstance(self.certificate.tasks[0], Horizon)
+        plain |= {} if self.recovery is None or ends else {"recovery": self.recovery}
         return plain | {"fallback": self.fallback, "on_violation": self.on_violation}
 
     def _prepare(
@@ -206,12 +207,14 @@ class Shield(CompiledRule):
 
     @property
     def has_horizon(self) -> bool:
-        """Whether the proof is over a finite time. Plans then last to its end, which is after `recovery` samples."""
-        return self.certificate is not None and isinstance(self.certificate.tasks[0], Horizon)
+        """Whether each plan follows a policy, for at most `recovery` samples: see `shield.horizon`."""
+        return self.certificate is not None and follows_a_policy(self.certificate)
 
     @property
     def stops_at_goal(self) -> bool:
         """Whether an action ends on entering the goal. Under a table for a task that goes on there, it runs in full."""
+        if self.has_horizon:
+            return self.formulation.core.promise.ends_at_goal
         return self.rule.stops_at_goal if self.recovery is None else self.plain is None or self.plain.stops_at_goal
 
     @property
@@ -220,8 +223,8 @@ class Shield(CompiledRule):
 
         Under "returns" it also bounds each later stay outside the goal.
         """
-        if self.has_horizon and self.recovery is not None and self.formulation.core.promise.has_goal:
-            return actions_to_goal(self.formulation.core, self.recovery)
+        if self.certificate is not None and self.has_horizon:
+            return step_bound_of(self.certificate, self.freedom.deadline)
         return self.bound_from(self._progress.top) if self._progress else None
 
     def bound_from(self, value: Fraction | None) -> int | None:
@@ -246,7 +249,7 @@ class Shield(CompiledRule):
     def recovery_settings(self) -> Settings:
         assert self.certificate is not None and self.recovery is not None
         if self.has_horizon:
-            raise ModelError("a shield over a finite time runs only through `start` or a Gymnasium wrapper.")
+            raise ModelError(ONLY_IN_EPISODES)
         given = (self.certificate, self.recovery, self.freedom, self.fallback, self.on_violation == "continue")
         return Settings(*given, self._allowance, self.plain, Shield.unrestricted(self.formulation))
 
@@ -258,9 +261,9 @@ class Shield(CompiledRule):
     @cached_property
     @ieee()
     def horizon(self) -> Planner:
-        """The same, under a proof over a finite time."""
+        """The same, if it `has_horizon`."""
         assert self.certificate is not None and self.recovery is not None
-        return Planner(self.certificate, self.recovery, self._allowance)
+        return Planner(self.certificate, self.recovery, self.step_bound, self._allowance)
 
     @property
     def episode_with_plans(self) -> type[HorizonEpisode | RecoveryEpisode]:

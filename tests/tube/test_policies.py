@@ -115,6 +115,11 @@ def test_starts_on_a_line_take_one_tube_and_a_false_twin_is_refuted_on_the_line(
     assert found["z"] == found["x"] + found["y"] > 4
 
 
+def test_starts_on_a_curve_with_many_shared_terms_are_proved():
+    curve = "abs(x) <= 1 and y == (sin(x) + 1) * cos(x) + sin(x) * exp(x) + exp(x) * cos(x) and z == 0"
+    assert proved(line(curve, most=9).replace(task={"safe": "y <= 7"}))
+
+
 def test_a_box_of_starts_around_a_fixed_setpoint_is_led_in():
     assert certificate_for(robot(start={"p": [-0.02, 0.02], "rest": 0}))
 
@@ -142,8 +147,7 @@ def test_an_ellipsoid_in_the_goal_is_entered_within_the_bound_and_kept(name):
         rejects(certificate, true.replace(task=task))
     with pytest.raises((Undecided, Refutation)):  # A steady gust holds it at 0.0125.
         find_returning(true.replace(task={"goal": "abs(a) <= 0.01"}).core)
-    with pytest.raises(sa.ModelError, match="cannot recover"):
-        sa.Shield(certificate)
+    assert sa.Shield(certificate).step_bound == certificate.step_bound
 
 
 @pytest.mark.parametrize("formulation", [lift, line])

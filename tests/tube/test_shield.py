@@ -1,5 +1,6 @@
 """The shield of a promise that ends, against hostile agents and against what exact arithmetic allows."""
 
+import copy
 import pickle
 
 import gymnasium
@@ -25,8 +26,8 @@ def test_it_allows_exactly_the_actions_after_which_the_goal_is_still_in_time():
     shield = pickle.loads(pickle.dumps(sa.Shield(proved(walk()))))
     assert shield.step_bound == 8 and shield.with_certificate(shield.certificate).step_bound == 8
     for x in range(-1, 4):
-        for step in range(8):
-            right = [x + u >= -1.5 and x + u + 7 - step >= 3.5 for u in (-1, 0, 1)]
+        for step in [*range(10), np.inf]:
+            right = [step < 8 and x + u >= -1.5 and x + u + 7 - step >= 3.5 for u in (-1, 0, 1)]
             if any(right):
                 assert shield.allowed([x], step).tolist() == right
             else:
@@ -78,6 +79,14 @@ def test_a_law_that_switches_at_a_time_does_so_on_the_right_sample():
     assert taken == [0] * 10 + [1] * 10
 
 
+def test_a_copy_of_an_episode_goes_its_own_way():
+    episode = sa.Shield(proved(walk())).start([0])
+    for twin in (copy.copy(episode), pickle.loads(pickle.dumps(episode))):
+        twin.filter("on")
+        twin.observe([1])
+        assert (twin.state, twin.step, episode.state, episode.step) == ([1], 1, [0], 0)
+
+
 def test_the_monitor_sees_another_plant_and_a_fallback_takes_over():
     certificate = proved(walk())
     episode = sa.Shield(certificate).start([0])
@@ -94,6 +103,20 @@ def test_a_parameter_that_no_start_has_gets_no_plan():
     moving = walk().replace(parameter={"k": [0, 2]}, task=task)
     shield = sa.Shield(proved(moving))
     assert shield.certified([1], {"k": 0.5}) and not shield.certified([1], {"k": 1.5})
+
+
+def test_an_angle_at_its_seam_is_not_taken_for_a_start_or_for_the_goal():
+    dial = sa.Formulation(
+        state={"a": {"range": ["-pi", "pi"], "periodic": True}}, input={"u": [-1, 1]}, step={"a": "a + u"},
+        actions={"go": {"u": 0.1}}, task={"within": 5, "start": {"a": [0, 0.1]}, "goal": "0.45 <= a <= 1"},
+    )  # fmt: skip
+    assert sa.Shield(proved(dial)).certified([[0], [3], [np.pi], [-np.pi]]).tolist() == [True, False, False, False]
+    episode = sa.Shield(proved(dial.replace(task={"start": {"a": "pi"}, "goal": "-2.7 <= a <= -2"}))).start([np.pi])
+    episode.filter("go")
+    episode.observe([0.1 - np.pi])
+    episode.filter("go")
+    with pytest.raises(sa.Violation):
+        episode.observe([2.0])
 
 
 def test_runs_that_enter_the_goal_at_any_step_end_their_episodes():

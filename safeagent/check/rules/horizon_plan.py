@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.certificate.tube import Horizon
+from safeagent.certificate.tube import Horizon, TubeProof
 from safeagent.check.rules.horizon import tube_for
 from safeagent.check.rules.horizon_policy import Policy, by_guards, first_of, numbers_of_policies, policy_of
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.tube.loop import with_sloped_switches
 from safeagent.check.tube.sample import Fault, Outcome
-from safeagent.check.tube.tube import Function, Zonotope
+from safeagent.check.tube.tube import Function, Tube, Zonotope
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Action, Core, Variable
@@ -30,12 +30,18 @@ Array = np.ndarray
 First = int | Array  # An action of the menu, or inputs.
 
 
-class Followed(NamedTuple):
-    verified: bool
-    expected: Array  # (samples, states, 2): boxes that hold every path after each sample of the first part.
+class Situation(NamedTuple):
+    box: Array  # (states, 2), with the parameters. It holds the true state. Its row for the time is not read.
+    done: int  # The samples that have passed,
+    last_in_goal: int = 0  # and how many had when the state was last known to be in the goal.
 
 
-def _any_policy(core: Core, count: int) -> Policy:
+def most_substeps(proof: TubeProof) -> int:
+    """That any of the proof's tubes from the starts takes in a sample."""
+    return max((int(pieces.substeps[pieces.samples > 0].max(initial=1)) for pieces in proof.starts), default=1)
+
+
+def any_policy(core: Core, count: int) -> Policy:
     """Its last pick is the number of a policy. One more than those stands for the inputs in the picks before it."""
     policies = [policy_of(core, number) for number in range(count)]
     held = [replace(u, name=f"{u.name} as it is held") for u in core.inputs]
@@ -46,58 +52,83 @@ def _any_policy(core: Core, count: int) -> Policy:
     return Policy(first_of("planned", actions, tests, when), (*policies[-1].picks, *held, choice))
 
 
-class PlanVerifier:
-    """For a promise that ends after `samples`. It has its own room to work in, so each thread needs one.
+class Started(NamedTuple):
+    """The first part of a plan."""
 
-    A box is (states, 2), with the parameters. Its row for the time is not read. Call this under `ieee`.
-    """
+    admissible: bool
+    arrived: bool  # Every path has entered a goal at which the promise ends.
+    expected: Array  # (samples, states, 2): boxes that hold every path after each of its samples.
 
-    def __init__(self, core: Core, proof: Horizon, samples: int) -> None:
-        self.core, self.samples = core, samples
-        self.policies = by_guards(core) + (by_guards(core) in numbers_of_policies(core))  # How many.
-        setting = Setting(core, replace(core.tasks[0], starts=None))
-        loop = setting.loop_under(_any_policy(core, self.policies))
-        self._tube = tube_for(with_sloped_switches(loop) if proof.sloped else loop, proof)
-        self._substeps = max(int(pieces.substeps.max()) for pieces in proof.starts)
-        self._constants = np.array([w.box for w in loop.given[len(core.states) :]], float).reshape(-1, 2)
+
+class PlanTube:
+    """A tube that can follow held inputs, and each of the first `policies` policies. Call it under `ieee`."""
+
+    def __init__(self, setting: Setting, tube: Tube, policies: int, substeps: int) -> None:
+        core = self._core = setting.core
+        self.tube, self._policies, self._substeps = tube, policies, substeps
+        self._constants = np.array([w.box for w in setting.given[len(core.states) :]], float).reshape(-1, 2)
         # The tube takes these for granted. Those on queued inputs and on the parameters' ranges are assumed.
         assumed = {part for x in core.states if x.delayed or x.parameter for part in g.conjuncts(x.contains())}
         self._facts = Function([], [g.all_of(*(set(setting.facts) - assumed))], setting.symbols)
 
-    def _start(self, box: Array, done: int) -> Zonotope:
-        box = np.vstack([box, self._constants])
-        if self.core.clock:
-            box[len(self.core.states) - 1] = exact.bounds(g.const(done * self.core.period))
+    def states(self, now: Situation) -> Zonotope:
+        box = np.vstack([now.box, self._constants])
+        if self._core.clock:
+            box[len(self._core.states) - 1] = exact.bounds(g.const(now.done * self._core.period))
         return Zonotope.box(*box.T)
 
-    def assess(self, box: Array, done: int) -> Outcome:
+    def assess(self, now: Situation) -> Outcome:
         """Whether the box may be admissible, or in the goal."""
-        return self._tube.begin(self._start(box, done), done)
+        return self.tube.begin(self.states(now), now.done)
 
-    def _advance(self, part: First, samples: int) -> Outcome:
-        loose = self._tube.ranges.copy()
+    def advance(self, part: First, samples: int) -> Outcome:
+        loose = self.tube.ranges.copy()
         if isinstance(part, int):
             loose[-1] = part
         else:
-            loose[-1], loose[-1 - len(part) : -1] = self.policies, part[:, None]
-        return self._tube.advance(samples, self._substeps, loose)
+            loose[-1], loose[-1 - len(part) : -1] = self._policies, part[:, None]
+        return self.tube.advance(samples, self._substeps, loose)
 
-    def follow(self, box: Array, done: int, first: First, policy: int | None) -> Followed:
-        """With no policy, only the first part is followed, and nothing is verified."""
-        core, tube, start = self.core, self._tube, self._start(box, done)
-        length = min(core.samples if isinstance(first, int) else 1, self.samples - done)
+    def start(self, now: Situation, first: First, most: int) -> Started:
+        """Follow the first part of a plan, for no more than `most` samples."""
+        core, tube, states = self._core, self.tube, self.states(now)
+        length = max(0, min(core.samples if isinstance(first, int) else 1, most))
         expected = np.tile([-np.inf, np.inf], (length, len(core.states), 1))
-        outcome = tube.begin(start, done)
-        admissible = length > 0 and outcome.fault == Fault.NONE and self._facts.on(start).low[0] == 1
+        outcome = tube.begin(states, now.done)
+        admissible = length > 0 and outcome.fault == Fault.NONE and bool(self._facts.on(states).low[0] == 1)
         for boxes in expected:
-            if not (outcome := self._advance(first, 1)).samples:
-                return Followed(False, expected)
-            boxes[:] = np.column_stack([tube.now.low, tube.now.high])[: len(boxes)]
+            if not (outcome := self.advance(first, 1)).samples:
+                return Started(False, False, expected)
+            states = tube.now
+            boxes[:] = np.column_stack([states.low, states.high])[: len(boxes)]
             admissible &= outcome.fault == Fault.NONE
             if outcome.arrived:
-                return Followed(bool(admissible), expected)
-        if not admissible or policy is None:
-            return Followed(False, expected)
-        if left := self.samples - done - length:
-            outcome = self._advance(policy, left)
-        return Followed(outcome.fault == Fault.NONE and (outcome.arrived or not core.promise.has_goal), expected)
+                return Started(admissible, True, expected)
+        return Started(admissible, False, expected)
+
+
+class HorizonVerifier:
+    """For a promise that ends after `end` samples. It has its own room to work in, so each thread needs one."""
+
+    def __init__(self, core: Core, proof: Horizon, end: int) -> None:
+        self.end, self._has_goal = end, core.promise.has_goal
+        self.policies = range(by_guards(core) + (by_guards(core) in numbers_of_policies(core)))
+        setting = Setting(core, replace(core.tasks[0], starts=None))
+        loop = setting.loop_under(any_policy(core, len(self.policies)))
+        tube = tube_for(with_sloped_switches(loop) if proof.sloped else loop, proof)
+        self._plans = PlanTube(setting, tube, len(self.policies), most_substeps(proof))
+
+    def assess(self, now: Situation) -> Outcome:
+        return self._plans.assess(now)
+
+    def forecast(self, now: Situation, first: First) -> Array:
+        """As `Started.expected`. This verifies nothing."""
+        return self._plans.start(now, first, self.end - now.done).expected
+
+    def verify(self, now: Situation, first: First, policy: int) -> Array | None:
+        """The forecast if the plan is verified, and otherwise None."""
+        admissible, arrived, expected = self._plans.start(now, first, self.end - now.done)
+        if admissible and not arrived and (left := self.end - now.done - len(expected)):
+            outcome = self._plans.advance(policy, left)
+            admissible, arrived = outcome.fault == Fault.NONE, outcome.arrived
+        return expected if admissible and (arrived or not self._has_goal) else None

@@ -37,10 +37,14 @@ class Stays(NamedTuple):
     leading: Setting
     kept: Setting
 
-    def leading_loop(self, action: int) -> Loop:
-        """An angle may run on past its seam only if the goal cannot tell."""
+    @property
+    def goal_reads_seams(self) -> bool:
+        """If so, no angle may run on past its seam on the way to the goal."""
         goal = self.kept.task.safe
-        return self.leading.loop(action, goal is not self.leading.task.safe and self.kept.core.seen([goal]) != [goal])
+        return goal is not self.leading.task.safe and self.kept.core.seen([goal]) != [goal]
+
+    def leading_loop(self, action: int) -> Loop:
+        return self.leading.loop(action, self.goal_reads_seams)
 
 
 def settings_for(core: Core, centre: Sequence[Expr] | None, stride: int = 1) -> Stays:

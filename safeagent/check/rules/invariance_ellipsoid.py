@@ -12,6 +12,7 @@ from safeagent.check.tube.tube import Function, Zonotope
 from safeagent.model.graph import Expr
 
 LARGER = 1 + 2.0**-14  # The ball's image is this much larger than the ellipsoid, which leaves room to round.
+_ROOM, _CLIMBS = 0.98, 6
 _TOO_FLAT = "the ellipsoid is too flat for doubles"
 
 
@@ -77,3 +78,22 @@ class Ellipsoid:
     def holds(self, states: Zonotope, slabs: Zonotope | None = None) -> bool:
         """Whether it surely holds all of `states`: see `stays_below` for `slabs`."""
         return stays_below(self.offsets.on(states), self.matrix, 1.0, slabs)
+
+    @cached_property
+    def _whitening(self) -> np.ndarray:
+        return np.linalg.inv(self.axes)
+
+    def holds_with_room(self, states: Zonotope) -> bool:
+        """For a search: as `holds`, but quickly False if a short climb finds a point near the edge or beyond it."""
+        offsets = self.offsets.on(states)
+        centre = self._whitening @ offsets.centre
+        generators = self._whitening @ np.hstack([offsets.generators, np.diag(offsets.slack)])
+        if not np.isfinite(generators).all():
+            return False
+        ball, box = generators[:, : states.round], generators[:, states.round :]
+        point = np.linalg.eigh(generators @ generators.T)[1][:, -1]
+        point *= 1 if point @ centre >= 0 else -1
+        for _ in range(_CLIMBS):
+            toward = point @ ball
+            point = centre + ball @ toward / (np.linalg.norm(toward) or 1.0) + box @ np.sign(point @ box)
+        return bool(np.linalg.norm(point) < _ROOM) and stays_below(offsets, self.matrix, 1.0)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +31,7 @@ from safeagent.prove.share import schedule as sharing
 from safeagent.prove.share.narrowing import Narrowing, worth_naming
 from safeagent.prove.share.search import Question
 from safeagent.prove.tube import horizon, schedule
-from safeagent.prove.tube.returning import find_returning, is_inside
+from safeagent.prove.tube.returning import find_returning
 from safeagent.prove.tube.splitting import FINER_STEPS, Box, Splitter, Stuck, pieces_below
 from safeagent.prove.tube.trials import Runner, Trial
 from safeagent.prove.verdict import Verdict
@@ -228,7 +227,7 @@ def by_a_returning_set(question: Question) -> Verdict:
         proof = _returning_for_a_seed(question)
         stays = settings_for(_core_of_boxes(question.narrowing), proof.centre, proof.stride)
         runner = Runner(Tube(stays.leading_loop(proof.action), proof.generators))
-        has_arrived = partial(is_inside, Ellipsoid(stays.kept, proof.matrix))
+        has_arrived = Ellipsoid(stays.kept, proof.matrix).holds_with_room
         most = sharing.RETURNS_TO_LEAD_IN * max(proof.samples, schedule.SHORT_TUBE)
 
         def attempt(states: Zonotope, substeps: int) -> Trial:

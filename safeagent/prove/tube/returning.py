@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +24,6 @@ from safeagent.prove.tube.horizon import within_reach
 from safeagent.prove.tube.splitting import Box, Splitter, Stuck
 from safeagent.prove.tube.trials import Runner, Trial, substeps_for
 
-_ROOM = 0.98  # A set is put to the checker's test only if no point of it is seen beyond this share of the ellipsoid.
-_CLIMBS = 6
 _FIRST_SIZE = 0.999
 _PROBED_SAMPLES = 8
 
@@ -37,21 +34,6 @@ class Found(NamedTuple):
     samples: int
     substeps: int
     constants: Tree
-
-
-def is_inside(ellipsoid: Ellipsoid, states: Zonotope) -> bool:
-    """The checker's test, unless a short climb finds a point that is too far out."""
-    offsets, inverse = ellipsoid.offsets.on(states), np.linalg.inv(ellipsoid.axes)
-    centre, generators = inverse @ offsets.centre, inverse @ np.hstack([offsets.generators, np.diag(offsets.slack)])
-    if not np.isfinite(generators).all():
-        return False
-    ball, box = generators[:, : states.round], generators[:, states.round :]
-    point = np.linalg.eigh(generators @ generators.T)[1][:, -1]
-    point *= 1 if point @ centre >= 0 else -1
-    for _ in range(_CLIMBS):
-        toward = point @ ball
-        point = centre + ball @ toward / (np.linalg.norm(toward) or 1.0) + box @ np.sign(point @ box)
-    return bool(np.linalg.norm(point) < _ROOM) and ellipsoid.holds(states)
 
 
 class _Search:
@@ -88,7 +70,7 @@ class _Search:
         (tree, boxes), samples, agreed = self._constants(candidate, depth), 1, 0
         for box in itertools.cycle(boxes):
             states = candidate.states_for(box.low, box.high)
-            trial = self.runner.until(states, partial(is_inside, candidate), samples, self.most, substeps)
+            trial = self.runner.until(states, candidate.holds_with_room, samples, self.most, substeps)
             if not trial.succeeded or self.runner.exhausted:
                 break
             samples, agreed = trial.outcome.samples, 1 + agreed * (trial.outcome.samples == samples)
@@ -122,7 +104,7 @@ class _Search:
 
 def _lead_in(core: Core, setting: Setting, start: Start, runner: Runner, found: Found, most: int) -> Pieces:
     def attempt(states: Zonotope, substeps: int) -> Trial:
-        return runner.until(states, partial(is_inside, found.ellipsoid), 0, most, substeps)
+        return runner.until(states, found.ellipsoid.holds_with_room, 0, most, substeps)
 
     splitter = Splitter(setting, start, runner, attempt)
     splitter.root.substeps = found.substeps

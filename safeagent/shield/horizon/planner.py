@@ -1,22 +1,24 @@
-"""Which plans are put to the tube, and which certificates this shield can run. Only `PlanVerifier` is believed."""
+"""Which plans are put to the tube. Only the verifier is believed."""
 
 import threading
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from safeagent.certificate import Certificate
-from safeagent.certificate.tube import Horizon
-from safeagent.check.rules.horizon_plan import First, PlanVerifier
+from safeagent.certificate.tube import Horizon, Returning
+from safeagent.check.realtime.sensing import MAX_TURNS
+from safeagent.check.rules.horizon_plan import First, HorizonVerifier, Situation
 from safeagent.check.rules.horizon_policy import by_guards
+from safeagent.check.rules.invariance_plan import ReturnVerifier
 from safeagent.check.rules.measurement import Sensing
 from safeagent.check.tube.loop import Unsupported
+from safeagent.check.tube.sample import Outcome
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import Compiled
 from safeagent.shield.continuous import limits, whole_inputs
-from safeagent.shield.freedom import Freedom
 from safeagent.shield.risk.values import Exactly
 
 Array = np.ndarray
@@ -30,41 +32,18 @@ class Plan(NamedTuple):
     expected: Array
 
 
-def samples_promised(certificate: Certificate, freedom: Freedom, recovery: Any) -> int:
-    """When the promise of a proof over a finite time ends. Raises ModelError for what its shield does not cover."""
-    core, least = certificate.formulation.core, certificate.step_bound or 0
-    if core.time == "continuous":
-        raise ModelError(
-            "this shield plans sample by sample, and the proof is about continuous feedback. State the period of your "
-            "control loop as [timing] period, and prove it again."
-        )
-    if hidden := [x.name for x in core.states if x.hidden]:
-        raise ModelError(
-            f"{hidden[0]} is not measured, and this shield plans from each measurement. Estimate it, and declare the "
-            f"error of the estimate under [sensor] in place of measured = false."
-        )
-    if freedom != Freedom(deadline=freedom.deadline) or recovery is not None:
-        raise ModelError(
-            "under a proof over a finite time, the agent's freedom is the time that is left. Leave out recovery, "
-            "free_steps, budget and probability."
-        )
-    if freedom.deadline is None:
-        return core.within_samples or least * core.samples
-    if not core.promise.has_goal or freedom.deadline < least:
-        promised = f"promises the goal only within {least} actions" if core.promise.has_goal else "has no goal"
-        raise ModelError(f"deadline={freedom.deadline}: this certificate {promised}.")
-    samples = int(freedom.deadline) * core.samples
-    return min(samples, core.within_samples or samples)
-
-
 class Planner(threading.local):
     """All that the episodes of one shield share. Each thread makes its own. In a *row*, the time is in samples."""
 
-    def __init__(self, certificate: Certificate, samples: int, tolerance: Fraction) -> None:
+    def __init__(self, certificate: Certificate, longest: int, step_bound: int | None, tolerance: Fraction) -> None:
         core, proof = certificate.formulation.core, certificate.tasks[0]
-        assert isinstance(proof, Horizon)
+        assert isinstance(proof, Horizon | Returning)
+        self.verifier: HorizonVerifier | ReturnVerifier
         try:
-            self.verifier = PlanVerifier(core, proof, samples)
+            if isinstance(proof, Horizon):
+                self.verifier = HorizonVerifier(core, proof, longest)
+            else:
+                self.verifier = ReturnVerifier(core, proof, longest, (step_bound or 0) * core.samples)
         except Unsupported as error:
             raise ModelError(f"there is no shield for {core.name!r}. {error}") from None
         self.core, self.proved, self.sensing = core, proof.action, Sensing(core, tolerance)
@@ -75,6 +54,17 @@ class Planner(threading.local):
         self.wrapped, self._limits = Compiled(angles, core.symbols), limits(core.inputs)
         whole = whole_inputs(core)
         self.takes_inputs = whole is not None and not any(whole) and not any(u.integer for u in core.inputs)
+
+    def can_wrap(self, row: Array) -> bool:
+        """Whether each angle is so near its range that the sensors' error covers the rounding of wrapping it."""
+        sensors = self.sensing.sensors[periodic := self.sensing.sensors["periodic"]]
+        return bool((abs(row[periodic] - sensors["low"]) <= MAX_TURNS * (sensors["high"] - sensors["low"])).all())
+
+    def assess(self, row: Array, rounding: float, done: int, lenient: bool = False) -> list[Outcome]:
+        """One for each of some boxes that together hold every state that fits the measurement."""
+        pieces = self.sensing.pieces(row, rounding, lenient)
+        boxes = pieces if len(pieces) else [self.sensing.box(row, rounding, lenient=lenient)]
+        return [self.verifier.assess(Situation(np.sort(box), done)) for box in boxes]
 
     def offered(self, row: Array) -> Array:
         return self._guards(row[None])[0] == 1
@@ -95,20 +85,20 @@ class Planner(threading.local):
             return inputs.clip(*self._limits[:2])
         return inputs.clip(*self._limits[2:]).astype(np.float32).astype(float)
 
-    def plan(self, box: Array, done: int, first: First, likeliest: int) -> Plan | None:
-        for policy in sorted(range(self.verifier.policies), key=lambda policy: policy != likeliest):
-            if (found := self.verifier.follow(box, done, first, policy)).verified:
-                return Plan(first, policy, found.expected)
+    def plan(self, now: Situation, first: First, likeliest: int) -> Plan | None:
+        for policy in sorted(self.verifier.policies, key=lambda policy: policy != likeliest):
+            if (expected := self.verifier.verify(now, first, policy)) is not None:
+                return Plan(first, policy, expected)
         return None
 
-    def nearest(self, box: Array, done: int, wanted: Array, safe: Array, single: bool, likeliest: int) -> Plan | None:
+    def nearest(self, now: Situation, wanted: Array, safe: Array, single: bool, likeliest: int) -> Plan | None:
         """A plan that begins with the `legal` inputs `wanted`, or else with some on the line to the inputs `safe`."""
         if not np.isfinite(wanted).all():
             return None
-        best = self.plan(box, done, wanted, likeliest)
+        best = self.plan(now, wanted, likeliest)
         for _ in range(0 if best or not np.isfinite(safe).all() else _BISECTIONS):
             middle = self.legal(wanted / 2 + safe / 2, single)
-            if plan := self.plan(box, done, middle, likeliest):
+            if plan := self.plan(now, middle, likeliest):
                 best, safe = plan, middle
             else:
                 wanted = middle
