@@ -34,3 +34,12 @@ def test_a_barrier_holds_nearly_all_that_braking_can_keep():
 def test_the_same_barrier_is_not_proved_on_a_steeper_slope():
     steeper = TRAIN.replace(uncertain={"slope": [-1, 2]}, **tomllib.loads(train().toml))
     assert sa.verify(steeper, jobs=1).status == "refuted"
+
+
+def test_a_safe_set_that_is_kept_whole_needs_no_barrier():
+    """The field is tangent to both edges of the ring."""
+    ring = sa.Formulation(
+        state={"x": [-2, 2], "y": [-2, 2]}, flow={"x": "-y", "y": "x"}, task={"safe": "1 <= x**2 + y**2 <= 2"}
+    )
+    assert sa.synthesize(ring, jobs=1).method == "safe set"
+    assert sa.synthesize(ring.replace(flow={"y": "x + y / 10"}), jobs=1).status == "refuted"

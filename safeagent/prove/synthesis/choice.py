@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import tomli_w
 
-from safeagent.certificate import CellProof, Certificate
+from safeagent.certificate import CellProof, Certificate, Descent
 from safeagent.certificate.plans import Plans
 from safeagent.certificate.risk import RiskProof, RiskTable
 from safeagent.model.core import Core
@@ -43,6 +43,8 @@ class Synthesized(Proved):
             return "table" if isinstance(proof, RiskTable) else "formula"
         if "networks" in self.keys:
             return "network"
+        if isinstance(proof, Descent) and "task" not in self.keys:
+            return "safe set"
         return "template" if "task" in self.keys else "table" if isinstance(proof, CellProof | Plans) else "tube"
 
     @property

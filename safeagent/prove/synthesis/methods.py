@@ -15,9 +15,10 @@ from safeagent.model.formulation import Formulation
 from safeagent.prove import noise, schedule
 from safeagent.prove.effort import Effort
 from safeagent.prove.outcomes import Refutation, Undecided
-from safeagent.prove.synthesis.formulas import Answer, Options
+from safeagent.prove.synthesis.formulas import Answer, Options, try_to_prove
 from safeagent.prove.synthesis.tables import TableSearch, race, searches
 from safeagent.prove.tasks import Findings, TaskProver
+from safeagent.prove.verdict import Proved
 
 
 @dataclass
@@ -61,6 +62,16 @@ class Methods:
         except budget.OutOfBudget as stop:
             budget.consult()
             self.failures.formula = Undecided(f"The search for a formula ran out of {stop.resource}.")
+
+    def safe_set(self) -> Answer | None:
+        """If all of it can be kept, no function is needed. No fit finds that where the field is tangent to its edge."""
+        if self.core.promise.has_goal:
+            return None
+        with self._for_a_formula(schedule.template_share(other_ways=True)):
+            verdict = try_to_prove(self.formulation, {"claims": None}, self.effort, schedule.WORK_PER_BARRIER)
+            if isinstance(verdict, Proved):
+                return Answer(replace(verdict.certificate, formulation=self.formulation), {}, None)
+        return None
 
     def convex(self, patient: bool = True) -> Answer | None:
         from safeagent.prove.synthesis.convex import search

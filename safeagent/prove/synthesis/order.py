@@ -139,6 +139,7 @@ def _functions_first(methods: Methods) -> Turns:
 
 def _dear_methods(methods: Methods) -> Turns:
     core = methods.core
+    yield methods.safe_set()
     tube = None if _is_small(core) else methods.tubes()
     yield methods.template(schedule.template_share(_is_small(core) or bool(tube)), patient=not tube)
     if _is_small(core):
