@@ -4,7 +4,7 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false  # It would be loaded from another host.
-  navigation_depth: 2
+  navigation_depth: 3
 hooks: [docs/site_hooks.py]
 exclude_docs: |
   *.py
@@ -27,6 +27,8 @@ plugins:
             filters: ["!^_"]
             merge_init_into_class: true
             members_order: source
+            inherited_members: true
+            heading_level: 3
 nav:
   - index.md
   - Guides: [verify.md, agents.md, policies.md, ci.md]

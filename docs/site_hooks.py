@@ -1,11 +1,9 @@
-"""For `make docs`: list the public names, and put the files of the project that pages link to into the site."""
+"""For `make docs`: put the files of the project that pages link to into the site."""
 
 import re
 from pathlib import Path
 
 from mkdocs.structure.files import File
-
-import safeagent
 
 ROOT = Path(__file__).parents[1]
 OUTSIDE = re.compile(r"\]\(\.\./([^)#]+)\)")
@@ -19,6 +17,4 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, **_):
-    """The top-level names load on first use, so reading the source does not show which they are."""
-    names = "".join(f"::: safeagent.{name}\n\n" for name in safeagent.__all__)
-    return OUTSIDE.sub(r"](files/\1.txt)", markdown).replace("::: safeagent\n", names)
+    return OUTSIDE.sub(r"](files/\1.txt)", markdown)

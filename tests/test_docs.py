@@ -26,6 +26,7 @@ from types import ModuleType
 
 import pytest
 
+import safeagent
 from safeagent import cli
 
 ROOT = Path(__file__).parents[1]
@@ -141,7 +142,8 @@ def test_a_wrong_block_fails_its_page(block, error, tmp_path, monkeypatch):
 
 def test_the_site_lists_every_page_and_every_public_name_has_a_docstring():
     assert set(re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())) == {page.name for page in PAGES[1:]}
-    for name in re.findall(r"^::: (.*)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE):
-        module = import_module(name)
+    listed = re.findall(r"^::: safeagent\.(.*)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    assert {*safeagent.__all__, "gym", "testing", "report"} <= set(listed)
+    for module in map(import_module, ["safeagent", "safeagent.gym", "safeagent.testing", "safeagent.report"]):
         for public in module.__all__:
             assert not (getattr(module, public).__doc__ or f"{public}(").startswith(f"{public}("), public
