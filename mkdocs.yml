@@ -5,6 +5,7 @@ theme:
   name: readthedocs
   highlightjs: false  # It would be loaded from another host.
   navigation_depth: 3
+extra_css: [site.css]
 hooks: [docs/site_hooks.py]
 exclude_docs: |
   *.py
