@@ -30,6 +30,8 @@ _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", 
 _UNIT = re.compile(r"\s*(?:\([^()]*\)|\[(?![\d, ]+\])[^\[\]]*\])$")  # As in "x (m)" or "x [m]", but not "p[0]".
 _NUMERAL = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|#+$)")  # But for what a spreadsheet shows in place of a number.
+_SUMMARY = re.compile(r"(?:(?:sub|grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+_TIME_OF_DAY = re.compile(r"\d\d:\d\d")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -99,13 +101,19 @@ class Columns:
         )
 
     def times(self) -> np.ndarray:
-        """The column of time, which holds numbers or ISO dates."""
+        """The column of time, which holds numbers, or else ISO dates or times of day."""
         assert self.time is not None
-        try:
-            moments = [datetime.fromisoformat(text) for text in self._texts(self.time)]
-            return np.array([(moment - moments[0]).total_seconds() for moment in moments])
-        except (ValueError, TypeError):
+        texts, seconds = self._texts(self.time), np.empty(self.rows)
+        if not re.search(r"\d[-:/]\d|\.\d+\.", texts[0]):
             return self.matrix([self.time], np.arange(self.rows))[:, 0]
+        for row, text in enumerate(texts):
+            try:
+                seconds[row] = (_moment(text) - _moment(texts[0])).total_seconds()
+            except (ValueError, TypeError):
+                raise self._fault(
+                    self.time, row, "Write every time alike: 2024-03-01 14:30:05.25, or 14:30:05.25, or in seconds."
+                ) from None
+        return seconds
 
     def matrix(self, names: Sequence[str], rows: np.ndarray) -> np.ndarray:
         matrix = np.empty((len(rows), len(names)))
@@ -123,6 +131,10 @@ class Columns:
         if not _NUMERAL.fullmatch(text) or not math.isfinite(number := float(text)):
             raise self._fault(name, row, "Expected a finite number such as -1234.5, with no unit or separator.")
         return number
+
+
+def _moment(text: str) -> datetime:
+    return datetime.fromisoformat(f"2000-01-01 {text}" if _TIME_OF_DAY.match(text) else text)
 
 
 def _column(headings: Sequence[str], name: str) -> int | None:
@@ -177,6 +189,8 @@ def read_csv(path: Any, states: Sequence[str], inputs: Sequence[str]) -> Columns
                 "write decimals with a point."
             )
         rows[line] = cells
+    while rows and any(map(_SUMMARY.fullmatch, next(reversed(rows.values())))):  # A spreadsheet's totals.
+        rows.popitem()
     return Columns(headings, rows, "line", states, inputs)
 
 
