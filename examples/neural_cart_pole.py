@@ -17,8 +17,8 @@ from scipy.signal import place_poles
 
 import safeagent as sa
 from safeagent.agents.neural.controller import evaluate
-from safeagent.domains.cart_pole import cart_pole, cart_pole_safe
 
+PLANT, SAFE = sa.load("cart-pole"), sa.load("cart-pole-safe")
 MODIFIED = {"cart": 1.5, "length": 0.75, "tilt": 10}
 SHOWN = {"x": 1.0, "v": 0.0, "theta": np.radians(8), "omega": 0.0}
 
@@ -60,8 +60,7 @@ def compare(name, plant, controller, seed, axes):
 
 
 def behind_the_shield(seed):
-    safe = cart_pole_safe()
-    shield, plant = sa.Shield(sa.verify(safe).certificate), cart_pole().define({"offset": 0.5, "tilt": 10})
+    shield, plant = sa.Shield(sa.verify(SAFE).certificate), PLANT.define({"offset": 0.5, "tilt": 10})
     for label, guard in (("behind the shield", shield), ("with no shield", None)):
         training = sa.train_neural(plant, seed=seed, shield=guard or False)
         report(f"near starts, {label}", counts(training.controller.evaluate(seed=seed, shield=guard)))
@@ -75,10 +74,10 @@ def main():
     parser.add_argument("--full", action="store_true")
     parser.add_argument("--proof", metavar="FILE")
     arguments = parser.parse_args()
-    seed, plants = arguments.seed, {"original plant": cart_pole(), "modified plant": cart_pole().define(MODIFIED)}
-    training = sa.train_neural(cart_pole(), seed=seed, shield=False)
+    seed, plants = arguments.seed, {"original plant": PLANT, "modified plant": PLANT.define(MODIFIED)}
+    training = sa.train_neural(PLANT, seed=seed, shield=False)
     if arguments.proof:
-        training.controller.to_formulation(cart_pole_safe(), guard=0.8).save(arguments.proof)
+        training.controller.to_formulation(SAFE, guard=0.8).save(arguments.proof)
     if arguments.json:
         print(json.dumps(counts(training.controller.evaluate(seed=seed)) | {"seconds": training.seconds}))
         return

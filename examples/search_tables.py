@@ -3,7 +3,7 @@
     python examples/search_tables.py          # The quick rows.
     python examples/search_tables.py --full   # Every row, also those the thesis left open. Five minutes.
 
-Each cell is "thesis | here". dnc: the search did not complete. A range brackets the optimum.
+Each cell is: measured here | the thesis. dnc: the search did not complete. A range brackets the optimum.
 """
 
 import math
@@ -62,7 +62,8 @@ def row(label, printed, searches, digits):
     for theirs, plans in zip(printed, searches, strict=True):
         cost, bound = (sum(getattr(plan, key) for plan in plans) / len(plans) for key in ("cost", "lower_bound"))
         bracketed = not label.startswith("rfds") and not all(plan.optimal for plan in plans)
-        cells.append(f"{number(theirs):>6} | {f'{number(bound)} to ' * bracketed + number(cost):<7}")
+        ours = f"{number(bound)} to {number(cost)}" if bracketed else number(cost)
+        cells.append(f"{ours:>7} | {number(theirs):<6}")
     print(f"{label:<22}" + "    ".join(cells), flush=True)
 
 
