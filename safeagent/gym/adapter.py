@@ -22,6 +22,7 @@ from safeagent.shield import Shield, Violation
 from safeagent.shield.continuous import limits
 from safeagent.shield.learning import LearningShield
 from safeagent.shield.machine import FLOAT64
+from safeagent.shield.parameters import Given
 from safeagent.shield.risk.shield import RiskShield
 
 Array = np.ndarray
@@ -55,10 +56,12 @@ class Adapter:
     first: int  # The environment's number for the first action.
     action_space: spaces.Space[Any]  # The agent's.
     watches: bool  # Whether `watch` has anything to do.
-    reads: bool  # False if the observation is simply the state.
+    # As `state`, if it is quickly seen that `watch` would have no objection, and otherwise it gives None.
+    # It is itself None if the observation is simply the state.
+    quick_state: Reader | None
     largest_inputs: Array | None  # None if the inputs' ranges already bound their rounding.
     _guard: RoundingGuard | None
-    _sole_guard: RoundingGuard | None  # The same, if it has a tangent and there is nothing else to watch.
+    _tangent_guard: RoundingGuard | None  # The same, once it has a tangent.
 
     def __init__(
         self, env: Any, shield: Shield | LearningShield, state: Reader | None, *,
@@ -160,8 +163,9 @@ class Adapter:
         )
         observed = self._parameters is not None and self._parameters.observed
         self.watches = self._guard is not None or observed
-        self._sole_guard = None
-        self.reads = self.watches or self._converts or self._reader is not as_it_is
+        self._tangent_guard, self._guarded_state = None, self.state if self._guard is None else self._covered_state
+        reads = self.watches or self._converts or self._reader is not as_it_is
+        self.quick_state = self._steady_state if observed else self._guarded_state if reads else None
 
     def _state_guard(self, cover: Cover) -> RoundingGuard | None:
         """None if no observation can be rounded by more than is covered."""
@@ -192,9 +196,15 @@ class Adapter:
         except (TypeError, ValueError):
             return self.shield.read(state)  # It says what is wrong.
 
-    def covered_state(self, observation: Any) -> Array | None:
-        """As `state`, as an array, if it is quickly seen that `watch` would have no objection. Otherwise None."""
-        if type(observation) is not Array or (guard := self._sole_guard) is None:
+    def _steady_state(self, observation: Any) -> Any:
+        """The state, if the parameters are to the bit what they were."""
+        assert self._parameters is not None
+        steady = self._parameters(in_doubles(observation)).tobytes() == self._values.tobytes()
+        return self._guarded_state(observation) if steady else None
+
+    def _covered_state(self, observation: Any) -> Array | None:
+        """The state, if the guard's tangent covers its rounding."""
+        if type(observation) is not Array or (guard := self._tangent_guard) is None:
             return None
         doubles = observation.astype(FLOAT64)
         if type(state := self._reader(doubles)) is not Array or state.dtype is not FLOAT64:
@@ -230,14 +240,14 @@ class Adapter:
         self._values = values if np.all(fresh) else np.where(fresh[:, None], values, self._values)
         return state, self._with_parameters(state, self._parameters.names, fresh)
 
-    def _with_parameters(self, state: Any, names: list[str], fresh: Any) -> Array:
+    def _with_parameters(self, state: Any, names: tuple[str, ...], fresh: Any) -> Array:
         """Where no episode begins, the parameters are left as NaN."""
-        shield, values = self.shield, np.atleast_2d(self._values)
-        states = np.atleast_2d(shield.read(state))[:, : len(shield.states)]
+        shield, states = self.shield, self.shield.read(state)[..., : len(self.shield.states)]
+        if np.all(fresh):
+            return np.asarray(shield.with_values(states, Given(names, self._values)))
         starts = np.hstack([states, np.full((len(states), len(shield.parameters)), np.nan)])
-        for row in np.flatnonzero(np.broadcast_to(fresh, len(states))):
-            starts[row] = shield.with_parameters(states[row], dict(zip(names, values[row].tolist(), strict=True)))
-        return starts.reshape(*self._batch, -1)
+        starts[fresh] = shield.with_values(states[fresh], Given(names, self._values[fresh]))
+        return starts
 
     def _cover_parameters(self, parameters: Parameters, observation: Any, values: Array) -> None:
         probe = self._probe(parameters, parameters.names)
@@ -250,18 +260,15 @@ class Adapter:
 
     def watch(self, observation: Any, state: Any, promised: Any = True) -> None:
         """Raise ModelError if, where something is `promised`, rounding outgrows the proof or a parameter has moved."""
-        observed = self._parameters is not None and self._parameters.observed
         if self._guard is not None:
             values = self.shield.read(state, singles=True)
             self._guard.require(observation, values, promised)
-            if not observed and self._guard.follow(observation, values):
-                self._sole_guard = self._guard
-        if self._parameters is not None and observed:
-            values = self._parameters(in_doubles(observation))
-            if (values != self._values).any():
-                self._require_steady(self._parameters.names, values, promised)
+            if self._guard.follow(observation, values):
+                self._tangent_guard = self._guard
+        if self._parameters is not None and self._parameters.observed:
+            self._require_steady(self._parameters.names, self._parameters(in_doubles(observation)), promised)
 
-    def _require_steady(self, names: list[str], values: Array, promised: Any) -> None:
+    def _require_steady(self, names: tuple[str, ...], values: Array, promised: Any) -> None:
         room = (_STEADY_IN_SINGLES if self.rounds else _STEADY) * (1 + np.abs(self._values))
         if self.takes_inputs:  # The laws keep to the first measurement. An environment's own might read a later one.
             sensors = {x.name: float(x.sensor) for x in self.shield.formulation.core.states}

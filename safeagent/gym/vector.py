@@ -105,7 +105,7 @@ class VectorShieldWrapper(VectorWrapper):
             raise ModelError("the environment also changed what reset_mask leaves out. Reset it without a mask.")
 
     def _end(self, ended: Array) -> None:
-        self._ended, self._live = ended, self._all[~ended]
+        self._ended, self._live = ended, self._all[~ended] if np.count_nonzero(ended) else self._all
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         chosen = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)
@@ -153,7 +153,8 @@ class VectorShieldWrapper(VectorWrapper):
         runs_laws = adapter.takes_inputs and not adapter.continuous
         order = adapter.order(episodes.inputs(live)) if runs_laws else executed.copy()
         observations, rewards, terminated, truncated, infos = self.env.step(order)
-        covered, ended = adapter.covered_state(observations), np.logical_or(terminated, truncated)
+        ended = np.logical_or(terminated, truncated)
+        covered = observations if adapter.quick_state is None else adapter.quick_state(observations)
         states = adapter.state(observations) if covered is None else covered
         fresh, reached = self._ended, states
         if self._mode is AutoresetMode.SAME_STEP:
@@ -170,7 +171,7 @@ class VectorShieldWrapper(VectorWrapper):
             "intervened": intervened,
             "violated": episodes.violated,
         }
-        if fresh.any():
+        if np.count_nonzero(fresh):
             self._start(adapter.begin(observations, fresh)[1], fresh)
         if covered is None:
             self._watch(observations, states)
@@ -180,7 +181,7 @@ class VectorShieldWrapper(VectorWrapper):
 
     def _final_states(self, states: Any, ended: Array, infos: dict[str, Any]) -> Any:
         """`states`, with the last of each ended episode in place of the first of the next."""
-        if not ended.any():
+        if not np.count_nonzero(ended):
             return states
         space, last = self.single_observation_space, infos["final_obs"][ended]
         batch: Any = create_empty_array(space, len(last))

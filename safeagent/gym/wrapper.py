@@ -71,9 +71,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._in_step = False  # False until a reset, and from when anything but the monitor raises.
         self._over = False  # The environment has ended an episode whose promise may have ended too.
         self._direct = False  # An action that the episode finds `passing` goes straight to the environment.
-        self._read: Reader | None = (
-            None  # Gives the state, or None if it must be watched. None if the observation is it.
-        )
+        self._read: Reader | None = None  # The adapter's `quick_state`.
         self._passed_infos = [_info(index, index, False, False) for index in range(len(shield.actions))]
         self._rng = coins(None)
 
@@ -97,7 +95,7 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         if adapter.watches and episode.status < Status.GOAL:
             adapter.watch(observation, state)
         self._direct = adapter.passes_actions_on and isinstance(episode, BaseEpisode)
-        self._read = adapter.covered_state if adapter.watches else adapter.state if adapter.reads else None
+        self._read = adapter.quick_state
         self._in_step = True
         return observation, info
 

@@ -94,7 +94,9 @@ class Episodes(ABC):
         return inputs
 
     def _require_applicable(self, inputs: Array, rows: Array) -> None:
-        for row in rows[~np.isfinite(inputs[rows]).all(axis=1)]:
+        if np.count_nonzero(finite := np.isfinite(inputs)) == inputs.size:
+            return
+        for row in rows[~finite[rows].all(axis=1)]:
             require_finite(self.shield, inputs[row].tolist(), self._before[row])
 
     def _take(self, states: Any, rows: Array) -> Array:
@@ -158,20 +160,24 @@ class Episodes(ABC):
             changed[rows] = (executed != proposals).any(axis=1)[rows]
         else:
             executed = proposals.astype(np.int64)
-            if proposals.dtype.kind not in "iu" or executed.view(np.uint64).max() >= len(shield.actions):
+            if proposals.dtype.kind not in "iu" or np.count_nonzero(executed.view(np.uint64) >= len(shield.actions)):
                 raise ModelError(f"an action is an index from 0 to {len(shield.actions) - 1}, and got {proposals}.")
             self._begin(executed, rows)
             changed = executed != proposals
         self._executed = executed.copy()
-        noted = rows[(changed | refused)[rows]]
-        causes = 2 * statuses[noted] + refused[noted]
-        for cause in sorted(set(causes.tolist())):
-            alike = noted[causes == cause]
-            columns = [column[alike].tolist() for column in (self._decisions, self._before, proposals, executed)]
-            self.record.add_all(*explain(bool(cause % 2), cause // 2), columns)
+        if self._troubled or np.count_nonzero(changed):
+            self._note(rows[(changed | refused)[rows]], statuses, refused, proposals)
         self._decisions[rows] += 1
         self.record.steps += len(rows)
         return executed, changed
+
+    def _note(self, noted: Array, statuses: Array, refused: Array, proposals: Array) -> None:
+        """Record an event for each of these rows."""
+        causes = 2 * statuses[noted] + refused[noted]
+        for cause in sorted(set(causes.tolist())):
+            alike = noted[causes == cause]
+            columns = [column[alike].tolist() for column in (self._decisions, self._before, proposals, self._executed)]
+            self.record.add_all(*explain(bool(cause % 2), cause // 2), columns)
 
 
 class PlainEpisodes(Episodes):
@@ -201,7 +207,7 @@ class PlainEpisodes(Episodes):
         return self.shield.held_inputs.filter_rows(self._memories, proposals, rows)
 
     def _require_in_time(self, rows: Array) -> None:
-        for row in rows:
+        for row in rows[self._memories[rows, m.TOO_FAR] > 0]:
             self.shield.require_in_time(self._memories[row])
 
     def _require_applicable(self, inputs: Array, rows: Array) -> None:

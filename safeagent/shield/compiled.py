@@ -98,6 +98,12 @@ class CompiledRule(StateReader, ABC):
         """Whether a memory, or each of several, is due a new coin. Held inputs share one for the time of an action."""
         return memory[..., m.SAMPLES_HELD] % self.formulation.core.samples == 0
 
+    def _mask_bits(self, state: Array, single: bool, step: float, spent: float) -> int:
+        """As `mask_bits`, and 0 for several states."""
+        if state.ndim > 1 or single != (state.itemsize == 4):
+            return 0
+        return self._one_mask[1 if single else 0](self.tables, state, step, spent)
+
     @ieee()
     def _masks(self, states: Array, single: bool, step: float, spent: float) -> tuple[Array, int]:
         masks = np.empty((*states.shape[:-1], len(self.actions)), bool)

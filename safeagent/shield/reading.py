@@ -11,6 +11,7 @@ from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.numeric.compile import Compiled
 from safeagent.shield.machine import FLOAT32, FLOAT64
+from safeagent.shield.parameters import Given, ParameterReader
 
 Array = np.ndarray
 
@@ -20,7 +21,7 @@ class StateReader:
 
     def __init__(self, formulation: Formulation) -> None:
         self.formulation, self.states, self.parameters = formulation, formulation.states, formulation.parameters
-        self.actions = formulation.actions
+        self.actions, self._read_parameters = formulation.actions, ParameterReader(formulation)
 
     def index(self, action: Any) -> int:
         """The index of an action given by name or by index."""
@@ -35,12 +36,13 @@ class StateReader:
 
         A mapping gives a state by name. A sequence may go on with a number for each of `parameters`.
         """
-        for setpoint in self.formulation.core.setpoints if isinstance(state, Mapping) else ():
+        by_name = type(state) is not Array and type(state) is not list and isinstance(state, Mapping)
+        for setpoint in self.formulation.core.setpoints if by_name else ():
             if setpoint.name in state:  # It would be dropped, and its guess used.
                 raise ModelError(f"{setpoint.name} is a setpoint, and not a state. Pass it under parameters=.")
-        singles = singles and getattr(state, "dtype", None) == FLOAT32
+        singles = singles and hasattr(state, "dtype") and state.dtype == FLOAT32
         try:
-            listed = self._by_name(state) if isinstance(state, Mapping) else state
+            listed = self._by_name(state) if by_name else state
             array = np.array(listed, FLOAT32 if singles else FLOAT64, order="C")
         except (TypeError, ValueError, KeyError, OverflowError):
             array = np.empty(0)
@@ -53,31 +55,29 @@ class StateReader:
             state = self.formulation.elements("state", state)
         return [state[name] for name in self.states]
 
-    @ieee()
     def with_parameters(self, states: Array, parameters: Mapping[str, Any] | None) -> Array:
         """States from `read`, each followed by the parameters. A setpoint that is not given is the task's guess."""
         if parameters is None and states.shape[-1] == len(self.states) + len(self.parameters):
             return states
-        if not isinstance(parameters, Mapping | None):
-            raise ModelError(f"parameters={parameters!r:.100}: give a dict from names to numbers or arrays.")
-        given = self.formulation.elements("parameters", parameters or {})
-        if unknown := [name for name in given if name not in self.parameters]:
-            raise ModelError(f"parameters: {unknown[0]} is no [parameter] or [setpoint] of this task.")
+        return self.with_values(states, self._read_parameters({} if parameters is None else parameters))
+
+    @ieee()
+    def with_values(self, states: Array, given: Given) -> Array:
+        """As `with_parameters`, for values that have been read: one row of them, or one for each state."""
+        count = len(self.states)
+        rows = np.zeros((*states.shape[:-1], count + len(self.parameters)))
+        rows[..., :count] = states[..., :count]
+        if given.names == self.parameters:
+            rows[..., count:] = given.values
+            return rows
         guessed, guess = self._guesses
-        if missing := [name for name in self.parameters if name not in given and name not in guessed]:
+        if missing := [name for name in self.parameters if name not in given.names and name not in guessed]:
             raise ModelError(f"parameters: this task needs a value for {missing[0]}. Pass parameters={{name: value}}.")
-        rows = np.zeros((*states.shape[:-1], len(self.states) + len(self.parameters)))
-        rows[..., : len(self.states)] = states[..., : len(self.states)]
-        try:
-            rows[..., len(self.states) :] = [float(given.get(name, 0)) for name in self.parameters]
-        except (TypeError, ValueError, OverflowError):
-            raise ModelError(f"parameters: each must be a number, and these are {parameters!r:.200}.") from None
-        for name, column in zip(guessed, guess(rows).T if guessed else (), strict=True):
-            if name not in given:
-                rows[..., len(self.states) + self.parameters.index(name)] = column
-        if open_ := [len(self.states) + self.parameters.index(name) for name in guessed if name not in given]:
-            flat = rows.reshape(-1, rows.shape[-1])
-            flat[np.ix_(self._in_doubt(flat), np.array(open_))] = np.nan
+        rows[..., [count + self.parameters.index(name) for name in given.names]] = given.values
+        flat, left_out = rows.reshape(-1, rows.shape[-1]), [name for name in guessed if name not in given.names]
+        columns = np.array([count + self.parameters.index(name) for name in left_out])
+        flat[:, columns] = guess(flat)[:, [guessed.index(name) for name in left_out]]
+        flat[np.ix_(self._in_doubt(flat), columns)] = np.nan
         return rows
 
     def _in_doubt(self, rows: Array) -> Array:

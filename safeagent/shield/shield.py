@@ -28,7 +28,7 @@ from safeagent.shield.horizon.episode import HorizonEpisode
 from safeagent.shield.horizon.planner import Planner
 from safeagent.shield.horizon.settings import ONLY_IN_EPISODES, follows_a_policy, longest_plan, step_bound_of
 from safeagent.shield.learning import LearningShield
-from safeagent.shield.machine import FLOAT64
+from safeagent.shield.machine import FLOAT32, FLOAT64
 from safeagent.shield.memory import OUTSIDE, REASONS, Status
 from safeagent.shield.record import OutsideRegion, Record
 from safeagent.shield.recovery.clock import height_of
@@ -289,15 +289,14 @@ class Shield(CompiledRule):
         """
         if self.recovery is not None:
             return first_masks(self, *self._rows(state, parameters), step, spent)
-        if type(state) is Array and state.dtype is FLOAT64 and state.ndim == 1 and parameters is None:
-            look, _, tables, known = self._one_mask
-            if bits := look(tables, state, step, spent):
+        double, of_singles, tables, known = self._one_mask
+        if type(state) is Array and state.ndim == 1 and parameters is None:
+            look = double if state.dtype is FLOAT64 else of_singles if state.dtype is FLOAT32 else None
+            if look and (bits := look(tables, state, step, spent)):
                 return known[bits].copy()
         state, single = self._rows(state, parameters)
-        if state.ndim == 1 and single == (state.itemsize == 4):
-            *looks, tables, known = self._one_mask
-            if bits := looks[single](tables, state, step, spent):
-                return known[bits].copy()
+        if bits := self._mask_bits(state, single, step, spent):
+            return known[bits].copy()
         if not (step >= 0 and spent >= 0):
             raise ModelError(f"step={step} and spent={spent} cannot be negative.")
         masks, outside = self._masks(state, single, float(step), float(spent))
@@ -313,7 +312,8 @@ class Shield(CompiledRule):
         """
         if self.recovery is not None:
             return recoverable(self, *self._rows(state, parameters))
-        return self._masks(*self._rows(state, parameters), 0.0, 0.0)[0].any(axis=-1)
+        state, single = self._rows(state, parameters)
+        return np.True_ if self._mask_bits(state, single, 0, 0) else self._masks(state, single, 0, 0)[0].any(axis=-1)
 
     @cached_property
     @ieee()

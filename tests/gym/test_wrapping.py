@@ -456,7 +456,7 @@ def test_a_spec_with_a_lambda_is_written_and_never_gives_an_unshielded_environme
 def test_the_spec_of_a_vector_never_gives_an_unshielded_one(mode):
     spec = stock.make_vec("CartPole-v1", 2, vectorization_mode=mode).spec
     assert spec.max_episode_steps == 500
-    with pytest.raises((sa.ModelError, gymnasium.error.Error), match="[Ww]rap"):
+    with pytest.raises((sa.ModelError, gymnasium.error.Error), match=r"[Ww]rap"):
         gymnasium.make_vec(spec)
 
 
