@@ -75,6 +75,19 @@ def dock() -> Certificate:
 
 
 @cache
+def countdown() -> Certificate:
+    model = {
+        "state": {"n": {"range": [-9, 9], "integer": True}},
+        "input": {"u": [-3, 3]},
+        "uncertain": {"w": {"range": [0, 1], "integer": True}},
+        "step": {"n": "n + u + w"},
+        "task": {"goal": "n <= 0", "lyapunov": "n", "level": 2, "start": {"n": 2}},
+        "actions": {"down": {"u": -2}},
+    }
+    return proved(model)
+
+
+@cache
 def discs() -> Certificate:
     return certify(
         sa.Formulation(

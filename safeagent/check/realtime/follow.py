@@ -57,6 +57,7 @@ class Sheet(NamedTuple):
     """A plan to follow, and what is written down on the way."""
 
     box: Array  # (states, 2), with the parameters and setpoints.
+    rounding: Array  # One number: the relative error of the states that laws will read, if they pass through float32.
     inputs: Array
     actions: Array
     first: Array  # (samples, states, 2): boxes that hold every path after each sample of the first action.
@@ -81,6 +82,7 @@ class Model(NamedTuple):
     target: Target
     ranges: Array  # Of each coordinate and loose variable.
     scales: Array  # For each input.
+    sensors: Array  # A SENSOR for each state.
     own: int  # How many states change.
     substeps: int  # A map has none.
     samples: int  # In an action.
@@ -231,11 +233,24 @@ def _apply(f: Forms, assignment: Assignment, exactly: bool) -> None:
     assign(f.set, assignment.targets, f.gradients, exactly)
 
 
+@lean_inline
+def _present_rounded(model: Model) -> None:
+    """Let the law read each state as it is measured. The rounding of that may take it across one of its jumps."""
+    rounding = model.sheet.rounding[0]
+    for row in range(model.own if rounding > 0.0 else 0):
+        x, sensor = model.forms.about[row], model.sensors[row]
+        if sensor.rounded:
+            error = up(rounding * (max(-x.low, x.high) + sensor.error))
+            x.slack = up(x.slack + error)
+            x.low, x.high = widened(down(x.low - error), up(x.high + error))
+
+
 @procedure
 def _sample(model: Model, now: int, holds: bool) -> tuple[bool, bool]:
     """Returns whether the set still encloses every path, and whether those are admissible."""
     f, z, law, jump = model.forms, model.forms.set, model.law, model.jump
     given, exactly = len(z.about) - len(model.scales), now == 1  # The probe of a held input is small, and must last.
+    _present_rounded(model)
     evaluate(f, law.stage, True)
     defined, fine = surely(f, law.stage, len(law.targets)), _shown(model, law.stage, len(law.targets) + 1, holds)
     _apply(f, law, exactly)
@@ -288,8 +303,8 @@ def _standing(model: Model, faulty: bool, near_goal: bool) -> Result:
 def follow_plan(model: Model, length: int, ceiling: float, fall: float) -> Result:
     """Follow the first `length` actions, until the tube is in the goal, or in the target at the end of an action.
 
-    It goes on past the target while L is above `ceiling`, less `fall` for each sample so far. Only with no actions is
-    the start itself tested against the target or the goal.
+    While actions are left, it goes on past the target if L is above `ceiling`, less `fall` for each sample so far. Only
+    with no actions is the start itself tested against the target or the goal.
 
     After a fault it follows held inputs for as long as the fault lasts, to find how far each gap is exceeded.
     """
@@ -316,10 +331,10 @@ def follow_plan(model: Model, length: int, ceiling: float, fall: float) -> Resul
                 return Result(Ending.ARRIVED.value, number + 1, -INF, done, near_goal)
         if faulty and (fine or not holds):
             return Result(Ending.FAULT.value, number + 1, INF, done, near_goal)
-        pause -= 1
-        if not faulty and (pause < 0 or number == length - 1):
+        pause, is_last = pause - 1, number == length - 1
+        if not faulty and (pause < 0 or is_last):
             value, costly = value_in(model.target, f)
-            if value < INF and value <= ceiling - fall * done:
+            if value < INF and (is_last or value <= ceiling - fall * done):
                 return Result(Ending.CERTIFIED.value, number + 1, value, done, near_goal)
             pause = _PAUSE if costly else 0
     return Result(Ending.FAULT.value if faulty else Ending.SHORT.value, length, INF, done, near_goal)

@@ -29,6 +29,7 @@ from safeagent.certificate.tube import LedToTable, Returning
 from safeagent.check.realtime.flow import new_flow
 from safeagent.check.realtime.follow import CLEARING, HELD, Assignment, Model, Result, Sheet, follow_plan
 from safeagent.check.realtime.forms import new_forms
+from safeagent.check.realtime.sensing import sensors_of
 from safeagent.check.realtime.target import MOST_AXES, MOST_NODES, Table, Target, new_ball
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.rules.invariance import level_set
@@ -45,7 +46,6 @@ from safeagent.model.core import Core, Task, Variable
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 
 Array = np.ndarray
-
 
 LONGEST = 100_000  # Samples in a plan.
 BLOCKS = 20  # Of generators, that a tube keeps.
@@ -129,6 +129,13 @@ def lasting_action(certificate: Certificate) -> int | None:
     return next((a for a in ruled if core.actions[a].when is g.TRUE), None)
 
 
+def may_hold_inputs(core: Core) -> bool:
+    """Whether a plan may begin with any inputs within their limits. The tube takes integer states to stay whole."""
+    counts = [k for k, x in enumerate(core.states) if x.integer]
+    stay_whole = all(core.dynamics[k].integer if core.time == "step" else core.dynamics[k] is ZERO for k in counts)
+    return stay_whole and all(core.reset[k].integer for k in counts) and not any(u.integer for u in core.inputs)
+
+
 def gap_of(predicate: Expr) -> Expr:
     """About zero on the edge of the predicate, and below zero where it holds. Nothing rests on it."""
     if g.is_atom(predicate):
@@ -174,6 +181,17 @@ def _jumps(core: Core) -> bool:
     return core.time == "step" or core.reset != core.symbols or any(x.saturate or x.periodic for x in core.states)
 
 
+def _new_sheet(core: Core, most: int, gaps: int) -> Sheet:
+    return Sheet(
+        box=np.zeros((len(core.states), 2)),
+        rounding=np.zeros(1),
+        inputs=np.zeros(len(core.inputs)),
+        actions=np.zeros(most // core.samples + 1, np.int64),
+        first=np.zeros((core.samples, sum(not x.parameter for x in core.states), 2)),
+        cuts=np.zeros((gaps, 1 + len(core.inputs))),
+    )
+
+
 def model_of(core: Core, task: Task, target: CertifiedSet, most: int, substeps: int) -> Model:
     """What `follow_plan` needs for plans of at most `most` samples. Raises Unsupported if no tube can follow them."""
     if core.time == "continuous" or core.clock is not None or core.within is not None or core.promise.decays:
@@ -207,29 +225,34 @@ def model_of(core: Core, task: Task, target: CertifiedSet, most: int, substeps: 
     if max(longest + 2, columns + 2 * MOST_AXES) > MOST_TERMS:
         raise Unsupported("The model is too large for a tube.")
 
-    own, widths = len(plant.states), np.array([u.box[1] - u.box[0] for u in core.inputs])
-    sheet = Sheet(
-        box=np.zeros((len(core.states), 2)),
-        inputs=np.zeros(len(widths)),
-        actions=np.zeros(most // core.samples + 1, np.int64),
-        first=np.zeros((core.samples, own, 2)),
-        cuts=np.zeros((len(gaps.roots), 1 + len(widths))),
-    )
+    widths = np.array([u.box[1] - u.box[0] for u in core.inputs])
     return Model(
-        forms, Assignment(law, stages.law.targets),
-        new_flow(field, stages.field.moving, loop.coordinates, float(core.period / substeps)), between,
-        Assignment(jump, stages.jump.targets), after, entry, start, gaps,
-        Target(ending, new_ball(len(target.ball), columns), _table(core, target)),
-        np.array([v.box for v in variables], float), np.where((widths > 0) & (widths < np.inf), widths, 1.0),
-        own, substeps if loop.flows else 0, core.samples, np.zeros((2, loop.coordinates), CLEARING), sheet,
-    )  # fmt: skip
+        forms=forms,
+        law=Assignment(law, stages.law.targets),
+        flow=new_flow(field, stages.field.moving, loop.coordinates, float(core.period / substeps)),
+        between=between,
+        jump=Assignment(jump, stages.jump.targets),
+        after=after,
+        entry=entry,
+        start=start,
+        gaps=gaps,
+        target=Target(ending, new_ball(len(target.ball), columns), _table(core, target)),
+        ranges=np.array([v.box for v in variables], float),
+        scales=np.where((widths > 0) & (widths < np.inf), widths, 1.0),
+        sensors=sensors_of(core, Fraction(0)),
+        own=len(plant.states),
+        substeps=substeps if loop.flows else 0,
+        samples=core.samples,
+        clear=np.zeros((2, loop.coordinates), CLEARING),
+        sheet=_new_sheet(core, most, len(gaps.roots)),
+    )
 
 
 class Verifier:
     """Verifies plans of at most `most` samples. It has its own room to work in, so each thread needs one."""
 
     def __init__(self, core: Core, target: CertifiedSet, most: int, substeps: int, task: int = 0) -> None:
-        self.core, self.most = core, most
+        self.core, self.most, self._may_hold = core, most, may_hold_inputs(core)
         self._model = Pinned(model_of(core, core.tasks[task], target, most, substeps))
         self.sheet: Sheet = self._model.fields.sheet
         self._lowest = np.array([-np.inf if u.low is None else exact.bounds(u.low)[1] for u in core.inputs])
@@ -237,21 +260,24 @@ class Verifier:
 
     def verify(
         self, box: Array, actions: Sequence[int] | Array = (), inputs: Array | None = None,
-        ceiling: float = np.inf, fall: float = 0.0,
+        rounding: float = 0.0, whole: bool = False,
     ) -> Result:  # fmt: skip
         """Follow `inputs`, if they are given, and then `actions`, as far as is needed and `most` allows.
 
-        `box` is (states, 2), with the parameters and setpoints. Call this under `ieee`. For `ceiling` and `fall`, see
-        `follow_plan`.
+        `box` is (states, 2), with the parameters and setpoints. Laws read states with this relative `rounding`. To be
+        verified `whole`, the plan must reach the goal, or be in the certified set at its end. Call it under `ieee`.
         """
         sheet, held = self.sheet, inputs is not None
         planned = actions[: (self.most - held) // self.core.samples]
         if not all(0 <= action < len(self.core.actions) for action in planned):
             raise ValueError("an action of the plan is not in the menu")
         sheet.box[:], sheet.actions[held : held + len(planned)] = box, planned
+        sheet.rounding[0] = rounding
         if inputs is not None:
+            if not self._may_hold:
+                raise ValueError("the inputs drive a whole number, and only actions of the menu may do that")
             if not ((self._lowest <= inputs) & (inputs <= self._highest)).all():
                 raise ValueError("the inputs of the plan are not within their limits")
             sheet.actions[0], sheet.inputs[:] = HELD, inputs
-        result: Result = follow_plan(self._model, held + len(planned), float(ceiling), float(fall))
+        result: Result = follow_plan(self._model, held + len(planned), -np.inf if whole else np.inf, 0.0)
         return result

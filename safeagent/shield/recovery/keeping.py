@@ -93,6 +93,7 @@ def set_out(r: Recovery, p: Planner, memory: Array, run: Array, moves: bool) -> 
     copy(r.origin, row_of(r, memory))
     moved = moves and move(r.setpoints, r.origin)
     fill_box(p.model.sheet.box, r.sensors, r.origin, run[r.places.estimate :], memory[m.ROUNDING], False)
+    p.model.sheet.rounding[0] = memory[m.ROUNDING]
     return moved
 
 

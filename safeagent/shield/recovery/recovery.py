@@ -9,11 +9,18 @@ import numpy as np
 from safeagent.certificate import Certificate, Descent, Ranks
 from safeagent.certificate.plans import Plans
 from safeagent.check.rules.measurement import Sensing
-from safeagent.check.rules.recovery import certified_set, kept_set, lasting_action, model_of, proof_of_region
+from safeagent.check.rules.recovery import (
+    certified_set,
+    kept_set,
+    lasting_action,
+    may_hold_inputs,
+    model_of,
+    proof_of_region,
+)
 from safeagent.check.tube.loop import Unsupported
 from safeagent.model.errors import ModelError
 from safeagent.shield.compiled import CompiledRule
-from safeagent.shield.continuous import limits, whole_inputs
+from safeagent.shield.continuous import limits
 from safeagent.shield.freedom import Freedom, progress_of
 from safeagent.shield.recovery.clock import new_clock
 from safeagent.shield.recovery.planner import Planner, new_planner
@@ -43,6 +50,7 @@ class Recovery(NamedTuple):
     lasting: int
     persists: bool  # Go on after a violation.
     ends_at_goal: bool
+    measures_all: bool  # No state is hidden.
 
 
 class Settings(NamedTuple):
@@ -57,9 +65,7 @@ class Settings(NamedTuple):
 
     @property
     def takes_inputs(self) -> bool:
-        core = self.certificate.formulation.core
-        whole = whole_inputs(core)
-        return whole is not None and not any(whole) and not any(u.integer for u in core.inputs)
+        return may_hold_inputs(self.certificate.formulation.core)
 
 
 def _planners(settings: Settings, link: Link) -> tuple[Planner, Planner]:
@@ -100,4 +106,5 @@ def new_recovery(settings: Settings, link: Link, tables_of: Callable[[CompiledRu
         lasting=NO_ACTION if lasting is None else lasting,
         persists=settings.persists,
         ends_at_goal=bool(core.promise.ends_at_goal),
+        measures_all=not any(x.hidden for x in core.states),
     )
