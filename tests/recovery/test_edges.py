@@ -10,8 +10,9 @@ import safeagent as sa
 from safeagent.certificate import Certificate
 from safeagent.certificate.plans import Plans
 from safeagent.certificate.tree import Tree
+from safeagent.check.realtime.sensing import cut_at_seams, sensors_of
 from safeagent.check.rules.recovery_log import FORMAT, replay
-from tests.recovery.models import DOCK, TROLLEY, proved, returning
+from tests.recovery.models import DOCK, TROLLEY, countdown, formulation, proved, returning
 
 
 def test_a_first_plan_from_the_edge_of_the_region_must_meet_the_deadline():
@@ -66,7 +67,7 @@ def test_a_log_may_not_go_on_past_the_verified_part_of_a_plan():
         x += 0.1 * v
     lines[1]["plan"] = [[0, 6], [1, 50]]
     assert x > 1.5
-    with pytest.raises(sa.InvalidCertificate, match=r"line 8 .* not the certificate's"):
+    with pytest.raises(sa.InvalidCertificate, match=r"line 2 .* not verified"):
         replay(proof, map(json.dumps, lines))
 
 
@@ -83,3 +84,66 @@ def test_the_step_bound_covers_a_start_whose_setpoint_needs_a_plan():
     task = {"lyapunov": "x - rest", "level": 3, "start": "x - rest <= 3"}
     shield = sa.Shield(proved(DOCK, sensor={"x": 0.3}, setpoint=setpoint, task=task), recovery=12)
     assert shield.start([3.25], parameters={"rest": 0}).step_bound <= shield.step_bound
+
+
+def test_a_plan_covers_the_side_of_a_jump_to_which_float32_rounds_a_later_state():
+    law = "5.1 if x > 7 else 0 if x > 5.1 - 1e-8 or x < 4 else 15"
+    task = {"safe": "abs(x) <= 9", "lyapunov": "x**2", "level": 1, "start": {"x": 0}}
+    model = {"state": {"x": [-20, 20]}, "input": {"u": [-20, 20]}, "step": {"x": "u"}, "actions": {"home": {"u": law}}}
+    shield = sa.Shield(proved(model, task=task), recovery=5)
+    assert float(np.float32(5.1)) < 5.1 - 1e-8
+    assert shield.certified([8.0]) and shield.certified(np.float32([6])) and not shield.certified(np.float32([8]))
+
+
+def test_the_monitor_of_a_plan_sees_a_count_that_is_not_whole():
+    episode = sa.Shield(countdown(), recovery=9).start([6.0])
+    episode.filter("down")
+    with pytest.raises(sa.Violation, match="not whole"):
+        episode.observe([4.5])
+
+
+WHEEL = {
+    "state": {"theta": {"range": ["-pi", "pi"], "periodic": True}},
+    "input": {"u": [-1, 1]},
+    "uncertain": {"slip": [-0.01, 0.01]},
+    "sensor": {"theta": 0.01},
+    "step": {"theta": "theta + u + slip"},
+    "actions": {"back": {"u": "clip(-theta / 2, -1, 1)"}},
+}
+
+
+def test_an_angle_on_its_seam_is_not_taken_for_a_start_elsewhere():
+    shield = sa.Shield(returning(WHEEL, task={"start": {"theta": [-0.1, 0.1]}}), recovery=1)
+    assert shield.certified([[0.105], [np.pi], [-3.135]]).tolist() == [True, False, False]
+
+
+def test_an_angle_on_its_seam_is_not_taken_for_a_goal_that_excuses_a_violation():
+    task = {
+        "safe": "theta >= -0.3",
+        "goal": "abs(theta) <= 0.3",
+        "lyapunov": "theta",
+        "level": 1,
+        "start": {"theta": 1},
+    }
+    episode = sa.Shield(proved(WHEEL, task=task, actions={"back": {"u": -0.3}}), recovery=20, free_steps=1).start(
+        [3.12]
+    )
+    assert episode.filter([0.0]) == 0
+    episode.observe([3.135])
+    episode.filter("back")
+    with pytest.raises(sa.Violation):
+        episode.observe([2.0])
+
+
+@pytest.mark.parametrize("measured", [3.14, -3.14])
+def test_both_sides_of_a_seam_are_tried(measured):
+    sensors, box, sides = (
+        sensors_of(formulation(WHEEL, task={"start": {"theta": 0}}).core, Fraction(0)),
+        np.zeros((1, 2)),
+        [],
+    )
+    while cut_at_seams(box, sensors, np.array([measured]), 0.0, False, len(sides)):
+        sides.append(box[0].tolist())
+    assert np.allclose(
+        sorted(np.sort(np.sign(measured) * np.array(sides)).tolist()), [[-np.pi, 3.15 - 2 * np.pi], [3.13, np.pi]]
+    )

@@ -20,6 +20,7 @@ Array = np.ndarray
 MAX_TURNS = 2**16  # Wrapping an angle from further away would round it by more than the cells' margin.
 # The rounding of float32. It is twice the unit roundoff, which covers an angle from its sine and cosine.
 SINGLE = 2.0**-23
+MOST_SIDES = 16  # Both sides of four seams. Further angles that lie on theirs stay on the side where they are measured.
 _ROUNDOFF = 2.0**-52
 _ROUNDINGS = 8  # A plant that computes in float32 rounds several times in a step.
 
@@ -75,6 +76,33 @@ def fill_box(box: Array, sensors: Array, row: Array, estimate: Array, rounding: 
         if sensor.periodic and not (sensor.low < low and high < sensor.high):
             low, high = sensor.low, sensor.high
         box[k, 0], box[k, 1] = low, high
+
+
+@lean_kernel
+def cut_at_seams(box: Array, sensors: Array, row: Array, rounding: float, lenient: bool, sides: int) -> bool:
+    """After `fill_box`: keep only one side of each seam that an angle may be across. False if no such `sides` exist.
+
+    Each such angle has a bit of `sides`, which is 0 for the side where it is measured. That the whole box may hold
+    some state says little, since it has the whole range of these angles. That one of its sides may says more.
+    """
+    for k in range(len(sensors)):
+        sensor = sensors[k]
+        radius = radius_at(sensor, row[k], rounding, lenient)
+        low, high = down(row[k] - radius), up(row[k] + radius)
+        if sensor.periodic and not sensor.hidden and not (sensor.low < low and high < sensor.high):
+            turn = (sides & 1) * (sensor.high - sensor.low) * (1 if low <= sensor.low else -1)
+            box[k, 0], box[k, 1], sides = max(low + turn, sensor.low), min(high + turn, sensor.high), sides >> 1
+    return sides == 0
+
+
+@lean_kernel
+def is_well_formed(sensors: Array, row: Array) -> bool:
+    """Whether each angle is wrapped, and each count is whole."""
+    for k in range(len(sensors)):
+        sensor, value = sensors[k], row[k]
+        if (sensor.periodic and not sensor.low <= value <= sensor.high) or (sensor.whole and floor(value) < value):
+            return False
+    return True
 
 
 @lean_kernel

@@ -3,10 +3,10 @@
 import numpy as np
 
 from safeagent.check.realtime.follow import Ending, decide, place, possibly, surely
-from safeagent.check.realtime.sensing import carry, fill_box, strays
+from safeagent.check.realtime.forms import Stage
+from safeagent.check.realtime.sensing import MOST_SIDES, carry, cut_at_seams, fill_box, is_well_formed, strays
 from safeagent.check.steps.intervals import INF
 from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.lanes import floor
 from safeagent.compiling.procedure import procedure
 from safeagent.shield import memory as m
 from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, WHOLE_ACTION, Breach, Status
@@ -22,36 +22,51 @@ _PERHAPS = 0.5  # In memory[ARRIVED].
 
 
 @procedure
-def _is_finite(row: Array) -> bool:
-    finite = True
+def _flaw(r: Recovery, row: Array) -> int:
+    """The Status of a row that is no state at all. CERTIFIED if it may be one."""
     for j in range(len(row)):
-        finite &= abs(row[j]) < INF
-    return finite
+        if not abs(row[j]) < INF:
+            return Status.NOT_FINITE.value
+    return Status.CERTIFIED.value if is_well_formed(r.sensors, row) else Status.OUT_OF_RANGE.value
 
 
 @lean_inline
 def _fault(r: Recovery, memory: Array, run: Array) -> int:
     """What is surely wrong with a measurement. UNCERTIFIED if nothing is."""
-    row, box = k.row_of(r, memory), r.planner.model.sheet.box
-    if not _is_finite(row):
-        return Status.NOT_FINITE.value
+    flaw, box = _flaw(r, k.row_of(r, memory)), r.planner.model.sheet.box
+    if flaw >= OUTSIDE:
+        return flaw
     k.set_out(r, r.planner, memory, run, True)  # A setpoint that is not allowed may still be moved.
-    for j in range(len(row)):
-        sensor = r.sensors[j]
-        unwrapped = sensor.periodic and not sensor.low <= row[j] <= sensor.high
-        if unwrapped or box[j, 0] > sensor.high or box[j, 1] < sensor.low or (sensor.whole and floor(row[j]) < row[j]):
+    for j in range(len(box)):
+        if box[j, 0] > r.sensors[j].high or box[j, 1] < r.sensors[j].low:
             return Status.OUT_OF_RANGE.value
     return Status.UNSAFE.value if k.assess(r).ending == Ending.EXCLUDED else Status.UNCERTIFIED.value
 
 
 @procedure
-def _is_start(r: Recovery, trusting: bool) -> bool:
+def _may_hold(r: Recovery, memory: Array, stage: Stage, root: int, lenient: bool) -> bool:
+    """Whether a condition may hold in the box on the sheet, on some side of the seams. It cuts that box."""
+    model = r.planner.model
+    for sides in range(MOST_SIDES):
+        if not cut_at_seams(model.sheet.box, r.sensors, k.row_of(r, memory), memory[m.ROUNDING], lenient, sides):
+            break
+        if place(model, False):
+            decide(model.forms, stage)
+            if possibly(model.forms, stage, root):
+                return True
+    return False
+
+
+@procedure
+def _is_start(r: Recovery, memory: Array, trusting: bool) -> bool:
     """Whether the box on the sheet may hold a start or, unless `trusting`, holds nothing else."""
     model = r.planner.model
+    if trusting:
+        return _may_hold(r, memory, model.start, 0, False)
     if not place(model, False):
         return False
     decide(model.forms, model.start)
-    return possibly(model.forms, model.start, 0) if trusting else surely(model.forms, model.start, 0)
+    return surely(model.forms, model.start, 0)
 
 
 @lean_inline
@@ -64,7 +79,7 @@ def _find_first_plan(r: Recovery, memory: Array, run: Array, trusting: bool) -> 
         k.keep(r, memory, run, p.tally[0].end, p.tally[0].length)
     elif run[RULING] == 0 and r.lasting != NO_ACTION:
         k.set_out(r, p, memory, run, False)
-        if _is_start(r, trusting):
+        if _is_start(r, memory, trusting):
             k.keep(r, memory, run, 0.0, 0)
 
 
@@ -77,7 +92,7 @@ def _doubts_goal(r: Recovery, memory: Array, run: Array, trusting: bool) -> bool
     if not (sensed and memory[m.STATUS] == Status.GOAL.value):
         return False
     k.set_out(r, r.planner, memory, run, False)
-    return k.assess(r).ending != Ending.ARRIVED and not _is_start(r, trusting)
+    return k.assess(r).ending != Ending.ARRIVED and not _is_start(r, memory, trusting)
 
 
 @procedure
@@ -133,13 +148,12 @@ def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     run[ELAPSED] += min(samples, left)
     memory[m.LEFT] = max(left - samples, 0.0)
     memory[m.STATUS] = Status.RUNNING.value if memory[m.LEFT] > 0 else Status.CERTIFIED.value
-    if not _is_finite(row):
-        memory[m.STATUS] = Status.NOT_FINITE.value
+    flaw = _flaw(r, row)
+    if flaw >= OUTSIDE:
+        memory[m.STATUS] = flaw
         return Breach.LEFT.value
-    first, finished = (
-        r.places.expected + 2 * model.own * int(run[ELAPSED] - 1),
-        samples >= left and run[NEXT] == run[LENGTH],
-    )
+    first = r.places.expected + 2 * model.own * int(run[ELAPSED] - 1)
+    finished = samples >= left and run[NEXT] == run[LENGTH]
     expected, box = run[first : first + 2 * model.own], model.sheet.box
     carry(run[r.places.estimate :], r.sensors, expected)
     fill_box(box, r.sensors, row, run[r.places.estimate :], rounding, True)
@@ -152,13 +166,14 @@ def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     breach = Breach.OVERRAN.value if samples > left else breach
     # A plant that runs whole actions stops at the goal, which may be before the sample that was expected. And where
     # the sensor left open whether the promise had ended, trouble is the evidence that it has.
-    stopped = here.near_goal and min(samples, left) > 1 and breach == Breach.STRAYED
+    near_goal = here.near_goal and _may_hold(r, memory, model.entry, 1, True)
+    stopped = near_goal and min(samples, left) > 1 and breach == Breach.STRAYED
     arrived = here.ending == Ending.ARRIVED or (finished and run[END] == -INF)
-    needs_stored = breach == Breach.NONE and finished and not arrived and len(r.stored.axes) > 0
+    needs_stored = breach == Breach.NONE and finished and not arrived and len(r.stored.firsts) > 0
     if needs_stored and not k.keep_stored(r, memory, run):
-        memory[m.STATUS], breach, stopped = Status.UNCERTIFIED.value, Breach.LEFT.value, here.near_goal
+        memory[m.STATUS], breach, stopped = Status.UNCERTIFIED.value, Breach.LEFT.value, near_goal
     excused = r.ends_at_goal and breach != Breach.NONE and (memory[m.ARRIVED] > 0 or stopped)
-    if r.ends_at_goal and here.near_goal:
+    if r.ends_at_goal and near_goal:
         memory[m.ARRIVED] = _PERHAPS
     if excused or (breach == Breach.NONE and arrived):
         memory[m.ARRIVED], memory[m.STATUS], run[KEPT], memory[m.LEFT] = 1.0, Status.GOAL.value, 0.0, 0.0
@@ -185,7 +200,9 @@ def observe(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     status = int(memory[m.STATUS])
     if breach != Breach.NONE:
         run[VIOLATED], run[RULING], run[KEPT], memory[m.LEFT] = 1.0, 0.0, 0.0, 0.0
-    if (status >= OUTSIDE or breach != Breach.NONE) and (r.persists or run[VIOLATED] == 0):
+    # The bounds that the starts put on a hidden state hold for the first state only.
+    may_enter = r.persists if run[VIOLATED] > 0 else r.measures_all
+    if (status >= OUTSIDE or breach != Breach.NONE) and may_enter:
         enter(r, memory, run)
     memory[m.BREACH] = breach
     return status + BREACH_UNIT * breach
