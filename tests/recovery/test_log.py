@@ -11,7 +11,7 @@ import pytest
 import safeagent as sa
 from safeagent.check.rules.recovery_log import replay
 from safeagent.cli import run
-from tests.recovery.models import DOCK, discs, dock, proved, sled, trolley
+from tests.recovery.models import DOCK, countdown, discs, dock, proved, sled, trolley
 
 
 def logged(shield, fly):
@@ -94,6 +94,33 @@ def test_a_log_may_not_leave_its_kept_plan():
     assert replay(dock(), lines).decisions == 13
     with pytest.raises(sa.InvalidCertificate, match=r"line 3 .* not the next of the kept plan"):
         replay(dock(), [*lines[:2], lines[2].replace('"action":0', '"action":2'), *lines[3:]])
+
+
+def offered_only_above_3():
+    return proved(DOCK, actions={"rush": {"u": -1, "when": "x >= 3"}})
+
+
+@pytest.mark.parametrize(
+    ("proof", "honest", "forged", "message"),
+    [
+        (dock, [(3, 0), (2.5, 2)], [(3, 2), (3.5, 2), (4, 2)], "not the certificate's"),
+        (dock, [(3, 0), (2.5, 0)], [(3, 0), (3, 0)], "cannot lead here"),
+        (dock, [(4.2, 0, [[0, 1]]), (3.7, 0)], [(4.2, 0, [[0, 1], [2, 11]]), (3.7, 2)], "not verified"),
+        (offered_only_above_3, [(3, 3)], [(3, 0), (2.5, 3)], "not the certificate's"),
+        (countdown, [(2, 0), (1, 0)], [(2, 0), (0.5, 0)], "does not fit"),
+        (countdown, [(2, 0)], [(2, [-2.5])], "whole number"),
+    ],
+)
+def test_a_log_is_held_to_the_certificate_too(proof, honest, forged, message):
+    def line(x, began, plan=()):
+        return {"episode": 0, "state": [x], "action" if isinstance(began, int) else "inputs": began, "plan": plan}
+
+    certificate = proof()
+    header = {"format": 1, "model": certificate.formulation.name, "recovery": 12, "tolerance": 0}
+    honest, forged = (map(json.dumps, [header, *(line(*own) for own in log)]) for log in (honest, forged))
+    assert replay(certificate, honest).by_certificate > 0
+    with pytest.raises(sa.InvalidCertificate, match=message):
+        replay(certificate, forged)
 
 
 def test_logs_replay_with_a_lasting_action_and_in_a_goal():

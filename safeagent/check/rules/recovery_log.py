@@ -4,15 +4,15 @@ The replay follows the induction in recovery.py. Each decision must be one of th
 
     the first of a new plan    which is verified again, from a box that is worked out again from the measurement;
     the next of the kept plan  with the setpoints that it was verified for. A table of plans refills it;
-    the certificate's          a named action, once no plan is left or the measurement is surely certified.
+    the certificate's          once the state is certified, an action that keeps in the cell of the measurement.
 
-Unless the certificate's table decided, the next measurement must lie in the tube of that action. Which actions that
-table allows, and the step bounds, are not replayed. A log says what was measured, and cannot show that it was.
+The next measurement must lie in the tube of what began. The step bounds are not replayed. A log says what was measured,
+and cannot show that it was.
 """
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -20,10 +20,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from safeagent import budget
-from safeagent.certificate import Certificate, InvalidCertificate
+from safeagent.certificate import CellProof, Certificate, InvalidCertificate
 from safeagent.certificate.plans import Plans
 from safeagent.check.jobs import require
-from safeagent.check.realtime.sensing import SINGLE
+from safeagent.check.realtime.sensing import SINGLE, is_well_formed
 from safeagent.check.rules.measurement import Sensing
 from safeagent.check.rules.recovery import (
     LONGEST,
@@ -33,8 +33,11 @@ from safeagent.check.rules.recovery import (
     lasting_action,
     proof_of_region,
 )
+from safeagent.check.steps.enclosure import Enclosure
 from safeagent.check.tube.loop import Unsupported
 from safeagent.floating import ieee
+from safeagent.model import graph as g
+from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
 
 Array = np.ndarray
@@ -67,6 +70,10 @@ class Decision(_Line):
     inputs: list[float] | None = None  # or these for one sample, which always begin a new plan.
     plan: list[tuple[int, Annotated[int, Field(ge=1)]]] = []  # The actions of a new one, and how often each is taken.
 
+    @property
+    def rounding(self) -> float:
+        return SINGLE * self.single
+
 
 class Replayed(NamedTuple):
     episodes: int
@@ -79,22 +86,43 @@ class Replayed(NamedTuple):
 class _Episode:
     estimate: Array
     row: Array
-    kept: deque[int] | None = None  # None until a plan has been verified.
-    expected: Array | None = None  # After the action under way, if its tube is known.
+    expected: Array  # Bounds on the next state.
+    kept: deque[int] = field(default_factory=deque)
+    certified: bool = False  # The certificate's rule applies to the true state.
+    from_start: bool = False  # It began at a start, and has taken only the lasting action.
+
+
+class _Tables:
+    """The actions that a certificate's cells allow."""
+
+    def __init__(self, core: Core, proofs: list[CellProof]) -> None:
+        self.proofs, exact = proofs, {x.error.symbol: g.ZERO for x in core.states if x.sensor}
+        self.offers = Enclosure(g.substitute([action.when for action in core.actions], exact), core.symbols)
+        self.goal = Enclosure([core.tasks[0].goal or g.FALSE], core.symbols)
+
+    def allow(self, action: int, row: Array, box: Array) -> bool:
+        """A second table is for the goal. Where the box leaves open whether the state is in that, either serves."""
+        proofs, point = self.proofs, row[None]
+        if len(proofs) > 1:
+            (goal,) = self.goal.on(*box.T[:, None])
+            proofs = proofs[int(goal.sure[0]) : 1 + int(goal.possible[0])]
+        cells = [(proof, proof.cell_of(point)[0]) for proof in proofs]
+        keeps = any(proof.cells.keeps[cell, action] and proof.cell_values[cell] >= 0 for proof, cell in cells)
+        return keeps and bool(self.offers.on(point, point)[action].possible[0])
 
 
 class _Replay:
     def __init__(self, certificate: Certificate, header: Header) -> None:
         core = self.core = certificate.formulation.core
-        proof, self.most = proof_of_region(certificate.tasks[0]), header.recovery
-        self.verifier = Verifier(core, certified_set(core, proof), self.most, proof.substeps)
+        proofs, self.most = list(map(proof_of_region, certificate.tasks)), header.recovery
+        self.verifier = Verifier(core, certified_set(core, proofs[0]), self.most, proofs[0].substeps)
         self.keeper = None
         if len(core.tasks) > 1:
-            last = proof_of_region(certificate.tasks[-1])
-            self.keeper = Verifier(core, kept_set(core, certificate.tasks), 1, last.substeps, task=1)
+            self.keeper = Verifier(core, kept_set(core, certificate.tasks), 1, proofs[-1].substeps, task=1)
         self.sensing, self.lasting = Sensing(core, Fraction(header.tolerance)), lasting_action(certificate)
-        self.stored = proof if isinstance(proof, Plans) else None
-        self.has_table = not self.stored and (self.lasting is None or proof is not certificate.tasks[0])
+        self.stored = proofs[0] if isinstance(proofs[0], Plans) else None
+        tables = [proof for proof in proofs if isinstance(proof, CellProof)]
+        self.tables = _Tables(core, tables) if tables and not any(x.hidden for x in core.states) else None
         self.parameters = np.array([x.parameter for x in core.states])
         chosen = {name for setpoint in core.setpoints for name in setpoint.states}
         self.fixed = self.parameters & [x.name not in chosen for x in core.states]
@@ -102,20 +130,27 @@ class _Replay:
         self.plans = self.by_certificate = 0
 
     def take(self, decision: Decision) -> None:
-        row, rounding = np.array(decision.state, float), SINGLE * decision.single
-        require(len(row) == len(self.core.states), "the state does not fit the model")
+        row, rounding = np.array(decision.state, float), decision.rounding
+        fits = len(row) == len(self.core.states) and is_well_formed(self.sensing.sensors, row)
+        require(fits, "the state does not fit the model")
         require((decision.action is None) != (decision.inputs is None), "either an action or inputs must begin")
         require(decision.action is None or 0 <= decision.action < len(self.core.actions), "there is no such action")
-        episode = self.episodes.setdefault(decision.episode, _Episode(self.sensing.first_estimate.copy(), row))
         is_new = decision.inputs is not None or bool(decision.plan)
+        if (episode := self.episodes.get(decision.episode)) is None:
+            episode = self.episodes[decision.episode] = _Episode(self.sensing.first_estimate.copy(), row, np.empty(0))
+            episode.certified = episode.from_start = not is_new and self.sensing.is_start(row, rounding, False)
         unchanged = self.fixed if is_new else self.parameters
         require((row == episode.row)[unchanged].all(), "a parameter has changed, or a setpoint without a new plan")
-        if episode.expected is not None:
-            require(not self.sensing.strays(row, rounding, episode.expected), "the last action cannot lead here")
-            self.sensing.carry(episode.estimate, episode.expected)
-        box = self.sensing.box(row, rounding, episode.estimate)
-        episode.row, episode.expected = row, None
+        require(not self.sensing.strays(row, rounding, episode.expected), "the last action cannot lead here")
+        self.sensing.carry(episode.estimate, episode.expected)
+        episode.row, box = row, self.sensing.box(row, rounding, episode.estimate)
         (self._new_plan if is_new else self._no_plan)(episode, decision, box)
+
+    def _after(self, verifier: Verifier, held: bool) -> Array:
+        """From its last tube. Where the promise goes on in the goal, an action may stop there at any of its samples."""
+        first = verifier.sheet.first
+        ends = first[:1] if held else first[-1:] if self.keeper is None else first
+        return np.column_stack([ends[..., 0].min(axis=0), ends[..., 1].max(axis=0)])
 
     def _new_plan(self, episode: _Episode, decision: Decision, box: Array) -> None:
         inputs, held = None if decision.inputs is None else np.array(decision.inputs, float), decision.action is None
@@ -124,36 +159,39 @@ class _Replay:
         require(samples <= self.most, "the plan is too long")
         actions = [action for action, count in decision.plan for _ in range(count)]
         require(held or actions[0] == decision.action, "the action is not the first of its plan")
-        if (result := self.verifier.verify(box, actions, inputs)).verified:
-            if not self.has_table:  # Where the tube ends the certificate takes over, so the rest is no plan.
-                del actions[result.actions - held :]
-            episode.expected = self.verifier.sheet.first[0 if held else -1].copy()
-        else:
-            keeps = not actions and self.keeper is not None and self.keeper.verify(box, (), inputs).verified
-            require(keeps, "the plan is not verified")
-        episode.kept = deque(actions[not held :])
+        for verifier in [self.verifier] if actions or self.keeper is None else [self.verifier, self.keeper]:
+            if (result := verifier.verify(box, actions, inputs, decision.rounding, whole=True)).verified:
+                break
+        require(result.verified, "the plan is not verified")
+        episode.expected, episode.kept = self._after(verifier, held), deque(actions[not held : result.actions - held])
+        episode.certified, episode.from_start = not episode.kept, False
         self.plans += 1
 
+    def _is_certificates(self, episode: _Episode, action: int, box: Array) -> bool:
+        if self.tables is None:
+            return action == self.lasting
+        return (episode.from_start and action == self.lasting) or self.tables.allow(action, episode.row, box)
+
     def _no_plan(self, episode: _Episode, decision: Decision, box: Array) -> None:
-        assert decision.action is not None
-        certified = self.verifier.verify(box).verified
+        """The log does not say when the shield handed over. So an action that suits both readings keeps both open."""
+        action = decision.action
+        assert action is not None
         if self.stored and not episode.kept:
             episode.kept = deque(self.stored.plan_from(episode.row).tolist())
-        if episode.kept and not (self.has_table and certified and episode.kept[0] != decision.action):
-            require(episode.kept.popleft() == decision.action, "the action is not the next of the kept plan")
-            if self.has_table and certified:  # The shield may have handed over, and the table have chosen the same.
-                episode.kept.clear()
-                return
+        certified = episode.certified or any(own.verify(box).verified for own in (self.verifier, self.keeper) if own)
+        by_certificate = certified and self._is_certificates(episode, action, box)
+        if episode.kept and episode.kept[0] == action:
+            episode.kept.popleft()
         else:
-            require(self.has_table or decision.action == self.lasting, "the action is not the certificate's")
-            if episode.kept is None and not certified:
-                require(self.sensing.is_start(episode.row, SINGLE * decision.single, False), "there is no plan yet")
-            episode.kept = deque()
-            self.by_certificate += 1
-            if self.has_table:
-                return
-        self.verifier.verify(box, [decision.action])
-        episode.expected = self.verifier.sheet.first[-1].copy()
+            require(by_certificate or not episode.kept, "the action is not the next of the kept plan")
+            require(certified, "there is no plan yet")
+            require(by_certificate, "the action is not the certificate's")
+            episode.kept.clear()
+        episode.certified = by_certificate or not episode.kept
+        episode.from_start &= action == self.lasting
+        self.by_certificate += by_certificate
+        self.verifier.verify(box, [action], rounding=decision.rounding)
+        episode.expected = self._after(self.verifier, False)
 
 
 def _read(kind: type[Line], text: str, number: int) -> Line:
