@@ -17,6 +17,8 @@ from safeagent.numeric.dense import dense
 from safeagent.shield.program import Function
 
 _TYPES = {REAL: "double", TRUTH: "int"}
+_PLAIN = re.compile(r"[\w .,:=()\[\]+-]", re.ASCII)  # No quote, backslash, part of a comment or of a trigraph.
+_LONGEST_TEXT = 1000  # Bytes. Escaped, they fit the longest line that C99 promises to take.
 
 
 def literal(number: float) -> str:
@@ -36,8 +38,8 @@ def listed(items: Iterable[str]) -> str:
 
 def quoted(text: str) -> str:
     """A C string that holds `text`, and can end neither itself nor a comment."""
-    plain = re.compile(r"[\w .+-]", re.ASCII)
-    return '"' + "".join(chr(b) if plain.match(chr(b)) else f"\\{b:03o}" for b in text.encode()[:1000]) + '"'
+    encoded = text.encode(errors="replace")[:_LONGEST_TEXT]
+    return '"' + "".join(chr(b) if _PLAIN.match(chr(b)) else f"\\{b:03o}" for b in encoded) + '"'
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,10 @@ from safeagent.shield.recovery.planner import most_work
 from safeagent.shield.shield import Shield
 from safeagent.shield.table import Table, levels
 
+# A header of ours with one of these names would hide the C library's own, wherever its folder is on the include path.
+_LIBRARY_HEADERS = """alloca assert complex ctype endian errno features fenv float inttypes iso646 limits locale math
+setjmp signal stdarg stdbool stddef stdint stdio stdlib string strings tgmath time wchar wctype"""
+
 
 class Export(NamedTuple):
     """What was written, and its size. The time of a call is bounded by `depth` comparisons and `operations`.
@@ -97,6 +101,8 @@ def export_c(shield: Shield, folder: str | Path, prefix: str = "shield") -> Expo
     """Write `prefix`.h and `prefix`.c, with the shield's settings built in. Every public name begins with `prefix`."""
     if not re.fullmatch(r"[A-Za-z]\w{0,40}", prefix, re.ASCII):
         raise ModelError(f"the prefix {prefix!r} is not a name in C. Use letters, digits and underscores.")
+    if prefix.lower() in _LIBRARY_HEADERS.split():
+        raise ModelError(f"{prefix}.h would hide the C library's own header. Choose another prefix.")
     if not isinstance(shield, Shield) or shield.certificate is None:
         raise ModelError("only a plain Shield of a certificate can be written as C: none with candidates or a risk.")
     sizes, parts = _plain(shield) if shield.recovery is None else _recovering(shield, prefix)

@@ -1,11 +1,14 @@
 """The exported C of a shield with recovery gives the bits that Python does."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
 import safeagent as sa
-from benchmarks.recovery_c import SANITIZERS, Recorded
+from benchmarks.recovery_c import SANITIZERS, STRICT, Recorded
 from safeagent.cli import run
+from safeagent.shield.export import export_c
 from tests.recovery.models import DOCK, SLED, discs, dock, formulation, returning
 
 
@@ -50,6 +53,53 @@ def test_a_flow_with_a_state_that_is_not_measured_is_alike(tmp_path):
         calls.observe([x])
     assert 0.8 < x <= 1 and calls.shield.record.interventions
     assert not calls.differences(tmp_path, ["-DSHIELD_CHECK_BOUNDS"])
+
+
+MISUSE = r"""
+#include <assert.h>
+#include <fenv.h>
+#include "shield.h"
+int main(void)
+{
+    static shield_workspace w;
+    shield_episode episode;
+    const double margin = 0.5, middle = 0, near = 0.4, unsafe = 1.5;
+    shield_prepare(&w);
+    fesetround(FE_UPWARD);
+    assert(shield_start(&w, &episode, &middle, &margin) == SHIELD_NOT_FINITE);
+    fesetround(FE_TONEAREST);
+    assert(*shield_parameters(&episode) == margin);
+
+    assert(shield_start(&w, &episode, &unsafe, &margin) == SHIELD_UNSAFE);
+    assert(shield_observe(&w, &episode, &middle, 1) >= SHIELD_NOT_FINITE); /* The hidden state is anywhere by now. */
+    assert(shield_filter(&w, &episode, 0, 0) == SHIELD_NO_ACTION);
+
+    assert(shield_start(&w, &episode, &near, &margin) == SHIELD_CERTIFIED && shield_allowed(&w, &episode, 0));
+    assert(shield_observe(&w, &episode, &middle, 1) == SHIELD_NOT_FINITE && !shield_allowed(&w, &episode, 0));
+    return 0;
+}
+"""
+
+
+def test_nothing_is_promised_wrongly_after_a_call_that_failed(tmp_path):
+    model = {
+        "state": {"x": [-2, 2], "w": {"range": [-9, 9], "measured": False}},
+        "input": {"u": [-1, 1]},
+        "parameter": {"margin": [0, 0.5]},
+        "uncertain": {"d": [-0.01, 0.01]},
+        "step": {"x": "0.5 * x + u + 0.1 * w + d", "w": "0.5 * w + u + d"},
+        "task": {"safe": "abs(x) <= 1 - margin", "start": {"x": 0, "w": 0}},
+        "actions": {"rest": {"u": 0}},
+    }
+    export_c(sa.Shield(returning(model), recovery=30), tmp_path)
+    (tmp_path / "main.c").write_text(MISUSE)
+    subprocess.run(["cc", *STRICT, "main.c", "shield.c", "-lm", "-o", "main"], cwd=tmp_path, check=True)
+    subprocess.run(tmp_path / "main", check=True)
+
+
+def test_a_prefix_may_not_hide_a_header_of_the_library(tmp_path):
+    with pytest.raises(sa.ModelError, match="would hide"):
+        export_c(sa.Shield(dock()), tmp_path, "math")
 
 
 @pytest.mark.parametrize("name", ["*/ #error x", 'a"\\\n??/'])

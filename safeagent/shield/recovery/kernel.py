@@ -40,23 +40,31 @@ class Request(IntEnum):
 
 
 @procedure
+def _take_given(r: Recovery, memory: np.ndarray, run: np.ndarray, count: int) -> None:
+    """Into so many entries of the row, but for the hidden ones."""
+    told = r.places.given
+    for j in range(count):
+        if not r.sensors[j].hidden:
+            memory[r.places.row + j], told = run[told], told + 1
+
+
+@procedure
 def serve(r: Recovery, state: np.ndarray, request: int, number: float) -> int:
     """`state` is the array of state.py. Nothing here checks its length, or that an ALLOWED action is in the menu."""
     memory, run = state[: r.places.run], state[r.places.run :]
+    if request == Request.START:  # In any mode, since no later request brings the parameters.
+        _take_given(r, memory, run, len(r.sensors))
+        copy(run[r.places.estimate :], r.first_estimate)
     if not rounds_as_usual(r.laws):
         return WRONG_MODE
-    if request == Request.OBSERVE and run[KEPT] > 0 and memory[m.LEFT] == 0:
-        return OUT_OF_TURN
-    if request == Request.START or request == Request.OBSERVE:
-        told = r.places.given
-        for j in range(len(r.sensors) if request == Request.START else r.planner.model.own):
-            if not r.sensors[j].hidden:
-                memory[r.places.row + j], told = run[told], told + 1
-        if request == Request.OBSERVE:
-            return observe(r, memory, run, number)
-        copy(run[r.places.estimate :], r.first_estimate)
+    if request == Request.START:
         enter(r, memory, run)
         return int(memory[m.STATUS])
+    if request == Request.OBSERVE:
+        if run[KEPT] > 0 and memory[m.LEFT] == 0:
+            return OUT_OF_TURN
+        _take_given(r, memory, run, r.planner.model.own)
+        return observe(r, memory, run, number)
     if request == Request.ALLOWED or request == Request.SETTLED:
         return int(is_allowed(r, memory, run, int(number), request == Request.SETTLED))
     if r.fallback == NO_ACTION and k.is_refused(r, memory, run):
