@@ -9,6 +9,7 @@ kernel       their one entrance
 keeping      the kept plan, and the handover to the certificate
 observation  a first state, and the monitor
 decision     masks, and what becomes of a proposal
+stored       the cells of a table, and the plans that a certificate holds
 clock        ranks, and what the freedom settings leave to a new plan
 
 planner      which plans are put to the tube, and the nearest input that passes

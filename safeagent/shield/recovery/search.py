@@ -17,6 +17,7 @@ from safeagent.model.graph import FALSE, ONE, ZERO, Expr
 from safeagent.numeric.compile import call
 from safeagent.shield.exact_values import middle_of
 from safeagent.shield.recovery.state import Link, copy, link_graphs
+from safeagent.shield.recovery.stored import NO_CELLS, RankedCells, cell_of, ranked_cells
 
 Array = np.ndarray
 
@@ -38,10 +39,7 @@ class Search(NamedTuple):
     settle: int  # and for the end of a sample.
     substeps: int
     samples: int
-    axes: Array  # The tree of a table and the rank at each of its nodes, or empty.
-    cuts: Array
-    numbers: Array
-    ranks: Array
+    cells: RankedCells
     nodes: Array  # (2, WIDTH, node): the beam, and the next.
     trial: Array  # A node.
     parents: Array  # (depth, WIDTH), as are the actions that led there.
@@ -58,11 +56,7 @@ def _apply(function: int, trial: Array) -> bool:
 @lean_inline
 def _look_up(s: Search, node: Array) -> None:
     """A state in a certified cell scores below zero: by its rank first, and then by its distance."""
-    branch = 0
-    while s.axes[branch] >= 0:
-        number = s.numbers[branch]
-        branch = 2 * number + (2 if node[_ROW + s.axes[branch]] > s.cuts[number] else 1)
-    rank, distance = s.ranks[s.numbers[branch]], node[_SCORE]
+    rank, distance = s.cells.ranks[cell_of(s.cells, node[_ROW:])], node[_SCORE]
     if rank < 0:
         node[_INSIDE] = 0.0
     else:
@@ -82,7 +76,7 @@ def _act(s: Search, trial: Array, action: int) -> bool:
             return False
         if trial[_SCORE] == _IN_GOAL:
             return True
-    if len(s.axes):
+    if len(s.cells.axes):
         _look_up(s, trial)
     return trial[_SCORE] < INF
 
@@ -190,14 +184,18 @@ def _simulation(core: Core, target: CertifiedSet, substeps: int, link: Link) -> 
 def new_search(core: Core, target: CertifiedSet, most: int, substeps: int, link: Link) -> Search:
     several = len(core.actions) > 1
     move, settle, *laws = _simulation(core, target, substeps, link) if several else (0, 0)
-    tree = [np.zeros(0, kind) for kind in (np.int64, float, np.int64, np.int64)]
-    if several and (table := target.table) is not None:
-        parts = (table.cells.tree.axes, table.cells.tree.thresholds, table.cells.tree.ranks, table.cells.rank)
-        tree = [np.array(part, empty.dtype) for part, empty in zip(parts, tree, strict=True)]
-    (axes, cuts, numbers, ranks), depth = tree, several * (most // core.samples)
+    table, depth = target.table if several else None, several * (most // core.samples)
     size = _ROW + len(core.states) + len(core.inputs)
     return Search(
-        np.array(laws, np.int64), move, settle, substeps * (core.time != "step"), core.samples, axes, cuts, numbers,
-        ranks, np.zeros((2, WIDTH, size)), np.zeros(size), np.zeros((depth, WIDTH), np.int64),
-        np.zeros((depth, WIDTH), np.int64), np.zeros(depth, np.int64),
-    )  # fmt: skip
+        laws=np.array(laws, np.int64),
+        move=move,
+        settle=settle,
+        substeps=substeps * (core.time != "step"),
+        samples=core.samples,
+        cells=NO_CELLS if table is None else ranked_cells(table.cells.tree, table.cells.rank),
+        nodes=np.zeros((2, WIDTH, size)),
+        trial=np.zeros(size),
+        parents=np.zeros((depth, WIDTH), np.int64),
+        actions=np.zeros((depth, WIDTH), np.int64),
+        found=np.zeros(depth, np.int64),
+    )
