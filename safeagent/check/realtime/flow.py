@@ -11,7 +11,7 @@ import numpy as np
 from safeagent.check.realtime.forms import Forms, Stage, evaluate, present, present_set, size_of
 from safeagent.check.realtime.zonotope import assign
 from safeagent.check.steps.intervals import INF, down, middle_of, product, up
-from safeagent.check.tube.flow import moved
+from safeagent.check.tube.flow import moved, path_bounds
 from safeagent.check.tube.forms import BLUR, above
 from safeagent.check.tube.response import Response, new_response, respond
 from safeagent.compiling import rows
@@ -185,9 +185,7 @@ def _present_path(flow: Flow, f: Forms) -> None:
     for i in range(len(flow.moving)):
         m, row = flow.motion[i], flow.moving[i]
         x, aside = f.set.about[row], up(m.bow + m.miss)
-        low, high = moved(m.start_low, m.start_high, m.low, m.high)
-        low = max(low, down(min(m.start_low, down(x.centre - up(x.reach + x.slack))) - m.bow))
-        high = min(high, up(max(m.start_high, up(x.centre + up(x.reach + x.slack))) + m.bow))
+        low, high = path_bounds(m, x.centre, up(x.reach + x.slack))
         middle, radius = middle_of(down(min(-m.shift_high, 0.0) - aside), up(max(-m.shift_low, 0.0) + aside))
         present(f, row, middle, radius, low, high)
 

@@ -1,21 +1,17 @@
 """What a measurement says of the true state, for Python code. The kernels are in check/realtime/sensing.py."""
 
-from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 
-from safeagent.check.realtime.sensing import carry, fill_box, sensors_of, strays
+from safeagent.check.realtime.sensing import MOST_SIDES, carry, cut_at_seams, fill_box, sensors_of, strays
 from safeagent.check.rules.horizon_setting import Setting
-from safeagent.check.steps.table import around
 from safeagent.check.tube.tube import Function, Zonotope
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 
 Array = np.ndarray
-
-_MOST_SEAMS = 8  # Each doubles the number of boxes.
 
 
 class Sensing:
@@ -44,17 +40,12 @@ class Sensing:
 
         There are none if too many angles are at their seams.
         """
-        box, sensors = self.box(row, rounding, lenient=lenient), self.sensors
-        at_seam = sensors["periodic"] & ~sensors["hidden"] & (box[:, 0] == sensors["low"])
-        if not at_seam.any():
-            return box[None]
-        if at_seam.sum() > _MOST_SEAMS:
-            return np.empty((0, *box.shape))
-        unrolled = sensors.copy()
-        unrolled["periodic"] &= ~at_seam
-        fill_box(box, unrolled, np.array(row, float), self.first_estimate, float(rounding), lenient)
-        states = tuple(replace(x, periodic=cut) for x, cut in zip(self._setting.core.states, at_seam, strict=True))
-        return np.stack(around(states, np.zeros(len(box)), box[None, :, 0], box[None, :, 1])[:2], axis=-1)
+        box, row, found = self.box(row, rounding, lenient=lenient), np.array(row, float), list[Array]()
+        while cut_at_seams(box, self.sensors, row, float(rounding), lenient, len(found)):
+            if len(found) == MOST_SIDES:
+                return np.empty((0, *box.shape))
+            found.append(box.copy())
+        return np.array(found)
 
     @cached_property
     def _is_start(self) -> Function:
