@@ -9,7 +9,7 @@ import safeagent as sa
 from benchmarks.recovery_c import SANITIZERS, STRICT, Recorded
 from safeagent.cli import run
 from safeagent.shield.export import export_c
-from tests.recovery.models import DOCK, SLED, discs, dock, formulation, returning
+from tests.recovery.models import DOCK, SLED, discs, dock, formulation, proved, returning
 
 
 def test_inputs_are_projected_and_setpoints_moved_alike_under_the_sanitizers(tmp_path):
@@ -55,6 +55,12 @@ def test_a_flow_with_a_state_that_is_not_measured_is_alike(tmp_path):
     assert not calls.differences(tmp_path, ["-DSHIELD_CHECK_BOUNDS"])
 
 
+def run_with(main, folder):
+    (folder / "main.c").write_text(main)
+    subprocess.run(["cc", *STRICT, "main.c", "shield.c", "-lm", "-o", "main"], cwd=folder, check=True)
+    subprocess.run(folder / "main", check=True)
+
+
 MISUSE = r"""
 #include <assert.h>
 #include <fenv.h>
@@ -92,9 +98,42 @@ def test_nothing_is_promised_wrongly_after_a_call_that_failed(tmp_path):
         "actions": {"rest": {"u": 0}},
     }
     export_c(sa.Shield(returning(model), recovery=30), tmp_path)
-    (tmp_path / "main.c").write_text(MISUSE)
-    subprocess.run(["cc", *STRICT, "main.c", "shield.c", "-lm", "-o", "main"], cwd=tmp_path, check=True)
-    subprocess.run(tmp_path / "main", check=True)
+    run_with(MISUSE, tmp_path)
+
+
+@pytest.mark.parametrize("flags", ["-ffast-math -fno-finite-math-only", "-fsingle-precision-constant"])
+def test_a_compiler_that_would_round_otherwise_is_refused(flags, tmp_path):
+    export_c(sa.Shield(dock()), tmp_path)
+    command = ["cc", "-fsyntax-only", tmp_path / "shield.c"]
+    subprocess.run(command, check=True)
+    assert subprocess.run([*command, *flags.split()], capture_output=True, check=False).returncode
+
+
+TOSSES = r"""
+#include <assert.h>
+#include "shield.h"
+int main(void)
+{
+    static shield_workspace w;
+    shield_episode episode;
+    const double back = -1, away = 0.3;
+    double x = 3, u;
+    shield_prepare(&w);
+    shield_start(&w, &episode, &x);
+    for (int sample = 0; sample < 2; ++sample) { /* The toss after the first is not due, and descent stays forced. */
+        assert(shield_filter_inputs(&w, &episode, sample ? &away : &back, &u) != SHIELD_NO_ACTION && u < 0);
+        shield_toss(&episode, 0.99);
+        x += u;
+        shield_observe(&w, &episode, &x, 1);
+    }
+    return shield_filter_inputs(&w, &episode, &away, &u) != SHIELD_HELD || u != away;
+}
+"""
+
+
+def test_held_inputs_share_one_toss_for_the_time_of_an_action(tmp_path):
+    export_c(sa.Shield(proved(DOCK, timing={"duration": 2}), recovery=20, probability=0.5), tmp_path)
+    run_with(TOSSES, tmp_path)
 
 
 def test_a_prefix_may_not_hide_a_header_of_the_library(tmp_path):
