@@ -13,11 +13,12 @@ from safeagent.cli import common
 from safeagent.model.errors import ModelError
 
 _REPLAYED = (
-    "  The log holds: {plans:,} plans in {decisions:,} decisions, of which the certificate took {by_certificate:,}."
+    "  The log holds: {plans:,} plans in {decisions:,} decisions, of which the certificate took {by_certificate:,}.\n"
+    "  Each state follows from the one before, within the log's own tolerance of {tolerance:g}."
 )
 
 
-def _replayed(certificate: Certificate, log: Path) -> dict[str, int]:
+def _replayed(certificate: Certificate, log: Path) -> dict[str, float]:
     from safeagent.check.rules.recovery_log import UnreadableLog, replay  # Tubes take a while to import.
 
     try:

@@ -6,8 +6,9 @@ The replay follows the induction in recovery.py. Each decision must be one of th
     the next of the kept plan  with the setpoints that it was verified for. A table of plans refills it;
     the certificate's          once the state is certified, an action that keeps in the cell of the measurement.
 
-The next measurement must lie in the tube of what began. The step bounds are not replayed. A log says what was measured,
-and cannot show that it was.
+The next measurement must lie in the tube of what began, but for the header's tolerance. The step bounds are not
+replayed, nor which task applies where a sensor leaves open whether a goal that is kept was entered. A log says what was
+measured, and cannot show that it was.
 """
 
 from collections import deque
@@ -23,6 +24,7 @@ from safeagent import budget
 from safeagent.certificate import CellProof, Certificate, InvalidCertificate
 from safeagent.certificate.plans import Plans
 from safeagent.check.jobs import require
+from safeagent.check.realtime.follow import Ending
 from safeagent.check.realtime.sensing import SINGLE, is_well_formed
 from safeagent.check.rules.measurement import Sensing
 from safeagent.check.rules.recovery import (
@@ -80,6 +82,7 @@ class Replayed(NamedTuple):
     decisions: int
     plans: int
     by_certificate: int  # Decisions.
+    tolerance: float  # The header's.
 
 
 @dataclass
@@ -138,7 +141,8 @@ class _Replay:
         is_new = decision.inputs is not None or bool(decision.plan)
         if (episode := self.episodes.get(decision.episode)) is None:
             episode = self.episodes[decision.episode] = _Episode(self.sensing.first_estimate.copy(), row, np.empty(0))
-            episode.certified = episode.from_start = not is_new and self.sensing.is_start(row, rounding, False)
+            surely = bool(self.core.setpoints)  # Nobody vouches for a setpoint that the shield may have guessed.
+            episode.certified = episode.from_start = not is_new and self.sensing.is_start(row, rounding, surely)
         unchanged = self.fixed if is_new else self.parameters
         require((row == episode.row)[unchanged].all(), "a parameter has changed, or a setpoint without a new plan")
         require(not self.sensing.strays(row, rounding, episode.expected), "the last action cannot lead here")
@@ -177,6 +181,7 @@ class _Replay:
         action = decision.action
         assert action is not None
         if self.stored and not episode.kept:
+            require(self.verifier.verify(box).ending != Ending.EXCLUDED, "the state is unsafe, or out of range")
             episode.kept = deque(self.stored.plan_from(episode.row).tolist())
         certified = episode.certified or any(own.verify(box).verified for own in (self.verifier, self.keeper) if own)
         by_certificate = certified and self._is_certificates(episode, action, box)
@@ -224,4 +229,4 @@ def replay(certificate: Certificate, lines: Iterable[str]) -> Replayed:
             state.take(decision)
         except (InvalidCertificate, ValueError) as error:
             raise InvalidCertificate(f"at line {number} of the log, {error}") from None
-    return Replayed(len(state.episodes), count, state.plans, state.by_certificate)
+    return Replayed(len(state.episodes), count, state.plans, state.by_certificate, header.tolerance)
