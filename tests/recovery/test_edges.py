@@ -10,7 +10,7 @@ import safeagent as sa
 from safeagent.certificate import Certificate
 from safeagent.certificate.plans import Plans
 from safeagent.certificate.tree import Tree
-from safeagent.check.realtime.sensing import cut_at_seams, sensors_of
+from safeagent.check.rules.measurement import Sensing
 from safeagent.check.rules.recovery_log import FORMAT, replay
 from tests.recovery.models import DOCK, TROLLEY, countdown, formulation, proved, returning
 
@@ -23,9 +23,9 @@ def test_a_first_plan_from_the_edge_of_the_region_must_meet_the_deadline():
         sa.Shield(proof, recovery=2, deadline=deadline).start([4.0])
 
 
-def test_a_stored_plan_may_end_where_the_sensor_leaves_the_goal_open():
+def one_stored_plan():
     task = sa.Formulation(
-        state={"x": [-1, 10]},
+        state={"x": [-1, 3.484375]},
         input={"u": [-1, 1]},
         sensor={"x": 0.1},
         uncertain={"drift": [0, 0.1]},
@@ -33,17 +33,30 @@ def test_a_stored_plan_may_end_where_the_sensor_leaves_the_goal_open():
         task={"goal": "x <= 0.8", "start": {"x": 3.25}},
         actions={"back": {"u": -1}},
     )
-    tree = Tree(np.array([-1.0]), np.array([10.0]), np.array([0, -1, 0, -1, -1], np.int8), np.array([3.0, 3.375]))
+    tree = Tree(np.array([-1.0]), np.array([3.484375]), np.array([0, -1, -1], np.int8), np.array([3.0]))
     plans = Plans(
-        tree=tree, slack=np.array([0.11]), rank=np.array([-1, 3, -1]), lengths=np.array([0, 3, 0]),
+        tree=tree, slack=np.array([0.11]), rank=np.array([-1, 3]), lengths=np.array([0, 3]),
         actions=np.zeros(3, np.int8), generators=8, substeps=1, guide=task.core.symbols,
         delta=Fraction(1), floor=Fraction(0), top=Fraction(3), level=None,
     )  # fmt: skip
-    episode = sa.Shield(Certificate(task, tasks=(plans,), claims=())).start([3.37])
+    return Certificate(task, tasks=(plans,), claims=())
+
+
+def test_a_stored_plan_may_end_where_the_sensor_leaves_the_goal_open():
+    episode = sa.Shield(one_stored_plan()).start([3.37])
     for x in (2.55, 1.65, 0.75):
         episode.filter("back")
         episode.observe([x + 0.1])
     assert episode.done and not episode.violated
+
+
+def test_a_log_may_not_take_a_stored_plan_from_beyond_the_range():
+    proof = one_stored_plan()
+    header = {"format": FORMAT, "model": proof.formulation.name, "recovery": 3, "tolerance": 0}
+    honest, forged = (map(json.dumps, [header, {"episode": 0, "state": [x], "action": 0}]) for x in (3.3, 9))
+    assert replay(proof, honest).decisions == 1
+    with pytest.raises(sa.InvalidCertificate, match="out of range"):
+        replay(proof, forged)
 
 
 def test_a_first_state_that_is_only_perhaps_in_the_goal_needs_a_plan():
@@ -93,6 +106,25 @@ def test_a_plan_covers_the_side_of_a_jump_to_which_float32_rounds_a_later_state(
     shield = sa.Shield(proved(model, task=task), recovery=5)
     assert float(np.float32(5.1)) < 5.1 - 1e-8
     assert shield.certified([8.0]) and shield.certified(np.float32([6])) and not shield.certified(np.float32([8]))
+    episode = shield.start([8.0])
+    episode.filter("home")
+    with pytest.raises(sa.ModelError, match="single=True"):
+        episode.observe(np.float32([5.1]))
+
+
+@pytest.mark.parametrize("promise", ["reaches", "reaches_and_remains"])
+def test_after_a_fallback_the_promise_returns_only_with_a_state_that_is_surely_recoverable(promise):
+    task = {"property": promise, "safe": "1 <= x <= 4", "goal": "x >= 3", "lyapunov": "4 - x", "start": {"x": 2}}
+    law = {"back": {"u": "clip(3.5 - x, -1, 1)"}}
+    proof = proved(DOCK | {"actions": law}, sensor={"x": 0.05}, task=task)
+    episode = sa.Shield(proof, recovery=3, fallback="back").start([0.5])
+    for x in (0.98, 4.02 if promise != "reaches" else 0.98):
+        episode.filter("back")
+        episode.observe([x])
+        assert episode.status == sa.shield.Status.UNCERTIFIED
+    episode.filter("back")
+    episode.observe([3.9])
+    assert episode.status < sa.shield.Status.NOT_FINITE
 
 
 def test_the_monitor_of_a_plan_sees_a_count_that_is_not_whole():
@@ -113,8 +145,10 @@ WHEEL = {
 
 
 def test_an_angle_on_its_seam_is_not_taken_for_a_start_elsewhere():
-    shield = sa.Shield(returning(WHEEL, task={"start": {"theta": [-0.1, 0.1]}}), recovery=1)
-    assert shield.certified([[0.105], [np.pi], [-3.135]]).tolist() == [True, False, False]
+    proof, states = returning(WHEEL, task={"start": {"theta": [-0.1, 0.1]}}), np.array([[0.105], [np.pi], [-3.135]])
+    assert sa.Shield(proof, recovery=1).certified(states).tolist() == [True, False, False]
+    sensing = Sensing(proof.formulation.core, Fraction(0))
+    assert [sensing.is_start(state, 0.0, False) for state in states] == [True, False, False]
 
 
 def test_an_angle_on_its_seam_is_not_taken_for_a_goal_that_excuses_a_violation():
@@ -125,25 +159,17 @@ def test_an_angle_on_its_seam_is_not_taken_for_a_goal_that_excuses_a_violation()
         "level": 1,
         "start": {"theta": 1},
     }
-    episode = sa.Shield(proved(WHEEL, task=task, actions={"back": {"u": -0.3}}), recovery=20, free_steps=1).start(
-        [3.12]
-    )
+    proof = proved(WHEEL, task=task, actions={"back": {"u": -0.3}})
+    episode = sa.Shield(proof, recovery=20, free_steps=1).start([3.12])
     assert episode.filter([0.0]) == 0
     episode.observe([3.135])
     episode.filter("back")
     with pytest.raises(sa.Violation):
-        episode.observe([2.0])
+        episode.observe([-2.0])
 
 
 @pytest.mark.parametrize("measured", [3.14, -3.14])
 def test_both_sides_of_a_seam_are_tried(measured):
-    sensors, box, sides = (
-        sensors_of(formulation(WHEEL, task={"start": {"theta": 0}}).core, Fraction(0)),
-        np.zeros((1, 2)),
-        [],
-    )
-    while cut_at_seams(box, sensors, np.array([measured]), 0.0, False, len(sides)):
-        sides.append(box[0].tolist())
-    assert np.allclose(
-        sorted(np.sort(np.sign(measured) * np.array(sides)).tolist()), [[-np.pi, 3.15 - 2 * np.pi], [3.13, np.pi]]
-    )
+    sensing = Sensing(formulation(WHEEL, task={"start": {"theta": 0}}).core, Fraction(0))
+    near, far = (np.sort(np.sign(measured) * box[0]) for box in sensing.pieces(np.array([measured]), 0.0))
+    assert np.allclose([near, far], [[3.13, np.pi], [-np.pi, 3.15 - 2 * np.pi]])

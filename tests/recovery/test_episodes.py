@@ -112,6 +112,10 @@ def test_a_start_that_a_table_misses_is_led_into_it(monkeypatch):
             episode.observe([x + extreme(rng, 0.05 - 1e-9)])
             assert abs(x) <= 1
         assert shield.record.interventions < 60
+    episode = sa.Shield(certificate, recovery=1, tolerance=1).start([0.0])
+    assert episode.filter([0.1]) == 0.1
+    with pytest.raises(Violation):  # The tolerance excuses this, but the proof's first action is only for its starts.
+        episode.observe([0.99])
 
 
 @pytest.mark.parametrize("count", [None, 2])

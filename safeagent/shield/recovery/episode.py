@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safeagent.floating import ieee
+from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
 from safeagent.shield.continuous import read_inputs
+from safeagent.shield.double_double import is_jump
 from safeagent.shield.episode import BaseEpisode
 from safeagent.shield.machine import FLOAT32, FLOAT64
 from safeagent.shield.memory import OUTSIDE, SINGLE, WHOLE_ACTION, WRONG_MODE
@@ -52,7 +54,7 @@ class RecoveryEpisode(BaseEpisode):
         self._rows, self._given = memory[None], memory[at.run + at.given :]
         row = self._row = memory[at.row : at.inputs]
         self._inputs, measured = memory[at.inputs : at.after_inputs], np.flatnonzero(~hidden)[: len(self.shield.states)]
-        self._listed = lambda: row[measured].tolist()
+        self._listed = (lambda: row[measured].tolist()) if hidden.any() else row[: len(measured)].tolist
         self._see = dict.fromkeys([FLOAT32.itemsize, FLOAT64.itemsize], self._observe)
         self._begin, self._hold = self._filter_action, self._filter_inputs
 
@@ -132,10 +134,20 @@ class RecoveryEpisode(BaseEpisode):
         executed, answer = self._inputs.tolist(), self._inputs.astype(FLOAT32 if single else FLOAT64)
         return answer if answer.tolist() == executed else self._inputs.copy(), executed != given.tolist()
 
+    def _turn_to_singles(self) -> None:
+        """A plan that was verified for doubles does not cover a state that is rounded across a jump of its laws."""
+        laws = [part for action in self.shield.formulation.core.actions for part in (*action.law, action.when)]
+        if self._run[s.KEPT] and self._run[s.LENGTH] and any(map(is_jump, g.order(laws))):
+            raise ModelError(
+                "this state is float32, and the plan under way was verified for doubles. Start the episode from a "
+                "float32 state, or with single=True."
+            )
+        self._memory[m.ROUNDING] = SINGLE
+
     def _observe(self, state: Array, samples: float) -> int:
         self._given[: len(state)] = state
-        if state.itemsize == 4:
-            self._memory[m.ROUNDING] = SINGLE
+        if state.itemsize == 4 and not self._memory[m.ROUNDING]:
+            self._turn_to_singles()
         if (code := self._serve(Request.OBSERVE, min(samples, WHOLE_ACTION))) == OUT_OF_TURN:
             raise ModelError("`observe` was called twice in a row. Call `filter` in between.")
         return code

@@ -58,7 +58,7 @@ def serve(r: Recovery, state: np.ndarray, request: int, number: float) -> int:
     if not rounds_as_usual(r.laws):
         return WRONG_MODE
     if request == Request.START:
-        enter(r, memory, run)
+        enter(r, memory, run, True)
         return int(memory[m.STATUS])
     if request == Request.OBSERVE:
         if run[KEPT] > 0 and memory[m.LEFT] == 0:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from safeagent.check.realtime.follow import Ending, decide, place, possibly, surely
+from safeagent.check.realtime.follow import Ending, decide, follow_plan, place, possibly, surely
 from safeagent.check.realtime.forms import Stage
 from safeagent.check.realtime.sensing import MOST_SIDES, carry, cut_at_seams, fill_box, is_well_formed, strays
 from safeagent.check.steps.intervals import INF
@@ -80,7 +80,7 @@ def _find_first_plan(r: Recovery, memory: Array, run: Array, trusting: bool) -> 
     elif run[RULING] == 0 and r.lasting != NO_ACTION:
         k.set_out(r, p, memory, run, False)
         if _is_start(r, memory, trusting):
-            k.keep(r, memory, run, 0.0, 0)
+            k.keep(r, memory, run, INF, 0)
 
 
 @lean_inline
@@ -95,18 +95,27 @@ def _doubts_goal(r: Recovery, memory: Array, run: Array, trusting: bool) -> bool
     return k.assess(r).ending != Ending.ARRIVED and not _is_start(r, memory, trusting)
 
 
+@lean_inline
+def _is_kept(r: Recovery, memory: Array, run: Array) -> bool:
+    """Whether every state that fits the measurement is in what the certificate keeps in its goal."""
+    k.set_out(r, r.keeper, memory, run, False)
+    return follow_plan(r.keeper.model, np.int64(0), INF, 0.0).ending == Ending.CERTIFIED
+
+
 @procedure
-def enter(r: Recovery, memory: Array, run: Array) -> None:
+def enter(r: Recovery, memory: Array, run: Array, first: bool) -> None:
     """Find out what can be promised from the measurement, with nothing known of the past."""
     run[RULING] = run[KEPT] = memory[m.LEFT] = 0.0
     k.see_laws(r, memory)
     accepted = len(r.certificate) > 0 and k.hand_over(r, memory, run) < OUTSIDE
     # As in a plain episode, a first measurement that may come from a start is taken to. But what is a start depends
-    # on the setpoints, and those may be the shield's own guess.
-    trusting = len(r.setpoints.columns) == 0
+    # on the setpoints, and those may be the shield's own guess. Nobody vouches for a later state.
+    trusting = first and len(r.setpoints.columns) == 0
     if accepted and _doubts_goal(r, memory, run, trusting):
         accepted, memory[m.ARRIVED] = False, _PERHAPS
     if accepted and not k.may_plan(r, memory, run):
+        if not (first or memory[m.STATUS] == Status.GOAL.value or _is_kept(r, memory, run)):
+            run[RULING], memory[m.STATUS] = 0.0, Status.UNCERTIFIED.value
         return
     if not (accepted and trusting):
         run[RULING], memory[m.STATUS] = 0.0, _fault(r, memory, run)
@@ -134,8 +143,7 @@ def _end_plan(r: Recovery, memory: Array, run: Array, value: float, finished: bo
     if not (finished or (value < INF and lower)):
         return Breach.NONE.value
     status = k.hand_over(r, memory, run)
-    # Only the lasting action of a proof may end with the measurement still outside its table.
-    if status >= OUTSIDE and finished and r.lasting == NO_ACTION:
+    if status >= OUTSIDE and finished and run[END] < INF:
         memory[m.STATUS] = status
         return Breach.LEFT.value
     return Breach.NONE.value
@@ -203,6 +211,6 @@ def observe(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     # The bounds that the starts put on a hidden state hold for the first state only.
     may_enter = r.persists if run[VIOLATED] > 0 else r.measures_all
     if (status >= OUTSIDE or breach != Breach.NONE) and may_enter:
-        enter(r, memory, run)
+        enter(r, memory, run, False)
     memory[m.BREACH] = breach
     return status + BREACH_UNIT * breach
