@@ -12,7 +12,7 @@ from safeagent.agents import transitions
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, TIMED_OUT, Exchange
 from safeagent.agents.streams import uniform
 from safeagent.agents.transitions import Batch
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 from safeagent.ll import rule as ll_rule
 from safeagent.ll.rule import Beliefs
 from safeagent.numeric.compile import call
@@ -83,7 +83,7 @@ class Progress(NamedTuple):
 LASTING = Progress._fields[: Progress._fields.index("learns")]
 
 
-@lean_inline
+@inline
 def drive(setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exchange: Exchange, until: int) -> bool:
     """Give each run its next event, until it has finished `until` trials. False once all have."""
     beginning = acting = 0
@@ -105,7 +105,7 @@ def drive(setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exch
     return beginning + acting > 0
 
 
-@lean_inline
+@inline
 def _begin(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchange, run: int) -> None:
     trial, kinds, count = progress.trial[run], progress.learns.shape[1], len(setup.starts)
     if setup.stride >= 0:
@@ -124,7 +124,7 @@ def _begin(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchang
     exchange.event[run], exchange.cost[run], exchange.learning[run] = STARTED, 0.0, progress.learns[run, trial % kinds]
 
 
-@lean_inline
+@inline
 def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange) -> None:
     """Run each acting run's action. Rows for the simulator fill the batch from its start, and cached ones its end."""
     simulated, recalled = 0, len(batch.runs)
@@ -152,7 +152,7 @@ def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange
             _end_action(setup, progress, batch, exchange, row)
 
 
-@lean_inline
+@inline
 def _start_action(setup: Setup, progress: Progress, exchange: Exchange, run: int) -> int:
     """Pass the learner's choice through the shield. Returns the action as the simulator takes it."""
     if progress.trusted[run]:
@@ -167,7 +167,7 @@ def _start_action(setup: Setup, progress: Progress, exchange: Exchange, run: int
     return exchange.action[run] + HOLDING * (progress.holding[run] or setup.whole) + cut
 
 
-@lean_inline
+@inline
 def _end_action(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange, row: int) -> None:
     run, flags = batch.runs[row], batch.flags[row]
     if setup.whole and not progress.holding[run]:  # It need not stay in a goal that it has yet to reach.
@@ -183,7 +183,7 @@ def _end_action(setup: Setup, progress: Progress, batch: Batch, exchange: Exchan
     exchange.event[run] = FAILED if flags & INADMISSIBLE else ARRIVED if flags & GOAL and setup.goal == ENDS else MOVED
 
 
-@lean_inline
+@inline
 def _monitor(setup: Setup, progress: Progress, exchange: Exchange, run: int) -> None:
     """Run the monitor on the new state, and fill the mask with what the shield allows."""
     memory = progress.memory[run]
@@ -214,7 +214,7 @@ def _monitor(setup: Setup, progress: Progress, exchange: Exchange, run: int) -> 
         exchange.mask[run, action] = True
 
 
-@lean_inline
+@inline
 def _report(progress: Progress, exchange: Exchange, run: int, breach: int, status: int) -> None:
     progress.violations[run] += exchange.event[run] != FAILED  # A failure has been counted already.
     if not progress.incident[run, KIND]:
@@ -225,7 +225,7 @@ def _report(progress: Progress, exchange: Exchange, run: int, breach: int, statu
             incident[STATES + i], incident[STATES + size + i] = progress.last[run, i], exchange.state[run, i]
 
 
-@lean_inline
+@inline
 def _apply_ll(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchange, run: int) -> None:
     """Let LL learn from the transition, and narrow the mask."""
     event, state, last = exchange.event[run], exchange.state[run], progress.last[run]
@@ -246,7 +246,7 @@ def _apply_ll(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exch
         progress.phase[run] = EXHAUSTED
 
 
-@lean_inline
+@inline
 def _conclude(setup: Setup, progress: Progress, exchange: Exchange, run: int) -> None:
     event = exchange.event[run]
     if not _any(exchange.mask, run):
@@ -264,7 +264,7 @@ def _conclude(setup: Setup, progress: Progress, exchange: Exchange, run: int) ->
     exchange.event[run] = NOTHING if event >= ARRIVED and exchange.event[run] == STARTED else event
 
 
-@lean_inline
+@inline
 def _any(mask: np.ndarray, run: int) -> bool:
     found = False
     for action in range(mask.shape[1]):

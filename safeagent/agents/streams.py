@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 
 # Each use of random numbers has its own stream.
 LEARNER, WEIGHTS, WORLD, NOISE, STARTS, TESTS, RELAY = range(7)
@@ -18,7 +18,7 @@ def new(seed: int, use: int, runs: Sequence[int]) -> np.ndarray:
     return np.array([generator(seed, use, run).integers(2**64, dtype=np.uint64) for run in runs], np.uint64)
 
 
-@lean_inline
+@inline
 def scramble(word: np.uint64) -> np.uint64:
     """The output function of SplitMix64 (Steele, Lea and Flood, 2014)."""
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -26,14 +26,14 @@ def scramble(word: np.uint64) -> np.uint64:
     return word ^ (word >> np.uint64(31))
 
 
-@lean_inline
+@inline
 def uniform(stream: np.ndarray, run: int) -> float:
     """The run's next number in [0, 1)."""
     stream[run] += np.uint64(0x9E3779B97F4A7C15)
     return float(np.int64(scramble(stream[run]) >> np.uint64(11)) * 2.0**-53)
 
 
-@lean_inline
+@inline
 def choose(values: np.ndarray, mask: np.ndarray, exploration: float, stream: np.ndarray, run: int) -> int:
     """An allowed action of least value, with ties broken at random. With probability `exploration`, any allowed."""
     exploring = exploration > 0 and uniform(stream, run) < exploration

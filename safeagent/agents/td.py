@@ -16,7 +16,7 @@ from safeagent.agents import streams
 from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, Exchange
 from safeagent.agents.settings import Settings
 from safeagent.agents.tiles import Axis, Tiling, draw_offsets, locate, make_tiling
-from safeagent.compiling.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import inline, lean_kernel
 
 _FAINTEST_TRACE = 1e-3
 _LONGEST_TRACE = 1_000
@@ -128,7 +128,7 @@ def respond(rule: Rule, memory: Memory, exchange: Exchange) -> None:
                 memory.taken[run] = 0
 
 
-@lean_inline
+@inline
 def _evaluate_actions(rule: Rule, memory: Memory, states: np.ndarray, run: int) -> None:
     locate(rule.tiling, memory.offsets, states, memory.tiles, run)
     for action in range(rule.actions):
@@ -138,7 +138,7 @@ def _evaluate_actions(rule: Rule, memory: Memory, states: np.ndarray, run: int) 
         memory.values[run, action] = total
 
 
-@lean_inline
+@inline
 def _remember(rule: Rule, memory: Memory, run: int, action: int) -> None:
     """Give a trace to the action that was executed, which need not be the one that was chosen."""
     slot = memory.taken[run] % memory.ring.shape[1]
@@ -150,7 +150,7 @@ def _remember(rule: Rule, memory: Memory, run: int, action: int) -> None:
         memory.weights[run, row, 1] = max(min(k + rule.per_visit, rule.most_visits), 1 - rule.per_update)
 
 
-@lean_inline
+@inline
 def _update(rule: Rule, memory: Memory, run: int, target: float, reach: int) -> None:
     """Move the last action's value towards `target`, and with it those of the latest `reach` steps."""
     weights, ring = memory.weights, memory.ring

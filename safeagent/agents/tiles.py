@@ -10,7 +10,7 @@ import numpy as np
 
 from safeagent.agents import streams
 from safeagent.agents.settings import Settings
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 from safeagent.ll.settings import bins_of, require_states
 
 _ENDLESS = 1e30  # Gymnasium writes a missing bound as the largest float32.
@@ -69,7 +69,7 @@ def draw_offsets(tiling: Tiling, rng: np.random.Generator) -> np.ndarray:
     return (rng.random((tiling.layers, len(tiling.low))) * tiling.shifted).T.copy()
 
 
-@lean_inline
+@inline
 def locate(tiling: Tiling, offsets: np.ndarray, states: np.ndarray, tiles: np.ndarray, run: int) -> None:
     """Fill tiles[run] with the tile of states[run] in each layer. Any numbers at all give tiles that exist."""
     for layer in range(tiling.layers):

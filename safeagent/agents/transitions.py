@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.agents.streams import scramble
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 
 _ENTRIES_PER_RUN = 1 << 11
 _ACTION, _COST, _SAMPLES, _FLAGS, _STATES = range(5)  # The columns of an entry: then the state before, and after.
@@ -43,12 +43,12 @@ def new_batch(runs: int, states: int, uncertain: int, cached: bool) -> Batch:
     )
 
 
-@lean_inline
+@inline
 def _bits(number: float) -> int:
     return np.float64(number).view(np.int64)  # type: ignore[return-value]
 
 
-@lean_inline
+@inline
 def _place(batch: Batch, state: np.ndarray, action: int) -> np.uint64:
     mixed = np.uint64(action)
     for i in range(len(state)):
@@ -56,7 +56,7 @@ def _place(batch: Batch, state: np.ndarray, action: int) -> np.uint64:
     return mixed % np.uint64(len(batch.cache))
 
 
-@lean_inline
+@inline
 def recall(batch: Batch, row: int, state: np.ndarray, action: int) -> bool:
     """Fill a row with the outcome of `action` from `state`, if that is in the cache."""
     if not len(batch.cache):
@@ -73,7 +73,7 @@ def recall(batch: Batch, row: int, state: np.ndarray, action: int) -> bool:
     return found
 
 
-@lean_inline
+@inline
 def remember(batch: Batch, row: int, state: np.ndarray) -> None:
     """Keep the outcome that the simulator has left in a row, which began at `state`."""
     if not len(batch.cache):

@@ -16,6 +16,7 @@ Watcher = Callable[[float | None], None]  # It is told the share of a kernel tha
 
 watchers: list[Watcher] = []
 _waiting: list[Callable[[], None]] = []  # Each starts a rehearsal.
+_reached: dict[object, bool] = {}  # By function, for the kernel that is being compiled.
 _interrupted = threading.Event()
 _POLL = 0.05  # Seconds.
 
@@ -45,14 +46,26 @@ def ahead(rehearsal: Callable[[], object]) -> Iterator[None]:
                 _waiting.remove(start)
 
 
-def pause_point() -> None:
+def _pause_point() -> None:
     """Between two functions of a kernel, where compiling can stop cleanly."""
     if _interrupted.is_set():
         raise KeyboardInterrupt
     budget.consult()
 
 
-def tell(share: float | None) -> None:
+def is_under_way() -> bool:
+    return bool(_reached)
+
+
+def reached(function: object) -> None:
+    """The compiler has come to this function."""
+    if function in _reached:
+        _pause_point()
+        _reached[function] = True
+        _tell(sum(_reached.values()) / (len(_reached) + 1))
+
+
+def _tell(share: float | None) -> None:
     for watcher in watchers:
         watcher(share)
 
@@ -82,7 +95,7 @@ def _alone(entry: Path) -> Iterator[None]:
     lock = FileLock(entry.with_suffix(".lock"))
     with suppress(OSError, NotImplementedError):  # Without a lock, both processes compile.
         while not lock.is_locked:
-            pause_point()
+            _pause_point()
             with suppress(TimeoutError):
                 lock.acquire(timeout=_POLL)
     try:
@@ -92,16 +105,18 @@ def _alone(entry: Path) -> Iterator[None]:
 
 
 @contextmanager
-def compiling(entry: Path) -> Iterator[None]:
-    """Around the compiling of one entry of the cache. The time that it takes is charged to no budget."""
+def compiling(entry: Path, functions: list[object]) -> Iterator[None]:
+    """Around the compiling of one entry of the cache, which has these functions. Its time is charged to no budget."""
     while _waiting:
         _waiting.pop()()
     with ExitStack() as stack:
         if gc.isenabled():  # numba makes millions of objects, and to collect them as it goes costs 6 % of its time.
             gc.disable()
             stack.callback(gc.enable)
-        stack.callback(tell, None)
-        tell(0.0)
+        _reached.update(dict.fromkeys(functions, False))
+        stack.callback(_reached.clear)
+        stack.callback(_tell, None)
+        _tell(0.0)
         for context in (budget.clock_stopped(), _deferring_interrupts(), _alone(entry)):
             stack.enter_context(context)
         yield

@@ -19,34 +19,31 @@ from numba.core.serialize import dumps
 
 from safeagent.compiling import first_run
 from safeagent.compiling.fingerprint import called_by, fingerprint
-from safeagent.compiling.link_only import LinkOnly
+from safeagent.compiling.lean import expressions, functions, pipeline, values
+from safeagent.compiling.lean.pipeline import Lean
 from safeagent.floating import ieee
 
 _STRICT = {"nopython": True, "fastmath": False, "error_model": "numpy"}
-# With some forty arrays in tuples, counting references was half of a learner's running time and of its compile time.
+# With some forty arrays in tuples, counting references would be half of a learner's running time.
 _LEAN = {"_nrt": False, "no_cfunc_wrapper": True}
+_TRANSLATION = (values, expressions, functions, pipeline)
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_under_way: list[Any] = []  # The functions of the kernel that is being compiled.
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` with strict IEEE arithmetic, without the GIL, and keep the result on disk."""
-    compiled = _Kernel(function, targetoptions=_STRICT | {"nogil": True})
+    return _cached(_Kernel(function, targetoptions=_STRICT | {"nogil": True}))
+
+
+def _cached(compiled: "_Kernel") -> "_Kernel":
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder can be written.
         compiled._cache = _Cache(compiled)
     return compiled
 
 
-def inline(function: Callable[..., Any]) -> Any:
-    """A small scalar function that kernels call. It is compiled into them, so that their loops vectorise."""
-    return _Kernel(function, targetoptions=_STRICT | {"forceinline": True})
-
-
 def lean_kernel(function: Callable[..., Any]) -> Any:
     """As `kernel`, but it counts no references to its arrays, and so cannot make or return one."""
-    compiled = kernel(function)
-    compiled.targetoptions.update(_LEAN)
-    return compiled
+    return _cached(_Kernel(function, targetoptions=_STRICT | _LEAN | {"nogil": True}, pipeline_class=Lean))
 
 
 def summing_kernel(function: Callable[..., Any]) -> Any:
@@ -59,36 +56,39 @@ def summing_kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def lean_inline(function: Callable[..., Any]) -> Any:
-    """As `inline`, for lean kernels alone: Python cannot call it."""
+def inline(function: Callable[..., Any]) -> Any:
+    """A small function that is compiled into each kernel that calls it, so that their loops vectorise."""
     compiled = subroutine(function)
     compiled.targetoptions.update(forceinline=True)
     return compiled
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
-    """A larger function for lean kernels alone, which they call and do not inline. Python cannot call it."""
+    """A function that kernels call and do not inline. It allocates nothing, and Python cannot call it."""
     options = _STRICT | _LEAN | {"no_cpython_wrapper": True, "forceinline": False}
-    return _Kernel(function, targetoptions=options, pipeline_class=LinkOnly)
+    return _Kernel(function, targetoptions=options, pipeline_class=Lean)
 
 
 class _Kernel(CPUDispatcher):
     """Compiled even under NUMBA_DISABLE_JIT, which is for the user's own functions: ours use vectors and addresses."""
+
+    def add_overload(self, result: Any) -> None:
+        if self.targetoptions.get("no_cpython_wrapper"):
+            self.overloads[result.signature.args] = result
+        else:
+            super().add_overload(result)
 
     def compile(self, signature: Any) -> Any:
         with global_compiler_lock, ieee(), ExitStack() as stack:
             config.reload_config()
             stack.callback(setattr, config, "DISABLE_JIT", config.DISABLE_JIT)
             config.DISABLE_JIT = 0
-            if _under_way:
-                first_run.pause_point()
-                first_run.tell(sum(bool(part.overloads) for part in _under_way) / len(_under_way))
+            if first_run.is_under_way():
+                first_run.reached(self.py_func)
             elif isinstance(self._cache, _Cache) and tuple(signature) not in self.overloads:
                 entry = self._cache.path(signature, self.targetctx.codegen())
                 if not entry.exists():
-                    stack.enter_context(first_run.compiling(entry))
-                    _under_way.extend(part for part in called_by(self) if not part.overloads or part is self)
-                    stack.callback(_under_way.clear)
+                    stack.enter_context(first_run.compiling(entry, [part.py_func for part in called_by(self)]))
             return super().compile(signature)
 
 
@@ -107,7 +107,7 @@ class _Cache(FunctionCache):
 
     def path(self, signature: Any, codegen: Any) -> Path:
         if (key := tuple(signature)) not in self._paths:
-            tools = (numba.__version__, sys.implementation.cache_tag, codegen.magic_tuple())
+            tools = (numba.__version__, sys.implementation.cache_tag, codegen.magic_tuple(), *_TRANSLATION)
             name = f"{self._kernel.__name__}-{fingerprint(self._kernel, key, tools)}.nbc"
             self._paths[key] = Path(self.cache_path, name)
         return self._paths[key]

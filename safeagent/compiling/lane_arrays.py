@@ -49,10 +49,14 @@ class _Model(models.StructModel):
         super().__init__(manager, kind, [("data", types.voidptr), ("shape", types.UniTuple(types.intp, kind.axes))])
 
 
-def _view(context: Any, builder: Any, kind: _LaneArray, data: Any, shape: list[Any]) -> Any:
-    view = cgutils.create_struct_proxy(kind)(context, builder)
-    view.data, view.shape = builder.bitcast(data, cgutils.voidptr_t), cgutils.pack_array(builder, shape)
-    return view._getvalue()
+def _view(builder: Any, data: Any, shape: list[Any]) -> Any:
+    return cgutils.pack_struct(builder, [builder.bitcast(data, cgutils.voidptr_t), cgutils.pack_array(builder, shape)])
+
+
+def _data_and_shape(context: Any, builder: Any, kind: Any, value: Any) -> tuple[Any, list[Any]]:
+    """Of a lane array, or of a numpy array."""
+    model = context.data_model_manager[kind]
+    return model.get(builder, value, "data"), cgutils.unpack_tuple(builder, model.get(builder, value, "shape"))
 
 
 def _type_in_lanes(given: Any) -> Any:
@@ -68,8 +72,8 @@ def _value_in_lanes(context: Any, builder: Any, given: Any, value: Any) -> Any:
     if isinstance(given, types.BaseNamedTuple):
         parts = zip(given, cgutils.unpack_tuple(builder, value), strict=True)
         return context.make_tuple(builder, kind, [_value_in_lanes(context, builder, *part) for part in parts])
-    array = context.make_array(given)(context, builder, value)
-    return _view(context, builder, kind, array.data, cgutils.unpack_tuple(builder, array.shape)[:-1])
+    data, shape = _data_and_shape(context, builder, given, value)
+    return _view(builder, data, shape[:-1])
 
 
 @intrinsic
@@ -91,8 +95,7 @@ def _entry_type(array: Any, index: Any) -> Any:
 def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, list[Any]]:
     """The address of array[index], and the shape that is left."""
     kind, index_type = signature.args[:2]
-    view = cgutils.create_struct_proxy(kind)(context, builder, value=args[0])
-    shape = cgutils.unpack_tuple(builder, view.shape)
+    data, shape = _data_and_shape(context, builder, kind, args[0])
     several = isinstance(index_type, types.BaseTuple)
     given = zip(cgutils.unpack_tuple(builder, args[1]), index_type, strict=True) if several else [(args[1], index_type)]
     indices = [context.cast(builder, value, value_type, types.intp) for value, value_type in given]
@@ -100,7 +103,7 @@ def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any,
     for axis in range(1, kind.axes):
         offset = builder.mul(offset, shape[axis])
         offset = builder.add(offset, indices[axis]) if axis < len(indices) else offset
-    return builder.gep(builder.bitcast(view.data, _STORED[kind.entry].as_pointer()), [offset]), shape[len(indices) :]
+    return builder.gep(builder.bitcast(data, _STORED[kind.entry].as_pointer()), [offset]), shape[len(indices) :]
 
 
 type_callable(operator.getitem)(lambda context: _entry_type)
@@ -116,7 +119,7 @@ def _assignment_type(context: Any) -> Any:
 def _get(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     address, shape = _locate(context, builder, signature, args)
     if shape:
-        return _view(context, builder, signature.return_type, address, shape)
+        return _view(builder, address, shape)
     stored = builder.load(address, align=1)
     return stored if signature.return_type == VECTOR else builder.icmp_unsigned("!=", stored, stored.type(None))
 
@@ -132,5 +135,4 @@ def _set(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 @lower_builtin(len, _LaneArray)
 def _length(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    view = cgutils.create_struct_proxy(signature.args[0])(context, builder, value=args[0])
-    return builder.extract_value(view.shape, 0)
+    return _data_and_shape(context, builder, signature.args[0], args[0])[1][0]

@@ -66,7 +66,7 @@ def _define(function: Any, kinds: str, result: Any, emit: Callable[..., Any], al
         values = []
         for kind, given, value in zip(kinds, signature.args, args, strict=True):
             if kind == "a":
-                value = context.make_array(given)(context, builder, value).data
+                value = context.data_model_manager[given].get(builder, value, "data")
             elif kind in _KINDS:
                 wanted = _KINDS[kind] if in_lanes(signature.args) else _KINDS[kind].scalar
                 value = context.cast(builder, value, given, wanted)

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import LANES, VECTOR, load, spread, store
 
@@ -40,7 +40,7 @@ def total(context: Any, lanes: Any) -> Any:
     return types.float64(VECTOR), write
 
 
-@lean_inline
+@inline
 def dot(a: Array, b: Array) -> float:
     """Over the length of `a`."""
     sums = load(a, 0) * load(b, 0)
@@ -49,7 +49,7 @@ def dot(a: Array, b: Array) -> float:
     return total(sums)
 
 
-@lean_inline
+@inline
 def dot_sizes(a: Array, b: Array) -> float:
     """abs(a) @ b"""
     sums = abs(load(a, 0)) * load(b, 0)
@@ -58,7 +58,7 @@ def dot_sizes(a: Array, b: Array) -> float:
     return total(sums)
 
 
-@lean_inline
+@inline
 def sum_sizes(a: Array) -> float:
     sums = abs(load(a, 0))
     for k in range(1, len(a) // LANES):
@@ -66,26 +66,26 @@ def sum_sizes(a: Array) -> float:
     return total(sums)
 
 
-@lean_inline
+@inline
 def clear(a: Array) -> None:
     for k in range(len(a) // LANES):
         store(a, k, spread(0.0))
 
 
-@lean_inline
+@inline
 def copy(result: Array, a: Array) -> None:
     for k in range(len(result) // LANES):
         store(result, k, load(a, k))
 
 
-@lean_inline
+@inline
 def blend(result: Array, p: float, a: Array, q: float, b: Array) -> None:
     """result = p a + q b"""
     for k in range(len(result) // LANES):
         store(result, k, p * load(a, k) + q * load(b, k))
 
 
-@lean_inline
+@inline
 def multiply(result: Array, weights: Array, matrix: Array, picked: Array) -> float:
     """result = weights @ matrix, for as many columns as `result` has. Returns the sum of its sizes.
 

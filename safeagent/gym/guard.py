@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.compiling.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import inline, lean_kernel
 from safeagent.compiling.pinned import Pinned
 from safeagent.gym.reading import Reader, in_doubles
 from safeagent.gym.rounding import Cover
@@ -121,7 +121,7 @@ class _Tangent(NamedTuple):
     relative: Array
 
 
-@lean_inline
+@inline
 def _half_gap(x: float) -> float:
     """At least half of the gap between the singles around `x`."""
     power = np.int64(np.float64(x).view(np.int64) & _EXPONENT).view(np.float64)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.compiling.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import inline, lean_kernel
 
 
 class Beliefs(NamedTuple):
@@ -45,7 +45,7 @@ def bin_of(grid: np.ndarray, state: np.ndarray) -> int:
     return index
 
 
-@lean_inline
+@inline
 def refill(beliefs: Beliefs, run: int) -> None:
     """Make every live candidate active, as at the start of a trial."""
     for c in range(beliefs.live.shape[1]):
@@ -109,7 +109,7 @@ def update(
         refill(beliefs, run)
 
 
-@lean_inline
+@inline
 def _rule_out(beliefs: Beliefs, run: int, c: int, state: np.ndarray) -> None:
     beliefs.live[run, c] = beliefs.active[run, c] = False
     for i in range(len(state)):

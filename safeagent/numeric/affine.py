@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from safeagent.compiling.jit import inline, lean_inline, subroutine
-from safeagent.compiling.lanes import LANES, ceil, floor, larger, load, smaller, some, spread, sqrt, store, where
+from safeagent.compiling.jit import inline, subroutine
+from safeagent.compiling.lanes import ceil, floor, larger, load, smaller, some, spread, sqrt, store, where
 from safeagent.numeric import elementary
 from safeagent.numeric import tape as t
 from safeagent.numeric.tape import EXTRA, FIRST, LAST, OP, TINY, WHOLE, Tape
@@ -25,18 +25,18 @@ EPS = 2.0**-48  # 32 roundings.
 INF = math.inf
 
 
-@lean_inline
+@inline
 def down(x: Any) -> Any:
     """At most any number that a few roundings without underflow turned into `x`. NaN and +inf give -inf."""
     return larger(x - EPS * abs(x), -INF)
 
 
-@lean_inline
+@inline
 def up(x: Any) -> Any:
     return smaller(x + EPS * abs(x), INF)
 
 
-@lean_inline
+@inline
 def middle_of(low: Any, high: Any) -> Any:
     """The middle of an interval and a radius that covers it: 0 and inf if it is unbounded."""
     middle = 0.5 * low + 0.5 * high
@@ -44,25 +44,25 @@ def middle_of(low: Any, high: Any) -> Any:
     return middle, up(larger(high - middle, middle - low))
 
 
-@lean_inline
+@inline
 def _flushed(low: Any, high: Any) -> Any:
     low, high = where(low < INF, low, -INF), where(high > -INF, high, INF)
     low = where(abs(low) < TINY, where(low < 0.0, -TINY, 0.0), low)
     return low, where(abs(high) < TINY, where(high > 0.0, TINY, 0.0), high)
 
 
-@lean_inline
+@inline
 def _size(work: Any, node: int) -> Any:
     return abs(load(work, node + CENTRE)) + load(work, node + REACH) + load(work, node + ERROR)
 
 
-@lean_inline
+@inline
 def _product(a: Any, b: Any) -> Any:
     product = a * b
     return where(product == product, product, 0.0)  # 0 * inf: the factors stand for real numbers.
 
 
-@lean_inline
+@inline
 def _power(x: Any, n: int) -> Any:
     """x**n, to a relative error of n roundings, or an absolute one of TINY / 2 if it underflows."""
     result = spread(1.0)
@@ -73,7 +73,7 @@ def _power(x: Any, n: int) -> Any:
     return result
 
 
-@lean_inline
+@inline
 def _sine(a: Any, b: Any) -> Any:
     at_a, at_b = elementary.sin(a), elementary.sin(b)
     slack = elementary.ERROR * (1.0 + larger(abs(a), abs(b)))
@@ -83,7 +83,7 @@ def _sine(a: Any, b: Any) -> Any:
     return at_a, at_b, slack, low, high
 
 
-@lean_inline
+@inline
 def function_on(op: int, n: int, a: Any, b: Any) -> Any:
     """f at a and b to within `slack`, its range on [a, b], and bounds on f''. NaN or inf anywhere spoils the form."""
     zero = spread(0.0)
@@ -159,7 +159,7 @@ def function_on(op: int, n: int, a: Any, b: Any) -> Any:
     return at_a, at_b, slack, low, high, least, most
 
 
-@lean_inline
+@inline
 def _helped(work: Any, gap: int, constraint: int, symbols: int) -> Any:
     """An upper bound on `gap` where `constraint` <= 0: the best gap - m * constraint over multipliers m >= 0."""
     best = spread(INF)
@@ -174,12 +174,11 @@ def _helped(work: Any, gap: int, constraint: int, symbols: int) -> Any:
     return best
 
 
+def workspace_rows(tape: Tape) -> int:
+    return len(tape.code) * (SLOPE + tape.symbols)
+
+
 @inline
-def workspace(tape: Tape) -> np.ndarray:
-    return np.zeros(len(tape.code) * (SLOPE + tape.symbols) * LANES)
-
-
-@lean_inline
 def row(tape: Tape, root: int) -> int:
     """Where a root's rows begin in the workspace."""
     return tape.roots[root] * (SLOPE + tape.symbols)

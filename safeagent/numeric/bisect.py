@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from safeagent.compiling.jit import inline, kernel
+from safeagent.compiling.jit import inline, lean_kernel
 
 _FINEST = 2.0**-48  # Relative to its position, a narrower box is all rounding error.
 _MOST_AXES = 128  # A tree names an axis in one signed byte, so later ones are never cut.
@@ -32,7 +32,6 @@ def _cut(low: float, high: float, whole: bool, lean: float) -> float:
     return simplest(low + (0.4375 + lean) * width, low + (0.5625 + lean) * width)
 
 
-@kernel
 def bisect(
     low: np.ndarray,
     high: np.ndarray,
@@ -47,9 +46,19 @@ def bisect(
     An axis that is far wider than that one, measured by `scale`, goes first if it has any blame at all.
     Returns each box's axis (-1 if not chosen, -2 if too small to cut), the cuts, and the children's corners.
     """
-    count, size = low.shape
-    axes, cuts, made = np.full(count, -1, np.int8), np.empty(count), 0
-    lower, upper = np.empty((2 * np.count_nonzero(chosen), size)), np.empty((2 * np.count_nonzero(chosen), size))
+    (count, size), most = low.shape, np.count_nonzero(chosen)
+    axes, cuts, (lower, upper) = np.full(count, -1, np.int8), np.empty(most), np.empty((2, 2 * most, size))
+    made = _bisect(low, high, chosen, blame, scale, whole, lean, axes, cuts, lower, upper)
+    return axes, cuts[:made], lower[: 2 * made], upper[: 2 * made]
+
+
+@lean_kernel
+def _bisect(
+    low: np.ndarray, high: np.ndarray, chosen: np.ndarray, blame: np.ndarray, scale: np.ndarray, whole: np.ndarray,
+    lean: float, axes: np.ndarray, cuts: np.ndarray, lower: np.ndarray, upper: np.ndarray,
+) -> int:  # fmt: skip
+    """Returns how many cuts it made."""
+    (count, size), made = low.shape, 0
     for box in range(count):
         if not chosen[box]:
             continue
@@ -74,14 +83,17 @@ def bisect(
                 upper[2 * made, k] = upper[2 * made + 1, k] = high[box, k]
             upper[2 * made, axis], lower[2 * made + 1, axis] = cut, cut + whole[axis]
             made += 1
-    return axes, cuts[:made], lower[: 2 * made], upper[: 2 * made]
+    return made
 
 
-@kernel
 def simplest_points(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """The simplest point of each box. Equalities and poles tend to sit at such points."""
-    points = np.empty_like(low)
+    _simplest_points(low, high, points := np.empty_like(low))
+    return points
+
+
+@lean_kernel
+def _simplest_points(low: np.ndarray, high: np.ndarray, points: np.ndarray) -> None:
     for box in range(len(low)):
         for k in range(low.shape[1]):
             points[box, k] = simplest(max(low[box, k], -1e300), min(high[box, k], 1e300))
-    return points

@@ -8,7 +8,7 @@ the rounding of the coefficients, and far less when the terms shrink quickly, as
 import math
 from typing import Any
 
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 from safeagent.compiling.lanes import exponent, floor, larger, power_of_two, smaller, spread, sqrt
 
 ERROR = 2.0**-46
@@ -22,7 +22,7 @@ _ERF_FLAT = 6.0  # Past this, erf is within u / 5 of its limit, and its second d
 _LOG2_HEAD, _LOG2_TAIL = float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
 
 
-@lean_inline
+@inline
 def _horner(coefficients: Any, x: Any) -> Any:
     total = spread(0.0)
     for coefficient in coefficients:
@@ -30,7 +30,7 @@ def _horner(coefficients: Any, x: Any) -> Any:
     return total
 
 
-@lean_inline
+@inline
 def exp(x: Any) -> Any:
     """exp(clip(x, -700, 700)), to a relative error of ERROR."""
     x = smaller(larger(x, -700.0), 700.0)
@@ -39,13 +39,13 @@ def exp(x: Any) -> Any:
     return _horner(_EXP, (x - k * _LOG2_HEAD) - k * _LOG2_TAIL) * power_of_two(k)
 
 
-@lean_inline
+@inline
 def tanh(x: Any) -> Any:
     """To an absolute error of ERROR: a relative error in exp moves the result by at most half as much."""
     return 1.0 - 2.0 / (exp(2.0 * x) + 1.0)
 
 
-@lean_inline
+@inline
 def sin(x: Any) -> Any:
     """To an absolute error of ERROR * (1 + |x|), which also covers a few roundings of x itself."""
     k = floor(x * (1 / math.pi) + 0.5)
@@ -54,7 +54,7 @@ def sin(x: Any) -> Any:
     return (1.0 - 2.0 * (k - 2.0 * floor(0.5 * k))) * r * _horner(_SIN, r * r)
 
 
-@lean_inline
+@inline
 def log(x: Any) -> Any:
     """For x in [2**-1000, 2**1000], to an absolute error of ERROR * (1 + |log x|)."""
     k = exponent(x * math.sqrt(2))
@@ -63,7 +63,7 @@ def log(x: Any) -> Any:
     return k * math.log(2) + 2.0 * s * _horner(_ATANH, s * s)
 
 
-@lean_inline
+@inline
 def atan(x: Any) -> Any:
     """To an absolute error of ERROR."""
     t = smaller(larger(x, -1e100), 1e100)
@@ -72,13 +72,13 @@ def atan(x: Any) -> Any:
     return 8.0 * t * _horner(_ATANH, -(t * t))
 
 
-@lean_inline
+@inline
 def asin(x: Any) -> Any:
     """For |x| <= 1, to an absolute error of ERROR."""
     return 2.0 * atan(x / (1.0 + sqrt((1.0 - x) * (1.0 + x))))
 
 
-@lean_inline
+@inline
 def erf(x: Any) -> Any:
     """To an absolute error of ERF_ERROR, as 2 / sqrt(pi) * x * exp(-x**2) * the sum of (2 x**2)**k / (2k + 1)!!.
 
@@ -89,7 +89,7 @@ def erf(x: Any) -> Any:
     return (2 / math.sqrt(math.pi)) * x * exp(-(x * x)) * _horner(_ERF, 2.0 * (x * x))
 
 
-@lean_inline
+@inline
 def erf_bend(x: Any) -> Any:
     """The second derivative of erf, to an absolute error of ERF_ERROR."""
     x = smaller(larger(x, -_ERF_FLAT), _ERF_FLAT)

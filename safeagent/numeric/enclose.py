@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent import budget
-from safeagent.compiling.jit import kernel, lean_inline, subroutine
+from safeagent.compiling.jit import inline, lean_kernel, subroutine
+from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import LANES, larger, load, smaller, some, store, where
 from safeagent.numeric import tape as t
-from safeagent.numeric.affine import CENTRE, ERROR, GAIN, HIGH, LOW, SLOPE, row, run, workspace
+from safeagent.numeric.affine import CENTRE, ERROR, GAIN, HIGH, LOW, SLOPE, row, run, workspace_rows
 from safeagent.numeric.tape import FIRST, LAST, OP, Tape, record
 
 __all__ = ["Bounds", "Tape", "enclose", "record"]
@@ -26,26 +27,25 @@ class Bounds(NamedTuple):
     blame: np.ndarray  # (input, box): how much each input's width blurs the last root, if asked for.
 
 
-def workspace_bytes(tape: Tape) -> int:
-    return len(tape.code) * (SLOPE + tape.symbols) * LANES * 8
-
-
 def enclose(tape: Tape, low: np.ndarray, high: np.ndarray, forms: bool = False, blame: bool = False) -> Bounds:
     """Bound the tape's roots on each box. `low` and `high` are (boxes, inputs), and may be infinite."""
     low, high = np.ascontiguousarray(low, float), np.ascontiguousarray(high, float)
     if low.shape != high.shape or low.shape[1] != np.count_nonzero(tape.code[:, OP] == t.VAR):
         raise ValueError(f"boxes of shape {low.shape} and {high.shape} do not fit the tape")
-    count = len(low)
-    results = len(tape.roots) * (2 + forms * (2 + tape.symbols)) + blame * low.shape[1]
-    budget.reserve(workspace_bytes(tape) + 8 * count * results)
+    (count, inputs), roots, nodes = low.shape, len(tape.roots), len(tape.code)
+    padded, rows = -(-count // LANES) * LANES, workspace_rows(tape)
+    results = roots * (2 + forms * (2 + tape.symbols)) + blame * inputs
+    budget.reserve(8 * (rows * LANES + count * results))
     alarm = budget.alarm() if count * len(tape.args) > _BRIEF else _NO_ALARM
-    bounds, form, blamed = _enclose(tape, low, high, forms, blame, alarm)
+    bounds, form = np.empty((2, roots, padded)), np.empty((roots if forms else 0, 2 + tape.symbols, padded))
+    blamed, room = np.zeros((inputs if blame else 0, padded)), allocate(rows + nodes + 2 * inputs).ravel()
+    _enclose(tape, low, high, alarm, room, bounds, form, blamed)
     if alarm[0]:
         raise budget.OutOfTime
     return Bounds(bounds[0, :, :count], bounds[1, :, :count], form[..., :count], blamed[:, :count])
 
 
-@lean_inline
+@inline
 def fill(box: np.ndarray, low: np.ndarray, high: np.ndarray, start: int) -> None:
     """Put boxes `start` onward into lanes. Spare lanes repeat the last box."""
     for lane in range(LANES):
@@ -54,15 +54,15 @@ def fill(box: np.ndarray, low: np.ndarray, high: np.ndarray, start: int) -> None
             box[2 * k * LANES + lane], box[(2 * k + 1) * LANES + lane] = low[index, k], high[index, k]
 
 
-@kernel
+@lean_kernel
 def _enclose(
-    tape: Tape, low: np.ndarray, high: np.ndarray, forms: bool, blame: bool, alarm: np.ndarray
-) -> tuple[np.ndarray, ...]:
+    tape: Tape, low: np.ndarray, high: np.ndarray, alarm: np.ndarray, room: np.ndarray,
+    bounds: np.ndarray, form: np.ndarray, blamed: np.ndarray,
+) -> None:  # fmt: skip
+    """`form` and `blamed` are empty if they are not wanted."""
     roots, inputs, blocks, fields = len(tape.roots), low.shape[1], -(-len(low) // LANES), 2 + tape.symbols
-    bounds = np.empty((2, roots, blocks * LANES))
-    form = np.empty((roots if forms else 0, fields, blocks * LANES))
-    blamed = np.zeros((inputs if blame else 0, blocks * LANES))
-    work, box, weight = workspace(tape), np.empty(2 * inputs * LANES), np.empty(len(tape.code) * LANES)
+    box, rest = room[: 2 * inputs * LANES], room[2 * inputs * LANES :]
+    weight, work = rest[: len(tape.code) * LANES], rest[len(tape.code) * LANES :]
     for block in range(blocks):
         if alarm[0]:
             break
@@ -72,14 +72,13 @@ def _enclose(
             node = row(tape, root)
             store(bounds, root * blocks + block, load(work, node + LOW))
             store(bounds, (roots + root) * blocks + block, load(work, node + HIGH))
-            for field in range(fields if forms else 0):
+            for field in range(fields if len(form) else 0):
                 source = CENTRE if field == 0 else ERROR if field == 1 else SLOPE + field - 2
                 store(form, (root * fields + field) * blocks + block, load(work, node + source))
-        if blame and some(load(work, row(tape, roots - 1) + LOW) < load(work, row(tape, roots - 1) + HIGH)):
+        if len(blamed) and some(load(work, row(tape, roots - 1) + LOW) < load(work, row(tape, roots - 1) + HIGH)):
             _spread_blame(tape, work, weight)
             for k in range(inputs):
                 store(blamed, k * blocks + block, load(weight, k) * (load(box, 2 * k + 1) - load(box, 2 * k)))
-    return bounds, form, blamed
 
 
 @subroutine

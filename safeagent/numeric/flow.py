@@ -1,17 +1,19 @@
 """The validated flow: where an action can take every state of a box, and how L changes on the way."""
 
 from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from safeagent import budget
 from safeagent.check.rules.program import Program, Stage
+from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import LANES
 from safeagent.model import graph as g
 from safeagent.numeric import push as k
 from safeagent.numeric import zonotope as z
-from safeagent.numeric.enclose import enclose, workspace_bytes
+from safeagent.numeric.enclose import enclose
 from safeagent.numeric.tape import Tape, cost, record
 
 
@@ -52,9 +54,9 @@ class Flow:
         self.cost = program.samples * (others + substeps * (2 * cost(self._field) + self._shape.rows))  # For a box.
         steps = (float(program.period / Fraction(substeps)), substeps if program.field else 0, program.samples)
         self._model = (self._shape, self._law, self._field, self._jump, self._tests, *steps, np.array(program.fine))
-        self.fixed = (*self._model, np.zeros(1, np.int64))  # What `push_boxes` takes before the boxes, with no budget.
-        tapes = (self._field, self._tests, self._law.tape, self._law.tape, self._jump.tape, self._jump.tape)
-        self._bytes = sum(map(workspace_bytes, tapes)) + (2 * k.MAX_PIECES + 4) * self._shape.rows * LANES * 8
+        rows = k.room_rows(self._shape, self._law, self._field, self._jump, self._tests)
+        self._parts = list(pairwise(accumulate(rows, initial=0)))
+        self._rows = sum(rows)
 
     def _record(self, roots: list[g.Expr]) -> Tape:
         return record(roots, self._inputs)
@@ -89,12 +91,16 @@ class Flow:
         )
         if low.shape != high.shape or low.shape[1] != len(self._inputs):
             raise ValueError(f"each box needs {program.states} coordinates")
-        budget.reserve(self._bytes + len(low) * 8 * (k.END + 2 * program.states * (1 + k.MAX_PIECES * pieces)))
+        fields = k.END + 2 * program.states
+        budget.reserve(8 * (self._rows * LANES + len(low) * (fields + 2 * program.states * k.MAX_PIECES * pieces)))
         ends = np.full((len(low), k.MAX_PIECES * pieces, program.states, 2), np.nan)
         if program.entry:
             start = enclose(self._entry, low, high)
             low[:, : program.states], high[:, : program.states] = start.low.T, start.high.T
-        found = k.push_boxes(*self._model, budget.alarm(), low, high, ends)
+        memory = allocate(self._rows).ravel()
+        room = k.Room._make(memory[first * LANES : last * LANES] for first, last in self._parts)
+        found = np.ones((fields, -(-len(low) // LANES) * LANES))  # A box that is never reached has failed.
+        k.push_boxes(*self._model, budget.alarm(), room, low, high, found, ends)
         budget.consult()
         work, found = int(found[k.STEPS, ::LANES].sum()) * LANES * self.cost // program.samples, found[:, : len(low)]
         flags = found[k.FAILED] == 0, found[k.DOOMED] > 0, found[k.CUT] == 0, found[k.TOUCHED] > 0

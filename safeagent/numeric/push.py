@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent.check.rules.program import SEAMS
-from safeagent.compiling.jit import kernel, lean_inline, subroutine
+from safeagent.compiling.jit import inline, lean_kernel, subroutine
 from safeagent.compiling.lanes import LANES, floor, larger, load, smaller, some, spread, store, where
 from safeagent.numeric import zonotope as z
-from safeagent.numeric.affine import EPS, HIGH, INF, LOW, SLOPE, down, middle_of, row, run, up, workspace
+from safeagent.numeric.affine import EPS, HIGH, INF, LOW, SLOPE, down, middle_of, row, run, up, workspace_rows
 from safeagent.numeric.enclose import fill
 from safeagent.numeric.tape import CONST, FIRST, OP, TINY, Tape
 from safeagent.numeric.zonotope import Layout
@@ -53,25 +53,25 @@ class CompiledStage(NamedTuple):
     wraps: np.ndarray
 
 
-@lean_inline
+@inline
 def _mark(result: np.ndarray, flag: int, lanes: Any) -> None:
     store(result, flag, where(lanes, 1.0, load(result, flag)))
 
 
-@lean_inline
+@inline
 def _widen(result: np.ndarray, first: int, lanes: Any, low: Any, high: Any) -> None:
     store(result, first, smaller(where(lanes, low, INF), load(result, first)))
     store(result, first + 1, larger(where(lanes, high, -INF), load(result, first + 1)))
 
 
-@lean_inline
+@inline
 def _require(shape: Layout, work: np.ndarray, node: int, piece: np.ndarray, result: np.ndarray) -> None:
     alive = load(piece, shape.alive) > 0.0
     _mark(result, FAILED, alive & (load(work, node + LOW) < 1.0))
     _mark(result, DOOMED, alive & (load(work, node + HIGH) < 1.0))
 
 
-@lean_inline
+@inline
 def _fetch(shape: Layout, bank: np.ndarray, slot: int, piece: np.ndarray, result: np.ndarray) -> bool:
     """Copy a piece out of the bank, less the cells that have already failed. False if nothing is left.
 
@@ -83,7 +83,7 @@ def _fetch(shape: Layout, bank: np.ndarray, slot: int, piece: np.ndarray, result
     return some(load(piece, shape.alive) > 0.0)
 
 
-@lean_inline
+@inline
 def _is_zero(tape: Tape, root: int) -> bool:
     index = tape.roots[root]
     return tape.code[index, OP] == CONST and tape.numbers[index, 0] == 0 and tape.numbers[index, 1] == 0
@@ -155,7 +155,7 @@ def _branch(
     work, narrowed = both[: len(both) // 2], both[len(both) // 2 :]
     run(tape, piece, work)
     _require(shape, work, row(tape, 0), piece, result)
-    _accumulate(shape, tape, work, np.int64(1), 1.0, piece, piece, shape.tally)
+    _accumulate(shape, tape, work, 1, 1.0, piece, piece, shape.tally)
     key = load(piece, shape.key)
     last = floor(key / unit) - _RECORD * floor(key / (_RECORD * unit))
     switches, stamp = floor(last / _LABELS), load(result, STAMP)
@@ -296,20 +296,37 @@ def _begin(shape: Layout, tape: Tape, work: np.ndarray, piece: np.ndarray, resul
         store(result, k, 0.0 if k < CHANGE_LOW or k in (STEPS, STAMP) else INF if lower else -INF)
 
 
-@kernel
+class Room(NamedTuple):
+    """To work in. Each is a flat array of rows."""
+
+    result: np.ndarray
+    piece: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+    lanes: np.ndarray
+    bank: np.ndarray
+    held: np.ndarray
+    for_law: np.ndarray
+    for_jump: np.ndarray
+    for_field: np.ndarray
+    for_tests: np.ndarray
+
+
+def room_rows(shape: Layout, law: CompiledStage, field: Tape, jump: CompiledStage, tests: Tape) -> list[int]:
+    """For each field of a Room."""
+    tapes = [2 * workspace_rows(law.tape), 2 * workspace_rows(jump.tape), workspace_rows(field), workspace_rows(tests)]
+    return [END + 2 * shape.states, *[shape.rows] * 4, *[MAX_PIECES * shape.rows] * 2, *tapes]
+
+
+@lean_kernel
 def push_boxes(
     shape: Layout, law: CompiledStage, field: Tape, jump: CompiledStage, tests: Tape, h: float,
-    substeps: int, samples: int, fine: np.ndarray, alarm: np.ndarray, low: np.ndarray, high: np.ndarray,
-    ends: np.ndarray,
-) -> np.ndarray:  # fmt: skip
-    """The rows of the result, by box. Once the budget's `alarm` rings, it gives up, and every box has failed."""
-    blocks, fields, size = -(-len(low) // LANES), END + 2 * shape.states, shape.rows * LANES
-    found, result = np.empty((fields, blocks * LANES)), np.empty(fields * LANES)
-    piece, first, second = np.zeros(size), np.zeros(size), np.zeros(size)
-    bank, held = np.empty(MAX_PIECES * size), np.empty(MAX_PIECES * size)
-    lanes = np.zeros(size)
-    for_law, for_jump = np.zeros(2 * len(workspace(law.tape))), np.zeros(2 * len(workspace(jump.tape)))
-    for_field, for_tests = workspace(field), workspace(tests)
+    substeps: int, samples: int, fine: np.ndarray, alarm: np.ndarray, room: Room, low: np.ndarray, high: np.ndarray,
+    found: np.ndarray, ends: np.ndarray,
+) -> None:  # fmt: skip
+    """Fill `found` with the rows of the result, by box. Once the budget's `alarm` rings, it gives up."""
+    blocks, fields = -(-len(low) // LANES), len(found)
+    result, piece, first, second, lanes, bank, held, for_law, for_jump, for_field, for_tests = room
     for block in range(blocks):
         fill(piece, low, high, block * LANES)
         wide = spread(0.0) > 0.0
@@ -320,12 +337,12 @@ def push_boxes(
         store(piece, shape.ranged, 1.0 if substeps else 0.0)
         store(piece, shape.key, _FRESH)
         z.copy(piece, 0, bank, 0, shape.rows)
-        used, small = np.int64(1), load(piece, shape.alive) > 0.0
+        used, small = 1, load(piece, shape.alive) > 0.0
         for k in range(shape.states):
             small = small & (load(piece, 2 * k + 1) - load(piece, 2 * k) <= fine[k])
         for sample in range(samples):
             store(result, STAMP, where(small, sample + 1.0, 0.0))
-            pieces, holding, used = used, np.int64(0), np.int64(0)
+            pieces, holding, used = used, 0, 0
             for slot in range(pieces):
                 if _fetch(shape, bank, slot, piece, result):
                     z.refresh(shape, piece)
@@ -346,7 +363,7 @@ def push_boxes(
                     _test(shape, tests, for_tests, sample == samples - 1, piece, first, result)
                 z.copy(piece, 0, bank, slot * shape.rows, shape.rows)
             if alarm[0]:
-                return np.ones_like(found)
+                return
             if not used:
                 break
         for k in range(fields):
@@ -355,4 +372,3 @@ def push_boxes(
             for lane in range(min(LANES, len(low) - block * LANES)):
                 for k in range(2 * shape.states if bank[(slot * shape.rows + shape.alive) * LANES + lane] > 0 else 0):
                     ends[block * LANES + lane, slot, k // 2, k % 2] = bank[(slot * shape.rows + k) * LANES + lane]
-    return found

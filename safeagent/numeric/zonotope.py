@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import larger, load, smaller, some, spread, store, where
 from safeagent.numeric.affine import CENTRE, EPS, ERROR, HIGH, LOW, REACH, SLOPE, down, middle_of, up
 from safeagent.numeric.tape import TINY
@@ -41,19 +41,19 @@ def layout(states: int, lasting: int, loose: int, epochs: int, epoch: int) -> La
     return Layout(states, lasting, count - 1, generators, epoch, alive, alive + 1, alive + 2, alive + 3)
 
 
-@lean_inline
+@inline
 def form(shape: Layout, k: int) -> int:
     """The first row of coordinate k in the zonotope."""
     return 2 * (shape.tally + 1) + k * (GENERATORS + shape.generators)
 
 
-@lean_inline
+@inline
 def copy(source: np.ndarray, start: int, target: np.ndarray, to: int, rows: int) -> None:
     for k in range(rows):
         store(target, to + k, load(source, start + k))
 
 
-@lean_inline
+@inline
 def _radius(shape: Layout, piece: np.ndarray, k: int) -> Any:
     radius = load(piece, form(shape, k) + SLACK)
     for j in range(shape.generators):
@@ -89,7 +89,7 @@ def add_image(
     store(target, row + SLACK, load(target, row + SLACK) + abs(step) * error + rounding)
 
 
-@lean_inline
+@inline
 def set_interval(shape: Layout, piece: np.ndarray, k: int, low: Any, high: Any) -> None:
     """Make coordinate k any number in [low, high], unrelated to the others."""
     middle, radius = middle_of(low, high)

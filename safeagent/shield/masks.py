@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from safeagent.compiling.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import inline, lean_kernel
 from safeagent.numeric.compile import call
 from safeagent.shield.kernels import (
     ACTIONS,
@@ -75,7 +75,7 @@ def fill_masks(tables: Array, wide: Array, memories: Array, paths: Array, states
     return outside
 
 
-@lean_inline
+@inline
 def _place(wide: Array, memories: Array) -> None:
     call(wide[PLACE], memories)
     if wide[TEST]:
@@ -87,17 +87,17 @@ def _place(wide: Array, memories: Array) -> None:
             call(wide[RETEST], memories)
 
 
-@lean_inline
+@inline
 def _home(lane: int, group: int) -> int:
     return lane // WIDTH * group + lane % WIDTH
 
 
-@lean_inline
+@inline
 def _at(home: int, entry: int) -> np.uint64:
     return np.uint64(home + entry * WIDTH)  # An unsigned index spares the test for a negative one.
 
 
-@lean_inline
+@inline
 def _descend(tables: Array, entry: int, memories: Array, paths: Array, lanes: int) -> None:
     """Look up each lane's rank and least drops. A mask does not read the rest of a row."""
     point, row, root, group = tables[entry], tables[entry + 1], tables[entry + 2], tables[SIZE] * WIDTH

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lane_arrays import allocate, in_lanes
 from safeagent.compiling.lanes import LANES
 from safeagent.numeric.compile import call
@@ -81,18 +81,18 @@ def new_scratch(tables: Array, setup: Setup) -> Scratch:
     )
 
 
-@lean_inline
+@inline
 def _radius(setup: Setup, memory: Array, k: int, size: float) -> float:
     """Bounds the difference between a state and its measurement, with room for the rounding of adding it."""
     return (setup.geometry[k, SENSOR] + (memory[ROUNDING] + 2.0**-48) * size) * (1 + 2.0**-20)
 
 
-@lean_inline
+@inline
 def _trusted(setup: Setup, memory: Array) -> bool:
     return setup.persist or memory[BROKEN] == 0
 
 
-@lean_inline
+@inline
 def _fit(setup: Setup, single: bool, k: int, value: float) -> float:
     value = min(max(value, setup.limits[2 * single, k]), setup.limits[2 * single + 1, k])
     return float(np.float32(value)) if single else value
@@ -127,7 +127,7 @@ def aim(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
     return nearest
 
 
-@lean_inline
+@inline
 def searches(setup: Setup, memory: Array) -> bool:
     """Whether there is a guarantee to keep, and one task that says what keeps it."""
     undecided = memory[DROP] == -math.inf and memory[STATUS] <= _HOLDING and memory[PHASE] != 0.5
@@ -163,7 +163,7 @@ def lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bo
             box[0, states + k, lane], box[1, states + k, lane] = min(u, rounded), max(u, rounded)
 
 
-@lean_inline
+@inline
 def _enclosing(tables: Array, node: int, low: Array, high: Array) -> int:
     """The deepest node, from this one down, that holds all of a box."""
     link = tables[node + 1]
@@ -177,7 +177,7 @@ def _enclosing(tables: Array, node: int, low: Array, high: Array) -> int:
     return node
 
 
-@lean_inline
+@inline
 def _highest_rank(tables: Array, root: int, low: Array, high: Array, stack: Array) -> float:
     """Over the cells that meet a box. It is -1 if one of them is not certified, or if they are too many to tell."""
     stack[0], depth, highest = root, 1, 0.0
@@ -194,7 +194,7 @@ def _highest_rank(tables: Array, root: int, low: Array, high: Array, stack: Arra
     return highest
 
 
-@lean_inline
+@inline
 def _measured(setup: Setup, memory: Array, scratch: Scratch, start: int, stop: int) -> tuple[Array, Array]:
     """A box that holds whatever point the next observation can look up, after any of these candidates."""
     geometry, lanes = setup.geometry, scratch.lanes
@@ -220,7 +220,7 @@ def _measured(setup: Setup, memory: Array, scratch: Scratch, start: int, stop: i
     return low, high
 
 
-@lean_inline
+@inline
 def _drop(tables: Array, setup: Setup, memory: Array, scratch: Scratch, lane: int, root: int) -> float:
     """The least drop of a candidate, as in a Table. All that it can lead to lies under the node `root`."""
     phase, lanes = int(memory[PHASE]), scratch.lanes

@@ -10,7 +10,7 @@ import numpy as np
 from safeagent.check.steps.enclosure import Bounds
 from safeagent.check.steps.flow import ValidatedFlow, follow_blocks
 from safeagent.check.steps.sample import Outcome
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 from safeagent.compiling.lanes import LANES
 from safeagent.compiling.pinned import Pinned
 from safeagent.floating import ieee
@@ -41,7 +41,7 @@ class _Paths(NamedTuple):
     ended: Array
 
 
-@lean_inline
+@inline
 def _lay(tables: Array, setup: Setup, memory: Array, scratch: Scratch, single: bool, paths: _Paths) -> None:
     """As `segment.lay`, into the flow's own boxes, of which nothing is then known."""
     segment.lay(tables, setup, memory, scratch, single)

@@ -21,7 +21,7 @@ from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, 
 from safeagent.agents.neural.lookahead import VALUE, Design, definitions, score
 from safeagent.agents.transitions import Batch
 from safeagent.agents.world import Runs, World, in_words, incident
-from safeagent.compiling.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import inline, lean_kernel
 from safeagent.ll.rule import Beliefs
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
@@ -67,7 +67,7 @@ def compile_step(core: Core, design: Design) -> Compiled:
     return Compiled(outputs, [*weights, *before, *core.symbols, *terms, *scores], fast=True)
 
 
-@lean_inline
+@inline
 def _respond(rule: Rule, memory: Memory, exchange: Exchange) -> None:
     rows, size = memory.rows, exchange.state.shape[1]
     now, target = rule.weights + size, rule.weights + 2 * size
@@ -98,7 +98,7 @@ def _respond(rule: Rule, memory: Memory, exchange: Exchange) -> None:
             exchange.action[run] = streams.choose(rows[:, target + 3 :], exchange.mask, exploration, memory.stream, run)
 
 
-@lean_inline
+@inline
 def _note(memory: Memory, exchange: Exchange, run: int, before: np.ndarray) -> None:
     row, size = memory.seen[memory.noted[0]], len(before)
     for i in range(size):

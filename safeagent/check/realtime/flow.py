@@ -15,8 +15,7 @@ from safeagent.check.tube.flow import moved, path_bounds
 from safeagent.check.tube.forms import BLUR, above
 from safeagent.check.tube.response import Response, new_response, respond
 from safeagent.compiling import rows
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import inline, subroutine
 
 Array = np.ndarray
 
@@ -73,7 +72,7 @@ def new_flow(field: Stage, moving: Array, coordinates: int, h: float) -> Flow:
     )  # fmt: skip
 
 
-@procedure
+@subroutine
 def forget(flow: Flow) -> None:
     """So that the guesses of a tube depend on no earlier one."""
     flow.error[0] = 0.0
@@ -82,7 +81,7 @@ def forget(flow: Flow) -> None:
         rows.clear(flow.gradients[i])
 
 
-@lean_inline
+@inline
 def _predict(flow: Flow, f: Forms) -> None:
     """The last step's motion, corrected by its J for how far the centre has moved. Nothing rests on it."""
     for row in range(len(f.set.about)):
@@ -96,7 +95,7 @@ def _predict(flow: Flow, f: Forms) -> None:
     rows.clear(flow.middles)
 
 
-@lean_inline
+@inline
 def _guess(flow: Flow, f: Forms, tries: int) -> None:
     widest = 0.0
     for i in range(len(flow.moving)):
@@ -113,7 +112,7 @@ def _guess(flow: Flow, f: Forms, tries: int) -> None:
         present(f, row, middle, radius, down(x.low + m.guess_low), up(x.high + m.guess_high))
 
 
-@lean_inline
+@inline
 def _linearise(flow: Flow, f: Forms) -> bool:
     """Fill J, b and v for the present guess, and present the set as it is. False unless the field is defined."""
     count = len(flow.moving)
@@ -132,7 +131,7 @@ def _linearise(flow: Flow, f: Forms) -> bool:
     return f.about[flow.field.roots[count]].low == 1.0
 
 
-@lean_inline
+@inline
 def _update_response(flow: Flow, f: Forms) -> None:
     """The last one still serves if the change in A, times y, is made a part of v. It is kept while that is small."""
     count, serves = len(flow.moving), 0.0 < flow.error[0] < INF
@@ -151,7 +150,7 @@ def _update_response(flow: Flow, f: Forms) -> None:
         flow.error[0] = respond(flow.response, flow.h)
 
 
-@lean_inline
+@inline
 def _solve(flow: Flow, f: Forms) -> bool:
     """Fill `images`, the set's `values` and the bounds on y. True if those are strictly inside the guess."""
     r, inside, largest = flow.response, True, 0.0
@@ -179,7 +178,7 @@ def _solve(flow: Flow, f: Forms) -> bool:
     return inside and error < INF
 
 
-@lean_inline
+@inline
 def _present_path(flow: Flow, f: Forms) -> None:
     """After the step. A path is within `bow` of the segment from x(0) to x(0) + shift, whose end is near x(h)."""
     for i in range(len(flow.moving)):
@@ -190,7 +189,7 @@ def _present_path(flow: Flow, f: Forms) -> None:
         present(f, row, middle, radius, low, high)
 
 
-@procedure
+@subroutine
 def step(flow: Flow, f: Forms, exactly: bool) -> bool:
     """Carry the set over one step, and present the coordinates at any one time in it. False if no guess holds."""
     _predict(flow, f)

@@ -11,8 +11,7 @@ from safeagent.check.realtime.target import Target, value_in
 from safeagent.check.realtime.zonotope import assign, name_slack, open_block
 from safeagent.check.steps.intervals import INF, down, middle_of, up, widened
 from safeagent.check.steps.tape import Op
-from safeagent.compiling.jit import lean_inline, lean_kernel
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import inline, lean_kernel, subroutine
 
 Array = np.ndarray
 
@@ -90,7 +89,7 @@ class Model(NamedTuple):
     sheet: Sheet
 
 
-@lean_inline
+@inline
 def _prepare(model: Model) -> None:
     """The rows that are the same in every tube."""
     f = model.forms
@@ -103,7 +102,7 @@ def _prepare(model: Model) -> None:
             set_interval(f, row, f.nodes[row].low, f.nodes[row].high)
 
 
-@procedure
+@subroutine
 def place(model: Model, holds: bool) -> bool:
     """Let the set be the sheet's box, and its inputs if it `holds` them. False if that is empty or too large."""
     f, z, sheet = model.forms, model.forms.set, model.sheet
@@ -136,7 +135,7 @@ def place(model: Model, holds: bool) -> bool:
     return present_set(f) and filled
 
 
-@procedure
+@subroutine
 def decide(f: Forms, stage: Stage) -> None:
     """Evaluate conditions: on intervals alone, which is cheap, and with gradients if that leaves any of them open."""
     evaluate(f, stage, False)
@@ -146,17 +145,17 @@ def decide(f: Forms, stage: Stage) -> None:
             return
 
 
-@lean_inline
+@inline
 def surely(f: Forms, stage: Stage, root: int) -> bool:
     return f.about[stage.roots[root]].low == 1.0
 
 
-@lean_inline
+@inline
 def possibly(f: Forms, stage: Stage, root: int) -> bool:
     return f.about[stage.roots[root]].high == 1.0
 
 
-@procedure
+@subroutine
 def _note_gaps(model: Model) -> None:
     f, z, cuts = model.forms, model.forms.set, model.sheet.cuts
     given = len(z.about) - len(model.scales)
@@ -174,7 +173,7 @@ def _note_gaps(model: Model) -> None:
                 cuts[k, 1 + j] = change / PROBE
 
 
-@lean_inline
+@inline
 def _shown(model: Model, stage: Stage, root: int, holds: bool) -> bool:
     shown = surely(model.forms, stage, root)
     if holds and not shown:
@@ -182,7 +181,7 @@ def _shown(model: Model, stage: Stage, root: int, holds: bool) -> bool:
     return shown
 
 
-@lean_inline
+@inline
 def _widen(f: Forms, stage: Stage, box: Array) -> bool:
     """Try the test on a box that reaches some way ahead of the set. True if it passes there, and no goal is there."""
     for row in range(len(f.set.about)):
@@ -200,7 +199,7 @@ def _widen(f: Forms, stage: Stage, box: Array) -> bool:
     return passes
 
 
-@lean_inline
+@inline
 def _is_within(f: Forms, box: Array) -> bool:
     within = True
     for row in range(len(f.set.about)):
@@ -208,7 +207,7 @@ def _is_within(f: Forms, box: Array) -> bool:
     return within
 
 
-@procedure
+@subroutine
 def _admissible(model: Model, stage: Stage, box: Array, holds: bool) -> bool:
     """The first condition of a stage. If it is passed over, its roots are as they were on the box."""
     f = model.forms
@@ -223,7 +222,7 @@ def _admissible(model: Model, stage: Stage, box: Array, holds: bool) -> bool:
     return _shown(model, stage, 0, holds)
 
 
-@procedure
+@subroutine
 def _apply(f: Forms, assignment: Assignment, exactly: bool) -> None:
     roots = assignment.stage.roots
     for k in range(len(assignment.targets)):
@@ -233,7 +232,7 @@ def _apply(f: Forms, assignment: Assignment, exactly: bool) -> None:
     assign(f.set, assignment.targets, f.gradients, exactly)
 
 
-@lean_inline
+@inline
 def _present_rounded(model: Model) -> None:
     """Let the law read each state as it is measured. The rounding of that may take it across one of its jumps."""
     rounding = model.sheet.rounding[0]
@@ -245,7 +244,7 @@ def _present_rounded(model: Model) -> None:
             x.low, x.high = widened(down(x.low - error), up(x.high + error))
 
 
-@procedure
+@subroutine
 def _sample(model: Model, now: int, holds: bool) -> tuple[bool, bool]:
     """Returns whether the set still encloses every path, and whether those are admissible."""
     f, z, law, jump = model.forms, model.forms.set, model.law, model.jump
@@ -272,7 +271,7 @@ def _sample(model: Model, now: int, holds: bool) -> tuple[bool, bool]:
     return True, _admissible(model, model.after, model.clear[1], holds) and fine
 
 
-@lean_inline
+@inline
 def _begin(model: Model, holds: bool) -> bool:
     """Clear the sheet, and test the start."""
     sheet = model.sheet
@@ -287,7 +286,7 @@ def _begin(model: Model, holds: bool) -> bool:
     return True
 
 
-@lean_inline
+@inline
 def _standing(model: Model, faulty: bool, near_goal: bool) -> Result:
     """Of the plan with no actions."""
     if faulty:

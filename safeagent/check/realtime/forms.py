@@ -18,9 +18,8 @@ from safeagent.check.steps.tape import Op, Tape
 from safeagent.check.tube.forms import BLUR, above
 from safeagent.check.tube.node_rules import extreme_weights, is_predicate, off_line, sum_bounds, truth_bounds
 from safeagent.compiling import rows
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import LANES, ceil, load, spread, store
-from safeagent.compiling.procedure import procedure
 
 Array = np.ndarray
 
@@ -92,7 +91,7 @@ def new_forms(tapes: Sequence[Tape], coordinates: int, blocks: int) -> tuple[For
     return forms, stages
 
 
-@procedure
+@subroutine
 def set_interval(f: Forms, row: int, low: float, high: float) -> None:
     form = f.about[row]
     rows.clear(f.gradients[row])
@@ -101,7 +100,7 @@ def set_interval(f: Forms, row: int, low: float, high: float) -> None:
     form.spread = 0.0
 
 
-@lean_inline
+@inline
 def present(f: Forms, row: int, middle: float, radius: float, low: float, high: float) -> None:
     """Let formulas read a coordinate plus anything within `radius` of `middle`, which is from `low` to `high`."""
     x, form = f.set.about[row], f.about[row]
@@ -111,7 +110,7 @@ def present(f: Forms, row: int, middle: float, radius: float, low: float, high: 
     f.radii[row] = form.spread = up(x.reach + x.slack + radius)
 
 
-@procedure
+@subroutine
 def present_set(f: Forms) -> bool:
     """Let formulas read the set as it is. False if it has grown too large to go on with."""
     bounded = True
@@ -121,12 +120,12 @@ def present_set(f: Forms) -> bool:
     return bounded
 
 
-@lean_inline
+@inline
 def size_of(form: Any) -> float:
     return abs(form.centre) + form.spread + form.slack
 
 
-@procedure
+@subroutine
 def bounds_on_difference(f: Forms, a: int, q: float, b: int) -> tuple[float, float]:
     """Bounds on a - q b from the generators, which know more than the box does. q is 0 or 1."""
     x, y = f.about[a], f.about[b]
@@ -137,14 +136,14 @@ def bounds_on_difference(f: Forms, a: int, q: float, b: int) -> tuple[float, flo
     return down(centre - radius), up(centre + radius)
 
 
-@lean_inline
+@inline
 def tighten(f: Forms, row: int) -> None:
     low, high = bounds_on_difference(f, row, 0.0, row)
     form = f.about[row]
     form.low, form.high = widened(max(form.low, low), min(form.high, high))
 
 
-@lean_inline
+@inline
 def _finish(f: Forms, row: int, centre: float, slack: float, low: float, high: float) -> None:
     """Complete a form whose gradient is written. One that overflows is replaced by its interval."""
     form = f.about[row]
@@ -157,7 +156,7 @@ def _finish(f: Forms, row: int, centre: float, slack: float, low: float, high: f
         set_interval(f, row, form.low, form.high)
 
 
-@lean_inline
+@inline
 def _copy(f: Forms, row: int, origin: int, low: float, high: float) -> None:
     new, old = f.about[row], f.about[origin]
     new.centre, new.spread, new.slack = old.centre, old.spread, old.slack
@@ -165,7 +164,7 @@ def _copy(f: Forms, row: int, origin: int, low: float, high: float) -> None:
     rows.copy(f.gradients[row], f.gradients[origin])
 
 
-@lean_inline
+@inline
 def _sum(f: Forms, row: int) -> tuple[float, float]:
     """Write the gradient. Returns the centre and the slack."""
     node = f.nodes[row]
@@ -181,7 +180,7 @@ def _sum(f: Forms, row: int) -> tuple[float, float]:
     return centre, above(slack + BLUR * size)
 
 
-@lean_inline
+@inline
 def _blend(f: Forms, row: int, rule: _Blend) -> tuple[float, float]:
     """As `_sum`."""
     p, q, x, y = rule.p, rule.q, f.about[rule.a], f.about[rule.b]
@@ -191,7 +190,7 @@ def _blend(f: Forms, row: int, rule: _Blend) -> tuple[float, float]:
     return p * x.centre + q * y.centre + shift, above(abs(p) * x.slack + abs(q) * y.slack + error + rounding)
 
 
-@lean_inline
+@inline
 def _product(f: Forms, a: int, b: int) -> _Blend:
     """a b = q a + p b - p q + (a - p)(b - q)"""
     x, y = f.about[a], f.about[b]
@@ -202,7 +201,7 @@ def _product(f: Forms, a: int, b: int) -> _Blend:
     return _Blend(q, a, p, b, down(-error - p * q), up(error - p * q), low, high)
 
 
-@lean_inline
+@inline
 def _function(f: Forms, op: int, exponent: int, arg: int, linear: bool) -> _Blend:
     """The slope of the chord times the argument, and bounds on what that leaves of the function."""
     x = f.about[arg]
@@ -217,7 +216,7 @@ def _function(f: Forms, op: int, exponent: int, arg: int, linear: bool) -> _Blen
     return _Blend(slope, arg, 0.0, arg, least, most, c.low, c.high)
 
 
-@lean_inline
+@inline
 def _extreme(f: Forms, largest: bool, a: int, b: int, linear: bool) -> _Blend:
     x, y = f.about[a], f.about[b]
     low = max(x.low, y.low) if largest else min(x.low, y.low)
@@ -233,7 +232,7 @@ def _extreme(f: Forms, largest: bool, a: int, b: int, linear: bool) -> _Blend:
     return _Blend(p, a, q, b, least, most, low, high)
 
 
-@lean_inline
+@inline
 def _choice(f: Forms, condition: int, a: int, b: int, linear: bool) -> _Blend:
     """If the condition is open, the value is the mean of the two, plus or minus half their difference."""
     truth, x, y = f.about[condition], f.about[a], f.about[b]
@@ -245,7 +244,7 @@ def _choice(f: Forms, condition: int, a: int, b: int, linear: bool) -> _Blend:
     return _Blend(0.5, a, 0.5, b, -gap, gap, min(x.low, y.low), max(x.high, y.high))
 
 
-@lean_inline
+@inline
 def _truth(f: Forms, row: int, linear: bool) -> None:
     node = f.nodes[row]
     if linear and (node.op == Op.LE or node.op == Op.LT):
@@ -255,7 +254,7 @@ def _truth(f: Forms, row: int, linear: bool) -> None:
     f.about[row].low, f.about[row].high = truth_bounds(node, f.operands, f.about)
 
 
-@lean_inline
+@inline
 def _rule(f: Forms, node: Any, linear: bool) -> _Blend:
     a, b = f.operands[node.first].node, f.operands[node.last - 1].node
     if node.op == Op.MUL:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from safeagent.check.steps.intervals import INF, down, up
-from safeagent.compiling.jit import lean_inline, lean_kernel
+from safeagent.compiling.jit import inline, lean_kernel
 from safeagent.compiling.lanes import floor
 from safeagent.model import exact
 from safeagent.model.core import Core
@@ -52,7 +52,7 @@ def sensors_of(core: Core, tolerance: Fraction) -> Array:
     return np.array(sensors, SENSOR)
 
 
-@lean_inline
+@inline
 def radius_at(sensor: Any, value: float, rounding: float, lenient: bool) -> float:
     """How far the truth may be from a value with this relative rounding. If `lenient`, all that the monitor excuses."""
     relative = _ROUNDINGS * (rounding + _ROUNDOFF) if lenient else rounding

@@ -10,9 +10,8 @@ from safeagent.check.realtime.zonotope import in_use
 from safeagent.check.steps.intervals import INF, down, up
 from safeagent.check.tube.forms import BLUR, TINY, above
 from safeagent.compiling import rows
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import LANES, load, spread, sqrt, store
-from safeagent.compiling.procedure import procedure
 
 Array = np.ndarray
 
@@ -70,7 +69,7 @@ def new_ball(axes: int, generators: int) -> Ball:
     )  # fmt: skip
 
 
-@procedure
+@subroutine
 def _gram(result: Array, a: Array, b: Array, count: int) -> None:
     """a @ b.T over so many columns, which must be symmetric but for rounding, and is made exactly so."""
     for i in range(len(result)):
@@ -78,7 +77,7 @@ def _gram(result: Array, a: Array, b: Array, count: int) -> None:
             result[i, k] = result[k, i] = rows.dot(a[i][:count], b[k])
 
 
-@procedure
+@subroutine
 def _normalise(result: Array, matrix: Array) -> float:
     """result = matrix / size, whose Frobenius norm is at most 1 + BLUR. Returns the size."""
     squares, lanes = spread(0.0), len(matrix) * matrix.shape[1] // LANES
@@ -90,7 +89,7 @@ def _normalise(result: Array, matrix: Array) -> float:
     return size
 
 
-@lean_inline
+@inline
 def _spectral_norm(b: Ball) -> float:
     """At least that of `form`. For a symmetric A, |A|**2 = |A A|, and the Frobenius norm bounds the last power."""
     b.sizes[0] = _normalise(b.power, b.form)
@@ -103,7 +102,7 @@ def _spectral_norm(b: Ball) -> float:
     return above(b.sizes[0] * (norm + BLUR))
 
 
-@lean_inline
+@inline
 def _weigh(b: Ball, count: int) -> float:
     """Weigh each generator by its length along `directions`. Nothing rests on these, but that they are positive.
 
@@ -121,7 +120,7 @@ def _weigh(b: Ball, count: int) -> float:
     return rows.total(least)
 
 
-@lean_inline
+@inline
 def _lay_out(b: Ball, f: Forms, roots: Array) -> int:
     """The generators of these rows, with each slack and the centre. Returns how many, or 0 if one row is too long."""
     axes, used = len(roots), in_use(f.set)
@@ -145,7 +144,7 @@ def _lay_out(b: Ball, f: Forms, roots: Array) -> int:
     return count
 
 
-@lean_inline
+@inline
 def _pokes_out(f: Forms, roots: Array) -> bool:
     """Whether these rows seem to leave the unit ball in the direction of their centre, which is quickly seen."""
     squares = 0.0
@@ -158,7 +157,7 @@ def _pokes_out(f: Forms, roots: Array) -> bool:
     return squares + reach > math.sqrt(squares)
 
 
-@procedure
+@subroutine
 def _in_ball(b: Ball, f: Forms, roots: Array) -> bool:
     """Whether these rows are surely in the unit ball.
 
@@ -187,7 +186,7 @@ def _in_ball(b: Ball, f: Forms, roots: Array) -> bool:
     return False
 
 
-@procedure
+@subroutine
 def _highest_rank(table: Table, f: Forms, roots: Array) -> float:
     """At least the rank of every cell in which a measurement of these rows can be looked up."""
     for k in range(len(roots)):
@@ -213,7 +212,7 @@ def _highest_rank(table: Table, f: Forms, roots: Array) -> float:
     return INF
 
 
-@procedure
+@subroutine
 def value_in(target: Target, f: Forms) -> tuple[float, bool]:
     """At least L, or the rank, on all of the set. It is infinite unless that is surely in the target.
 

@@ -13,9 +13,8 @@ import numpy as np
 from safeagent.check.steps.intervals import INF, down, up, widened
 from safeagent.check.tube.forms import BLUR, TINY, above
 from safeagent.compiling import rows
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import LANES, larger, load, spread, sqrt, store, where
-from safeagent.compiling.procedure import procedure
 
 Array = np.ndarray
 
@@ -70,13 +69,13 @@ def new_zonotope(coordinates: int, blocks: int) -> Zonotope:
     )  # fmt: skip
 
 
-@lean_inline
+@inline
 def in_use(z: Zonotope) -> int:
     """How many columns of `generators` are."""
     return z.used[0] * z.width
 
 
-@lean_inline
+@inline
 def _gather(z: Zonotope, count: int, gradients: Array, negligible: float) -> None:
     """List the terms of each value. Those that are a `negligible` share of it become slack, as does the rows' own."""
     listed, lanes = np.uint64(0), z.generators.shape[1] // LANES
@@ -93,7 +92,7 @@ def _gather(z: Zonotope, count: int, gradients: Array, negligible: float) -> Non
         value.slack, value.end = above(slack), listed
 
 
-@procedure
+@subroutine
 def assign(z: Zonotope, targets: Array, gradients: Array, exactly: bool) -> None:
     """Give coordinates their `values`, all at once. Unless it is done `exactly`, small terms are boxed."""
     count, lanes = len(targets), z.generators.shape[1] // LANES
@@ -118,7 +117,7 @@ def assign(z: Zonotope, targets: Array, gradients: Array, exactly: bool) -> None
         x.low, x.high = widened(max(down(x.centre - radius), value.low), min(up(x.centre + radius), value.high))
 
 
-@procedure
+@subroutine
 def name_slack(z: Zonotope, first: int, last: int) -> None:
     """Move the slack of these rows to their own columns of the newest block, which must be unused."""
     start = z.blocks[z.used[0] - 1].place * z.width
@@ -139,7 +138,7 @@ class _Products(NamedTuple):
     mm: Any
 
 
-@lean_inline
+@inline
 def _better(p: _Products, a: Any, b: Any, best: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
     """The weights for g = a k + b m + rest that enlarge the set less, and by how much: these, or the `best` so far."""
     rest = p.gg + a * (a * p.kk + 2.0 * (b * p.km - p.gk)) + b * (b * p.mm - 2.0 * p.gm)
@@ -148,7 +147,7 @@ def _better(p: _Products, a: Any, b: Any, best: tuple[Any, Any, Any]) -> tuple[A
     return where(less, a, best[0]), where(less, b, best[1]), where(less, harm, best[2])
 
 
-@lean_inline
+@inline
 def _weights(z: Zonotope, dropped: int, older: int, younger: int) -> tuple[Any, Any]:
     """By least squares: on both neighbours, on one, or on none."""
     gg = gk = gm = kk = km = mm = spread(0.0)
@@ -164,7 +163,7 @@ def _weights(z: Zonotope, dropped: int, older: int, younger: int) -> tuple[Any, 
     return best[0], best[1]
 
 
-@lean_inline
+@inline
 def _merge(z: Zonotope, dropped: int, older: int, younger: int) -> None:
     """For these lanes of each row: g = a k + b m + rest. So k and m grow, and the rest becomes slack."""
     a, b = _weights(z, dropped, older, younger)
@@ -179,7 +178,7 @@ def _merge(z: Zonotope, dropped: int, older: int, younger: int) -> None:
         store(entries, younger, longer_m)
 
 
-@lean_inline
+@inline
 def _drop_block(z: Zonotope, now: int) -> int:
     """Merge the one whose neighbours are nearest in age, beside its own age. Returns its place."""
     blocks, best, least = z.blocks, 2, INF
@@ -196,7 +195,7 @@ def _drop_block(z: Zonotope, now: int) -> int:
     return place
 
 
-@procedure
+@subroutine
 def open_block(z: Zonotope, now: int) -> None:
     """Add a block of zeros, at the sample `now`."""
     place = _drop_block(z, now) if z.used[0] == len(z.blocks) else z.used[0]

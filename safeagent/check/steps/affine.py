@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from safeagent.check.steps.intervals import EPS, INF, TINY, curve, domain, down, middle_of, product, up, widened
 from safeagent.check.steps.tape import Op, Tape
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import ceil, floor, larger, smaller, some, spread, where
 
@@ -42,13 +42,13 @@ def forms_for(*tapes: Tape) -> Forms:
     return Forms(low, high, centre, error, allocate(count, tapes[0].inputs), reach, size, sure, possible)
 
 
-@lean_inline
+@inline
 def _store(forms: Forms, f: int, low: Any, high: Any, centre: Any, error: Any, reach: Any) -> None:
     forms.low[f], forms.high[f], forms.centre[f], forms.error[f], forms.reach[f] = low, high, centre, error, reach
     forms.size[f] = abs(centre) + reach + error
 
 
-@lean_inline
+@inline
 def _input(forms: Forms, k: int, low: Any, high: Any) -> None:
     low, high = widened(low, high)
     centre, radius = middle_of(low, high)
@@ -58,7 +58,7 @@ def _input(forms: Forms, k: int, low: Any, high: Any) -> None:
     _store(forms, k, low, high, centre, radius - slope, slope)
 
 
-@lean_inline
+@inline
 def _constant(forms: Forms, f: int, node: Any) -> None:
     low, high = widened(spread(node.low), spread(node.high))
     centre, radius = middle_of(low, high)
@@ -76,7 +76,7 @@ class _Draft(NamedTuple):
     error: Any
 
 
-@lean_inline
+@inline
 def _finish(forms: Forms, f: int, draft: _Draft, whole: bool) -> None:
     """Tighten the interval by the form, and fall back on the interval where the form is the worse of the two."""
     slopes, reach, error = forms.slopes[f], spread(0.0), up(draft.error) + TINY
@@ -97,7 +97,7 @@ def _finish(forms: Forms, f: int, draft: _Draft, whole: bool) -> None:
     _store(forms, f, low, high, where(keep, draft.centre, middle), where(keep, error, radius), where(keep, reach, 0.0))
 
 
-@lean_inline
+@inline
 def _sum(forms: Forms, f: int, node: Any, operands: Any) -> _Draft:
     """A sum of n terms, each with a rounded weight, errs by less than n + 3 roundings of the sum of their sizes."""
     low, high = widened(spread(node.low), spread(node.high))
@@ -122,7 +122,7 @@ def _sum(forms: Forms, f: int, node: Any, operands: Any) -> _Draft:
     return _Draft(down(low), up(high), centre, error + rounding * size)
 
 
-@lean_inline
+@inline
 def _product(forms: Forms, f: int, x: int, y: int) -> _Draft:
     """The terms in t_k t_j go into the error, but for the middle of each t_k**2, which is 1/2 +- 1/2.
 
@@ -140,7 +140,7 @@ def _product(forms: Forms, f: int, x: int, y: int) -> _Draft:
     return _Draft(low, high, forms.centre[x] * forms.centre[y] + shift, error)
 
 
-@lean_inline
+@inline
 def _extreme(forms: Forms, f: int, x: int, y: int, greatest: bool) -> _Draft:
     """With x - y in [-below, above] and any p in [0, 1], max(x, y) - p x - (1 - p) y lies in [0, gap].
 
@@ -168,7 +168,7 @@ def _extreme(forms: Forms, f: int, x: int, y: int, greatest: bool) -> _Draft:
     return _Draft(low, high, of_x * forms.centre[x] + of_y * forms.centre[y] + shift, error)
 
 
-@lean_inline
+@inline
 def _function(forms: Forms, f: int, x: int, node: Any) -> _Draft:
     """A function of one argument is its chord, moved to the middle of how far it may lie above and below that.
 
@@ -186,7 +186,7 @@ def _function(forms: Forms, f: int, x: int, node: Any) -> _Draft:
     return _Draft(found.low, found.high, centre, error)
 
 
-@lean_inline
+@inline
 def _choice(forms: Forms, f: int, test: int, x: int, y: int) -> None:
     """x where the test surely holds, y where it surely fails, and elsewhere the interval around both."""
     is_x, is_y = forms.sure[test], ~forms.possible[test]
@@ -200,7 +200,7 @@ def _choice(forms: Forms, f: int, test: int, x: int, y: int) -> None:
     _store(forms, f, low, high, centre, error, where(is_x, forms.reach[x], where(is_y, forms.reach[y], 0.0)))
 
 
-@lean_inline
+@inline
 def _highest_where(forms: Forms, x: int, h: int, best: Any) -> Any:
     """A bound on x where h <= 0, if one is below `best`: x <= x - m h for any m >= 0. Each m tried cancels a slope."""
     count = len(forms.slopes[x])
@@ -213,7 +213,7 @@ def _highest_where(forms: Forms, x: int, h: int, best: Any) -> Any:
     return best
 
 
-@lean_inline
+@inline
 def _comparison(forms: Forms, f: int, gap: int, node: Any, constraints: Any) -> None:
     """gap <= 0, or gap < 0. It is sure if it holds at each point that satisfies the constraints it may assume."""
     low, high = forms.low[gap], forms.high[gap]
@@ -224,7 +224,7 @@ def _comparison(forms: Forms, f: int, gap: int, node: Any, constraints: Any) -> 
     forms.possible[f] = sure | (low <= 0.0 if node.op == Op.LE else low < 0.0)
 
 
-@lean_inline
+@inline
 def _connective(forms: Forms, f: int, node: Any, operands: Any) -> None:
     every = node.op == Op.AND
     forms.sure[f] = forms.possible[f] = every

@@ -8,7 +8,7 @@ bound derived below is under 40 u, and ERROR is 64 u. A result may also underflo
 import math
 from typing import Any
 
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 from safeagent.compiling.lanes import exponent, filled, floor, larger, power_of_two, smaller, some, sqrt, where
 
 ERROR = 2.0**-47
@@ -24,12 +24,12 @@ _ATANH_OVER_X = tuple(1 / (2 * k + 1) for k in range(11, -1, -1))  # In x**2. In
 _LOG2_HEAD, _LOG2_TAIL = float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
 
 
-@lean_inline
+@inline
 def clipped(x: Any, low: float, high: float) -> Any:
     return smaller(larger(x, low), high)
 
 
-@lean_inline
+@inline
 def _horner(coefficients: Any, x: Any) -> Any:
     total = filled(x, 0.0)
     for coefficient in coefficients:
@@ -37,7 +37,7 @@ def _horner(coefficients: Any, x: Any) -> Any:
     return total
 
 
-@lean_inline
+@inline
 def _exp_parts(x: Any) -> Any:
     """(s, p) with exp x = s (1 + p), where s is a power of two. p errs by 8 u of itself, plus u / 2 if s != 1.
 
@@ -48,14 +48,14 @@ def _exp_parts(x: Any) -> Any:
     return power_of_two(k), r * _horner(_EXPM1_OVER_X, r)
 
 
-@lean_inline
+@inline
 def exp(x: Any) -> Any:
     """exp of x clipped to +-EXP_LIMIT, to a relative error of ERROR."""
     scale, rest = _exp_parts(clipped(x, -EXP_LIMIT, EXP_LIMIT))
     return scale * (1.0 + rest)
 
 
-@lean_inline
+@inline
 def tanh(x: Any) -> Any:
     """To a relative error of ERROR, as t / (t + 2) with t = expm1(2 |x|). Beyond 20 it is 1 to within u / 10."""
     scale, rest = _exp_parts(2.0 * smaller(abs(x), 20.0))
@@ -64,7 +64,7 @@ def tanh(x: Any) -> Any:
     return where(x < 0.0, -size, size)
 
 
-@lean_inline
+@inline
 def sin(x: Any) -> Any:
     """To an absolute error of ERROR * |x|.
 
@@ -77,7 +77,7 @@ def sin(x: Any) -> Any:
     return clipped(sign * r * _horner(_SIN_OVER_X, r * r), -1.0, 1.0)
 
 
-@lean_inline
+@inline
 def log(x: Any) -> Any:
     """log of x clipped to [1 / LOG_LIMIT, LOG_LIMIT], to a relative error of ERROR.
 
@@ -91,7 +91,7 @@ def log(x: Any) -> Any:
     return k * math.log(2) + 2.0 * s * _horner(_ATANH_OVER_X, s * s)
 
 
-@lean_inline
+@inline
 def atan(x: Any) -> Any:
     """To a relative error of ERROR. Each halving of the angle errs by 4 u, and after three |t| < 0.2."""
     t = clipped(x, -1e100, 1e100)
@@ -100,13 +100,13 @@ def atan(x: Any) -> Any:
     return 8.0 * t * _horner(_ATANH_OVER_X, -(t * t))
 
 
-@lean_inline
+@inline
 def asin(x: Any) -> Any:
     """For |x| <= 1, to a relative error of ERROR."""
     return 2.0 * atan(x / (1.0 + sqrt((1.0 - x) * (1.0 + x))))
 
 
-@lean_inline
+@inline
 def erf(x: Any) -> Any:
     """To a relative error of ERF_ERROR, by erf x = 2 / sqrt(pi) exp(-x**2) * sum of x (2 x**2)**n / (2n + 1)!!.
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from safeagent.check.steps import elementary
 from safeagent.check.steps.elementary import ERF_ERROR, ERROR, EXP_LIMIT, LOG_LIMIT
 from safeagent.check.steps.tape import Op
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import filled, floor, larger, smaller, sqrt, where
 
 EPS = 2.0**-50  # Eight roundings.
@@ -18,26 +18,26 @@ HUGE = 1e300  # Whatever overflows is at least this large.
 INF = math.inf
 
 
-@lean_inline
+@inline
 def down(x: Any) -> Any:
     """At most any number that a few roundings, without underflow, turned into `x`. NaN and +inf give -inf."""
     return larger(x - EPS * abs(x), -INF)
 
 
-@lean_inline
+@inline
 def up(x: Any) -> Any:
     """At least any number that a few roundings, without underflow, turned into `x`. NaN and -inf give +inf."""
     return smaller(x + EPS * abs(x), INF)
 
 
-@lean_inline
+@inline
 def middle_of(low: Any, high: Any) -> Any:
     """The middle of an interval, and a radius that covers it: 0 and inf if it is unbounded."""
     middle = where(abs(high - low) < INF, 0.5 * low + 0.5 * high, 0.0)
     return middle, up(larger(high - middle, middle - low))
 
 
-@lean_inline
+@inline
 def widened(low: Any, high: Any) -> Any:
     """The interval with no end that is NaN, a negative zero, infinite on the wrong side, or nearer to 0 than TINY."""
     low = where(abs(low) < TINY, where(low < 0.0, -TINY, 0.0), where(low < INF, low, -INF))
@@ -45,13 +45,13 @@ def widened(low: Any, high: Any) -> Any:
     return low, high
 
 
-@lean_inline
+@inline
 def _times(a: Any, b: Any) -> Any:
     product = a * b
     return where(product == product, product, 0.0)  # 0 * inf, whose factors stand for real numbers.
 
 
-@lean_inline
+@inline
 def product(a_low: Any, a_high: Any, b_low: Any, b_high: Any) -> Any:
     """Bounds on a * b, for intervals that are `widened`."""
     p, q, r, s = _times(a_low, b_low), _times(a_low, b_high), _times(a_high, b_low), _times(a_high, b_high)
@@ -70,37 +70,37 @@ class Curve(NamedTuple):
     under: Any  # and below it.
 
 
-@lean_inline
+@inline
 def _off_chord(a: Any, b: Any, bend: Any) -> Any:
     """f differs from its chord by -f''/2 (x - a)(b - x), which is at most `bend` (b - a)**2 / 8 if -f'' <= bend."""
     return (larger(0.0, bend) * (1 + 2 * EPS) + TINY) * (b - a) * (b - a) / 8 + where(b > a, TINY, 0.0)
 
 
-@lean_inline
+@inline
 def _below(y: Any, relative: float) -> Any:
     """A lower bound on a value that was computed as `y` with this relative error, and may have overflowed."""
     y = smaller(y, HUGE)
     return y - (relative + EPS) * abs(y)
 
 
-@lean_inline
+@inline
 def _above(y: Any, relative: float) -> Any:
     return -_below(-y, relative)
 
 
-@lean_inline
+@inline
 def _error(at_a: Any, at_b: Any, relative: float) -> Any:
     return 2 * relative * larger(abs(at_a), abs(at_b)) + TINY
 
 
-@lean_inline
+@inline
 def _odd_increasing(a: Any, b: Any, at_a: Any, at_b: Any, relative: float) -> Any:
     """The range of an increasing function that has the sign of its argument."""
     low, high = _below(at_a, relative) - TINY, _above(at_b, relative) + TINY
     return where(a < 0.0, low, larger(low, 0.0)), where(b > 0.0, high, smaller(high, 0.0))
 
 
-@lean_inline
+@inline
 def _raised(x: Any, n: int) -> Any:
     """x**n by repeated squaring, to a relative error of n roundings unless it underflows."""
     result = filled(x, 1.0)
@@ -111,7 +111,7 @@ def _raised(x: Any, n: int) -> Any:
     return result
 
 
-@lean_inline
+@inline
 def _power(a: Any, b: Any, n: int) -> Curve:
     at_a, at_b, relative = _raised(a, n), _raised(b, n), EPS * n
     if n & 1:
@@ -125,7 +125,7 @@ def _power(a: Any, b: Any, n: int) -> Curve:
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, relative), over, under)
 
 
-@lean_inline
+@inline
 def _inverse(a: Any, b: Any) -> Curve:
     """On one side of the pole it runs from 1/b up to 1/a, with that side's sign. Toward the pole it has no bound."""
     at_a, at_b = 1.0 / a, 1.0 / b
@@ -136,7 +136,7 @@ def _inverse(a: Any, b: Any) -> Curve:
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, EPS), over, under)
 
 
-@lean_inline
+@inline
 def _sqrt(a: Any, b: Any) -> Curve:
     """-f'' = x**-1.5 / 4 is positive, and greatest at a."""
     at_a, at_b = sqrt(a), sqrt(b)
@@ -144,7 +144,7 @@ def _sqrt(a: Any, b: Any) -> Curve:
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, EPS), _off_chord(a, b, 0.25 / a / low), filled(a, 0.0))
 
 
-@lean_inline
+@inline
 def _exp(a: Any, b: Any) -> Curve:
     """f'' = f. Below -EXP_LIMIT, both the true value and the computed one are under TINY."""
     at_a, at_b = elementary.exp(a), where(b > EXP_LIMIT, INF, elementary.exp(b))
@@ -152,7 +152,7 @@ def _exp(a: Any, b: Any) -> Curve:
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, ERROR), filled(a, 0.0), _off_chord(a, b, high))
 
 
-@lean_inline
+@inline
 def _log(a: Any, b: Any) -> Curve:
     """-f'' = 1 / x**2 is positive, and greatest at a."""
     at_a, at_b = where(a < 1 / LOG_LIMIT, -INF, elementary.log(a)), where(b > LOG_LIMIT, INF, elementary.log(b))
@@ -160,7 +160,7 @@ def _log(a: Any, b: Any) -> Curve:
     return Curve(_below(at_a, ERROR), _above(at_b, ERROR), at_a, at_b, _error(at_a, at_b, ERROR), over, filled(a, 0.0))
 
 
-@lean_inline
+@inline
 def _sine(a: Any, b: Any, shift: float) -> Curve:
     """sin(x + shift). Between its ends it has an extreme only at a quarter or three quarters of a turn."""
     first, last = a + shift, b + shift
@@ -177,7 +177,7 @@ def _sine(a: Any, b: Any, shift: float) -> Curve:
     return Curve(low, high, at_a, at_b, error, _off_chord(a, b, high), _off_chord(a, b, -low))  # f'' = -f.
 
 
-@lean_inline
+@inline
 def _tanh(a: Any, b: Any) -> Curve:
     """f'' = 2 (y**3 - y) at y = tanh x. Its extremes are +-0.76980..., at y = -+0.57735..."""
     at_a, at_b = elementary.tanh(a), elementary.tanh(b)
@@ -189,7 +189,7 @@ def _tanh(a: Any, b: Any) -> Curve:
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, ERROR), _off_chord(a, b, concave), _off_chord(a, b, convex))
 
 
-@lean_inline
+@inline
 def _atan(a: Any, b: Any) -> Curve:
     """f'' has the sign of -x, and is below 0.65 in size."""
     at_a, at_b = elementary.atan(a), elementary.atan(b)
@@ -199,7 +199,7 @@ def _atan(a: Any, b: Any) -> Curve:
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, ERROR), over, under)
 
 
-@lean_inline
+@inline
 def _asin(a: Any, b: Any) -> Curve:
     """f'' = x / (1 - x**2)**1.5, which increases."""
     at_a, at_b = elementary.asin(a), elementary.asin(b)
@@ -208,7 +208,7 @@ def _asin(a: Any, b: Any) -> Curve:
     return Curve(low, high, at_a, at_b, _error(at_a, at_b, ERROR), _off_chord(a, b, -bend_a), _off_chord(a, b, bend_b))
 
 
-@lean_inline
+@inline
 def _erf(a: Any, b: Any) -> Curve:
     """f'' = -4 / sqrt(pi) x exp(-x**2) is below 0.97 in size, and its size falls beyond |x| = 0.7072."""
     at_a, at_b = elementary.erf(a), elementary.erf(b)
@@ -220,7 +220,7 @@ def _erf(a: Any, b: Any) -> Curve:
     return Curve(larger(low, -1.0), smaller(high, 1.0), at_a, at_b, _error(at_a, at_b, ERF_ERROR), over, under)
 
 
-@lean_inline
+@inline
 def _abs(a: Any, b: Any) -> Curve:
     """Across zero, it lies furthest below its chord at zero."""
     across, zero = (a < 0.0) & (b > 0.0), filled(a, 0.0)
@@ -228,13 +228,13 @@ def _abs(a: Any, b: Any) -> Curve:
     return Curve(where(across, 0.0, smaller(abs(a), abs(b))), larger(abs(a), abs(b)), abs(a), abs(b), zero, zero, under)
 
 
-@lean_inline
+@inline
 def _floor(a: Any, b: Any) -> Curve:
     """Only its range is given."""
     return Curve(floor(a), floor(b), floor(a), floor(b), filled(a, 0.0), filled(a, INF), filled(a, INF))
 
 
-@lean_inline
+@inline
 def domain(op: int, low: Any, high: Any) -> Any:
     """The part of an interval on which a primitive may be defined: the nearest point of that, if there is none.
 

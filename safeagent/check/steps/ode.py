@@ -23,7 +23,7 @@ from safeagent.check.steps.affine import Forms, evaluate
 from safeagent.check.steps.intervals import EPS, TINY, down, middle_of, up
 from safeagent.check.steps.tape import Tape
 from safeagent.check.steps.zonotope import Zonotope
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import larger, smaller, some, where
 
 _TRIES = 5  # At finding B, and one more for each state, since a chain of integrators passes its margins along.
@@ -38,14 +38,14 @@ class Field(NamedTuple):
     h: float
 
 
-@lean_inline
+@inline
 def reach(field: Field, forms: Forms, z: Zonotope, i: int) -> Any:
     """X + [0, h] f(B), in the i-th moving state."""
     k, slowest, fastest = field.moving[i], forms.low[field.rates[i]], forms.high[field.rates[i]]
     return down(z.low[k] + down(field.h * smaller(slowest, 0.0))), up(z.high[k] + up(field.h * larger(fastest, 0.0)))
 
 
-@lean_inline
+@inline
 def enclose_paths(field: Field, forms: Forms, z: Zonotope, box: Zonotope, alive: Any) -> Any:
     """Look for B in the box of `box`, and say in which lanes it was found. `forms` are left on B."""
     enclosed = ~alive

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from safeagent.check.rules.program import SEAMS
 from safeagent.check.steps import zonotope
 from safeagent.check.steps.zonotope import Zonotope, one_of, zonotopes
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import floor, larger, smaller, some, where
 
@@ -45,7 +45,7 @@ def slots(coordinates: int, generators: int) -> Pieces:
     return Pieces(zonotopes(count, coordinates, generators), alive, in_range, history)
 
 
-@lean_inline
+@inline
 def begin_history(history: History, slot: int) -> None:
     for stage in range(len(history.label[slot])):
         history.label[slot, stage], history.switches[slot, stage] = -1.0, 0.0
@@ -53,12 +53,12 @@ def begin_history(history: History, slot: int) -> None:
         history.across[slot, seam] = False
 
 
-@lean_inline
+@inline
 def _modulo(x: Any, period: float) -> Any:
     return x - period * floor(x / period)
 
 
-@lean_inline
+@inline
 def note_branch(history: History, slot: int, stage: int, label: int, wraps: int, sample: int, small: Any) -> None:
     """The piece has taken a branch with this label, which wraps the angles whose bits are set in `wraps`."""
     before = history.switches[slot, stage]
@@ -79,7 +79,7 @@ def copy_history(source: History, old: int, target: History, new: int, lanes: An
         target.across[new, seam] = (lanes & source.across[old, seam]) | (~lanes & target.across[new, seam])
 
 
-@lean_inline
+@inline
 def _on_the_same_side(history: History, a: int, b: int) -> Any:
     """Of the law's switches, and of every seam."""
     same = history.label[a, LAW] == history.label[b, LAW]
@@ -89,7 +89,7 @@ def _on_the_same_side(history: History, a: int, b: int) -> Any:
     return same
 
 
-@lean_inline
+@inline
 def _have_equal_histories(history: History, a: int, b: int) -> Any:
     same = _on_the_same_side(history, a, b) & (history.label[a, JUMP] == history.label[b, JUMP])
     for stage in range(len(history.label[a])):
@@ -111,7 +111,7 @@ def _merge(pieces: Pieces, new: int, old: int, lanes: Any, lasting: int) -> None
         pieces.alive[new] &= ~lanes
 
 
-@lean_inline
+@inline
 def _move(pieces: Pieces, new: int, old: int) -> None:
     """Move the new piece into the lanes that the old slot leaves free."""
     lanes = pieces.alive[new] & ~pieces.alive[old]

@@ -20,7 +20,7 @@ from safeagent.check.steps.ode import Field
 from safeagent.check.steps.pieces import JUMP, LAW, Pieces
 from safeagent.check.steps.tape import Tape
 from safeagent.check.steps.zonotope import Zonotope, one_of
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import larger, smaller, some, where
 
 AGES = 4  # For how many steps an error stays a generator.
@@ -94,7 +94,7 @@ class Scratch(NamedTuple):
     sets: Zonotope  # Two of them.
 
 
-@lean_inline
+@inline
 def _require(shape: Shape, found: Outcome, block: int, alive: Any, sure: Any, possible: Any, fault: int) -> Any:
     """Judge a condition of admissibility, and return the lanes that go on."""
     if shape.refute:
@@ -117,7 +117,7 @@ def _keep_where(
     return alive
 
 
-@lean_inline
+@inline
 def _assign(stage: Stage, branch: int, z: Zonotope, forms: Forms, new: Zonotope) -> None:
     """Give the targets the values of a branch, all at once."""
     count = len(stage.targets)
@@ -176,7 +176,7 @@ def _apply(
     return used
 
 
-@lean_inline
+@inline
 def _age(shape: Shape, z: Zonotope, turn: int, between_samples: bool) -> None:
     """Make each state's error a generator, in place of the oldest ones. After an epoch, in place of all that age.
 
@@ -259,7 +259,7 @@ class Sample(NamedTuple):
     tests: Tests
 
 
-@lean_inline
+@inline
 def begin(plan: Sample, low: Any, high: Any, current: Pieces, forms: Forms) -> None:
     """Put a block of boxes in the first slot. The tally starts at minus the remainder, so the change in L is zero."""
     slot = 0
@@ -274,7 +274,7 @@ def begin(plan: Sample, low: Any, high: Any, current: Pieces, forms: Forms) -> N
     pieces.begin_history(current.history, slot)
 
 
-@lean_inline
+@inline
 def run(
     plan: Sample, sample: int, current: Pieces, used: int, held: Pieces, scratch: Scratch, found: Outcome, block: int
 ) -> int:

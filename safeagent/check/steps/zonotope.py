@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safeagent.check.steps.affine import Forms
 from safeagent.check.steps.intervals import EPS, INF, TINY, down, middle_of, up
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import larger, smaller, some, spread, where
 
@@ -34,7 +34,7 @@ def zonotopes(count: int, coordinates: int, generators: int) -> Zonotope:
     return Zonotope(low, high, middle, slack, allocate(count, coordinates, generators))
 
 
-@lean_inline
+@inline
 def one_of(sets: Zonotope, index: int) -> Zonotope:
     return Zonotope(sets.low[index], sets.high[index], sets.middle[index], sets.slack[index], sets.generators[index])
 
@@ -48,7 +48,7 @@ def copy_row(source: Zonotope, i: int, target: Zonotope, k: int) -> None:
         new[j] = old[j]
 
 
-@lean_inline
+@inline
 def copy(source: Zonotope, target: Zonotope) -> None:
     for k in range(len(source.low)):
         copy_row(source, k, target, k)
@@ -66,7 +66,7 @@ def take_lanes(source: Zonotope, target: Zonotope, lanes: Any) -> None:
             target.generators[k, j] = where(lanes, source.generators[k, j], target.generators[k, j])
 
 
-@lean_inline
+@inline
 def radius_of(z: Zonotope, k: int) -> Any:
     """How far row k reaches from its middle, rounded up."""
     generators, total = z.generators[k], z.slack[k]
@@ -75,14 +75,14 @@ def radius_of(z: Zonotope, k: int) -> Any:
     return total * (1 + EPS * (len(generators) + 2))
 
 
-@lean_inline
+@inline
 def narrow(z: Zonotope, k: int, low: Any, high: Any) -> None:
     """Coordinate k is known to lie in [low, high]. Its side of the box becomes what its row reaches of that."""
     radius = radius_of(z, k)
     z.low[k], z.high[k] = larger(low, down(z.middle[k] - radius)), smaller(high, up(z.middle[k] + radius))
 
 
-@lean_inline
+@inline
 def is_inhabited(z: Zonotope) -> Any:
     """False in the lanes whose box is empty."""
     found = z.low[0] <= z.high[0]
@@ -102,14 +102,14 @@ def forget(z: Zonotope, k: int, lanes: Any, own_generator: bool) -> None:
         generators[j] = where(lanes, radius if own_generator and j == k else spread(0.0), generators[j])
 
 
-@lean_inline
+@inline
 def restart(z: Zonotope, lanes: Any, lasting: int) -> None:
     """In these lanes, the set becomes its box, in which each of the first `lasting` coordinates has a generator."""
     for k in range(len(z.low)):
         forget(z, k, lanes, k < lasting)
 
 
-@lean_inline
+@inline
 def refresh(z: Zonotope, k: int) -> None:
     """Forget row k where it has become much wider than the box."""
     stale = ~(radius_of(z, k) <= _STALE * middle_of(z.low[k], z.high[k])[1])
@@ -117,7 +117,7 @@ def refresh(z: Zonotope, k: int) -> None:
         forget(z, k, stale, False)
 
 
-@lean_inline
+@inline
 def clear(z: Zonotope, k: int) -> None:
     """Coordinate k becomes zero."""
     z.low[k] = z.high[k] = z.middle[k] = z.slack[k] = 0.0
@@ -183,7 +183,7 @@ def renew_generators(z: Zonotope, states: int, first: int, last: int, fresh: int
         z.generators[k, fresh + k], z.slack[k] = z.slack[k], 0.0
 
 
-@lean_inline
+@inline
 def _contract_box(z: Zonotope, forms: Forms, gap: int, lasting: int) -> None:
     """Where gap <= 0, each term slope_k t_k is at most what the others leave: spare - |slope_k|."""
     spare = forms.error[gap] + forms.reach[gap] - forms.centre[gap]
@@ -195,7 +195,7 @@ def _contract_box(z: Zonotope, forms: Forms, gap: int, lasting: int) -> None:
         z.high[k] = where(slope > 0.0, smaller(up(centre + extent), z.high[k]), z.high[k])
 
 
-@lean_inline
+@inline
 def _shorten(z: Zonotope, j: int, share: Any, from_above: Any) -> None:
     """t_j is known to lie in this share of its range, at one end. Make that its whole range."""
     shift = where(from_above, share - 1.0, 1.0 - share)

@@ -15,7 +15,7 @@ from safeagent.check.steps.tape import Op, Tape, record
 from safeagent.check.tube import forms as f
 from safeagent.check.tube.forms import BLUR, Forms, above
 from safeagent.check.tube.node_rules import extreme_weights, is_predicate, off_line, sum_bounds, truth_bounds
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.model.graph import Expr
 
 _PIECES = 4  # A function is compared with its chord on this many parts of its argument's range,
@@ -51,7 +51,7 @@ def formulas(values: Sequence[Expr], conditions: Sequence[Expr], inputs: Sequenc
     return Formulas(tape, np.isin(np.arange(len(inputs)), [*operands.tolist(), *tape.roots.tolist()]), shared)
 
 
-@lean_inline
+@inline
 def _sum(tape: Tape, forms: Forms, operands: Operands, row: int) -> None:
     node = tape.nodes[row]
     centre, slack, size = node.low, node.high - node.low, abs(node.low)
@@ -72,7 +72,7 @@ def _sum(tape: Tape, forms: Forms, operands: Operands, row: int) -> None:
     f.finish(forms, row, centre, above(slack + BLUR * size), low, high)
 
 
-@lean_inline
+@inline
 def _product(forms: Forms, row: int, a: int, b: int) -> None:
     """a b = q a + p b - p q + X Y, where X = a - p and Y = b - q. Usually p and q are the centres.
 
@@ -97,7 +97,7 @@ def _product(forms: Forms, row: int, a: int, b: int) -> None:
     f.blend(forms, row, q, forms, a, p, forms, b, least, most, low, high)
 
 
-@lean_inline
+@inline
 def _function(forms: Forms, row: int, op: int, exponent: int, arg: int) -> None:
     """The slope of the chord times the argument, and bounds on what that leaves of the function."""
     x = forms.about[arg]
@@ -121,7 +121,7 @@ def _function(forms: Forms, row: int, op: int, exponent: int, arg: int) -> None:
     f.blend(forms, row, slope, forms, arg, 0.0, forms, arg, least, most, whole.low, whole.high)
 
 
-@lean_inline
+@inline
 def _difference(forms: Forms, a: int, b: int) -> tuple[float, float]:
     """Bounds on a - b."""
     x, y = forms.about[a], forms.about[b]
@@ -132,7 +132,7 @@ def _difference(forms: Forms, a: int, b: int) -> tuple[float, float]:
     return low, high
 
 
-@lean_inline
+@inline
 def _extreme(forms: Forms, row: int, largest: bool, a: int, b: int) -> None:
     x, y = forms.about[a], forms.about[b]
     least, most = _difference(forms, a, b)
@@ -147,7 +147,7 @@ def _extreme(forms: Forms, row: int, largest: bool, a: int, b: int) -> None:
     f.blend(forms, row, p, forms, a, q, forms, b, least, most, low, high)
 
 
-@lean_inline
+@inline
 def _choice(code: Formulas, forms: Forms, row: int, condition: int, a: int, b: int) -> None:
     """If the condition is open, the value is the mean of the two plus t (a - b), where t is 1/2 or -1/2.
 

@@ -26,7 +26,7 @@ from safeagent.check.tube.evaluate import Formulas, Operands, evaluate
 from safeagent.check.tube.forms import BLUR, TINY, Forms, above
 from safeagent.check.tube.merging import Choices, box_lonely
 from safeagent.check.tube.response import Response, respond
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 
 _GUESSES = 10
 _MARGIN = 0.125  # A guess is the last bound on y, with this share of its width added on each side,
@@ -85,14 +85,14 @@ def load(code: Formulas, work: Workspace, source: Forms, with_terms: bool) -> No
             f.set_interval(work.nodes, row, source.about[row].low, source.about[row].high)
 
 
-@lean_inline
+@inline
 def moved(low: float, high: float, least: float, most: float) -> tuple[float, float]:
     """An interval plus another. An end that cannot move outward stays exactly where it is."""
     lower, higher = down(low + least), up(high + most)
     return max(lower, low) if least >= 0.0 else lower, min(higher, high) if most <= 0.0 else higher
 
 
-@lean_inline
+@inline
 def path_bounds(m: Any, centre: float, reach: float) -> tuple[float, float]:
     """Bounds on a coordinate throughout a step, from its motion `m`. x(0) + shift is within `reach` of `centre`.
 
@@ -104,7 +104,7 @@ def path_bounds(m: Any, centre: float, reach: float) -> tuple[float, float]:
     return low, high
 
 
-@lean_inline
+@inline
 def _guess(motion: np.ndarray) -> None:
     widest = 0.0
     for m in motion:
@@ -181,7 +181,7 @@ def _solve(work: Workspace, h: float) -> bool:
     return inside and error < INF
 
 
-@lean_inline
+@inline
 def _advance(field: Field, work: Workspace) -> None:
     """Move `now` to the end of the step, and fill `between`."""
     now, between, shifts = work.now, work.between, work.shifts

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.check.steps.intervals import INF, down, middle_of, up, widened
-from safeagent.compiling.jit import lean_inline, subroutine, summing_kernel
+from safeagent.compiling.jit import inline, subroutine, summing_kernel
 
 MOST_TERMS = 2**13
 BLUR = 2.0**-38  # Four times MOST_TERMS roundings.
@@ -57,7 +57,7 @@ def new_forms(rows: int, columns: int, symbols: np.ndarray) -> Forms:
     return Forms(np.zeros(rows, FORM), np.zeros((rows, columns)), symbols)
 
 
-@lean_inline
+@inline
 def above(x: float) -> float:
     """At least the true value of a sum of products that are not negative, which was computed as `x`."""
     return x * (1 + BLUR) + TINY
@@ -96,7 +96,7 @@ def add_rows(
             total[j] += p * a[j]
 
 
-@lean_inline
+@inline
 def clear(forms: Forms, row: int) -> None:
     terms = forms.terms[row]
     for j in range(forms.about[row].width):
@@ -160,7 +160,7 @@ def blend(
     finish(target, row, centre, slack, low, high)
 
 
-@lean_inline
+@inline
 def deviation(p: float, first: Forms, a: int, q: float, second: Forms, b: int) -> float:
     """How far p a + q b may be from the same blend of their centres, also as that is computed."""
     x, y = first.about[a], second.about[b]
@@ -168,7 +168,7 @@ def deviation(p: float, first: Forms, a: int, q: float, second: Forms, b: int) -
     return above(reach + abs(p) * (x.slack + BLUR * x.size) + abs(q) * (y.slack + BLUR * y.size))
 
 
-@lean_inline
+@inline
 def name_slack(forms: Forms, row: int, room: int) -> None:
     """Give a form's slack a new symbol, so that it can cancel later, unless `room` symbols are in use."""
     form, symbols = forms.about[row], forms.symbols[0]

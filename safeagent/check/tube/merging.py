@@ -16,7 +16,7 @@ import numpy as np
 
 from safeagent.check.tube import forms as f
 from safeagent.check.tube.forms import BLUR, TINY, Forms, above
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 
 _BESIDE_THE_SLACK = 0.05  # An entry below this share of its row's slack is no reason to keep a generator.
 _HARM_OF_BOXING = 2.0  # Beside that of lengthening a generator by as much.
@@ -114,7 +114,7 @@ def _sort(order: np.ndarray, keys: np.ndarray, count: int) -> None:
             order[place] = index
 
 
-@lean_inline
+@inline
 def _lay_out(forms: Forms, c: Choices, first: int, count: int) -> None:
     """Fill `scales`, `columns`, `lengths` and `directions` for the `count` generators from `first` on."""
     squares = c.costs
@@ -147,7 +147,7 @@ def _compare(cosines: np.ndarray, c: Choices, place: int, count: int) -> float:
     return nearest_axis
 
 
-@lean_inline
+@inline
 def _find_partner(c: Choices, place: int) -> None:
     """The longer generator that is most nearly parallel, unless an axis is more so."""
     best, partner = _compare(c.to_it, c, place, place), _NO_PARTNER
@@ -157,7 +157,7 @@ def _find_partner(c: Choices, place: int) -> None:
     c.partners[place], c.cosines[place] = partner, best if partner == _NO_PARTNER else c.to_it[partner]
 
 
-@lean_inline
+@inline
 def _least_squares(cosine: float, to_it: float, to_partner: float) -> tuple[float, float, float]:
     """The a and b for a direction, its partner and another, given their cosines; and how much that enlarges the set."""
     aside = to_it - cosine * to_partner
@@ -185,7 +185,7 @@ def _merge_with_partners(forms: Forms, c: Choices, place: int) -> None:
     c.lengths[second] += abs(b)
 
 
-@lean_inline
+@inline
 def _cost(c: Choices, place: int) -> float:
     """The length of what would be boxed askew."""
     return c.lengths[place] * math.sqrt(max(1 - c.cosines[place] ** 2, 0.0))

@@ -10,12 +10,12 @@ import numpy as np
 from safeagent.check.steps.intervals import EPS, INF, Curve, down, up
 from safeagent.check.steps.tape import Op
 from safeagent.check.tube.forms import BLUR, above
-from safeagent.compiling.jit import lean_inline
+from safeagent.compiling.jit import inline
 
 Array = np.ndarray
 
 
-@lean_inline
+@inline
 def sum_bounds(node: Any, operands: Array, about: Array) -> tuple[float, float]:
     low, high, low_size, high_size = node.low, node.high, abs(node.low), abs(node.high)
     for k in range(np.uint64(node.first), np.uint64(node.last)):
@@ -28,12 +28,12 @@ def sum_bounds(node: Any, operands: Array, about: Array) -> tuple[float, float]:
     return down(low), up(high)
 
 
-@lean_inline
+@inline
 def is_predicate(op: int) -> bool:
     return op == Op.LE or op == Op.LT or op == Op.AND or op == Op.OR
 
 
-@lean_inline
+@inline
 def truth_bounds(node: Any, operands: Array, about: Array) -> tuple[float, float]:
     """Of a predicate: [1, 1] if it surely holds, [0, 0] if it surely fails, and [0, 1] otherwise."""
     if node.op == Op.LE or node.op == Op.LT:
@@ -50,7 +50,7 @@ def truth_bounds(node: Any, operands: Array, about: Array) -> tuple[float, float
     return 1.0 if surely else 0.0, 1.0 if possibly else 0.0
 
 
-@lean_inline
+@inline
 def off_line(part: Curve, left: float, right: float, slope: float) -> tuple[float, float]:
     """Bounds on f(x) - slope x, for the Curve of f from `left` to `right`. They are infinite if that says nothing."""
     first, last = part.at_a - slope * left, part.at_b - slope * right
@@ -61,7 +61,7 @@ def off_line(part: Curve, left: float, right: float, slope: float) -> tuple[floa
     return down(min(first, last) - under), up(max(first, last) + over)
 
 
-@lean_inline
+@inline
 def extreme_weights(largest: bool, least: float, most: float) -> tuple[float, float, float, float]:
     """(p, q, low, high): max(a, b), or the min, less p a + q b is within those bounds, if least <= a - b <= most.
 

@@ -15,7 +15,7 @@ import numpy as np
 from safeagent.check.steps.intervals import INF
 from safeagent.check.tube.forms import BLUR, above
 from safeagent.compiling import rows
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import LANES, load, store
 
 _MOST_DOUBLINGS = 30
@@ -56,7 +56,7 @@ def _multiply(result: np.ndarray, left: np.ndarray, right: np.ndarray, picked: n
         rows.multiply(result[i], left[i], right, picked)
 
 
-@lean_inline
+@inline
 def _series(r: Response, h: float) -> float:
     """For |A h| <= 1. Returns a bound on the norm of what the series for exp(A s), as computed, misses at any s <= h.
 

@@ -12,7 +12,7 @@ from safeagent.check.tube.evaluate import Formulas, evaluate
 from safeagent.check.tube.flow import Field, Workspace
 from safeagent.check.tube.forms import Forms
 from safeagent.check.tube.merging import box_lonely, reduce
-from safeagent.compiling.jit import lean_inline, lean_kernel, subroutine
+from safeagent.compiling.jit import inline, lean_kernel, subroutine
 
 _SHARPENINGS = 3  # Each carries a rate's sign through one more integrator.
 
@@ -54,7 +54,7 @@ class Truth(NamedTuple):
 SPAN = np.dtype([("low", np.float64), ("high", np.float64)])  # Of a coordinate, over a sample and at its end.
 
 
-@lean_inline
+@inline
 def _truth(code: Formulas, work: Workspace, root: int) -> Truth:
     form = work.nodes.about[code.tape.roots[root]]
     return Truth(form.low == 1.0, form.high == 1.0)
@@ -96,7 +96,7 @@ def _assign(stage: Assignment, work: Workspace) -> tuple[bool, Truth]:
     return _truth(stage.code, work, count).surely, _truth(stage.code, work, count + 1)
 
 
-@lean_inline
+@inline
 def _worse(fault: int, certain: bool, condition: int, truth: Truth) -> tuple[int, bool]:
     """The first condition that surely fails, or failing that the first that is open."""
     if truth.surely or certain or (truth.possibly and fault != Fault.NONE):
@@ -104,7 +104,7 @@ def _worse(fault: int, certain: bool, condition: int, truth: Truth) -> tuple[int
     return condition, not truth.possibly
 
 
-@lean_inline
+@inline
 def _cover(spans: np.ndarray, forms: Forms) -> None:
     for row in range(len(spans)):
         spans[row].low = min(spans[row].low, forms.about[row].low)

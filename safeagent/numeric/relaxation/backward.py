@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from safeagent.check.steps.relaxation.circuit import NO_GATE, Circuit, Kind, Reading
 from safeagent.check.steps.relaxation.rows import Rows, append, clear, keep_only
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import larger, some, spread, where
 from safeagent.numeric.affine import INF
 from safeagent.numeric.relaxation.forward import (
@@ -31,7 +31,7 @@ from safeagent.numeric.relaxation.forward import (
 EXPOSURE, LEVEL, TILT = range(3)
 
 
-@lean_inline
+@inline
 def _second_order(x: Any, y: Any, of_x: Any, of_y: Any, weight: Any, slopes: Any, bends: Any) -> Any:
     """Account for weight (x - its centre)(y - its centre), and return what it adds to the value."""
     for i in range(len(slopes)):
@@ -46,7 +46,7 @@ def _second_order(x: Any, y: Any, of_x: Any, of_y: Any, weight: Any, slopes: Any
     return abs(weight) * x[ERROR] * y[ERROR]
 
 
-@lean_inline
+@inline
 def _through_weights(operands: Any, first: int, last: int, own: Any, adjoints: Any, k: int) -> None:
     """The inner loop of a dense layer."""
     for i in range(first, last):
@@ -54,7 +54,7 @@ def _through_weights(operands: Any, first: int, last: int, own: Any, adjoints: A
         adjoints[x, k] = adjoints[x, k] + (abs(weight) if k == EXPOSURE else weight) * own
 
 
-@lean_inline
+@inline
 def _to_operands(circuit: Circuit, f: int, form: Any, adjoints: Any, tilts: int) -> None:
     gate, operands = circuit.gates[f], circuit.operands
     for k in range(EXPOSURE if tilts else LEVEL, TILT + tilts):
@@ -110,7 +110,7 @@ def _bound(circuit: Circuit, forms: Any, adjoints: Any, rows: Rows, row: int, lo
     keep_only(rows, row, 8.0 * mass < INF)
 
 
-@lean_inline
+@inline
 def _append_if_it_cuts(rows: Rows, wanted: Any, value: Any, slopes: Any) -> Any:
     """Returns the number of the new row, or 0."""
     reach = spread(0.0)

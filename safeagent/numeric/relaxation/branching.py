@@ -9,7 +9,7 @@ from safeagent.certificate.cases import CLIP_STEPS, LEAF, MOST_SPLITS, Cases
 from safeagent.check.steps.relaxation.circuit import Circuit, Kind, Reading
 from safeagent.check.steps.relaxation.multipliers import Patience, Search, find_multipliers, search_for
 from safeagent.check.steps.relaxation.rows import Rows, count_of, rows_for, spread_sides
-from safeagent.compiling.jit import lean_inline, lean_kernel, subroutine
+from safeagent.compiling.jit import inline, lean_kernel, subroutine
 from safeagent.compiling.lane_arrays import allocate, in_blocks, in_lanes
 from safeagent.compiling.lanes import LANES, floor, larger, smaller, some, spread, where
 from safeagent.numeric.affine import INF
@@ -78,7 +78,7 @@ def _clip(rows: Rows, count: int, clips: Any) -> Any:
     return closed
 
 
-@lean_inline
+@inline
 def _blame_the_relaxation(rows: Rows, search: Search, blame: Any) -> None:
     """The moments gain on a single point by their covariance, times the bends. At the optimum, the part of an input
     in that is its variance times the weight of its face."""
@@ -95,7 +95,7 @@ def _blame_the_relaxation(rows: Rows, search: Search, blame: Any) -> None:
         )
 
 
-@lean_inline
+@inline
 def _weigh_the_losses(circuit: Circuit, room: _Room, count: int) -> None:
     """Blame each gate for its losses in the conditions, and for its part in the errors of the linear rows."""
     n, weights, (_, losses, row_of) = circuit.inputs, room.search.weights, room.found
@@ -116,7 +116,7 @@ def _weigh_the_losses(circuit: Circuit, room: _Room, count: int) -> None:
                 room.adjoints[x, EXPOSURE] = room.adjoints[x, EXPOSURE] + abs(gain) * exposure
 
 
-@lean_inline
+@inline
 def _blame_the_inputs(circuit: Circuit, room: _Room) -> None:
     """The loss at a gate is shared among the inputs by their part in the width of its operands.
 
@@ -148,7 +148,7 @@ def _blame_the_inputs(circuit: Circuit, room: _Room) -> None:
             )
 
 
-@lean_inline
+@inline
 def _input_to_halve(room: _Room, clips: Any, scale: np.ndarray) -> tuple[Any, Any]:
     """The one with the most blame, and that blame. Where blame says nothing, it is the one that is widest."""
     best, most, thickness = spread(JAMMED), spread(0.0), spread(0.0)

@@ -11,7 +11,7 @@ from typing import Any
 
 from safeagent.check.steps.relaxation.circuit import Circuit, Kind
 from safeagent.check.steps.tape import Op
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import larger, smaller, spread, sqrt, where
 from safeagent.numeric import tape as t
 from safeagent.numeric.affine import EPS, INF, function_on, middle_of
@@ -23,20 +23,20 @@ _LARGEST, TINY = 2.0**190, 2.0**-290
 _OPERATIONS = tuple(getattr(t, op.name) for op in Op)
 
 
-@lean_inline
+@inline
 def rounding(circuit: Circuit) -> float:
     """Relative to the mass, more than all rounding errors together."""
     return (len(circuit.gates) + len(circuit.operands) + 8) * 2.0**-45
 
 
-@lean_inline
+@inline
 def operands_of(circuit: Circuit, f: int) -> tuple[int, int]:
     """The first operand, and the second or else the first again."""
     first, last = circuit.gates[f].first, circuit.gates[f].last
     return circuit.operands[first].node, circuit.operands[min(first + 1, last - 1)].node
 
 
-@lean_inline
+@inline
 def _size(form: Any) -> Any:
     return abs(form[CENTRE]) + form[WIDTH]
 
@@ -71,7 +71,7 @@ def _dense(circuit: Circuit, forms: Any, f: int) -> None:
     _settle(form, centre, error, spread(gate.radius), mass, rounding(circuit))
 
 
-@lean_inline
+@inline
 def _chord(gate: Any, low: Any, high: Any, side: Any) -> Any:
     """The gain, offset and slack of a kink."""
     below, above = where(side > 0.0, 0.0, larger(-low, 0.0)), where(side < 0.0, 0.0, larger(high, 0.0))
@@ -82,10 +82,11 @@ def _chord(gate: Any, low: Any, high: Any, side: Any) -> Any:
 
 @subroutine
 def _values(op: int, a: Any, b: Any) -> Any:
-    return function_on(op, 0, a, b)[:5]
+    at_a, at_b, noise, low, high, _, _ = function_on(op, 0, a, b)
+    return at_a, at_b, noise, low, high
 
 
-@lean_inline
+@inline
 def _jerk(op: int, a: Any, b: Any, low: Any, high: Any) -> Any:
     """A bound on the size of the third derivative on [a, b], where the function lies in [low, high]."""
     top = larger(-low, high)
@@ -127,7 +128,7 @@ def _parabola(op: int, x: Any, form: Any) -> Any:
     return where(fits, slack, radius)
 
 
-@lean_inline
+@inline
 def _change(circuit: Circuit, forms: Any, f: int, sides: Any) -> Any:
     """Either the moved kink less the twin, or y times a slope between those of the kink. Gives the slack."""
     gate, form, (first, second) = circuit.gates[f], forms[f], operands_of(circuit, f)
@@ -150,7 +151,7 @@ def _change(circuit: Circuit, forms: Any, f: int, sides: Any) -> Any:
     return where(apart, slack, narrow)
 
 
-@lean_inline
+@inline
 def _model(circuit: Circuit, forms: Any, f: int, sides: Any) -> Any:
     """Store all of the model but its slack, which is returned."""
     gate, form, (first, second) = circuit.gates[f], forms[f], operands_of(circuit, f)
@@ -172,7 +173,7 @@ def _model(circuit: Circuit, forms: Any, f: int, sides: Any) -> Any:
     raise NotImplementedError("the prover's arithmetic has no model of this gate")
 
 
-@lean_inline
+@inline
 def _nonlinear(circuit: Circuit, forms: Any, f: int, sides: Any) -> None:
     gate, form, (first, second) = circuit.gates[f], forms[f], operands_of(circuit, f)
     x, y, slack = forms[first], forms[second], _model(circuit, forms, f, sides)

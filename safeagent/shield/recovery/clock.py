@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.check.steps.intervals import EPS, INF, up
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.model import exact
 from safeagent.shield import memory as m
 from safeagent.shield.freedom import Freedom, Progress
@@ -88,7 +87,7 @@ def new_clock(freedom: Freedom, progress: Progress | None, samples: int) -> Cloc
     )  # fmt: skip
 
 
-@procedure
+@subroutine
 def _plus(a: float, b: float) -> float:
     """At least a + b. Knuth's sum finds the error of the rounding."""
     total = a + b
@@ -96,26 +95,26 @@ def _plus(a: float, b: float) -> float:
     return total if (a - (total - share)) + (b - share) <= 0.0 or total == -INF else up(total)
 
 
-@procedure
+@subroutine
 def _times(a: float, count: int) -> float:
     """At least a * count."""
     short = _SPLIT * a - (_SPLIT * a - a) == a and abs(count) < 2**26
     return a * count if short else up(a * count)
 
 
-@procedure
+@subroutine
 def value_of(clock: Clock, end: float, samples: int) -> Value:
     """Of a plan of so many samples that ends certified with L <= `end`."""
     return Value(min(max(_plus(end, -clock.least_floor), 0.0), clock.height), samples)
 
 
-@lean_inline
+@inline
 def least_value(clock: Clock, lowest: float) -> Value:
     """Of a certified state with L >= `lowest`."""
     return Value(max(-_plus(-lowest, clock.most_floor), 0.0) if abs(lowest) < INF else 0.0, 0)
 
 
-@procedure
+@subroutine
 def rise(clock: Clock, new: Value, old: Value) -> float:
     """At least new - old, times the samples in an action."""
     longer = new.samples - old.samples
@@ -123,31 +122,31 @@ def rise(clock: Clock, new: Value, old: Value) -> float:
     return _plus(_times(_plus(new.end, -old.end), clock.samples), _times(delta, longer))
 
 
-@lean_inline
+@inline
 def actions_begun(clock: Clock, memory: Array, actions: int, held: int) -> int:
     """With so many more, or with inputs held for so many more samples."""
     return int(memory[m.STEP]) + actions + (int(memory[m.SAMPLES_HELD]) + held + clock.samples - 1) // clock.samples
 
 
-@lean_inline
+@inline
 def _coin(clock: Clock, memory: Array, holds: bool) -> float:
     """An action that starts among held inputs forfeits their toss."""
     return memory[m.COIN] if holds or int(memory[m.SAMPLES_HELD]) % clock.samples == 0 else 0.0
 
 
-@procedure
+@subroutine
 def _is_free(clock: Clock, memory: Array, holds: bool) -> bool:
     lucky = clock.probability < 1.0 and clock.probability <= _coin(clock, memory, holds)
     return clock.always_free or lucky or actions_begun(clock, memory, int(not holds), int(holds)) <= clock.free_steps
 
 
-@procedure
+@subroutine
 def samples_left(clock: Clock, actions: int) -> int:
     """Until the deadline, after so many actions."""
     return int(min((clock.deadline - actions) * clock.samples, _FURTHEST)) if clock.deadline < INF else NO_DEADLINE
 
 
-@procedure
+@subroutine
 def ceiling_over(clock: Clock, memory: Array, kept: Value, holds: bool) -> Ceiling:
     """For a plan that would replace one of the value `kept`."""
     spare = INF if _is_free(clock, memory, holds) else max(-_plus(memory[m.SPENT], -clock.budget), 0.0)
@@ -155,7 +154,7 @@ def ceiling_over(clock: Clock, memory: Array, kept: Value, holds: bool) -> Ceili
     return Ceiling(kept, spare, left + (1 if holds else clock.samples))
 
 
-@lean_inline
+@inline
 def highest_start(clock: Clock, ceiling: Ceiling) -> float:
     """A little more than the highest value that `fits`, as one number."""
     if not clock.has_goal:
@@ -166,14 +165,14 @@ def highest_start(clock: Clock, ceiling: Ceiling) -> float:
     return clock.most_floor + height + _LENIENT * (abs(clock.most_floor) + abs(height))
 
 
-@lean_inline
+@inline
 def fits(clock: Clock, value: Value, ceiling: Ceiling) -> bool:
     affordable = ceiling.spare == INF or rise(clock, value, ceiling.kept) <= -_times(-ceiling.spare, clock.samples)
     in_time = ceiling.latest >= NO_DEADLINE or rise(clock, value, Value(0.0, ceiling.latest)) <= 0.0
     return not clock.has_goal or (affordable and in_time)
 
 
-@procedure
+@subroutine
 def count_action(clock: Clock, memory: Array, holds: bool, added: float) -> None:
     """Count an action, and charge the budget for the `rise` that it has added to the value."""
     if clock.has_goal and added > 0.0 and not _is_free(clock, memory, holds):

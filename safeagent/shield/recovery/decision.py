@@ -4,8 +4,7 @@ import numpy as np
 
 from safeagent.check.realtime.follow import HELD
 from safeagent.check.steps.intervals import INF
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.shield import memory as m
 from safeagent.shield.memory import Status
 from safeagent.shield.recovery import keeping as k
@@ -25,12 +24,12 @@ from safeagent.shield.recovery.state import KEPT, LENGTH, NEXT, RULING, WORK, co
 Array = np.ndarray
 
 
-@lean_inline
+@inline
 def _has_ended(r: Recovery, memory: Array, run: Array) -> bool:
     return memory[m.STATUS] == Status.GOAL.value and not k.is_refused(r, memory, run)
 
 
-@procedure
+@subroutine
 def _next_action(r: Recovery, memory: Array, run: Array, proposal: int) -> int:
     """The one that needs no new plan, unless the certificate rules."""
     if k.is_refused(r, memory, run):
@@ -43,18 +42,18 @@ def _next_action(r: Recovery, memory: Array, run: Array, proposal: int) -> int:
     return int(run[r.places.actions + int(run[NEXT])]) if run[KEPT] > 0 and run[NEXT] < run[LENGTH] else r.lasting
 
 
-@procedure
+@subroutine
 def _is_settled(r: Recovery, memory: Array, run: Array, action: int) -> bool:
     """Whether an action is allowed with no new plan."""
     return memory[m.ALLOWED + action] > 0 if run[RULING] > 0 else _next_action(r, memory, run, action) == action
 
 
-@procedure
+@subroutine
 def _ceiling(r: Recovery, p: Planner, memory: Array, run: Array, holds: bool) -> Ceiling:
     return ceiling_over(p.clock, memory, k.kept_value(r, memory, run), holds)
 
 
-@procedure
+@subroutine
 def _plan_for(r: Recovery, memory: Array, run: Array, action: int) -> bool:
     p, known = r.planner, run[r.places.mask :]
     if known[action] < 0 or not k.may_plan(r, memory, run):
@@ -66,7 +65,7 @@ def _plan_for(r: Recovery, memory: Array, run: Array, action: int) -> bool:
     return found
 
 
-@lean_inline
+@inline
 def is_allowed(r: Recovery, memory: Array, run: Array, action: int, begun: bool) -> bool:
     """Once an action has `begun`, no plan is looked for until the next observation."""
     if _is_settled(r, memory, run, action):
@@ -74,7 +73,7 @@ def is_allowed(r: Recovery, memory: Array, run: Array, action: int, begun: bool)
     return not begun and (run[r.places.mask + action] > 0 or _plan_for(r, memory, run, action))
 
 
-@lean_inline
+@inline
 def filter_action(r: Recovery, memory: Array, run: Array, proposal: int) -> int:
     """Start the proposal if it is allowed, and else what the certificate or the kept plan would do. Returns that."""
     named = 0 <= proposal < len(r.setpoints.read_by)
@@ -87,7 +86,7 @@ def filter_action(r: Recovery, memory: Array, run: Array, proposal: int) -> int:
     return int(memory[m.ACTION])
 
 
-@lean_inline
+@inline
 def _nearest_law(r: Recovery, p: Planner, memory: Array, run: Array) -> int:
     """Of the actions that need no new plan, the one whose inputs are nearest to those wanted. They go to `safe`."""
     if run[RULING] == 0:
@@ -107,7 +106,7 @@ def _nearest_law(r: Recovery, p: Planner, memory: Array, run: Array) -> int:
     return best
 
 
-@procedure
+@subroutine
 def _hold(r: Recovery, memory: Array, run: Array, inputs: Array) -> None:
     """Start inputs in the goal, where they need no plan."""
     copy(k.inputs_of(r, memory), inputs)
@@ -119,7 +118,7 @@ def _hold(r: Recovery, memory: Array, run: Array, inputs: Array) -> None:
         memory[m.ACTION], memory[m.LEFT] = HELD, 1.0
 
 
-@lean_inline
+@inline
 def filter_inputs(r: Recovery, memory: Array, run: Array, single: bool) -> int:
     """Start the given inputs if they leave the state recoverable, or else the nearest found that do, or a law.
 

@@ -9,8 +9,7 @@ import numpy as np
 from safeagent.check.realtime.follow import HELD, Result, follow_plan
 from safeagent.check.realtime.sensing import fill_box
 from safeagent.check.steps.intervals import INF
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure, view
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.shield import kernels
 from safeagent.shield import memory as m
 from safeagent.shield.memory import OUTSIDE, WHOLE_ACTION, Status
@@ -32,12 +31,12 @@ from safeagent.shield.recovery.stored import fetch
 Array = np.ndarray
 
 
-@procedure
+@subroutine
 def look(tables: Array, memory: Array, samples: float) -> int:
     return kernels.look(tables, memory, samples)
 
 
-@procedure
+@subroutine
 def begin(tables: Array, memory: Array, proposal: int) -> int:
     """Start an action under the rule of a plain shield or, for HELD, the inputs in the memory."""
     if proposal == HELD:
@@ -48,28 +47,28 @@ def begin(tables: Array, memory: Array, proposal: int) -> int:
     return int(memory[m.ACTION])
 
 
-@view
+@inline
 def row_of(r: Recovery, memory: Array) -> Array:
     return memory[r.places.row : r.places.inputs]
 
 
-@view
+@inline
 def inputs_of(r: Recovery, memory: Array) -> Array:
     return memory[r.places.inputs : r.places.after_inputs]
 
 
-@lean_inline
+@inline
 def is_refused(r: Recovery, memory: Array, run: Array) -> bool:
     return memory[m.STATUS] >= OUTSIDE or (run[VIOLATED] > 0 and not r.persists)
 
 
-@lean_inline
+@inline
 def may_plan(r: Recovery, memory: Array, run: Array) -> bool:
     """Not within an action, and not in a goal, which is left to the certificate."""
     return memory[m.STATUS] == Status.CERTIFIED.value and memory[m.PHASE] == 0 and not is_refused(r, memory, run)
 
 
-@procedure
+@subroutine
 def see_laws(r: Recovery, memory: Array) -> None:
     """Wrap the angles of the row, and leave it in the scratch memory, where the actions that it offers are allowed."""
     fill(r.scratch[: m.ALLOWED], 0.0)
@@ -78,7 +77,7 @@ def see_laws(r: Recovery, memory: Array) -> None:
     copy(row_of(r, memory), row_of(r, r.scratch))
 
 
-@procedure
+@subroutine
 def work_out_law(r: Recovery, memory: Array, action: int) -> None:
     """Its inputs, whether or not it is allowed."""
     see_laws(r, memory)
@@ -87,7 +86,7 @@ def work_out_law(r: Recovery, memory: Array, action: int) -> None:
     copy(inputs_of(r, memory), inputs_of(r, r.scratch))
 
 
-@procedure
+@subroutine
 def set_out(r: Recovery, p: Planner, memory: Array, run: Array, moves: bool) -> bool:
     """Let plans start from the measurement. If it `moves` the setpoints, returns whether new ones were found."""
     copy(r.origin, row_of(r, memory))
@@ -97,13 +96,13 @@ def set_out(r: Recovery, p: Planner, memory: Array, run: Array, moves: bool) -> 
     return moved
 
 
-@procedure
+@subroutine
 def assess(r: Recovery) -> Result:
     """The plan with no actions, from the box on the sheet."""
     return follow_plan(r.planner.model, np.int64(0), INF, 0.0)
 
 
-@procedure
+@subroutine
 def kept_value(r: Recovery, memory: Array, run: Array) -> Value:
     """That of the kept plan, or under the certificate a lower bound."""
     clock = r.planner.clock
@@ -112,7 +111,7 @@ def kept_value(r: Recovery, memory: Array, run: Array) -> Value:
     return least_value(clock, memory[m.LOWEST])
 
 
-@procedure
+@subroutine
 def keep(r: Recovery, memory: Array, run: Array, end: float, length: int) -> None:
     """The planner's plan, or with no actions that from a state where the certificate has taken over."""
     run[RULING], run[KEPT], run[END], run[NEXT], run[LENGTH] = 0.0, 1.0, end, 0.0, length
@@ -121,7 +120,7 @@ def keep(r: Recovery, memory: Array, run: Array, end: float, length: int) -> Non
     copy(row_of(r, memory), r.origin)
 
 
-@procedure
+@subroutine
 def keep_stored(r: Recovery, memory: Array, run: Array) -> bool:
     """The certificate's own plan for the measurement, if it has one that meets the deadline."""
     clock = r.planner.clock
@@ -134,7 +133,7 @@ def keep_stored(r: Recovery, memory: Array, run: Array) -> bool:
     return True
 
 
-@procedure
+@subroutine
 def adopt(r: Recovery, memory: Array, run: Array, holds: bool) -> None:
     """Keep the planner's plan, and start its first action, or its inputs."""
     p, clock, plan = r.planner, r.planner.clock, r.planner.tally[0]
@@ -150,7 +149,7 @@ def adopt(r: Recovery, memory: Array, run: Array, holds: bool) -> None:
         work_out_law(r, memory, int(p.actions[0]))
 
 
-@procedure
+@subroutine
 def follow(r: Recovery, memory: Array, run: Array, action: int) -> None:
     """Go on with an action that needs no new plan. Its tube is for the monitor, and for the estimate."""
     model = r.planner.model
@@ -165,7 +164,7 @@ def follow(r: Recovery, memory: Array, run: Array, action: int) -> None:
     work_out_law(r, memory, action)
 
 
-@procedure
+@subroutine
 def hand_over(r: Recovery, memory: Array, run: Array) -> int:
     """Let the certificate rule, if it accepts the measurement. Returns the status that it finds."""
     fresh = r.scratch[: len(memory)]

@@ -7,9 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from safeagent.compiling.jit import lean_kernel
+from safeagent.compiling.jit import lean_kernel, subroutine
 from safeagent.compiling.pinned import Pinned
-from safeagent.compiling.procedure import procedure
 from safeagent.floating import ieee
 from safeagent.numeric.assembly import MachineCode
 from safeagent.shield import memory as m
@@ -39,7 +38,7 @@ class Request(IntEnum):
     GIVEN_ACTION = 6  # As ACTION, for the one that is given.
 
 
-@procedure
+@subroutine
 def _take_given(r: Recovery, memory: np.ndarray, run: np.ndarray, count: int) -> None:
     """Into so many entries of the row, but for the hidden ones."""
     told = r.places.given
@@ -48,7 +47,7 @@ def _take_given(r: Recovery, memory: np.ndarray, run: np.ndarray, count: int) ->
             memory[r.places.row + j], told = run[told], told + 1
 
 
-@procedure
+@subroutine
 def serve(r: Recovery, state: np.ndarray, request: int, number: float) -> int:
     """`state` is the array of state.py. Nothing here checks its length, or that an ALLOWED action is in the menu."""
     memory, run = state[: r.places.run], state[r.places.run :]

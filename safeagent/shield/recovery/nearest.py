@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.check.steps.intervals import INF
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure, view
+from safeagent.compiling.jit import inline, subroutine
 
 Array = np.ndarray
 
@@ -36,7 +35,7 @@ def new_polyhedron(axes: int, faces: int) -> Polyhedron:
     )  # fmt: skip
 
 
-@procedure
+@subroutine
 def dot(a: Array, b: Array) -> float:
     total = 0.0
     for j in range(len(a)):
@@ -44,13 +43,13 @@ def dot(a: Array, b: Array) -> float:
     return total
 
 
-@view
+@inline
 def next_normal(p: Polyhedron) -> Array:
     """To be filled, and then given to `add_face`."""
     return p.normals[p.used[0]]
 
 
-@procedure
+@subroutine
 def add_face(p: Polyhedron, bound: float) -> None:
     """One that z cannot change is left out."""
     normal = next_normal(p)
@@ -62,7 +61,7 @@ def add_face(p: Polyhedron, bound: float) -> None:
         p.used[0] += 1
 
 
-@lean_inline
+@inline
 def _most_violated(p: Polyhedron) -> int:
     face, most = -1, _SATISFIED
     for k in range(p.used[0]):
@@ -72,7 +71,7 @@ def _most_violated(p: Polyhedron) -> int:
     return face
 
 
-@lean_inline
+@inline
 def _resolve(p: Polyhedron, active: int) -> None:
     """Write the new normal as basis[active], plus shares[active] of the active normals, to which that is orthogonal."""
     for k in range(active + 1):
@@ -88,7 +87,7 @@ def _resolve(p: Polyhedron, active: int) -> None:
             p.shares[active, j] -= p.shares[active, k] * p.shares[k, j]
 
 
-@procedure
+@subroutine
 def shortest(p: Polyhedron) -> bool:
     """Fill `point`. False if none is found."""
     for i in range(len(p.point)):

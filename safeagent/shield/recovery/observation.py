@@ -6,8 +6,7 @@ from safeagent.check.realtime.follow import Ending, decide, follow_plan, place, 
 from safeagent.check.realtime.forms import Stage
 from safeagent.check.realtime.sensing import MOST_SIDES, carry, cut_at_seams, fill_box, is_well_formed, strays
 from safeagent.check.steps.intervals import INF
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.shield import memory as m
 from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, WHOLE_ACTION, Breach, Status
 from safeagent.shield.recovery import keeping as k
@@ -21,7 +20,7 @@ Array = np.ndarray
 _PERHAPS = 0.5  # In memory[ARRIVED].
 
 
-@procedure
+@subroutine
 def _flaw(r: Recovery, row: Array) -> int:
     """The Status of a row that is no state at all. CERTIFIED if it may be one."""
     for j in range(len(row)):
@@ -30,7 +29,7 @@ def _flaw(r: Recovery, row: Array) -> int:
     return Status.CERTIFIED.value if is_well_formed(r.sensors, row) else Status.OUT_OF_RANGE.value
 
 
-@lean_inline
+@inline
 def _fault(r: Recovery, memory: Array, run: Array) -> int:
     """What is surely wrong with a measurement. UNCERTIFIED if nothing is."""
     flaw, box = _flaw(r, k.row_of(r, memory)), r.planner.model.sheet.box
@@ -43,7 +42,7 @@ def _fault(r: Recovery, memory: Array, run: Array) -> int:
     return Status.UNSAFE.value if k.assess(r).ending == Ending.EXCLUDED else Status.UNCERTIFIED.value
 
 
-@procedure
+@subroutine
 def _may_hold(r: Recovery, memory: Array, stage: Stage, root: int, lenient: bool) -> bool:
     """Whether a condition may hold in the box on the sheet, on some side of the seams. It cuts that box."""
     model = r.planner.model
@@ -57,7 +56,7 @@ def _may_hold(r: Recovery, memory: Array, stage: Stage, root: int, lenient: bool
     return False
 
 
-@procedure
+@subroutine
 def _is_start(r: Recovery, memory: Array, trusting: bool) -> bool:
     """Whether the box on the sheet may hold a start or, unless `trusting`, holds nothing else."""
     model = r.planner.model
@@ -69,7 +68,7 @@ def _is_start(r: Recovery, memory: Array, trusting: bool) -> bool:
     return surely(model.forms, model.start, 0)
 
 
-@lean_inline
+@inline
 def _find_first_plan(r: Recovery, memory: Array, run: Array, trusting: bool) -> None:
     p, clock = r.planner, r.planner.clock
     spare = 0.0 if run[RULING] > 0 else INF  # What the certificate accepts may be a start, whose step bound must hold.
@@ -83,7 +82,7 @@ def _find_first_plan(r: Recovery, memory: Array, run: Array, trusting: bool) -> 
             k.keep(r, memory, run, INF, 0)
 
 
-@lean_inline
+@inline
 def _doubts_goal(r: Recovery, memory: Array, run: Array, trusting: bool) -> bool:
     """The certificate takes an uncertified state that may be in the goal to be in it. That holds only for a start."""
     sensed = False
@@ -95,14 +94,14 @@ def _doubts_goal(r: Recovery, memory: Array, run: Array, trusting: bool) -> bool
     return k.assess(r).ending != Ending.ARRIVED and not _is_start(r, memory, trusting)
 
 
-@lean_inline
+@inline
 def _is_kept(r: Recovery, memory: Array, run: Array) -> bool:
     """Whether every state that fits the measurement is in what the certificate keeps in its goal."""
     k.set_out(r, r.keeper, memory, run, False)
     return follow_plan(r.keeper.model, np.int64(0), INF, 0.0).ending == Ending.CERTIFIED
 
 
-@procedure
+@subroutine
 def enter(r: Recovery, memory: Array, run: Array, first: bool) -> None:
     """Find out what can be promised from the measurement, with nothing known of the past."""
     run[RULING] = run[KEPT] = memory[m.LEFT] = 0.0
@@ -135,7 +134,7 @@ def enter(r: Recovery, memory: Array, run: Array, first: bool) -> None:
         memory[m.STATUS] = Status.CERTIFIED.value
 
 
-@lean_inline
+@inline
 def _end_plan(r: Recovery, memory: Array, run: Array, value: float, finished: bool) -> int:
     """At the end of an action, hand over if the plan is finished, or if L is certified at no more than its value."""
     clock = r.planner.clock
@@ -149,7 +148,7 @@ def _end_plan(r: Recovery, memory: Array, run: Array, value: float, finished: bo
     return Breach.NONE.value
 
 
-@lean_inline
+@inline
 def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     """So many samples of the kept plan's action have passed. Returns the Breach, and sets the status."""
     model, row, rounding, left = r.planner.model, k.row_of(r, memory), memory[m.ROUNDING], memory[m.LEFT]
@@ -191,7 +190,7 @@ def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     return _end_plan(r, memory, run, here.value, finished)
 
 
-@lean_inline
+@inline
 def observe(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     """Run the monitor on the row, so many samples after the last. Returns a Breach and its status, as `see` does."""
     breach = Breach.NONE.value

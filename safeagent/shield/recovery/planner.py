@@ -6,8 +6,7 @@ import numpy as np
 
 from safeagent.check.realtime.follow import HELD, Ending, Model, follow_plan
 from safeagent.check.steps.intervals import INF
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.shield.recovery.clock import Ceiling, Clock, fits, highest_start, value_of
 from safeagent.shield.recovery.nearest import Polyhedron, add_face, dot, new_polyhedron, next_normal, shortest
 from safeagent.shield.recovery.search import NO_ACTION, Search, search
@@ -73,7 +72,7 @@ def new_planner(model: Model, clock: Clock, search: Search, most: int, limits: A
     )  # fmt: skip
 
 
-@procedure
+@subroutine
 def make_legal(p: Planner, inputs: Array, single: bool) -> bool:
     """Put them within their limits, and round them to float32 if they are `single`. False unless they are finite."""
     low, high, finite = p.limits[2 if single else 0], p.limits[3 if single else 1], True
@@ -84,7 +83,7 @@ def make_legal(p: Planner, inputs: Array, single: bool) -> bool:
     return finite
 
 
-@procedure
+@subroutine
 def read_first(model: Model, boxes: Array) -> None:
     first = model.sheet.first
     for sample in range(len(first)):
@@ -92,7 +91,7 @@ def read_first(model: Model, boxes: Array) -> None:
             copy(boxes[2 * (sample * model.own + row) :], first[sample, row])
 
 
-@lean_inline
+@inline
 def _note_cuts(p: Planner, tries: int) -> None:
     """A tube that fails says by how much it broke each condition, and how that changes with the inputs."""
     sheet, scales = p.model.sheet, p.model.scales
@@ -107,7 +106,7 @@ def _note_cuts(p: Planner, tries: int) -> None:
             add_face(p.faces, bound - (2 << tries) * margin)
 
 
-@procedure
+@subroutine
 def _verify(p: Planner, length: int, ceiling: Ceiling, tries: int) -> bool:
     """Whether some of the first `length` actions on the sheet are a plan under the ceiling. It is then written down."""
     sheet, tally, clock, samples = p.model.sheet, p.tally[0], p.clock, p.model.samples
@@ -130,7 +129,7 @@ def _verify(p: Planner, length: int, ceiling: Ceiling, tries: int) -> bool:
     return True
 
 
-@lean_inline
+@inline
 def _rank_laws(p: Planner, row: Array, first: int) -> None:
     best, second = p.ranking[0], p.ranking[1]
     best[0] = second[0] = NO_ACTION
@@ -142,7 +141,7 @@ def _rank_laws(p: Planner, row: Array, first: int) -> None:
             second[0], second[1] = action, entered
 
 
-@procedure
+@subroutine
 def attempt(p: Planner, row: Array, first: int, ceiling: Ceiling, tries: int) -> bool:
     """Look for a plan that begins with this action, or with the sheet's inputs, after so many other values of those.
 
@@ -169,13 +168,13 @@ def attempt(p: Planner, row: Array, first: int, ceiling: Ceiling, tries: int) ->
     return False
 
 
-@procedure
+@subroutine
 def attempt_action(p: Planner, row: Array, first: int, ceiling: Ceiling) -> bool:
     p.tally[0].left = MOST_TAILS * p.most
     return attempt(p, row, first, ceiling, 0)
 
 
-@procedure
+@subroutine
 def attempt_wanted(p: Planner, row: Array, ceiling: Ceiling) -> bool:
     """Begin a decision, with the inputs `wanted`."""
     p.tally[0].left, p.faces.used[0] = p.allowance, 0
@@ -188,7 +187,7 @@ def attempt_wanted(p: Planner, row: Array, ceiling: Ceiling) -> bool:
     return attempt(p, row, HELD, ceiling, 0)
 
 
-@procedure
+@subroutine
 def distance(p: Planner, inputs: Array) -> float:
     """From those wanted, squared."""
     away = p.faces.point
@@ -197,7 +196,7 @@ def distance(p: Planner, inputs: Array) -> float:
     return dot(away, away)
 
 
-@procedure
+@subroutine
 def attempt_nearby(p: Planner, row: Array, ceiling: Ceiling, single: bool, usual: int) -> bool:
     """After `attempt_wanted` has failed, look for a plan that begins with inputs near those, and nearer than `safe`.
 

@@ -9,8 +9,7 @@ from safeagent.check.realtime.follow import HELD
 from safeagent.check.rules.program import within_limits
 from safeagent.check.rules.recovery import CertifiedSet, gap_of
 from safeagent.check.steps.intervals import INF
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.graph import FALSE, ONE, ZERO, Expr
@@ -47,13 +46,13 @@ class Search(NamedTuple):
     found: Array  # The best sequence.
 
 
-@lean_inline
+@inline
 def _apply(function: int, trial: Array) -> bool:
     call(function, trial)
     return trial[_ADMISSIBLE] > 0
 
 
-@lean_inline
+@inline
 def _look_up(s: Search, node: Array) -> None:
     """A state in a certified cell scores below zero: by its rank first, and then by its distance."""
     rank, distance = s.cells.ranks[cell_of(s.cells, node[_ROW:])], node[_SCORE]
@@ -63,7 +62,7 @@ def _look_up(s: Search, node: Array) -> None:
         node[_SCORE] = -1 / (1 + rank + distance / (1 + distance))
 
 
-@procedure
+@subroutine
 def _act(s: Search, trial: Array, action: int) -> bool:
     """Take `trial` through an action. False if that is not admissible."""
     for _ in range(1 if action == HELD else s.samples):
@@ -81,7 +80,7 @@ def _act(s: Search, trial: Array, action: int) -> bool:
     return trial[_SCORE] < INF
 
 
-@lean_inline
+@inline
 def _insert(s: Search, depth: int, count: int, parent: int, action: int) -> int:
     """Put `trial` in its place in the next beam, which is sorted and holds `count` nodes. Returns the new count."""
     nodes, score, place = s.nodes[(depth + 1) % 2], s.trial[_SCORE], 0
@@ -97,7 +96,7 @@ def _insert(s: Search, depth: int, count: int, parent: int, action: int) -> int:
     return min(count + 1, WIDTH)
 
 
-@procedure
+@subroutine
 def search(s: Search, row: Array, inputs: Array, first: int, only: int) -> tuple[int, int]:
     """What follows `first`. Returns the length of `found`, and when it was first certified: -1 for never."""
     copy(s.trial[_ROW:], row)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.check.rules.recovery import gap_of
-from safeagent.compiling.jit import lean_inline
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.graph import Expr
@@ -62,7 +61,7 @@ def new_setpoints(core: Core, link: Link) -> Setpoints:
     )
 
 
-@lean_inline
+@inline
 def _project(s: Setpoints, row: int) -> bool:
     """Move them to the point nearest to their guess that satisfies the conditions as they slope here."""
     count = len(s.columns)
@@ -86,7 +85,7 @@ def _project(s: Setpoints, row: int) -> bool:
     return found
 
 
-@procedure
+@subroutine
 def move(s: Setpoints, row: Array) -> bool:
     """Give `row` new setpoints. False, and it stays as it is, if none are found."""
     if not len(s.columns):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import subroutine
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.graph import Expr
@@ -70,14 +70,14 @@ def link_graphs(link: Link, variables: Sequence[Expr], update: Update) -> int:
     return link(write, max(len(variables), 1 + max(update, default=0)))
 
 
-@procedure
+@subroutine
 def copy(target: Array, source: Array) -> None:
     """As far as the shorter goes."""
     for k in range(min(len(target), len(source))):
         target[k] = source[k]
 
 
-@procedure
+@subroutine
 def fill(target: Array, value: float) -> None:
     for k in range(len(target)):
         target[k] = value

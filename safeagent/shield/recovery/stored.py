@@ -7,7 +7,7 @@ import numpy as np
 from safeagent.certificate import TaskProof
 from safeagent.certificate.plans import Plans
 from safeagent.certificate.tree import Tree
-from safeagent.compiling.procedure import procedure
+from safeagent.compiling.jit import subroutine
 
 Array = np.ndarray
 
@@ -44,7 +44,7 @@ def new_stored(proof: TaskProof) -> Stored:
     return Stored(ranked_cells(proof.tree, proof.rank), firsts, np.array(proof.actions, np.int64))
 
 
-@procedure
+@subroutine
 def cell_of(cells: RankedCells, state: Array) -> int:
     node = 0
     while cells.axes[node] >= 0:
@@ -53,7 +53,7 @@ def cell_of(cells: RankedCells, state: Array) -> int:
     return cells.numbers[node]
 
 
-@procedure
+@subroutine
 def fetch(stored: Stored, row: Array, actions: Array) -> tuple[int, int]:
     """Write the plan of a measurement's cell to `actions`. Returns its rank, which is -1 for none, and its length."""
     if not len(stored.firsts):

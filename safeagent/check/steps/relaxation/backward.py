@@ -11,7 +11,7 @@ from safeagent.check.steps.intervals import INF, up
 from safeagent.check.steps.relaxation.circuit import NO_GATE, Circuit, Kind, Reading
 from safeagent.check.steps.relaxation.forward import UNDERFLOW, Forms, argument, factors, rounding
 from safeagent.check.steps.relaxation.rows import Rows, append, clear, keep_only
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import larger, some, spread, where
 
@@ -27,7 +27,7 @@ def multipliers_for(circuit: Circuit) -> Multipliers:
     return Multipliers(allocate(count), allocate(count, circuit.inputs), allocate(circuit.inputs))
 
 
-@lean_inline
+@inline
 def _input(forms: Forms, m: Multipliers, f: int, tilts: int, rows: Rows, row: int) -> None:
     """(level + tilt . t)(centre + radius t_f)"""
     centre, radius = forms.centre[f], forms.slopes[f, f]
@@ -38,7 +38,7 @@ def _input(forms: Forms, m: Multipliers, f: int, tilts: int, rows: Rows, row: in
         rows.bends[row, f, k] = rows.bends[row, f, k] + m.tilt[f, k] * radius
 
 
-@lean_inline
+@inline
 def _offset_and_slack(forms: Forms, m: Multipliers, f: int, tilts: int, swing: Any, rows: Rows, row: int) -> None:
     """As tilt . t runs over [-swing, swing], |level + tilt . t| is below its chord, most + level / most * tilt . t.
 
@@ -53,7 +53,7 @@ def _offset_and_slack(forms: Forms, m: Multipliers, f: int, tilts: int, swing: A
             rows.slopes[row, k] = rows.slopes[row, k] + m.tilt[f, k] * factor
 
 
-@lean_inline
+@inline
 def _bend(forms: Forms, m: Multipliers, x: int, y: int, weight: Any, rows: Rows, row: int) -> None:
     """Write x - centre = a + d and y - centre = b + e, where a and b are the terms in t, and d and e the errors.
 
@@ -69,7 +69,7 @@ def _bend(forms: Forms, m: Multipliers, x: int, y: int, weight: Any, rows: Rows,
             rows.bends[row, i, j] = rows.bends[row, i, j] - a * forms.slopes[y, j]
 
 
-@lean_inline
+@inline
 def _pass_on(m: Multipliers, f: int, tilts: int, operand: int, gain: Any) -> None:
     m.level[operand] = m.level[operand] + gain * m.level[f]
     for k in range(tilts):

@@ -12,7 +12,7 @@ from safeagent.check.steps.intervals import INF, down, middle_of, up
 from safeagent.check.steps.relaxation import gates
 from safeagent.check.steps.relaxation.circuit import Circuit, Kind
 from safeagent.check.steps.relaxation.gates import Model
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import larger, smaller, spread, where
 
@@ -42,12 +42,12 @@ def forms_for(circuit: Circuit) -> Forms:
     return Forms(centre, allocate(count, circuit.inputs), error, width, size, offset, allocate(count, 3), *others)
 
 
-@lean_inline
+@inline
 def rounding(circuit: Circuit) -> float:
     return (len(circuit.gates) + len(circuit.operands) + 8) * 2.0**-48
 
 
-@lean_inline
+@inline
 def factors(circuit: Circuit, gate: Any) -> tuple[int, int]:
     """The two operands that the bend multiplies."""
     return circuit.operands[gate.first].node, circuit.operands[gate.first + (gate.kind == Kind.PRODUCT)].node
@@ -85,7 +85,7 @@ def _sum(circuit: Circuit, forms: Forms, f: int) -> None:
     _finish(forms, f, centre, error + slack, unit)
 
 
-@lean_inline
+@inline
 def _range(forms: Forms, x: int) -> tuple[Any, Any]:
     return down(forms.centre[x] - forms.width[x]), up(forms.centre[x] + forms.width[x])
 
@@ -103,7 +103,7 @@ def argument(circuit: Circuit, forms: Forms, f: int, slopes: Any) -> tuple[Any, 
     return forms.centre[x] + share * forms.centre[y], error, width * (1 + unit)
 
 
-@lean_inline
+@inline
 def _change(circuit: Circuit, forms: Forms, f: int, sides: Any) -> Model:
     """Where the side of x is known, x + y is also bounded by y."""
     gate = circuit.gates[f]
@@ -115,7 +115,7 @@ def _change(circuit: Circuit, forms: Forms, f: int, sides: Any) -> Model:
     return gates.change(gate.left, gate.right, gates.kink(gate.left, gate.right, low, high, sides[f]), forms.size[y])
 
 
-@lean_inline
+@inline
 def _model(circuit: Circuit, forms: Forms, f: int, sides: Any) -> Model:
     gate = circuit.gates[f]
     x, y = factors(circuit, gate)
@@ -133,7 +133,7 @@ def _model(circuit: Circuit, forms: Forms, f: int, sides: Any) -> Model:
     raise NotImplementedError("the checker has no model of this gate")
 
 
-@lean_inline
+@inline
 def _second_order(forms: Forms, x: int, y: int, bend: Any) -> tuple[Any, Any]:
     """A shift and a blur. Each t_k**2 in the product is 1/2 +- 1/2, and every other term is 0 +- its size."""
     shift, saved = spread(0.0), spread(0.0)
@@ -143,7 +143,7 @@ def _second_order(forms: Forms, x: int, y: int, bend: Any) -> tuple[Any, Any]:
     return bend * shift, abs(bend) * (forms.width[x] * forms.width[y] - saved)
 
 
-@lean_inline
+@inline
 def _apply(circuit: Circuit, forms: Forms, f: int, model: Model) -> None:
     """Put the forms of the operands into the model."""
     gate, unit, gains = circuit.gates[f], rounding(circuit), forms.gains[f]

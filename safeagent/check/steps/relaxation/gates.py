@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safeagent.check.steps.intervals import EPS, INF, TINY, Curve, curve, domain, down, middle_of, up
 from safeagent.check.steps.tape import Op
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lanes import larger, smaller, spread, sqrt, where
 
 _INTERPOLATION = 0.065  # Above the maximum of |t**3 - t| / 3! on [-1, 1], which is 0.06415...
@@ -28,19 +28,19 @@ class Model(NamedTuple):
     slack: Any
 
 
-@lean_inline
+@inline
 def _line(offset: Any, gain: Any, slack: Any) -> Model:
     zero = spread(0.0)
     return Model(offset, gain, zero, zero, zero, slack)
 
 
-@lean_inline
+@inline
 def product(x: Any, y: Any) -> Model:
     """Around the centres x and y this is an identity, but for the rounding of the offset."""
     return Model(-(x * y), y, x, spread(0.0), spread(1.0), EPS * abs(x * y))
 
 
-@lean_inline
+@inline
 def step(low: Any, high: Any, side: Any) -> Model:
     holds, fails = (high < 0.0) | (side < 0.0), (low > 0.0) | (side > 0.0)
     return _line(where(holds, 1.0, where(fails, 0.0, 0.5)), spread(0.0), where(holds | fails, 0.0, 0.5))
@@ -57,7 +57,7 @@ def kink(left: float, right: float, low: Any, high: Any, side: Any) -> Model:
     return _line(offset, gain, slack + rounding)
 
 
-@lean_inline
+@inline
 def change(left: float, right: float, moved: Model, y_size: Any) -> Model:
     """k(x + y) - z, from the model of the `moved` kink; or else as y times a slope between the two, since z is k(x)."""
     slack = (0.5 * abs(right - left) + EPS * (abs(left) + abs(right))) * y_size
@@ -72,7 +72,7 @@ def change(left: float, right: float, moved: Model, y_size: Any) -> Model:
     )
 
 
-@lean_inline
+@inline
 def _third_derivative(op: int, a: Any, b: Any, f: Curve) -> Any:
     """Its greatest size on [a, b], to within a few roundings and an underflow."""
     most = larger(-f.low, f.high)

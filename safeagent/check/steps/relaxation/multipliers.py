@@ -12,7 +12,7 @@ Vanderbei and Wolkowicz (1996), until the sign of the optimum is plain.
 from typing import Any, NamedTuple
 
 from safeagent.check.steps.relaxation.rows import Rows
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import larger, smaller, some, spread, sqrt, where
 
@@ -55,7 +55,7 @@ def search_for(rows: Rows) -> Search:
     return Search._make([*unknowns, allocate(2, n + 1), *squares, lifted, schur])
 
 
-@lean_inline
+@inline
 def _dot(a: Any, b: Any, count: int) -> Any:
     total = spread(0.0)
     for k in range(count):
@@ -160,7 +160,7 @@ def _invert(search: Search) -> None:
         _solve(search.spare, search.inverse[i], size)
 
 
-@lean_inline
+@inline
 def _linear_sandwich(search: Search, lifted: Any) -> None:
     """As `_sandwich`, for a linear row. Its M is e a' + a e', where e is the last unit vector."""
     n, left, right = len(lifted) - 1, search.vectors[0], search.vectors[1]
@@ -218,7 +218,7 @@ def _advance(matrix: Any, change: Any, vector: Any, step: Any, count: int, wante
     n, fall = len(matrix) - 1, spread(_TO_THE_BOUNDARY)
     for r in range(n + count):
         fall = larger(-step[r] / vector[r], fall) if r != n else fall
-    length = 1.0 / fall
+    length, too_far = 1.0 / fall, wanted
     for _ in range(_MOST_BACKTRACKS):
         for i in range(n + 1):
             for j in range(i + 1):
@@ -236,7 +236,7 @@ def _advance(matrix: Any, change: Any, vector: Any, step: Any, count: int, wante
     return where(moves, length, 0.0)
 
 
-@lean_inline
+@inline
 def _standing(count: int, search: Search) -> tuple[Any, Any, Any]:
     """The dual's objective, the duality gap, and the number of terms in that."""
     n, bound = len(search.dual) - 1, spread(0.0)

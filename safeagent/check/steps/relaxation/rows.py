@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeagent.check.steps.relaxation.circuit import Circuit
-from safeagent.compiling.jit import lean_inline, subroutine
+from safeagent.compiling.jit import inline, subroutine
 from safeagent.compiling.lane_arrays import allocate
 from safeagent.compiling.lanes import LANES, some, where
 
@@ -65,7 +65,7 @@ def keep_only(rows: Rows, row: int, kept: Any) -> None:
             rows.bends[row, i, j] = where(kept, rows.bends[row, i, j], 0.0)
 
 
-@lean_inline
+@inline
 def count_of(rows: Rows) -> int:
     """How many rows some lane has."""
     count = len(rows.bends)
@@ -74,7 +74,7 @@ def count_of(rows: Rows) -> int:
     return count
 
 
-@lean_inline
+@inline
 def spread_sides(sides: np.ndarray, splits: np.ndarray, block: int) -> None:
     """Fill `sides`, as (gates, LANES), with -1, 0 or 1 for the cases of a block. Spare lanes repeat the last case."""
     for gate in range(len(sides)):
