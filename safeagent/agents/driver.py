@@ -143,7 +143,7 @@ def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange
         batch.runs[row], batch.actions[row], batch.seeds[row] = run, action, progress.noise[run]
     advance(
         setup.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,
-        batch.states, batch.costs, batch.samples, batch.flags, np.int64(simulated),
+        batch.states, batch.costs, batch.samples, batch.flags, simulated,
     )  # fmt: skip
     for row in range(len(batch.runs)):
         if row < simulated:

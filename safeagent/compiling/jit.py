@@ -43,7 +43,7 @@ def _cached(compiled: "_Kernel") -> "_Kernel":
 
 def lean_kernel(function: Callable[..., Any]) -> Any:
     """As `kernel`, but it counts no references to its arrays, and so cannot make or return one."""
-    return _cached(_Kernel(function, targetoptions=_STRICT | _LEAN | {"nogil": True}, pipeline_class=Lean))
+    return _cached(_lean(function, nogil=True))
 
 
 def summing_kernel(function: Callable[..., Any]) -> Any:
@@ -65,8 +65,12 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """A function that kernels call and do not inline. It allocates nothing, and Python cannot call it."""
-    options = _STRICT | _LEAN | {"no_cpython_wrapper": True, "forceinline": False}
-    return _Kernel(function, targetoptions=options, pipeline_class=Lean)
+    return _lean(function, no_cpython_wrapper=True, forceinline=False)
+
+
+def _lean(function: Callable[..., Any], **options: bool) -> "_Kernel":
+    functions.text_of(sys.modules[function.__module__])
+    return _Kernel(function, targetoptions=_STRICT | _LEAN | options, pipeline_class=Lean)
 
 
 class _Kernel(CPUDispatcher):

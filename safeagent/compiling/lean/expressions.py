@@ -150,7 +150,9 @@ class Expressions(Operations):
     def operate(self, sign: ast.AST, *operands: Term) -> Term:
         function = OPERATORS[type(sign)]
         numbers = [term.value for term in operands if isinstance(term, Known) and type(term.value) in _PLAIN]
-        return Known(function(*numbers)) if len(numbers) == len(operands) else self.apply(function, *operands)
+        if len(numbers) < len(operands) or isinstance(sign, ast.Invert):  # Python's ~True is -2, and numba's is False.
+            return self.apply(function, *operands)
+        return Known(function(*numbers))
 
     def item(self, whole: Term, index: Term) -> Term:
         if isinstance(index, Known) and isinstance(self.kind(whole), types.BaseTuple):

@@ -43,9 +43,15 @@ class _Widened(Exception):
 
 
 @cache
+def text_of(module: ModuleType) -> str:
+    """Ask for it on import. An upgrade may replace the file before a kernel is first used."""
+    return inspect.getsource(module)
+
+
+@cache
 def _definitions(module: ModuleType) -> dict[int, ast.FunctionDef]:
     """By the line on which each begins."""
-    found = (node for node in ast.walk(ast.parse(inspect.getsource(module))) if isinstance(node, ast.FunctionDef))
+    found = (node for node in ast.walk(ast.parse(text_of(module))) if isinstance(node, ast.FunctionDef))
     return {min(part.lineno for part in (node, *node.decorator_list)): node for node in found}
 
 
