@@ -115,6 +115,12 @@ def test_starts_on_a_line_take_one_tube_and_a_false_twin_is_refuted_on_the_line(
     assert found["z"] == found["x"] + found["y"] > 4
 
 
+def test_a_start_beyond_a_limit_is_refuted():
+    task = {"within": 3, "start": {"x": [-0.3, 0.3]}}
+    beyond = sa.Formulation(state={"x": {"range": [0, 1], "saturate": True}}, step={"x": "x / 2"}, task=task)
+    assert sa.verify(beyond, jobs=1).counterexample["x"] < 0
+
+
 def test_starts_on_a_curve_with_many_shared_terms_are_proved():
     curve = "abs(x) <= 1 and y == (sin(x) + 1) * cos(x) + sin(x) * exp(x) + exp(x) * cos(x) and z == 0"
     assert proved(line(curve, most=9).replace(task={"safe": "y <= 7"}))

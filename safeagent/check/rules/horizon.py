@@ -157,10 +157,11 @@ def refuting_loop(core: Core) -> Loop:
     (action,), task = core.actions, core.tasks[0]
     goal, continuous = task.goal or FALSE, core.time == "continuous"
     ends_an_action = core.samples == 1 and not continuous
+    limits = [x.contains() for x in core.states if x.saturate]  # Only a start can be beyond one.
     conditions = Conditions(
         law=g.all_of(within_limits(core, action), action.when if ends_an_action else TRUE),
         between=core.seen([task.safe])[0],
-        after=g.all_of(task.safe, g.any_of(goal, core.in_range) if ends_an_action else TRUE),
+        after=g.all_of(task.safe, *limits, g.any_of(goal, core.in_range) if ends_an_action else TRUE),
         goal=goal,
         assumed=core.seen([g.negate(goal)])[0] if continuous else TRUE,
     )

@@ -212,17 +212,19 @@ class Setting:
         """Its one row, on a box, says whether the start's condition holds there."""
         return Function([], g.substitute([self._condition(start)], self._placing), self.symbols)
 
+    def require_starts_within_limits(self) -> None:
+        """No tube tests this, since `in_range` leaves out the states that saturate or wrap."""
+        pairs = (pair for start in self.starts for pair in zip(start.ranges, self.core.states, strict=True))
+        require(all(_inside(part, x) for part, x in pairs if x.saturate or x.periodic), "a start is beyond a limit")
+
     def leaves(self, covers: Sequence[Pieces]) -> list[Leaf]:
         """Boxes that together hold every start."""
         require(len(covers) == len(self.starts), "the tubes do not match the starts")
+        self.require_starts_within_limits()
         found = []
         for start, pieces in zip(self.starts, covers, strict=True):
             low, high = pieces.tree.leaves(np.array([v.integer for v in self.given]))
             least, most = self.box_to_cut(start)
-            held = [
-                (part, s) for part, s in zip(start.ranges, self.core.states, strict=True) if s.saturate or s.periodic
-            ]
-            require(all(_inside(*pair) for pair in held), "a start is beyond a limit")  # `in_range` leaves those out.
             require(((pieces.tree.low <= least) & (most <= pieces.tree.high)).all(), "the boxes do not cover the start")
             require(pieces.samples.shape == pieces.substeps.shape == (len(low),), "the tubes do not match the boxes")
             require(

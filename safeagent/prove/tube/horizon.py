@@ -131,6 +131,7 @@ def prove_horizon(core: Core, work: float | None = None) -> Horizon:
         falsifier = Falsifier(setting, samples)
         try:
             require_an_end(core)
+            setting.require_starts_within_limits()
             require_policy(core, next(iter(numbers_of_policies(core)), 0))
         except InvalidCertificate:
             for start in setting.starts:
