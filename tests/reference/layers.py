@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import safeagent as sa
 from tests.reference.compare.exported_c import compare_c
 from tests.reference.compare.lowering import compare_lowering
+from tests.reference.compare.planned import compare_planning_shield, planning_shield
 from tests.reference.compare.shield import compare_shield, random_shield
 from tests.reference.compare.simulator import compare_simulator
 from tests.reference.compare.trial import Disagreement, Trial, expect
@@ -88,7 +89,10 @@ def _compare(case, accuracy, result):
         return None
     result.counts[f"verdict: {'a task' if 'task' in case.tables else 'a claim'} {verdict.status}"] += 1
     compare_verdict(trial, verdict)
-    if verdict and _takes_a_plain_shield(trial) and enters("shield"):
+    if verdict and trial.task.within is not None and enters("shield"):
+        if (shield := planning_shield(trial, verdict.certificate)) is not None:
+            compare_planning_shield(Promise(trial, verdict.certificate), shield)
+    elif verdict and _takes_a_plain_shield(trial) and enters("shield"):
         for name, function in trial.task.keys.get("candidates", {}).items():
             if verdict.candidates[name].formulation is verdict.formulation:
                 trial = trial.with_lyapunov(function)
@@ -106,7 +110,7 @@ def _compare(case, accuracy, result):
 def _takes_a_plain_shield(trial):
     keys, system = trial.task.keys, trial.system
     told = all(x.measured for x in system.states) and not any(x.name in system.sensor for x in system.parameters)
-    return keys and "within" not in keys and told
+    return keys and told
 
 
 def _is_refused(tables):

@@ -37,6 +37,8 @@ def test_a_right_model_passes_every_layer():
     result = examine(Case(DOCK))
     assert result.failure is None
     assert all(result.counts[f"layer: {layer}"] for layer in LAYERS) and result.counts["compared: a violation"]
+    timed = examine(Case(DOCK | {"task": {"within": 6, "goal": "x <= 0", "start": {"x": [1, 2]}}}))
+    assert timed.failure is None and timed.counts["compared: a run behind a shield that plans"]
 
 
 @pytest.mark.parametrize(
