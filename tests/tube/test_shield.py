@@ -45,6 +45,17 @@ def test_an_agent_that_always_backs_away_arrives_at_the_last_moment(deadline, st
     assert (x, episode.step) == (4, steps) and episode.allowed().all()
 
 
+@pytest.mark.parametrize("state", [[-2, 2], {"range": [-2, 2], "periodic": True}])
+def test_a_plan_is_refused_if_float32_would_take_its_law_across_a_jump(state):
+    """float32 reads 0.7 + 1e-9 as less than 0.7."""
+    law = {"u": "-0.5 if x >= 0.7 else (0.9 if x >= 0.6 else 0)"}
+    task = {"within": 3, "start": {"x": 0}, "safe": "x <= 1"}
+    model = sa.Formulation(state={"x": state}, input={"u": [-1, 1]}, step={"x": "x + u"}, actions={"a": law}, task=task)
+    shield = sa.Shield(proved(model))
+    for kind, push, allowed in [(float, 0.7 + 1e-9, True), (np.float32, 0.7 + 1e-9, False), (np.float32, 0.701, True)]:
+        assert (shield.start(np.zeros(1, kind)).filter([push])[0] == push) == allowed
+
+
 def car(duration=0.1):
     return sa.Formulation(
         state={"x": [-5, 5], "v": [-5, 5]}, input={"u": [-1, 1]}, uncertain={"w": [-0.05, 0.05]}, sensor={"x": 0.01},

@@ -24,7 +24,7 @@ from safeagent.check.tube.sample import Fault, Outcome
 from safeagent.check.tube.tube import Function, Tube, Zonotope
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.core import Action, Core, Variable
+from safeagent.model.core import Action, Core, Variable, seen
 
 Array = np.ndarray
 First = int | Array  # An action of the menu, or inputs.
@@ -34,6 +34,7 @@ class Situation(NamedTuple):
     box: Array  # (states, 2), with the parameters. It holds the true state. Its row for the time is not read.
     done: int  # The samples that have passed,
     last_in_goal: int = 0  # and how many had when the state was last known to be in the goal.
+    rounding: float = 0.0  # The relative error of measurements that pass through float32. Verifiers are made for one.
 
 
 def most_substeps(proof: TubeProof) -> int:
@@ -41,7 +42,22 @@ def most_substeps(proof: TubeProof) -> int:
     return max((int(pieces.substeps[pieces.samples > 0].max(initial=1)) for pieces in proof.starts), default=1)
 
 
-def any_policy(core: Core, count: int) -> Policy:
+def _with_rounded_readings(core: Core, policy: Policy, rounding: float) -> Policy:
+    """It reads measurements with this relative error, which may take one across a jump of a law, or across a seam."""
+    readings, picks, most = {}, [], g.const(Fraction(rounding))
+    states = [x for x in core.states if not (x.integer or x.clock)]
+    for x in states:
+        picks.append(pick := Variable(f"the rounding of {x.name}", -most, most))
+        if x.periodic:
+            readings[x.symbol] = x.symbol + Fraction(max(map(abs, x.box))) * pick.symbol
+        else:
+            readings |= {part: part + part * pick.symbol for part in (x.symbol, x.error.symbol)}
+    action, angles = policy.action, [x for x in states if x.periodic]
+    *law, when, defined = g.substitute(seen(angles, [*action.law, action.when, action.defined]), readings)
+    return Policy(Action(action.name, tuple(law), when, defined), (*picks, *policy.picks))
+
+
+def any_policy(core: Core, count: int, rounding: float) -> Policy:
     """Its last pick is the number of a policy. One more than those stands for the inputs in the picks before it."""
     policies = [policy_of(core, number) for number in range(count)]
     held = [replace(u, name=f"{u.name} as it is held") for u in core.inputs]
@@ -49,7 +65,8 @@ def any_policy(core: Core, count: int) -> Policy:
     actions = [*(p.action for p in policies), Action("held", tuple(g.clip(u.symbol, u.low, u.high) for u in held))]
     tests = [g.lt(choice.symbol - number - Fraction(1, 2)) for number in range(len(actions))]
     when = g.all_of(*(g.implies(g.equal(choice.symbol, g.const(k)), a.when) for k, a in enumerate(actions)))
-    return Policy(first_of("planned", actions, tests, when), (*policies[-1].picks, *held, choice))
+    policy = Policy(first_of("planned", actions, tests, when), (*policies[-1].picks, *held, choice))
+    return _with_rounded_readings(core, policy, rounding) if rounding else policy
 
 
 class Started(NamedTuple):
@@ -110,11 +127,11 @@ class PlanTube:
 class HorizonVerifier:
     """For a promise that ends after `end` samples. It has its own room to work in, so each thread needs one."""
 
-    def __init__(self, core: Core, proof: Horizon, end: int) -> None:
+    def __init__(self, core: Core, proof: Horizon, end: int, rounding: float) -> None:
         self.end, self._has_goal = end, core.promise.has_goal
         self.policies = range(by_guards(core) + (by_guards(core) in numbers_of_policies(core)))
         setting = Setting(core, replace(core.tasks[0], starts=None))
-        loop = setting.loop_under(any_policy(core, len(self.policies)))
+        loop = setting.loop_under(any_policy(core, len(self.policies), rounding))
         tube = tube_for(with_sloped_switches(loop) if proof.sloped else loop, proof)
         self._plans = PlanTube(setting, tube, len(self.policies), most_substeps(proof))
 

@@ -37,13 +37,13 @@ class ReturnVerifier:
 
     end = math.inf
 
-    def __init__(self, core: Core, proof: Returning, longest: int, lead: int) -> None:
+    def __init__(self, core: Core, proof: Returning, longest: int, lead: int, rounding: float) -> None:
         self._promise, self._longest, self._lead = core.promise, longest, lead
         self.policies, stays = [proof.action], settings_for(core, proof.centre)
         count, substeps = max(len(core.actions), proof.action + 1), max(proof.substeps, most_substeps(proof))
 
         def plan_tube(setting: Setting) -> PlanTube:
-            loop = setting.loop_under(any_policy(core, count), stays.goal_reads_seams)
+            loop = setting.loop_under(any_policy(core, count, rounding), stays.goal_reads_seams)
             return PlanTube(setting, Tube(loop, proof.generators), count, substeps)
 
         self._staying = plan_tube(stays.kept)

@@ -74,7 +74,7 @@ class HorizonEpisode(BaseEpisode):
 
     @property
     def _is_over(self) -> bool:
-        return self._status == Status.CERTIFIED and self.samples >= self.shield.horizon.verifier.end
+        return self._status == Status.CERTIFIED and self.samples >= self.shield.horizon.end
 
     def require_start(self) -> None:
         self._require_promise()
@@ -96,7 +96,7 @@ class HorizonEpisode(BaseEpisode):
     def _now(self) -> Situation:
         """The monitor excuses a measurement a little beyond a limit. The box then reaches from one to the other."""
         box = self.shield.horizon.sensing.box(self._timed_row, self._rounding)
-        return Situation(np.sort(box), self.samples, self._last_in_goal)
+        return Situation(np.sort(box), self.samples, self._last_in_goal, self._rounding)
 
     def _measure(self, measured: Array) -> Status:
         """Take a measurement. Returns what is sure of it, and CERTIFIED if nothing is."""
@@ -131,9 +131,9 @@ class HorizonEpisode(BaseEpisode):
 
     def _find_policy(self) -> bool:
         """Keep one that is verified from here by itself."""
-        verifier = self.shield.horizon.verifier
-        for policy in verifier.policies:
-            if verifier.verify(self._now, policy, policy) is not None:
+        planner = self.shield.horizon
+        for policy in planner.policies:
+            if planner.verify(self._now, policy, policy) is not None:
                 self._policy = policy
                 return True
         return False
@@ -185,7 +185,7 @@ class HorizonEpisode(BaseEpisode):
         if self._left:
             self._apply(action)
         else:
-            expected = self.shield.horizon.verifier.forecast(self._now, action) if self._may_plan else np.empty(0)
+            expected = self.shield.horizon.forecast(self._now, action) if self._may_plan else np.empty(0)
             self._adopt(Plan(action, self._policy, expected))
 
     @ieee()
@@ -235,7 +235,7 @@ class HorizonEpisode(BaseEpisode):
             self._left *= self._status == Status.GOAL
             return self._status
         breach = breach or self._breach(seen, passed)
-        over = self.samples >= self.shield.horizon.verifier.end
+        over = self.samples >= self.shield.horizon.end
         ended = seen == Status.GOAL or (over and self._core.promise.ends_at_goal)
         # Where the sensor left open whether the promise had ended, trouble is the evidence that it has.
         if perhaps_ended if breach else ended:
@@ -247,13 +247,13 @@ class HorizonEpisode(BaseEpisode):
 
     def _breach(self, seen: Status, passed: int) -> Breach:
         """What contradicts the plan in the last transition."""
-        planner, end = self.shield.horizon, self.shield.horizon.verifier.end
+        planner = self.shield.horizon
         expected, self._expected = self._expected[passed - 1 : passed], self._expected[passed:]
         # A plant that runs whole actions stops at the goal, which may be before the sample that was expected.
         watched = len(expected) and seen != Status.NOT_FINITE and not (passed > 1 and self.perhaps_done)
         if watched and planner.sensing.strays(self._timed_row, self._rounding, expected[0, : len(self.shield.states)]):
             return Breach.STRAYED
-        if seen >= OUTSIDE and self.samples <= end:
+        if seen >= OUTSIDE and self.samples <= planner.end:
             return Breach.LEFT
-        late = self.samples >= end and self._core.promise.ends_at_goal and not self.perhaps_done
+        late = self.samples >= planner.end and self._core.promise.ends_at_goal and not self.perhaps_done
         return Breach.STRAYED if late else Breach.NONE

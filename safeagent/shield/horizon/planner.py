@@ -2,6 +2,7 @@
 
 import threading
 from fractions import Fraction
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from safeagent.check.rules.measurement import Sensing
 from safeagent.check.tube.loop import Unsupported
 from safeagent.check.tube.sample import Outcome
 from safeagent.model import graph as g
+from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
 from safeagent.numeric.compile import Compiled
 from safeagent.shield.continuous import limits, whole_inputs
@@ -32,20 +34,26 @@ class Plan(NamedTuple):
     expected: Array
 
 
+def _new_verifier(
+    core: Core, proof: Horizon | Returning, longest: int, step_bound: int | None, rounding: float
+) -> HorizonVerifier | ReturnVerifier:
+    try:
+        if isinstance(proof, Horizon):
+            return HorizonVerifier(core, proof, longest, rounding)
+        return ReturnVerifier(core, proof, longest, (step_bound or 0) * core.samples, rounding)
+    except Unsupported as error:
+        raise ModelError(f"there is no shield for {core.name!r}. {error}") from None
+
+
 class Planner(threading.local):
     """All that the episodes of one shield share. Each thread makes its own. In a *row*, the time is in samples."""
 
     def __init__(self, certificate: Certificate, longest: int, step_bound: int | None, tolerance: Fraction) -> None:
         core, proof = certificate.formulation.core, certificate.tasks[0]
         assert isinstance(proof, Horizon | Returning)
-        self.verifier: HorizonVerifier | ReturnVerifier
-        try:
-            if isinstance(proof, Horizon):
-                self.verifier = HorizonVerifier(core, proof, longest)
-            else:
-                self.verifier = ReturnVerifier(core, proof, longest, (step_bound or 0) * core.samples)
-        except Unsupported as error:
-            raise ModelError(f"there is no shield for {core.name!r}. {error}") from None
+        self._verifier_for = cache(partial(_new_verifier, core, proof, longest, step_bound))
+        self._exact = self._verifier_for(0.0)
+        self.end, self.policies = self._exact.end, self._exact.policies
         self.core, self.proved, self.sensing = core, proof.action, Sensing(core, tolerance)
         counted = {core.clock.symbol: core.clock.symbol * core.period} if core.clock else {}
         self._guards = Exactly(core, g.substitute([action.when for action in core.actions], counted))
@@ -64,7 +72,7 @@ class Planner(threading.local):
         """One for each of some boxes that together hold every state that fits the measurement."""
         pieces = self.sensing.pieces(row, rounding, lenient)
         boxes = pieces if len(pieces) else [self.sensing.box(row, rounding, lenient=lenient)]
-        return [self.verifier.assess(Situation(np.sort(box), done)) for box in boxes]
+        return [self._exact.assess(Situation(np.sort(box), done)) for box in boxes]
 
     def offered(self, row: Array) -> Array:
         return self._guards(row[None])[0] == 1
@@ -85,9 +93,15 @@ class Planner(threading.local):
             return inputs.clip(*self._limits[:2])
         return inputs.clip(*self._limits[2:]).astype(np.float32).astype(float)
 
+    def verify(self, now: Situation, first: First, policy: int) -> Array | None:
+        return self._verifier_for(now.rounding).verify(now, first, policy)
+
+    def forecast(self, now: Situation, first: First) -> Array:
+        return self._verifier_for(now.rounding).forecast(now, first)
+
     def plan(self, now: Situation, first: First, likeliest: int) -> Plan | None:
-        for policy in sorted(self.verifier.policies, key=lambda policy: policy != likeliest):
-            if (expected := self.verifier.verify(now, first, policy)) is not None:
+        for policy in sorted(self.policies, key=lambda policy: policy != likeliest):
+            if (expected := self.verify(now, first, policy)) is not None:
                 return Plan(first, policy, expected)
         return None
 
