@@ -108,7 +108,7 @@ def _is_formulation(path: Path) -> bool:
     conditions = [task.get("goal"), task.get("safe")]
     conditions += [claim.get("show") for claim in claims if isinstance(claim, dict)] if isinstance(claims, list) else []
     moved = [entry for name, entry in dynamics.items() if name in ranged]
-    formulas = [entry for entry in moved if isinstance(entry, str)]
+    formulas = list(_texts(moved))
     compared = [entry for entry in conditions if isinstance(entry, str) and re.search("[<>≤≥]|==", entry)]
     signs = (
         isinstance(task.get("lyapunov"), str) and bool(ranged or dynamics),
@@ -116,6 +116,14 @@ def _is_formulation(path: Path) -> bool:
         any(map(reads_a_state, compared)) or (bool(ranged and compared) and bool(moved or "define" in tables)),
     )
     return any(signs)
+
+
+def _texts(entry: Any) -> Iterator[str]:
+    """Also those within lists, as the dynamics of an array may be."""
+    if isinstance(entry, str):
+        yield entry
+    for element in entry if isinstance(entry, list) else ():
+        yield from _texts(element)
 
 
 def _is_range(entry: Any) -> bool:

@@ -113,6 +113,7 @@ MISTYPED = [
     HALVING.replace('"x / 2"', "x / 2"),
     '[state]\nx = [0, 1]\n[[claims]]\nshow = "x >= 0"\n',
     "state = { x = [0, 1] }\nstep = { x = 0 }\n[task]\n",
+    'state.M = { shape = [1, 1], range = [0, 1] }\nstep.M = [["2 * M[0,0]"]]\ntask.start.M = 1\n',
 ]
 
 
@@ -136,7 +137,8 @@ def test_a_file_named_on_the_command_line_is_collected(project):
 def test_other_projects_load_nothing_but_the_plugin(project):
     project.write("test_plain.py", "def test_sum(): assert 1 + 1 == 2")
     assert project.run() == {"test_plain test_sum": None}
-    assert "heavy: []; ours: ['safeagent.floating', 'safeagent.pytest_plugin']" in project.done.stdout
+    ours = [f"safeagent.{name}" for name in ("floating", "notebook", "pytest_plugin")]
+    assert f"heavy: []; ours: {ours}" in project.done.stdout
 
 
 @pytest.mark.parametrize(
