@@ -111,8 +111,15 @@ def wrapper():
         proposed.append(int(rng.integers(2)) if step % 4 == 0 else int(observation @ [0.2, 0.5, 5, 1] > 0))
         observation, *_, info = plain.step(proposed[-1])
         executed.append(info["executed_action"])
+    stock = safeagent.gym.make("CartPole-v1")
+
+    def reading(state):
+        return safeagent.gym.ShieldWrapper(gymnasium.make("CartPole-v1"), stock.shield, state), executed
+
     cases = {
-        "the certificate allows each": (safeagent.gym.make("CartPole-v1"), executed),
+        "the certificate allows each": (stock, executed),
+        "the same, and state= slices the observation": reading(lambda seen: seen[:4]),
+        "the same, and state= lists its entries": reading(lambda seen: [seen[0], seen[1], seen[2], seen[3]]),
         f"no recovery, {plain.record.interventions / STEPS:.0%} replaced": (plain, proposed),
     }
     for label, (env, actions) in cases.items():

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 
 from safeagent.gym import timing
 from safeagent.gym.actions import command_errors, require_commandable, require_inputs, require_menu
-from safeagent.gym.guard import Probe, RoundingGuard
+from safeagent.gym.guard import AS_READ, Probe, RoundingGuard, require_covered
 from safeagent.gym.layers import spaces_of, stacks
 from safeagent.gym.parameters import Parameters, after_the_states, before_the_parameters
 from safeagent.gym.reading import Reader, as_it_is, has_singles, holds_singles, in_doubles
@@ -61,7 +61,6 @@ class Adapter:
     quick_state: Reader | None
     largest_inputs: Array | None  # None if the inputs' ranges already bound their rounding.
     _guard: RoundingGuard | None
-    _tangent_guard: RoundingGuard | None  # The same, once it has a tangent.
 
     def __init__(
         self, env: Any, shield: Shield | LearningShield, state: Reader | None, *,
@@ -163,7 +162,7 @@ class Adapter:
         )
         observed = self._parameters is not None and self._parameters.observed
         self.watches = self._guard is not None or observed
-        self._tangent_guard, self._guarded_state = None, self.state if self._guard is None else self._covered_state
+        self._guarded_state = self.state if self._guard is None else self._guard.covered_state
         reads = self.watches or self._converts or self._reader is not as_it_is
         self.quick_state = self._steady_state if observed else self._guarded_state if reads else None
 
@@ -172,10 +171,10 @@ class Adapter:
         names = self.shield.states
         least = cover.allowance(np.zeros(len(names)))
         if self._direct:
-            return RoundingGuard(names, cover, None) if cover.outgrown else None
+            return RoundingGuard(names, cover, self._reader, None) if cover.outgrown else None
         if (getattr(self._reader, "rounding", np.inf) <= least).all():
             return None
-        return RoundingGuard(names, cover, self._probe(self._listed_state, names))
+        return RoundingGuard(names, cover, self._reader, self._probe(self._listed_state, names))
 
     def _probe(self, reader: Reader, names: Sequence[str]) -> Probe:
         variables = [x for x in self.shield.formulation.core.states if x.name in names]
@@ -201,22 +200,6 @@ class Adapter:
         assert self._parameters is not None
         steady = self._parameters(in_doubles(observation)).tobytes() == self._values.tobytes()
         return self._guarded_state(observation) if steady else None
-
-    def _covered_state(self, observation: Any) -> Array | None:
-        """The state, if the guard's tangent covers its rounding."""
-        if type(observation) is not Array or (guard := self._tangent_guard) is None:
-            return None
-        doubles = observation.astype(FLOAT64)
-        if type(state := self._reader(doubles)) is not Array or state.dtype is not FLOAT64:
-            try:
-                state = np.array(state, FLOAT64)
-            except (TypeError, ValueError):
-                return None
-        if state.ndim == doubles.ndim == guard.dimensions and (
-            guard.covers(doubles, state) or guard.covers_anew(doubles, state)
-        ):
-            return state
-        return None
 
     def _listed_state(self, observation: Any) -> Any:
         state = self._reader(observation)
@@ -250,21 +233,17 @@ class Adapter:
         return starts
 
     def _cover_parameters(self, parameters: Parameters, observation: Any, values: Array) -> None:
-        probe = self._probe(parameters, parameters.names)
-        if not probe(observation, values).any():
+        if not (error := self._probe(parameters, parameters.names)(observation, values)).any():
             return
         if not self._wiring.single_parameters:
             self._fit_rounding(self._wiring._replace(single_parameters=True))
         cover = cover_of(self.shield.certificate, self._wiring, parameters.names)
-        RoundingGuard(parameters.names, cover, probe).require(observation, values)
+        require_covered(parameters.names, cover, values, error, True, AS_READ)
 
     def watch(self, observation: Any, state: Any, promised: Any = True) -> None:
         """Raise ModelError if, where something is `promised`, rounding outgrows the proof or a parameter has moved."""
         if self._guard is not None:
-            values = self.shield.read(state, singles=True)
-            self._guard.require(observation, values, promised)
-            if self._guard.follow(observation, values):
-                self._tangent_guard = self._guard
+            self._guard.require(observation, self.shield.read(state, singles=True), promised)
         if self._parameters is not None and self._parameters.observed:
             self._require_steady(self._parameters.names, self._parameters(in_doubles(observation)), promised)
 
@@ -297,4 +276,7 @@ class Adapter:
         self.require_small(inputs)
         if self.command is not None:
             return self.command(inputs)
-        return inputs.clip(*self._limits).astype(self._dtype)  # Rounding would take 0.1 past a limit of 0.1.
+        if self._dtype == FLOAT64:
+            return inputs
+        low, high = self._limits[0], self._limits[1]  # Rounding would take 0.1 past a limit of 0.1.
+        return np.minimum(np.maximum(inputs, low), high).astype(self._dtype)

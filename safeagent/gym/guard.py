@@ -15,10 +15,11 @@ from safeagent.gym.reading import Reader, in_doubles
 from safeagent.gym.rounding import Cover
 from safeagent.model.core import Variable
 from safeagent.model.errors import ModelError
-from safeagent.shield.machine import any_vector, brief_kernel, entry_point
+from safeagent.shield.machine import FLOAT64, any_vector, brief_kernel, entry_point
 
 Array = np.ndarray
 
+AS_READ = ", as your function reads it,"
 _GAPS = 8  # A nudge is so many gaps between singles, which not even a reader that computes in float32 rounds away.
 _HALF = 0.5 - 2.0**-20  # Of a gap, less room for the error of a difference quotient.
 _FEW = 8  # So many entries are nudged one by one. Of more, it is first asked whether any is read.
@@ -89,8 +90,9 @@ def _fill_moves(moves: Array, read: Reader, shape: tuple[int, ...], rows: Array,
     while spans:
         start, stop = spans.pop()
         if stop - start <= _FEW:
-            nudged = rows - _singly(rows.shape[-1], start, stop, rows.ndim) * nudges
-            moves[start:stop] = state - np.array([read(each.reshape(shape)[()]) for each in nudged], float)
+            for entry, each in enumerate(rows - _singly(rows.shape[-1], start, stop, rows.ndim) * nudges, start):
+                moves[entry] = read(each.reshape(shape)[()])
+            np.subtract(state, moves[start:stop], moves[start:stop])
             continue
         nudged = rows.copy()
         nudged[..., start:stop] -= nudges[..., start:stop] * _unevenly(len(moves))[start:stop]
@@ -156,70 +158,87 @@ def _covers_all(tangent: _Tangent, observations: Array, states: Array) -> bool:
     return covered
 
 
-def _never(observation: Array, state: Array) -> bool:
-    return False
+def require_covered(names: Sequence[str], cover: Cover, values: Array, error: Array, promised: Any, cause: str) -> None:
+    """Raise ModelError if, where something is `promised`, float32 has moved a value by more than was proved."""
+    allowed = cover.allowance(values)
+    if np.count_nonzero(covered := error <= allowed) == covered.size:
+        return
+    for place in map(tuple, np.argwhere(~covered & np.asarray(promised)[..., None])):
+        name = names[place[-1]]
+        raise ModelError(
+            f"at {name} = {values[place]:.9g}, the observation's rounding to float32{cause} moves {name} by up to "
+            f"{error[place]:.2g}, and the proof covers {allowed[place]:.2g}. Declare the error under [sensor] and "
+            f"prove it again, or have the environment use float64."
+        )
 
 
 class RoundingGuard:
     """Holds the rounding of each observation to what the proof covers.
 
     Most readers pick, scale and shift entries. While the states keep to the tangent of an earlier probe, that probe
-    stands for a new one, and `covers` says so.
+    stands for a new one.
     """
 
-    # For a vector of doubles as the observation, and one as its state, or for rows of each. False decides nothing.
-    covers: Callable[[Array, Array], bool]
+    _covers: Callable[[Array, Array], bool]  # For observations of this type and so many dimensions.
+    _type: np.dtype[Any] | None = None
+    _dimensions = 0
 
-    def __init__(self, names: Sequence[str], cover: Cover, probe: Probe | None) -> None:
-        """With no `probe`, the observation is the values themselves."""
-        self.names, self.cover, self.probe = names, cover, probe
-        self.least = cover.allowance(np.zeros(len(names)))
-        self.covers, self.dimensions, self._probes = _never, 0, 0
-        self._tangent: _Tangent | None = None
+    def __init__(self, names: Sequence[str], cover: Cover, reader: Reader, probe: Probe | None) -> None:
+        """With no `probe`, `reader` gives entries of the observation as they are."""
+        self._names, self._cover, self._reader, self.probe = names, cover, reader, probe
+        self._probes = 0
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"covers": _never, "_probes": 0, "_tangent": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RoundingGuard, (self._names, self._cover, self._reader, self.probe)
 
-    def require(self, observation: Any, values: Array, promised: Any = True) -> None:
-        """Raise ModelError if, where something is `promised`, float32 has moved a value by more than was proved."""
-        error = np.abs(gap(values)) / 2 if self.probe is None else self.probe(observation, values)
-        if (error <= self.least).all():
-            return
-        allowed = self.cover.allowance(values)
-        for place in map(tuple, np.argwhere(~(error <= allowed) & np.asarray(promised)[..., None])):
-            name, cause = self.names[place[-1]], "" if self.probe is None else ", as your function reads it,"
-            raise ModelError(
-                f"at {name} = {values[place]:.9g}, the observation's rounding to float32{cause} moves {name} by up to "
-                f"{error[place]:.2g}, and the proof covers {allowed[place]:.2g}. Declare the error under [sensor] and "
-                f"prove it again, or have the environment use float64."
-            )
-
-    def covers_anew(self, observation: Array, state: Array) -> bool:
-        """As `covers`, for a reader that also looks past the observation, into the plant. That moves its tangent."""
-        if self.probe is None or self._tangent is None or self.dimensions > 1:
-            return False
-        self._tangent.state[:] = self.probe.reader(self._tangent.observation.copy())
-        return self.covers(observation, state)
-
-    def follow(self, observation: Any, values: Array) -> bool:
-        """Perhaps take the tangent here: ever more rarely, since a curved reader gains nothing. True if it did."""
-        self._probes += 1
-        plain = type(observation) is Array and observation.ndim == values.ndim and observation.dtype.kind == "f"
-        if self._probes.bit_count() > 1 or not plain:
-            return False
-        entries, state = np.atleast_2d(observation)[0].astype(float), np.atleast_2d(values)[0].astype(float)
+    def require(self, observation: Any, state: Array, promised: Any = True) -> None:
+        """As `require_covered`, for one observation or a batch."""
         if self.probe is None:
-            slopes, rounded = np.eye(len(state), len(entries)), np.ones(len(state), bool)
-        elif len(moves := self.probe.moves(observation, values)):
-            with np.errstate(all="ignore"):
-                slopes = moves.reshape(len(entries), -1, len(state))[:, 0].T / (_GAPS * gap(entries))
-            rounded = self.probe.whole | (values.itemsize == 4)
+            require_covered(self._names, self._cover, state, np.abs(gap(state)) / 2, promised, "")
         else:
-            return False
-        bounds = self.cover.most, self.cover.absolute, self.cover.relative
-        self._tangent = _Tangent(entries, state, np.ascontiguousarray(slopes), rounded, *bounds)
-        tangent, vector, self.dimensions = Pinned(self._tangent), any_vector(entries.dtype), values.ndim
-        self.covers = partial(
-            _covers_all if values.ndim > 1 else entry_point(_covers, tangent, vector, vector), tangent
-        )
-        return True
+            require_covered(self._names, self._cover, state, self.probe(observation, state), promised, AS_READ)
+        self._probes += 1
+        plain = type(observation) is Array and observation.ndim == state.ndim and observation.dtype.char in "fd"
+        if plain and observation.dtype.isnative and self._probes.bit_count() == 1:  # A curved reader gains nothing.
+            self._take_tangent(observation, state)
+
+    def _take_tangent(self, observation: Array, state: Array) -> None:
+        entries, first = np.atleast_2d(observation)[0].astype(float), np.atleast_2d(state)[0].astype(float)
+        if self.probe is None:
+            slopes, rounded = np.eye(len(first), len(entries)), np.ones(len(first), bool)
+        elif len(moves := self.probe.moves(observation, state)):
+            with np.errstate(all="ignore"):
+                slopes = moves.reshape(len(entries), -1, len(first))[:, 0].T / (_GAPS * gap(entries))
+            rounded = self.probe.whole | (state.itemsize == 4)
+        else:
+            return
+        bounds = self._cover.most, self._cover.absolute, self._cover.relative
+        self._tangent = _Tangent(entries, first, np.ascontiguousarray(slopes), rounded, *bounds)
+        self._type, self._dimensions, pinned = observation.dtype, observation.ndim, Pinned(self._tangent)
+        vectors = any_vector(observation.dtype), any_vector(observation.dtype if self.probe is None else FLOAT64)
+        self._covers = partial(_covers_all if state.ndim > 1 else entry_point(_covers, pinned, *vectors), pinned)
+
+    def covered_state(self, observation: Any) -> Array | None:
+        """The state, if the tangent covers its rounding. None decides nothing."""
+        if not (
+            type(observation) is Array and observation.dtype is self._type and observation.ndim == self._dimensions
+        ):
+            return None
+        if self.probe is None:
+            state = self._reader(observation)
+            return state if self._covers(observation, state) else None
+        if type(state := self._reader(observation.astype(FLOAT64))) is not Array or state.dtype is not FLOAT64:
+            try:
+                state = np.array(state, FLOAT64)
+            except (TypeError, ValueError):
+                return None
+        if state.ndim != self._dimensions:
+            return None
+        return state if self._covers(observation, state) else self._on_moved_tangent(observation, state.copy())
+
+    def _on_moved_tangent(self, observation: Array, state: Array) -> Array | None:
+        """A reader may also look past the observation, into the plant. It then reads the tangent's own anew."""
+        if self.probe is None or self._dimensions > 1:
+            return None
+        self._tangent.state[:] = self.probe.reader(self._tangent.observation.copy())
+        return state if self._covers(observation, state) else None

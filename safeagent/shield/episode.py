@@ -231,10 +231,11 @@ class BaseEpisode:
             self._require_promise()
 
     def _without_parameters(self, row: Array) -> Array:
-        state, rest = np.split(row, self._shape)
-        if len(rest) and (rest != self.parameters).any():
+        if len(row) == (count := self._shape[0]):
+            return row
+        if (row[count:] != self.parameters).any():
             raise ModelError("the parameters hold for a whole episode. Start a new one for other values.")
-        return state
+        return row[:count]
 
     def _conclude(self, code: int) -> None:
         """From what an observation returned."""

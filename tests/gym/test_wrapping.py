@@ -1,8 +1,10 @@
 """Wrapping leaves the environment alone, and what then runs in it is what was proved."""
 
+import copy
 import dataclasses
 import json
 import math
+import pickle
 from functools import cache
 
 import gymnasium
@@ -269,6 +271,34 @@ def test_a_reader_is_probed_again_where_it_leaves_its_tangent(wrap):
     assert len(calls) == 2
     with pytest.raises(sa.ModelError, match="moves x by up to 3e-05"):
         step(env, 1)
+
+
+def test_a_reader_that_writes_into_its_argument_or_one_buffer_hides_nothing():
+    def in_place(seen):
+        seen %= 1000
+        return seen
+
+    def buffered(seen, state=np.zeros(1)):  # noqa: B008
+        state[0] = seen[0] - 1000
+        return state
+
+    shield = shield_for(walk(sensor={"x": 1e-6}))
+    env = ShieldWrapper(Line(0.25, (-0.5, 1000.5), 1, np.float32, np.float32), shield, in_place)
+    env.reset()
+    with pytest.raises(sa.ModelError, match="moves x by up to"):
+        env.step(1)
+    plant = Line(0.25, (-0.5, 0.5), sense=lambda x: beside(x, 2))
+    plant.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    with pytest.raises(sa.ModelError, match="moves x by up to"):
+        ShieldWrapper(plant, shield, buffered).reset()
+
+
+def test_a_copy_of_a_wrapper_with_a_reader_goes_on_as_the_original():
+    env = ShieldWrapper(gymnasium.make("CartPole-v1"), cart_pole(), np.copy)
+    env.reset(seed=0), env.step(0), env.step(1)
+    for twin in [pickle.loads(pickle.dumps(env)), copy.deepcopy(env), env]:
+        assert [twin.step(1)[4]["executed_action"] for _ in range(30)].count(0) > 5
+    assert twin.record.violations == 0
 
 
 def test_a_reader_that_looks_into_the_plant_gets_what_the_observation_would():
