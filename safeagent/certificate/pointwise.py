@@ -72,7 +72,7 @@ class Proof:
     "support"   the gap is negative on a given `ellipsoid`, by the most that its affine part can be there
     "squares"   with `multipliers`, and less some squares, it is a smaller obligation, which `inner` proves
     "parts"     each conjunct follows from some of the givens
-    "cases"     by its `factors` or a `substitution`, it follows from other obligations, which `cases` prove
+    "cases"     by its `factors`, a `substitution` or a `cut`, it follows from obligations that `cases` prove
     "positivity"  sums of squares show that a polynomial gap is not positive
     "z3"        z3 finds no counterexample; the checker asks it again, and says so
     """
@@ -91,6 +91,7 @@ class Proof:
     parts: tuple[Part, ...] = ()
     factors: tuple[Factors, ...] = ()
     substitution: Substitution | None = None
+    cut: Graph = ()  # One polynomial: the first case is where it is at most zero, and the second where it is above.
     cases: tuple[Proof, ...] = ()
     positivity: Positivity | None = None
     trees: tuple[CaseTree | Tree, ...] = ()  # One for each conjunct of what is to be shown. Boxes may do for some.

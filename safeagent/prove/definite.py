@@ -11,7 +11,7 @@ from safeagent.certificate import Equilibrium, InvalidCertificate, Proof, Tree
 from safeagent.check.rules.obligations import Obligation, weighted
 from safeagent.check.steps import pointwise
 from safeagent.check.steps.ellipsoid import ellipsoid
-from safeagent.check.steps.matrices import quadratic
+from safeagent.check.steps.matrices import as_fraction, quadratic
 from safeagent.check.steps.secants import with_secants
 from safeagent.model import algebra, exact
 from safeagent.model import graph as g
@@ -69,20 +69,30 @@ def _proposals(ob: Obligation) -> Iterator[Proof]:
                     yield Proof("definite", multipliers=(*base, (k, m)), parameters=names)
 
 
-def by_sectors(ob: Obligation) -> Proof | None:
-    """A proof for a whole ellipsoid at once, if all but the quadratic part of the gap is small on it."""
+def bounded_by_ellipsoid(ob: Obligation) -> tuple[int, Obligation, dict[str, Fraction]] | None:
+    """As `ellipsoid_of`, if that leaves every range finite; and the point in range that is nearest to its centre."""
     if (found := ellipsoid_of(ob)) is None or not np.isfinite([v.box for v in found[1].variables]).all():
         return None
-    index, inside = found
-    symbols, middle, _ = ellipsoid(ob.constraints[index].args[0])
-    middles = dict(zip(symbols, middle.entries(), strict=True))
-    centre = {v.name: Fraction(f"{float(middles.get(v.symbol, sum(v.box) / 2)):.12g}") for v in inside.variables}
+    symbols, middle, _ = ellipsoid(ob.constraints[found[0]].args[0])
+    middles, centre = dict(zip(symbols, map(as_fraction, middle.entries()), strict=True)), {}
+    for v in found[1].variables:
+        low, high = v.box
+        centre[v.name] = Fraction(f"{float(min(max(low, middles.get(v.symbol, low / 2 + high / 2)), high)):.12g}")
+    return *found, centre
+
+
+def by_sectors(ob: Obligation) -> Proof | None:
+    """A proof for a whole ellipsoid at once, if all but the quadratic part of the gap is small on it."""
+    if (found := bounded_by_ellipsoid(ob)) is None:
+        return None
+    index, inside, centre = found
+    symbols = ellipsoid(ob.constraints[index].args[0]).symbols
     parameters = tuple(v.name for v in ob.variables if v.symbol not in symbols)
     try:
-        form = _worst_form(with_secants(inside, centre), symbols)
+        form = _worst_form(inside := with_secants(inside, centre), symbols)
     except (ValueError, ArithmeticError):  # Some function has no sector, or no value at the centre.
         return None
-    for multipliers in () if form is None else _weights(ob, form, symbols):
+    for multipliers in () if form is None else _weights(inside, form, symbols):
         proof = Proof("definite", multipliers=multipliers, ellipsoid=index, parameters=parameters, centre=centre)
         if pointwise.is_definite(ob, proof):
             return proof
@@ -111,18 +121,17 @@ def _weights(ob: Obligation, form: np.ndarray, symbols: list[g.Expr]) -> Iterato
 
 def near_the_origin(ob: Obligation) -> Proof | None:
     """The equilibrium rule at the origin, on a box that holds a whole given ellipsoid. This needs no cuts."""
-    if (found := ellipsoid_of(ob)) is None or not g.is_atom(found[1].show):
+    if (found := bounded_by_ellipsoid(ob)) is None or not g.is_atom(found[1].show):
         return None
-    index, inside = found
-    if not np.isfinite(box := np.array([v.box for v in inside.variables])).all():
-        return None
+    index, inside, _ = found
     radii = {v.name: Fraction(max(map(abs, v.box)) * 1.01) for v in inside.variables}
     around = Equilibrium(dict.fromkeys(radii, Fraction(0)), radii)
     try:
         pointwise.check_equilibrium(inside, around)
     except InvalidCertificate:
         return None
-    return Proof("boxes", Tree.whole(*box.T), equilibrium=around, ellipsoid=index)
+    whole = Tree.whole(*np.array([v.box for v in inside.variables]).T)
+    return Proof("boxes", whole, equilibrium=around, ellipsoid=index)
 
 
 def _seems_definite(form: np.ndarray, scale: float | None = None) -> bool:

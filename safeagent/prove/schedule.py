@@ -58,6 +58,7 @@ MOST_NODES_FOR_SQUARES = 3000
 MOST_REMAINDERS = 60
 WIDENINGS_OF_A_PART = 3  # Sets of givens that a part is tried with before it gets them all.
 MOST_RELATIVE_VARIABLES = 40  # In a part that is searched for variables that only differences read.
+SCALES_OF_A_HOLLOW = tuple(0.9**k for k in range(1, 129))  # Of an ellipsoid that is to fit inside a goal.
 WEAK_NONLINEARITY = 0.05  # A variable with less than this share of the strongest one's is eliminated.
 
 # Exact steps: factors, substitutions and sums of squares.

@@ -1,13 +1,14 @@
 """Factors, substitutions and sums of squares: true claims with no margin, their false twins, and forged evidence."""
 
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache
 
 import numpy as np
 import pytest
 
 import safeagent as sa
-from safeagent.certificate import Proof
+from safeagent.certificate import Proof, Tree
 from safeagent.certificate.pointwise import Factors, Positivity, Substitution, SumOfSquares
 from safeagent.check.rules.obligations import for_claim
 from safeagent.model import graph as g
@@ -84,6 +85,17 @@ def test_factors_of_a_false_claim_are_rejected(show, factors, exponents, fault):
 def test_a_substitution_must_cover_every_case(show, base, count):
     with pytest.raises(sa.InvalidCertificate):
         check(claim(show), Proof("cases", substitution=Substitution((base,), "x", 2), cases=(TRIVIAL,) * count))
+
+
+def test_no_case_can_give_its_own_meaning_to_a_variable_that_the_claim_lacks():
+    whole, ones = Tree.whole(np.array([-2.0]), np.array([2.0])), ((0, Fraction(1)),)
+    mirrored = tuple(Proof("boxes", whole, axes=np.array([[side]]), multipliers=ones) for side in (1.0, -1.0))
+    with pytest.raises(sa.InvalidCertificate, match="unknown variable"):  # Both cases would be x <= 0.
+        check(claim("x <= 1"), Proof("cases", cut=(g.var("axis 0"),), cases=mirrored))
+    unbounded = sa.Formulation(state={"x": [-np.inf, np.inf]}, claims=[{"show": "x <= 1"}])
+    shifted = Substitution((X + g.var("root for x"),), "x", 1)  # x would be 0, -2 t or -t.
+    with pytest.raises(sa.InvalidCertificate, match="unknown variable"):
+        check(unbounded, Proof("cases", substitution=shifted, cases=(Proof("z3"),) * 3))
 
 
 # On the unit ball the quartic is at least 1/3, by Cauchy and Schwarz.

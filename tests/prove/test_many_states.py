@@ -1,6 +1,7 @@
 """Options, support functions and sectors: proofs in many states with no boxes, and their false twins."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
@@ -85,3 +86,31 @@ def test_a_sector_reaches_to_its_centre_and_spans_no_jump_or_pole():
     for function, centre in (("floor", 0.5), ("inv", -1), ("sqrt", 0)):
         with pytest.raises(sa.InvalidCertificate, match="no sector"):
             slopes(function, centre)
+
+
+@pytest.mark.parametrize("far", ["norm(x) >= 0.5", "any(abs(x) >= 0.5)", "any(x >= 0.5) or any(x <= -0.5)"])
+def test_a_goal_of_any_shape_keeps_the_state_from_the_origin(far):
+    def proved(least):
+        return sa.verify(
+            claim(f"x @ x + x[0] * sin(x[1]) / 10 >= {least}", BALL, far, size=7), method="algebra", jobs=1
+        )
+
+    assert proved(0.15) and not proved(0.26)
+
+
+def test_a_cut_needs_a_polynomial_and_both_its_cases():
+    x, proof = g.var("x[0]"), Proof("definite", multipliers=((0, Fraction(1)),))
+    either = claim("x[0] <= 1 or x[0] >= 0")
+    cases = (replace(proof, option=1), replace(proof, option=2))
+    assert accepts(either, Proof("cases", cut=(x,), cases=cases))
+    assert not accepts(either, Proof("cases", cut=(x,), cases=cases[:1]))
+    assert not accepts(claim("x[0] <= 1 or x[0] >= 1.5"), Proof("cases", cut=(x,), cases=cases))
+    with pytest.raises(sa.InvalidCertificate, match="no polynomial"):
+        sa.check_certificate(sa.Certificate(either, (Proof("cases", cut=(g.call("log", x),), cases=cases),)))
+
+
+def test_a_root_is_compared_by_its_square():
+    proof = Proof("definite", multipliers=((0, Fraction(1)),), centre={"x[0]": Fraction(0), "x[1]": Fraction(0)})
+    assert accepts(claim("x @ x >= 0.25", "norm(x) >= 0.5"), proof)
+    assert not accepts(claim("x @ x >= 0.26", "norm(x) >= 0.5"), proof)
+    assert not accepts(claim("x @ x >= 0.25", "norm(x) >= -0.5"), proof)

@@ -1,4 +1,4 @@
-"""Two exact steps for a claim that is true with no margin. Each gives obligations that together imply the first."""
+"""Exact steps, chiefly for a claim that is true with no margin. Each gives obligations that imply the first."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from safeagent.certificate import Proof
 from safeagent.certificate.pointwise import Factors, Substitution
 from safeagent.check.jobs import require
 from safeagent.check.rules.obligations import Obligation, obligation
+from safeagent.check.steps.positivity import degree_of
 from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
@@ -106,6 +107,19 @@ def by_substitution(ob: Obligation, evidence: Substitution) -> list[Obligation]:
     return cases
 
 
+def by_cut(ob: Obligation, cut: Expr) -> list[Obligation]:
+    """A polynomial has a value everywhere, which is either above zero or not."""
+    require(degree_of(cut) < math.inf, "the cut is no polynomial")
+    return [ob._replace(given=(*ob.given, side)) for side in (g.le(cut), g.lt(-cut))]
+
+
 def reduced(ob: Obligation, proof: Proof) -> list[Obligation]:
-    """What the `cases` of the proof must show."""
+    """What the `cases` of the proof must show.
+
+    A variable that `ob` lacks is refused: each case could give its name to a new variable, with a different meaning.
+    """
+    read = g.variables(*proof.cut, *(proof.substitution.base if proof.substitution else ()))
+    require({v.symbol for v in ob.variables}.issuperset(read), "the cases depend on an unknown variable")
+    if proof.cut:
+        return by_cut(ob, proof.cut[0])
     return [by_factors(ob, proof.factors)] if proof.substitution is None else by_substitution(ob, proof.substitution)

@@ -48,10 +48,20 @@ def _slopes(node: Expr, span: Variable, name: str) -> Variable:
     return _between(name, *slope)
 
 
+def _without_root(part: Expr) -> Expr:
+    """A comparison of sqrt(Q) with a number r > 0 is that of Q with r**2. A norm has no sector at zero."""
+    offset, weights = g.terms(part.args[0]) if g.is_atom(part) else (Fraction(0), {})
+    for term, weight in weights.items():
+        if len(weights) == 1 and term.op == "sqrt" and not term.constant and (r := -offset / weight) > 0:
+            return g.atom(part.op, weight * (term.args[0] - r**2))
+    return part
+
+
 def with_secants(ob: Obligation, centre: Mapping[str, Fraction] | None) -> Obligation:
     """An obligation that implies `ob`, with one more variable for each slope. Each a0 is about a at `centre`."""
     if centre is None:
         return ob
+    ob = Obligation(ob.variables, tuple(map(_without_root, ob.given)), _without_root(ob.show))
     arguments = {node: a for node in g.order([ob.show], _is_left_whole) if (a := _argument(node))}
     at_centre = g.substitute([*arguments.values()], {v.symbol: g.const(centre[v.name]) for v in ob.variables})
     lines: dict[Expr, tuple[Expr, Variable]] = {}
