@@ -15,6 +15,7 @@ from numba.core import config
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 from safeagent.compiling import first_run
@@ -117,7 +118,7 @@ class _Cache(FunctionCache):
         return self._paths[key]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # All that stored code needs. To refresh the context would take most of a second.
         try:
             stored = self.path(signature, context.codegen()).read_bytes()
         except OSError:
