@@ -82,7 +82,7 @@ def check(
         common.emit(result | {"seconds": time.perf_counter() - began})
     elif result["valid"]:
         by_chance = "" if result["sure"] else " Its task holds with a probability, not surely."
-        by_chance += "" if loaded.risk is None else f" The risk is at most {loaded.risk:.3g}."
+        by_chance += "" if loaded.risk is None else f" The risk is at most {loaded.risk}."
         print(f"valid: {loaded.formulation.name}, checked in {time.perf_counter() - began:.3g} s.{by_chance}")
         if share is not None:
             print(f"  It is proved for at least {percentage(result['share'])} of the starts, by volume.")

@@ -90,10 +90,17 @@ def assignments(option: str, items: list[str] | None) -> dict[str, str]:
     return {name.strip(): value for name, _, value in (item.partition("=") for item in items or ())}
 
 
-def open_formulation(file: str, set_: list[str] | None, define: Path | None) -> Formulation:
-    from safeagent.loading import load, read_constants
+def overrides(set_: list[str] | None, define: Path | None) -> dict[str, Any]:
+    """The constants of --define, and over them those of --set."""
+    from safeagent.loading import read_constants
 
-    return load(file, (read_constants(define) if define else {}) | assignments("--set", set_))
+    return (read_constants(define) if define else {}) | assignments("--set", set_)
+
+
+def open_formulation(file: str, set_: list[str] | None, define: Path | None) -> Formulation:
+    from safeagent.loading import load
+
+    return load(file, overrides(set_, define))
 
 
 def emit(result: dict[str, Any]) -> None:

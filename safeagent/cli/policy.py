@@ -8,7 +8,6 @@ from cyclopts import Parameter
 
 from safeagent.cli import common
 from safeagent.cli.verdicts import conclude, within_limits
-from safeagent.loading import read_constants
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.policies import close_loop
@@ -31,11 +30,11 @@ def policy(
     precision: str | None = None,
     share: common.Share = 0,
     loop: Path | None = None,
-    out: Path | None = None,
-    report: Path | None = None,
+    out: common.Out = None,
+    report: common.Report = None,
     timeout: float | None = None,
-    jobs: int | None = None,
-    memory: float = 2.0,
+    jobs: common.Jobs = None,
+    memory: common.Memory = 2.0,
     check: common.Check = True,
     set_: common.Set = None,
     define: common.Define = None,
@@ -56,20 +55,17 @@ def policy(
         normalize: The saved VecNormalize that the model was trained behind, or "none".
         precision: The format whose rounding is covered: float32, float16, bfloat16 or exact. By default the policy's.
         loop: Write the closed loop to this new .toml file, for `check --against` and the other commands.
-        out: Write the certificate here. Without a proof, an older certificate there is replaced by the verdict.
-        report: Write a self-contained HTML report here.
         timeout: Give up after this many seconds.
-        jobs: The number of threads. By default, one for each core.
-        memory: The most memory that the process may hold, in GB.
     """
     stated = {"goal": goal, "safe": safe, "property": property_, "within": within, "start": start}
     promise: dict[str, Any] = {k: None if v.lower() == "none" else v for k, v in stated.items() if v is not None}
 
     def load() -> Formulation:
-        constants = (read_constants(define) if define else {}) | common.assignments("--set", set_)
         statistics = False if normalize and normalize.lower() == "none" else normalize
         wiring: dict[str, Any] = {"observation": observation, "action": action, "normalize": statistics}
-        closed = close_loop(policy, file, precision=precision, define=constants, **wiring, **promise)
+        closed = close_loop(
+            policy, file, precision=precision, define=common.overrides(set_, define), **wiring, **promise
+        )
         if loop is not None and loop.exists() and loop.read_bytes() != closed.to_toml().encode():
             raise ModelError(f"--loop {loop}: this would overwrite another file. Remove it, or choose another path.")
         if loop is not None:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from typing import Any, NamedTuple
+from typing import Any
 
 from markupsafe import Markup, escape
 
@@ -10,7 +10,7 @@ from safeagent.model.formulation import Formulation
 from safeagent.model.networks import Network
 
 _MOST_STARTS = 12
-_LONGEST = 1500  # Characters of one formula.
+_FOLDED, _LONGEST = 400, 20_000  # Characters of one formula, beyond which the rest is folded away, or left out.
 _MOST_ROWS = 60
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 _SIGNS = {"<=": "≤", ">=": "≥", "==": "=", "!=": "≠", "*": "·", "-": "−", "**": "^", "inf": "∞"}
@@ -37,12 +37,11 @@ _TASK = {
 }
 
 
-class Section(NamedTuple):
-    title: str
-    rows: list[tuple[str, str]]  # Each is Markup, or text that the template will escape.
+Rows = list[tuple[str, str]]  # Each cell is Markup, or text that the template will escape.
 
 
-def sections(formulation: Formulation) -> list[Section]:
+def sections(formulation: Formulation) -> dict[str, Rows]:
+    """By title, those that are not empty."""
     tables = formulation.tables()
     declared = {
         *formulation.core.names,
@@ -62,12 +61,15 @@ def sections(formulation: Formulation) -> list[Section]:
     def formula(source: Any) -> Markup:
         text = " ".join(_text(source).split())
         rest = f" … ({len(text) - _LONGEST:,} more characters)" if len(text) > _LONGEST else ""
-        return Markup(_TOKEN.sub(token, text[:_LONGEST]) + rest)
+        whole = _TOKEN.sub(token, text[:_LONGEST]) + rest
+        if len(text) <= _FOLDED:
+            return Markup(whole)
+        return Markup(f"<details><summary>{_TOKEN.sub(token, text[: _FOLDED // 4])} …</summary>{whole}</details>")
 
-    def equations(key: str, left: str = "{}") -> list[tuple[str, str]]:
+    def equations(key: str, left: str = "{}") -> Rows:
         return [(Markup(left).format(formula(name)), formula(text)) for name, text in tables.get(key, {}).items()]
 
-    def ranges(key: str) -> list[tuple[str, str]]:
+    def ranges(key: str) -> Rows:
         return [(formula(name), formula(_range(entry))) for name, entry in tables.get(key, {}).items()]
 
     task = tables.get("task", {})
@@ -98,7 +100,7 @@ def sections(formulation: Formulation) -> list[Section]:
         title: [("…", f"and {len(rows) - _MOST_ROWS:,} more")] * (len(rows) > _MOST_ROWS)
         for title, rows in found.items()
     }
-    return [Section(title, rows[:_MOST_ROWS] + more[title]) for title, rows in found.items() if rows]
+    return {title: rows[:_MOST_ROWS] + more[title] for title, rows in found.items() if rows}
 
 
 def _text(source: Any) -> str:

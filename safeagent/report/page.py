@@ -20,10 +20,11 @@ from safeagent.check.rules.chance import chance_of
 from safeagent.model.errors import ModelError
 from safeagent.model.storage import write_atomically
 from safeagent.prove import wording
+from safeagent.prove.risk.wording import rounded
 from safeagent.prove.verdict import Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
 from safeagent.report import formulas, plots
-from safeagent.report.against_time import plot_failure, plot_tubes
+from safeagent.report.against_time import MOST_GRAPHS, plot_failure, plot_noisy_runs, plot_tubes
 from safeagent.report.recoverable import plot_recoverable
 from safeagent.report.shares import plot_share, share_planes
 from safeagent.report.slices import as_verdict, failing_runs, planes
@@ -57,8 +58,9 @@ def report_html(verdict: Verdict | Certificate | Shield) -> str:
     core, read = regions.core, plots.states_of_the_task(regions.core)
     shown = sorted(planes(core), key=read.isdisjoint)[:_MOST_PLANES]
     actions = list(plots.mapped_actions(verdict))
-    share = _share(verdict)
-    claims = [claim.name for claim in core.claims]
+    share, sections = _share(verdict), formulas.sections(regions.formulation)
+    one_risk = regions.from_starts and not regions.by_tubes  # It is the same for all starts, so it has no map.
+    claims, states = [claim.name for claim in core.claims], len(regions.formulation.states)
     runs = list(failing_runs(verdict).items())[:_MOST_RUNS] if isinstance(verdict, Refuted) else []
 
     def maps(draw: Callable[..., Any], names: list[str]) -> list[Picture]:
@@ -67,17 +69,20 @@ def report_html(verdict: Verdict | Certificate | Shield) -> str:
 
     return _template("page.html").render(
         **_words(verdict),
-        regions=[_map(plots.plot_region, verdict, plane) for plane in shown if core.tasks and not share],
+        regions=[_map(plots.plot_region, verdict, plane) for plane in shown if core.tasks and not (share or one_risk)],
         actions=maps(plots.plot_action, actions),
         claims=maps(plots.plot_claim, claims),
         omitted=[*actions[_MOST_MAPS:], *claims[_MOST_MAPS:]],
-        runs=[_picture(f"The trajectory under {name}", partial(plot_failure, name, run)) for name, run in runs],
+        runs=[_picture(f"The run of {name}", partial(plot_failure, verdict, name, run)) for name, run in runs],
+        noisy=_picture("Runs under noise", partial(plot_noisy_runs, verdict)) if one_risk else None,
+        graphs=f"These are {MOST_GRAPHS} of the {states} states." * (states > MOST_GRAPHS),
         tubes=_tubes(verdict) if isinstance(verdict, Proved) and regions.by_tubes else None,
         share=share,
         recoverable=[] if shield is None else _recoverable(shield),
         by_table=regions.by_table,
         sliced=len(core.states) > 2,
-        sections=formulas.sections(regions.formulation),
+        task=sections.pop("Task", []),
+        sections=sections,
         fingerprint=regions.formulation.fingerprint[:16],
         version=version("safeagent"),
     )
@@ -135,9 +140,9 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
         if (chance := chance_of(certificate)) is not None:
             yield "log₁₀ p for each action, at least", f"{chance.log10_p:.6g}"
         if verdict.risk is not None:
-            yield "chance of failure, at most", f"{verdict.risk:.3g}"
-        if verdict.expected_steps is not None:
-            yield "expected actions, at most", f"{verdict.expected_steps:g}"
+            yield "chance of failure, at most", f"{rounded(verdict.risk):.3g}"
+        if verdict.expected_steps is not None and verdict.formulation.core.tasks[0].goal is not None:
+            yield "expected actions, at most", f"{rounded(verdict.expected_steps):g}"
         if (within := certificate.formulation.core.within) is not None:
             unit = "steps" if verdict.formulation.core.time == "step" else "time"
             yield f"{unit} that the promise covers", f"{float(within):g}"
@@ -153,6 +158,8 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
         yield "of the starts are proved, at least", wording.percentage(verdict.share.at_least)
     elif isinstance(verdict, Unknown) and verdict.undecided:
         yield "undecided boxes", f"{len(verdict.undecided):,}"
+    if verdict.share_sought and not (verdict or verdict.share):
+        yield "of the starts are proved", "none"
     if verdict.largest_level is not None:
         yield "highest level that might hold (estimate)", f"{verdict.largest_level:.4g}"
 

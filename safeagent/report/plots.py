@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.collections import PolyCollection
-from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgba_array
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgb, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import ScaledTranslation
+from scipy.ndimage import binary_erosion
 
 from safeagent.certificate import Certificate
 from safeagent.model import graph as g
@@ -28,6 +28,7 @@ from safeagent.numeric.trajectory import Trajectory
 from safeagent.prove.verdict import Boxes, Proved, Refuted, Unknown, Verdict
 from safeagent.regions import regions_of
 from safeagent.report.slices import (
+    PIXELS,
     Paint,
     Slice,
     as_verdict,
@@ -59,8 +60,7 @@ _COLOURS = {
 _SPECKS = {Paint.GOAL: "#2e9447", Paint.UNSAFE: _COLOURS[Paint.UNSAFE]}
 _WORDS = {Paint.GOAL: "goal", Paint.UNSAFE: "unsafe", Paint.OUTSIDE: "outside", Paint.WITHHELD: "not offered"}
 PALETTE = to_rgba_array([_COLOURS[paint] for paint in Paint])
-_RANKS = LinearSegmentedColormap.from_list("ranks", ["#e3eefa", "#5b9bd5", "#123a68"])
-_MOST_BOXES = 1500
+_RANKS = LinearSegmentedColormap.from_list("ranks", ["#cfe2f6", "#5b9bd5", "#123a68"])
 _MOST_STARTS = 50
 
 
@@ -81,6 +81,8 @@ def plot_region(
     proved |= view.regions.risky is not None
     colours, words = PALETTE[paint], {Paint.REGION: "certified" if proved else "to be certified"}
     title = "Certified region" if proved else "Region to be certified"
+    if not proved and view.regions.task.lyapunov is None:
+        title, words = "The task", {Paint.REGION: "within the limits"}
     if view.regions.risky is not None and (paint == Paint.REGION).any():
         allowed = float(view.core.risk or 0)
         scale = ScalarMappable(LogNorm(view.regions.risky.risk / 100 or allowed / 100, allowed, clip=True), _RANKS)
@@ -109,18 +111,20 @@ def _thin_sets(axes: Axes, view: Slice, paint: Array, safe: g.Expr) -> None:
 
 def _tubes_in_plane(axes: Axes, view: Slice, verdict: Proved) -> Axes:
     (ticks, points), safe = view.grid(), limits_on(verdict, [x.name for x in view.variables])
-    in_goal, (low, high) = view.regions.in_goal(points), tubes_of(verdict.certificate).boxes()
+    in_goal, tubes = view.regions.in_goal(points), tubes_of(verdict.certificate)
     sets = [~view.regions.holds(safe, points), in_goal & ~in_goal.all()]  # Else the goal is about other states.
     paint = np.select(sets, [Paint.UNSAFE, Paint.GOAL], Paint.OUTSIDE).reshape(-1, len(ticks[0]))
     _image(axes, view, PALETTE[paint])
-    _boxes(axes, view, Boxes(view.core.names, low, high), TUBE, "tubes", 1)
+    _boxes(axes, view, Boxes(view.core.names, *tubes.boxes()), TUBE, "tubes", 1)
     if min(paint.shape) > 1 and (paint == Paint.GOAL).any():  # The tubes may hide it.
         axes.contour(*ticks, paint == Paint.GOAL, levels=[0.5], colors=_SPECKS[Paint.GOAL], linewidths=1.2)
     for run in proved_runs(verdict) if len(view.shown) == 2 else ():
         plot_path(run, axes, plane=[x.name for x in view.variables], linewidth=0.6, label="simulated runs")
     _starts(axes, view)
     _thin_sets(axes, view, np.where(in_goal.all(), Paint.GOAL, paint), safe)
-    return _finish(axes, view, "The tubes", paint, {Paint.OUTSIDE: ""}, None)
+    some = "" if len(tubes.from_starts) == tubes.total else f"{len(tubes.from_starts):,} of "
+    title = f"Bounds on {some}{tubes.total:,} tubes" if tubes.total > 1 else "Bounds on the tube"
+    return _finish(axes, view, title, paint, {Paint.OUTSIDE: ""}, None)
 
 
 def plot_action(
@@ -298,7 +302,7 @@ def _counterexample(axes: Axes, view: Slice, verdict: Refuted, action: str | Non
 
 
 def _boxes(axes: Axes, view: Slice, boxes: Boxes, colour: str, label: str, shade: float = 0.25) -> None:
-    """The boxes projected on the plane, each with an edge so that the thinnest is seen."""
+    """The union of the boxes, projected on the plane, with an edge so that the thinnest is seen."""
     if not len(boxes):
         return
     window = np.vstack([view.window, axes.get_ylim()])[:2]
@@ -308,20 +312,23 @@ def _boxes(axes: Axes, view: Slice, boxes: Boxes, colour: str, label: str, shade
             column, half = boxes.names.index(x.name), x.integer / 2
             low[:, k] = (boxes.low[:, column] - half).clip(*window[k])
             high[:, k] = (boxes.high[:, column] + half).clip(*window[k])
-    pixel = np.ptp(window, axis=1) / 300
-    side, origin = 256, window[:, 0]
-    while len(low) > _MOST_BOXES:  # Round outward to a coarser grid, and draw each distinct box once.
-        unit, shape = np.ptp(window, axis=1) / side, (side + 1,) * 4
-        ends = np.hstack([np.floor((low - origin) / unit + 1e-9), np.ceil((high - origin) / unit - 1e-9)])
-        keys = np.unique(np.ravel_multi_index(tuple(ends.astype(int).T), shape, mode="clip"))
-        ends = np.column_stack(np.unravel_index(keys, shape))
-        low, high, side = origin + ends[:, :2] * unit, origin + ends[:, 2:] * unit, side // 2
-    corners = [low, np.column_stack([high[:, 0], low[:, 1]]), high, np.column_stack([low[:, 0], high[:, 1]])]
-    shapes = PolyCollection(list(np.stack(corners, 1)), facecolor=(colour, shade), edgecolor=colour, linewidth=0.6)
-    axes.add_collection(shapes, autolim=False).set_rasterized(True)
+    covered = _covered(*((corners - window[:, 0]) / np.ptp(window, axis=1) for corners in (low, high)))
+    opacity = np.where(binary_erosion(covered), shade, covered)
+    pixels = np.dstack([np.broadcast_to(to_rgb(colour), (*covered.shape, 3)), opacity])
+    axes.imshow(pixels, extent=tuple(window.ravel()), origin="lower", aspect="auto", interpolation="none", zorder=1)
     axes.add_artist(Rectangle((np.nan, 0), 0, 0, facecolor=(colour, shade), edgecolor=colour, label=label))
-    if (high.max(0) - low.min(0) < 12 * pixel).all():
+    if (high.max(0) - low.min(0) < np.ptp(window, axis=1) / 25).all():
         axes.plot(*(low.min(0) / 2 + high.max(0) / 2), "o", color=colour, fillstyle="none", markersize=16)
+
+
+def _covered(low: Array, high: Array) -> Array:
+    """(rows, columns): which pixels of the unit square some box touches. Its corners mark a table that is summed."""
+    first = np.floor(low * PIXELS).clip(0, PIXELS - 1).astype(int)
+    after = np.maximum(np.ceil(high * PIXELS).clip(0, PIXELS).astype(int), first + 1)
+    marks = np.zeros((PIXELS + 1, PIXELS + 1), int)
+    for rows, columns, sign in ((first, first, 1), (first, after, -1), (after, first, -1), (after, after, 1)):
+        np.add.at(marks, (rows[:, 1], columns[:, 0]), sign)
+    return marks.cumsum(0).cumsum(1)[:-1, :-1] > 0
 
 
 def _finish(axes: Axes, view: Slice, title: str, paint: Array, words: dict[Paint, str], action: str | None) -> Axes:

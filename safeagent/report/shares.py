@@ -20,7 +20,8 @@ from safeagent.report.slices import planes, read_plane
 _PIXELS = 400
 _BOXES_AT_ONCE = 5000
 _PROVED, _REST = "#5b9bd5", "#f5b971"
-_SHADES = LinearSegmentedColormap.from_list("share", [_REST, _PROVED])
+# Only a point whose starts are all proved has the colour of a proof.
+_SHADES = LinearSegmentedColormap.from_list("share", [_REST, "#f3ead9", "#bcd6ef"]).with_extremes(over=_PROVED)
 
 
 def _extents(share: Share) -> tuple[list[Boxes], np.ndarray, np.ndarray]:
@@ -70,7 +71,8 @@ def plot_share(verdict: Verdict, axes: Axes | None = None, *, plane: Sequence[An
 
     axes = axes or Figure(figsize=PANEL, layout="constrained").add_subplot()
     extent = (*edges[0][[0, -1]], *(edges[1][[0, -1]] if len(shown) == 2 else (0, 1)))
-    axes.imshow(_SHADES(part), extent=extent, origin="lower", aspect="auto", interpolation="none")
+    colours = _SHADES(np.where(part == 1, np.inf, part))
+    axes.imshow(colours, extent=extent, origin="lower", aspect="auto", interpolation="none")
     upright: dict[str, object] = {"ylabel": chosen[1]} if len(shown) == 2 else {"yticks": []}
     axes.set(xlabel=chosen[0], **upright)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
@@ -79,6 +81,7 @@ def plot_share(verdict: Verdict, axes: Axes | None = None, *, plane: Sequence[An
         point = [*(float(verdict.counterexample[name]) for name in chosen), 0.5][:2]
         axes.plot(*point, "X", color=RED, markeredgecolor="white", markersize=10, clip_on=False, label="counterexample")
     if np.delete(varies, shown).any():
-        scale_bar = axes.figure.colorbar(ScalarMappable(Normalize(0, 1), _SHADES), ax=axes, format=PercentFormatter(1))
-        scale_bar.set_label("proved, over the other states")
+        parts = ScalarMappable(Normalize(0, 1), _SHADES)
+        axes.figure.colorbar(parts, ax=axes, format=PercentFormatter(1), label="part proved, over the other states")
+        return legend_below(axes, {"all proved": Patch(facecolor=_PROVED), "none proved": Patch(facecolor=_REST)})
     return legend_below(axes, {"proved": Patch(facecolor=_PROVED), "not proved": Patch(facecolor=_REST)})

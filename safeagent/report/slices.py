@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from safeagent.certificate import Certificate
+from safeagent.certificate.risk import ExpectedDescent, NearlyLinear
 from safeagent.certificate.tube import TubeProof
 from safeagent.check.checker import require_checked
 from safeagent.check.rules.horizon_policy import by_guards
@@ -22,6 +23,7 @@ from safeagent.check.tube.loop import period_of
 from safeagent.model import graph as g
 from safeagent.model.core import Claim, Core
 from safeagent.model.errors import ModelError, suggest
+from safeagent.model.formulation import Formulation
 from safeagent.numeric import sampling
 from safeagent.numeric import simulator as sim
 from safeagent.numeric.compile import Compiled
@@ -35,7 +37,7 @@ from safeagent.shield.risk.shield import RiskShield
 
 Array = np.ndarray
 
-_PIXELS = 280
+PIXELS = 280
 _FEWEST_PIXELS = 24
 _WORK = 4e8  # Operations of the simulator for one map.
 _RUNS = 6
@@ -135,19 +137,33 @@ def proved_runs(verdict: Proved) -> list[Trajectory]:
         return []
     samples = len(tubes.hull().low) + (len(tubes.returning.low) if tubes.returning else 0)
     samples *= round(tubes.period / float(period_of(core)))
-    action, repeat = formulation.actions[proof.action], max(1, -(-samples // core.samples))
-    starts = [dict(zip(core.names, row, strict=True)) for row in start_states(core, np.random.default_rng(0), _RUNS)]
+    return _runs(formulation, proof.action, max(1, -(-samples // core.samples)), tubes.start)
+
+
+def noisy_runs(verdict: Proved) -> list[Trajectory]:
+    """Simulations from a few starts, of the one action whose risk is proved."""
+    proof = verdict.certificate.tasks[0]
+    assert isinstance(proof, NearlyLinear | ExpectedDescent)
+    return _runs(verdict.formulation, proof.action, None, {})
+
+
+def _runs(formulation: Formulation, action: int, repeat: int | None, start: dict[str, float]) -> list[Trajectory]:
+    core, name = formulation.core, formulation.actions[action]
     return [
-        simulate(formulation, action, tubes.start or start, repeat=repeat, seed=seed)
-        for seed, start in enumerate(starts)
+        simulate(formulation, name, start or dict(zip(core.names, row, strict=True)), repeat=repeat, seed=seed)
+        for seed, row in enumerate(start_states(core, np.random.default_rng(0), _RUNS))
     ]
 
 
-def limits_on(verdict: Proved, names: Sequence[str]) -> g.Expr:
-    """The part of the safe set that reads only these states, and so limits a projection of the tubes on them."""
-    core = verdict.formulation.core
-    known = {*names, *(x.name for x in core.states if x.parameter and tubes_of(verdict.certificate).start)}
-    parts = g.conjuncts(regions_of(verdict).task.safe)
+def limits_on(verdict: Verdict, names: Sequence[str]) -> g.Expr:
+    """The part of the safe set that reads only these states, and so limits a projection of runs or tubes on them.
+
+    It may also read the parameters, if all that is drawn has one value of them.
+    """
+    regions = regions_of(verdict)
+    one_case = tubes_of(regions.certificate).start if regions.by_tubes else isinstance(verdict, Refuted)
+    known = {*names, *(x.name for x in regions.core.states if x.parameter and one_case)}
+    parts = g.conjuncts(regions.task.safe)
     return g.all_of(*(part for part in parts if all(x.data[0] in known for x in g.variables(part))))
 
 
@@ -210,7 +226,7 @@ class Slice:
         window[flat] += np.maximum(np.abs(window[flat]), 1) * np.array([-0.5, 0.5])
         return window
 
-    def grid(self, pixels: int = _PIXELS) -> tuple[list[Array], Array]:
+    def grid(self, pixels: int = PIXELS) -> tuple[list[Array], Array]:
         """The centres of the pixels along each axis, and their states, row by row."""
         ticks = []
         for x, (low, high) in zip(self.variables, self.window, strict=True):
@@ -250,7 +266,7 @@ class Slice:
     def action(self, index: int) -> Array:
         """What the certificate says of an action, or, if there is none, what a simulation does."""
         regions, proof = self.regions, self.regions.proof
-        ticks, points = self.grid(_PIXELS if proof else self._affordable)
+        ticks, points = self.grid(PIXELS if proof else self._affordable)
         paint = self._sets(points)
         rows = np.flatnonzero(paint == Paint.REGION)
         points = points[rows]
@@ -275,7 +291,7 @@ class Slice:
         core = self.core
         size = len(g.order([*core.dynamics, *(u for action in core.actions for u in action.law)]))
         each = size * core.samples * self.regions.simulator.substeps * len(self._extremes)
-        return int(np.clip(math.sqrt(_WORK / each), _FEWEST_PIXELS, _PIXELS))
+        return int(np.clip(math.sqrt(_WORK / each), _FEWEST_PIXELS, PIXELS))
 
     @np.errstate(all="ignore")
     def _simulated(self, index: int, points: Array) -> tuple[Array, Array]:

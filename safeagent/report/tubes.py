@@ -19,7 +19,7 @@ from safeagent.numeric.starts import start_states
 
 Array = np.ndarray
 
-_MOST_TUBES = 256
+_MOST_TUBES = 1024  # As many as a share has.
 
 
 class Bounds(NamedTuple):
@@ -31,6 +31,7 @@ class Bounds(NamedTuple):
 
 class Tubes(NamedTuple):
     period: float
+    origins: Bounds  # A row for the set from which each tube sets out.
     from_starts: list[Bounds]
     total: int  # How many set out from the starts. If there are very many, `from_starts` has an even share of them.
     returning: Bounds | None  # The tube of the ellipsoid that returns into itself.
@@ -47,7 +48,7 @@ class Tubes(NamedTuple):
 
     def boxes(self) -> Bounds:
         """Those of every sample of every tube."""
-        every = [*self.from_starts, *([self.returning] if self.returning else [])]
+        every = [self.origins, *self.from_starts, *([self.returning] if self.returning else [])]
         return Bounds(*map(np.vstack, zip(*every, strict=True)))
 
 
@@ -76,7 +77,10 @@ def tubes_of(certificate: Certificate) -> Tubes:
     tube = tube_for(loop_of(setting, proof), proof)
     leaves = [leaf for leaf in setting.leaves(proof.starts) if applies(leaf.low, leaf.high)]
 
+    origins: list[Bounds] = []
+
     def bounds(states: Zonotope, samples: int, substeps: int) -> Bounds:
+        origins.append(Bounds(states.low[: len(core.states)], states.high[: len(core.states)]))
         carried(tube, states, samples, substeps)
         spans = tube.spans[:, : len(core.states)]
         return Bounds(spans["low"].copy(), spans["high"].copy())
@@ -92,4 +96,5 @@ def tubes_of(certificate: Certificate) -> Tubes:
         sets = [ellipsoid.states_for(*narrowed(*box)) for box in boxes if applies(*box)]
         lows, highs = zip(*(bounds(states, proof.samples, proof.substeps) for states in sets), strict=True)
         returning = Bounds(np.min(lows, axis=0), np.max(highs, axis=0))
-    return Tubes(float(period_of(setting.core)), from_starts, len(leaves), returning, start)
+    first = Bounds(*map(np.vstack, zip(*origins, strict=True)))
+    return Tubes(float(period_of(setting.core)), first, from_starts, len(leaves), returning, start)

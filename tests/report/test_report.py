@@ -100,13 +100,14 @@ def test_a_refutation_shows_its_state_and_trajectory(verdict_of):
     assert "promised" not in page.text
 
 
-def test_very_many_undecided_boxes_are_drawn_as_few_that_cover_them():
+def test_very_many_undecided_boxes_are_drawn_to_the_pixel():
     low = np.random.default_rng(0).uniform([-1, 0], [1, 0.5], (200_000, 2))
     boxes, formulation = Boxes(("theta", "omega"), low, low + 1e-6), sa.load(CASES / "pendulum-mea.toml")
     verdict = sa.Unknown(formulation=formulation, reason="Time ran out.", advice="Wait longer.", undecided=boxes)
-    [shapes] = [each for each in report.plot_region(verdict).collections if each.get_rasterized()]
-    assert len(shapes.get_paths()) <= 1500
-    assert all(any(path.contains_point(point) for path in shapes.get_paths()) for point in low[:20])
+    image = report.plot_region(verdict).images[-1]
+    painted, (left, right, bottom, top) = image.get_array()[..., 3] > 0, image.get_extent()
+    counts = np.histogram2d(low[:, 1], low[:, 0], painted.shape, [[bottom, top], [left, right]])[0]
+    assert np.array_equal(painted, counts > 0)
     assert re.search(r"(?s)Nothing is promised.*200,000.*Wait longer", Page(report.report_html(verdict)).text)
 
 
@@ -248,9 +249,19 @@ def test_the_tube_around_a_setpoint_is_drawn_for_one_setpoint_that_is_allowed():
     assert "The pictures show one case, with rest =" in report.report_html(certificate)
 
 
-def test_a_refuted_promise_over_a_time_is_reported_with_its_run():
-    html = report.report_html(sa.verify(gliding(safe="p[1] >= -0.5"), jobs=1))
-    assert "Refuted" in html and "What happens from the counterexample" in html and "is missing" not in html
+def test_a_refuted_promise_over_a_time_is_reported_with_its_run_and_the_limit_that_it_breaks():
+    page = Page(report.report_html(sa.verify(gliding(safe="p[1] >= -0.5"), jobs=1)))
+    assert "Refuted" in page.text and "is missing" not in page.text
+    assert "from the counterexample" in page.pictures[0] and "unsafe" in page.pictures[0]
+
+
+def test_of_many_states_those_that_the_task_reads_are_drawn_and_a_tube_holds_its_starts():
+    task = {"start": {"x": [1, 2]}, "within": 2, "safe": "x[19] >= 0"}
+    verdict = sa.verify(sa.Formulation(state={"x": {"shape": [20], "range": [-3, 3]}}, step={"x": "x / 4"}, task=task))
+    assert [axes.get_ylabel() for axes in report.plot_tubes(verdict).axes] == [f"x[{k}]" for k in (*range(11), 19)]
+    image = report.plot_region(verdict).images[-1]
+    left, right, bottom, top = image.get_extent()
+    assert image.get_array()[int((1.5 - bottom) / (top - bottom) * 280), int((1.5 - left) / (right - left) * 280), 3]
 
 
 def test_a_set_that_returns_is_drawn_around_the_equilibrium():
