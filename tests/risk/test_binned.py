@@ -190,3 +190,19 @@ def test_a_law_that_is_always_beyond_its_limits_makes_no_lemma_vacuous():
     )  # fmt: skip
     with pytest.raises(InvalidCertificate, match="u has no admissible value"):
         sa.check_certificate(Certificate(greedy, (), (forged,)))
+
+
+def test_a_disturbance_in_the_reset_of_a_flow_has_seen_the_draw():
+    """If w takes the sign of y, then x gains 0.1 in each sample, and surely leaves its range."""
+    watched = sa.Formulation(
+        state={"x": [-2, 2], "y": [-1, 1]},
+        parameter={"no_table": [0, 1]},
+        noise={"z": {"finite": [-1, 1]}},
+        uncertain={"w": [-1, 1]},
+        flow={"x": 0, "y": "z / 10"},
+        reset={"x": "x + w * y", "y": 0},
+        timing={"period": 1},
+        task={"start": {"x": 0, "y": 0}, "within": 25, "risk": 0.9, "lyapunov": "x**2 + 100 * y**2 * (1 + x**2)"},
+    )
+    assert not sa.verify(watched, jobs=1)
+    assert sa.verify(watched.replace(uncertain={"w": {"range": [-1, 1], "constant": True}}), jobs=1).risk < 0.2

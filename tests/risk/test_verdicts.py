@@ -198,3 +198,14 @@ def test_the_report_states_the_risk(make):
     page = report_html(proved(make))
     assert "chance of failure, at most" in page
     assert "to be certified" not in page
+
+
+@pytest.mark.parametrize(("rounding", "status"), [(False, "refuted"), (True, "unknown")])
+def test_a_refutation_does_not_rest_on_rounding_at_its_bound(rounding, status):
+    walk = ruin().replace(uncertain={"e": {"range": [-1e-6, 1e-6], "rounding": rounding}})
+    if rounding:
+        law = {"input": {"u": [-1, 1]}, "actions": {"go": {"u": "e"}}}
+        walk = walk.replace(step={"n": "n + z if u <= 0 else 0"}, **law)
+    else:
+        walk = walk.replace(step={"n": "n + z if e <= 0 else 0"})
+    assert sa.verify(walk, jobs=1).status == status

@@ -127,6 +127,8 @@ class OneSample:
         noisy = bool({z.symbol for z in core.noises} & set(g.variables(*core.dynamics)))
         shared, own = ([], errors) if noisy else (errors, [])
         variables = (*core.states, *core.disturbances, *shared)
+        if noisy and core.time != "step":  # By the time of [reset], a disturbance has seen what the draw did.
+            own = [*own, *(w for w in core.disturbances if not w.constant and w.symbol in g.variables(*core.reset))]
         if self.bins is None:
             require(not own, "exact moments do not cover noise in a flow")
             return by_moments(change, core.noises), variables  # To arrive only lowers W further.

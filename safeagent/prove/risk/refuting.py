@@ -11,7 +11,7 @@ from safeagent.check.risk.table import least_risk_at, starting
 from safeagent.check.rules import obligations as o
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.core import Core, Variable
+from safeagent.model.core import Core, Rounding, Variable
 
 Point = dict[g.Expr, Fraction]
 
@@ -58,9 +58,10 @@ def with_fixed_disturbances(core: Core) -> Iterator[Core]:
     """The model with all that is uncertain held at its lower ends, and at its upper ends.
 
     Either is one thing that the disturbances may do, so a lower bound for it holds for the model. Sensor errors stay
-    as they are, since they decide what is offered.
+    as they are, since they decide what is offered, and so does a policy's rounding, which need not reach its bound.
     """
-    for end in (-1e9, 1e9) if core.uncertain else (0.0,):
-        values = [(w, g.const(_within(w, end))) for w in core.uncertain]
+    uncertain = [w for w in core.uncertain if not isinstance(w, Rounding)]
+    for end in (-1e9, 1e9) if uncertain else (0.0,):
+        values = [(w, g.const(_within(w, end))) for w in uncertain]
         fixed = {w.name: replace(w, low=z, high=z) for w, z in values if exact.holds(w.contains(z))}
         yield replace(core, disturbances=tuple(fixed.get(w.name, w) for w in core.disturbances))
