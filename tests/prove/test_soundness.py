@@ -54,6 +54,19 @@ def pressing(rate):
     return {"state": state, "flow": {"x": "-y**4", "y": rate}, "task": {"safe": "y >= 1"}}
 
 
+def side_by_side(goal, safe="v >= -1"):
+    """From x = y with v = w = 1, both stops are hit at once."""
+    state = {"x": {"range": [0, 1], "stops": "v"}, "y": {"range": [0, 1], "stops": "w"}, "v": [-1, 2], "w": [-1, 2]}
+    task = {"lyapunov": "100 * ((v - 1)**2 + (w - 1)**2) - x", "level": 1, "goal": goal, "safe": safe}
+    return {"state": state, "flow": {"x": "v", "y": "w", "v": "1 - v", "w": "1 - w"}, "task": task}
+
+
+def stopped(rate):
+    """The stop holds v at zero, which is not its limit."""
+    state = {"x": {"range": [0, 1], "stops": "v"}, "v": {"range": [-1, "inf"], "saturate": True}, "y": [1, "inf"]}
+    return {"state": state, "flow": {"x": "v", "v": "-y**4", "y": rate}, "task": {"safe": "y >= 1"}}
+
+
 def rule_holds(tables):
     core = sa.Formulation(**tables).core
     task = core.tasks[0]
@@ -97,6 +110,14 @@ RULES = {
     ),
     "a stop is hit on entering the goal": (coasting(goal="x >= 0.99"), coasting(goal="x >= 1")),
     "a state that is held does not make up for one that escapes": (pressing("y"), pressing("y**3")),
+    "two stops are hit at once, and each alone would enter the goal": (
+        side_by_side("x >= 0.9 or y >= 0.9"),
+        side_by_side("abs(v - w) >= 0.5"),
+    ),
+    "two stops are hit at once, and each alone would be safe": tuple(
+        side_by_side("x >= 1 or y >= 1", f"v + w >= {least}") for least in (-0.5, 0.5)
+    ),
+    "a stopped velocity does not make up for a state that escapes": (stopped("1"), stopped("1 + (v + 1) * y**2")),
     "L jumps at the seam": (flowing(-1, ANGLE, safe="x <= 3", **DOWN), flowing(-1, ANGLE, lyapunov="x", goal="x >= 9")),
 }
 

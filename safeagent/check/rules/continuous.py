@@ -8,6 +8,8 @@ Where the law switches, solutions are Filippov's: a velocity is a mixture of tho
 at the state. So a bound on a rate is asked of every branch, on the closure of that branch.
 """
 
+import itertools
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -27,6 +29,7 @@ from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 Lemmas = dict[str, Obligation]
 
 GROWTH = 10**6  # Any number would do. This one is large, so that the bound is easy to prove.
+_MOST_STOPS = 5  # States whose end stops do not act apart. Each triples the lemmas on impacts.
 # The band above a level c is this share of |c| wide, plus this much. Any width above zero would do.
 _BAND_SHARE, _BAND_WIDTH = Fraction(1, 2**20), Fraction(1, 2**40)
 
@@ -73,8 +76,9 @@ class _Loop(NamedTuple):
         ends = [(s, sign, end) for s in self.core.states if s.saturate for sign, end in ((-1, s.low), (1, s.high))]
         return [_Limit(state, sign, end) for state, sign, end in ends if end is not None]
 
-    def symbol(self, name: str) -> Expr:
-        return next(state.symbol for state in self.core.states if state.name == name)
+    def held_by(self, limit: _Limit) -> Expr:
+        """What the limit holds still: the velocity that it stops, or else its own state."""
+        return self.core.symbols[self.core.names.index(limit.state.stops or limit.state.name)]
 
 
 def _with_comparisons(predicate: Expr, op: str, if_it_jumps: Expr) -> Expr:
@@ -138,7 +142,6 @@ def _solutions_exist(loop: _Loop) -> Lemmas:
 
     A pole that an `if` only just avoids would leave the field unbounded, so each branch must be free of poles on its
     closure. And x . x' <= GROWTH (1 + |x|**2), over the states that have no bound, rules out escape in finite time.
-    A state that saturates is measured from its limit, so that its term is the same whether or not it is held there.
     """
     variables, found = loop.variables, {"limits": obligation(loop.variables, loop.up_to_the_goal, loop.lawful)}
     for j, field in enumerate(loop.fields):
@@ -146,16 +149,22 @@ def _solutions_exist(loop: _Loop) -> Lemmas:
         on_branch = loop.up_to_the_goal + _closed_guards(loop, field)
         found[f"poles {j}"] = obligation(variables, on_branch, g.all_of(*poles))
     rates = zip(loop.core.states, loop.velocity, strict=True)
-    if unbounded := [(_from_its_limit(state), v) for state, v in rates if None in (state.low, state.high)]:
-        growth = g.total((1, x * v - GROWTH * x**2) for x, v in unbounded)
+    if unbounded := [(state, v) for state, v in rates if None in (state.low, state.high)]:
+        growth = g.total((1, _growth_of(loop, state, v)) for state, v in unbounded)
         for k, branch in enumerate(branches([growth], loop.moving)):
             given = loop.on_the_way + _closed_guards(loop, branch)
             found[f"growth {k}"] = obligation(variables, given, g.le(branch.values[0], GROWTH))
     return found
 
 
-def _from_its_limit(state: Variable) -> Expr:
-    return state.symbol - (state.low or state.high or ZERO) if state.saturate else state.symbol
+def _growth_of(loop: _Loop, state: Variable, rate: Expr) -> Expr:
+    """A bound on x x' - GROWTH x**2 that also holds while the state is held still.
+
+    So x is measured from where it can be held: its limit, or zero for a velocity. With both, x x' may always be zero.
+    """
+    x = state.symbol - (state.low or state.high or ZERO) if state.saturate else state.symbol
+    held_elsewhere = x is not state.symbol and any(other.stops == state.name for other in loop.core.states)
+    return (g.extreme("max", x * rate, ZERO) if held_elsewhere else x * rate) - GROWTH * x**2
 
 
 def _falls(loop: _Loop, name: str, function: Expr, given: list[Expr], op: str, margin: Expr) -> Lemmas:
@@ -176,8 +185,8 @@ def _falls(loop: _Loop, name: str, function: Expr, given: list[Expr], op: str, m
             # Along a branch on which it is constant, a function cannot cross a wall either.
             bound = TRUE if rate is ZERO and margin is ZERO else g.atom(op, rate + margin)
             found[f"{name} {i} {j}"] = obligation(variables, on_piece + _closed_guards(loop, field), bound)
-        for state, sign, value in loop.limits:
-            held = loop.symbol(state.stops or state.name)
+        for limit in loop.limits:
+            (state, sign, value), held = limit, loop.held_by(limit)
             outward_slope = sign * loop.derivative(smooth, {held: g.ONE})
             *there, outward_slope = g.substitute([*on_piece, outward_slope], {held: ZERO} | {state.symbol: value})
             found[f"{name} held {i} {state.name} {sign}"] = obligation(variables, there, g.le(-outward_slope))
@@ -227,24 +236,49 @@ def _seams_are_avoided(loop: _Loop) -> Lemmas:
     }
 
 
+def _stopped(loop: _Loop, stops: Sequence[_Limit], expressions: list[Expr]) -> list[Expr]:
+    return g.substitute(expressions, {loop.held_by(stop): ZERO for stop in stops})
+
+
+def _act_apart(loop: _Loop, stops: list[_Limit]) -> bool:
+    """Whether several impacts at once change L by the sum of what each does, and each wall as one of them does."""
+    drops = [algebra.shortened(loop.L - _stopped(loop, [stop], [loop.L])[0]) for stop in stops]
+    velocities = set(map(loop.held_by, stops))
+    return all(len(velocities.intersection(g.variables(part))) <= 1 for part in (*drops, *g.conjuncts(loop.walls)))
+
+
+def _impacts(loop: _Loop, stops: list[_Limit]) -> tuple[list[tuple[_Limit, ...]], Expr]:
+    """The sets of stops, met at once, that stand for all such sets; and the goal, as far as it excuses a rise in L."""
+    count, goal = len({stop.state for stop in stops}), g.negate(loop.outside)
+    if count > 1 and _act_apart(loop, stops):  # What one impact puts in the goal, another might take out of it.
+        unaffected = _stopped(loop, stops, [goal]) == [goal]
+        return [(stop,) for stop in stops], goal if unaffected else FALSE
+    if count > _MOST_STOPS:
+        raise _NoRule
+    sets = (some for size in range(count) for some in itertools.combinations(stops, size + 1))
+    return [some for some in sets if len({stop.state for stop in some}) == len(some)], goal
+
+
 def _impacts_do_no_harm(loop: _Loop) -> Lemmas:
     """At an end stop the velocity drops to zero. The state must then be within the walls, and in the goal or no higher.
 
     The stop acts at once, so also where it is met at the very instant of entering the goal. The position must move
     at a positive multiple of the velocity, so that a stop is only met with the velocity pointing into it.
     """
-    found = {}
-    for state, sign, value in loop.limits:
-        if state.stops is None:
-            continue
-        velocity, speed = loop.symbol(state.stops), loop.velocity[loop.core.states.index(state)]
+    found, stops = {}, [limit for limit in loop.limits if limit.state.stops]
+    for stop in stops:
+        velocity, speed = loop.held_by(stop), loop.velocity[loop.core.states.index(stop.state)]
         pace = loop.derivative(speed, {velocity: g.ONE})
         if not algebra.identical(speed, pace * velocity):
             raise _NoRule
-        found[f"pace {state.name}"] = obligation(loop.variables, [], g.lt(-pace))
-        stopped, inside, in_goal = g.substitute([loop.L, loop.walls, g.negate(loop.outside)], {velocity: ZERO})
-        hits, no_setback = [*loop.up_to_the_goal, g.le(-sign * velocity)], g.any_of(in_goal, g.le(stopped, loop.L))
-        *there, no_setback, inside = g.substitute([*hits, no_setback, inside], {state.symbol: value})
-        found[f"impact {state.name} {sign}"] = obligation(loop.variables, there, no_setback)
-        found[f"impact walls {state.name} {sign}"] = obligation(loop.variables, there, inside)
+        found[f"pace {stop.state.name}"] = obligation(loop.variables, [], g.lt(-pace))
+    impacts, goal = _impacts(loop, stops)
+    for met in impacts:
+        stopped, inside, in_goal = _stopped(loop, met, [loop.L, loop.walls, goal])
+        hits = [*loop.up_to_the_goal, *(g.le(-stop.sign * loop.held_by(stop)) for stop in met)]
+        no_setback, at_stops = g.any_of(in_goal, g.le(stopped, loop.L)), {stop.state.symbol: stop.value for stop in met}
+        *there, no_setback, inside = g.substitute([*hits, no_setback, inside], at_stops)
+        name = ", ".join(f"{stop.state.name} {stop.sign}" for stop in met)
+        found[f"impact {name}"] = obligation(loop.variables, there, no_setback)
+        found[f"impact walls {name}"] = obligation(loop.variables, there, inside)
     return found
