@@ -25,6 +25,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_bases: false
+            show_labels: false
             filters: ["!^_"]
             merge_init_into_class: true
             members_order: source

@@ -79,7 +79,8 @@ def main():
     if arguments.proof:
         training.controller.to_formulation(SAFE, guard=0.8).save(arguments.proof)
     if arguments.json:
-        print(json.dumps(counts(training.controller.evaluate(seed=seed)) | {"seconds": training.seconds}))
+        effort = {"seconds": training.seconds, "training_failures": int(training.failures)}
+        print(json.dumps(counts(training.controller.evaluate(seed=seed)) | effort))
         return
     brief = {} if arguments.full else {"steps": 600_000, "rounds": 8, "validation": 256}
     controllers = (

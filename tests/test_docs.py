@@ -22,6 +22,7 @@ import tomllib
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from pkgutil import resolve_name
 from types import ModuleType
 
 import pytest
@@ -142,8 +143,12 @@ def test_a_wrong_block_fails_its_page(block, error, tmp_path, monkeypatch):
 
 def test_the_site_lists_every_page_and_every_public_name_has_a_docstring():
     assert set(re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())) == {page.name for page in PAGES[1:]}
-    listed = re.findall(r"^::: safeagent\.(.*)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    reference = (ROOT / "docs/reference.md").read_text()
+    listed = re.findall(r"^::: safeagent\.(.*)", reference, re.MULTILINE)
     assert {*safeagent.__all__, "gym", "testing", "report"} <= set(listed)
+    for name, members in re.findall(r"^::: (.*)\n.*\n +members: \[(.*)\]", reference, re.MULTILINE):
+        for member in members.split(", "):
+            assert hasattr(resolve_name(name), member), f"{name}.{member}"
     for module in map(import_module, ["safeagent", "safeagent.gym", "safeagent.testing", "safeagent.report"]):
         for public in module.__all__:
             assert not (getattr(module, public).__doc__ or f"{public}(").startswith(f"{public}("), public

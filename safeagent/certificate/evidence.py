@@ -81,6 +81,7 @@ class Certificate:
         return file.dumps(self)
 
     def save(self, path: str | Path) -> None:
+        """Write one JSON file. The same certificate always gives the same bytes."""
         write_atomically(path, self.to_bytes())
 
     @staticmethod

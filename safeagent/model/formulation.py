@@ -148,9 +148,11 @@ class Formulation:
         return self.replace(task={"lyapunov": candidates[name], "candidates": None})
 
     def to_toml(self) -> str:
+        """The text of a file that loads as this formulation, with the weights of any networks."""
         return toml_text.dumps(self.tables())
 
     def save(self, path: str | Path) -> None:
+        """Write `to_toml()` to a file, whole or not at all."""
         write_atomically(path, self.to_toml().encode())
 
     def to_sympy(self) -> dict[str, Any]:

@@ -43,9 +43,12 @@ class Share:
     """A proof for some of the starts. Its certificate is about the formulation with `start` narrowed to `proved`."""
 
     certificate: Certificate
-    at_least: float  # Of the volume of the starts, over the coordinates that vary among them.
+    at_least: float
+    """A proved share of the volume of the starts, over the coordinates that vary among them."""
     proved: Boxes
-    rest: Boxes  # They hold the other starts, but for some that have no volume. Nothing is promised of those.
+    """The starts that are proved, as boxes with the corners `low` and `high`."""
+    rest: Boxes
+    """These hold the other starts, but for some that have no volume. Nothing is promised of those."""
     checked: bool = True  # False only if the caller asked for no check.
 
     def __repr__(self) -> str:
@@ -64,17 +67,22 @@ class Verdict(Displayed):
     """Only a proof is true, so `assert verify(f)` fails on Unknown too."""
 
     status: ClassVar[str]
+    """One of "proved", "refuted" and "unknown"."""
     formulation: Formulation
+    """What it is about, with any function and laws that were found."""
     seconds: float = 0.0
-    # From sampled states, so estimates: on what share of the region each action descends, or keeps, and a state
-    # from which it does not. A sample that was not decided counts for neither.
     shares: dict[str, float] = field(default_factory=dict)
+    """By action, an estimate of the share of the region where it descends, or keeps. Only decided samples count."""
     failures: dict[str, dict[str, float]] = field(default_factory=dict)
-    largest_level: float | None = None  # An estimate from above, unless it comes from `largest_level()`,
-    level_is_proved: bool = False  # which proves it.
+    """By action, a sampled state from which it does not."""
+    largest_level: float | None = None
+    """The highest level that might hold. It is an estimate, unless `sa.largest_level` proved it."""
+    level_is_proved: bool = False
     candidates: dict[str, Verdict] = field(default_factory=dict)
+    """A verdict for each of the task's `candidates`."""
     share_sought: bool = False
-    share: Share | None = None  # The largest share of the starts that was proved, if one was asked for.
+    share: Share | None = None
+    """The largest share of the starts that was proved, if one was asked for."""
 
     def __bool__(self) -> bool:
         return isinstance(self, Proved)
@@ -103,7 +111,8 @@ class Proved(Verdict):
 
     status: ClassVar[str] = "proved"
     certificate: Certificate
-    checked: bool = True  # False only if the caller asked for no check.
+    checked: bool = True
+    """False only if the caller asked for no check."""
 
     @property
     def delta(self) -> float | None:
@@ -141,12 +150,18 @@ class Refuted(Verdict):
     """The violation at `counterexample` was confirmed by the checker's arithmetic."""
 
     status: ClassVar[str] = "refuted"
-    counterexample: dict[str, Fraction]  # Every state, and the uncertain values that matter.
+    counterexample: dict[str, Fraction]
+    """Every state, and the uncertain values that matter."""
     reason: str
+    """What goes wrong there, in words."""
     fault: Fault = "actions"
-    action: str | None = None  # One that fails there.
-    disturbances: dict[str, dict[str, Fraction]] = field(default_factory=dict)  # What defeats each action.
-    run: Sequence[dict[str, Fraction]] = ()  # For the fault "run": the disturbances in each sample until the failure.
+    """The same for a program to read: "claim", "start", "function", "actions", "run" or "risk"."""
+    action: str | None = None
+    """One that fails there."""
+    disturbances: dict[str, dict[str, Fraction]] = field(default_factory=dict)
+    """By action, the uncertain values that defeat it."""
+    run: Sequence[dict[str, Fraction]] = ()
+    """For the fault "run": the disturbances in each sample until the failure."""
 
     @property
     def state(self) -> tuple[Fraction, ...]:
@@ -181,7 +196,8 @@ class Unknown(Verdict):
     reason: str
     advice: str
     undecided: Boxes | None = None
-    stopped: str | None = None  # "time", "memory", "work" or "interrupt", if it was cut short.
+    stopped: str | None = None
+    """If it was cut short, by what: "time", "memory", "work" or "interrupt"."""
 
     @property
     def interrupted(self) -> bool:

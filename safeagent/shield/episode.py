@@ -120,6 +120,7 @@ class BaseEpisode:
 
     @property
     def status(self) -> Status:
+        """Where the last state is, such as CERTIFIED, GOAL or UNSAFE."""
         return Status(self._status)
 
     @property
@@ -281,7 +282,8 @@ class Episode(BaseEpisode):
             action = episode.filter(proposal)
             episode.observe(plant.run(action))
 
-    A loop that runs sample by sample applies `episode.inputs`, and passes `samples=1` to `observe`.
+    A loop that runs sample by sample applies `episode.inputs`, and passes `samples=1` to `observe`. `intervened` says
+    whether `filter` changed the last proposal, and `violated` whether the monitor has seen a violation.
     """
 
     _ATTACHED = (*BaseEpisode._ATTACHED, "_allowed")

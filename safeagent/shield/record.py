@@ -40,9 +40,9 @@ class Violation(OutsideRegion):
 
 
 class Record:
-    """Counts of everything, and the last `capacity` events. No decision reads it.
+    """Counts `episodes`, `steps`, `interventions`, `fallbacks` and `violations`. No decision reads it.
 
-    The first violation is kept for good, since nothing after it is promised.
+    The `first_violation` is kept for good, since nothing after it is promised.
     """
 
     def __init__(self, capacity: int = 1000) -> None:
@@ -63,6 +63,7 @@ class Record:
 
     @property
     def log(self) -> list[Event]:
+        """The latest events, by default 1,000."""
         return [Event(*fields) for fields in self._events]
 
     @property

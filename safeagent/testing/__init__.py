@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from safeagent.testing.machine import *  # noqa: F403
     from safeagent.testing.proofs import *  # noqa: F403
     from safeagent.testing.properties import *  # noqa: F403
-    from safeagent.testing.risk import assert_within_risk, simulate_risk  # noqa: F401
+    from safeagent.testing.risk import *  # noqa: F403
     from safeagent.testing.strategies import *  # noqa: F403
     from safeagent.testing.values import *  # noqa: F403
 

@@ -16,6 +16,8 @@ from safeagent.shield.record import Record
 from safeagent.shield.risk.episodes import RiskEpisodes
 from safeagent.shield.risk.shield import RiskShield
 
+__all__ = ["assert_within_risk", "simulate_risk"]
+
 Array = np.ndarray
 # From (n, states) measurements and the number of actions so far in each episode, to n proposals.
 Agent = Callable[[Array, Array], Array]
