@@ -13,14 +13,18 @@ from cyclopts import App, CycloptsError, MissingArgumentError, UnusedCliTokensEr
 from safeagent.cli.common import BAD_INPUT, CRASHED, INTERRUPTED, fail, require_usable
 from safeagent.model.errors import ModelError
 
+_HELP = """Prove that an agent stays safe and reaches its goal, then shield it.
+
+A command exits with 0 for proved, 1 for refuted, 2 for bad input, 3 for unknown, and 4 for a fault of its own.
+"""
 # A module is imported only when its command runs, so that no command pays for another's libraries.
 COMMANDS = {
     "demo": "Verify, shield and learn, on the pendulum.",
     "init": "Write a commented starter file.",
     "verify": "Prove a formulation, or refute it.",
-    "check": "Confirm a certificate with the independent checker.",
-    "synthesize": "Find a Lyapunov function, and prove it.",
+    "synthesize": "Find a proof, and the control laws if the file has none.",
     "policy": "Prove that a trained policy keeps a promise, or refute it.",
+    "check": "Confirm a certificate with the independent checker.",
     "simulate": "Run one action, or replay a counterexample.",
     "search": "Find the cheapest plan.",
     "train": "Learn behind the shield.",
@@ -36,9 +40,9 @@ _ADVICE: dict[type, str] = {
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit code."""
-    app = App(name="safeagent", help="Prove that an agent stays safe and reaches its goal, then shield it.")
-    for name, summary in COMMANDS.items():
-        app.command(f"safeagent.cli.{name}:{name}", name=name, help=summary)
+    app = App(name="safeagent", help=_HELP)
+    for place, (name, summary) in enumerate(COMMANDS.items()):
+        app.command(f"safeagent.cli.{name}:{name}", name=name, help=summary, sort_key=place)
     try:
         command, given, _ = app.parse_args(list(arguments), exit_on_error=False, print_error=False)
         given.apply_defaults()
