@@ -90,7 +90,11 @@ class TemplateSearch:
                 self._add(_regulated(self.formulation, linear))
             return linear, self._designs and core.time == "continuous"
         if self._designs:
-            raise Undecided("No regulator stabilises an equilibrium near the goal.", "Write the law as an action.")
+            raise Undecided(
+                "No regulator stabilises an equilibrium of this task. The inputs must be able to hold the state still, "
+                "and to steer every state which does not settle by itself.",
+                "Leave out states that nothing moves, or write the law as an action.",
+            )
         return loops.unshaped(core, guess), core.time == "continuous" and len(core.actions) == 1
 
     def _templates(self, offsets: list[str]) -> list[tuple[list[str], int | None]]:

@@ -46,6 +46,7 @@ def horizon_of(certificate: Certificate, recovery: Any) -> int | None:
     if isinstance(recovery, bool) or not (isinstance(recovery, Integral) and least <= int(recovery) <= LONGEST):
         raise ModelError(
             f"recovery={recovery!r:.30}: give the most samples that a plan may take, a whole number from "
-            f"{least} to {LONGEST:,}."
+            f"{least} to {LONGEST:,}. The least is the length of "
+            f"{'the longest plan in the proof' if isinstance(proof, Plans) else 'one action'}."
         )
     return int(recovery)
