@@ -85,6 +85,34 @@ def test_a_failure_ends_the_promise_and_is_no_violation():
         episode.filter(STAY)
 
 
+@pytest.mark.parametrize("tables", [{}, {"sensor": {"x": 0.01}}])
+def test_to_end_a_sample_above_a_stated_level_is_a_failure(tables):
+    verdict = sa.verify(leaky("0.9", within=5, task={"lyapunov": "x**2", "level": 0.16}, **tables), jobs=1)
+    assert Shield(verdict.certificate).certified([[0.3], [0.42]]).tolist() == [True, False]
+    trials = assert_within_risk(verdict, episodes=2000)
+    assert 0.85 * verdict.risk < trials.failures / 2000 < 1.1 * verdict.risk
+
+
+def test_a_row_that_is_listed_twice_takes_one_step():
+    shield, x = Shield(proved(ledge).certificate), np.full((2, 1), 0.4)
+    run = shield.start_many(x)
+    run.filter(np.full(2, RIGHT), np.array([0, 1, 1]))
+    run.observe(x, np.array([0, 1, 1]), 1)
+    assert run.steps.tolist() == [1, 1]
+    assert run.spent[0] == run.spent[1] > 0
+    with pytest.raises(IndexError):
+        run.filter(np.full(2, RIGHT), np.array([2]))
+
+
+def test_a_state_beside_the_edge_of_a_cell_is_priced_as_its_own_cell():
+    proof, shield = proved(ledge).certificate.tasks[0], Shield(proved(ledge).certificate)
+    (cells,) = proof.cells
+    edges = -1 + 2 * np.arange(1, cells, 7) / cells
+    x = np.concatenate([edges + shift for shift in (-1e-9, -2e-16, 0, 2e-16, 1e-9)])
+    middles = np.array([-1 + (2 * ((Fraction(value) + 1) * cells // 2) + 1) / cells for value in x])
+    assert np.array_equal(*(shield.prices.of(each[:, None], np.zeros(len(x), int)) for each in (x, middles)))
+
+
 def test_what_the_proof_does_not_cover_is_refused():
     certificate = proved(ledge).certificate
     shield = Shield(certificate)

@@ -93,16 +93,25 @@ def joint_bins(noises: Sequence[Variable], count: int, reach: Fraction) -> Bins:
     return joint
 
 
+def step_of(core: Core, action: Action) -> list[g.Expr]:
+    """For a map: whether a step is lawful and defined, and then where it ends.
+
+    The ends are not wrapped, and are saturated only if a limit stops a velocity.
+    """
+    unwrapped = replace(core, states=tuple(replace(x, periodic=False) for x in core.states))
+    ends = core.at(core.dynamics, unwrapped.settle) if any(x.stops for x in core.states) else core.dynamics
+    lawful, defined, *ends = near_seams(
+        core, [within_limits(core, action), *core.closed(action, [core.defined, *ends])]
+    )
+    return [g.all_of(lawful, defined), *ends]
+
+
 class _StepImage:
-    """One step of a map. Its ends are not wrapped, and are saturated only if a limit stops a velocity."""
+    """One step of a map."""
 
     def __init__(self, core: Core, action: Action) -> None:
-        unwrapped = replace(core, states=tuple(replace(x, periodic=False) for x in core.states))
-        ends = core.at(core.dynamics, unwrapped.settle) if any(x.stops for x in core.states) else core.dynamics
-        roots = [within_limits(core, action), *core.closed(action, [core.defined, *ends])]
-        lawful, defined, *ends = near_seams(core, roots)
         inputs = [v.symbol for v in (*core.states, *core.noises, *core.disturbances)]
-        self._step = Enclosure([g.all_of(lawful, defined), *ends], inputs)
+        self._step = Enclosure(step_of(core, action), inputs)
         self._disturbances = pieces_of(core.disturbances, ())[0]
 
     def of(self, low: np.ndarray, high: np.ndarray) -> Images:
@@ -115,15 +124,18 @@ class _StepImage:
         )
 
 
-class _FlowImage:
-    """One sample of a flow. Each noise is held for it, as a state that does not move."""
+class FlowImage:
+    """One sample of a flow. Each noise is held for it, as a state that does not move.
 
-    def __init__(self, core: Core, action: Action, substeps: int, exact_end: bool) -> None:
+    Only if nothing is added to its end may it be asked to show that a sample fails, with `refutes`.
+    """
+
+    def __init__(self, core: Core, action: Action, substeps: int, refutes: bool) -> None:
         held = tuple(Variable(z.name, None, None, z.integer) for z in core.noises)
         self._states = len(core.states)
         task = replace(motion(core), goal=None)
         # With no goal, the flow takes an end out of range for a failure. That it is, if it is also unsafe.
-        self._refutes = exact_end and set(g.conjuncts(core.in_range)) <= set(g.conjuncts(task.safe))
+        self._refutes = refutes and set(g.conjuncts(core.in_range)) <= set(g.conjuncts(task.safe))
         core = replace(
             core,
             states=(*core.states, *held),
@@ -150,11 +162,6 @@ class _FlowImage:
         return Images(outcome, Ends(ends.low[:, : self._states], ends.high[:, : self._states], ends.source))
 
 
-def image_of(calm: Core, action: Action, substeps: int, added: Sequence[Added]) -> _StepImage | _FlowImage:
-    """For a model from `split_noise`."""
-    return _StepImage(calm, action) if calm.time == "step" else _FlowImage(calm, action, substeps, not added)
-
-
 class Moves(NamedTuple):
     """By action, source and bin: the outcome, and along each state the first and last cell of the box."""
 
@@ -169,7 +176,7 @@ def moves_of(calm: Core, added: Sequence[Added], grid: Grid, sources: np.ndarray
     outcome = np.empty((shape[0], shape[1] * shape[2]), np.int8)
     first, last = np.zeros((2, *outcome.shape, states), np.int32)
     for a, action in enumerate(calm.actions):
-        image = image_of(calm, action, substeps, added)
+        image = _StepImage(calm, action) if calm.time == "step" else FlowImage(calm, action, substeps, not added)
         for start in range(0, outcome.shape[1], _BATCH):
             part = slice(start, min(start + _BATCH, outcome.shape[1]))
             source, chosen = np.divmod(np.arange(part.start, part.stop), shape[2])

@@ -1,18 +1,24 @@
 """From a transition back to the bins that its draws of noise may have been in."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from safeagent.certificate.risk import NearlyLinear, RiskProof
-from safeagent.check.risk.distributions import Bins, bins_of, moments
+from safeagent.check.risk.distributions import bins_of, moments
 from safeagent.check.risk.linearised import Loop
-from safeagent.check.risk.moves import Outcome, image_of, joint_bins, split_noise
+from safeagent.check.risk.moves import FlowImage, Outcome, joint_bins, split_noise, step_of
+from safeagent.compiling.jit import inline, lean_kernel
 from safeagent.model import exact
-from safeagent.model.core import Core
+from safeagent.model.core import Action, Core
 from safeagent.model.errors import ModelError
+from safeagent.numeric.assembly import Code, Value
+from safeagent.shield.intervals import Interval, Intervals
+from safeagent.shield.machine import stack
+from safeagent.shield.risk.values import ByRows
 
 Array = np.ndarray
 
@@ -23,16 +29,11 @@ _LEAST_REACH, _TAIL_SHARE = 8, 1e-9  # In deviations; and about the share of the
 
 
 class Draws(NamedTuple):
-    """By transition: whether no draws explain it, and otherwise, by noise, the first and last bin that may."""
+    """By transition: whether no draws explain it, and otherwise, by noise, an interval that meets each bin that may."""
 
     strayed: Array
-    first: Array
-    last: Array
-
-
-def _bins_met(bins: Bins, low: Array, high: Array) -> tuple[Array, Array]:
-    first = np.searchsorted(bins.high, low).clip(max=len(bins.low) - 1)
-    return first, np.maximum(first, np.searchsorted(bins.low, high, "right") - 1)
+    low: Array
+    high: Array
 
 
 def _reach_of(core: Core) -> Fraction:
@@ -41,33 +42,167 @@ def _reach_of(core: Core) -> Fraction:
     return Fraction(max(_LEAST_REACH, round(math.sqrt(-2 * math.log(_TAIL_SHARE * core.risk)))))
 
 
+class _StepEnds:
+    """Where one step of a map ends, in compiled intervals."""
+
+    def __init__(self, calm: Core, action: Action) -> None:
+        self._core, self._roots = calm, step_of(calm, action)
+        self._ends = ByRows(self._enclosed, 2 * len(calm.states + calm.noises), 2 * len(calm.states))
+
+    def _enclosed(self, code: Code, box: Sequence[Value]) -> list[Value]:
+        core, half = self._core, len(box) // 2
+        known = {w.symbol: Interval(*map(code.constant, w.box)) for w in core.disturbances}
+        known |= {v.symbol: Interval(box[k], box[half + k]) for k, v in enumerate(core.states + core.noises)}
+        admissible, *ends = map(Intervals(code, known), self._roots)
+        return [admissible.sure.select(end[side], math.nan) for side in (0, 1) for end in ends]
+
+    def __call__(self, boxes: Array) -> tuple[Array, Array]:
+        """Boxes around the ends of the sample, and which of `boxes` each is from. A box is its two corners in a row.
+
+        A sample that is not known to be admissible may have ended anywhere, and has NaN.
+        """
+        return self._ends(boxes)[0], np.arange(len(boxes))
+
+
+class _FlowEnds:
+    """The same for a flow."""
+
+    def __init__(self, calm: Core, action: Action, substeps: int) -> None:
+        self._image = FlowImage(calm, action, substeps, refutes=False)
+
+    def __call__(self, boxes: Array) -> tuple[Array, Array]:
+        outcome, ends = self._image.of(*np.hsplit(boxes, 2))
+        unknown = np.flatnonzero(outcome != Outcome.ADMISSIBLE)
+        known = np.hstack([ends.low, ends.high])
+        return np.vstack([known, np.full((len(unknown), known.shape[1]), np.nan)]), np.append(ends.source, unknown)
+
+
+class _States(NamedTuple):
+    """What the monitor knows of each state."""
+
+    sensor: Array
+    tolerance: float
+    whole: Array
+    saturates: Array
+    periodic: Array
+    ranges: Array  # (states, 2)
+    reach: Array  # (states, 2): how far the added noises may move it, together.
+
+
+class _Noises(NamedTuple):
+    """The joint bins of the noises that are tried, as (bins, noises), and then what is known of each added noise."""
+
+    low: Array
+    high: Array
+    axes: Array
+    weights: Array
+    others: Array  # (added, 2): how far the other added noises may move the same state.
+
+
+@lean_kernel
+def _fill_boxes(states: _States, noises: _Noises, before: Array, boxes: Array) -> None:
+    """For each measurement and each joint bin: the true states that fit, and the draws."""
+    count, half, joint = before.shape[1], boxes.shape[1] // 2, len(noises.low)
+    for box in range(len(boxes)):
+        for k in range(count):
+            x = before[box // joint, k]
+            room = states.sensor[k] + (0.0 if states.whole[k] else states.tolerance * (1 + abs(x)))
+            boxes[box, k], boxes[box, half + k] = x - room, x + room
+        for k in range(count, half):
+            boxes[box, k] = noises.low[box % joint, k - count]
+            boxes[box, half + k] = noises.high[box % joint, k - count]
+
+
+@inline
+def _left_over(states: _States, k: int, x: float, low: float, high: float) -> tuple[float, float]:
+    """Bounds on what was added to an end between `low` and `high`, to give the state that was measured as x."""
+    if not low <= high:
+        return -math.inf, math.inf
+    room, bottom, top = states.sensor[k] + states.tolerance * (1 + abs(x)), states.ranges[k, 0], states.ranges[k, 1]
+    least, most = x - room - high, x + room - low
+    if states.saturates[k]:  # From the limit, nothing is known of how far past it the state was.
+        if x + room < bottom or x - room > top:
+            return math.inf, -math.inf
+        return -math.inf if x - room <= bottom else least, math.inf if x + room >= top else most
+    if states.periodic[k]:  # Take every number of turns that the added noise allows.
+        turn = top - bottom
+        fewest, turns = np.ceil((states.reach[k, 0] - most) / turn), np.floor((states.reach[k, 1] - least) / turn)
+        return least + fewest * turn, most + turns * turn
+    return least, most
+
+
+@inline
+def _include(draws: Draws, row: int, noise: int, value: float) -> None:
+    draws.low[row, noise], draws.high[row, noise] = (
+        min(draws.low[row, noise], value),
+        max(draws.high[row, noise], value),
+    )
+
+
+@lean_kernel
+def _explain(states: _States, noises: _Noises, after: Array, ends: Array, sources: Array, draws: Draws) -> None:
+    """The draws that lead from any of the `ends` to the state that was measured."""
+    count, (joint, tried) = after.shape[1], noises.low.shape
+    least, most = stack(count), stack(count)
+    for row in range(len(after)):
+        draws.strayed[row] = True
+        for z in range(draws.low.shape[1]):
+            draws.low[row, z], draws.high[row, z] = math.inf, -math.inf
+    for end in range(len(ends)):
+        row, own, fits = sources[end] // joint, sources[end] % joint, True
+        for k in range(count):
+            least[k], most[k] = _left_over(states, k, after[row, k], ends[end, k], ends[end, count + k])
+            fits = fits and least[k] <= states.reach[k, 1] and most[k] >= states.reach[k, 0]
+        if not fits:
+            continue
+        draws.strayed[row] = False
+        for z in range(tried):
+            _include(draws, row, z, noises.low[own, z] / 2 + noises.high[own, z] / 2)
+        for z in range(len(noises.axes)):
+            _include(draws, row, tried + z, (least[noises.axes[z]] - noises.others[z, 1]) / noises.weights[z])
+            _include(draws, row, tried + z, (most[noises.axes[z]] - noises.others[z, 0]) / noises.weights[z])
+
+
 class ByImages:
     """A noise that is added to a state is what is left of that state. Each bin of any other is tried."""
 
     def __init__(self, core: Core, proof: RiskProof, tolerance: float) -> None:
-        (calm, self._added), reach = split_noise(core), _reach_of(core)
+        (calm, added), reach = split_noise(core), _reach_of(core)
         count = max(2, min(_MOST_BINS, int(_MOST_JOINT_BINS ** (1 / max(1, len(calm.noises))))))
         self.bins = [bins_of(z, count, reach) for z in calm.noises]
         if math.prod(len(own.low) for own in self.bins) > _MOST_BOXES:
             raise ModelError("the monitor cannot follow so many noises, unless each is simply added to one state.")
-        self._numbers = np.array(list(np.ndindex(*(len(own.low) for own in self.bins))), int)  # Of each joint bin.
-        self._joint = joint_bins(calm.noises, count, reach)
-        added = [bins_of(each.noise, _BINS, reach) for each in self._added]
-        self.bins += added
-        self._images = [image_of(calm, action, proof.substeps, self._added) for action in calm.actions]
-        self._states, self._tolerance = core.states, tolerance
-        self._sensor = np.array([float(x.sensor) for x in core.states])
-        # How far each added noise moves its state, and how far all of them do.
-        ends = [(own.low[0], own.high[-1]) for own in added]
-        self._moves = [np.sort(float(each.weight) * np.array(own)) for each, own in zip(self._added, ends, strict=True)]
-        self._reach = np.zeros((2, len(core.states)))
-        for each, move in zip(self._added, self._moves, strict=True):
-            self._reach[:, each.axis] += move
+        self._ends = [
+            _StepEnds(calm, action) if calm.time == "step" else _FlowEnds(calm, action, proof.substeps)
+            for action in calm.actions
+        ]
+        axes, weights = np.array([each.axis for each in added], int), np.array([each.weight for each in added], float)
+        moves, together = np.zeros((len(added), 2)), np.zeros((len(core.states), 2))
+        for (noise, axis, weight), move in zip(added, moves, strict=True):
+            self.bins.append(bins := bins_of(noise, _BINS, reach))
+            move[:] = sorted([float(weight) * bins.low[0], float(weight) * bins.high[-1]])
+            together[axis] += move
+        joint = joint_bins(calm.noises, count, reach)
+        self._noises = _Noises(joint.low, joint.high, axes, weights, together[axes] - moves)
+        self._states = _States(
+            sensor=np.array([x.sensor for x in core.states], float),
+            tolerance=tolerance,
+            whole=np.array([x.integer for x in core.states]),
+            saturates=np.array([x.saturate for x in core.states]),
+            periodic=np.array([x.periodic for x in core.states]),
+            ranges=np.array([x.box for x in core.states], float),
+            reach=together,
+        )
+
+    def _unset(self, count: int) -> Draws:
+        return Draws(np.empty(count, bool), np.empty((count, len(self.bins))), np.empty((count, len(self.bins))))
 
     def draws(self, before: Array, actions: Array, after: Array) -> Draws:
-        found = Draws(np.zeros(len(before), bool), *np.zeros((2, len(before), len(self.bins)), int))
-        size = max(1, _MOST_BOXES // len(self._numbers))
-        for action in np.unique(actions).tolist():
+        size, taken = max(1, _MOST_BOXES // len(self._noises.low)), set(actions.tolist())
+        if len(taken) == 1 and len(before) <= size:
+            return self._under(*taken, before, after)
+        found = self._unset(len(before))
+        for action in taken:
             alike = np.flatnonzero(actions == action)
             for rows in (alike[start : start + size] for start in range(0, len(alike), size)):
                 for whole, part in zip(found, self._under(action, before[rows], after[rows]), strict=True):
@@ -75,47 +210,11 @@ class ByImages:
         return found
 
     def _under(self, action: int, before: Array, after: Array) -> Draws:
-        count, joint = len(before), len(self._numbers)
-        row, chosen = np.divmod(np.arange(count * joint), joint)
-        room = self._sensor + self._tolerance * (1 + abs(before)) * [not x.integer for x in self._states]
-        low, high = (before - room)[row], (before + room)[row]
-        outcome, ends = self._images[action].of(
-            np.hstack([low, self._joint.low[chosen]]), np.hstack([high, self._joint.high[chosen]])
-        )
-        least, most = self._left_over(after[row[ends.source]], ends.low, ends.high)
-        fits = ((least <= self._reach[1]) & (most >= self._reach[0])).all(1)
-        # A sample that is not known to be admissible may have ended anywhere.
-        anywhere = np.full((len(open_ := np.flatnonzero(outcome != Outcome.ADMISSIBLE)), before.shape[1]), np.inf)
-        source = np.concatenate([ends.source[fits], open_])
-        least, most = np.vstack([least[fits], -anywhere]), np.vstack([most[fits], anywhere])
-
-        spans = [(column, column) for column in self._numbers[chosen[source]].T]
-        for (_, k, weight), move, bins in zip(self._added, self._moves, self.bins[len(spans) :], strict=True):
-            others = self._reach[:, k] - move
-            z = np.array([least[:, k] - others[1], most[:, k] - others[0]]) / float(weight)
-            spans.append(_bins_met(bins, z.min(0), z.max(0)))
-        first, last = np.full((len(spans), count), np.iinfo(int).max), np.zeros((len(spans), count), int)
-        for k, (own_first, own_last) in enumerate(spans):
-            np.minimum.at(first[k], row[source], own_first)
-            np.maximum.at(last[k], row[source], own_last)
-        return Draws(np.bincount(row[source], minlength=count) == 0, np.minimum(first, last).T, last.T)
-
-    def _left_over(self, after: Array, low: Array, high: Array) -> tuple[Array, Array]:
-        """Bounds on what was added to an end within `low` and `high`, to give the state that was measured."""
-        room = self._sensor + self._tolerance * (1 + abs(after))
-        least, most = after - room - high, after + room - low
-        for k, state in enumerate(self._states):
-            bottom, top = state.box
-            if state.saturate:  # From the limit, nothing is known of how far past it the state was.
-                least[after[:, k] - room[:, k] <= bottom, k] = -np.inf
-                most[after[:, k] + room[:, k] >= top, k] = np.inf
-                least[(after[:, k] + room[:, k] < bottom) | (after[:, k] - room[:, k] > top), k] = np.inf  # None fits.
-            elif state.periodic:  # Take every number of turns that the added noise allows.
-                period = top - bottom
-                fewest = np.ceil((self._reach[0, k] - most[:, k]) / period)
-                turns = np.floor((self._reach[1, k] - least[:, k]) / period)
-                least[:, k], most[:, k] = least[:, k] + fewest * period, most[:, k] + turns * period
-        return least, most
+        (joint, tried), found = self._noises.low.shape, self._unset(len(before))
+        boxes = np.empty((len(before) * joint, 2 * (before.shape[1] + tried)))
+        _fill_boxes(self._states, self._noises, before, boxes)
+        _explain(self._states, self._noises, after, *self._ends[action](boxes), found)
+        return found
 
 
 class ByLeastSquares:
@@ -129,15 +228,14 @@ class ByLeastSquares:
         self._inverse, self._means = np.linalg.pinv(self._B), np.array([moments(z).mean for z in core.noises])
         self._unseen = abs(np.eye(len(core.noises)) - self._inverse @ self._B) @ loop.size[n:]
         self._sensor = np.array([-exact.float_below(Fraction(-x.sensor)) for x in core.states])
-        self._tolerance = tolerance
+        self._tolerance, self._sizes = tolerance, [abs(matrix).T for matrix in (self._A, self._B, self._inverse)]
+        self._least, self._most = np.array([(own.low[0], own.high[-1]) for own in self.bins]).T
 
     def draws(self, before: Array, actions: Array, after: Array) -> Draws:
-        left = after - before @ self._A.T - self._step.centre
+        left, (A, B, inverse) = after - before @ self._A.T - self._step.centre, self._sizes
         rooms = [self._sensor + self._tolerance * (1 + abs(x)) for x in (before, after)]
-        error = self._step.radius + rooms[0] @ abs(self._A).T + rooms[1]
-        z, doubt = left @ self._inverse.T, error @ abs(self._inverse).T + self._unseen
-        strayed = (abs(left - z @ self._B.T) > error + doubt @ abs(self._B).T).any(1)
+        error = self._step.radius + rooms[0] @ A + rooms[1]
+        z, doubt = left @ self._inverse.T, error @ inverse + self._unseen
+        strayed = (abs(left - z @ self._B.T) > error + doubt @ B).any(1)
         low, high = z + self._means - doubt, z + self._means + doubt
-        strayed |= ((high < [own.low[0] for own in self.bins]) | (low > [own.high[-1] for own in self.bins])).any(1)
-        first, last = np.transpose([_bins_met(*each) for each in zip(self.bins, low.T, high.T, strict=True)], (1, 2, 0))
-        return Draws(strayed, first, last)
+        return Draws(strayed | ((high < self._least) | (low > self._most)).any(1), low, high)

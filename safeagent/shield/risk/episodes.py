@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from safeagent.check.steps.enclosure import down
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.shield.memory import OUTSIDE, REASONS, Breach, Status
 from safeagent.shield.record import Event, Record, report_violation
+from safeagent.shield.risk import ledger
+from safeagent.shield.risk.ledger import NONE, Decision, Fault, Transition
 
 if TYPE_CHECKING:
     from safeagent.shield.risk.shield import RiskShield
@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 Array = np.ndarray
 
 UNLIKELY_NOISE = "the noise does not have its stated distribution"
-_TOO_RISKY = "the proposal would spend more risk than is left"
+_EVENTS = {
+    Decision.FALLBACK: ("fallback", "nothing is promised any more"),
+    Decision.RUNS_ON: ("intervention", "an action that has started runs to its end"),
+    Decision.TOO_RISKY: ("intervention", "the proposal would spend more risk than is left"),
+}
+_BREACHES = {
+    Transition.OVERRAN: REASONS[Breach.OVERRAN.name],
+    Transition.NOT_FINITE: REASONS[Status.NOT_FINITE.name],
+}
+_NOT_UNDER_WAY = "no action is under way. Call `filter` first, so that its risk is paid for."
 
 
 class RiskEpisodes:
@@ -33,98 +42,83 @@ class RiskEpisodes:
         self.rng: Any = None  # The wrappers seed this. Nothing here is random.
         self.seen = np.zeros((count, len(shield.states)))  # The states last given.
         self.states = self.seen.copy()  # The same, with angles wrapped.
-        self.statuses, self.violated = np.full(count, int(Status.NOT_FINITE)), np.zeros(count, bool)
-        self.spare, self.spent = np.zeros((2, count))
-        self._under_way = np.zeros(count, bool)  # Between `filter` and `observe`.
-        self.actions, self.steps, self._samples, self._decisions, self._played = np.zeros((5, count), int)
-        self._prices = np.zeros((count, len(shield.actions)))
-        self._wealth = np.zeros((count, *shield.bets.shape))
+        self._ledger = own = ledger.new_ledger(count, len(shield.actions))
+        self.statuses, self.violated, self.spare, self.spent = own.statuses, own.violated, own.spare, own.spent
+        self.actions, self.steps = own.actions, own.steps
+        self._wealth = shield.bets.unplayed(count)
+        self._all = np.arange(count)  # The kernels check no index, so each is first looked up here.
+        at_the_limit = Status.UNCERTIFIED if self._core.promise.has_goal else Status.GOAL
+        self._clock = self._core.samples, shield.prices.samples or NONE, int(at_the_limit)
 
-    def _read(self, states: Any) -> Array:
+    @property
+    def _terms(self) -> tuple[bool, int]:
+        """Whether a violation ends the guarantee, and the fallback."""
+        shield = self.shield
+        return shield.on_violation == "stop", NONE if shield.fallback is None else shield.fallback
+
+    def _read(self, states: Any, rows: Array) -> Array:
         states = self.shield.read(states)
         if states.shape != self.seen.shape:
             raise ModelError(f"expected {len(self.seen)} states, and got an array of shape {states.shape}.")
         self.seen = states
-        return self.shield.wrapped(states)
+        return self.shield.wrapped(states.take(rows, 0))
 
     @ieee()
     def start(self, states: Any, rows: Array) -> None:
-        self.states[rows] = self._read(states)[rows]
-        for column in (self.spent, self.violated, self.steps, self._samples, self._decisions, self._played):
+        states = self.states[rows] = self._read(states, rows := self._all[rows])
+        for column in (*self._ledger, *self._wealth):
             column[rows] = 0
-        self._wealth[rows], self._under_way[rows] = 0, False
-        self.statuses[rows], self.spare[rows] = self.shield.beginning(self.states[rows])
+        self.statuses[rows], self.spare[rows] = self.shield.beginning(states)
         self.record.episodes += len(rows)
-        self._price(rows)
+        self._price(states, rows)
         self._require_promise(rows)
 
-    def _price(self, rows: Array) -> None:
-        self._prices[rows] = self.shield.prices_at(self.states[rows], self.statuses[rows], self.steps[rows])
-        stuck = (self.statuses[rows] == Status.CERTIFIED) & ~(self._prices[rows] <= self.spare[rows, None]).any(1)
-        self.statuses[rows[stuck]] = Status.UNCERTIFIED
-
-    def _refused(self, rows: Any) -> Array:
-        """Where the guarantee does not apply."""
-        return np.asarray(
-            (self.statuses[rows] >= OUTSIDE) | (self.violated[rows] & (self.shield.on_violation == "stop"))
-        )
+    def _price(self, states: Array, rows: Array) -> None:
+        prices = self.shield.prices.of(states, self.steps[rows])
+        ledger.set_prices(self._ledger, rows, prices, self.shield.offered(states))
 
     def _require_promise(self, rows: Array) -> None:
-        for row in rows[self._refused(rows)][:1]:
-            self.shield.require_fallback(self.states[row], self.statuses[row], self._samples[row] > 0)
+        if (row := ledger.first_refused(self._ledger, rows, self._terms[0])) != NONE:
+            self.shield.require_fallback(self.states[row], self.statuses[row], self._ledger.samples[row] > 0)
 
+    @ieee()
     def allowed(self, rows: Any = slice(None)) -> Array:
         """Booleans by episode and action. Within an action, only that one."""
-        menu = np.arange(len(self.shield.actions))
-        masks = self._prices[rows] <= self.spare[rows, None]
-        masks = np.where(self.statuses[rows, None] == Status.RUNNING, menu == self.actions[rows, None], masks)
-        return np.where(self._refused(rows)[:, None], menu == self.shield.fallback, masks)
+        masks = np.empty((len(rows := self._all[rows]), len(self.shield.actions)), bool)
+        ledger.fill_masks(self._ledger, rows, *self._terms, masks)
+        return masks
 
     @ieee()
     def filter(self, proposals: Array, rows: Array) -> tuple[Array, Array]:
         """What to execute for a vector of indices, and where that differs from the proposal."""
-        shield = self.shield
         if proposals.ndim != 1 or proposals.dtype.kind not in "iu":
             raise ModelError(
                 "a risk is proved for the actions of the menu, so propose the index of one, and not inputs. "
                 "A wrapper does that with menu=True."
             )
-        if proposals.min() < 0 or proposals.max() >= len(shield.actions):
-            raise ModelError(f"an action is an index from 0 to {len(shield.actions) - 1}, and got {proposals}.")
-        if self._under_way[rows].any():
-            raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
-        self._require_promise(rows)
-        masks, refused, statuses = self.allowed(rows), self._refused(rows), self.statuses[rows]
-        changed = np.zeros(len(proposals), bool)
-        changed[rows] = ~masks[np.arange(len(rows)), proposals[rows]] & masks.any(1)
-        executed = proposals.astype(np.int64)
-        own = changed[rows]
-        cheapest = np.where(masks[own], self._prices[rows[own]].clip(max=1), np.inf).argmin(1)
-        executed[rows[own]] = cheapest
-        paying = rows[(statuses == Status.CERTIFIED) & ~refused]
-        price = self._prices[paying, executed[paying]]
-        self.spare[paying], self.spent[paying] = down(self.spare[paying] - price), self.spent[paying] + price
-        self.actions[rows], self._under_way[rows] = executed[rows], True
-        self.steps[rows] += statuses != Status.RUNNING
-        running = statuses == Status.RUNNING
-        for kind, reason, which in (
-            ("fallback", "nothing is promised any more", refused),
-            ("intervention", "an action that has started runs to its end", own & ~refused & running),
-            ("intervention", _TOO_RISKY, own & ~refused & ~running),
-        ):
-            if len(noted := rows[which]):
-                columns = (self._decisions, self.states, proposals, executed)
-                self.record.add_all(kind, reason, [column[noted].tolist() for column in columns])
-        self._decisions[rows] += 1
+        if len(proposals) != len(self._all):
+            raise ModelError(f"expected {len(self._all)} proposals, and got {len(proposals)}.")
+        executed, decisions = proposals.astype(np.int64), np.zeros(len(rows := self._all[rows]), np.int64)
+        if noted := ledger.decide(self._ledger, rows, *self._terms, executed, decisions):
+            if noted == Fault.NO_SUCH_ACTION:
+                raise ModelError(
+                    f"an action is an index from 0 to {len(self.shield.actions) - 1}, and got {proposals}."
+                )
+            if noted == Fault.OUT_OF_TURN:
+                raise ModelError("`filter` was called twice in a row. Pass the next state to `observe` in between.")
+            if noted == Fault.NO_PROMISE:
+                self._require_promise(rows)
+            for decision in sorted(set(decisions.tolist()) & _EVENTS.keys()):
+                own = rows[decisions == decision]
+                columns = (self._ledger.decisions[own] - 1, self.states[own], proposals[own], executed[own])
+                self.record.add_all(*_EVENTS[decision], [column.tolist() for column in columns])
         self.record.steps += len(rows)
-        return executed, changed
+        return executed, executed != proposals
 
-    def _require_under_way(self, rows: Array) -> None:
-        if not self._under_way[rows].all():
-            raise ModelError("no action is under way. Call `filter` first, so that its risk is paid for.")
-
+    @ieee()
     def inputs(self, rows: Array) -> Array:
-        self._require_under_way(rows)
+        if not self._ledger.under_way[rows].all():
+            raise ModelError(_NOT_UNDER_WAY)
         inputs = np.zeros((len(self.states), len(self._core.inputs)))
         inputs[rows] = self.shield.inputs_at(self.states[rows], self.actions[rows])
         return inputs
@@ -132,45 +126,39 @@ class RiskEpisodes:
     @ieee()
     def observe(self, states: Any, rows: Array, samples: int | None) -> None:
         """A failure is no violation, since the risk allows it. It ends the promise, so the next `filter` is refused."""
-        if samples is not None and not (isinstance(samples, Integral) and samples >= 1):
+        if samples is not None and not (isinstance(samples, int | np.integer) and 1 <= samples < 2**52):
             raise ModelError(f"samples={samples!r}: give the number of samples since the last state, at least 1.")
-        self._require_under_way(rows)
-        shield, after, whole = self.shield, self._read(states)[rows], self._core.samples
-        before, going = self.states[rows], self.statuses[rows] < Status.GOAL
-        left = whole - self._samples[rows] % whole
-        passed = left if samples is None else np.full(len(rows), samples)
-        self.states[rows], self._under_way[rows] = after, False
-        self._samples[rows] += passed
-        statuses = shield.statuses_at(after)
-        statuses[(statuses == Status.CERTIFIED) & (passed < left)] = Status.RUNNING
-        if (limit := shield.prices.samples) is not None:
-            late = (statuses < Status.GOAL) & (self._samples[rows] >= limit)
-            statuses[late] = Status.UNCERTIFIED if self._core.promise.has_goal else Status.GOAL
-        self.statuses[rows[going]] = statuses[going]
-        self._price(rows)
+        after, seen = self._read(states, rows := self._all[rows]), np.zeros(len(rows), np.int64)
+        found = self.shield.statuses_at(after)
+        others = ledger.advance(self._ledger, rows, found, int(samples or NONE), *self._clock, seen)
+        if others == Fault.OUT_OF_TURN:
+            raise ModelError(_NOT_UNDER_WAY)
+        before, self.states[rows] = self.states.take(rows, 0), after
+        self._price(after, rows)
+        if not others:
+            faults = self._test(rows, before, after)
+        else:
+            faults = [(_BREACHES[seen[at]], rows[at], before[at]) for at in np.flatnonzero(seen > Transition.TESTED)]
+            if (tested := seen == Transition.TESTED).any():
+                faults += self._test(rows[tested], before[tested], after[tested])
+        for _, row, _ in faults:
+            self.violated[row] = True
+        for fault in faults:
+            self._report(*fault)
 
-        watched = going & ~self.violated[rows]
-        breaches = {REASONS[Breach.OVERRAN.name]: watched & (passed > left)}
-        breaches[REASONS[Status.NOT_FINITE.name]] = watched & (statuses == Status.NOT_FINITE)
-        if (tested := watched & (passed == 1) & (statuses != Status.NOT_FINITE)).any():
-            for reason, found in self._test(rows[tested], before[tested], after[tested]).items():
-                breaches[reason] = np.zeros(len(rows), bool)
-                breaches[reason][tested] = found
-        faults = [(k, reason) for reason, found in breaches.items() for k in np.flatnonzero(found).tolist()]
-        self.violated[rows[[k for k, _ in faults]]] = True
-        for k, reason in faults:
-            self._report(reason, rows[k], before[k])
-
-    def _test(self, rows: Array, before: Array, after: Array) -> dict[str, Array]:
-        """For transitions of one sample: which of them contradict the model, by reason."""
-        strayed, first, last = self.shield.inverse.draws(before, self.actions[rows], after)
-        wealth = self._wealth[rows] = self.shield.bets.settle(self._wealth[rows], self._played[rows], first, last)
-        self._played[rows] += 1
-        unlikely = wealth.sum((1, 2)) * self.shield.false_alarms >= 1
-        return {REASONS[Breach.STRAYED.name]: strayed, UNLIKELY_NOISE: unlikely & ~strayed}
+    def _test(self, rows: Array, before: Array, after: Array) -> list[tuple[str, int, Array]]:
+        """For transitions of one sample: the reason, the episode and the first state of each that contradicts the
+        model."""
+        shield = self.shield
+        strayed, low, high = shield.inverse.draws(before, self.actions[rows], after)
+        unlikely = shield.bets.settle(self._wealth, rows, low, high) * shield.false_alarms >= 1
+        return [
+            (REASONS[Breach.STRAYED.name] if strayed[at] else UNLIKELY_NOISE, rows[at], before[at])
+            for at in (strayed | unlikely).nonzero()[0].tolist()
+        ]
 
     def _report(self, reason: str, row: int, before: Array) -> None:
-        step, after = int(self._decisions[row]) - 1, self.states[row].tolist()
+        step, after = int(self._ledger.decisions[row]) - 1, self.states[row].tolist()
         event = Event("violation", reason, step, before.tolist(), None, int(self.actions[row]), after)
         report_violation(
             self.shield, self.record, event, "the risk is not promised", "Correct the model or its [noise]"
@@ -237,7 +225,8 @@ class RiskEpisode:
 
     def filter(self, proposal: Any) -> int:
         """The index of the action to execute: the proposal if the spare risk pays for it, else the least risky."""
-        chosen = proposal if np.ndim(proposal) else self.shield.index(np.asarray(proposal).item())
+        given = np.asarray(proposal)
+        chosen = given if given.ndim else self.shield.index(given.item())
         executed, changed = self._one.filter(np.array([chosen]), self._row)
         self.intervened = bool(changed[0])
         return int(executed[0])

@@ -7,21 +7,24 @@ failed has a budget of at least 1, so whatever the agent does, it fails with no 
 inequality). The policy's own action has no price, so some action is always allowed.
 """
 
+from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
 
 from safeagent import budget
 from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof, RiskTable
-from safeagent.check.risk.formula import below
 from safeagent.check.risk.grid import Axis
 from safeagent.check.risk.table import Bellman, Stage, chain_of
 from safeagent.check.rules.obligations import starts_of
 from safeagent.check.rules.program import near_seams
-from safeagent.check.steps.enclosure import Enclosure, down, up
+from safeagent.check.steps.enclosure import up
+from safeagent.check.steps.intervals import EPS
+from safeagent.compiling.jit import lean_kernel
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core
+from safeagent.shield.risk.values import WithinError
 
 Array = np.ndarray
 
@@ -46,19 +49,42 @@ def _slots_along(axis: Axis, values: Array) -> Array:
     return axis.slot_of(first)
 
 
-class _Fits:
-    """Whether some state within sensor error of a measurement may satisfy a condition."""
+@lean_kernel
+def _plain_slots(axes: Array, states: Array, slots: Array) -> bool:
+    """The slot of each state that is in range and clear of the edges of its cell, or else -1. Says if all are so.
 
-    def __init__(self, core: Core, condition: g.Expr) -> None:
-        self._condition = Enclosure(near_seams(core, [condition]), core.symbols)
-        self._sensor = up(np.array([float(x.sensor) for x in core.states]))
+    Each row of `axes` is where the first cell begins, its width, the cells, the slots, and the doubt in cells.
+    """
+    plain = True
+    for row in range(len(states)):
+        slot = 0
+        for k in range(len(axes)):
+            place, cells, doubt = (states[row, k] - axes[k, 0]) / axes[k, 1], axes[k, 2], axes[k, 4]
+            if not (0 < place < cells and doubt < place - np.floor(place) < 1 - doubt):
+                slot, plain = -1, False
+                break
+            slot = slot * int(axes[k, 3]) + int(place) + (axes[k, 3] > cells)
+        slots[row] = slot
+    return plain
 
-    def __call__(self, states: Array) -> Array:
-        return np.asarray(self._condition.on(down(states - self._sensor), up(states + self._sensor))[0].possible)
+
+def _plain_axis(axis: Axis) -> tuple[float, ...]:
+    """The doubt is far more than the rounding of the first two numbers, and of a place that is found from them."""
+    (low, high), width = axis.state.box, exact.nearest(axis.width)
+    return (
+        low - axis.state.integer / 2,
+        width,
+        axis.cells,
+        axis.slots,
+        64 * EPS * (abs(low) + abs(high) + width) / width,
+    )
 
 
-def _is_a_start(core: Core) -> g.Expr:
-    return g.any_of(*(g.all_of(s.condition, *(v.contains() for v in s.ranges)) for s in starts_of(core, core.tasks[0])))
+def _fits_a_start(core: Core) -> Callable[[Array], Array]:
+    """Whether some state within sensor error of a measurement may be a start."""
+    starts = (g.all_of(s.condition, *(v.contains() for v in s.ranges)) for s in starts_of(core, core.tasks[0]))
+    test = WithinError(core, near_seams(core, [g.any_of(*starts)]))
+    return lambda states: test(states)[:, 0] != 0
 
 
 class TablePrices:
@@ -67,6 +93,7 @@ class TablePrices:
     def __init__(self, core: Core, proof: RiskTable) -> None:
         bellman = Bellman(chain := chain_of(core, proof))
         self._grid, self.samples = chain.grid, core.within_samples
+        self._axes = np.array([_plain_axis(axis) for axis in chain.grid.axes])
 
         def prices(stage: Stage) -> Array:
             budget.reserve(40 * len(core.actions) * chain.grid.size)
@@ -83,12 +110,17 @@ class TablePrices:
             for done, (_, stage) in enumerate(bellman.stages(), 1):
                 self._prices[count - done] = prices(stage)
         (self._risks,) = bellman.near(stage.risks[None])
-        self._fits_a_start, self._at_a_start = _Fits(core, _is_a_start(core)), proof.risk
+        self._fits_a_start, self._at_a_start = _fits_a_start(core), proof.risk
         self._blurs = any(x.sensor for x in core.states)
 
     def _slots(self, states: Array) -> Array:
-        along = [_slots_along(axis, column) for axis, column in zip(self._grid.axes, states.T, strict=True)]
-        return np.asarray(np.ravel_multi_index(along, self._grid.shape))
+        slots = np.empty(len(states), np.int64)
+        if not _plain_slots(
+            self._axes, np.ascontiguousarray(states, float).reshape(len(states), len(self._axes)), slots
+        ):
+            columns = zip(self._grid.axes, states[slots < 0].T, strict=True)
+            slots[slots < 0] = np.ravel_multi_index([_slots_along(*each) for each in columns], self._grid.shape)
+        return slots
 
     def risk_from(self, states: Array) -> Array:
         """For going states, as (count, states): the risk of an episode that begins there.
@@ -104,19 +136,18 @@ class TablePrices:
 
 
 class OneAction:
-    """The proof is about one action, from the starts and below any ceiling. Nothing else has a finite price."""
+    """The proof is about one action, from the starts. Nothing else has a finite price."""
 
     def __init__(self, core: Core, proof: NearlyLinear | ExpectedDescent) -> None:
         self.samples = proof.samples if isinstance(proof, NearlyLinear) else core.within_samples
-        self._fits_a_start, self._at_a_start = _Fits(core, _is_a_start(core)), proof.risk
-        self._is_covered = _Fits(core, below(core, proof.ceiling if isinstance(proof, ExpectedDescent) else None))
-        self._prices = np.where(np.arange(len(core.actions)) == proof.action, 0.0, np.inf)
+        self._fits_a_start, self._at_a_start = _fits_a_start(core), proof.risk
+        self._prices = np.where(np.arange(len(core.actions)) == proof.action, 0.0, np.inf)[None].astype(np.float32)
 
     def risk_from(self, states: Array) -> Array:
         return np.where(self._fits_a_start(states), self._at_a_start, 1.0)
 
     def of(self, states: Array, steps: Array) -> Array:
-        return np.where(self._is_covered(states)[:, None], self._prices, np.inf)
+        return self._prices.repeat(len(states), 0)
 
 
 def prices_of(core: Core, proof: RiskProof) -> TablePrices | OneAction:

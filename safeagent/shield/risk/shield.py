@@ -10,15 +10,18 @@ from typing import Any, Literal
 import numpy as np
 
 from safeagent.certificate import Certificate
-from safeagent.certificate.risk import NearlyLinear, RiskProof
+from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof
 from safeagent.check.checker import require_checked
-from safeagent.check.steps.enclosure import Enclosure, down, up
+from safeagent.check.risk.formula import below
+from safeagent.check.risk.promise import below_level
+from safeagent.check.steps.enclosure import down
 from safeagent.floating import ieee
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.shield.continuous import limits
+from safeagent.shield.machine import FLOAT64
 from safeagent.shield.memory import OUTSIDE, REASONS, Status, usual_tolerance
 from safeagent.shield.reading import StateReader
 from safeagent.shield.record import OutsideRegion, Record
@@ -26,8 +29,9 @@ from safeagent.shield.requirements import require_monitor
 from safeagent.shield.risk.betting import Bets
 from safeagent.shield.risk.draws import ByImages, ByLeastSquares
 from safeagent.shield.risk.episodes import RiskEpisode, RiskEpisodes
+from safeagent.shield.risk.ledger import classify
 from safeagent.shield.risk.prices import OneAction, TablePrices, prices_of
-from safeagent.shield.risk.values import Exactly
+from safeagent.shield.risk.values import Exactly, WithinError
 
 Array = np.ndarray
 
@@ -70,12 +74,13 @@ class RiskShield(StateReader):
     prices: TablePrices | OneAction
     inverse: ByImages | ByLeastSquares
     bets: Bets
-    _tests: Enclosure | Exactly
+    offered: Exactly  # The `when` of each action.
+    _tests: WithinError | Exactly
     _asked: dict[str, Any]  # The settings whose defaults depend on the certificate.
     _for_alarms: float  # The part of the risk that is set aside.
-    _sensor: Array
+    _whole: Array  # Whether each state is an integer.
+    _angles: list[tuple[int, float, float]]  # The index and the range of each periodic state.
     _saturation: Array  # The lowest and highest measurement of each state that its limits allow.
-    _offered: Exactly
     _laws: list[Exactly]
     _input_limits: Array
 
@@ -118,12 +123,17 @@ class RiskShield(StateReader):
         )
         self.bets = Bets(self.inverse.bins)
 
-        task, self._sensor = core.tasks[0], np.array([float(x.sensor) for x in core.states])
+        task, sensor = core.tasks[0], np.array([float(x.sensor) for x in core.states])
         limited = np.array([x.box if x.saturate else (-np.inf, np.inf) for x in core.states]).T
-        self._saturation = limited + np.array([[-1], [1]]) * (self._sensor + room * (1 + abs(limited)))
-        tests = [task.safe, task.goal or g.FALSE, core.in_range]
-        self._tests = Enclosure(core.seen(tests), core.symbols) if self._sensor.any() else Exactly(core, tests)
-        self._offered = Exactly(core, [action.when for action in core.actions])
+        self._saturation = limited + np.array([[-1], [1]]) * (sensor + room * (1 + abs(limited)))
+        self._whole = np.array([x.integer for x in core.states])
+        self._angles = [(k, *x.box) for k, x in enumerate(core.states) if x.periodic]
+        low_enough = g.all_of(
+            below_level(core), below(core, proof.ceiling if isinstance(proof, ExpectedDescent) else None)
+        )
+        tests = [task.safe, task.goal or g.FALSE, core.in_range, low_enough]
+        self._tests = WithinError(core, core.seen(tests)) if sensor.any() else Exactly(core, tests)
+        self.offered = Exactly(core, [action.when for action in core.actions])
         self._laws = [Exactly(core, action.law) for action in core.actions if core.inputs]
         self._input_limits = limits(core.inputs)[:2]
 
@@ -143,9 +153,11 @@ class RiskShield(StateReader):
 
     def read(self, state: Any, rows: bool = True, singles: bool = False) -> Array:
         array = super().read(state, rows, singles)
+        if type(state) is Array and state.dtype is FLOAT64:
+            return array
         given = np.asarray(self._by_name(state) if isinstance(state, Mapping) else state).dtype
         exactly = (x.name for x in self.formulation.core.states if not (x.sensor or x.integer or x.delayed))
-        if given in (np.float32, np.float16) and (name := next(exactly, None)):
+        if given.kind == "f" and given.itemsize < FLOAT64.itemsize and (name := next(exactly, None)):
             raise ModelError(
                 f"this state is rounded to {given}, and the risk is proved for an exact {name}. Pass float64, or "
                 f"declare the rounding under [sensor] and prove it again."
@@ -155,25 +167,16 @@ class RiskShield(StateReader):
     def wrapped(self, states: Array) -> Array:
         """A copy of (count, states) measurements, with the angles in range."""
         states = states.copy()
-        for column, x in zip(states.T, self.formulation.core.states, strict=True):
-            low, high = x.box
-            if x.periodic and (past := np.isfinite(column) & ((column < low) | (column > high))).any():
+        for k, low, high in self._angles:
+            column = states[:, k]
+            if (past := np.isfinite(column) & ((column < low) | (column > high))).any():
                 column[past] = low + (column[past] - low) % (high - low)
         return states
 
     def statuses_at(self, states: Array) -> Array:
         """For each measurement, the Status that is sure. Where a sensor leaves it open, the run is taken to go on."""
-        if isinstance(self._tests, Exactly):
-            found = self._tests(states).T
-            safe, arrived, in_range = found[0] != 0, found[1] == 1, found[2] != 0
-        else:
-            tests = self._tests.on(down(states - up(self._sensor)), up(states + up(self._sensor)))
-            safe, arrived, in_range = tests[0].possible, tests[1].sure, tests[2].possible
-        whole = (states == np.rint(states))[:, [x.integer for x in self.formulation.core.states]].all(1)
-        held = ((self._saturation[0] <= states) & (states <= self._saturation[1])).all(1)
-        statuses = np.where(in_range & whole & held, Status.CERTIFIED, Status.OUT_OF_RANGE)
-        statuses[arrived], statuses[~safe] = Status.GOAL, Status.UNSAFE
-        statuses[~np.isfinite(states).all(1)] = Status.NOT_FINITE
+        statuses = np.empty(len(states), np.int64)
+        classify(states, self._tests(states), self._whole, self._saturation, statuses)
         return statuses
 
     def beginning(self, states: Array) -> tuple[Array, Array]:
@@ -184,20 +187,15 @@ class RiskShield(StateReader):
         statuses[spare < 0] = Status.UNCERTIFIED
         return statuses, spare
 
-    def prices_at(self, states: Array, statuses: Array, steps: Array) -> Array:
-        """(count, actions). The price is infinite if an action is not offered, and else 0 once the promise ends."""
-        prices, going = np.zeros((len(states), len(self.actions))), statuses == Status.CERTIFIED
-        prices[going] = self.prices.of(states[going], steps[going])
-        return np.where(self._offered(states) > 0, prices, np.inf)
-
     def inputs_at(self, states: Array, actions: Array) -> Array:
         """What the laws of these actions give."""
         laws = np.empty((len(states), len(self.formulation.core.inputs)))
-        for action in np.unique(actions).tolist() if self._laws else ():
-            laws[actions == action] = self._laws[action](states[actions == action])
-        for row in np.flatnonzero(~np.isfinite(laws).all(1)):
-            raise OutsideRegion(f"the action's law has no value at {self.describe(states[row])}.")
-        return np.asarray(laws.clip(*self._input_limits))
+        for action in set(actions.tolist()) if self._laws else ():
+            own = actions == action
+            laws[own] = self._laws[action](states[own])
+        if not (finite := np.isfinite(laws)).all():
+            raise OutsideRegion(f"the action's law has no value at {self.describe(states[finite.all(1).argmin()])}.")
+        return np.minimum(np.maximum(laws, self._input_limits[0]), self._input_limits[1])
 
     def require_fallback(self, state: Any, status: int, under_way: bool) -> None:
         """Where the guarantee does not apply, raise OutsideRegion, unless the user declared what to do."""
@@ -207,7 +205,9 @@ class RiskShield(StateReader):
             raise OutsideRegion("the monitor saw a violation in this episode, so the guarantee no longer applies.")
         cause = REASONS[Status(status).name]
         if status == Status.UNCERTIFIED:
-            cause = "time is up, or no action is covered by the proof" if under_way else "the stated risk is not proved"
+            cause = (
+                "time is up, L is too high, or no action is covered" if under_way else "the stated risk is not proved"
+            )
         advice = "This episode has failed, as the risk allows: end it" if under_way else "Begin at one of the starts"
         raise OutsideRegion(
             f"at {self.describe(state)} {cause}, so the guarantee does not apply. {advice}, or declare an action for "
