@@ -1,32 +1,51 @@
-"""The shield's speed, beside a quadratic program solved by DAQP and the safety filter of cbfpy.
+"""What a shielded step costs: through Python, each wrapper and C, at the usual size and at ten times that.
 
-    pip install daqp cbfpy && pip install --no-deps elastiqp
-    python benchmarks/shield.py
+    python benchmarks/shield.py [wrappers] [sizes]
 
-All hold Pendulum-v1 within 0.3 rad of upright, on one core, and ours has no recovery. Times are CPU time, the
-best of several rounds, with the loop's own cost taken off. The peers get their quickest setting: cbfpy has its faster
-solver, and DAQP is handed its matrices ready made. Single calls take and give numpy arrays, as a control loop would.
+Times are CPU time, the best of several rounds, with the loop's own cost taken off.
 """
 
-import os
+import ctypes
+import subprocess
+import sys
+import tempfile
 import time
+from functools import partial
 
-os.environ |= {"XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false", "OPENBLAS_NUM_THREADS": "1", "JAX_ENABLE_X64": "1"}
-os.environ["JAX_PLATFORMS"] = "cpu"
-
-import daqp
 import gymnasium
-import jax
-import jax.numpy as jnp
 import numpy as np
-from cbfpy import CBF, CBFConfig
+from gymnasium.spaces import Box, Discrete
+from gymnasium.vector.utils import batch_space
 
 import safeagent.gym
+from safeagent.gym import ShieldWrapper, VectorShieldWrapper
 from safeagent.numeric.simulator import Simulator
 from safeagent.shield.continuous import with_held_inputs
+from safeagent.shield.export import export_c
 
-CALLS, BATCH, STEPS, ROUNDS = 5_000, 10_000, 400, 40
+CALLS, BATCH, STEPS, ROUNDS = 5_000, 10_000, 200, 40
 PLAIN = {"recovery": None}
+TROLLEY = safeagent.Formulation(
+    state={"x": [-2, 2], "v": [-1, 1]},
+    input={"u": [-1000, 1000]},
+    step={"x": "x + v / 5", "v": "0.9 * v + (u - sin(x)) / 10"},
+    task={"start": {"x": 0, "v": 0}, "safe": "x**2 + v**2 <= 1"},
+    actions={f"push {k}": {"u": k / 4} for k in range(-2, 4)},
+)
+C_LOOP = """
+#include "shield.h"
+int run(const double *states, int steps, int action)
+{
+    shield_episode episode;
+    double inputs[SHIELD_INPUTS];
+    shield_start(&episode, states);
+    for (int k = 1; k <= steps; ++k) {
+        shield_filter(&episode, action, inputs);
+        shield_observe(&episode, states + k * SHIELD_STATES, 1);
+    }
+    return shield_violated(&episode);
+}
+"""
 
 
 def microseconds(jobs):
@@ -64,110 +83,58 @@ def replays(shield, state, plant, propose, count=CALLS):
     return (replay, [(True,)]), (replay, [(False,)]), replaced / count
 
 
-def pendulum(state, inputs):
-    omega = state[1] + 0.75 * np.sin(state[0]) + 0.15 * inputs[0]
-    return np.array([state[0] + 0.05 * omega, omega])
+def per_step(*runs):
+    """For each environment and its actions, the time of one step, less that of the reset."""
 
-
-class Upright(CBFConfig):
-    def __init__(self):
-        super().__init__(n=2, m=1, u_min=[-2.0], u_max=[2.0], backend="elastiqp")
-
-    def f(self, z):
-        return jnp.array([z[1], 15 * jnp.sin(z[0])])
-
-    def g(self, z):
-        return jnp.array([[0.0], [3.0]])
-
-    def h_2(self, z):
-        return jnp.array([0.3 - z[0], 0.3 + z[0]])
-
-
-def program(state, proposal):
-    """The least change of the proposal under which θ² + θω + ω² falls, with a slack so that it is feasible."""
-    theta, omega = state
-    slope = theta + 2 * omega
-    drift = (2 * theta + omega) * omega + slope * 15 * np.sin(theta) + theta**2 + theta * omega + omega**2
-    bounds = np.array([2.0, 1e30, -drift]), np.array([-2.0, 0.0, -1e30])
-    return np.diag([1.0, 100.0]), np.array([-proposal[0], 0.0]), np.array([[3 * slope, -1.0]]), *bounds
-
-
-def stepping(env, actions):
-    """A job that resets an environment and takes these actions."""
-
-    def episode():
+    def episode(env, actions):
         env.reset(seed=0)
         for action in actions:
             env.step(action)
 
-    return episode, [()] * 4
+    jobs = [(episode, [(env, taken)] * 2) for env, actions in runs for taken in (actions, [])]
+    return -np.diff(np.reshape([*microseconds(dict(enumerate(jobs))).values()], (-1, 2)))[:, 0] / STEPS
 
 
-def wrapper():
-    """One action in four is random, and the others keep the pole up."""
-    plain, rng, proposed, executed = safeagent.gym.make("CartPole-v1", PLAIN), np.random.default_rng(0), [], []
-    observation, _ = plain.reset(seed=0)
+def played(env, propose):
+    """The proposals of an episode, and the actions that were executed."""
+    (observation, _), proposed, executed = env.reset(seed=0), [], []
     for step in range(STEPS):
-        proposed.append(int(rng.integers(2)) if step % 4 == 0 else int(observation @ [0.2, 0.5, 5, 1] > 0))
-        observation, *_, info = plain.step(proposed[-1])
+        proposed.append(propose(observation, step))
+        observation, *_, info = env.step(proposed[-1])
         executed.append(info["executed_action"])
-    stock = safeagent.gym.make("CartPole-v1")
-
-    def reading(state):
-        return safeagent.gym.ShieldWrapper(gymnasium.make("CartPole-v1"), stock.shield, state), executed
-
-    cases = {
-        "the certificate allows each": (stock, executed),
-        "the same, and state= slices the observation": reading(lambda seen: seen[:4]),
-        "the same, and state= lists its entries": reading(lambda seen: [seen[0], seen[1], seen[2], seen[3]]),
-        f"no recovery, {plain.record.interventions / STEPS:.0%} replaced": (plain, proposed),
-    }
-    for label, (env, actions) in cases.items():
-        bare = gymnasium.make("CartPole-v1")
-        runs = [stepping(bare, executed), stepping(bare, []), stepping(env, actions), stepping(env, [])]
-        without, shielded = -np.diff(np.reshape([*microseconds(dict(enumerate(runs))).values()], (2, 2)))[:, 0] / STEPS
-        print(f"CartPole-v1 step, {label}: {shielded:.2f} µs, bare {without:.2f} µs, {shielded / without - 1:.0%} more")
+    return proposed, executed
 
 
-def against_peers():
-    shield, rng = safeagent.gym.make("Pendulum-v1", PLAIN).shield, np.random.default_rng(0)
-    states = rng.uniform([-0.3, -2], [0.3, 2], (10 * BATCH, 2))
-    states = states[[shield.start(state).status.name == "HOLDING" for state in states]][:BATCH]
-    everywhere = rng.uniform([-np.pi, -8], [np.pi, 8], (2 * BATCH, 2))
-    everywhere = everywhere[shield.certified(everywhere)][:BATCH]
-    proposals = rng.uniform(-2, 2, (BATCH, 1))
-    pairs = list(zip(states[:CALLS], proposals[:CALLS], strict=True))
-    trained, observing, few = replays(shield, np.zeros(2), pendulum, lambda x: x @ [-10, -2] + rng.uniform(-1, 1, 1))
-    hostile, watching, most = replays(shield, np.zeros(2), pendulum, lambda x: np.array([2.0]))
-    cbf = CBF.from_config(Upright())
-    batched, on_device = jax.jit(jax.vmap(cbf.safety_filter)), [tuple(map(jnp.asarray, pair)) for pair in pairs[:1000]]
-    took = microseconds(
-        {
-            "allowed": (shield.allowed, [(state,) for state in states[:CALLS]]),
-            "DAQP": (daqp.solve, [program(*pair) for pair in pairs]),
-            "cbfpy": (lambda x, u: np.asarray(cbf.safety_filter(x, u)), pairs[:1000]),
-            "resident": (lambda x, u: cbf.safety_filter(x, u).block_until_ready(), on_device),
-            "batch": (shield.allowed, [(states,)] * 10),
-            "everywhere": (shield.allowed, [(everywhere,)] * 10),
-            "barriers": (lambda x, u: batched(x, u).block_until_ready(), [(jnp.array(states), jnp.array(proposals))]),
-            "trained": trained,
-            "observing": observing,
-            "hostile": hostile,
-            "watching": watching,
-        }
-    )
-    rows = [
-        ("allowed(state)", took["allowed"], "DAQP", took["DAQP"]),
-        ("allowed(state)", took["allowed"], "cbfpy", took["cbfpy"]),
-        ("allowed(states), per state", took["batch"] / BATCH, "cbfpy", took["barriers"] / BATCH),
-        ("  from all of the table", took["everywhere"] / BATCH, "cbfpy", took["barriers"] / BATCH),
-        (f"filter, {few:.0%} replaced", (took["trained"] - took["observing"]) / CALLS, "cbfpy", took["cbfpy"]),
-        (f"filter, {most:.0%} replaced", (took["hostile"] - took["watching"]) / CALLS, "cbfpy", took["cbfpy"]),
-    ]
-    for job, ours, peer, theirs in rows:
-        print(f"{job:28}{ours:8.3f} µs   {peer:6}{theirs:8.3f} µs   {theirs / ours:6.1f} times as fast")
-    print(f"observe, which runs the monitor, takes {took['observing'] / CALLS:.2f} µs.")
-    print(f"cbfpy takes {took['resident']:.1f} µs when its arguments and its result stay JAX arrays.")
+def compare(label, bare, env, executed, proposed=None):
+    without, shielded = per_step((bare, executed), (env, proposed or executed))
+    replaced = env.record.interventions / env.record.steps
+    print(f"{label:58}{replaced:9.0%}{without:9.1f}{shielded:9.1f}{shielded / without - 1:7.0%}")
+
+
+def wrappers():
+    """On the cart, one proposal in four is random, and the others keep the pole up."""
+    rng, cart, make, make_vec = np.random.default_rng(0), "CartPole-v1", safeagent.gym.make, safeagent.gym.make_vec
+
+    def balancing(seen, step):
+        return (rng.normal(size=seen.shape[:-1]) > 0 if step % 4 == 0 else seen @ [0.2, 0.5, 5, 1] > 0).astype(int)
+
+    print(f"{'a step of':58} replaced bare, µs shielded   more")
+    proposed, executed = played(make(cart, PLAIN), balancing)
+    compare(cart, gymnasium.make(cart), make(cart), executed)
+    readers = {"slices it": lambda seen: seen[:4], "lists it": lambda seen: [seen[0], seen[1], seen[2], seen[3]]}
+    for label, reader in readers.items():
+        env = ShieldWrapper(gymnasium.make(cart), make(cart).shield, reader)
+        compare(f"  with a state= that {label}", gymnasium.make(cart), env, executed)
+    compare("  without recovery", gymnasium.make(cart), make(cart, PLAIN), executed, proposed)
+    for count, mode in [(8, "sync"), (8, None), (80, None), (800, None)]:
+        vector = partial(make_vec, cart, count, vectorization_mode=mode)
+        bare, (proposed, executed) = vector().env, played(vector(PLAIN), balancing)
+        compare(f"  {count} of them, {'one by one' if mode else 'in arrays'}", bare, vector(), executed)
+        compare("    without recovery", bare, vector(PLAIN), executed, proposed)
+    for name in ("MountainCarContinuous-v0", "Pendulum-v1"):
+        _, executed = played(make(name, PLAIN), lambda *_: rng.uniform(-1, 1, 1).astype(np.float32))
+        compare(f"{name}, with inputs", gymnasium.make(name), make(name), executed)
+        compare("  without recovery", gymnasium.make(name), make(name, PLAIN), executed)
 
 
 def chain(states, actions, kind):
@@ -178,22 +145,83 @@ def chain(states, actions, kind):
         input={"u": [-1000, 1000]},
         task={"lyapunov": " + ".join(f"{x}**2" for x in names), "level": 1, "start": dict.fromkeys(names, 0)},
         actions={f"gain {k}": {"u": f"-{k / actions:.3f} * {names[-1]}"} for k in range(actions)},
+        timing={"period": 0.01} if kind == "flow" else {},
         **{kind: {x: f"{own} * {x} + {y} / 10" for x, y in zip(names, [*names[1:], "u"], strict=True)}},
     )
 
 
-def by_size():
-    print("\nstates actions model   build, s   µs: allowed  in a batch  observe  inputs that pass  that are replaced")
+class Tape(gymnasium.Env):
+    """It shows recorded states, so a step costs next to nothing."""
+
+    def __init__(self, states, actions):
+        self.states, self.ended = states, False
+        self.observation_space, self.action_space = Box(-np.inf, np.inf, states.shape[1:], float), Discrete(actions)
+
+    def reset(self, *, seed=None, options=None):
+        self.next = iter(self.states).__next__
+        return self.next(), {}
+
+    def step(self, action):
+        return self.next(), 0.0, self.ended, self.ended, {}
+
+
+class Tapes(gymnasium.vector.VectorEnv):
+    reset, step = Tape.reset, Tape.step
+
+    def __init__(self, tape, count):
+        self.states, self.ended, self.num_envs = tape.states[:, None].repeat(count, 1), np.zeros(count, bool), count
+        self.single_observation_space, self.single_action_space = tape.observation_space, tape.action_space
+        self.action_space = batch_space(tape.action_space, count)
+
+
+def in_c(shield, states, action):
+    """The time of `filter` and `observe` in the exported C, at -O2."""
+    with tempfile.TemporaryDirectory() as folder:
+        export_c(shield, folder)
+        command = ["cc", "-O2", "-shared", "-fPIC", "shield.c", "-x", "c", "-", "-lm", "-o", "shield.so"]
+        subprocess.run(command, input=C_LOOP, text=True, cwd=folder, check=True)
+        run = partial(ctypes.CDLL(f"{folder}/shield.so").run, states.ctypes, STEPS, action)
+    assert not run()
+    return microseconds({"C": (run, [()] * 10)})["C"] / STEPS
+
+
+def whole_steps(shield, first, plant):
+    """The time of a step that passes: in an episode, a wrapper, a vector's wrapper for each of 8 and 80, and C."""
+    episode, states, action = shield.start(first), [first], int(shield.allowed(first).argmax())
+    for _ in range(STEPS):
+        episode.filter(action)
+        states.append(plant(states[-1], episode.inputs))
+        episode.observe(states[-1])
+
+    def loop():
+        episode = shield.start(first)
+        for state in states[1:]:
+            episode.filter(action)
+            episode.observe(state)
+
+    tape, times = Tape(np.array(states), len(shield.actions)), [microseconds({0: (loop, [()])})[0] / STEPS]
+    for count in (1, 8, 80):
+        bare, wrap = (tape, ShieldWrapper) if count == 1 else (Tapes(tape, count), VectorShieldWrapper)
+        actions = [action if count == 1 else np.full(count, action)] * STEPS
+        times.append(np.diff(per_step((bare, actions), (wrap(bare, shield), actions)))[0] / count)
+    return [*times, in_c(shield, tape.states, action)]
+
+
+def chains():
     for states, actions, kind in [(3, 6, "step"), (3, 60, "step"), (30, 6, "step"), (3, 6, "flow"), (30, 6, "flow")]:
-        formulation, first = chain(states, actions, kind), np.full(states, 0.01)
-        certificate, simulator = (
-            safeagent.verify(formulation).certificate,
-            Simulator(with_held_inputs(formulation.core)),
-        )
-        start = time.process_time()
-        shield = safeagent.Shield(certificate)
+        yield safeagent.verify(chain(states, actions, kind)).certificate
+    for refine in (0, 3):
+        yield safeagent.synthesize(TROLLEY, method="table", refine=refine).certificate
+
+
+def sizes():
+    columns = "build, s", "allowed", "batch", "inputs", "replaced", "episode", "wrapper", "of 8", "of 80", "C"
+    print(f"\n{'states':>6}{'actions':>8}{'cells':>8} {'model':8}" + "".join(f"{name:>9}" for name in columns))
+    for certificate in chains():
+        core, start = certificate.formulation.core, time.process_time()
+        shield, first = safeagent.Shield(certificate), np.full(len(core.states), 0.01)
         shield.start(first)
-        build = time.process_time() - start
+        build, simulator = time.process_time() - start, Simulator(with_held_inputs(core))
 
         def plant(state, inputs, simulator=simulator):
             return simulator.run(np.append(state, inputs), 0).states[0, :-1]
@@ -205,11 +233,11 @@ def by_size():
         one, many, seen, passed, replaced = microseconds(
             dict(enumerate([*masks, observing, passing, hostile]))
         ).values()
-        times = one, many / BATCH, seen / 100, (passed - seen) / 100, (replaced - seen) / 100
-        print(f"{states:6}{actions:8} {kind:6}{build:9.2f}" + "".join(f"{time:14.3g}" for time in times))
+        times = build, one, many / BATCH, (passed - seen) / 100, (replaced - seen) / 100
+        size = f"{len(first):6}{len(core.actions):8}{(shield.cells[0].axes < 0).sum():8} {core.time:8}"
+        print(size + "".join(f"{time:9.3g}" for time in [*times, *whole_steps(shield, first, plant)]), flush=True)
 
 
 if __name__ == "__main__":
-    wrapper()
-    against_peers()
-    by_size()
+    for part in sys.argv[1:] or ["wrappers", "sizes"]:
+        {"wrappers": wrappers, "sizes": sizes}[part]()

@@ -30,7 +30,7 @@ def tabulate(proof: CellProof, core: Core) -> Table:
     rows, row_of_leaf = _distinct(_rows(proof, core))
     cuts, links = np.zeros(len(axes)), np.empty(len(axes), np.int64)
     cuts[inner], links[inner], links[axes < 0] = cells.tree.thresholds, 2 * np.arange(len(inner)) + 1, row_of_leaf
-    return _merged(Table(axes.astype(np.int64), cuts, links, rows))
+    return _depth_first(_merged(Table(axes.astype(np.int64), cuts, links, rows)))
 
 
 def _rows(proof: CellProof, core: Core) -> np.ndarray:
@@ -69,3 +69,20 @@ def _merged(table: Table) -> Table:
         kept[first] = kept[first + 1] = False
     links[axes >= 0] = (np.cumsum(kept) - 1)[links[axes >= 0]]
     return Table(axes[kept], cuts[kept], links[kept], rows)
+
+
+def _depth_first(table: Table) -> Table:
+    """The same tree with all that is under a node in one run, so that a look-up touches few lines of the cache."""
+    axes, cuts, links, rows = table
+    parents = [level[axes[level] >= 0] for level in levels(table)]
+    under, place, children = np.zeros((3, len(axes)), np.int64)
+    for nodes in reversed(parents):
+        under[nodes] = 2 + under[links[nodes]] + under[links[nodes] + 1]
+    children[0] = 1
+    for nodes in parents:
+        first, start = links[nodes], children[nodes]
+        place[first], place[first + 1] = start, start + 1
+        children[first], children[first + 1] = start + 2, start + 2 + under[first]
+    order = np.empty_like(place)
+    order[place] = np.arange(len(place))
+    return Table(axes[order], cuts[order], np.where(axes < 0, links, children)[order], rows)
