@@ -23,7 +23,7 @@ from safeagent.numeric.simulator import Simulator
 from safeagent.shield.continuous import with_held_inputs
 from safeagent.shield.export import export_c
 
-CALLS, BATCH, STEPS, ROUNDS = 5_000, 10_000, 200, 40
+CALLS, BATCH, STEPS, ROUNDS = 5_000, 10_000, 400, 40
 PLAIN = {"recovery": None}
 TROLLEY = safeagent.Formulation(
     state={"x": [-2, 2], "v": [-1, 1]},

@@ -24,7 +24,6 @@ from safeagent.shield.risk.episodes import RiskEpisodes
 from safeagent.shield.risk.shield import RiskShield
 
 Array = np.ndarray
-_PRESENT = ("_proposed_action", "_executed_action", "_intervened", "_violated")  # Gymnasium's masks for info.
 
 
 class VectorShieldWrapper(VectorWrapper):
@@ -88,7 +87,10 @@ class VectorShieldWrapper(VectorWrapper):
             return RiskEpisodes(self.shield, self.num_envs, self.record)
         with_plans = HorizonEpisodes if self.shield.has_horizon else RecoveryEpisodes
         kind = PlainEpisodes if self.shield.recovery is None else with_plans
-        return kind(self.shield, self.num_envs, self.record, self.adapter.rounds)
+        episodes = kind(self.shield, self.num_envs, self.record, self.adapter.rounds)
+        if isinstance(episodes, Episodes) and not self.adapter.takes_inputs:
+            episodes.defer_steps(self.adapter.samples)
+        return episodes
 
     def _watch(self, observations: Any, states: Any) -> None:
         if self.adapter.watches:
@@ -156,33 +158,35 @@ class VectorShieldWrapper(VectorWrapper):
         ended = np.logical_or(terminated, truncated)
         covered = observations if adapter.quick_state is None else adapter.quick_state(observations)
         states = adapter.state(observations) if covered is None else covered
-        fresh, reached = self._ended, states
+        fresh, reached = None if live is self._all else self._ended, states
         if self._mode is AutoresetMode.SAME_STEP:
-            fresh, ended = ended, np.zeros_like(ended)
-            reached = self._final_states(states, fresh, infos)
+            fresh, ended = ended if np.count_nonzero(ended) else None, np.zeros(len(ended), bool)
+            reached = states if fresh is None else self._final_states(states, fresh, infos)
         try:
             episodes.observe(reached, live, adapter.samples)
         except Violation as violation:
             advise(violation)
             raise
-        extra = {
+        present = ~self._ended  # Gymnasium has a mask for each entry of info.
+        ours = {
             "proposed_action": proposed,
             "executed_action": executed,
             "intervened": intervened,
             "violated": episodes.violated,
+            "_proposed_action": present,
+            "_executed_action": present,
+            "_intervened": present,
+            "_violated": present,
         }
-        if np.count_nonzero(fresh):
+        if fresh is not None:
             self._start(adapter.begin(observations, fresh)[1], fresh)
         if covered is None:
             self._watch(observations, states)
-        present = dict.fromkeys(_PRESENT, ~self._ended)
         self._end(ended)
-        return observations, rewards, terminated, truncated, {**infos, **extra, **present}
+        return observations, rewards, terminated, truncated, {**infos, **ours} if infos else ours
 
     def _final_states(self, states: Any, ended: Array, infos: dict[str, Any]) -> Any:
         """`states`, with the last of each ended episode in place of the first of the next."""
-        if not np.count_nonzero(ended):
-            return states
         space, last = self.single_observation_space, infos["final_obs"][ended]
         batch: Any = create_empty_array(space, len(last))
         states = np.array(states, float)

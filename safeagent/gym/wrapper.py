@@ -97,6 +97,8 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._direct = adapter.passes_actions_on and isinstance(episode, BaseEpisode)
         self._read = adapter.quick_state
         self._in_step = True
+        if self._direct:
+            episode.find_passing(state, adapter.samples)
         return observation, info
 
     def action_masks(self) -> np.ndarray:

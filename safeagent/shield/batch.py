@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
 from safeagent.shield.episode import explain, report, require_finite
+from safeagent.shield.machine import FLOATS
 from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, WHOLE_ACTION
+from safeagent.shield.passing import Passing, Ruling
 from safeagent.shield.record import Record
 from safeagent.shield.steps import begin, see
 
@@ -48,9 +50,32 @@ class Episodes(ABC):
         self.shield, self.record, self._memories, self._single = shield, record, memories, single
         self.rng = np.random.default_rng()
         self._codes, self._decisions = np.zeros((2, len(memories)), np.int64)
-        self._troubled = False
+        self._troubled, self._shape = False, (len(memories), len(shield.states))
         self._before, self._executed = np.empty(0), np.empty(0)
         self.seen = np.empty(0)  # The states last given, for all rows.
+        self._samples, self._passing, self._decided = 0, cast(Passing | None, None), np.empty(0, np.int64)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passing": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._samples:
+            self.defer_steps(self._samples)
+
+    def defer_steps(self, samples: int) -> None:
+        """Promise that each `filter` of actions is followed at once by `observe`, after so many samples.
+
+        Rows that need no decision then begin their action only in `observe`: see passing.py.
+        """
+        plain, ruling = self._ruler()
+        if plain is not None and plain.freedom.probability is None:
+            self._samples = samples
+            self._passing = Passing(plain, self._memories, self._decisions, self._broken, ruling, samples)
+
+    def _ruler(self) -> tuple[Shield | None, Ruling | None]:
+        """The shield whose tables decide, if there is one, and under recovery when they do."""
+        return self.shield, None
 
     @abstractmethod
     def _enter(self, states: Array, rows: Array) -> bool:
@@ -76,7 +101,7 @@ class Episodes(ABC):
 
     @property
     def violated(self) -> Array:
-        return self._memories[:, self._broken] > 0
+        return self._memories[:, self._broken] > 0 if self._troubled else np.zeros(len(self._memories), bool)
 
     @property
     def statuses(self) -> Array:
@@ -101,7 +126,8 @@ class Episodes(ABC):
 
     def _take(self, states: Any, rows: Array) -> Array:
         """Read the states, and toss the coins that are due."""
-        shield, states = self.shield, self.shield.read(states, singles=True)
+        shield, usual = self.shield, type(states) is Array and states.shape == self._shape and states.dtype in FLOATS
+        states = states.copy() if usual else shield.read(states, singles=True)
         if states.shape[:-1] != self._codes.shape:
             raise ModelError(f"expected {len(self._codes)} states, and got an array of shape {states.shape}.")
         if shield.freedom.probability is not None:
@@ -123,12 +149,21 @@ class Episodes(ABC):
         if self.shield.freedom.deadline is not None:
             self._require_in_time(rows)
 
-    @ieee()
     def observe(self, states: Any, rows: Array, samples: int | None) -> None:
         """The parameters stay as they began, whatever follows the states."""
-        states = np.ascontiguousarray(self._take(states, rows)[:, : len(self.shield.states)])
-        if self._see(states, rows, float(samples or WHOLE_ACTION)):
-            self._conclude(rows)
+        states = self._take(states, rows)
+        if self.shield.parameters:
+            states = np.ascontiguousarray(states[:, : len(self.shield.states)])
+        if self._passing is not None and (deferred := self._passing.count):
+            rows, late = self._decided, self._passing.take_steps(states)
+            self.record.steps += deferred - len(late)
+            if len(late):
+                self._filter(self._executed, late)
+                rows = np.union1d(rows, late)
+        if len(rows):
+            with ieee():
+                if self._see(states, rows, float(samples or WHOLE_ACTION)):
+                    self._conclude(rows)
 
     def _conclude(self, rows: Array) -> None:
         """Report each violation, and raise where nothing is allowed."""
@@ -147,9 +182,16 @@ class Episodes(ABC):
             self.shield.require_fallback(self._before[row], statuses[row])
         return refused
 
-    @ieee()
     def filter(self, proposals: Array, rows: Array) -> tuple[Array, Array]:
         """What to execute for a vector of indices or a matrix of inputs, and where that differs from the proposal."""
+        if self._passing is None or proposals.shape != self._codes.shape or proposals.dtype.kind not in "iu":
+            return self._filter(proposals, rows)
+        self._executed = proposals.astype(np.int64)
+        rows = self._decided = self._passing.defer(self._executed, np.ascontiguousarray(rows, np.int64))
+        return self._filter(proposals, rows) if len(rows) else (self._executed.copy(), np.zeros(len(proposals), bool))
+
+    @ieee()
+    def _filter(self, proposals: Array, rows: Array) -> tuple[Array, Array]:
         shield, statuses = self.shield, self.statuses
         self._before = self._memories[:, self._states].copy()
         refused = self._refused(statuses, rows) if self._troubled else np.zeros(len(statuses), bool)

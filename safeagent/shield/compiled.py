@@ -13,9 +13,10 @@ from safeagent.floating import ieee
 from safeagent.numeric.assembly import MachineCode
 from safeagent.shield import kernels
 from safeagent.shield import memory as m
+from safeagent.shield.blocks import BLOCK, WIDTH
 from safeagent.shield.continuous import HeldInputs
 from safeagent.shield.machine import FLOAT32, FLOAT64, any_vector, assemble, entry_point
-from safeagent.shield.masks import BLOCK, WIDTH, fill_masks, mask_bits
+from safeagent.shield.masks import fill_masks, mask_bits
 from safeagent.shield.memory import SINGLE
 from safeagent.shield.program import Program, program
 from safeagent.shield.reading import StateReader
@@ -73,6 +74,11 @@ class CompiledRule(StateReader, ABC):
     @cached_property
     def _wide_code(self) -> tuple[list[MachineCode | None], Array]:
         return self._assembled(("place", "test", "retest", "mask"), WIDTH)
+
+    @cached_property
+    def wide_step(self) -> tuple[list[MachineCode | None], Array]:
+        """For `passing`, which leaves to others whatever must be worked out thoroughly."""
+        return self._assembled(set(Program._fields) - {"retest", "relaw", "mask"}, WIDTH)
 
     @cached_property
     def _one_mask(self) -> tuple[Callable[..., int], Callable[..., int], Array, dict[int, Array]]:

@@ -14,7 +14,7 @@ import numpy as np
 from safeagent.floating import ieee
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
-from safeagent.shield.machine import FLOAT32, FLOAT64
+from safeagent.shield.machine import FLOATS
 from safeagent.shield.memory import BREACH_UNIT, OUTSIDE, REASONS, SINGLE, WHOLE_ACTION, WRONG_MODE, Breach, Status
 from safeagent.shield.record import Event, OutsideRegion, Record, report_violation
 from safeagent.shield.steps import steps
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 Array = np.ndarray
 
-_FLOATS: frozenset[np.dtype[Any]] = frozenset([FLOAT64, FLOAT32])
 _RUNNING, _GOAL = int(Status.RUNNING), int(Status.GOAL)
 
 
@@ -216,7 +215,7 @@ class BaseEpisode:
 
         Raises Violation if the transition contradicts the certificate, and OutsideRegion if nothing is allowed.
         """
-        if not (type(state) is Array and state.shape == self._shape and state.dtype in _FLOATS):
+        if not (type(state) is Array and state.shape == self._shape and state.dtype in FLOATS):
             state = self._without_parameters(self.shield.read(state, rows=False, singles=True))
         if samples is not None and not ((type(samples) is int or isinstance(samples, Integral)) and samples >= 1):
             raise ModelError(f"samples={samples!r}: give the number of samples since the last state, at least 1.")
@@ -254,7 +253,7 @@ class BaseEpisode:
         steady = self.shield.recovery is not None  # Recovery has its own say on what follows a change of status.
         settled = (self._status < _RUNNING and samples == 1) if steady else self._status < _GOAL
         settled = settled and not (self._waiting or self.violated) and self._rng is None
-        plain = type(state) is Array and state.shape == self._shape and state.dtype in _FLOATS  # With no parameters.
+        plain = type(state) is Array and state.shape == self._shape and state.dtype in FLOATS  # With no parameters.
         if settled and plain and (tables := self._ruling_tables) is not None:
             kernels, memory, self._state_type = steps(), self._memory, state.dtype
             self._begin_and_see = partial(

@@ -13,6 +13,7 @@ from safeagent.numeric.assembly import REAL, Code, MachineCode, Value
 from safeagent.shield.program import Function
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOATS: frozenset[np.dtype[Any]] = frozenset([FLOAT32, FLOAT64])
 
 
 def assemble(function: Function, entries: int, width: int = 1) -> MachineCode:

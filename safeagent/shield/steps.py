@@ -62,15 +62,15 @@ def _begin_and_see(
     """
     if len(state) != states or not rounds_as_usual(tables):
         return 0
-    trial = stack(tables[SIZE])
-    for entry in range(len(trial)):
-        trial[entry] = memory[entry]
-    started = begin(tables, trial, action)
-    code = see(tables, trial, state, samples)
-    ordinary = started == action and (code == memory[STATUS] if steady else code < _GOAL)
-    bits = _allowed_bits(tables, trial) if ordinary else 0
-    for entry in range(len(trial) if bits else 0):
-        memory[entry] = trial[entry]
+    before = stack(tables[SIZE])
+    for entry in range(len(before)):
+        before[entry] = memory[entry]
+    started = begin(tables, memory, action)
+    code = see(tables, memory, state, samples)
+    ordinary = started == action and (code == before[STATUS] if steady else code < _GOAL)
+    bits = _allowed_bits(tables, memory) if ordinary else 0
+    for entry in range(0 if bits else len(before)):
+        memory[entry] = before[entry]
     return bits
 
 

@@ -524,6 +524,38 @@ def test_an_action_that_passes_at_once_leaves_the_episode_as_a_decision_would(na
     assert sum(quick) > 50 and (env.record.steps, env.record.log) == (twin.record.steps, twin.record.log)
 
 
+@pytest.mark.parametrize("settings", [{}, {"recovery": None}], ids=str)
+@pytest.mark.parametrize("name", ["CartPole-v1", "MountainCar-v0"])
+def test_the_deferred_steps_of_a_vector_leave_it_as_decisions_would(name, settings):
+    (env, twin), rng, deferred = (make_vec(name, 11, settings) for _ in range(2)), np.random.default_rng(0), 0
+    seen, _ = env.reset(seed=0)
+    twin.reset(seed=0)
+    twin.episodes._passing, plain = None, (env.shield.plain or env.shield).rule.layout.size
+    for step in range(150):
+        if step % 10 == 0:
+            assert np.array_equal(env.action_masks(), twin.action_masks())
+        actions = (seen @ [0.2, 0.5, 5, 1] > 0) * 1 if name == "CartPole-v1" else 2 * (seen[:, 1] > 0)
+        actions = np.where(rng.random(11) < 0.2, rng.integers(env.single_action_space.n, size=11), actions)
+        (seen, *_, info), expected = env.step(actions), twin.step(actions)[4]
+        assert all(np.array_equal(info[key], expected[key]) for key in expected)
+        assert np.array_equal(env.episodes._memories[:, :plain], twin.episodes._memories[:, :plain], equal_nan=True)
+        deferred += 11 - len(env.episodes._decided)
+    assert deferred > 300 and env.record.steps == twin.record.steps
+    assert sorted(env.record.log) == sorted(twin.record.log)
+
+
+@pytest.mark.parametrize("settings", [{}, {"recovery": None}], ids=str)
+def test_a_violation_in_a_deferred_step_is_reported_in_full(settings):
+    env = make_vec("CartPole-v1", 9, settings, vectorization_mode="sync")
+    env.reset(seed=0)
+    before = env.step([0] * 9)[0][8]
+    env.unwrapped.envs[8].unwrapped.force_mag = 9.99
+    with pytest.raises(Violation) as caught:
+        env.step([1] * 9)
+    assert 8 not in env.episodes._decided
+    assert (caught.value.event.step, caught.value.state, caught.value.action) == (1, before.tolist(), 1)
+
+
 def test_a_violation_after_an_action_that_passed_at_once_is_reported_in_full():
     env = make("CartPole-v1")
     before = [env.reset(seed=0)[0], env.step(0)[0], env.step(1)[0]][-1]

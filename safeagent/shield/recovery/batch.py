@@ -11,6 +11,7 @@ from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
 from safeagent.shield.batch import Episodes
 from safeagent.shield.continuous import limits
+from safeagent.shield.passing import Ruling
 from safeagent.shield.record import Record
 from safeagent.shield.recovery import state as s
 from safeagent.shield.recovery.episode import require_takes_inputs
@@ -33,6 +34,10 @@ class RecoveryEpisodes(Episodes):
         self._singles = limits(shield.formulation.core.inputs)[2:]
         self._logs: dict[int, EpisodeLog] = {}
 
+    def _ruler(self) -> tuple[Shield | None, Ruling | None]:
+        at = self._places
+        return self.shield.plain, Ruling(at.run + s.RULING, at.run + at.mask, at.run + at.estimate)
+
     def _serve(self, request: Request, rows: Array, number: float, given: Array | None = None) -> Array:
         """The answers of these rows. `given` has a vector for every row."""
         run = self._memories[:, self._places.run :]
@@ -51,7 +56,7 @@ class RecoveryEpisodes(Episodes):
         for row in rows.tolist():
             self._logs.pop(row, None)
             if self.shield.log is not None:
-                self._logs[row] = EpisodeLog(self.shield.log)
+                self._logs[row], self._passing = EpisodeLog(self.shield.log), None  # A log has every decision.
         return self._measured(Request.START, states, rows, 0.0)
 
     def _see(self, states: Array, rows: Array, samples: float) -> bool:
