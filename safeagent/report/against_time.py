@@ -48,7 +48,7 @@ def plot_tubes(verdict: Verdict | Certificate, states: Sequence[Any] | None = No
     return _finish(figure, graphs, verdict)
 
 
-def plot_noisy_runs(verdict: Proved) -> Figure:
+def plot_noisy_runs(verdict: Verdict) -> Figure:
     """For a proof of the risk of one action: a few runs of it, each with its own draws of the noise."""
     figure, graphs = _graphs(verdict.formulation, _chief_states(verdict.formulation))
     for run in noisy_runs(verdict):
@@ -58,7 +58,7 @@ def plot_noisy_runs(verdict: Proved) -> Figure:
     return _finish(figure, graphs, verdict)
 
 
-def plot_failure(verdict: Refuted, action: str, run: Trajectory) -> Figure:
+def plot_failure(verdict: Verdict, action: str, run: Trajectory) -> Figure:
     """The run of one action from a counterexample, with its inputs and L if there is room."""
     columns, states = run.columns(), verdict.formulation.states
     names = [*_chief_states(verdict.formulation), *list(columns)[len(states) :]][:MOST_GRAPHS]

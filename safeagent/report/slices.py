@@ -140,9 +140,9 @@ def proved_runs(verdict: Proved) -> list[Trajectory]:
     return _runs(formulation, proof.action, max(1, -(-samples // core.samples)), tubes.start)
 
 
-def noisy_runs(verdict: Proved) -> list[Trajectory]:
+def noisy_runs(verdict: Verdict) -> list[Trajectory]:
     """Simulations from a few starts, of the one action whose risk is proved."""
-    proof = verdict.certificate.tasks[0]
+    proof = regions_of(verdict).risky
     assert isinstance(proof, NearlyLinear | ExpectedDescent)
     return _runs(verdict.formulation, proof.action, None, {})
 

@@ -4,7 +4,6 @@ import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 from safeagent.certificate.risk import ExpectedDescent, NearlyLinear, RiskProof, RiskTable
-from safeagent.check.risk.expectation import Binned
 from safeagent.model.core import Core
 from safeagent.prove.risk import schedule
 
@@ -34,6 +33,8 @@ def promises(core: Core, proof: RiskProof) -> list[str]:
     elif task.level is not None:
         lines.append("To be above the stated level of L at the end of a sample counts as a failure too.")
     if isinstance(proof, ExpectedDescent):
+        from safeagent.check.risk.expectation import Binned  # Every verdict imports this module, and few need that.
+
         if proof.edges is not None and (tail := float(Binned(core.noises, proof.edges).tail)):
             lines.append(f"A draw beyond the proof's bins, about one in {1 / tail:.0e}, counts as a failure.")
         bonus = f", if entering the goal counts as a drop of {float(proof.bonus):g}" * (proof.bonus > 0)
