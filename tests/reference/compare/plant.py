@@ -61,6 +61,14 @@ class Plant:
         self.history.append({"action": action})
         return self._sample(law_of(self.system, action))
 
+    def law_survives(self, action, dtype):
+        """Whether the law is about the same at the measurement, and at that as `dtype` rounds it."""
+        law, seen = law_of(self.system, action), self.measurement
+        shown = seen | as_doubles({x.name: dtype(float(seen[x.name])) for x in self.system.states})
+        with suppress(a.Undefined):
+            return shown == seen or all(near(float(law(shown)[u]), value, 1e-4) for u, value in law(seen).items())
+        return False
+
     def _sample(self, law):
         if self.on_the_edge:
             raise Undecided

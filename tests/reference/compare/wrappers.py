@@ -13,6 +13,7 @@ from safeagent.gym import ShieldWrapper, VectorShieldWrapper
 from tests.reference.compare.plant import Plant
 from tests.reference.compare.trial import expect
 from tests.reference.generate.expressions import chance
+from tests.reference.meaning.arithmetic import Undecided
 
 EPISODE = 5  # Steps, after which an episode is cut off.
 SECONDS_TO_PROVE_AGAIN = 2  # With float32's rounding. Running out only leaves a case untried.
@@ -44,9 +45,12 @@ class PlantEnv(gymnasium.Env):
         plant, self.calls, self.steps = self.plant, self.calls + 1, self.steps + 1
         began_in_goal = plant.holding
         for _ in range(self.build.samples):
-            measured = (
-                plant.hold(action) if self.build.takes_inputs else plant.follow(list(plant.system.actions)[action])
-            )
+            if self.build.takes_inputs:
+                measured = plant.hold(action)
+            elif plant.law_survives(name := list(plant.system.actions)[action], self.build.dtype):
+                measured = plant.follow(name)
+            else:  # The monitor expects the law at the observation, which lies across a jump.
+                raise Undecided
             if plant.over or (self.build.stop_at_goal and plant.holding and not began_in_goal):
                 break
         plant.require_in_time(self.step_bound)

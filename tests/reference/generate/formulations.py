@@ -181,7 +181,7 @@ class Draft:
             self.put("noise", "v", rng.choice([{"uniform": [-0.02, 0.04]}, {"normal": 0.01}, {"uniform": [-0.5, 0.5]}]))
             self.disturbances.append("v")
         if self.has("actuator", "u") and not self.first_format:
-            self.put("uncertain", "q", {"range": [-0.03, 0.01], "rounding": True})
+            self.put("uncertain", "slip", {"range": [-0.03, 0.01], "rounding": True})
 
     def add_parameters(self):
         rng = self.rng
@@ -274,9 +274,11 @@ class Draft:
         for name in ["first", "second", "third"][: rng.choice([1, 2, 2, 3])]:
             law = rng.choice(laws)
             action = {"u": law if isinstance(law, int | float) else self.spoiled(law)}
-            action |= {"u": f"({action['u']}) + q"} if self.has("uncertain", "q") else {}
+            action |= {"u": f"({action['u']}) + slip"} if self.has("uncertain", "slip") else {}
             action |= {"r": self.echo} if self.has("input", "r") else {}
-            self.put("actions", name, action | ({"when": self.condition(1)} if chance(rng, 15) else {}))
+            if chance(rng, 15):
+                action["when"] = f"({self.condition(1)})" + " or slip > 0" * self.has("uncertain", "slip")
+            self.put("actions", name, action)
 
     def lyapunov(self):
         rng = self.rng
