@@ -29,6 +29,7 @@ _OF_A_FUNCTION = ("lyapunov", "candidates", "level", "hold", "require", "min_dro
 _ROUNDING = 1e-6
 _MOST_VALUES = 1000
 _FAR = 100.0  # How far along a range with no end the rounding is bounded.
+_SPARE = Fraction(1, 1024)  # So much further it is bounded too, which makes it plain that a state in range is covered.
 
 
 @ieee()
@@ -101,19 +102,18 @@ def _with_rounding(closed: Formulation, network: Network, seen: str, precision: 
     perturbed, errors = rounded(network, low, high, whole, precision or network.precision, limits)
     if not errors:
         return closed
-    # An action begins within the ranges. Inside a longer one the state may leave them, and then the bound fails.
-    may_leave = closed.core.samples > 1 or closed.core.time == "continuous"
+    # Beyond these the output is undefined. A state gets there inside a long action, or once its range is widened.
     conditions = [
-        f"{Fraction(box.box[0])} <= {x.name} <= {Fraction(box.box[1])}"
-        for x, box in zip(states, reach, strict=True)
-        if x.low is None or x.high is None or (may_leave and not (x.periodic or x.saturate))
+        f"{Fraction(bounds.box[0])} <= {x.name} <= {Fraction(bounds.box[1])}"
+        for x, bounds in zip(states, reach, strict=True)
+        if not x.periodic
     ]
     return closed.replace(
         networks={_NETWORK: perturbed},
         uncertain={_ERROR: {"low": [-error for error in errors], "high": errors, "rounding": True}},
         define={
             _BOUNDED: " and ".join(conditions) or "True",
-            _OUTPUT: f"{_NETWORK}({seen}, {_ERROR}) if {_BOUNDED} else 0 / 0",
+            _OUTPUT: f"{_NETWORK}({seen}, {_ERROR}) + (0 if {_BOUNDED} else 0 / 0)",
         },
     )
 
@@ -130,7 +130,8 @@ def _measurements(x: Variable) -> Variable:
     """The values of a state, as the policy reads it, for which the rounding is bounded."""
     far = _FAR + max((abs(end) for end in x.box if math.isfinite(end)), default=0)
     low, high = Fraction(max(x.box[0], -far)), Fraction(min(x.box[1], far))
-    return Variable(x.name, g.const(low - x.sensor), g.const(high + x.sensor), x.integer)
+    room = x.sensor + _SPARE * max(-low, high)
+    return Variable(x.name, g.const(low - room), g.const(high + room), x.integer)
 
 
 def _plant(system: Any, environment: Environment | None) -> Formulation:

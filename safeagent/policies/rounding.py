@@ -50,6 +50,7 @@ FORMATS = {
     "float32": Format(24, 2.0**-126, 2.0**127),
     "float16": Format(11, 2.0**-14, 2.0**15),
     "bfloat16": Format(8, 2.0**-126, 2.0**127),
+    "bfloat16 and float16": Format(8, 2.0**-14, 2.0**15),
 }
 _LIBRARY = 16  # Relative to the largest of 1, the result and, unless the function levels off, the argument.
 _ARITHMETIC = 3  # Roundings in one operation: a divisor may be inverted first, and the result cast.
@@ -154,7 +155,12 @@ def _forward(circuit: Circuit, inputs: _Units, form: Format) -> tuple[_Units, np
 
 
 def _stored(
-    form: Format, low: np.ndarray, high: np.ndarray, error: np.ndarray, whole: np.ndarray | bool = False, terms: int = 0
+    form: Format,
+    low: np.ndarray,
+    high: np.ndarray,
+    error: np.ndarray,
+    whole: np.ndarray | bool = False,
+    terms: np.ndarray | int = 0,
 ) -> _Units:
     """Units that are rounded from values between `low` and `high`. Small `whole` numbers are not changed by that."""
     whole = whole & (np.maximum(-low, high) * form.roundoff <= 1)
@@ -171,7 +177,9 @@ def _affine(layer: Affine, x: _Units, form: Format) -> _Units:
     own = form.error(terms + _ARITHMETIC, size)
     whole = x.whole.all() & (weights % 1 == 0).all(1) & (bias % 1 == 0) & (size * form.roundoff <= 1)
     centre, radius = weights @ (x.low + x.high) / 2 + bias, np.abs(weights) @ (x.high - x.low) / 2 + own
-    radius = np.where(size < form.huge, radius, np.inf)  # A partial sum may overflow.
+    radius = np.where(
+        np.maximum(size, sizes.max(1)) < form.huge, radius, np.inf
+    )  # A partial sum or a weight overflows.
     return _stored(form, centre - radius, centre + radius, np.abs(weights) @ x.error + own, whole, terms)
 
 
@@ -182,7 +190,7 @@ def _elementwise(function: str, arguments: list[_Units], form: Format) -> _Units
         ends = np.array([_OF_ENDS[function](a, b) for a in (x.low, x.high) for b in (y.low, y.high)])
         if function == "multiply":
             error = x.error * (y.size + y.error) + y.error * x.size + form.error(_ARITHMETIC, x.size * y.size)
-            return _stored(form, ends.min(0), ends.max(0), error, whole)
+            return _stored(form, ends.min(0), ends.max(0), error, whole, x.terms + y.terms)  # A scaled sum is one too.
         fused = form.error(x.terms + y.terms, x.size + y.size)
         error = x.error + y.error + fused + form.error(_ARITHMETIC, np.abs(ends).max(0))
         return _stored(form, ends.min(0) - fused, ends.max(0) + fused, error, whole)

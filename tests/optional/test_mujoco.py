@@ -239,6 +239,23 @@ def test_an_environment_whose_own_step_is_not_its_models_is_refused(change):
         sa.from_mujoco(env)
 
 
+def test_a_reset_that_draws_another_model_is_refused_under_gymnasiums_own_step():
+    class Randomized(InvertedPendulumEnv):
+        def reset_model(self):
+            self.model.actuator_gear[0, 0] = self.np_random.uniform(50, 100)
+            return super().reset_model()
+
+    class Randomizing(gymnasium.Wrapper):
+        def reset(self, **options):
+            self.unwrapped.model.actuator_gear[0, 0] /= 2
+            return super().reset(**options)
+
+    with pytest.raises(sa.ModelError, match="change the model at a reset"):
+        sa.from_mujoco(Randomized())
+    with pytest.raises(sa.ModelError, match="its own reset"):
+        sa.from_mujoco(Randomizing(InvertedPendulumEnv()))
+
+
 def test_an_effect_that_the_reader_does_not_know_is_caught_by_comparison(monkeypatch):
     monkeypatch.setattr("safeagent.importers.mujoco.reading._UNSUPPORTED", {})
     with pytest.raises(sa.ModelError, match="MuJoCo's next a_dot differs"):

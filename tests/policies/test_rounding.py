@@ -94,6 +94,25 @@ def test_nothing_is_proved_beyond_where_the_rounding_is_bounded():
     assert sa.verify_policy(policy, endless, safe="x >= 0", start={"x": 1000}).status == "unknown"
 
 
+def test_the_bound_is_not_kept_for_a_range_that_is_widened_afterwards():
+    loop = sa.close_loop(sa.Network([[[-1.0]]]), LINE.replace(input={"u": [-2e7, 2e7]}), goal="abs(x) <= 1e-3")
+    assert sa.verify(loop.replace(state={"x": [-2e7, 2e7]}))
+    assert not sa.verify(loop.replace(state={"x": [-2e7, 2e7]}, task={"start": {"x": 10_000_000.5}}))
+
+
+def test_a_value_may_differ_from_its_cast_to_a_narrower_float(tmp_path):
+    graph = model("h = Cast <to = 10> (x); w = Cast <to = 1> (h); y = Less(x, w)", "float[1,1] x", "bool[] y")
+    network, point = read(tmp_path, graph), np.array([[0.9999]])
+    perturbed, errors = bounded(network, network.precision)
+    assert evaluated(graph, point).all() and not network_values(network, point).any()
+    assert with_errors(perturbed, point, [0, *errors[1:]]).all()
+
+
+def test_a_weight_that_overflows_has_no_bound():
+    with pytest.raises(sa.ModelError, match="overflow"):
+        bounded(sa.Network([[[1e-3]], [[1e5]]], activation="linear"), "float16")
+
+
 def test_nothing_is_refuted_by_a_limit_that_holds_only_where_the_rounding_is_bounded():
     endless, policy = LINE.replace(state={"x": ["-inf", "inf"]}), sa.Network([[[-1e-3]]], activation=["tanh"])
     assert sa.verify_policy(policy, endless, action="output", goal="x <= 999.5", start={"x": 1000}).status == "unknown"

@@ -15,20 +15,28 @@ _TRANSPARENT = {
     *("Wrapper", "ObservationWrapper", "RewardWrapper", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker"),
     *("Autoreset", "RecordEpisodeStatistics", "RecordVideo", "NormalizeReward", "FrameStackObservation", "Monitor"),
 }
-_STEPS_TRIED = 300
+_MOVING = ("step", "reset", "reset_model")  # Where an environment of one's own adds forces, or draws another model.
+_STEPS_TRIED, _LONGEST_EPISODE = 300, 60
 _REMEDY = "Pass its model, with frame_skip, to work with the model's own controls and motion. Or use fit_model."
 
 
 def unwrapped(env: Any) -> Any:
     while isinstance(env, gymnasium.Wrapper):
-        stepping = next(cls.__name__ for cls in type(env).__mro__ if "step" in vars(cls))
-        if stepping not in _TRANSPARENT and not isinstance(env, gymnasium.wrappers.ClipAction):
+        if _owner(env, "step") not in _TRANSPARENT and not isinstance(env, gymnasium.wrappers.ClipAction):
             raise ModelError(
                 f"{type(env).__name__} may change or repeat the actions, which is not supported. "
                 "Pass env.unwrapped, and put the shield inside that wrapper."
             )
+        if _owner(env, "reset") not in _TRANSPARENT and not _is_gymnasiums(env.reset):
+            raise ModelError(
+                f"{type(env).__name__} has its own reset, which may change the model. If not, pass env.unwrapped."
+            )
         env = env.env
     return env
+
+
+def _owner(env: Any, method: str) -> str:
+    return next(cls.__name__ for cls in type(env).__mro__ if method in vars(cls))
 
 
 def require_plain_steps(env: Any, model: Any, frame_skip: int) -> None:
@@ -37,20 +45,23 @@ def require_plain_steps(env: Any, model: Any, frame_skip: int) -> None:
     for method in ("do_simulation", "_step_mujoco_simulation"):
         if hasattr(env, method) and not _is_gymnasiums(getattr(env, method)):
             raise ModelError(f"{name} has its own {method}, which may change the controls or the motion. {_REMEDY}")
-    # Gymnasium's own steps are plain, even after an edit of ctrlrange has left their action space behind.
-    if not isinstance(env, gymnasium.Env) or _is_gymnasiums(env.step):
+    own = [method for method in _MOVING if hasattr(env, method) and not _is_gymnasiums(getattr(env, method))]
+    if not isinstance(env, gymnasium.Env) or not own:
         return
     space: Any = env.action_space
     is_vector = isinstance(space, gymnasium.spaces.Box) and space.shape == (model.nu,)
-    if not (is_vector and np.allclose(np.column_stack([space.low, space.high]), model.actuator_ctrlrange)):
+    # Gymnasium's own steps are plain, even after an edit of ctrlrange has left their action space behind.
+    if "step" in own and not (
+        is_vector and np.allclose(np.transpose([space.low, space.high]), model.actuator_ctrlrange)
+    ):
         raise ModelError(f"{name} takes {space}, which is not the range of ctrl. {_REMEDY}")
-    if "step" in vars(env):  # It would act on `env`, and not on a copy.
-        raise ModelError(f"the step of this {name} has been replaced. {_REMEDY}")
+    if replaced := [method for method in own if method in vars(env)]:  # It would act on `env`, and not on a copy.
+        raise ModelError(f"the {replaced[0]} of this {name} has been replaced. {_REMEDY}")
     try:
         follows = _follows(_twin(env), model, frame_skip)
     except Exception as error:
         raise ModelError(
-            f"{name} has its own step, which could not be tried on a copy ({error!r}). {_REMEDY}"
+            f"{name} has its own {own[0]}, which could not be tried on a copy ({error!r}). {_REMEDY}"
         ) from error
     if not follows:
         raise ModelError(
@@ -75,7 +86,7 @@ def _follows(env: Any, model: Any, frame_skip: int) -> bool:
     env.action_space.seed(0)
     ended = True
     for seed in range(_STEPS_TRIED):
-        if ended:
+        if ended or seed % _LONGEST_EPISODE == 0:
             env.reset(seed=seed)
         action, plain = env.action_space.sample(), copy.copy(env.data)
         plain.ctrl[:], plain.qfrc_applied[:], plain.xfrc_applied[:] = action, 0, 0

@@ -59,12 +59,14 @@ def _clip(node: Node) -> Tensor:
 
 
 def _cast(node: Node, to: int) -> Tensor:
-    """A computed value is never rounded to a narrower float, since a network is proved in exact arithmetic."""
+    """In exact arithmetic a narrower float is the same number. It gets a unit of its own, which hardware may round."""
     x, source = node.x, node.types[0]
     node.ignore("saturate", "round_mode")  # Only floats of 8 bits heed these.
     if to in FLOATS:
         narrow = {TensorProto.FLOAT: np.float32, TensorProto.FLOAT16: np.float16}.get(to, float)
-        return x.lift(x.array.astype(narrow)) if x.known else x
+        if x.known:
+            return x.lift(x.array.astype(narrow))
+        return x * 1 if source in FLOATS and to not in (source, TensorProto.DOUBLE) else x
     if to in INTEGERS:
         whole = truncated(x) if source in FLOATS else x
         return x.lift(whole.array.astype(np.int64)) if whole.known else whole

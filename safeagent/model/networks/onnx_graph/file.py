@@ -45,13 +45,14 @@ class Unread(NamedTuple):
 
 
 def read_circuit(path: str | Path, outputs: Sequence[str] | None) -> tuple[Circuit, str]:
-    """The network, and the coarsest format of floats that it computes in, or float32 if that is coarser."""
+    """The network, and the formats of floats that it computes in, if coarser than float32."""
     data = read_bytes(path, MAX_BYTES)
     try:
         model = onnx.load_model_from_string(data)
         with np.errstate(all="ignore"):
             file = _File(model, Path(path).parent, outputs)
-            return file.circuit(), next((name for kind, name in _COARSE.items() if kind in file.types), "float32")
+            circuit = file.circuit()
+            return circuit, " and ".join(name for kind, name in _COARSE.items() if kind in file.types) or "float32"
     except ModelError:
         raise
     except (*_DAMAGE, onnx.checker.ValidationError) as error:
