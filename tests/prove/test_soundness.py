@@ -67,6 +67,12 @@ def stopped(rate):
     return {"state": state, "flow": {"x": "v", "v": "-y**4", "y": rate}, "task": {"safe": "y >= 1"}}
 
 
+def held_still(rate):
+    """The stop keeps v at exactly zero, where y has this rate."""
+    state = {"x": {"range": [0, 1], "stops": "v"}, "v": {"range": ["-inf", "inf"]}, "y": ["-inf", 1]}
+    return {"state": state, "flow": {"x": "v", "v": 1, "y": f"{rate} if v == 0 else -1"}, "task": {"safe": "y <= 1"}}
+
+
 def rule_holds(tables):
     core = sa.Formulation(**tables).core
     task = core.tasks[0]
@@ -118,6 +124,7 @@ RULES = {
         side_by_side("x >= 1 or y >= 1", f"v + w >= {least}") for least in (-0.5, 0.5)
     ),
     "a stopped velocity does not make up for a state that escapes": (stopped("1"), stopped("1 + (v + 1) * y**2")),
+    "a stop holds its velocity on a switch": (held_still(-2), held_still(2)),
     "L jumps at the seam": (flowing(-1, ANGLE, safe="x <= 3", **DOWN), flowing(-1, ANGLE, lyapunov="x", goal="x >= 9")),
 }
 

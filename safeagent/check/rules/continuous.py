@@ -125,8 +125,8 @@ def _closed_loop(duty: Duty, derivative: Derivative) -> _Loop:
     # The lemmas speak only of states in range, which appear as they are.
     *f, defined = g.substitute([*core.dynamics, core.defined], {v: x for x, v in apparent(core.states).items()})
     velocity, L, walls = core.closed(action, f), task.lyapunov or ZERO, g.all_of(core.in_range, task.safe)
-    rates = zip(core.states, velocity, strict=True)
-    moving = [state.symbol for state, v in rates if v is not ZERO and not state.saturate and not state.integer]
+    rates, stopped = zip(core.states, velocity, strict=True), {state.stops for state in core.states}
+    moving = [x.symbol for x, v in rates if not (v is ZERO or x.saturate or x.integer or x.name in stopped)]
     fields = branches(velocity, moving)
     resets = core.reset != core.symbols or core.reset_defined is not TRUE
     jumps = uses([L, walls], "ite", "floor") or uses(velocity, "floor") or any(uses(b.values, "ite") for b in fields)
