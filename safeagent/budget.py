@@ -6,12 +6,14 @@ Budgets nest, and an inner one never allows more than the one around it.
 from __future__ import annotations
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -94,11 +96,19 @@ def clock_stopped() -> Iterator[None]:
         _clock.stopped_at = None
 
 
+@cache
+def _process(number: int) -> Any:
+    """To make one takes as long as to read it."""
+    import psutil
+
+    return psutil.Process(number)
+
+
 def resident() -> int:
     """The bytes of memory that this process and its helpers hold."""
     import psutil
 
-    total = psutil.Process().memory_info().rss
+    total = _process(os.getpid()).memory_info().rss
     for number in tuple(helpers):
         with suppress(psutil.NoSuchProcess):
             total += psutil.Process(number).memory_info().rss

@@ -24,7 +24,7 @@ from safeagent.prove.squares import is_ellipsoid
 def by_algebra(ob: Obligation) -> Proof | None:
     """By showing that a given, such as a wall's, fails on a given ellipsoid, or else by taking apart `show`."""
     for k, given in reversed(list(enumerate(ob.constraints))):
-        if (_is_large(ob) or g.is_affine(given.args[0])) and (proof := _by_support(ob.with_option(k))):
+        if (_is_large(ob) or g.is_affine(given.args[0])) and (proof := _by_support(ob.with_option(k), but=k)):
             return replace(proof, option=k)
     return _by_comparisons(ob)
 
@@ -87,8 +87,8 @@ def _hollow(ob: Obligation) -> g.Expr | None:
     return gap - lowest * (1 - Fraction(f"{0.99 * scales[excluded].max() ** 2:.3g}"))
 
 
-def _by_support(ob: Obligation) -> Proof | None:
+def _by_support(ob: Obligation, but: int | None = None) -> Proof | None:
     for k, given in enumerate(ob.constraints):
-        if is_ellipsoid(given.args[0]) and holds_by_support(ob, k):
+        if k != but and is_ellipsoid(given.args[0]) and holds_by_support(ob, k):
             return Proof("support", ellipsoid=k)
     return None

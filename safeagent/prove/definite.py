@@ -13,11 +13,12 @@ from safeagent.check.steps import pointwise
 from safeagent.check.steps.ellipsoid import ellipsoid
 from safeagent.check.steps.matrices import as_fraction, quadratic
 from safeagent.check.steps.secants import with_secants
-from safeagent.model import algebra, exact
+from safeagent.model import algebra
 from safeagent.model import graph as g
 from safeagent.model.calculus import derivative
 from safeagent.model.core import Variable
 from safeagent.numeric.enclose import enclose, record
+from safeagent.prove.rewrite import quadratic_form
 from safeagent.prove.squares import ellipsoid_of
 
 Multipliers = tuple[tuple[int, Fraction], ...]
@@ -31,11 +32,9 @@ def _matrix(node: g.Expr, symbols: list[g.Expr], middles: dict[g.Expr, g.Expr]) 
     if np.isfinite(values).all() and abs(np.diff(values, 3)[0]) > 1e-7 * abs(values).max() + 1e-9:
         return None
     for divide in (False, True):
-        if (terms := algebra.polynomial(node, divide)) is not None:
-            entries = quadratic(terms, symbols)
-            if all(entry.constant for row in entries for entry in row):
-                matrix = np.array([[exact.nearest(entry) for entry in row] for row in entries])
-                return matrix if np.isfinite(matrix).all() else None
+        terms = algebra.polynomial(node, divide)
+        if terms is not None and (matrix := quadratic_form(terms, symbols)) is not None:
+            return matrix if np.isfinite(matrix).all() else None
     return None
 
 
@@ -73,8 +72,8 @@ def bounded_by_ellipsoid(ob: Obligation) -> tuple[int, Obligation, dict[str, Fra
     """As `ellipsoid_of`, if that leaves every range finite; and the point in range that is nearest to its centre."""
     if (found := ellipsoid_of(ob)) is None or not np.isfinite([v.box for v in found[1].variables]).all():
         return None
-    symbols, middle, _ = ellipsoid(ob.constraints[found[0]].args[0])
-    middles, centre = dict(zip(symbols, map(as_fraction, middle.entries()), strict=True)), {}
+    around = ellipsoid(ob.constraints[found[0]].args[0])
+    middles, centre = dict(zip(around.symbols, map(as_fraction, around.middle.entries()), strict=True)), {}
     for v in found[1].variables:
         low, high = v.box
         centre[v.name] = Fraction(f"{float(min(max(low, middles.get(v.symbol, low / 2 + high / 2)), high)):.12g}")

@@ -52,8 +52,10 @@ def exact_point(variables: Iterable[Variable], values: Iterable[float | Fraction
     for v, value in zip(variables, values, strict=True):
         x = value if isinstance(value, Fraction) else Fraction(repr(float(value)))
         for bound, inward in ((v.low, 1), (v.high, -1)):
-            if bound is not None and exact.holds(g.le(inward * (bound - x))) is not True:
-                x = bound.data if bound.op == "const" else Fraction(exact.bounds(bound)[inward > 0])
+            if bound is not None and bound.op == "const":
+                x = max(x, bound.data) if inward > 0 else min(x, bound.data)
+            elif bound is not None and exact.holds(g.le(inward * (bound - x))) is not True:
+                x = Fraction(exact.bounds(bound)[inward > 0])
         point[v.symbol] = Fraction(round(x)) if v.integer else x
     return point
 

@@ -76,20 +76,26 @@ def nested(node: Expr) -> Expr:
     return node if terms is None else _horner(terms)
 
 
+def quadratic_form(terms: algebra.Polynomial, symbols: Sequence[Expr]) -> np.ndarray | None:
+    """About the symmetric M with polynomial = (symbols, 1) M (symbols, 1), if there is a constant one."""
+    place, last = {x: k for k, x in enumerate(symbols)}, len(symbols)
+    matrix = np.zeros((last + 1, last + 1))
+    for monomial, weight in terms.items():
+        factors = [place.get(x) for x, n in monomial if not x.constant for _ in range(n)]
+        if len(factors) > 2 or None in factors:
+            return None
+        numbers, entry = [pair for pair in monomial if pair[0].constant], (*factors, last, last)[:2]
+        is_double = not numbers and weight.numerator.bit_length() < 1000
+        matrix[entry] += float(weight) if is_double else exact.nearest(weight * algebra.product(numbers))
+    return matrix / 2 + matrix.T / 2
+
+
 def quadratic_part(node: Expr, symbols: Sequence[Expr]) -> np.ndarray | None:
     """The matrix of the terms of degree two, if `node` is a quadratic in `symbols`."""
     if any(part.op not in ("var", "sum", "mul", "pow") and not part.constant for part in g.order([node])):
         return None
-    matrix = np.zeros((len(symbols), len(symbols)))
-    for monomial, weight in (algebra.polynomial(node) or {}).items():
-        factors = [symbols.index(x) for x, n in monomial if not x.constant for _ in range(n)]
-        if len(factors) > 2:
-            return None
-        if len(factors) == 2:
-            half = exact.nearest(weight / 2 * algebra.product([pair for pair in monomial if pair[0].constant]))
-            matrix[factors[0], factors[1]] += half
-            matrix[factors[1], factors[0]] += half
-    return matrix
+    matrix = quadratic_form(algebra.polynomial(node) or {}, symbols)
+    return None if matrix is None else matrix[:-1, :-1]
 
 
 def own_axes(

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from flint import fmpq_mat
@@ -18,7 +19,8 @@ from safeagent.model.core import Variable
 from safeagent.model.graph import Expr
 
 
-class Ellipsoid(NamedTuple):
+@dataclass(frozen=True)
+class Ellipsoid:
     """The x with (x - middle)'P(x - middle) <= c, for a positive definite P."""
 
     symbols: list[Expr]
@@ -31,6 +33,12 @@ class Ellipsoid(NamedTuple):
         square = as_fraction((w * self.spread * w.transpose())[0, 0])
         reach = exact.bounds(g.call("sqrt", g.const(square)))[1]
         return as_fraction((w * self.middle)[0, 0]) + Fraction(reach) if math.isfinite(reach) else math.inf
+
+    @cached_property
+    def walls(self) -> dict[Expr, list[Expr]]:
+        """For each variable, the comparisons with a number that make its part of the bounding box."""
+        tops = {x: [(sign, self.support({x: Fraction(sign)})) for sign in (1, -1)] for x in self.symbols}
+        return {x: [g.le(sign * x, Fraction(top)) for sign, top in tops[x] if top < math.inf] for x in tops}
 
 
 _ELLIPSOIDS: WeakKeyDictionary[Expr, Ellipsoid] = WeakKeyDictionary()  # Each wall of a task asks about the same one.
@@ -53,9 +61,7 @@ def ellipsoid(gap: Expr) -> Ellipsoid:
 
 
 def _confined(v: Variable, inside: Ellipsoid) -> Variable:
-    sides = (v.symbol, -v.symbol) if v.symbol in inside.symbols else ()
-    tops = [(side, inside.support(g.terms(side)[1])) for side in sides]
-    return narrowed(v, [g.le(side, Fraction(top)) for side, top in tops if top < math.inf])
+    return narrowed(v, inside.walls.get(v.symbol, ()))
 
 
 def in_ellipsoid(ob: Obligation, index: int | None) -> Obligation:

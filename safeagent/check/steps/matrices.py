@@ -53,13 +53,13 @@ def rotated(variables: Sequence[Variable], axes: np.ndarray) -> tuple[tuple[Vari
 
 def quadratic(terms: algebra.Polynomial, symbols: Sequence[Expr]) -> list[list[Expr]]:
     """A symmetric M with polynomial = (symbols, 1) M (symbols, 1). Terms above degree two leave variables in M."""
-    n = len(symbols)
+    n, place = len(symbols), {x: k for k, x in enumerate(symbols)}
     matrix = [[ZERO] * (n + 1) for _ in range(n + 1)]
     for monomial, weight in terms.items():
         rest, taken = dict(monomial), []
         for _ in range(2):  # Odd powers give first, so that what is left has a sign.
-            x = max((x for x in rest if x in symbols and rest[x]), key=lambda x: (rest[x] % 2, rest[x]), default=None)
-            taken.append(n if x is None else symbols.index(x))
+            x = max((x for x in rest if x in place and rest[x]), key=lambda x: (rest[x] % 2, rest[x]), default=None)
+            taken.append(n if x is None else place[x])
             rest |= {} if x is None else {x: rest[x] - 1}
         (i, j), left = taken, algebra.product([(x, power) for x, power in rest.items() if power])
         matrix[i][j] = matrix[j][i] = g.total([(1, matrix[i][j]), (weight if i == j else weight / 2, left)])
