@@ -166,7 +166,7 @@ class Tape(gymnasium.Env):
 
 
 class Tapes(gymnasium.vector.VectorEnv):
-    reset, step = Tape.reset, Tape.step
+    reset, step, metadata = Tape.reset, Tape.step, {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}
 
     def __init__(self, tape, count):
         self.states, self.ended, self.num_envs = tape.states[:, None].repeat(count, 1), np.zeros(count, bool), count

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
+import tomli_w
 from gymnasium import spaces, wrappers
 
 from safeagent.gym.layers import spaces_of, stacks
@@ -14,6 +18,7 @@ from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Core
 from safeagent.model.errors import ModelError
+from safeagent.prove.synthesis.menus import evenly_spaced
 from safeagent.shield.continuous import limits
 from safeagent.shield.double_double import is_jump
 from safeagent.shield.exact_values import switches_on_inputs
@@ -21,8 +26,6 @@ from safeagent.shield.exact_values import switches_on_inputs
 Array = np.ndarray
 
 _CLIPS = (wrappers.ClipAction, wrappers.vector.ClipAction)
-_FINITE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_LIST_THEM = "List the environment's own actions under [actions], in its order, and prove or synthesize it again"
 
 
 def require_menu(core: Core, actions: spaces.Discrete[Any]) -> None:
@@ -30,8 +33,8 @@ def require_menu(core: Core, actions: spaces.Discrete[Any]) -> None:
     if actions.n != len(core.actions):
         raise ModelError(
             f"the environment's actions are {actions}, and the menu is {', '.join(a.name for a in core.actions)}. "
-            f"{_LIST_THEM}. If it has the menu's actions, but not in the same order or not only those, pass command=, "
-            f"a function from the inputs to the environment's action."
+            f"If the menu's are among them, pass command=, a function from the inputs to the environment's action. "
+            f"Otherwise {_list_them(core, actions)}"
         )
 
 
@@ -57,28 +60,48 @@ def require_inputs(core: Core, env: Any) -> None:
 def require_commandable(core: Core, actions: spaces.Space[Any], command: Reader, batch: tuple[int, ...]) -> None:
     """Where the environment has only so many actions, `command` must not have to round a law to one of them.
 
-    It may if an [actuator] error covers that, or if the model itself switches at values of the inputs.
+    It may if an [actuator] error can cover that, or if the model itself switches at values of the inputs.
     """
-    if not isinstance(actions, _FINITE) or any(declared_error(core, u) for u in core.inputs):
+    if (count := _count(actions)) == math.inf:
         return
-    plants: dict[tuple[Any, ...], tuple[str, list[g.Expr]]] = {}
+    reach = np.array([2 * declared_error(core, u) for u in core.inputs])  # The inputs that one action can stand for.
+    too_few = count * reach < [np.ptp(u.box) for u in core.inputs]
+    given: dict[tuple[Any, ...], list[tuple[str, Array, list[g.Expr]]]] = defaultdict(list)
     for action in core.actions:
-        gradual = any(node.op == "var" and not node.integer for node in g.order(action.law, is_jump))
-        if gradual and not switches_on_inputs(core):
+        rounded = g.order(list(itertools.compress(action.law, too_few)), is_jump)
+        if any(node.op == "var" and not node.integer for node in rounded) and not switches_on_inputs(core):
             raise ModelError(
                 f"the law of {action.name} varies by degrees, and the environment's actions are {actions}, "
-                f"so command= would run other inputs than were proved. {_LIST_THEM}. Or declare that rounding under "
-                f"[actuator]."
+                f"so command= would run other inputs than were proved. Declare all of that rounding under [actuator]. "
+                f"Or {_list_them(core, actions)}"
             )
         if all(u.constant for u in action.law):
-            order = command(np.tile([exact.nearest(u) for u in action.law], (*batch, 1)))
+            inputs = np.array([exact.nearest(u) for u in action.law])
+            alike = given[tuple(np.ravel(command(np.tile(inputs, (*batch, 1)))).tolist())]
             plant = core.closed(action, [*core.dynamics, *core.reset])
-            other, known = plants.setdefault(tuple(np.ravel(order).tolist()), (action.name, plant))
-            if known != plant:
-                raise ModelError(
-                    f"command= gives the same action for {other} and {action.name}, which differ in the model. "
-                    f"{_LIST_THEM}."
-                )
+            for other, its_inputs, its_plant in alike:
+                if its_plant != plant and (np.abs(inputs - its_inputs) > reach).any():
+                    raise ModelError(
+                        f"command= gives the same action for {other} and {action.name}, which differ in the model. "
+                        f"Correct it, or {_list_them(core, actions)}"
+                    )
+            alike.append((action.name, inputs, plant))
+
+
+def _count(actions: spaces.Space[Any]) -> float:
+    if isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+        return float(np.prod(actions.n if isinstance(actions, spaces.Discrete) else actions.nvec, dtype=float))
+    if isinstance(actions, spaces.Box) and actions.dtype.kind in "iub":
+        return float(np.prod(actions.high.astype(float) - actions.low + 1))
+    return float(np.prod(np.full(actions.shape, 2.0))) if isinstance(actions, spaces.MultiBinary) else math.inf
+
+
+def _list_them(core: Core, actions: spaces.Space[Any]) -> str:
+    advice = "list the environment's own actions under [actions], in its order, and prove or synthesize it again."
+    keys = evenly_spaced(core, int(actions.n)) if isinstance(actions, spaces.Discrete) else None
+    return (
+        f"{advice} If they are evenly spaced levels of the input, that is:\n{tomli_w.dumps(keys)}" if keys else advice
+    )
 
 
 def command_errors(command: Reader, ends: Array, batch: tuple[int, ...]) -> tuple[float, ...]:

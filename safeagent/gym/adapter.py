@@ -21,7 +21,7 @@ from safeagent.model.errors import ModelError
 from safeagent.shield import Shield, Violation
 from safeagent.shield.continuous import limits
 from safeagent.shield.learning import LearningShield
-from safeagent.shield.machine import FLOAT64
+from safeagent.shield.machine import FLOAT32, FLOAT64
 from safeagent.shield.parameters import Given
 from safeagent.shield.risk.shield import RiskShield
 
@@ -187,6 +187,7 @@ class Adapter:
 
     def state(self, observation: Any) -> Any:
         """The state for an observation, or the states for a batch."""
+        self.require_same_floats(observation)
         state = self._reader(in_doubles(observation) if self._converts else observation)
         if type(state) is not list and type(state) is not tuple:
             return state
@@ -194,6 +195,14 @@ class Adapter:
             return np.array(state, FLOAT64)
         except (TypeError, ValueError):
             return self.shield.read(state)  # It says what is wrong.
+
+    def require_same_floats(self, observation: Any) -> None:
+        """Raise ModelError at a float32 observation, if the proof was fitted to doubles."""
+        if not self._wiring.single_states and type(observation) is Array and observation.dtype == FLOAT32:
+            raise ModelError(
+                "these observations are rounded to float32, and the first were not. Declare float32 in the "
+                "observation space, or have the environment use float64 throughout."
+            )
 
     def _steady_state(self, observation: Any) -> Any:
         """The state, if the parameters are to the bit what they were."""

@@ -7,10 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 import gymnasium
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-Space = spaces.Space[Any]
+from safeagent.model.errors import ModelError
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -54,4 +53,9 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
         if isinstance(layer, VectorWrapper) and mode not in (None, layer.env.metadata.get("autoreset_mode")):
             return AutoresetMode(mode)
     # Vector environments of one class share their metadata, so an attribute is the better witness.
-    return AutoresetMode(declared(env.unwrapped, "autoreset_mode") or AutoresetMode.NEXT_STEP)
+    if (mode := declared(env.unwrapped, "autoreset_mode")) is None:
+        raise ModelError(
+            "this vector does not say when it resets, so the shield cannot tell which actions reach a plant. Put a "
+            'gymnasium.vector.AutoresetMode in its metadata["autoreset_mode"].'
+        )
+    return AutoresetMode(mode)

@@ -156,6 +156,7 @@ class VectorShieldWrapper(VectorWrapper):
         order = adapter.order(episodes.inputs(live)) if runs_laws else executed.copy()
         observations, rewards, terminated, truncated, infos = self.env.step(order)
         ended = np.logical_or(terminated, truncated)
+        adapter.require_same_floats(observations)
         covered = observations if adapter.quick_state is None else adapter.quick_state(observations)
         states = adapter.state(observations) if covered is None else covered
         fresh, reached = None if live is self._all else self._ended, states

@@ -160,10 +160,9 @@ class ShieldWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _observe(self, observation: Any, state: Any, ended: bool) -> None:
         adapter, episode, covered = self.adapter, self.episode, state is not None
-        if not covered:
-            self._in_step = False
-            state = adapter.state(observation)
-        self._in_step = True
+        self._in_step = False
+        adapter.require_same_floats(observation)
+        state, self._in_step = state if covered else adapter.state(observation), True
         try:
             episode.observe(state, adapter.samples)
         except Violation as violation:

@@ -213,8 +213,11 @@ class BaseEpisode:
     def observe(self, state: Any, samples: int | None = None) -> None:
         """Take the state at the end of the action, or after this many of its samples, and run the monitor.
 
-        Raises Violation if the transition contradicts the certificate, and OutsideRegion if nothing is allowed.
+        Inputs from `filter` are for one sample, so after them that is the default. Raises Violation if the transition
+        contradicts the certificate, and OutsideRegion if nothing is allowed.
         """
+        if samples is None and self._waiting and type(self._decided[1]) is list:
+            samples = 1
         if not (type(state) is Array and state.shape == self._shape and state.dtype in FLOATS):
             state = self._without_parameters(self.shield.read(state, rows=False, singles=True))
         if samples is not None and not ((type(samples) is int or isinstance(samples, Integral)) and samples >= 1):

@@ -165,7 +165,7 @@ class LearningEpisode:
         whole = self.shield.formulation.core.samples
         try:
             self._inner.observe(state, samples)
-            self._elapsed = self._elapsed + (samples or 0) if self._inner.status == Status.RUNNING else 0
+            self._elapsed = self._elapsed + (samples or 1) if self._inner.status == Status.RUNNING else 0
         except Violation as violation:
             self._hand_over(violation)
             if self._action >= 0 and samples is not None and self._elapsed + samples < whole:

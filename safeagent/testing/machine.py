@@ -139,7 +139,9 @@ def assert_shielded(env: Any, shield: Shield | None = None, **options: Any) -> N
     __tracebackhide__ = True
     machine: Any = shield_machine(env, shield, **options)
     run_state_machine_as_test(machine, settings=own_settings(stateful_step_count=_RULES))
-    if machine.steps_played and not machine.steps_promised:
+    if not machine.steps_played:
+        raise ModelError("nothing was tested: Hypothesis took no step. Raise max_examples in its profile.")
+    if not machine.steps_promised:
         raise ModelError("nothing was tested: every episode began in the goal, or outside the certified region.")
 
 

@@ -60,13 +60,17 @@ class _Record:
         self._length = len(self.rows)
         if core.within is not None:  # Nothing is promised of what comes later.
             covered = self.times <= float(core.within) * (1 + _SLACK)
+            if covered.sum() == 1 < len(covered):
+                raise ModelError(
+                    f"only the first row is within the task's time of {float(core.within):g}. Check times."
+                )
             self.rows, self.times = self.rows[covered], self.times[covered]
         wrapped = apparent([x for x in core.states if x.periodic])
         turned = regions.values([wrapped.get(x, x) for x in core.symbols], self.rows)
         low, high = np.array([x.box for x in core.states]).T
         self.states = np.where((low <= self.rows) & (self.rows <= high), self.rows, turned)
         self._safe, self._goal = (
-            self._read("safe", safe, regions.task.safe),
+            self._read("safe", safe, regions.task.safe if core.tasks else core.in_range),
             self._read("goal", goal, regions.task.goal),
         )
         self._own_safe = safe is None
@@ -194,6 +198,8 @@ def assert_approaches(
     rate, by_steps = float(task.decay or 0) if decay is None else decay, record.regions.core.time == "step"
     if task.lyapunov is None or not 0 < rate <= (1 if by_steps else np.inf):
         raise ModelError("this needs task.lyapunov, and a positive decay, which for a map is at most 1.")
+    if not 0 <= tolerance < 1:
+        raise ModelError(f"tolerance={tolerance}: give a share of the first value of L, from 0 to below 1.")
     record.require_safe()
     height = record.regions.values([task.lyapunov], record.states)[:, 0]
     bound = height[0] * ((1 - rate) ** record.times if by_steps else np.exp(-rate * record.times))

@@ -111,4 +111,7 @@ def assert_within_risk(subject: Subject | RiskShield, agent: Agent | None = None
         raise ModelError(f"episodes={trials.episodes}: a risk of {risk:.3g} explains that all of them fail. Give more.")
     if binom.sf(trials.failures - 1, trials.episodes, risk) < _SIGNIFICANCE:
         raise AssertionError(f"{trials.failures:,} of {trials.episodes:,} episodes failed, and the risk is {risk:.3g}.")
+    ends = formulation.core.promise.ends_at_goal or formulation.core.within is not None
+    if ends and binom.sf(trials.failures + trials.unfinished - 1, trials.episodes, risk) < _SIGNIFICANCE:
+        raise ModelError(f"{trials.unfinished:,} episodes had not ended, and might yet fail. To see, raise max_steps.")
     return trials

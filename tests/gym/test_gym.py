@@ -213,7 +213,7 @@ def test_wrapping_leaves_every_generator_alone_and_a_seed_repeats_exactly():
     ("name", "other", "advice"),
     [
         ("Pendulum-v1", "Pendulum-v1", "state="),
-        ("MountainCar-v0", "Pendulum-v1", "same order"),
+        ("MountainCar-v0", "Pendulum-v1", "in its order"),
         ("MountainCarContinuous-v0", "Pendulum-v1", "Narrow"),
     ],
 )

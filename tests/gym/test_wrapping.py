@@ -1,10 +1,12 @@
 """Wrapping leaves the environment alone, and what then runs in it is what was proved."""
 
+import contextlib
 import copy
 import dataclasses
 import json
 import math
 import pickle
+import tomllib
 from functools import cache
 
 import gymnasium
@@ -382,6 +384,41 @@ def test_a_synthesized_menu_runs_on_discrete_actions_only_if_each_law_is_one_of_
     env = wrap(lambda: Line(3.0, (-1, 0, 1)), table)
     env.reset()
     assert [np.max(step(env, 2)[0]) for _ in range(3)] == [2, 1, 0]
+    with pytest.raises(sa.ModelError, match="evenly spaced") as refusal:
+        wrap(lambda: Line(3.0, (-1, 1)), law)
+    pasted = formulation.replace(**tomllib.loads(str(refusal.value).partition("\n")[2]))
+    env = wrap(lambda: Line(3.0, (-1, 1)), sa.Shield(sa.synthesize(pasted, jobs=1, refine=0).certificate))
+    env.reset()
+    assert [np.max(step(env, 1)[0]) for _ in range(3)] == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("laws", "error", "fault"),
+    [(["-x / 4"], 1e-6, "by degrees"), ([-1, -0.5], 0.2, "same action"), (["-x / 4"], 0.5, ""), ([-1, -0.5], 0.25, "")],
+)
+def test_an_actuator_error_excuses_only_a_rounding_of_its_own_size(laws, error, fault):
+    tables = {"state": {"x": [-4, 4]}, "input": {"u": [-1, 1]}, "step": {"x": "x / 2 + u"}, "actuator": {"u": error}}
+    shield = shield_for(sa.Formulation(**tables, task={}, actions={f"law {u}": {"u": u} for u in laws}))
+    with pytest.raises(sa.ModelError, match=fault) if fault else contextlib.nullcontext():
+        assert ShieldWrapper(Line(3.0, (-0.5, 0.5)), shield, command=lambda u: int(u[0] > 0)).adapter.takes_inputs
+
+
+def test_a_vector_that_does_not_say_how_it_resets_is_refused():
+    """The action that follows an episode's end is not shielded, since a vector that then resets drops it."""
+    plants = gymnasium.make_vec("CartPole-v1", 2)
+    plants.metadata = {}
+    with pytest.raises(sa.ModelError, match="autoreset_mode"):
+        VectorShieldWrapper(plants, cart_pole())
+
+
+@pytest.mark.parametrize("read", [None, np.float64])
+def test_observations_that_turn_to_float32_after_the_first_are_refused(read):
+    plant = Line(0.25, (-0.5, 0.5))
+    env = ShieldWrapper(plant, shield_for(walk()), read)
+    env.reset()
+    plant.sense = np.float32
+    with pytest.raises(sa.ModelError, match="first were not"):
+        env.step(0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -54,6 +54,8 @@ def test_the_testing_kit_sees_a_shield_that_overspends():
         assert_within_risk(shield, outward, episodes=1000)
     with pytest.raises(sa.ModelError, match="all of them fail"):
         assert_within_risk(shield, outward, episodes=4)
+    with pytest.raises(sa.ModelError, match="raise max_steps"):
+        assert_within_risk(shield, outward, episodes=1000, max_steps=1)
 
 
 def test_with_no_time_limit_every_episode_ends():

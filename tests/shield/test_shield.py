@@ -9,6 +9,7 @@ from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -212,12 +213,16 @@ def test_a_guard_on_whole_numbers_is_decided_exactly(gap):
     assert Simulator(episode.shield.formulation.core).run(np.array([3.0]), 1).states.tolist() == [[3]]
 
 
+@numba.njit
+def first_action(tables, memory, state, proposal):
+    kernels.observe(tables, memory, state)
+    return kernels.act(tables, memory, proposal)
+
+
 @pytest.mark.parametrize("proposal", [-1, -2, 3, 2**40])
 def test_a_kernel_that_proposes_no_action_gets_an_allowed_one(proposal):
     shield = Shield(countdown())
-    memory = shield.memory()
-    kernels.observe(shield.tables, memory, np.array([5.0]))
-    assert kernels.act(shield.tables, memory, proposal) == 0
+    assert first_action(shield.tables, shield.memory(), np.array([5.0]), proposal) == 0
 
 
 def test_threads_share_a_fresh_shield():

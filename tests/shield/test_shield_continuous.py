@@ -42,6 +42,20 @@ def test_a_proposal_that_keeps_passes_bit_for_bit_and_any_other_stops_near_the_f
         episode.observe([x + float(inputs[0])])
 
 
+@pytest.mark.parametrize("settings", [{}, {"candidates": ()}], ids=str)
+def test_inputs_are_observed_after_one_sample_also_where_an_action_of_the_menu_gives_them(settings):
+    """The first of the action's four samples raises L whatever the input, so none may be held."""
+    task = {"lyapunov": "x", "goal": "x <= 0.2", "start": {"x": 1.5, "n": 0}, "safe": "x >= -2"}
+    tables = {"state": {"x": [-2, 2], "n": {"range": [0, 3], "integer": True}}, "timing": {"duration": 4}}
+    steps = {"x": "x + u if n > 0 else x + 0.25", "n": "n + 1 if n < 3 else 0"}
+    formulation = line(task, step=steps, actions={"left": {"u": -0.25}}, **tables)
+    episode = Shield(sa.verify(formulation, jobs=1).certificate, **settings).start([1.5, 0])
+    for state in ([1.75, 1], [1.5, 2], [1.25, 3], [1.0, 0]):
+        assert episode.filter([1.0]).tolist() == [-0.25] and episode.action == 0
+        episode.observe(state)
+    assert (episode.step, episode.status, episode.violated) == (1, Status.CERTIFIED, False)
+
+
 @pytest.mark.parametrize("u", [np.nan, np.inf, -np.inf, 1e6, -1e308])
 def test_a_wild_proposal_gets_an_input_within_the_limits(u):
     episode = fence().start([0.5])

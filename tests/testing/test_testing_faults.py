@@ -291,6 +291,17 @@ def test_episodes_that_begin_in_the_goal_are_no_pass():
         testing.assert_shielded(env, sa.Shield(sa.verify(formulation).certificate), max_steps=1)
 
 
+def test_a_profile_with_too_few_examples_for_a_step_is_no_pass(grid):
+    before = settings.get_current_profile_name()
+    settings.register_profile("one", max_examples=1)
+    settings.load_profile("one")
+    try:
+        with pytest.raises(sa.ModelError, match="took no step"):
+            testing.assert_shielded(grid[0], sa.Shield(grid[1].certificate))
+    finally:
+        settings.load_profile(before)
+
+
 def test_a_goal_whose_entry_the_sensor_leaves_open_is_not_called_late():
     tables = {"state": {"x": [-1, 1]}, "sensor": {"x": 0.2}, "step": {"x": "-0.01"}}
     formulation = sa.Formulation(

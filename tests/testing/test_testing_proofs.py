@@ -124,6 +124,13 @@ def test_recorded_angles_may_have_turned_and_rows_may_be_named():
     testing.assert_reaches(record, CASES / "pendulum-mea.toml", goal="abs(theta) < 0.1", within=0.01)
 
 
+def test_with_no_task_a_record_is_held_to_the_ranges():
+    claims = sa.Formulation(state={"x": [0, 1]}, claims=[{"show": "x >= 0"}])
+    testing.assert_remains(rows(0, 1), claims)
+    with pytest.raises(AssertionError, match="is unsafe"):
+        testing.assert_remains(rows(0, 5), claims)
+
+
 def test_a_fault_between_the_rows_of_a_simulation_counts():
     limited = sa.load(CASES / "pd-100-hz.toml").replace(input={"u": [-1, 1]})
     with pytest.raises(AssertionError, match=r"(?s)input limit.*under the action pd"):
@@ -150,6 +157,8 @@ def table():
         (lambda: testing.assert_proved(HALVING, min_level=np.nan), "finite"),
         (lambda: testing.assert_proved(HALVING, certificate=table(), min_level=99), "proof by a formula"),
         (lambda: testing.assert_remains(rows(99), scaling(within=3), times=[np.nan]), "one time for each row"),
+        (lambda: testing.assert_remains(rows(1, 99), scaling(within=3), times=[0, 1000]), "only the first row"),
+        (lambda: testing.assert_approaches(rows(1, 1), HALVING, decay=0.5, tolerance=1), "tolerance=1"),
         (lambda: testing.assert_matches_law(OFFERED_RIGHT, lambda x: 9, states=[[-0.5]]), "nothing was tested"),
         (lambda: testing.assert_conforms(OFFERED_RIGHT, lambda x, u: 9, cases=[[0, 0]]), "nothing was tested"),
     ],

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from safeagent.model import exact
 from safeagent.model import graph as g
+from safeagent.model.actions import MAX_ACTIONS
 from safeagent.model.core import Core, Variable
 from safeagent.prove import schedule
 
@@ -52,8 +54,15 @@ def held_inputs(core: Core) -> list[dict[str, Any]]:
     if not core.inputs or not np.isfinite([u.box for u in core.inputs]).all():
         return []
     grids = dict.fromkeys(tuple(_points(core.inputs, count)) for count in schedule.LEVELS_OF_AN_INPUT)
-    return [
-        {"actions": {"hold " + " ".join(f"{x:.12g}" for x in point): _law(core, point) for point in grid}}
-        for grid in grids
-        if len(grid) <= schedule.MOST_HELD_INPUTS
-    ]
+    return [_menu(core, grid) for grid in grids if len(grid) <= schedule.MOST_HELD_INPUTS]
+
+
+def evenly_spaced(core: Core, count: int) -> dict[str, Any] | None:
+    """The keys of a menu of so many levels, if there is just one input and it is bounded."""
+    if len(core.inputs) != 1 or not np.isfinite(core.inputs[0].box).all() or not 1 < count <= MAX_ACTIONS:
+        return None
+    return _menu(core, [(level,) for level in _levels(core.inputs[0], count)])
+
+
+def _menu(core: Core, points: Iterable[tuple[float, ...]]) -> dict[str, Any]:
+    return {"actions": {"hold " + " ".join(f"{x:.12g}" for x in point): _law(core, point) for point in points}}
