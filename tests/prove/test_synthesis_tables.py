@@ -289,6 +289,23 @@ def test_under_gaussian_noise_there_is_no_sure_bound():
     sa.check_certificate(verdict.certificate)
 
 
+@pytest.mark.parametrize(
+    ("gain", "method", "status"), [(0.5, "auto", "proved"), (0.5, "table", "unknown"), (0.9, "auto", "unknown")]
+)
+def test_where_no_table_is_found_the_users_own_function_serves(monkeypatch, gain, method, status):
+    """With the higher gain, the level set is not kept."""
+    monkeypatch.setattr("safeagent.prove.synthesis.methods.race", lambda *_: None)
+    formulation = sa.Formulation(
+        state={"x": [-2, 2]},
+        uncertain={"w": [-0.2, 0.2]},
+        step={"x": f"{gain} * x + w"},
+        task={"lyapunov": "x**2", "level": 1, "start": {"x": 0}},
+    )
+    verdict = sa.synthesize(formulation, method=method, jobs=1)
+    assert verdict.status == status
+    assert not verdict or (verdict.method, verdict.checked) == ("own function", True)
+
+
 def test_running_out_of_time_is_unknown():
     assert "Time ran out" in sa.synthesize(SYSTEMS["wind"][0], timeout=1e-9).reason
 

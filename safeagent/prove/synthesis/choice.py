@@ -44,7 +44,7 @@ class Synthesized(Proved):
         if "networks" in self.keys:
             return "network"
         if isinstance(proof, Descent) and "task" not in self.keys:
-            return "safe set"
+            return "safe set" if self.formulation.core.tasks[0].lyapunov is None else "own function"
         return "template" if "task" in self.keys else "table" if isinstance(proof, CellProof | Plans) else "tube"
 
     @property
@@ -56,7 +56,9 @@ class Synthesized(Proved):
         lines, proof = [], self.certificate.tasks[0]
         if self.keys:
             lines = ["Add these keys to the file:", *(f"    {line}" for line in self.toml.splitlines() if line)]
-        if self.method == "table" and isinstance(proof, CellProof):
+        if self.method == "own function":
+            lines = ["No table was found, so this is the proof by the task's own function."]
+        elif self.method == "table" and isinstance(proof, CellProof):
             lines += [f"L is a table of {len(proof.cells.tree):,} cells."]
         elif isinstance(proof, Plans):
             lines += [f"L is a table of {(proof.rank > 0).sum():,} cells, each with a plan."]
@@ -90,8 +92,8 @@ def synthesize(
 
     A "table" counts the actions left to the goal. A "template" is a formula: a polynomial up to `degree`, or a weighted
     sum of your own `terms`. Either of these chooses a template. With `controller`, a regulator is designed as a new
-    action. A formulation that has its own function gets a table, and so a tighter step bound. If it has inputs and no
-    actions, the laws are designed too.
+    action. A formulation that has its own function gets a table, and so a tighter step bound, or failing that the proof
+    by that function. If it has inputs and no actions, the laws are designed too.
 
     A "network" is trained where those fail, in up to four states. It follows a region of almost any shape.
 
@@ -108,9 +110,10 @@ def synthesize(
 
 def _searched(effort: Effort, options: Options, formulation: Formulation) -> Verdict:
     answers: list[Answer] = []
+    tried: list[str] = []
 
     def prove(formulation: Formulation, effort: Effort, findings: Findings) -> Certificate:
-        answers.append(answer := find(Methods(formulation, options, effort, findings)))
+        answers.append(answer := find(Methods(formulation, options, effort, findings, tried)))
         if answer.keys and formulation.core.claims:
             return replace(answer.certificate, formulation=formulation.replace(**answer.keys))
         return answer.certificate
@@ -118,6 +121,7 @@ def _searched(effort: Effort, options: Options, formulation: Formulation) -> Ver
     verdict = decide(formulation, effort, prove)
     if isinstance(verdict, Unknown) and verdict.stopped and not answers:
         reason = f"{verdict.reason} No function was found, and no start was shown to be out of reach."
+        reason += f" These had a turn: {', '.join(dict.fromkeys(tried))}." * bool(tried)
         return replace(verdict, reason=reason, advice="Allow more with --timeout or --memory, or ask for fewer starts.")
     if not isinstance(verdict, Proved):
         return verdict
@@ -128,7 +132,7 @@ def _searched(effort: Effort, options: Options, formulation: Formulation) -> Ver
 
 def _checked(core: Core, options: Options) -> Options:
     """With the method that they imply, once the question is seen to make sense."""
-    method, degree, terms, controller, refine = options
+    method, degree, terms, controller, refine, _ = options
     if method not in get_args(Method):
         raise ModelError(f"there is no method {method}. {suggest(str(method), get_args(Method))}")
     if not core.tasks:
@@ -162,4 +166,4 @@ def _checked(core: Core, options: Options) -> Options:
         raise ModelError(found[0])
     if degree is not None or terms:
         return options._replace(method="template")
-    return options._replace(method="table") if own and core.risk is None else options
+    return options._replace(method="table", or_own=method == "auto") if own and core.risk is None else options

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     terms: Sequence[Any] = ()
     controller: bool = False
     refine: float | None = None
+    or_own: bool = False  # Where no table is found, the task's own function will do.
 
 
 class Answer(NamedTuple):

@@ -33,7 +33,15 @@ class Failures:
 class Methods:
     """Any method may raise Refutation. Those that need scipy import it when they are called, since that is slow."""
 
-    def __init__(self, formulation: Formulation, options: Options, effort: Effort, findings: Findings) -> None:
+    def __init__(
+        self,
+        formulation: Formulation,
+        options: Options,
+        effort: Effort,
+        findings: Findings,
+        tried: list[str] | None = None,
+    ) -> None:
+        self.tried = [] if tried is None else tried  # The methods that have had a turn, as the manual names them.
         self.formulation, self.core, self.options = formulation, formulation.core, options
         self.effort, self.findings, self.failures = effort, findings, Failures()
         self.has_equilibrium = True  # As far as is known: some law holds one where the task wants it.
@@ -78,6 +86,7 @@ class Methods:
 
         if self.options.terms or not search.applies(self.core):
             return None
+        self.tried.append("convex programs")
         convex = search.ConvexSearch(self.formulation, self.options, self.effort, patient)
         with self._for_a_formula(schedule.template_share(other_ways=True)):
             convex.run(when_hard=self.look_for_a_lost_start)
@@ -87,13 +96,16 @@ class Methods:
     def barrier(self) -> Answer | None:
         from safeagent.prove.synthesis import barriers
 
-        with self._for_a_formula(schedule.template_share(other_ways=True)):
-            return barriers.find_barrier(self.formulation, self.effort) if barriers.applies(self.core) else None
+        if barriers.applies(self.core):
+            self.tried.append("a barrier")
+            with self._for_a_formula(schedule.template_share(other_ways=True)):
+                return barriers.find_barrier(self.formulation, self.effort)
         return None
 
     def template(self, share: float = 1, patient: bool = True) -> Answer | None:
         from safeagent.prove.synthesis.templates import TemplateSearch
 
+        self.tried.append("a fit to samples")
         with self._for_a_formula(1):
             return TemplateSearch(self.formulation, self.options, self.effort, share, patient).run()
         return None
@@ -101,6 +113,7 @@ class Methods:
     def network(self, share: float = 1) -> Answer | None:
         from safeagent.prove.synthesis.learned.search import NetworkSearch
 
+        self.tried.append("a network")
         with self._for_a_formula(share):
             return NetworkSearch(self.formulation, self.effort).run()
         return None
@@ -113,6 +126,7 @@ class Methods:
         from safeagent.prove.tube.returning import find_returning
 
         self.require_safe_starts()
+        self.tried.append("tubes")
         try:
             if self.core.promise.ends_at_goal:
                 return self._plain(prove_horizon(self.core))
@@ -137,6 +151,7 @@ class Methods:
 
         with suppress(Undecided):
             if plans.applies(self.core):
+                self.tried.append("a table of plans")
                 proof = plans.find_plans(self.core, self.effort, schedule.TURN_OF_A_TABLE_OF_PLANS)
                 return self._plain(replace(proof, lemmas=self._start_lemmas))
         return None
@@ -159,6 +174,7 @@ class Methods:
     def table(self, work: float) -> Answer | None:
         """It goes on from where it stopped, until it has had `work` in all."""
         self.require_safe_starts()
+        self.tried.append("a table")
         try:
             return self._table(work)
         except Undecided as failure:
@@ -189,6 +205,15 @@ class Methods:
 
         return self._plain(lead_into(self.core, search.proof()))
 
+    def by_own_function(self) -> tuple[Answer, Findings] | None:
+        """As `verify` proves it. That the function fails refutes nothing here."""
+        findings = Findings()
+        with suppress(Refutation), self._for_a_formula(schedule.template_share(other_ways=True)):
+            proofs = noise.prove_tasks(self.formulation.core, self.effort, findings)
+            return Answer(Certificate(self.formulation, (), *proofs), {}, None), findings
+        self.effort.stuck.clear()
+        return None
+
     def prove_own_function(self) -> None:
         """If the user's function shows that every action descends, a table is free to count the best ones."""
         core, effort = self.core, self.effort
@@ -203,4 +228,4 @@ class Methods:
 
     def with_menu(self, keys: dict[str, Any]) -> "Methods":
         options = self.options._replace(controller=False)
-        return Methods(self.formulation.replace(**keys), options, self.effort, self.findings)
+        return Methods(self.formulation.replace(**keys), options, self.effort, self.findings, self.tried)

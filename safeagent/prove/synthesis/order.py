@@ -64,7 +64,9 @@ def _with_actions(methods: Methods) -> Turns:
         yield _as_it_is(by_the_deadline(formulation, methods.effort, methods.findings))
     if core.tasks[0].require == "all" and core.tasks[0].lyapunov is not None and not core.noises:
         methods.prove_own_function()
-    if method == "table":
+    if methods.options.or_own:
+        yield from _table_or_own_function(methods)
+    elif method == "table":
         yield methods.table(methods.effort.patience)
     elif method == "template":
         yield from _formulas_alone(methods)
@@ -78,6 +80,25 @@ def _with_actions(methods: Methods) -> Turns:
 
 def _as_it_is(certificate: Certificate) -> Answer:
     return Answer(certificate, {}, None)
+
+
+def _table_or_own_function(methods: Methods) -> Turns:
+    """A table that is not found soon must leave the time for what `verify` would prove, and for its check."""
+    yield _table_within(methods, schedule.FIRST_TURN_OF_A_TABLE, schedule.template_share(other_ways=True))
+    if (own := methods.by_own_function()) is None:
+        yield methods.table(methods.effort.patience)
+        return
+    yield _table_within(methods, methods.effort.patience, schedule.improving(methods.effort.check))
+    vars(methods.findings).update(vars(own[1]))
+    yield own[0]
+
+
+def _table_within(methods: Methods, work: float, share_of_the_time: float) -> Answer | None:
+    with suppress(budget.OutOfBudget), budget.limited(budget.seconds_left(share_of_the_time)):
+        return methods.table(work)
+    methods.effort.stuck.clear()
+    budget.consult()
+    return None
 
 
 def _suits_a_table(methods: Methods) -> bool:

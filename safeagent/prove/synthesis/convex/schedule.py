@@ -55,6 +55,6 @@ LEVELS = (0.99, 0.85, 0.6, 0.35, 0.15)
 WORK_PER_GLANCE, WORK_PER_PROOF = 150 * MILLISECOND, 2 * SECOND  # For a level while a lower one would do, and else.
 WORTH_PROVING = 1.005  # The least gain in volume.
 MOST_MENDS = 4  # Counterexamples that are learned from, for each function.
-WORK_BEFORE_AN_ANSWER = 4 * SECOND
+WORK_BEFORE_AN_ANSWER, WORK_BESIDE_A_TUBE = 4 * SECOND, 2 * SECOND  # The second, if a tube already proves the task.
 GROWTH = 10 * SECOND  # With no `refine`, if a larger region is the point.
 LEAST_DROP = 1e-6  # V is scaled to fall by about this much in an action, far above the default `min_drop`.

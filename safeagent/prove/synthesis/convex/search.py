@@ -77,7 +77,7 @@ class ConvexSearch:
         self._refine = options.refine
         self.best: Answer | None = None
         self.has_equilibrium = False
-        self._until: float = schedule.WORK_BEFORE_AN_ANSWER
+        self._until: float = schedule.WORK_BEFORE_AN_ANSWER if patient else schedule.WORK_BESIDE_A_TUBE
         self._too_hard = False  # The prover left a level undecided, so it would leave a richer function so too.
 
     @property
@@ -175,9 +175,11 @@ class ConvexSearch:
         for mends in range(schedule.MOST_MENDS + 1):
             if not candidate.holds_the_starts or (mends and self._ascent.work >= self._until):
                 return
-            for level, work in self._levels(candidate, 0.97**mends):
+            for level, work in (levels := self._levels(candidate, 0.97**mends)):
                 verdict = self._attempt(Proposal(candidate, level), work)
                 if (state := counterexample(verdict)) is not None:
+                    if not self._patient and self.best is None and level > levels[-1][0]:
+                        continue  # A lower level is quicker to try than a new function.
                     candidate = self._ascent.mended(candidate, state[: len(self.core.states)], level)
                     candidate = self._improved(candidate, shape)
                     break
