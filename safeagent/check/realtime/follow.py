@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeagent.check.realtime.flow import Flow, forget, step
-from safeagent.check.realtime.forms import Forms, Stage, evaluate, present_set, set_interval, tighten
+from safeagent.check.realtime.forms import Forms, Stage, evaluate, evaluate_rows, present_set, set_interval, tighten
 from safeagent.check.realtime.target import Target, value_in
 from safeagent.check.realtime.zonotope import assign, name_slack, open_block
 from safeagent.check.steps.intervals import INF, down, middle_of, up, widened
@@ -48,8 +48,16 @@ class Result(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    stage: Stage  # A value for each target; that those are defined; and a condition to be shown.
+    stage: Stage  # A value for each target, and that those are defined.
     targets: Array
+
+
+class Menu(NamedTuple):
+    """The first two have a row for each action, and make up its Stage."""
+
+    spans: Array
+    roots: Array  # The value of each input; that those are defined; and that it is offered and within the limits.
+    inputs: Array  # Their rows.
 
 
 class Sheet(NamedTuple):
@@ -66,11 +74,11 @@ class Sheet(NamedTuple):
 class Model(NamedTuple):
     """The coordinates are the states that change, the unknown constants, and the inputs.
 
-    The loose variables are the parameters, what is uncertain, and lastly the number of the action under way.
+    The loose variables are the parameters, and what is uncertain.
     """
 
     forms: Forms
-    law: Assignment
+    menu: Menu
     flow: Flow
     between: Stage  # One condition.
     jump: Assignment
@@ -174,8 +182,8 @@ def _note_gaps(model: Model) -> None:
 
 
 @inline
-def _shown(model: Model, stage: Stage, root: int, holds: bool) -> bool:
-    shown = surely(model.forms, stage, root)
+def _shown(model: Model, condition: int, holds: bool) -> bool:
+    shown = model.forms.about[condition].low == 1.0
     if holds and not shown:
         _note_gaps(model)
     return shown
@@ -219,17 +227,16 @@ def _admissible(model: Model, stage: Stage, box: Array, holds: bool) -> bool:
         return True
     box[0].low = INF
     decide(f, stage)
-    return _shown(model, stage, 0, holds)
+    return _shown(model, stage.roots[0], holds)
 
 
 @subroutine
-def _apply(f: Forms, assignment: Assignment, exactly: bool) -> None:
-    roots = assignment.stage.roots
-    for k in range(len(assignment.targets)):
+def _apply(f: Forms, targets: Array, roots: Array, exactly: bool) -> None:
+    for k in range(len(targets)):
         new, old = f.set.values[k], f.about[roots[k]]
         new.centre, new.spread, new.slack, new.low, new.high = old.centre, old.spread, old.slack, old.low, old.high
         new.source = roots[k]
-    assign(f.set, assignment.targets, f.gradients, exactly)
+    assign(f.set, targets, f.gradients, exactly)
 
 
 @inline
@@ -244,17 +251,27 @@ def _present_rounded(model: Model) -> None:
             x.low, x.high = widened(down(x.low - error), up(x.high + error))
 
 
-@subroutine
-def _sample(model: Model, now: int, holds: bool) -> tuple[bool, bool]:
-    """Returns whether the set still encloses every path, and whether those are admissible."""
-    f, z, law, jump = model.forms, model.forms.set, model.law, model.jump
-    given, exactly = len(z.about) - len(model.scales), now == 1  # The probe of a held input is small, and must last.
+@inline
+def _drive(model: Model, action: int, holds: bool, exactly: bool) -> tuple[bool, bool]:
+    """Give the inputs the values of a law. Returns as `_sample` does."""
+    f, menu, count = model.forms, model.menu, len(model.scales)
+    roots = menu.roots[action]
     _present_rounded(model)
-    evaluate(f, law.stage, True)
-    defined, fine = surely(f, law.stage, len(law.targets)), _shown(model, law.stage, len(law.targets) + 1, holds)
-    _apply(f, law, exactly)
-    name_slack(z, given, len(z.about))
-    if not (present_set(f) and defined):
+    evaluate_rows(f, menu.spans[action, 0], menu.spans[action, 1], True)
+    _apply(f, menu.inputs, roots, exactly)
+    name_slack(f.set, len(f.set.about) - count, len(f.set.about))
+    return present_set(f) and f.about[roots[count]].low == 1.0, _shown(model, roots[count + 1], holds)
+
+
+@subroutine
+def _sample(model: Model, action: int, now: int, holds: bool) -> tuple[bool, bool]:
+    """Returns whether the set still encloses every path, and whether those are admissible."""
+    f, z, jump = model.forms, model.forms.set, model.jump
+    given, exactly = len(z.about) - len(model.scales), now == 1  # The probe of a held input is small, and must last.
+    enclosed = fine = True
+    if action != HELD:
+        enclosed, fine = _drive(model, action, holds, exactly)
+    if not enclosed:
         return False, False
     for _ in range(model.substeps):
         if not step(model.flow, f, exactly):
@@ -263,7 +280,7 @@ def _sample(model: Model, now: int, holds: bool) -> tuple[bool, bool]:
         if not present_set(f):
             return False, False
     evaluate(f, jump.stage, True)
-    _apply(f, jump, exactly)
+    _apply(f, jump.targets, jump.stage.roots, exactly)
     open_block(z, now)
     name_slack(z, 0, given)
     if not (present_set(f) and surely(f, jump.stage, len(jump.targets))):
@@ -317,10 +334,9 @@ def follow_plan(model: Model, length: int, ceiling: float, fall: float) -> Resul
     done = pause = 0
     for number in range(length):
         action, fine = sheet.actions[number], True
-        set_interval(f, len(model.ranges) - 1, float(action), float(action))
         for sample in range(1 if action == HELD else model.samples):
             done += 1
-            enclosed, fine = _sample(model, done, holds)
+            enclosed, fine = _sample(model, action, done, holds)
             if not enclosed:
                 return Result(Ending.FAULT.value, number + 1, INF, done, near_goal)
             faulty |= not fine

@@ -38,7 +38,7 @@ FORM = np.dtype(
 
 
 class Stage(NamedTuple):
-    """Some formulas: the nodes from `first` up to `last`."""
+    """Some formulas: the nodes from `first` up to `last`, and the constants before those."""
 
     first: int
     last: int
@@ -48,6 +48,7 @@ class Stage(NamedTuple):
 class Forms(NamedTuple):
     nodes: Array  # Of all stages, as in a Tape.
     operands: Array
+    layers: Array  # For each node, where its layer ends.
     about: Array  # A FORM for each node,
     gradients: Array  # and a row.
     set: Zonotope  # d is in its generators' zonotope,
@@ -71,21 +72,37 @@ class _Blend(NamedTuple):
     high: float
 
 
+def _in_layers(tape: Tape) -> tuple[Array, Array]:
+    """Its nodes after the inputs, in layers that read only earlier ones; and for each, where its layer ends.
+
+    The constants come first. A processor works on several nodes of a layer at once, above all if they are alike.
+    """
+    nodes, read, depths = tape.nodes, tape.operands["node"].tolist(), list[int]()
+    for op, first, last in nodes[["op", "first", "last"]].tolist():
+        depths.append(max((depths[node] for node in read[first:last]), default=0) + (op not in (Op.VAR, Op.CONST)))
+    own, depth = nodes[tape.inputs :], np.array(depths[tape.inputs :], np.int64)
+    order = np.lexsort((own["last"] - own["first"], own["op"], depth))
+    return tape.inputs + order, np.searchsorted(depth[order], depth[order], "right")
+
+
 def new_forms(tapes: Sequence[Tape], coordinates: int, blocks: int) -> tuple[Forms, list[Stage]]:
     """A stage for each of these tapes, which have the same inputs."""
     inputs, stages = tapes[0].inputs, []
-    nodes, operands = tapes[0].nodes[:inputs], tapes[0].operands[:0]
+    nodes, operands, layers = tapes[0].nodes[:inputs], tapes[0].operands[:0], np.zeros(inputs, np.int64)
     for tape in tapes:
-        place = np.r_[:inputs, len(nodes) : len(nodes) + len(tape.nodes) - inputs]
-        own, read = tape.nodes[inputs:].copy(), tape.operands.copy()
+        (order, ends), place = _in_layers(tape), np.arange(len(tape.nodes))
+        layers = np.append(layers, len(nodes) + ends)
+        place[order] = len(nodes) + np.arange(len(order))
+        own, read = tape.nodes[order], tape.operands.copy()
         own["first"], own["last"] = own["first"] + len(operands), own["last"] + len(operands)
         read["node"] = place[read["node"]]
-        stages.append(Stage(len(nodes), len(nodes) + len(own), place[tape.roots]))
+        constants = int((own["op"] == Op.CONST).sum())
+        stages.append(Stage(len(nodes) + constants, len(nodes) + len(own), place[tape.roots]))
         nodes, operands = (np.concatenate(parts, dtype=parts[0].dtype) for parts in ((nodes, own), (operands, read)))
     z = new_zonotope(coordinates, blocks)
     boxed, radii, difference = (rows.new_rows(coordinates) for _ in range(3))
     forms = Forms(
-        nodes, operands, np.zeros(len(nodes), FORM), rows.new_rows(len(nodes), coordinates), z, boxed, radii,
+        nodes, operands, layers, np.zeros(len(nodes), FORM), rows.new_rows(len(nodes), coordinates), z, boxed, radii,
         rows.new_rows(z.generators.shape[1]), difference, np.zeros(coordinates + 1, np.int64),
     )  # fmt: skip
     return forms, stages
@@ -144,30 +161,23 @@ def tighten(f: Forms, row: int) -> None:
 
 
 @inline
-def _finish(f: Forms, row: int, centre: float, slack: float, low: float, high: float) -> None:
-    """Complete a form whose gradient is written. One that overflows is replaced by its interval."""
+def _finish(f: Forms, row: int) -> None:
+    """Give a form its spread, and narrow its bounds by that. One that overflows is replaced by its interval."""
     form = f.about[row]
-    form.centre, form.spread, form.slack = centre, above(rows.dot_sizes(f.gradients[row], f.radii)), slack
-    radius = up(form.spread + slack)
-    form.low, form.high = widened(max(down(centre - radius), low), min(up(centre + radius), high))
-    if not abs(centre) + radius < INF:
+    low, high = form.low, form.high
+    form.spread = above(rows.dot_sizes(f.gradients[row], f.radii))
+    radius = up(form.spread + form.slack)
+    form.low, form.high = widened(max(down(form.centre - radius), low), min(up(form.centre + radius), high))
+    if not abs(form.centre) + radius < INF:
         set_interval(f, row, low, high)
-    elif form.high - form.low < _OUTDONE * slack:
+    elif form.high - form.low < _OUTDONE * form.slack:
         set_interval(f, row, form.low, form.high)
 
 
 @inline
-def _copy(f: Forms, row: int, origin: int, low: float, high: float) -> None:
-    new, old = f.about[row], f.about[origin]
-    new.centre, new.spread, new.slack = old.centre, old.spread, old.slack
-    new.low, new.high = widened(max(old.low, low), min(old.high, high))
-    rows.copy(f.gradients[row], f.gradients[origin])
-
-
-@inline
-def _sum(f: Forms, row: int) -> tuple[float, float]:
-    """Write the gradient. Returns the centre and the slack."""
-    node = f.nodes[row]
+def _sum(f: Forms, row: int) -> None:
+    """Write the gradient, the centre and the slack."""
+    node, form = f.nodes[row], f.about[row]
     centre, slack, size = node.low, node.high - node.low, abs(node.low)
     for k in range(np.uint64(node.first), np.uint64(node.last)):
         x, weight = f.about[np.uint64(f.operands[k].node)], f.operands[k].weight
@@ -177,17 +187,22 @@ def _sum(f: Forms, row: int) -> tuple[float, float]:
         for k in range(np.uint64(node.first), np.uint64(node.last)):
             sums = sums + f.operands[k].weight * load(f.gradients[np.uint64(f.operands[k].node)], j)
         store(f.gradients[row], j, sums)
-    return centre, above(slack + BLUR * size)
+    form.centre, form.slack = centre, above(slack + BLUR * size)
 
 
 @inline
-def _blend(f: Forms, row: int, rule: _Blend) -> tuple[float, float]:
-    """As `_sum`."""
-    p, q, x, y = rule.p, rule.q, f.about[rule.a], f.about[rule.b]
+def _blend(f: Forms, row: int, rule: _Blend) -> None:
+    """As `_sum`. A mere copy rounds nothing, and has the bounds of its origin too."""
+    p, q, x, y, form = rule.p, rule.q, f.about[rule.a], f.about[rule.b], f.about[row]
+    if p == 1.0 and q == 0.0 and rule.least == 0.0 and rule.most == 0.0:
+        rows.copy(f.gradients[row], f.gradients[rule.a])
+        form.centre, form.slack, form.low, form.high = x.centre, x.slack, max(x.low, form.low), min(x.high, form.high)
+        return
     shift, error = middle_of(rule.least, rule.most)
     rounding = BLUR * (abs(p) * size_of(x) + abs(q) * size_of(y) + abs(shift))
     rows.blend(f.gradients[row], p, f.gradients[rule.a], q, f.gradients[rule.b])
-    return p * x.centre + q * y.centre + shift, above(abs(p) * x.slack + abs(q) * y.slack + error + rounding)
+    form.centre = p * x.centre + q * y.centre + shift
+    form.slack = above(abs(p) * x.slack + abs(q) * y.slack + error + rounding)
 
 
 @inline
@@ -256,39 +271,54 @@ def _truth(f: Forms, row: int, linear: bool) -> None:
 
 @inline
 def _rule(f: Forms, node: Any, linear: bool) -> _Blend:
-    a, b = f.operands[node.first].node, f.operands[node.last - 1].node
+    first, last = np.uint64(node.first), np.uint64(node.last - 1)
+    a, b = np.uint64(f.operands[first].node), np.uint64(f.operands[last].node)
     if node.op == Op.MUL:
         return _product(f, a, b)
     if node.op == Op.MIN or node.op == Op.MAX:
         return _extreme(f, node.op == Op.MAX, a, b, linear)
     if node.op == Op.ITE:
-        return _choice(f, a, f.operands[node.first + 1].node, b, linear)
+        return _choice(f, a, np.uint64(f.operands[node.first + 1].node), b, linear)
     return _function(f, node.op, node.exponent, a, linear)
 
 
-@subroutine
-def evaluate(f: Forms, stage: Stage, linear: bool) -> None:
-    """Fill the rows of a stage. Unless it is to be `linear`, which costs more, only `low` and `high` are written."""
-    for row in range(max(stage.first, 0), stage.last):
-        node, form = f.nodes[row], f.about[row]
-        if node.op == Op.CONST:
-            continue
-        if is_predicate(node.op):
-            _truth(f, row, linear)
-            continue
-        if node.op == Op.SUM:
-            low, high = sum_bounds(node, f.operands, f.about)
-            centre, slack = _sum(f, row) if linear else (0.0, INF)
-        else:
-            rule = _rule(f, node, linear)
-            low, high = rule.low, rule.high
-            if linear and rule.p == 1.0 and rule.q == 0.0 and rule.least == 0.0 and rule.most == 0.0:
-                _copy(f, row, rule.a, low, high)
-                continue
-            centre, slack = _blend(f, row, rule) if linear else (0.0, INF)
+@inline
+def _begin(f: Forms, row: int, linear: bool) -> None:
+    """All of a row but what `_finish` writes."""
+    node, form = f.nodes[row], f.about[row]
+    if is_predicate(node.op):
+        _truth(f, row, linear)
+    elif node.op == Op.SUM:
+        form.low, form.high = sum_bounds(node, f.operands, f.about)
         if linear:
-            _finish(f, row, centre, slack, low, high)
-        else:
-            form.low, form.high = widened(low, high)
-        if node.whole and form.high - form.low < 1.0:  # It is the one whole number there.
-            set_interval(f, row, ceil(form.low), ceil(form.low))
+            _sum(f, row)
+    else:
+        rule = _rule(f, node, linear)
+        form.low, form.high = rule.low, rule.high
+        if linear:
+            _blend(f, row, rule)
+
+
+@subroutine
+def evaluate_rows(f: Forms, first: int, last: int, linear: bool) -> None:
+    """Fill those of a stage. Unless they are to be `linear`, which costs more, only `low` and `high` are written."""
+    while first < last:
+        end = f.layers[first]
+        for row in range(np.uint64(first), np.uint64(end)):
+            _begin(f, row, linear)
+        for row in range(np.uint64(first), np.uint64(end)):  # Apart, so that more of them fit the processor at once.
+            node, form = f.nodes[row], f.about[row]
+            if is_predicate(node.op):
+                continue
+            if linear:
+                _finish(f, row)
+            else:
+                form.low, form.high = widened(form.low, form.high)
+            if node.whole and form.high - form.low < 1.0:  # It is the one whole number there.
+                set_interval(f, np.int64(row), ceil(form.low), ceil(form.low))
+        first = end
+
+
+@inline
+def evaluate(f: Forms, stage: Stage, linear: bool) -> None:
+    evaluate_rows(f, stage.first, stage.last, linear)

@@ -27,7 +27,7 @@ from safeagent.certificate import Certificate, Descent, Ranks, TaskProof
 from safeagent.certificate.plans import Plans
 from safeagent.certificate.tube import LedToTable, Returning
 from safeagent.check.realtime.flow import new_flow
-from safeagent.check.realtime.follow import CLEARING, HELD, Assignment, Model, Result, Sheet, follow_plan
+from safeagent.check.realtime.follow import CLEARING, HELD, Assignment, Menu, Model, Result, Sheet, follow_plan
 from safeagent.check.realtime.forms import new_forms
 from safeagent.check.realtime.sensing import sensors_of
 from safeagent.check.realtime.target import MOST_AXES, MOST_NODES, Table, Target, new_ball
@@ -35,14 +35,14 @@ from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.rules.invariance import level_set
 from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.rules.obligations import region, starts_of
-from safeagent.check.rules.plans import any_action
+from safeagent.check.rules.program import within_limits
 from safeagent.check.steps.tape import record
 from safeagent.check.tube.forms import MOST_TERMS
 from safeagent.check.tube.loop import Conditions, Unsupported, closed_loop
 from safeagent.compiling.pinned import Pinned
 from safeagent.model import exact
 from safeagent.model import graph as g
-from safeagent.model.core import Core, Task, Variable
+from safeagent.model.core import Core, Task
 from safeagent.model.graph import FALSE, TRUE, ZERO, Expr
 
 Array = np.ndarray
@@ -167,12 +167,12 @@ def _split(core: Core, predicate: Expr) -> tuple[Expr, Expr]:
     return g.all_of(*(part for part in parts if part not in fixed)), g.all_of(*fixed)
 
 
-def _plant(core: Core, choice: Variable) -> Core:
-    """The model with its parameters and the choice of action as loose variables, whose bounds are set from outside."""
+def _plant(core: Core) -> Core:
+    """The model with its parameters as loose variables, whose bounds are set from outside."""
     own = sum(not x.parameter for x in core.states)
     return replace(
         core, states=core.states[:own], dynamics=core.dynamics[:own], reset=core.reset[:own],
-        disturbances=(*core.states[own:], *core.disturbances), noises=(*core.noises, choice),
+        disturbances=(*core.states[own:], *core.disturbances),
     )  # fmt: skip
 
 
@@ -196,8 +196,7 @@ def model_of(core: Core, task: Task, target: CertifiedSet, most: int, substeps: 
     """What `follow_plan` needs for plans of at most `most` samples. Raises Unsupported if no tube can follow them."""
     if core.time == "continuous" or core.clock is not None or core.within is not None or core.promise.decays:
         raise Unsupported("A plan needs samples, and a promise that reads no clock and asks for no decay.")
-    choice = Variable("the action", g.const(HELD), g.const(len(core.actions)), integer=True)
-    plant, action = _plant(core, choice), any_action(core, choice.symbol)
+    plant = _plant(core)
     (safe, in_range, inside), fixed = zip(
         *(_split(core, part) for part in (task.safe, core.in_range, target.condition)), strict=True
     )
@@ -206,29 +205,32 @@ def model_of(core: Core, task: Task, target: CertifiedSet, most: int, substeps: 
     ends, avoids = (goal, TRUE) if core.promise.ends_at_goal else (FALSE, g.negate(goal))
     besides = g.all_of(g.any_of(ends, in_range), avoids)
     admissible = g.all_of(safe, besides)
-    conditions = Conditions(action.when, core.seen([safe])[0], admissible if _jumps(core) else besides, ends)
-    loop = closed_loop(plant, action, conditions, wrap_all=True)
+    conditions = Conditions(TRUE, core.seen([safe])[0], admissible if _jumps(core) else besides, ends)
+    loop = closed_loop(plant, core.actions[0], conditions, wrap_all=True)
 
     stages, variables = loop.stages, (*loop.given, *core.inputs, *loop.loose)
-    limits = [u.contains(law) for u, law in zip(core.inputs, action.law, strict=True)]
+    limits = [u.contains(u.symbol) for u in core.inputs]
     starts = [g.all_of(start.condition, *(x.contains() for x in start.ranges)) for start in starts_of(core, task)]
     roots = (
         [admissible, ends, g.all_of(*fixed)],
         [g.any_of(*starts)],
         [gap_of(part) for part in g.conjuncts(g.all_of(admissible, *limits))],
         [target.value, inside, *target.ball, *(core.symbols if target.table else ())],
+        *([*own.law, own.defined, g.all_of(own.when, within_limits(core, own))] for own in core.actions),
     )
-    codes = (stages.law.code, stages.field.code, stages.between, stages.jump.code, stages.after)
+    codes = (stages.field.code, stages.between, stages.jump.code, stages.after)
     tapes = [*(code.tape for code in codes), *(record(own, [v.symbol for v in variables]) for own in roots)]
-    forms, (law, field, between, jump, after, entry, start, gaps, ending) = new_forms(tapes, loop.coordinates, BLOCKS)
+    forms, parts = new_forms(tapes, loop.coordinates, BLOCKS)
+    field, between, jump, after, entry, start, gaps, ending, *laws = parts
     columns, longest = forms.set.generators.shape[1], int((forms.nodes["last"] - forms.nodes["first"]).max())
     if max(longest + 2, columns + 2 * MOST_AXES) > MOST_TERMS:
         raise Unsupported("The model is too large for a tube.")
 
+    inputs = np.arange(len(loop.given), loop.coordinates)
     widths = np.array([u.box[1] - u.box[0] for u in core.inputs])
     return Model(
         forms=forms,
-        law=Assignment(law, stages.law.targets),
+        menu=Menu(np.array([law[:2] for law in laws]), np.array([law.roots for law in laws]), inputs),
         flow=new_flow(field, stages.field.moving, loop.coordinates, float(core.period / substeps)),
         between=between,
         jump=Assignment(jump, stages.jump.targets),

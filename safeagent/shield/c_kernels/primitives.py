@@ -34,7 +34,6 @@ CASTS: dict[Any, tuple[str, Kind]] = {
     np.float32: ("double)(float", REAL), lanes.some: (TRUTH, TRUTH),
 }  # fmt: skip
 _SCALAR: dict[Kind, Kind] = {LANES: REAL, MASK: TRUTH}
-_EACH = f"for (int k = 0; k < {lanes.LANES}; ++k)"
 LANE_TYPES = "".join(f"typedef struct {{ {own} at[{lanes.LANES}]; }} {kind};\n" for kind, own in _SCALAR.items())
 
 
@@ -47,7 +46,7 @@ class Primitives:
         kinds = [self.types.passed(term.kind) for term in arguments]
         name = "_".join(["sa", title, *(kind.strip(" *") for kind in kinds)])
         parameters = ", ".join(f"{kind} {letter}" for kind, letter in zip(kinds, "abcd", strict=False))
-        self.definitions[name] = f"static inline {self.types.passed(result)} {name}({parameters}) {{ {body} }}"
+        self.definitions[name] = f"SA_INLINE {self.types.passed(result)} {name}({parameters}) {{ {body} }}"
         return Term(f"{name}({', '.join(term.code for term in arguments)})", result)
 
     def elementwise(self, title: str, formula: str, arguments: list[Term], result: str) -> Term:
@@ -58,26 +57,28 @@ class Primitives:
         each = ", ".join(f"{letter}.at[k]" if term.kind in _SCALAR else letter for letter, term in pairs)
         scalars = [Term("", _SCALAR.get(term.kind, term.kind)) for term in arguments]
         one = self.apply(title, result, scalars, f"return {formula};").code.partition("(")[0]
-        return self.apply(title, wide, arguments, f"{wide} r; {_EACH} r.at[k] = {one}({each}); return r;")
+        return self.apply(title, wide, arguments, f"{wide} r; SA_EACH(r.at[k] = {one}({each})) return r;")
 
     def spread(self, x: Term) -> Term:
-        return self.apply("spread", LANES, [x], f"{LANES} r; {_EACH} r.at[k] = a; return r;")
+        return self.apply("spread", LANES, [x], f"{LANES} r; SA_EACH(r.at[k] = a) return r;")
 
     def on_lanes(self, function: Any, arguments: list[Term]) -> Term | None:
         """The functions that have no form for numbers. None for any other."""
         if function is lanes.spread:
             return self.spread(*arguments)
         if function is rows.total:
-            halves = f"for (int half = {lanes.LANES // 2}; half; half /= 2) for (int k = 0; k < half; ++k)"
-            return self.apply("total", REAL, arguments, f"{halves} a.at[k] += a.at[k + half]; return a.at[0];")
+            sums = [f"a.at[{k}]" for k in range(lanes.LANES)]
+            while half := len(sums) // 2:
+                sums = [f"({sums[k]} + {sums[k + half]})" for k in range(half)]
+            return self.apply("total", REAL, arguments, f"return {sums[0]};")
         if function is not lanes.load and function is not lanes.store:
             return None
         array, entry = arguments[0].kind, f"a.data[{lanes.LANES} * b + k]"
         assert isinstance(array, View)
         check = f"SA_CHECK(0 <= b && {lanes.LANES} * b < {_size('a', 0, array.axes)});"
         if function is lanes.load:
-            return self.apply("load", LANES, arguments, f"{LANES} r; {check} {_EACH} r.at[k] = {entry}; return r;")
-        return self.apply("store", "void", arguments, f"{check} {_EACH} {entry} = c.at[k];")
+            return self.apply("load", LANES, arguments, f"{LANES} r; {check} SA_EACH(r.at[k] = {entry}) return r;")
+        return self.apply("store", "void", arguments, f"{check} SA_EACH({entry} = c.at[k])")
 
     def index(self, array: Term, index: Term) -> Term:
         """An element, or a view with one axis less."""

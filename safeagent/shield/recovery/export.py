@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from safeagent.check.realtime.follow import HELD
+from safeagent.compiling.lanes import LANES
 from safeagent.shield import kernels
 from safeagent.shield.c_code import Body, statements
 from safeagent.shield.c_kernels.data import Data
@@ -41,5 +42,5 @@ def printed_parts(settings: Settings, prefix: str) -> dict[str, Any]:
         "data": Data(recovery, printer.types), "entrance": entrance.code, "lane_types": LANE_TYPES,
         "root": printer.types.stored(kind_of(recovery)), "vector": printer.types.stored(View(REAL, 1)),
         "takes_inputs": settings.takes_inputs, "Request": Request, "HELD": HELD, "NO_ACTION": NO_ACTION,
-        "BREACH_UNIT": BREACH_UNIT, "WRONG_MODE": WRONG_MODE, "OUT_OF_TURN": OUT_OF_TURN,
+        "BREACH_UNIT": BREACH_UNIT, "WRONG_MODE": WRONG_MODE, "OUT_OF_TURN": OUT_OF_TURN, "LANES": LANES,
     }  # fmt: skip

@@ -52,9 +52,10 @@ class Planner(NamedTuple):
 
 def allowance_of(model: Model, most: int) -> int:
     """A sample costs about one unit for each node that it evaluates, and one for each entry of a Jacobian."""
-    nodes = [stage.last - stage.first for stage in (model.law.stage, model.jump.stage, model.flow.field, model.between)]
+    jump, field, between = (stage.last - stage.first for stage in (model.jump.stage, model.flow.field, model.between))
     entries = len(model.forms.set.about) * model.forms.set.width
-    cost = sum(nodes[:2]) + model.substeps * sum(nodes[2:]) + max(model.substeps, 1) * entries + 100
+    cost = np.diff(model.menu.spans).max() + jump + model.substeps * (field + between) + 100
+    cost += max(model.substeps, 1) * entries
     return int(max(_WORK / cost, _LEAST_PLANS * most))
 
 
