@@ -12,6 +12,7 @@ from safeagent.certificate.plans import Plans
 from safeagent.certificate.tree import Tree
 from safeagent.check.rules.measurement import Sensing
 from safeagent.check.rules.recovery_log import FORMAT, replay
+from safeagent.shield.recovery.batch import RecoveryEpisodes
 from tests.recovery.models import DOCK, TROLLEY, countdown, formulation, proved, returning
 
 
@@ -48,6 +49,14 @@ def test_a_stored_plan_may_end_where_the_sensor_leaves_the_goal_open():
         episode.filter("back")
         episode.observe([x + 0.1])
     assert episode.done and not episode.violated
+
+
+def test_after_a_fallback_a_stored_plan_is_taken_only_from_a_state_that_is_surely_in_range():
+    episode = sa.Shield(one_stored_plan(), fallback="back").start([9.0])
+    for x, status in ((3.46, sa.shield.Status.UNCERTIFIED), (3.3, sa.shield.Status.CERTIFIED)):
+        episode.filter("back")
+        episode.observe([x])
+        assert episode.status == status
 
 
 def test_a_log_may_not_take_a_stored_plan_from_beyond_the_range():
@@ -110,6 +119,11 @@ def test_a_plan_covers_the_side_of_a_jump_to_which_float32_rounds_a_later_state(
     episode.filter("home")
     with pytest.raises(sa.ModelError, match="single=True"):
         episode.observe(np.float32([5.1]))
+    episodes, rows = RecoveryEpisodes(shield, 1, shield.record, False), np.arange(1)
+    episodes.start(np.array([[8.0]]), rows)
+    episodes.filter(np.zeros(1, int), rows)
+    with pytest.raises(sa.ModelError, match="single=True"):
+        episodes.observe(np.float32([[5.1]]), rows, None)
 
 
 @pytest.mark.parametrize("promise", ["reaches", "reaches_and_remains"])

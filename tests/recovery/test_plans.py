@@ -8,6 +8,7 @@ import pytest
 
 import safeagent as sa
 from safeagent.check.realtime.follow import Ending
+from safeagent.check.realtime.sensing import SINGLE
 from safeagent.check.rules.recovery import CertifiedSet, Verifier, certified_set
 from safeagent.model import graph as g
 from tests.recovery.models import DOCK, TROLLEY, discs, formulation, sled, trolley
@@ -82,6 +83,14 @@ def test_a_law_of_a_plan_reads_the_sensor_and_must_be_offered_and_within_its_lim
 def test_a_plan_is_made_of_the_menu_and_of_inputs_within_their_limits(actions, inputs):
     with pytest.raises(ValueError, match="of the plan"):
         verifier(LINE).verify(box(0), actions, inputs and np.array(inputs))
+
+
+@pytest.mark.parametrize(("angle", "verified"), [(1 - 1e-6, True), (1 - 1e-8, False)])
+def test_a_law_may_read_an_angle_that_float32_has_rounded_across_its_seam(angle, verified):
+    state, law = {"a": {"range": [-1, 1], "periodic": True}}, {"back": {"u": "-0.9 * a"}}
+    line = verifier(LINE, state=state, step={"a": angle}, actions=law, task={"start": {"x": 0, "a": 0}})
+    assert line.verify(box(0.5, 0), [BACK] * 2).verified
+    assert line.verify(box(0.5, 0), [BACK] * 2, rounding=SINGLE).verified == verified
 
 
 def test_a_plan_stays_in_range():

@@ -241,12 +241,14 @@ def _apply(f: Forms, targets: Array, roots: Array, exactly: bool) -> None:
 
 @inline
 def _present_rounded(model: Model) -> None:
-    """Let the law read each state as it is measured. The rounding of that may take it across one of its jumps."""
+    """Let the law read each state as it is measured. Rounding may take that across a jump of the law, or a seam."""
     rounding = model.sheet.rounding[0]
     for row in range(model.own if rounding > 0.0 else 0):
         x, sensor = model.forms.about[row], model.sensors[row]
         if sensor.rounded:
             error = up(rounding * (max(-x.low, x.high) + sensor.error))
+            if sensor.periodic and not (sensor.low < down(x.low - error) and up(x.high + error) < sensor.high):
+                error = up(error + (sensor.high - sensor.low))
             x.slack = up(x.slack + error)
             x.low, x.high = widened(down(x.low - error), up(x.high + error))
 

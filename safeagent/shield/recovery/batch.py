@@ -14,7 +14,7 @@ from safeagent.shield.continuous import limits
 from safeagent.shield.passing import Ruling
 from safeagent.shield.record import Record
 from safeagent.shield.recovery import state as s
-from safeagent.shield.recovery.episode import require_takes_inputs
+from safeagent.shield.recovery.episode import require_takes_inputs, turn_to_singles
 from safeagent.shield.recovery.kernel import Request
 from safeagent.shield.recovery.log import EpisodeLog
 
@@ -47,8 +47,8 @@ class RecoveryEpisodes(Episodes):
         return run[rows, s.ANSWER]
 
     def _measured(self, request: Request, states: Array, rows: Array, samples: float) -> bool:
-        if states.itemsize == 4:
-            self._memories[rows, m.ROUNDING] = m.SINGLE
+        for row in rows[self._memories[rows, m.ROUNDING] == 0] if states.itemsize == 4 else ():
+            turn_to_singles(self.shield, self._memories[row])
         self._codes[rows] = codes = self._serve(request, rows, samples, states)
         return bool((codes >= m.OUTSIDE).any())
 

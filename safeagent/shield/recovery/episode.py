@@ -22,6 +22,7 @@ from safeagent.shield.recovery import state as s
 from safeagent.shield.recovery.clock import exact_value
 from safeagent.shield.recovery.kernel import OUT_OF_TURN, Request
 from safeagent.shield.recovery.log import EpisodeLog
+from safeagent.shield.steps import steps
 
 if TYPE_CHECKING:
     from safeagent.shield.shield import Shield
@@ -34,10 +35,23 @@ def require_takes_inputs(shield: Shield) -> None:
         raise ModelError("these inputs drive a whole number, so a shield with recovery takes only named actions.")
 
 
+def turn_to_singles(shield: Shield, memory: Array) -> None:
+    """A plan that was verified for doubles does not cover a state that is rounded across a jump of its laws."""
+    core, run = shield.formulation.core, memory[shield.recoverer.recovery.places.run :]
+    if run[s.KEPT] and run[s.LENGTH]:
+        read = g.order(part for action in core.actions for part in (*action.law, action.when))
+        if any(map(is_jump, read)) or not {x.symbol for x in core.states if x.periodic}.isdisjoint(read):
+            raise ModelError(
+                "this state is float32, and the plan under way was verified for doubles. Start the episode from a "
+                "float32 state, or with single=True."
+            )
+    memory[m.ROUNDING] = SINGLE
+
+
 class RecoveryEpisode(BaseEpisode):
     """Made by `Shield.start`, and used as any `Episode`. `plan` has the actions that it would fall back on."""
 
-    _ATTACHED = (*BaseEpisode._ATTACHED, "_rows", "_given")
+    _ATTACHED = (*BaseEpisode._ATTACHED, "_rows", "_given", "_mask", "_entries", "_plain", "_tables")
 
     def __init__(
         self, shield: Shield, row: Array, rng: Any, record: Record, single: bool, step: float = 0, spent: float = 0
@@ -57,6 +71,10 @@ class RecoveryEpisode(BaseEpisode):
         self._listed = (lambda: row[measured].tolist()) if hidden.any() else row[: len(measured)].tolist
         self._see = dict.fromkeys([FLOAT32.itemsize, FLOAT64.itemsize], self._observe)
         self._begin, self._hold = self._filter_action, self._filter_inputs
+        self._mask, self._entries = memory[at.run + at.mask : at.run + at.estimate], memory.data
+        self._ruling = at.run + s.RULING
+        if self.shield.plain is not None:  # Where the certificate decides, its own kernels take half the time to call.
+            self._plain, self._tables = steps(), self.shield.plain.tables
 
     @property
     def _run(self) -> Array:
@@ -123,6 +141,8 @@ class RecoveryEpisode(BaseEpisode):
         return np.array([self._serve(request, action) for action in range(self._actions)], bool)
 
     def _filter_action(self, proposal: int) -> int:
+        if self._entries[self._ruling] and self._entries[m.ALLOWED + proposal]:
+            return self._plain.begin(self._tables, self._memory, proposal)
         return self._serve(Request.ACTION, proposal)
 
     def _filter_inputs(self, proposal: Any) -> tuple[Array, bool]:
@@ -134,20 +154,16 @@ class RecoveryEpisode(BaseEpisode):
         executed, answer = self._inputs.tolist(), self._inputs.astype(FLOAT32 if single else FLOAT64)
         return answer if answer.tolist() == executed else self._inputs.copy(), executed != given.tolist()
 
-    def _turn_to_singles(self) -> None:
-        """A plan that was verified for doubles does not cover a state that is rounded across a jump of its laws."""
-        laws = [part for action in self.shield.formulation.core.actions for part in (*action.law, action.when)]
-        if self._run[s.KEPT] and self._run[s.LENGTH] and any(map(is_jump, g.order(laws))):
-            raise ModelError(
-                "this state is float32, and the plan under way was verified for doubles. Start the episode from a "
-                "float32 state, or with single=True."
-            )
-        self._memory[m.ROUNDING] = SINGLE
-
     def _observe(self, state: Array, samples: float) -> int:
+        if self._entries[self._ruling]:
+            if (code := self._plain.see[state.itemsize](self._tables, self._memory, state, samples)) < OUTSIDE:
+                self._mask.fill(0.0)
+            if code < OUTSIDE or code == WRONG_MODE:
+                return code
+            return self._serve(Request.SEEN, 0.0)
         self._given[: len(state)] = state
         if state.itemsize == 4 and not self._memory[m.ROUNDING]:
-            self._turn_to_singles()
+            turn_to_singles(self.shield, self._memory)
         if (code := self._serve(Request.OBSERVE, min(samples, WHOLE_ACTION))) == OUT_OF_TURN:
             raise ModelError("`observe` was called twice in a row. Call `filter` in between.")
         return code

@@ -18,7 +18,7 @@ from safeagent.shield.memory import WRONG_MODE
 from safeagent.shield.program import Function
 from safeagent.shield.recovery import keeping as k
 from safeagent.shield.recovery.decision import filter_action, filter_inputs, is_allowed
-from safeagent.shield.recovery.observation import enter, observe
+from safeagent.shield.recovery.observation import conclude, enter, observe
 from safeagent.shield.recovery.recovery import Recovery, Settings, new_recovery
 from safeagent.shield.recovery.search import NO_ACTION
 from safeagent.shield.recovery.state import ANSWER, KEPT, copy
@@ -36,6 +36,7 @@ class Request(IntEnum):
     ACTION = 4  # Filter that one. Returns the action that starts, or NO_ACTION, as does the next.
     INPUTS = 5  # Filter them, as singles if the number is 1.
     GIVEN_ACTION = 6  # As ACTION, for the one that is given.
+    SEEN = 7  # The rest of OBSERVE, if the certificate rules and its own kernel has seen the state.
 
 
 @subroutine
@@ -64,6 +65,8 @@ def serve(r: Recovery, state: np.ndarray, request: int, number: float) -> int:
             return OUT_OF_TURN
         _take_given(r, memory, run, r.planner.model.own)
         return observe(r, memory, run, number)
+    if request == Request.SEEN:
+        return conclude(r, memory, run, int(memory[m.BREACH]))
     if request == Request.ALLOWED or request == Request.SETTLED:
         return int(is_allowed(r, memory, run, int(number), request == Request.SETTLED))
     if r.fallback == NO_ACTION and k.is_refused(r, memory, run):

@@ -128,7 +128,7 @@ def enter(r: Recovery, memory: Array, run: Array, first: bool) -> None:
         memory[m.ARRIVED], memory[m.STATUS] = 1.0, Status.GOAL.value
     elif here.ending == Ending.CERTIFIED and not len(r.certificate):
         k.keep(r, memory, run, here.value, 0)
-    elif not k.keep_stored(r, memory, run):
+    elif not ((trusting or here.ending == Ending.SHORT) and k.keep_stored(r, memory, run)):  # It assumes the range.
         _find_first_plan(r, memory, run, trusting)
     if run[RULING] + run[KEPT] > 0:
         memory[m.STATUS] = Status.CERTIFIED.value
@@ -190,11 +190,25 @@ def _advance(r: Recovery, memory: Array, run: Array, samples: float) -> int:
     return _end_plan(r, memory, run, here.value, finished)
 
 
+@subroutine
+def conclude(r: Recovery, memory: Array, run: Array, breach: int) -> int:
+    """From what the monitor found. Returns the Breach and its status, as `steps.see` does."""
+    status = int(memory[m.STATUS])
+    fill(run[r.places.mask : r.places.estimate], 0.0)
+    if breach != Breach.NONE:
+        run[VIOLATED], run[RULING], run[KEPT], memory[m.LEFT] = 1.0, 0.0, 0.0, 0.0
+    # The bounds that the starts put on a hidden state hold for the first state only.
+    may_enter = r.persists if run[VIOLATED] > 0 else r.measures_all
+    if (status >= OUTSIDE or breach != Breach.NONE) and may_enter:
+        enter(r, memory, run, False)
+    memory[m.BREACH] = breach
+    return status + BREACH_UNIT * breach
+
+
 @inline
 def observe(r: Recovery, memory: Array, run: Array, samples: float) -> int:
-    """Run the monitor on the row, so many samples after the last. Returns a Breach and its status, as `see` does."""
+    """Run the monitor on the row, so many samples after the last, and `conclude`."""
     breach = Breach.NONE.value
-    fill(run[r.places.mask : r.places.estimate], 0.0)
     if run[RULING] > 0:
         k.look(r.certificate, memory, samples)
         breach = int(memory[m.BREACH])
@@ -204,12 +218,4 @@ def observe(r: Recovery, memory: Array, run: Array, samples: float) -> int:
             breach = _advance(r, memory, run, memory[m.LEFT] if samples == WHOLE_ACTION else samples)
         else:  # Nothing is promised any more.
             memory[m.LEFT] = 0.0
-    status = int(memory[m.STATUS])
-    if breach != Breach.NONE:
-        run[VIOLATED], run[RULING], run[KEPT], memory[m.LEFT] = 1.0, 0.0, 0.0, 0.0
-    # The bounds that the starts put on a hidden state hold for the first state only.
-    may_enter = r.persists if run[VIOLATED] > 0 else r.measures_all
-    if (status >= OUTSIDE or breach != Breach.NONE) and may_enter:
-        enter(r, memory, run, False)
-    memory[m.BREACH] = breach
-    return status + BREACH_UNIT * breach
+    return conclude(r, memory, run, breach)
