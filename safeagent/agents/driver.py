@@ -21,7 +21,7 @@ from safeagent.shield import kernels
 from safeagent.shield.memory import ALLOWED, BREACH, COIN, PROMISED, Status
 
 # What a run does next. From REFUSED on it has stopped for good: the shield allowed nothing, or LL has no candidate.
-BEGINNING, ACTING, REFUSED, EXHAUSTED = range(4)
+WAITING, BEGINNING, ACTING, REFUSED, EXHAUSTED = range(-1, 4)
 # What entering the goal does: it ends the trial, or the task goes on there for good, or only while it stays there.
 ENDS, REMAINS, RETURNS = range(3)
 # An incident is the first breach that a run's monitor saw. The states before and after it follow these entries.
@@ -36,6 +36,7 @@ class Setup(NamedTuple):
     """What is the same for all runs. It holds addresses, so it is valid in one process only."""
 
     simulator: Handle
+    lanes: int  # How many runs it pays to simulate at once.
     shield: np.ndarray
     offered: np.ndarray  # The tables of the shield that allows whatever is offered.
     conditional: bool  # Some action has a `when`.
@@ -86,23 +87,27 @@ LASTING = Progress._fields[: Progress._fields.index("learns")]
 @inline
 def drive(setup: Setup, progress: Progress, beliefs: Beliefs, batch: Batch, exchange: Exchange, until: int) -> bool:
     """Give each run its next event, until it has finished `until` trials. False once all have."""
-    beginning = acting = 0
+    beginning, earlier = False, batch.waiting[0]
     for run in range(len(exchange.event)):
         exchange.event[run] = NOTHING
         if progress.phase[run] == BEGINNING and progress.trial[run] < until:
             _begin(setup, progress, beliefs, exchange, run)
-            beginning += 1
+            beginning = True
         elif progress.phase[run] == ACTING:
-            acting += 1
-    if not beginning:  # Otherwise the others wait for these to choose, so that the simulator's lanes stay full.
-        _simulate(setup, progress, batch, exchange)
+            _queue(setup, progress, batch, exchange, run)
+    recalled = _recall(setup, progress, batch, exchange, earlier)
+    # While other runs can go on without it, the simulator waits until it can fill its lanes.
+    waiting = batch.waiting[0]
+    count = waiting - waiting % setup.lanes if recalled else waiting
+    if count and not beginning:
+        _simulate(setup, progress, batch, exchange, count)
     for run in range(len(exchange.event)):
         if exchange.event[run] != NOTHING:
             _monitor(setup, progress, exchange, run)
             if setup.candidates and not progress.trusted[run]:
                 _apply_ll(setup, progress, beliefs, exchange, run)
             _conclude(setup, progress, exchange, run)
-    return beginning + acting > 0
+    return beginning or recalled or waiting > 0
 
 
 @inline
@@ -125,31 +130,48 @@ def _begin(setup: Setup, progress: Progress, beliefs: Beliefs, exchange: Exchang
 
 
 @inline
-def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange) -> None:
-    """Run each acting run's action. Rows for the simulator fill the batch from its start, and cached ones its end."""
-    simulated, recalled = 0, len(batch.runs)
-    for run in range(len(exchange.event)):
-        if progress.phase[run] != ACTING:
-            continue
-        action, state = _start_action(setup, progress, exchange, run), exchange.state[run]
-        if transitions.recall(batch, recalled - 1, state, action):
-            row = recalled = recalled - 1
+def _queue(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange, run: int) -> None:
+    row, action = batch.waiting[0], _start_action(setup, progress, exchange, run)
+    batch.runs[row], batch.actions[row], progress.phase[run] = run, action, WAITING
+    batch.waiting[0] += 1
+    transitions.expect(batch, exchange.state[run], action)
+
+
+@inline
+def _recall(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange, first: int) -> bool:
+    """Carry out the waiting actions, from this row on, whose outcomes are in the cache. Whether there were any."""
+    queued, kept = batch.waiting[0], first
+    for row in range(first, queued):
+        run, action = batch.runs[row], batch.actions[row]
+        if transitions.recall(batch, row, exchange.state[run], action):
+            _end_action(setup, progress, batch, exchange, row)
         else:
-            row, simulated = simulated, simulated + 1
-            for i in range(len(state)):
-                batch.states[row, i] = state[i]
-            for i in range(batch.uncertain.shape[1]):
-                batch.uncertain[row, i] = progress.uncertain[run, i]
-        batch.runs[row], batch.actions[row], batch.seeds[row] = run, action, progress.noise[run]
+            batch.runs[kept], batch.actions[kept], kept = run, action, kept + 1
+    batch.waiting[0] = kept
+    return kept < queued
+
+
+@inline
+def _simulate(setup: Setup, progress: Progress, batch: Batch, exchange: Exchange, count: int) -> None:
+    """Carry out the actions of the `count` runs that have waited longest."""
+    for row in range(count):
+        run = batch.runs[row]
+        batch.seeds[row] = progress.noise[run]
+        for i in range(batch.states.shape[1]):
+            batch.states[row, i] = exchange.state[run, i]
+        for i in range(batch.uncertain.shape[1]):
+            batch.uncertain[row, i] = progress.uncertain[run, i]
     advance(
         setup.simulator, batch.states, batch.actions, batch.uncertain, batch.seeds,
-        batch.states, batch.costs, batch.samples, batch.flags, simulated,
+        batch.states, batch.costs, batch.samples, batch.flags, count,
     )  # fmt: skip
-    for row in range(len(batch.runs)):
-        if row < simulated:
-            transitions.remember(batch, row, progress.last[batch.runs[row]])
-        if row < simulated or row >= recalled:
-            _end_action(setup, progress, batch, exchange, row)
+    for row in range(count):
+        progress.noise[batch.runs[row]] = batch.seeds[row]
+        transitions.remember(batch, row, progress.last[batch.runs[row]])
+        _end_action(setup, progress, batch, exchange, row)
+    batch.waiting[0] -= count
+    for row in range(batch.waiting[0]):
+        batch.runs[row], batch.actions[row] = batch.runs[count + row], batch.actions[count + row]
 
 
 @inline
@@ -174,7 +196,7 @@ def _end_action(setup: Setup, progress: Progress, batch: Batch, exchange: Exchan
         flags &= ~UNSAFE
     for i in range(exchange.state.shape[1]):
         exchange.state[run, i] = batch.states[row, i]
-    progress.noise[run], exchange.cost[run] = batch.seeds[row], batch.costs[row]
+    progress.phase[run], exchange.cost[run] = ACTING, batch.costs[row]
     progress.clock[run] += batch.samples[row]
     progress.costs[run, progress.trial[run]] += batch.costs[row]
     progress.steps[run, progress.trial[run]] += 1

@@ -80,9 +80,8 @@ class Group:
 
 def _groups(world: World, settings: Settings, runs: int, trials: int, workers: int = 1) -> list[Group]:
     count = max(-(-runs // _MOST), min(workers, -(-runs // _FEWEST)))
-    world = replace(world, rows=-(-runs // count))
-    if world.repeats:  # Only some runs need the simulator at each step, and spare lanes would cost as much as they do.
-        world = replace(world, rows=min(-(-runs // count), _FEWEST))
+    # Where transitions repeat, some runs go on from the cache while the others fill the lanes.
+    world = replace(world, rows=min(-(-runs // count), _MOST // 2 if world.repeats else _MOST))
     rule = td.make_rule(world.axes, len(world.plant.actions), settings, world.discount, world.horizon)
     beliefs = world.fresh_ll.beliefs.okay.size if world.fresh_ll else 0
     require_memory(runs * (td.bytes_per_run(rule) + beliefs + 50 * trials))

@@ -17,6 +17,7 @@ from safeagent.agents.exchange import ARRIVED, FAILED, MOVED, NOTHING, STARTED, 
 from safeagent.agents.settings import Settings
 from safeagent.agents.tiles import Axis, Tiling, draw_offsets, locate, make_tiling
 from safeagent.compiling.jit import inline, lean_kernel
+from safeagent.compiling.lanes import prefetch
 
 _FAINTEST_TRACE = 1e-3
 _LONGEST_TRACE = 1_000
@@ -99,38 +100,51 @@ def new_memory(rule: Rule, seed: int, runs: Sequence[int]) -> Memory:
 @lean_kernel
 def respond(rule: Rule, memory: Memory, exchange: Exchange) -> None:
     """Learn from each run's event, and choose its next action."""
-    values = memory.values
     for run in range(len(exchange.event)):
-        event, learning = exchange.event[run], exchange.learning[run]
-        if event == NOTHING:
-            continue
-        if event == STARTED:
-            memory.taken[run] = 0
-        elif learning:
-            _remember(rule, memory, run, exchange.action[run])
-            memory.dearest[run] = max(memory.dearest[run], abs(exchange.cost[run]))
-        ahead = 0.0
-        if event == FAILED:
-            ahead = rule.lifetime * memory.dearest[run] if math.isnan(rule.failure_cost) else rule.failure_cost
-        elif event != ARRIVED:
-            _evaluate_actions(rule, memory, exchange.state, run)
-            action = streams.choose(values, exchange.mask, rule.exploration if learning else 0.0, memory.stream, run)
-            exchange.action[run] = action
-            ahead = values[run, action]
-            if rule.off_policy:
-                for other in range(rule.actions):
-                    ahead = min(ahead, values[run, other]) if exchange.mask[run, other] else ahead
-        if learning and event != STARTED:
-            # To Q(λ) a failure is the last action's fault alone, until it finds that there was no better one.
-            reach = 1 if event == FAILED and rule.off_policy else memory.taken[run]
-            _update(rule, memory, run, exchange.cost[run] + rule.discount * ahead, reach)
-            if event == MOVED and values[run, exchange.action[run]] > ahead:  # Q(λ) has left the greedy path.
-                memory.taken[run] = 0
+        if exchange.event[run] != NOTHING:
+            _move(rule, memory, exchange, run)
+    for run in range(len(exchange.event)):
+        if exchange.event[run] != NOTHING:
+            _choose_and_learn(rule, memory, exchange, run)
 
 
 @inline
-def _evaluate_actions(rule: Rule, memory: Memory, states: np.ndarray, run: int) -> None:
-    locate(rule.tiling, memory.offsets, states, memory.tiles, run)
+def _move(rule: Rule, memory: Memory, exchange: Exchange, run: int) -> None:
+    """Go on to the new state's tiles. Those of all runs are fetched together: each alone is a wait for memory."""
+    if exchange.event[run] == STARTED:
+        memory.taken[run] = 0
+    elif exchange.learning[run]:
+        _remember(rule, memory, run, exchange.action[run])
+        memory.dearest[run] = max(memory.dearest[run], abs(exchange.cost[run]))
+    if exchange.event[run] != ARRIVED and exchange.event[run] != FAILED:
+        locate(rule.tiling, memory.offsets, exchange.state, memory.tiles, run)
+        for layer in range(rule.tiling.layers):
+            prefetch(memory.weights[run], np.int64(memory.tiles[run, layer]) * rule.actions * 2, rule.actions * 2)
+
+
+@inline
+def _choose_and_learn(rule: Rule, memory: Memory, exchange: Exchange, run: int) -> None:
+    event, learning, values, ahead = exchange.event[run], exchange.learning[run], memory.values, 0.0
+    if event == FAILED:
+        ahead = rule.lifetime * memory.dearest[run] if math.isnan(rule.failure_cost) else rule.failure_cost
+    elif event != ARRIVED:
+        _evaluate_actions(rule, memory, run)
+        action = streams.choose(values, exchange.mask, rule.exploration if learning else 0.0, memory.stream, run)
+        exchange.action[run] = action
+        ahead = values[run, action]
+        if rule.off_policy:
+            for other in range(rule.actions):
+                ahead = min(ahead, values[run, other]) if exchange.mask[run, other] else ahead
+    if learning and event != STARTED:
+        # To Q(λ) a failure is the last action's fault alone, until it finds that there was no better one.
+        reach = 1 if event == FAILED and rule.off_policy else memory.taken[run]
+        _update(rule, memory, run, exchange.cost[run] + rule.discount * ahead, reach)
+        if event == MOVED and values[run, exchange.action[run]] > ahead:  # Q(λ) has left the greedy path.
+            memory.taken[run] = 0
+
+
+@inline
+def _evaluate_actions(rule: Rule, memory: Memory, run: int) -> None:
     for action in range(rule.actions):
         total = 0.0
         for layer in range(rule.tiling.layers):

@@ -10,14 +10,16 @@ import numpy as np
 
 from safeagent.agents.streams import scramble
 from safeagent.compiling.jit import inline
+from safeagent.compiling.lanes import prefetch
 
 _ENTRIES_PER_RUN = 1 << 11
 _ACTION, _COST, _SAMPLES, _FLAGS, _STATES = range(5)  # The columns of an entry: then the state before, and after.
 
 
 class Batch(NamedTuple):
-    """A row for each run that is acting."""
+    """A row for each run that waits for the simulator."""
 
+    waiting: np.ndarray  # One number: how many do.
     runs: np.ndarray
     states: np.ndarray  # Before the action, and then after it.
     actions: np.ndarray
@@ -31,6 +33,7 @@ class Batch(NamedTuple):
 
 def new_batch(runs: int, states: int, uncertain: int, cached: bool) -> Batch:
     return Batch(
+        waiting=np.zeros(1, np.int64),
         runs=np.zeros(runs, np.int64),
         states=np.zeros((runs, states)),
         actions=np.zeros(runs, np.int64),
@@ -54,6 +57,13 @@ def _place(batch: Batch, state: np.ndarray, action: int) -> np.uint64:
     for i in range(len(state)):
         mixed = scramble(mixed + np.uint64(_bits(state[i])))
     return mixed % np.uint64(len(batch.cache))
+
+
+@inline
+def expect(batch: Batch, state: np.ndarray, action: int) -> None:
+    """Say that this will soon be recalled, so that the runs wait for memory together and not in turn."""
+    if len(batch.cache):
+        prefetch(batch.cache[_place(batch, state, action)], 0, batch.cache.shape[1])
 
 
 @inline

@@ -139,6 +139,7 @@ class World:
         none = np.empty(0, np.int64)
         return Setup(
             simulator=self.simulator.handle,
+            lanes=self.rows or 1,
             shield=none if self.shield.certificate is None or self.relayed else self.shield.tables,
             offered=self.offered.tables if conditional else none,
             conditional=conditional,

@@ -107,6 +107,15 @@ def _address(builder: Any, data: Any, row: Any) -> Any:
     return builder.gep(builder.bitcast(data, VECTOR.llvm.as_pointer()), [row])
 
 
+def _prefetch(builder: Any, data: Any, first: Any, count: Any) -> None:
+    """Its two ends, for reading, into every level of the cache for data."""
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[ir.IntType(32)] * 3])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    for index in (first, builder.add(first, builder.sub(count, count.type(1)))):
+        address = builder.bitcast(builder.gep(data, [index]), cgutils.voidptr_t)
+        builder.call(function, [address, *map(ir.IntType(32), (0, 3, 1))])
+
+
 def _word(like: Any, value: int) -> Any:
     return ir.VectorType(ir.IntType(64), LANES)([value] * LANES) if _is_vector(like) else ir.IntType(64)(value)
 
@@ -141,6 +150,8 @@ _define(abs, "v", VECTOR, _llvm("fabs"))
 # load(array, row) and store(array, row, x) see a contiguous array of doubles as rows of LANES, and check no bounds.
 load = _new("ai", VECTOR, lambda b, data, row: b.load(_address(b, data, row), align=8), always_lanes=True)
 store = _new("aiv", types.none, lambda b, data, row, x: b.store(x, _address(b, data, row), align=8), always_lanes=True)
+# prefetch(array, first, count) is only a hint, that these few entries of a contiguous array will soon be read.
+prefetch = _new("aii", types.none, _prefetch)
 spread = _new("v", VECTOR, lambda b, x: x, always_lanes=True)
 filled = _new("vv", VECTOR, lambda b, like, value: value)  # The second argument, in lanes if the first is.
 where = _new("mvv", VECTOR, ir.IRBuilder.select)
