@@ -243,3 +243,18 @@ def test_a_finite_tube_proves_no_other_promise(task):
 def test_a_start_that_is_empty_is_bad_input():
     with pytest.raises(sa.ModelError, match="there is no start"):
         sa.verify(decay().replace(task={"start": "x**2 <= 1 and x >= 2"}), jobs=1)
+
+
+def test_among_many_states_the_one_that_matters_is_cut_and_the_disturbance_that_matters_is_named():
+    def swing_beside_others(safe, **tables):
+        start = {"y": {"low": [-1] * 20, "high": [1] * 20}, "x": [0.5, 1.5], "v": 0}
+        return sa.Formulation(
+            state={"y": {"shape": [20], "range": [-9, 9]}, "x": [-5, 5], "v": [-5, 5]},
+            uncertain={"d": {"shape": [20], "range": [-0.1, 0.1]}}, flow={"y": "d - y", "x": "v", "v": "-sin(x)"},
+            timing={"period": 0.2}, task={"within": 6, "start": start, "safe": safe}, **tables,
+        )  # fmt: skip
+
+    (pieces,) = sa.verify(swing_beside_others("abs(x) <= 1.55"), jobs=1).certificate.tasks[0].starts
+    assert set(pieces.tree.axes.tolist()) == {-1, 20}
+    menu = {"input": {"u": [0, 1]}, "actions": {"off": {"u": 0}, "on": {"u": 1}}}
+    assert "only without d[13], which" in str(sa.verify(swing_beside_others("time < 5 or y[13] <= 0.05", **menu)))

@@ -4,7 +4,7 @@ Write the set as Z @ z, where z[0] = 1 and the rest of z satisfies constraints |
 
     t_0 e_0 e_0' + sum of t_k N_k' N_k - Z' P Z    is positive semidefinite,
 
-then x' P x <= t_0 + sum of t_k b_k on the set. `_multipliers` looks for the t, and nothing rests on it.
+then x' P x <= t_0 + sum of t_k b_k on the set. `_by_ascent` and `_by_newton` look for the t. Nothing rests on them.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from safeagent import budget
 from safeagent.check.tube.forms import BLUR, MOST_TERMS, TINY
 from safeagent.check.tube.tube import Zonotope
 
-_NEWTON_STEPS = 120
+_ASCENTS, _NEWTON_STEPS = 60, 120
 _SHRINKING = 0.2  # Of the barrier's weight, once Newton's method has settled.
 _PRECISION = 1e-5
 
@@ -60,7 +60,28 @@ def _combined(constraints: Constraints, multipliers: np.ndarray) -> np.ndarray:
     return constraints.rows.T @ (multipliers[constraints.groups, None] * constraints.rows)
 
 
-def _multipliers(form: np.ndarray, constraints: Constraints, target: float) -> np.ndarray:
+def _by_ascent(matrix: np.ndarray, Z: np.ndarray, groups: np.ndarray, target: float) -> np.ndarray | None:
+    """With no slabs, in as few dimensions as `matrix` has. None if that leaves open whether `target` can be met.
+
+    Let W' W = Z' P Z. Any t serves, once scaled by the largest eigenvalue of M = sum of W_k W_k' / t_k. For |U| = 1,
+    the sum of |U' W_k|, squared, is below every bound. Those lengths are the next t, and M U is the next U.
+    """
+    root, failed = lapack.dpotrf(matrix, lower=True, clean=True)
+    W, U = root.T @ Z, np.eye(len(Z))
+    for _ in range(0 if failed else _ASCENTS):
+        budget.consult()
+        t = np.sqrt(np.bincount(groups, ((U.T @ W) ** 2).sum(0)) / (U**2).sum()) + TINY
+        M = W / t[groups] @ W.T
+        if not np.isfinite(M).all():
+            break
+        largest = np.linalg.eigvalsh(M)[-1]
+        if largest * t.sum() < target * (1 - _PRECISION) or t.sum() ** 2 > target:
+            return max(largest, (largest + target / t.sum()) / 2) * t
+        U = M @ U / largest
+    return None
+
+
+def _by_newton(form: np.ndarray, constraints: Constraints, target: float) -> np.ndarray:
     """Newton's method on a barrier. It stops once the bound is below `target`, or clearly cannot get there."""
     rows, groups, costs = constraints
     member = (groups[:, None] == np.arange(len(costs))).astype(float)
@@ -136,7 +157,8 @@ def stays_below(points: Zonotope, matrix: np.ndarray, target: float, slabs: Zono
     form, error = congruent(matrix, Z)
     if not (np.isfinite(error).all() and np.isfinite(constraints.bounds).all()):
         return False
-    t = _multipliers(form, constraints, target)
+    t = _by_ascent(matrix, Z, constraints.groups, target) if slabs is None else None
+    t = _by_newton(form, constraints, target) if t is None else t
     t = t + _PRECISION / 4 * abs(target) / len(t) / constraints.bounds  # Room for the rounding.
     sizes = _combined(constraints._replace(rows=abs(constraints.rows)), abs(t))
     error = _above(error + 2 * BLUR * (sizes + abs(form)))

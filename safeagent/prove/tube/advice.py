@@ -1,5 +1,8 @@
 """Why no tube was found, by trying the one that failed again with one cause taken away at a time."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 import numpy as np
 
 from safeagent.check.rules.horizon import FAULTS
@@ -23,21 +26,27 @@ GROWING = (
 
 
 def _culprits(splitter: Splitter, stuck: Stuck) -> list[str] | None:
-    """The disturbances without each of which the tube succeeds. None if it fails even without all of them."""
+    """A few disturbances without each of which the tube succeeds. None if it fails even without all of them."""
     tube: Tube = splitter.runner.tube
     ranges, start = tube.ranges.copy(), splitter.states(stuck.box.low, stuck.box.high)
     middles = np.nan_to_num(ranges.mean(1, keepdims=True))
 
-    def succeeds_without(rows: slice | int) -> bool:
+    def succeeds_without(rows: np.ndarray) -> bool:
         try:
             tube.ranges[rows] = middles[rows]
             return splitter.attempt(start, stuck.box.substeps).succeeded
         finally:
             tube.ranges[:] = ranges
 
-    if not len(ranges) or not succeeds_without(slice(None)):
-        return None
-    return [w.name for row, w in enumerate(tube.loop.loose) if succeeds_without(row)]
+    def among(rows: np.ndarray) -> Iterator[str]:
+        if len(rows) == 1:
+            yield tube.loop.loose[rows[0]].name
+        else:
+            for half in filter(succeeds_without, np.array_split(rows, 2)):
+                yield from among(half)
+
+    every = np.arange(len(ranges))
+    return list(islice(among(every), _MOST_NAMED)) if len(every) and succeeds_without(every) else None
 
 
 def _cause(splitter: Splitter, stuck: Stuck) -> str:
@@ -50,7 +59,7 @@ def _cause(splitter: Splitter, stuck: Stuck) -> str:
     if not stuck.at_a_point:
         return SWITCHING if switches and splitter.share > _NEARLY_ALL else GROWING
     if (names := _culprits(splitter, stuck)) is not None:
-        what = " or ".join(names[:_MOST_NAMED]) or "all the disturbances"
+        what = " or ".join(names) or "all the disturbances"
         return (
             f"From a single start the tube succeeds only without {what}, which may vary in time. Narrow that range or, "
             f"for a value that is unknown but fixed, give it `constant = true`."

@@ -1,6 +1,6 @@
 """Look for a run that breaks the promise, under disturbances that vary in time. Only the checker's word counts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
@@ -12,6 +12,7 @@ from safeagent.check.rules.horizon import FAULTS, Run, failure_of, must_end_in_g
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.tube.loop import Loop, period_of
 from safeagent.check.tube.sample import Fault
+from safeagent.check.tube.tube import Tube, Zonotope
 from safeagent.model import graph as g
 from safeagent.model.core import PROMISES, Start
 from safeagent.model.errors import ModelError
@@ -64,14 +65,18 @@ class Falsifier:
     def _loop(self) -> Loop:
         return refuting_loop(self.core)
 
+    @cached_property
+    def _coarse(self) -> Tube:
+        return Tube(self._loop, min(schedule.MOST_GENERATORS, 2 * self._loop.coordinates))
+
     def confirm(self, start: Start, point: np.ndarray, values: np.ndarray, substeps: Sequence[int]) -> None:
         """`values` has a row of disturbances for each sample."""
         core = self.core
-        exactly = cache(lambda row: exact_point(self._loose, row))
+        exactly = cache(lambda row: exact_point(self._loose, _short(row)))
         given = (*start.ranges, *self.setting.given[len(core.states) :])
         first = exact_point(given, _short(point))
         first |= {x: _rational(value, first) for x, value in self.setting.tied.items()}
-        run = Run(first, [exactly(tuple(_short(row))) for row in values])
+        run = Run(first, [exactly(tuple(row)) for row in values.tolist()])
         for steps in substeps if self._loop.flows else substeps[:1]:
             if failure := failure_of(core, self._loop, run, steps):
                 when = f"{float(failure.samples * period_of(core)):g}" if core.time != "step" else failure.samples
@@ -84,19 +89,30 @@ class Falsifier:
                 named = [{x.data[0]: value for x, value in row.items()} for row in run.disturbances[: failure.samples]]
                 raise Refutation("run", run.start, reason, name, run=named)
 
+    def _under_steady(self, start: Start, point: np.ndarray, shares: np.ndarray, substeps: int) -> None:
+        """Most such runs plainly keep the promise, which a coarse tube shows for far less than `confirm` costs."""
+        tube, values = self._coarse, _within(self._least, self._most, shares)
+        point = np.where([v.integer for v in self.setting.given], np.round(point), point)
+        values = np.where([w.integer for w in self._loose], np.round(values), values)
+        outcome = tube.begin(self.setting.states_in(Zonotope.box(point, point)))
+        if outcome.fault == Fault.NONE and not outcome.arrived:
+            outcome = tube.advance(self.samples, 1, np.column_stack([values, values]))
+        promise = self.core.promise
+        if outcome.fault != Fault.NONE or (promise.has_goal and not (outcome.arrived and promise.ends_at_goal)):
+            ladder = [1] * bool(outcome.certain and substeps > 1) + [substeps]
+            self.confirm(start, point, np.tile(values, (self.samples, 1)), ladder)
+
     def from_point(self, start: Start, point: np.ndarray, substeps: int) -> None:
         """With each disturbance at the middle of its range, and then with all at one end or the other."""
         for share in (0.0, 1.0, -1.0)[: (3 if self._loose else 1) * self.possible]:
-            values = _within(self._least, self._most, np.full((self.samples, len(self._loose)), share))
-            self.confirm(start, point, values, [substeps])
+            self._under_steady(start, point, np.full(len(self._loose), share), substeps)
 
     def from_corners(self, start: Start, substeps: int) -> None:
         rng, (low, high) = np.random.default_rng(0), self.setting.box_to_cut(start)
         corners = rng.choice([-1.0, 1.0], (schedule.CORNERS, len(low) + len(self._loose)))
         corners[:2] = [[1.0], [-1.0]]
         for corner in corners if self.possible else ():
-            values = _within(self._least, self._most, np.tile(corner[len(low) :], (self.samples, 1)))
-            self.confirm(start, _within(low, high, corner[: len(low)]), values, [substeps])
+            self._under_steady(start, _within(low, high, corner[: len(low)]), corner[len(low) :], substeps)
 
     def by_simulation(self, start: Start, substeps: int, generations: int = schedule.GENERATIONS) -> None:
         """The cross-entropy method, over the start and the disturbances' values in turn, for the least margin."""
@@ -177,6 +193,6 @@ def _rational(value: Expr, point: dict[Expr, Fraction]) -> Fraction:
     return found.data if found.op == "const" else Fraction(0)
 
 
-def _short(numbers: np.ndarray) -> list[Fraction]:
+def _short(numbers: Iterable[float]) -> list[Fraction]:
     """With twelve digits, which takes a bound that was rounded outward back to what was written."""
     return [Fraction(f"{number:.12g}") for number in numbers]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 from safeagent import budget
 from safeagent.certificate import InvalidCertificate
@@ -49,14 +50,12 @@ def attempt_by(setting: Setting, runner: Runner, samples: int) -> Callable[[Zono
 def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier) -> Pieces:
     """The whole start is tried first, since that costs less than simulating does."""
     splitter, simulated = Splitter(setting, start, runner, attempt_by(setting, runner, falsifier.samples)), False
+    splitter.before_probing = partial(falsifier.from_corners, start, STEPS_OF_A_RUN)
     try:
         while splitter.open:
             splitter.deepen()
-            substeps = max(STEPS_OF_A_RUN, splitter.root.substeps)
-            if splitter.open and splitter.depth == 1:
-                falsifier.from_corners(start, substeps)
             if splitter.open and not simulated and runner.work > schedule.BEFORE_SIMULATING:
-                falsifier.by_simulation(start, substeps)
+                falsifier.by_simulation(start, max(STEPS_OF_A_RUN, splitter.root.substeps))
                 simulated = True
     except Stuck as stuck:
         substeps = max(STEPS_OF_A_RUN, stuck.box.substeps)
@@ -68,7 +67,8 @@ def _cover(setting: Setting, start: Start, runner: Runner, falsifier: Falsifier)
     except budget.OutOfTime:
         if splitter.last is None:
             raise
-        found = advice.undecided(splitter, Stuck(*splitter.last, False), "may not have entered the goal")
+        with budget.lifted():
+            found = advice.undecided(splitter, Stuck(*splitter.last, False), "may not have entered the goal")
         raise Undecided(f"Time ran out. {found.reason}", found.advice, found.region) from None
     return splitter.pieces()
 

@@ -11,6 +11,8 @@ SHORT_TUBE = 400  # Samples. A longer one has more generators, by the root of it
 MOST_SUBSTEPS = 512
 SETTLED = 0.97  # Twice the steps, or half a box, must bring the widths below this share to be worth it.
 DEEPEST = 48
+FEW_AXES = 16  # With more, the tubes from a start's middle cost less than one search for the best cut,
+SHORTLIST = 4  # and that search tries only so many, judged by as many coordinates.
 HOPELESS_AFTER = 6  # If so many boxes of one depth fail and none succeeds, the others are cut without a try.
 
 CORNERS = 8  # Runs from corners of the start, under constant extreme disturbances.

@@ -90,6 +90,7 @@ class Splitter:
         self.depth, self.share = 0, 0.0  # The share is of the root, and is done.
         self._condition, self._probing = setting.condition_of(start), 0.0
         self.last: tuple[Box, Trial] | None = None
+        self.before_probing: Callable[[], None] | None = None  # Called once, if the root fails.
 
     def states(self, low: np.ndarray, high: np.ndarray) -> Zonotope:
         return self.setting.states_in(Zonotope.box(low, high))
@@ -121,8 +122,10 @@ class Splitter:
     def _settle(self, box: Box, usual: int | None) -> int | None:
         """Prove `box`, with more steps if those help most, or else return the axis to cut."""
         while not (trial := self.attempt(self.states(box.low, box.high), box.substeps)).succeeded:
-            self.last = box, trial
-            if trial.outcome.certain:
+            is_first, self.last = self.last is None, (box, trial)
+            if is_first and self.before_probing:
+                self.before_probing()
+            if trial.outcome.certain or (is_first and len(box.open_axes) > schedule.FEW_AXES):
                 self._require_middle(box)
             if self.depth >= schedule.DEEPEST or self.runner.exhausted:
                 raise Stuck(box, trial, False)
@@ -142,18 +145,22 @@ class Splitter:
     def best_move(self, box: Box, trial: Trial) -> int:
         """The cut, or the doubling of the steps, that leaves the narrowest set where the tube failed."""
         runner, samples = self.runner, max(1, trial.outcome.samples - (trial.outcome.fault != Fault.NONE))
-        before = runner.widths(self.states(box.low, box.high), samples, box.substeps)
-        scores = {}
-        if runner.tube.loop.flows and box.substeps < schedule.MOST_SUBSTEPS:
-            scores[FINER_STEPS] = relative(
-                runner.widths(self.states(box.low, box.high), samples, 2 * box.substeps), before
-            )
-            if trial.outcome.fault == Fault.BETWEEN and box.substeps < 2 ** (1 + self.depth // 2):
-                return FINER_STEPS  # The widths at the samples do not show how wide the tube is between them.
-        for axis in box.open_axes:
-            halves = box.halves(axis, self.setting.given[axis].integer)
-            widths = [runner.widths(self.states(half.low, half.high), samples, box.substeps) for half in halves]
-            scores[axis] = relative((widths[0] + widths[1]) / 2, before)
+        finer = runner.tube.loop.flows and box.substeps < schedule.MOST_SUBSTEPS
+        if finer and trial.outcome.fault == Fault.BETWEEN and box.substeps < 2 ** (1 + self.depth // 2):
+            return FINER_STEPS  # The widths at the samples do not show how wide the tube is between them.
+
+        def widths(part: Box) -> np.ndarray:
+            return runner.widths(self.states(part.low, part.high), samples, part.substeps)
+
+        def score(*parts: Box) -> float:
+            return relative(np.mean([widths(part) for part in parts], axis=0)[rows], before[rows])
+
+        before, axes = widths(box), box.open_axes
+        rows = self._widest(before) if len(axes) > schedule.FEW_AXES else np.arange(len(before))
+        scores = {FINER_STEPS: score(Box(box.low, box.high, 2 * box.substeps))} if finer else {}
+        while len(box.open_axes) > schedule.FEW_AXES and len(axes) > schedule.SHORTLIST:
+            axes = min(axes[: len(axes) // 2], axes[len(axes) // 2 :], key=lambda some: score(self._pinned(box, some)))
+        scores |= {axis: score(*box.halves(axis, self.setting.given[axis].integer)) for axis in axes}
         if not scores:
             raise Stuck(box, trial, True)
         best = min(scores, key=scores.__getitem__)
@@ -163,11 +170,25 @@ class Splitter:
             return box.open_axes[int(np.argmax(sides))]  # Nothing stands out, so the side that was cut least.
         return best
 
+    def _widest(self, widths: np.ndarray) -> np.ndarray:
+        """The coordinates that fill most of their ranges. In a mean over very many, no one cut would show."""
+        ranges = np.array([v.box[1] - v.box[0] for v in self.setting.given])
+        ranges = np.where((ranges > 0) & (ranges < np.inf), ranges, 1.0)
+        changing = np.isin(np.arange(len(widths)), self.setting.changing)
+        return np.argsort(np.where(changing, -widths / ranges, 0.0))[: schedule.SHORTLIST]
+
+    def _pinned(self, box: Box, axes: list[int] | slice) -> Box:
+        """`box`, with those sides shrunk to their middles."""
+        low, high, whole = box.low.copy(), box.high.copy(), [v.integer for v in self.setting.given]
+        low[axes] = high[axes] = np.where(whole, np.floor(box.middle), box.middle)[axes]
+        return Box(low, high, box.substeps)
+
     def _require_middle(self, box: Box) -> None:
         """If the tube fails from the middle of a box, and that is a start, no cutting will do."""
-        middle = np.where([v.integer for v in self.setting.given], np.floor(box.middle), box.middle)
+        middle = self._pinned(box, slice(None)).low
         if self._condition.on(Zonotope.box(middle, middle)).low[0] == 1:
-            for substeps in sorted({box.substeps, *(min(k * box.substeps, schedule.MOST_SUBSTEPS) for k in (8, 64))}):
+            factors = (1, 8, 64) if len(box.open_axes) <= schedule.FEW_AXES else (1, 8)
+            for substeps in sorted({min(k * box.substeps, schedule.MOST_SUBSTEPS) for k in factors}):
                 trial = self.attempt(self.states(middle, middle), substeps)
                 if trial.succeeded:
                     return
