@@ -32,6 +32,7 @@ _NUMERAL = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|#+$)")  # But for what a spreadsheet shows in place of a number.
 _SUMMARY = re.compile(r"(?:(?:sub|grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 _TIME_OF_DAY = re.compile(r"\d\d:\d\d")
+_OTHER_MARK = str.maketrans(",.", ".,")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -94,10 +95,9 @@ class Columns:
     @cached_property
     def _decimal_comma(self) -> bool:
         """Whether some number shows that the comma is the decimal mark, as 1,234 alone does not."""
-        texts = (text for name in [*self._variables, *self.next_states] for text in self._texts(name))
+        texts = (text for name in [*self._variables, *self.next_states] for text in self._texts(name) if "," in text)
         return any(
-            "," in text and _NUMERAL.fullmatch(text.replace(",", ".")) and not _MAYBE_THOUSANDS.fullmatch(text)
-            for text in texts
+            _NUMERAL.fullmatch(text.replace(",", ".")) and not _MAYBE_THOUSANDS.fullmatch(text) for text in texts
         )
 
     def times(self) -> np.ndarray:
@@ -119,18 +119,15 @@ class Columns:
         matrix = np.empty((len(rows), len(names)))
         for k, name in enumerate(names):
             consult()
-            texts = self._texts(name)
-            matrix[:, k] = [self._number(texts[row], name, row) for row in rows.tolist()]
+            written = list(map(self._texts(name).__getitem__, rows.tolist()))
+            texts = [text.translate(_OTHER_MARK) for text in written] if self._decimal_comma else written
+            matrix[:, k] = [float(text) if _NUMERAL.fullmatch(text) else math.nan for text in texts]
+            for place in np.flatnonzero(~np.isfinite(matrix[:, k])):
+                advice = "Expected a finite number such as -1234.5, with no unit or separator."
+                if self._decimal_comma and "." in written[place]:
+                    advice = "Other numbers have a decimal comma. Use one mark, and no separators."
+                raise self._fault(name, rows[place], advice)
         return matrix
-
-    def _number(self, text: str, name: str, row: int) -> float:
-        if self._decimal_comma:
-            if "." in text:
-                raise self._fault(name, row, "Other numbers have a decimal comma. Use one mark, and no separators.")
-            text = text.replace(",", ".")
-        if not _NUMERAL.fullmatch(text) or not math.isfinite(number := float(text)):
-            raise self._fault(name, row, "Expected a finite number such as -1234.5, with no unit or separator.")
-        return number
 
 
 def _moment(text: str) -> datetime:
@@ -152,8 +149,8 @@ def _without_unit(heading: str) -> str:
     return unicodedata.normalize("NFKC", _UNIT.sub("", heading[:200]))
 
 
-def _cleaned(cell: Any) -> str:
-    return str(cell).replace("\N{MINUS SIGN}", "-").strip()
+def _cleaned(text: str) -> str:
+    return text.replace("\N{MINUS SIGN}", "-").strip()
 
 
 def table_columns(table: Any, states: Sequence[str], inputs: Sequence[str]) -> Columns:
@@ -161,7 +158,7 @@ def table_columns(table: Any, states: Sequence[str], inputs: Sequence[str]) -> C
     columns = {str(key): np.asarray(table[key]) for key in table}
     if len({column.shape[:1] for column in columns.values()}) != 1 or not all(c.ndim for c in columns.values()):
         raise ModelError("the table's columns must all have one length.")
-    cells = [[_cleaned(c) for c in (v.ravel() if v.size == len(v) else v).tolist()] for v in columns.values()]
+    cells = [[_cleaned(str(c)) for c in (v.ravel() if v.size == len(v) else v).tolist()] for v in columns.values()]
     return Columns(list(columns), dict(enumerate(zip(*cells, strict=True))), "row", states, inputs)
 
 
@@ -206,7 +203,7 @@ def _rows(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[s
     try:
         for row in reader:
             consult()
-            if any(cells := [_cleaned(cell) for cell in row]):
+            if any(cells := list(map(_cleaned, row))):
                 yield reader.line_num, cells
     except csv.Error as error:
         if strict:

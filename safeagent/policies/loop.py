@@ -32,6 +32,16 @@ _FAR = 100.0  # How far along a range with no end the rounding is bounded.
 _SPARE = Fraction(1, 1024)  # So much further it is bounded too, which makes it plain that a state in range is covered.
 
 
+class _Output(NamedTuple):
+    whole: bool
+    low: float
+    high: float
+    is_tanh: bool
+
+    def is_index_of(self, count: int) -> bool:
+        return self.whole and self.low > -1 and self.high < count - 0.5
+
+
 @ieee()
 def close_loop(
     policy: Any,
@@ -76,7 +86,8 @@ def close_loop(
                 f"If this is the right system, say what the policy reads with `observation`."
             )
     seen = observation if isinstance(observation, str) else ", ".join(map(str, observation))
-    actions = _actions(plant, environment, read, action)
+    outputs = _outputs(read.network)
+    actions = _actions(plant, environment, read, outputs, action)
     tables: dict[str, Any] = plant.tables() | {"name": f"{read.name} on {plant.name}", "actions": actions}
     tables["task"] = _task(plant, promise) | ({"require": "all"} if len(actions) > 1 else {})
     tables["networks"] = tables.get("networks", {}) | {_NETWORK: read.network}
@@ -85,10 +96,12 @@ def close_loop(
     closed = Formulation(**tables)
     if action is not None and environment is not None and environment.discrete:
         _require_choices(plant, closed)
-    return closed if precision == "exact" else _with_rounding(closed, read.network, seen, precision)
+    return closed if precision == "exact" else _with_rounding(closed, read.network, outputs, seen, precision)
 
 
-def _with_rounding(closed: Formulation, network: Network, seen: str, precision: str | None) -> Formulation:
+def _with_rounding(
+    closed: Formulation, network: Network, outputs: list[_Output], seen: str, precision: str | None
+) -> Formulation:
     """`closed`, in which the network's output is anything that rounding can make of it."""
     observation = [term.value for term in closed.reader().scope.arguments(seen)]
     read = set(g.variables(*observation))
@@ -97,7 +110,7 @@ def _with_rounding(closed: Formulation, network: Network, seen: str, precision: 
         raise ModelError("observation: this reads something that is not a state, a parameter or the time.")
     reach = [_measurements(x) for x in states]
     low, high = np.array(enclose_ranges(observation, reach), float).T
-    limits = [(y.low, y.high) for y in _outputs(network)]
+    limits = [(y.low, y.high) for y in outputs]
     whole = np.array([each.integer for each in observation])
     perturbed, errors = rounded(network, low, high, whole, precision or network.precision, limits)
     if not errors:
@@ -167,16 +180,6 @@ def _task(plant: Formulation, promise: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in (task | dict(promise)).items() if value is not None}
 
 
-class _Output(NamedTuple):
-    whole: bool
-    low: float
-    high: float
-    is_tanh: bool
-
-    def is_index_of(self, count: int) -> bool:
-        return self.whole and self.low > -1 and self.high < count - 0.5
-
-
 def _is_unit_range(low: float, high: float) -> bool:
     return abs(low + 1) < _ROUNDING and abs(high - 1) < _ROUNDING
 
@@ -190,11 +193,13 @@ def _outputs(network: Network) -> list[_Output]:
     return [_Output(y.integer, low, high, y.op == "tanh") for y, (low, high) in zip(values, bounds, strict=True)]
 
 
-def _actions(plant: Formulation, environment: Environment | None, policy: Policy, action: Any) -> dict[str, Any]:
+def _actions(
+    plant: Formulation, environment: Environment | None, policy: Policy, outputs: list[_Output], action: Any
+) -> dict[str, Any]:
     inputs, count = plant.core.inputs, policy.network.outputs
     elements = [_OUTPUT] if count == 1 else [f"{_OUTPUT}[{k}]" for k in range(count)]
     if action is None:
-        outputs, menu = _outputs(policy.network), len(plant.actions)
+        menu = len(plant.actions)
         may_choose = environment.discrete if environment else menu > 1
         if may_choose and count == 1 and outputs[0].is_index_of(menu):
             return _chosen(plant, [f"{k - 0.5} < {_OUTPUT} < {k + 0.5}" for k in range(menu)])

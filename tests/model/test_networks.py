@@ -60,7 +60,7 @@ def test_one_network_cannot_take_the_names_of_another():
         (([A], [B]), r"Give it as \(outputs, inputs\)"),
         (([A, [np.nan, 1]],), "layer 2 has a weight that is not finite"),
         (([A, C.T], None, "rleu"), "Did you mean relu"),
-        (([np.ones((501, 500))],), "limits of a network"),
+        (([np.ones((1001, 1000))],), "limits of a network"),
     ],
 )
 def test_bad_layers_are_refused(arguments, message):

@@ -120,6 +120,12 @@ def test_what_is_switched_off_is_left_out(flag):
     assert_matches(sa.from_mujoco(model), model, 1, 50)
 
 
+def test_a_chain_of_sixteen_joints_comes_in():
+    link = '<body pos="0 0 -.3"><joint axis="0 1 0" armature=".1"/><geom size=".05" pos="0 0 -.1" contype="0"/>'
+    model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{link * 16}{'</body>' * 16}</worldbody></mujoco>")
+    assert len(sa.from_mujoco(model).states) == 32
+
+
 def test_an_arm_of_seven_skewed_joints_matches():
     rng = np.random.default_rng(0)
 

@@ -21,6 +21,7 @@ from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
 from safeagent.model.syntax import identifier
+from safeagent.numeric.compile import Compiled
 from safeagent.numeric.sampling import sample, toward
 
 TOLERANCE = 1e-9  # What rounding, MuJoCo's and ours, may change a state x by in one step, relative to 1 + |x|.
@@ -176,9 +177,11 @@ def _require_agreement(plant: Formulation, model: Any, frame_skip: int, points: 
     """A net for whatever MuJoCo does that `reading` does not know of. It also tries the tolerance on these ranges."""
     core = plant.core
     exact = g.substitute([*core.dynamics, core.defined], {w.symbol: g.ZERO for w in core.uncertain})
-    low, high = enclosed(exact, plant, points)
-    rows = np.flatnonzero(low[:, -1] > 0)
-    ours = (low + high)[rows, :-1] / 2
+    # In doubles, since through a long chain of joints even the enclosure of a point is far wider than the tolerance.
+    step = Compiled(exact, [x.symbol for x in (*core.states, *core.inputs)])
+    values = np.reshape([step(point) for point in points], (len(points), len(exact)))
+    rows = np.flatnonzero(values[:, -1])
+    ours = values[rows, :-1]
     errors = np.abs(reading.steps(model, points[rows], frame_skip) - ours) / (1 + np.abs(ours))
     if not (errors <= TOLERANCE).all():
         row, column = np.unravel_index(np.argmax(errors), errors.shape)

@@ -19,7 +19,7 @@ from safeagent.model.errors import ModelError
 from safeagent.model.functions import BUILT_IN, Term, as_number, bounded, choose, compare, decide, divide, raise_to
 from safeagent.model.graph import Expr
 
-MAX_WEIGHTS = 250_000
+MAX_WEIGHTS = 1_000_000
 MAX_WIDTH = 2_000
 MAX_UNITS = 100_000
 MAX_TERMS = 20_000_000  # Affine layers with nothing between them are multiplied out, in rational arithmetic.
@@ -150,7 +150,7 @@ class Evaluation:
         built = []
         for weights, bias in zip(layer.weights[rows].tolist(), layer.bias[rows].tolist(), strict=True):
             consult()
-            parts = [(Fraction(weight), value) for weight, value in zip(weights, values, strict=True) if weight]
+            parts = [(Fraction(*w.as_integer_ratio()), value) for w, value in zip(weights, values, strict=True) if w]
             built.append(Term(g.total(parts, Fraction(bias)), defined))
         return built
 
