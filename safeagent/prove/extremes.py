@@ -11,6 +11,7 @@ import numpy as np
 from safeagent.certificate import Proof
 from safeagent.check.refutation import refutes
 from safeagent.check.rules.obligations import Obligation, obligation
+from safeagent.check.steps.matrices import as_fraction
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.core import Variable
@@ -31,7 +32,7 @@ def value_at(function: g.Expr, point: dict[g.Expr, Fraction]) -> Fraction | None
     """The value, or if it is irrational a number just below it."""
     value = exact.evaluate(function, point)
     if hasattr(value, "q"):
-        return Fraction(int(value.p), int(value.q))
+        return as_fraction(value)
     low = exact.bounds(function, point)[0]
     return Fraction(low) if math.isfinite(low) else None
 

@@ -218,8 +218,6 @@ BARRIER_FEWEST_ROUNDS = 4
 BARRIER_PRICE = 3.0  # Of a rise in L away from the edge, beside the mean of L.
 BARRIER_LARGEST_WEIGHT = 1000.0
 WORK_PER_BARRIER = 6 * SECOND
-CLEARLY_LARGER = 1.05  # The volume of a barrier is a rough estimate, so it must beat another by this factor.
-TURN_OF_A_TABLE_AFTER_A_BARRIER = 2 * SECOND  # To hold the starts.
 
 
 def gram_matrix_for(work: float) -> int:

@@ -13,10 +13,12 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from flint import fmpq
 
 from safeagent.certificate import InvalidCertificate, Proof
 from safeagent.check.rules.obligations import Obligation
 from safeagent.check.steps.ellipsoid import ellipsoid, in_ellipsoid
+from safeagent.check.steps.matrices import as_fraction
 from safeagent.check.steps.pointwise import with_axes
 from safeagent.check.steps.positivity import degree_of
 from safeagent.check.steps.squares import check_squares, last_option, without_squares
@@ -125,25 +127,30 @@ def _matrix(form: Form, factors: Sequence[Expr]) -> np.ndarray:
 
 def _completed(form: Form, dropped: list[Expr], kept: list[Expr], sign: int) -> tuple[Expr, Expr] | None:
     """(rest, squares) with form = rest + sign * squares, where the rest has no factor among `dropped`."""
-    squares, rest = [], []
+    squares, rest, zero = [], [], fmpq(0)
+    rows: dict[Expr, dict[Expr, fmpq]] = {a: {} for a in _factors(form)}
+    for (a, b), weight in form.items():
+        rows[a][b] = fmpq(*weight.as_integer_ratio())
     for y in [*dropped, *kept]:
-        row = {b: weight for (a, b), weight in form.items() if a is y and weight}
-        if sign * (pivot := row.get(y, Fraction(0))) <= 0:
+        row = {b: weight for b, weight in rows.get(y, {}).items() if weight}
+        if sign * (pivot := row.get(y, zero)) <= 0:
             if y in dropped:
                 return None
             continue
-        square = g.total((weight / pivot, b) for b, weight in row.items()) ** 2
+        shares = {b: weight / pivot for b, weight in row.items()}
+        square = g.total((as_fraction(share), b) for b, share in shares.items()) ** 2
         if y in dropped:
-            squares.append((sign * pivot, square))
+            squares.append((as_fraction(sign * pivot), square))
         else:  # Left in the rest, but as a square, which encloses best.
-            rest.append((pivot, square))
-        form = form | {(a, b): form.get((a, b), 0) - p * q / pivot for a, p in row.items() for b, q in row.items()}
-    factors = _factors(form)
+            rest.append((as_fraction(pivot), square))
+        for a, p in row.items():
+            rows[a] |= {b: rows[a].get(b, zero) - p * share for b, share in shares.items()}
+    factors = list(rows)
     for k, a in enumerate(factors):
-        if others := [(2 * weight, b) for b in factors[k + 1 :] if (weight := form.get((a, b)))]:
+        if others := [(as_fraction(2 * left), b) for b in factors[k + 1 :] if (left := rows[a].get(b))]:
             rest.append((Fraction(1), a * g.total(others)))
-        if own := form.get((a, a)):
-            rest.append((own, a**2))
+        if own := rows[a].get(a):
+            rest.append((as_fraction(own), a**2))
     return g.total(rest), g.total(squares)
 
 

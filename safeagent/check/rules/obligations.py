@@ -41,14 +41,23 @@ class Obligation(NamedTuple):
         return g.any_of(g.negate(g.all_of(*self.given)), self.show)
 
 
+def _outline(atom: Expr) -> tuple[frozenset[Expr], int]:
+    """Equal gaps have equal outlines. To compare these spares building negations, which is slow."""
+    offset, weights = g.terms(atom.args[0])
+    return frozenset(weights), offset.numerator
+
+
 def assume(facts: Sequence[Expr], predicates: Sequence[Expr]) -> list[Expr]:
     """`predicates`, less the comparisons that `facts` settle as they stand. Rounding could never settle those."""
     nodes = g.order(predicates)
     known: dict[Expr, Expr] = {}
-    compared = {frozenset(g.terms(node.args[0])[1]) for node in nodes if g.is_atom(node)}
+    compared = {_outline(node) for node in nodes if g.is_atom(node)}
     for fact in filter(g.is_atom, facts):  # A fact gap <= 0 or gap < 0 settles itself, gap <= 0, and their negations.
-        if frozenset(g.terms(fact.args[0])[1]) in compared:  # Any other settles nothing, and is slow to negate.
-            known |= {fact: TRUE, g.le(fact.args[0]): TRUE, g.negate(fact): g.FALSE, g.lt(-fact.args[0]): g.FALSE}
+        terms, offset = _outline(fact)
+        if (terms, offset) in compared:
+            known |= {fact: TRUE, g.le(fact.args[0]): TRUE}
+        if (terms, -offset) in compared:
+            known |= {g.negate(fact): g.FALSE, g.lt(-fact.args[0]): g.FALSE}
     if known:
         nodes = g.order(predicates := g.substitute(predicates, known))
     return g.substitute(predicates, {node: decide(node) for node in nodes if node.constant and g.is_atom(node)})

@@ -44,7 +44,7 @@ class Tape(NamedTuple):
     inputs: int
 
 
-def _is_number(node: Expr) -> bool:
+def is_number(node: Expr) -> bool:
     return node.constant and node.op not in g.PREDICATES
 
 
@@ -89,7 +89,7 @@ class _Recorder:
         return self.add(Op.SUM, terms, bounds=bounds, whole=node.integer, one_addition=one_addition)
 
     def node(self, node: Expr, assumes: bool) -> int:
-        if _is_number(node):
+        if is_number(node):
             return self.add(Op.CONST, bounds=exact.bounds(node))
         if node.op == "var":
             raise ValueError(f"{node.data[0]} is not among the inputs")
@@ -109,7 +109,7 @@ def record(roots: Sequence[Expr], inputs: Sequence[Expr], given: Sequence[Expr] 
         tape.place[variable] = tape.add(Op.VAR, whole=variable.integer)
     predicates = [root for root in roots if root.op in g.PREDICATES]
     helped = set(g.atoms(*predicates)) - set(g.order(given)) if given else set()
-    for node in g.order([*given, *roots], _is_number):
+    for node in g.order([*given, *roots], is_number):
         if node not in tape.place:
             tape.place[node] = tape.node(node, node in helped)
     return Tape(

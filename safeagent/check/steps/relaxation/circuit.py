@@ -14,7 +14,7 @@ import numpy as np
 
 from safeagent.check.jobs import require
 from safeagent.check.rules.obligations import Obligation
-from safeagent.check.steps.tape import OPERAND, Op
+from safeagent.check.steps.tape import OPERAND, Op, is_number
 from safeagent.model import exact
 from safeagent.model import graph as g
 from safeagent.model.graph import Expr
@@ -161,9 +161,9 @@ class _Builder:
 
     def wire(self, root: Expr) -> Expr:
         """A predicate is wired as 1 where it holds, and 0 elsewhere."""
-        for node in g.order([root], lambda node: node in self._wired or _is_number(node)):
+        for node in g.order([root], lambda node: node in self._wired or is_number(node)):
             if node not in self._wired:
-                self._wired[node] = self._number(node) if _is_number(node) else self._operation(node)
+                self._wired[node] = self._number(node) if is_number(node) else self._operation(node)
         return self._wired[root]
 
     def _number(self, node: Expr) -> Expr:
@@ -218,10 +218,6 @@ class _Builder:
             return kink.base + gate + self._gate(Kind.CHANGE, twin.x, kink.x - twin.x, gate, slopes=slopes)
         self._kinks[node] = kink, (gate := self._gate(Kind.KINK, kink.x, slopes=slopes))
         return kink.base + gate
-
-
-def _is_number(node: Expr) -> bool:
-    return node.constant and node.op not in g.PREDICATES
 
 
 def _room(predicate: Expr) -> Expr:
