@@ -108,7 +108,8 @@ class CompiledRule(StateReader, ABC):
         """As `mask_bits`, and 0 for several states."""
         if state.ndim > 1 or single != (state.itemsize == 4):
             return 0
-        return self._one_mask[1 if single else 0](self.tables, state, step, spent)
+        for_doubles, for_singles, _, _ = self._one_mask
+        return (for_singles if single else for_doubles)(self.tables, state, step, spent)
 
     @ieee()
     def _masks(self, states: Array, single: bool, step: float, spent: float) -> tuple[Array, int]:

@@ -12,7 +12,7 @@ measured, and cannot show that it was.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, NamedTuple, TypeVar
@@ -98,7 +98,7 @@ class _Episode:
 class _Tables:
     """The actions that a certificate's cells allow."""
 
-    def __init__(self, core: Core, proofs: list[CellProof]) -> None:
+    def __init__(self, core: Core, proofs: Sequence[CellProof]) -> None:
         self.proofs, exact = proofs, {x.error.symbol: g.ZERO for x in core.states if x.sensor}
         self.offers = Enclosure(g.substitute([action.when for action in core.actions], exact), core.symbols)
         self.goal = Enclosure([core.tasks[0].goal or g.FALSE], core.symbols)

@@ -136,8 +136,8 @@ class Expressions(Operations):
             case ast.Compare(left, signs, others):
                 return self._chain(self.term(left), signs, others)
             case ast.BoolOp(sign, [first, *rest]):
-                others = ast.BoolOp(sign, rest) if rest[1:] else rest[0]
-                return self._short_circuit(self.term(first), isinstance(sign, ast.And), lambda: self.term(others))
+                tail = ast.BoolOp(sign, rest) if rest[1:] else rest[0]
+                return self._short_circuit(self.term(first), isinstance(sign, ast.And), lambda: self.term(tail))
             case ast.IfExp(test, then, otherwise):
                 sides = zip(self.fork(self.term(test)), (then, otherwise), strict=True)
                 return self.joined_result(

@@ -52,7 +52,7 @@ def text_of(module: ModuleType) -> str:
 def _definitions(module: ModuleType) -> dict[int, ast.FunctionDef]:
     """By the line on which each begins."""
     found = (node for node in ast.walk(ast.parse(text_of(module))) if isinstance(node, ast.FunctionDef))
-    return {min(part.lineno for part in (node, *node.decorator_list)): node for node in found}
+    return {min([node.lineno, *(line.lineno for line in node.decorator_list)]): node for node in found}
 
 
 class Unit:
@@ -80,9 +80,10 @@ class Unit:
                 argument.add_attribute("noalias")
                 argument.attributes.dereferenceable = self.context.get_abi_sizeof(each)
         carried: dict[tuple[ast.stmt, str], Any] = {}
+        python: Any = source.function  # To mypy, a field that holds a function is a method.
         while True:
             try:
-                return _Function(self, source.function, function, kinds, carried).write()
+                return _Function(self, python, function, kinds, carried).write()
             except _Widened:
                 function.blocks.clear()
 
@@ -257,8 +258,8 @@ class _Function(Expressions):
             loop.repeats.append(self.here())
         self._loops.pop()
         for name, kind in kinds.items():
-            terms = [path.variables.get(name) for path in loop.repeats]
-            wide = None if None in terms else self.typing.unify_types(kind, *map(self.kind, terms))
+            ends_of_turns = [self.kind(path.variables[name]) for path in loop.repeats if name in path.variables]
+            wide = self.typing.unify_types(kind, *ends_of_turns) if len(ends_of_turns) == len(loop.repeats) else None
             if wide != kind:
                 self._carried[node, name] = wide
                 raise _Widened

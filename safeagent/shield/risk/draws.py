@@ -200,7 +200,7 @@ class ByImages:
     def draws(self, before: Array, actions: Array, after: Array) -> Draws:
         size, taken = max(1, _MOST_BOXES // len(self._noises.low)), set(actions.tolist())
         if len(taken) == 1 and len(before) <= size:
-            return self._under(*taken, before, after)
+            return self._under(taken.pop(), before, after)
         found = self._unset(len(before))
         for action in taken:
             alike = np.flatnonzero(actions == action)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Array = np.ndarray
 
 UNLIKELY_NOISE = "the noise does not have its stated distribution"
-_EVENTS = {
+_EVENTS: dict[int, tuple[str, str]] = {
     Decision.FALLBACK: ("fallback", "nothing is promised any more"),
     Decision.RUNS_ON: ("intervention", "an action that has started runs to its end"),
     Decision.TOO_RISKY: ("intervention", "the proposal would spend more risk than is left"),

@@ -35,9 +35,18 @@ class Ledger(NamedTuple):
 
 
 def new_ledger(episodes: int, actions: int) -> Ledger:
-    kinds = (bool, bool, float, float)
-    columns, counts = (np.zeros(episodes, kind) for kind in kinds), (np.zeros(episodes, np.int64) for _ in range(4))
-    return Ledger(np.full(episodes, int(Status.NOT_FINITE)), *columns, np.zeros((episodes, actions)), *counts)
+    return Ledger(
+        statuses=np.full(episodes, int(Status.NOT_FINITE)),
+        violated=np.zeros(episodes, bool),
+        under_way=np.zeros(episodes, bool),
+        spare=np.zeros(episodes),
+        spent=np.zeros(episodes),
+        prices=np.zeros((episodes, actions)),
+        actions=np.zeros(episodes, np.int64),
+        steps=np.zeros(episodes, np.int64),
+        decisions=np.zeros(episodes, np.int64),
+        samples=np.zeros(episodes, np.int64),
+    )
 
 
 class Fault(IntEnum):
