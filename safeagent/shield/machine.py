@@ -36,6 +36,7 @@ def stack(context: Any, count: Any) -> Any:
     def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         array, size = context.make_array(signature.return_type)(context, builder), context.get_constant(types.intp, 8)
         data = builder.alloca(context.get_value_type(types.float64), values[0])
+        data.align = 64  # So that the stack stays aligned for the widest vectors that a call passes on it.
         context.populate_array(array, data=data, shape=values, strides=[size], itemsize=size, meminfo=None)
         return array._getvalue()
 

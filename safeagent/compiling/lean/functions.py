@@ -17,7 +17,7 @@ from numba.core.callconv import RETCODE_OK, errcode_t, excinfo_ptr_t
 
 from safeagent.compiling import first_run
 from safeagent.compiling.lean.expressions import RESULT, Expressions, Path
-from safeagent.compiling.lean.values import Known, Operations, Term, Value, is_compound
+from safeagent.compiling.lean.values import Known, Operations, Term, Value, begin, is_compound
 
 
 class Source(NamedTuple):
@@ -107,7 +107,7 @@ class _Function(Expressions):
     def __init__(
         self, unit: Unit, source: FunctionType, function: Any, kinds: tuple[Any, ...], carried: dict[Any, Any]
     ) -> None:
-        super().__init__(unit.context, ir.IRBuilder(function.append_basic_block()))
+        super().__init__(unit.context, begin(function))
         self._unit, self._source, self._carried = unit, source, carried
         self._tree = _definitions(inspect.getmodule(source))[source.__code__.co_firstlineno]
         self._loops: list[Loop] = []

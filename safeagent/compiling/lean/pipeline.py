@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import binding
 from numba.core import typing
 from numba.core.bytecode import FunctionIdentity
 from numba.core.codegen import JITCodeLibrary
@@ -11,7 +11,7 @@ from numba.core.environment import Environment
 from numba.core.funcdesc import PythonFunctionDescriptor
 
 from safeagent.compiling.lean.functions import Source, Unit
-from safeagent.compiling.lean.values import Operations
+from safeagent.compiling.lean.values import Operations, begin
 
 
 class _Library(JITCodeLibrary):
@@ -89,7 +89,7 @@ def _write_entry(unit: Unit, source: Source, entry: Any) -> None:
     context, convention = unit.context, unit.context.call_conv
     context.declare_env_global(unit.module, context.get_env_name(entry))
     function = context.declare_function(unit.module, entry)
-    caller = Operations(context, ir.IRBuilder(function.append_basic_block()))
+    caller = Operations(context, begin(function))
     codes = convention.decode_arguments(caller.builder, entry.argtypes, function)
     result = unit.call(caller, source, list(map(caller.result, entry.argtypes, codes)))
     convention.return_value(

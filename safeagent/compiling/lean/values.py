@@ -29,6 +29,17 @@ def is_compound(code_type: Any) -> bool:
     return isinstance(code_type, ir.Aggregate)
 
 
+def begin(function: Any) -> Any:
+    """A builder, past a first block that is left to the places on the stack, which numba adds at that block's end.
+
+    A place that came after an inlined call would be taken at run time. LLVM may then misalign the vectors of a call.
+    """
+    builder, body = ir.IRBuilder(function.append_basic_block()), function.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    return builder
+
+
 @cache
 def _typed(typing: Any, function: Any, kinds: tuple[Any, ...]) -> tuple[Any, Any]:
     """numba's type for `function`, and its signature for these arguments."""
