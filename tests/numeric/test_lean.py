@@ -171,3 +171,35 @@ def test_a_kernel_is_the_one_that_was_imported_though_its_file_is_replaced(tmp_p
     module = importlib.import_module("upgraded")
     (tmp_path / "upgraded.py").write_text(text.format(1000))
     assert module.f(1) == 2
+
+
+@inline
+def _with_a_loop(x):
+    while x > 1.0:
+        x = math.sqrt(x) - 1.0
+    return x
+
+
+@subroutine
+def _width(span):
+    return span.high - span.low
+
+
+@inline
+def _calls_after_a_call(x):
+    return _width(Span(_with_a_loop(x), x))
+
+
+def test_every_place_on_the_stack_is_fixed_before_a_kernel_runs():
+    """One that is taken at run time crashed processors with AVX2, on a misaligned vector."""
+
+    def total(xs):
+        found = 0.0
+        for x in xs:
+            found += _calls_after_a_call(_with_a_loop(x) + x - 1.0)
+        return found
+
+    kernel = lean_kernel(total)
+    kernel._cache = numba.core.caching.NullCache()
+    assert kernel(np.array([1.0, 4.0])) == 3.0
+    assert "stacksave" not in kernel.inspect_llvm(kernel.signatures[0])
