@@ -134,3 +134,17 @@ def test_the_command_writes_a_certificate_for_the_file(tmp_path, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["verdict"] == "proved" and result["method"] == "template" and "lyapunov" in result["keys"]["task"]
     assert cli.run(["check", str(tmp_path / "proof.json"), "--against", str(file)]) == 0
+
+
+def test_in_many_states_the_designed_regulator_is_proved_by_tubes_unless_the_gusts_beat_it():
+    def pendulums(gust):
+        return sa.Formulation(
+            state={"x": {"shape": [7], "range": [-2, 2]}, "v": {"shape": [7], "range": [-4, 4]}},
+            input={"u": {"shape": [7], "range": [-5, 5]}}, uncertain={"d": {"shape": [7], "range": [-gust, gust]}},
+            flow={"x": "v", "v": "sin(x) + u + d"}, timing={"period": 0.1},
+            task={"safe": "all(abs(a) <= 1 for a in x)", "start": {"x": 0, "v": 0}},
+        )  # fmt: skip
+
+    verdict = sa.synthesize(pendulums(0.02), jobs=1)
+    assert verdict.method == "tube" and list(verdict.formulation.actions) == ["regulate"]
+    assert not sa.synthesize(pendulums(5.5), jobs=1, timeout=2)

@@ -194,6 +194,8 @@ def _with_new_laws(methods: Methods) -> Turns:
     if regulates:
         yield _grown(methods, methods.convex())
     methods.require_safe_starts()
+    if regulates and method == "auto" and not _is_small(core):
+        yield _regulator_by_tubes(methods)
     menus = [] if method == "template" else [{}] if core.actions else held_inputs(core)
     turns = [partial(_under_menu, methods, keys, methods.with_menu(keys)) for keys in menus]
     if for_ever and core.time != "continuous" and _is_small(core):
@@ -201,6 +203,18 @@ def _with_new_laws(methods: Methods) -> Turns:
     if regulates and methods.has_equilibrium:
         yield methods.template(schedule.template_share(bool(menus)))
     yield from (turn(find) for turn in turns)
+
+
+def _regulator_by_tubes(methods: Methods) -> Answer | None:
+    """In many states, a set may be shown to return where no function is shown to fall."""
+    from safeagent.prove.synthesis.templates import regulator_keys
+
+    if (keys := regulator_keys(methods.formulation)) is None:
+        return None
+    regulated = methods.with_menu(keys)
+    answer = _under_menu(methods, keys, regulated, lambda under: under.tubes() or under.ellipsoid())
+    methods.failures.tube = regulated.failures.tube
+    return answer
 
 
 def _under_menu(

@@ -47,6 +47,14 @@ def _regulated(formulation: Formulation, linear: loops.Linear) -> dict[str, Any]
     return written_action(formulation, laws)
 
 
+def regulator_keys(formulation: Formulation) -> dict[str, Any] | None:
+    """The keys that add the linear-quadratic regulator as an action, if there is one."""
+    core = loops.for_fitting(formulation.core)
+    if not core.inputs or any(x.integer for x in core.states) or (guess := loops.middle_of_target(core)) is None:
+        return None
+    return (linear := loops.regulator(core, guess)) and _regulated(formulation, linear)
+
+
 class TemplateSearch:
     """Until it has a proof, it uses no more than `share` of the time. Unless `patient`, it gives up early."""
 
