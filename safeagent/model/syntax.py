@@ -28,8 +28,8 @@ _SUPERSCRIPT = re.compile(r"⁻?[⁰¹²³⁴-⁹]++(?! ?\*\*)")  # x²**3 stays
 
 _NAME = rf"(?!(?:{'|'.join(_SYNTAX)})\b)[A-Za-z_]\w*+"
 _NUMBER = r"(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d++)?"
-_PRODUCT = rf"({_NUMBER})(?: ?\* ?({_NAME}(?:\({_NAME}(?:, ?{_NAME})*+\))?))?"
-_SUM = rf"-?{_PRODUCT}(?: ?[+-] ?-?{_PRODUCT})*+"
+_PRODUCT = rf"({_NUMBER})(?: ?\* ?({_NAME}(?:\({_NAME}(?:, ?{_NAME})*\))?))?"
+_SUM = rf"-?{_PRODUCT}(?: ?[+-] ?-?{_PRODUCT})*"  # With *+ on a group, early releases of Python 3.11 accept "1+2-".
 _ROW = re.compile(rf"(?:(?P<function>{_NAME})\()?(?P<sum>{_SUM})(?(function)\))", re.ASCII)
 _ROW_TERM = re.compile(rf"([ +-]*){_PRODUCT}", re.ASCII)
 

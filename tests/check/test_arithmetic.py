@@ -112,8 +112,8 @@ def test_a_point_is_enclosed_to_twelve_digits(bound, name):
 
 @lean_kernel
 def elementary_values(x):
-    functions = elementary.exp(x), elementary.tanh(x), elementary.sin(x), elementary.log(abs(x)), elementary.atan(x)
-    return (*functions, elementary.asin(x / (1 + abs(x))), elementary.erf(x))
+    log, asin = elementary.log(abs(x)), elementary.asin(x / (1 + abs(x)))
+    return elementary.exp(x), elementary.tanh(x), elementary.sin(x), log, elementary.atan(x), asin, elementary.erf(x)
 
 
 def test_the_checkers_elementary_functions_err_by_less_than_they_state():
