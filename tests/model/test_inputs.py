@@ -336,6 +336,6 @@ def test_a_damaged_file_of_what_was_learned_is_read_or_refused(tmp_path, kind):
 
 
 def test_weights_that_are_not_a_network_are_refused():
-    for weights in ([], [np.ones((3, 2)), np.ones((1, 2))], [[["a"]]], [[[np.nan]]], [np.ones((501, 500))]):
+    for weights in ([], [np.ones((3, 2)), np.ones((1, 2))], [[["a"]]], [[[np.nan]]], [np.ones((1001, 1000))]):
         with pytest.raises(sa.ModelError):
             sa.Network(weights)
