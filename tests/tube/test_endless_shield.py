@@ -1,6 +1,7 @@
 """The shield over an ellipsoid that returns, with a goal or under guards, against agents that pull away from it."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -70,6 +71,29 @@ def test_a_state_that_is_too_far_for_the_step_bound_is_refused_and_another_plant
     episode.filter("home")
     with pytest.raises(sa.Violation):
         episode.observe([0.5])
+
+
+def test_a_setpoint_beyond_its_range_is_refused_whether_it_is_given_or_guessed():
+    """Toward 1.4, x passes through the ellipsoid that was proved for the range, and leaves the goal."""
+    task = {"property": "reaches_and_remains", "start": {"x": 0}, "goal": "abs(x) <= 1"}
+    setpoint, actions = {"r": {"range": [-0.3, 0.3], "guess": "1.4 + x"}}, {"home": {"u": "(r - x) / 2"}}
+    shield = sa.Shield(certificate_for(drift(setpoint=setpoint, actions=actions, task=task)))
+    assert [bool(shield.certified([0], {"r": r})) for r in (0, 0.3, 0.31, 1.4, -1.4)] == [True] * 2 + [False] * 3
+    assert not shield.certified([0])
+
+
+@pytest.mark.parametrize("kind", [float, np.float32])
+def test_a_plan_does_not_end_in_the_part_of_an_ellipsoid_that_is_past_a_seam(kind):
+    """The law leads 3.3 back to 3. But that angle is read as -2.98, from where it leads out of the goal."""
+    model = sa.Formulation(
+        state={"a": {"range": ["-pi", "pi"], "periodic": True}}, input={"u": [-2, 2]}, step={"a": "a + u"},
+        actions={"home": {"u": "(9 - a**2) / 6.3"}},
+        task={"property": "reaches_and_remains", "start": {"a": 3}, "goal": "cos(a - 3) >= 0.5"},
+    )  # fmt: skip
+    found = certificate_for(model)
+    shield = sa.Shield(replace(found, tasks=(replace(found.tasks[0], matrix=np.array([[4.0]])),)))
+    for push, allowed in [(0.1, True), (0.3, False)]:
+        assert (shield.start(np.array([3], kind)).filter([push])[0] == push) == allowed
 
 
 @pytest.mark.parametrize("settings", [{"free_steps": 3}, {"recovery": 0}, {"deadline": 1}, {"deadline": 10**9}])

@@ -87,6 +87,9 @@ class PlanTube:
         # The tube takes these for granted. Those on queued inputs and on the parameters' ranges are assumed.
         assumed = {part for x in core.states if x.delayed or x.parameter for part in g.conjuncts(x.contains())}
         self._facts = Function([], [g.all_of(*(set(setting.facts) - assumed))], setting.symbols)
+        # Nobody vouches for a setpoint, which may be the shield's own guess. So its range is tested.
+        chosen = {name for setpoint in core.setpoints for name in setpoint.states}
+        self._least, self._most = np.array([x.box if x.name in chosen else (-np.inf, np.inf) for x in core.states]).T
 
     def states(self, now: Situation) -> Zonotope:
         box = np.vstack([now.box, self._constants])
@@ -113,6 +116,7 @@ class PlanTube:
         expected = np.tile([-np.inf, np.inf], (length, len(core.states), 1))
         outcome = tube.begin(states, now.done)
         admissible = length > 0 and outcome.fault == Fault.NONE and bool(self._facts.on(states).low[0] == 1)
+        admissible &= bool(((self._least <= now.box.T) & (self._most >= now.box.T)).all())
         for boxes in expected:
             if not (outcome := self.advance(first, 1)).samples:
                 return Started(False, False, expected)

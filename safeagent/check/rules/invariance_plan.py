@@ -21,12 +21,13 @@ import numpy as np
 
 from safeagent.certificate.tube import Returning
 from safeagent.check.rules.horizon_plan import First, PlanTube, Situation, any_policy, most_substeps
+from safeagent.check.rules.horizon_policy import policy_of
 from safeagent.check.rules.horizon_setting import Setting
 from safeagent.check.rules.invariance import settings_for
 from safeagent.check.rules.invariance_ellipsoid import Ellipsoid
 from safeagent.check.tube.sample import Fault, Outcome
 from safeagent.check.tube.tube import Function, Tube
-from safeagent.model.core import Core
+from safeagent.model.core import Core, seen
 from safeagent.model.graph import FALSE
 
 Array = np.ndarray
@@ -41,9 +42,13 @@ class ReturnVerifier:
         self._promise, self._longest, self._lead = core.promise, longest, lead
         self.policies, stays = [proof.action], settings_for(core, proof.centre)
         count, substeps = max(len(core.actions), proof.action + 1), max(proof.substeps, most_substeps(proof))
+        # Past a seam, the ellipsoid holds no true state if the law reads that seam. Rounded readings hide that it does.
+        action = policy_of(core, proof.action).action
+        read, angles = [*action.law, action.when, action.defined], [x for x in core.states if x.periodic]
+        wrap_all = stays.goal_reads_seams or (rounding > 0 and seen(angles, read) != read)
 
         def plan_tube(setting: Setting) -> PlanTube:
-            loop = setting.loop_under(any_policy(core, count, rounding), stays.goal_reads_seams)
+            loop = setting.loop_under(any_policy(core, count, rounding), wrap_all)
             return PlanTube(setting, Tube(loop, proof.generators), count, substeps)
 
         self._staying = plan_tube(stays.kept)
