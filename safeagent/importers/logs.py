@@ -26,6 +26,7 @@ _NEXT = ("next_{}", "{}_next")
 _TIME = ("time", "t", "timestamp", "step", "timestep")
 _EPISODE = ("episode", "episode_id", "run", "trial", "trajectory")
 _ENDS = ("done", "terminated", "truncated", "terminal")
+_EMPTY = ("", "nan", "None", "<NA>")  # In a file, and as a table in memory holds it.
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no", ""), False)
 _UNIT = re.compile(r"\s*(?:\([^()]*\)|\[(?![\d, ]+\])[^\[\]]*\])$")  # As in "x (m)" or "x [m]", but not "p[0]".
 _NUMERAL = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
@@ -78,7 +79,7 @@ class Columns:
         if not (names := self._present(_EPISODE)):
             return None
         texts = np.array(self._texts(names[0]))
-        return np.asarray(texts[np.maximum.accumulate(np.arange(self.rows) * (texts != ""))])
+        return np.asarray(texts[np.maximum.accumulate(np.arange(self.rows) * ~np.isin(texts, _EMPTY))])
 
     @cached_property
     def ends(self) -> np.ndarray:
@@ -169,26 +170,48 @@ def read_csv(path: Any, states: Sequence[str], inputs: Sequence[str]) -> Columns
     for delimiter in _DELIMITERS:
         for line, cells in itertools.islice(_rows(text, delimiter, strict=False), _MOST_TITLE_ROWS):
             headings = _headings(cells, delimiter)
-            named = sum(_column(list(dict.fromkeys(headings)), name) is not None for name in names)
+            named = sum(place is not None for place in _places(headings, names))
             best = max(best, (named, delimiter, line, headings), key=lambda choice: choice[0])
     named, delimiter, start, headings = best
     if not named:
         raise ModelError(f"no row names the columns. Put a row with {', '.join(names)} above the numbers.")
     rows: dict[int, Sequence[str]] = {}
     for line, cells in _rows(text, delimiter, strict=True):
-        if line <= start or _COMMENT.match(cells[0]) or _headings(cells, delimiter) == headings:
+        if line <= start or (words := _headings(cells, delimiter)) == headings:
             continue
-        if not rows and not any(_NUMERAL.fullmatch(cell.replace(",", ".")) for cell in cells):  # A row of units.
+        if not any(_NUMERAL.fullmatch(cell.replace(",", ".")) for cell in cells):
+            if None not in (places := _places(words, names)) and (rows or places != _places(headings, names)):
+                raise ModelError(f"lines {start} and {line} name the columns differently. Keep one row of headings.")
+            if not rows:  # A row of units.
+                continue
+        if _COMMENT.match(cells[0]):
             continue
         if any(cells[len(headings) :]):
             raise ModelError(
                 f"line {line} has more cells than there are headings. If commas separate the cells, "
                 "write decimals with a point."
             )
+        if delimiter == " " and sum(map(bool, cells)) < sum(map(bool, headings)):
+            raise ModelError(
+                f"line {line} has fewer cells than line {start} has headings, and spaces do not show which is missing. "
+                "Write each heading as one word and fill every cell, or separate the cells with commas."
+            )
         rows[line] = cells
-    while rows and any(map(_SUMMARY.fullmatch, next(reversed(rows.values())))):  # A spreadsheet's totals.
+    while _ends_in_totals(rows):
         rows.popitem()
     return Columns(headings, rows, "line", states, inputs)
+
+
+def _places(headings: Sequence[str], names: Sequence[str]) -> list[int | None]:
+    """Where each name is among the distinct headings."""
+    return [_column(list(dict.fromkeys(headings)), name) for name in names]
+
+
+def _ends_in_totals(rows: dict[int, Sequence[str]]) -> bool:
+    """Whether the last row is a spreadsheet's summary. A word such as "mean" that an earlier row has too is data."""
+    upward = reversed(rows.values())
+    labels = set(filter(_SUMMARY.fullmatch, next(upward, ())))
+    return bool(labels) and all(map(labels.isdisjoint, upward))
 
 
 def _headings(cells: list[str], delimiter: str) -> list[str]:

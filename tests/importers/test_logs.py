@@ -37,6 +37,7 @@ FORMS = {
     "dates": re.sub(r",0\.(\d),", r",2024-05-01 12:00:0\1.250,", CLEAN),
     "times of day": re.sub(r",0\.(\d),", r",12:00:0\1.25,", CLEAN),
     "a row of totals": "note,u,x,next_x\n,-0.25,1.5,1.25\n,0.5,1.25,1.75\n,0.01,-3,-2.99\nTotal,0.26,-0.25,0.01\n",
+    "a column that says mean": "mode,u,x,next_x\nsample,-0.25,1.5,1.25\nmean,0.5,1.25,1.75\nmean,0.01,-3,-2.99\n",
     "printed minus signs": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "two logs joined": CLEAN.replace("\n2,0.0", "\nepisode,time,x,u\n2,0.0"),
     "an index and trailing commas": "".join(f"{k or ''},{line},\n" for k, line in enumerate(CLEAN.splitlines())),
@@ -60,6 +61,7 @@ def test_a_heading_may_be_an_element_of_a_vector(tmp_path):
 def test_a_table_in_memory_reads_like_a_file():
     table = {"x": np.float32([1.5, 1.25, 1.75]), "u": [[-0.25], [0.5], [np.nan]], "done": [False, False, True]}
     assert transitions(table) == EXPECTED[:2]
+    assert transitions(table | {"episode": [1, np.nan, np.nan]}) == EXPECTED[:2]
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,11 @@ def test_a_table_in_memory_reads_like_a_file():
         (CLEAN.replace("1.25", '"1,250"'), "line 3: x is '1,250'"),
         (CLEAN.replace("1.25", "1,25"), "line 3 has more cells"),
         (CLEAN.replace(",", ";").replace("1.25", "1,25"), "Other numbers have a decimal comma"),
+        ("# t (s) x (m) u (N) reward cost\n0 1 0 7 8\n1 2 0 7 8\n", "line 2 has fewer cells"),
+        ("x u reward\n1  7\n2 0 7\n", "line 2 has fewer cells"),
+        ("Log of x and u\nx u a b c\n1 0 7 8 9\n2 0 7 8 9\n", "lines 1 and 2 name the columns differently"),
+        ("run,x,u\n1,1,0\n1,2,0\nrun,u,x\n2,0,3\n2,0,4\n", "lines 1 and 4 name the columns differently"),
+        ("# x (m),u\n1,0\n2,0\n# x (mm),u\n3,0\n", "lines 1 and 4 name the columns differently"),
         ("x,u\n1,0\n#N/A,0\n2,0\n", "line 3: x is '#N/A'"),
         ("t,x,u\n3,1,0\n2,2,0\n1,3,0\n", "does not rise by one period"),
         ("x,u,done\n1,0,maybe\n2,0,no\n", "line 2: done is 'maybe'"),
