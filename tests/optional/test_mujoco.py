@@ -262,6 +262,23 @@ def test_a_reset_that_draws_another_model_is_refused_under_gymnasiums_own_step()
         sa.from_mujoco(Randomizing(InvertedPendulumEnv()))
 
 
+def test_a_reset_that_moves_a_limit_is_refused_though_no_random_episode_meets_it():
+    class ShorterRail(InvertedPendulumEnv):
+        def reset_model(self):
+            self.model.jnt_range[0] = [-0.9, 0.9]
+            return super().reset_model()
+
+    with pytest.raises(sa.ModelError, match="change the model at a reset"):
+        sa.from_mujoco(ShorterRail())
+
+
+@pytest.mark.parametrize("key", ["timestep", "frame_1", "sin(y)"])
+def test_a_definition_of_the_users_cannot_change_the_equations(key):
+    assert sa.from_mujoco(pendulum(), define={"x": "sin(a)", "dt": "2 * timestep"}).states
+    with pytest.raises(sa.ModelError, match="MuJoCo's equations use the name"):
+        sa.from_mujoco(pendulum(), define={key: 0.04})
+
+
 def test_an_effect_that_the_reader_does_not_know_is_caught_by_comparison(monkeypatch):
     monkeypatch.setattr("safeagent.importers.mujoco.reading._UNSUPPORTED", {})
     with pytest.raises(sa.ModelError, match="MuJoCo's next a_dot differs"):

@@ -81,6 +81,8 @@ LAWS = {
 
 
 def assert_exports(tmp_path, module, width, dynamo, batch=1, **options):
+    if dynamo:
+        pytest.importorskip("onnxscript")
     torch.onnx.export(module.eval(), (torch.randn(batch, width),), tmp_path / "net.onnx", dynamo=dynamo, **options)
     points = torch.randn(50, 1, width)
     with torch.no_grad():

@@ -1,6 +1,7 @@
 """A Gymnasium environment stands for its MuJoCo model only if it hands each action to that model as its controls."""
 
 import copy
+from dataclasses import is_dataclass
 from typing import Any
 
 import gymnasium
@@ -8,6 +9,7 @@ import mujoco
 import numpy as np
 
 from safeagent.importers.mujoco.formulating import TOLERANCE
+from safeagent.importers.mujoco.reading import Mechanism, read
 from safeagent.model.errors import ModelError
 
 # The wrappers whose `step` hands the action on, once.
@@ -57,8 +59,9 @@ def require_plain_steps(env: Any, model: Any, frame_skip: int) -> None:
         raise ModelError(f"{name} takes {space}, which is not the range of ctrl. {_REMEDY}")
     if replaced := [method for method in own if method in vars(env)]:  # It would act on `env`, and not on a copy.
         raise ModelError(f"the {replaced[0]} of this {name} has been replaced. {_REMEDY}")
+    mechanism = read(model)
     try:
-        follows = _follows(_twin(env), model, frame_skip)
+        follows = _follows(_twin(env), model, mechanism, frame_skip)
     except Exception as error:
         raise ModelError(
             f"{name} has its own {own[0]}, which could not be tried on a copy ({error!r}). {_REMEDY}"
@@ -81,8 +84,19 @@ def _twin(env: Any) -> Any:
     return twin
 
 
-def _follows(env: Any, model: Any, frame_skip: int) -> bool:
-    """Whether some episodes under random actions are those of `model`, wherever that meets no limit or contact."""
+def _same(a: Any, b: Any) -> bool:
+    if is_dataclass(a):
+        return _same(tuple(vars(a).values()), tuple(vars(b).values()))
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return np.array_equal(a, b)
+
+
+def _follows(env: Any, model: Any, mechanism: Mechanism, frame_skip: int) -> bool:
+    """Whether some episodes under random actions are those of `model`, wherever that meets no limit or contact.
+
+    They seldom meet one, so a limit or an obstacle that has been moved shows only in the environment's own model.
+    """
     env.action_space.seed(0)
     ended = True
     for seed in range(_STEPS_TRIED):
@@ -94,6 +108,8 @@ def _follows(env: Any, model: Any, frame_skip: int) -> bool:
         _, _, terminated, truncated, _ = env.step(action)
         reached, expected = (np.concatenate([data.qpos, data.qvel]) for data in (env.data, plain))
         if not (plain.nefc or np.allclose(reached, expected, TOLERANCE, TOLERANCE)):
+            return False
+        if not _same(read(env.model), mechanism):
             return False
         ended = terminated or truncated or plain.nefc
     return True

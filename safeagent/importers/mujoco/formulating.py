@@ -20,7 +20,7 @@ from safeagent.importers.points import enclosed, read_terms
 from safeagent.model import graph as g
 from safeagent.model.errors import ModelError, suggest
 from safeagent.model.formulation import Formulation
-from safeagent.model.syntax import identifier
+from safeagent.model.syntax import identifier, spelling
 from safeagent.numeric.compile import Compiled
 from safeagent.numeric.sampling import sample, toward
 
@@ -51,6 +51,7 @@ def formulate(name: str, model: Any, frame_skip: int, home: np.ndarray, changes:
         for key in map(str, changes.get(section, ())):
             if key not in tables[section]:
                 raise ModelError(f"{section}.{key}: the model has no such name. {suggest(key, tables[section])}")
+    _require_new_names(tables, changes)
     if "actions" in changes:
         changes["actions"] = {"idle": None} | dict(changes["actions"])
     points = _safe_points(mechanism, equations, home, changes)
@@ -66,6 +67,15 @@ def formulate(name: str, model: Any, frame_skip: int, home: np.ndarray, changes:
     nearby = toward(points[:_COMPARED], rest, np.array(False))
     _require_agreement(plant, model, frame_skip, np.vstack([points[:_COMPARED], nearby]))
     return plant.replace(**({"task": None} if "claims" in changes else {}) | changes)
+
+
+def _require_new_names(tables: dict[str, Any], changes: dict[str, Any]) -> None:
+    """A definition or a network would replace ours of that name, or a built-in function, and so change the step."""
+    used = set(re.findall(r"\b[^\W\d]\w*", f"{tables['define']} {tables['step']}")) - {"x"}
+    for section in ("define", "networks"):
+        for key in map(str, changes.get(section) or ()):
+            if (name := spelling(key).partition("(")[0]) in used:
+                raise ModelError(f"{section}.{key}: MuJoCo's equations use the name {name}. Choose another.")
 
 
 def _safe_points(mechanism: Mechanism, equations: Equations, home: np.ndarray, changes: dict[str, Any]) -> np.ndarray:
