@@ -1,10 +1,12 @@
 """Small tasks for the tests of recovery. Each test simulates its plant by hand."""
 
+import json
 from functools import cache
 
 import safeagent as sa
 from safeagent.certificate import Certificate
 from safeagent.certify import certify
+from safeagent.check.rules.recovery_log import FORMAT, Replayed, replay
 from safeagent.prove.tube.returning import find_returning
 
 # A trolley between walls. `hold` brings it to the middle, where a small ellipse is certified.
@@ -57,6 +59,11 @@ def proved(model: dict, **changes: dict) -> Certificate:
 def returning(model: dict, **changes: dict) -> Certificate:
     task = formulation(model, **changes)
     return Certificate(task, tasks=(find_returning(task.core)[0],), claims=())
+
+
+def replayed(certificate: Certificate, *decisions: dict) -> Replayed:
+    header = {"format": FORMAT, "model": certificate.formulation.name, "recovery": 12, "tolerance": 1e-9}
+    return replay(certificate, map(json.dumps, [header, *({"episode": 0} | line for line in decisions)]))
 
 
 @cache

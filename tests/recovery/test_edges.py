@@ -13,7 +13,7 @@ from safeagent.certificate.tree import Tree
 from safeagent.check.rules.measurement import Sensing
 from safeagent.check.rules.recovery_log import FORMAT, replay
 from safeagent.shield.recovery.batch import RecoveryEpisodes
-from tests.recovery.models import DOCK, TROLLEY, countdown, formulation, proved, returning
+from tests.recovery.models import DOCK, TROLLEY, countdown, formulation, proved, replayed, returning
 
 
 def test_a_first_plan_from_the_edge_of_the_region_must_meet_the_deadline():
@@ -61,11 +61,24 @@ def test_after_a_fallback_a_stored_plan_is_taken_only_from_a_state_that_is_surel
 
 def test_a_log_may_not_take_a_stored_plan_from_beyond_the_range():
     proof = one_stored_plan()
-    header = {"format": FORMAT, "model": proof.formulation.name, "recovery": 3, "tolerance": 0}
-    honest, forged = (map(json.dumps, [header, {"episode": 0, "state": [x], "action": 0}]) for x in (3.3, 9))
-    assert replay(proof, honest).decisions == 1
+    assert replayed(proof, {"state": [3.3], "action": 0}).decisions == 1
     with pytest.raises(sa.InvalidCertificate, match="out of range"):
-        replay(proof, forged)
+        replayed(proof, {"state": [9], "action": 0})
+
+
+def test_a_log_may_not_begin_with_a_parameter_beyond_its_range():
+    proof = proved(DOCK, parameter={"wall": [5, 9]}, task={"safe": "x <= wall"})
+    assert replayed(proof, {"state": [3, 5], "action": 0}).decisions == 1
+    with pytest.raises(sa.InvalidCertificate, match="out of range"):
+        replayed(proof, {"state": [3, 1], "action": 0})
+
+
+def test_a_log_may_not_take_all_of_a_goal_for_the_ellipsoid_that_stays_in_it():
+    model = {"state": {"x": [-9, 9]}, "input": {"u": [-1, 1]}, "step": {"x": "1.5 * x + u"}}
+    task = {"property": "reaches_and_remains", "goal": "abs(x) <= 3", "start": {"x": 0.1}}
+    proof = returning(model, task=task, actions={"hold": {"u": "clip(-x, -1, 1)"}})
+    with pytest.raises(sa.InvalidCertificate, match="no plans"):
+        replayed(proof, {"state": [2.9], "action": 0})
 
 
 def test_a_first_state_that_is_only_perhaps_in_the_goal_needs_a_plan():
@@ -124,6 +137,10 @@ def test_a_plan_covers_the_side_of_a_jump_to_which_float32_rounds_a_later_state(
     episodes.filter(np.zeros(1, int), rows)
     with pytest.raises(sa.ModelError, match="single=True"):
         episodes.observe(np.float32([[5.1]]), rows, None)
+    first, second = {"state": [8], "action": 0, "plan": [[0, 2]]}, {"state": [5.1], "action": 0}
+    assert replayed(shield.certificate, first, second).decisions == 2
+    with pytest.raises(sa.InvalidCertificate, match=r"line 3 .* no plan"):
+        replayed(shield.certificate, first, second | {"state": [float(np.float32(5.1))], "single": True})
 
 
 @pytest.mark.parametrize("promise", ["reaches", "reaches_and_remains"])

@@ -17,7 +17,19 @@ from safeagent.gym.stock import certificate_for
 from safeagent.prove import schedule
 from safeagent.shield import OutsideRegion, Status, Violation
 from safeagent.testing import shield_machine
-from tests.recovery.models import DOCK, SLED, TROLLEY, discs, dock, formulation, proved, returning, sled, trolley
+from tests.recovery.models import (
+    DOCK,
+    SLED,
+    TROLLEY,
+    discs,
+    dock,
+    formulation,
+    proved,
+    replayed,
+    returning,
+    sled,
+    trolley,
+)
 from tests.tube.test_invariance import edge
 
 
@@ -116,6 +128,10 @@ def test_a_start_that_a_table_misses_is_led_into_it(monkeypatch):
     assert episode.filter([0.1]) == 0.1
     with pytest.raises(Violation):  # The tolerance excuses this, but the proof's first action is only for its starts.
         episode.observe([0.99])
+    down = [{"state": [0.9 - 0.1 * 1.5**step], "action": 1} for step in range(9)]
+    assert replayed(certificate, *down[:3]).decisions == 3
+    with pytest.raises(sa.InvalidCertificate, match="not the certificate's"):  # Nor may a log keep to it.
+        replayed(certificate, *down)
 
 
 @pytest.mark.parametrize("count", [None, 2])

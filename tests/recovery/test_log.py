@@ -1,5 +1,6 @@
 """A run's log replays, and each way of forging it is rejected."""
 
+import copy
 import json
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import safeagent as sa
 from safeagent.check.rules.recovery_log import replay
 from safeagent.cli import run
+from safeagent.shield.recovery.batch import RecoveryEpisodes
 from tests.recovery.models import DOCK, countdown, discs, dock, proved, sled, trolley
 
 
@@ -151,6 +153,18 @@ def test_a_log_is_not_valid_for_a_stricter_task_of_the_same_name():
 def test_a_stored_log_still_replays():
     folder = Path(__file__).parents[1] / "stored" / "plans"
     assert run(["check", str(folder / "dock.cert"), "--plans", str(folder / "dock.jsonl")]) == 0
+
+
+def test_a_copy_of_a_vector_is_not_logged():
+    shield, rows = sa.Shield(dock(), recovery=5), np.arange(1)
+
+    def fly():
+        episodes = RecoveryEpisodes(shield, 1, shield.record, False)
+        episodes.start(np.array([[3.0]]), rows)
+        for own in (copy.deepcopy(episodes), episodes):
+            own.filter(np.zeros(1, int), rows)
+
+    assert replay(dock(), logged(shield, fly).splitlines()).decisions == 1
 
 
 def test_a_plain_shield_has_no_plans_to_log(tmp_path):

@@ -110,6 +110,8 @@ def kept_set(core: Core, proofs: Sequence[TaskProof]) -> CertifiedSet:
     task, proof = core.tasks[1], proof_of_region(proofs[-1])
     if type(proof) is Ranks:
         return CertifiedSet(core.in_range, table=proof, highest=np.inf if core.promise.returns_to_goal else 0.0)
+    if type(proof) is not Descent:
+        raise Unsupported("This kind of proof keeps only its own tubes in the goal.")
     return CertifiedSet(g.all_of(task.defined if task.lyapunov else TRUE, region(core, task, proof.level)))
 
 
@@ -119,9 +121,12 @@ def lasting_action(certificate: Certificate) -> int | None:
     The shield takes it where it cannot look up a cell: under a proof by tubes, and if a state is not measured.
     """
     core, proof = certificate.formulation.core, certificate.tasks[0]
-    if isinstance(proof, Returning | LedToTable):
+    hidden = any(x.hidden for x in core.states)
+    if isinstance(proof, LedToTable):
+        return None if hidden else proof.action  # No table can take over from it by a state that is not measured.
+    if isinstance(proof, Returning):
         return proof.action
-    if core.promise.has_goal or not any(x.hidden for x in core.states):
+    if core.promise.has_goal or not hidden:
         return None
     if len(core.actions) == 1:  # Each certified state has an action that keeps.
         return 0
@@ -134,6 +139,13 @@ def may_hold_inputs(core: Core) -> bool:
     counts = [k for k, x in enumerate(core.states) if x.integer]
     stay_whole = all(core.dynamics[k].integer if core.time == "step" else core.dynamics[k] is ZERO for k in counts)
     return stay_whole and all(core.reset[k].integer for k in counts) and not any(u.integer for u in core.inputs)
+
+
+def minds_rounding(core: Core) -> bool:
+    """Whether float32 may round a state across a jump of a law, which a plan verified for doubles does not cover."""
+    read = g.order(part for action in core.actions for part in (*action.law, action.when))
+    seams = {x.symbol for x in core.states if x.periodic}
+    return any(g.is_atom(node) or node.op == "floor" or node in seams for node in read)
 
 
 def gap_of(predicate: Expr) -> Expr:

@@ -33,6 +33,7 @@ from safeagent.check.rules.recovery import (
     certified_set,
     kept_set,
     lasting_action,
+    minds_rounding,
     proof_of_region,
 )
 from safeagent.check.steps.enclosure import Enclosure
@@ -91,8 +92,9 @@ class _Episode:
     row: Array
     expected: Array  # Bounds on the next state.
     kept: deque[int] = field(default_factory=deque)
+    doubles_only: bool = False  # The kept plan does not cover a state that has passed through float32.
     certified: bool = False  # The certificate's rule applies to the true state.
-    from_start: bool = False  # It began at a start, and has taken only the lasting action.
+    from_start: bool = False  # It began at a start, has taken only the lasting action, and has met no table.
 
 
 class _Tables:
@@ -102,6 +104,10 @@ class _Tables:
         self.proofs, exact = proofs, {x.error.symbol: g.ZERO for x in core.states if x.sensor}
         self.offers = Enclosure(g.substitute([action.when for action in core.actions], exact), core.symbols)
         self.goal = Enclosure([core.tasks[0].goal or g.FALSE], core.symbols)
+
+    def take_over(self, row: Array) -> bool:
+        """From a tube that leads into the cells, whose action is proved no further."""
+        return bool(self.proofs[0].cell_values[self.proofs[0].cell_of(row[None])[0]] >= 0)
 
     def allow(self, action: int, row: Array, box: Array) -> bool:
         """A second table is for the goal. Where the box leaves open whether the state is in that, either serves."""
@@ -123,6 +129,7 @@ class _Replay:
         if len(core.tasks) > 1:
             self.keeper = Verifier(core, kept_set(core, certificate.tasks), 1, proofs[-1].substeps, task=1)
         self.sensing, self.lasting = Sensing(core, Fraction(header.tolerance)), lasting_action(certificate)
+        self.minds_rounding = minds_rounding(core)
         self.stored = proofs[0] if isinstance(proofs[0], Plans) else None
         tables = [proof for proof in proofs if isinstance(proof, CellProof)]
         self.tables = _Tables(core, tables) if tables and not any(x.hidden for x in core.states) else None
@@ -140,6 +147,8 @@ class _Replay:
         require(decision.action is None or 0 <= decision.action < len(self.core.actions), "there is no such action")
         is_new = decision.inputs is not None or bool(decision.plan)
         if (episode := self.episodes.get(decision.episode)) is None:
+            low, high = self.sensing.box(row, rounding).T
+            require((low <= high).all(), "the state or a parameter is out of range")
             episode = self.episodes[decision.episode] = _Episode(self.sensing.first_estimate.copy(), row, np.empty(0))
             surely = bool(self.core.setpoints)  # Nobody vouches for a setpoint that the shield may have guessed.
             episode.certified = episode.from_start = not is_new and self.sensing.is_start(row, rounding, surely)
@@ -169,6 +178,7 @@ class _Replay:
         require(result.verified, "the plan is not verified")
         episode.expected, episode.kept = self._after(verifier, held), deque(actions[not held : result.actions - held])
         episode.certified, episode.from_start = not episode.kept, False
+        episode.doubles_only = self.minds_rounding and not decision.single
         self.plans += 1
 
     def _is_certificates(self, episode: _Episode, action: int, box: Array) -> bool:
@@ -180,9 +190,12 @@ class _Replay:
         """The log does not say when the shield handed over. So an action that suits both readings keeps both open."""
         action = decision.action
         assert action is not None
+        if episode.doubles_only and decision.single:
+            episode.kept.clear()
         if self.stored and not episode.kept:
             require(self.verifier.verify(box).ending != Ending.EXCLUDED, "the state is unsafe, or out of range")
-            episode.kept = deque(self.stored.plan_from(episode.row).tolist())
+            episode.kept, episode.doubles_only = deque(self.stored.plan_from(episode.row).tolist()), False
+        episode.from_start = episode.from_start and not (self.tables and self.tables.take_over(episode.row))
         certified = episode.certified or any(own.verify(box).verified for own in (self.verifier, self.keeper) if own)
         by_certificate = certified and self._is_certificates(episode, action, box)
         if episode.kept and episode.kept[0] == action:

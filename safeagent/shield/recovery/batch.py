@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -33,6 +33,9 @@ class RecoveryEpisodes(Episodes):
         self._inputs, self._broken = slice(at.inputs, at.after_inputs), at.run + s.VIOLATED
         self._singles = limits(shield.formulation.core.inputs)[2:]
         self._logs: dict[int, EpisodeLog] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_logs": {}}
 
     def _ruler(self) -> tuple[Shield | None, Ruling | None]:
         at = self._places

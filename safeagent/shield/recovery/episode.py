@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safeagent.check.rules.recovery import minds_rounding
 from safeagent.floating import ieee
-from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.shield import memory as m
 from safeagent.shield.continuous import read_inputs
-from safeagent.shield.double_double import is_jump
 from safeagent.shield.episode import BaseEpisode
 from safeagent.shield.machine import FLOAT32, FLOAT64
 from safeagent.shield.memory import OUTSIDE, SINGLE, WHOLE_ACTION, WRONG_MODE
@@ -36,15 +35,12 @@ def require_takes_inputs(shield: Shield) -> None:
 
 
 def turn_to_singles(shield: Shield, memory: Array) -> None:
-    """A plan that was verified for doubles does not cover a state that is rounded across a jump of its laws."""
-    core, run = shield.formulation.core, memory[shield.recoverer.recovery.places.run :]
-    if run[s.KEPT] and run[s.LENGTH]:
-        read = g.order(part for action in core.actions for part in (*action.law, action.when))
-        if any(map(is_jump, read)) or not {x.symbol for x in core.states if x.periodic}.isdisjoint(read):
-            raise ModelError(
-                "this state is float32, and the plan under way was verified for doubles. Start the episode from a "
-                "float32 state, or with single=True."
-            )
+    run = memory[shield.recoverer.recovery.places.run :]
+    if run[s.KEPT] and run[s.LENGTH] and minds_rounding(shield.formulation.core):
+        raise ModelError(
+            "this state is float32, and the plan under way was verified for doubles. Start the episode from a "
+            "float32 state, or with single=True."
+        )
     memory[m.ROUNDING] = SINGLE
 
 

@@ -37,7 +37,7 @@ def horizon_of(certificate: Certificate, recovery: Any) -> int | None:
             f'under "{core.promise.name}" no plan is made in the goal, so with a sensor nothing shows there that a '
             f"setpoint is right. Declare it under [parameter], or leave recovery out."
         )
-    if hidden and (lasting_action(certificate) is None or isinstance(proof, LedToTable) or core.setpoints):
+    if hidden and (lasting_action(certificate) is None or core.setpoints):
         raise ModelError(
             f'{hidden[0]} is not measured. A shield can do without it only under "remains" with no setpoint, where one '
             f"action is proved on the whole region. Estimate it, and declare the error of the estimate under [sensor] "
