@@ -196,6 +196,28 @@ def test_a_certificate_cannot_make_the_monitor_cry_wolf():
         Shield(replace(certificate, tasks=(replace(certificate.tasks[0], substeps=0),)))
 
 
+@pytest.mark.parametrize(
+    ("law", "kick", "calm"),
+    [
+        ("0.1", "u > 0.1", lambda u: u <= Fraction(1, 10)),
+        ("0.3", "3 - floor(10 * u)", lambda u: u >= Fraction(3, 10)),
+        ("0.1", "(sqrt(x - 0.5) if u > 0 else 1) if x > 0.6 else 0", lambda u: u == 0.1),
+        ("0.1", "1 - (u == 0.1)", None),  # No double will do.
+    ],
+)
+def test_an_input_is_on_the_side_of_a_jump_in_the_plant_that_was_proved(law, kick, calm):
+    tables = {"input": {"u": [-1, 1]}, "step": {"x": f"z + 2 * ({kick})"}, "actions": {"only": {"u": law}}}
+    verdict = sa.verify(leaky("0.01", within=1, **tables), jobs=1)
+    episode = Shield(verdict.certificate).start([0.0])
+    episode.filter(0)
+    if calm is None:
+        with pytest.raises(OutsideRegion, match="jump"):
+            _ = episode.inputs
+    else:
+        assert calm(Fraction(episode.inputs[0]))
+        assert episode.inputs[0] == pytest.approx(float(law), rel=1e-15)
+
+
 def test_laws_and_offers_are_exact_at_a_jump():
     """In doubles, 100 * 29 * (1 / 100) may be below 29."""
     formulation = sa.Formulation(

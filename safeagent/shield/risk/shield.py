@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
@@ -21,6 +22,8 @@ from safeagent.model import graph as g
 from safeagent.model.errors import ModelError
 from safeagent.model.formulation import Formulation
 from safeagent.shield.continuous import limits
+from safeagent.shield.exact_values import REFUSED, switches_on_inputs
+from safeagent.shield.intervals import EPSILON
 from safeagent.shield.machine import FLOAT64
 from safeagent.shield.memory import OUTSIDE, REASONS, Status, usual_tolerance
 from safeagent.shield.reading import StateReader
@@ -83,6 +86,8 @@ class RiskShield(StateReader):
     _saturation: Array  # The lowest and highest measurement of each state that its limits allow.
     _laws: list[Exactly]
     _input_limits: Array
+    _meant: list[Exactly]  # By action: the plant's jumps under the exact law, if it has any that the inputs decide.
+    _switches: Exactly  # The same, at a state followed by inputs.
 
     @ieee()
     def __init__(
@@ -135,7 +140,9 @@ class RiskShield(StateReader):
         self._tests = WithinError(core, core.seen(tests)) if sensor.any() else Exactly(core, tests)
         self.offered = Exactly(core, [action.when for action in core.actions])
         self._laws = [Exactly(core, action.law) for action in core.actions if core.inputs]
-        self._input_limits = limits(core.inputs)[:2]
+        self._input_limits, switches = limits(core.inputs)[:2], switches_on_inputs(core)
+        self._meant = [Exactly(core, core.closed(action, switches)) for action in core.actions if switches]
+        self._switches = Exactly(replace(core, states=(*core.states, *core.inputs)), switches)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -195,7 +202,25 @@ class RiskShield(StateReader):
             laws[own] = self._laws[action](states[own])
         if not (finite := np.isfinite(laws)).all():
             raise OutsideRegion(f"the action's law has no value at {self.describe(states[finite.all(1).argmin()])}.")
-        return np.minimum(np.maximum(laws, self._input_limits[0]), self._input_limits[1])
+        laws = np.minimum(np.maximum(laws, self._input_limits[0]), self._input_limits[1])
+        for action in set(actions.tolist()) if self._meant else ():
+            own = actions == action
+            laws[own] = self._as_meant(states[own], laws[own], self._meant[action](states[own]))
+        return laws
+
+    def _as_meant(self, states: Array, laws: Array, meant: Array) -> Array:
+        """The plant may jump between a law's value and the double beside it. The double on the other side may do."""
+        inputs, wrong = laws.copy(), np.ones(len(laws), bool)
+        for nudge in (0, EPSILON, -EPSILON):
+            inputs[wrong] = (laws + abs(laws) * nudge).clip(*self._input_limits)[wrong]
+            found = self._switches(np.hstack([states, inputs]))
+            unused = np.isnan(found) & np.isnan(meant)  # As on a branch that the plant does not take here.
+            if not (wrong := ~(unused | (abs(found - meant) <= REFUSED * (1 + abs(meant)))).all(1)).any():
+                return inputs
+        raise OutsideRegion(
+            f"at {self.describe(states[wrong.argmax()])} no double was found on the same side as the action's law of a "
+            f"jump in the plant."
+        )
 
     def require_fallback(self, state: Any, status: int, under_way: bool) -> None:
         """Where the guarantee does not apply, raise OutsideRegion, unless the user declared what to do."""

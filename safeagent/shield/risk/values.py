@@ -71,7 +71,7 @@ def _at(root: g.Expr, point: dict[g.Expr, Fraction]) -> float:
     if root.op in g.PREDICATES:
         return math.nan if (truth := exact.holds(root, point)) is None else float(truth)
     low, high = exact.bounds(root, point)
-    return low if high - low <= REFUSED * (1 + min(abs(low), abs(high))) else math.nan
+    return low if high - low <= REFUSED * (1 + min(abs(low), abs(high))) < math.inf else math.nan
 
 
 class Exactly:
