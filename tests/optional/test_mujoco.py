@@ -279,6 +279,27 @@ def test_a_definition_of_the_users_cannot_change_the_equations(key):
         sa.from_mujoco(pendulum(), define={key: 0.04})
 
 
+TURN = {"range": ["-pi", "pi"], "periodic": True}
+
+
+@pytest.mark.parametrize(
+    ("model", "declared"),
+    [
+        ({}, {"range": [-1, 1], "saturate": True}),
+        ({}, {"range": [-1, 1], "stops": "a_dot"}),
+        ({}, TURN | {"range": [-3.14, 3.14]}),
+        ({"joint": 'stiffness="5"'}, TURN),
+        ({"joint": 'range="-4 4"'}, TURN),
+        ({"joint": 'type="slide"'}, TURN),
+        ({"rest": '<actuator><position joint="a" ctrlrange="-1 1"/></actuator>'}, TURN),
+    ],
+)
+def test_a_state_stops_or_wraps_only_as_in_mujoco(model, declared):
+    assert sa.from_mujoco(pendulum(), state={"a": TURN}).core.states[0].periodic
+    with pytest.raises(sa.ModelError, match="Give a plain range"):
+        sa.from_mujoco(pendulum(**model), state={"a": declared})
+
+
 def test_an_effect_that_the_reader_does_not_know_is_caught_by_comparison(monkeypatch):
     monkeypatch.setattr("safeagent.importers.mujoco.reading._UNSUPPORTED", {})
     with pytest.raises(sa.ModelError, match="MuJoCo's next a_dot differs"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from safeagent.numeric.sampling import sample, toward
 TOLERANCE = 1e-9  # What rounding, MuJoCo's and ours, may change a state x by in one step, relative to 1 + |x|.
 _SEARCHED, _COMPARED = 4_000, 200  # States, for a limit or a contact, and against MuJoCo's steps.
 _SAMPLED_REACH = 4.0  # How far samples go along a range that has no end.
+_ROUNDING_OF_A_TURN = 1e-12
 _ENDLESS = (-math.inf, math.inf)
 _DECLARATIONS = ("state", "input", "parameter", "setpoint", "define", "networks")
 _OURS = ("flow", "step", "reset")
@@ -84,10 +85,31 @@ def _safe_points(mechanism: Mechanism, equations: Equations, home: np.ndarray, c
     task = changes.get("task")
     safe = {"safe": task.get("safe")} if isinstance(task, Mapping) else {}
     asked = still.replace(**{name: changes[name] for name in _DECLARATIONS if name in changes}, task=safe)
+    _require_plain_ranges(mechanism, still.states, asked)
     own, columns = ([x.name for x in (*each.core.states, *each.core.inputs)] for each in (still, asked))
     points = _samples(asked)[:, [columns.index(name) for name in own]]
     _require_clear(still, equations.clearances, points)
     return points
+
+
+def _require_plain_ranges(mechanism: Mechanism, names: Sequence[str], asked: Formulation) -> None:
+    """MuJoCo neither stops nor wraps a state. Wrapping changes nothing only if no force tells two turns apart."""
+    servoed = {actuator.joint for actuator in mechanism.actuators if actuator.gain[1] or actuator.bias[1]}
+    turning = {
+        names[k]
+        for k, joint in enumerate(mechanism.joints)
+        if joint.is_hinge and not (joint.stiffness or joint.free_range or k in servoed)
+    }
+    for x in asked.core.states:
+        if x.saturate:
+            raise ModelError(f"state.{x.name}: MuJoCo does not stop it at the ends of this range. Give a plain range.")
+        if x.periodic and x.name in names:
+            is_turn = math.isclose(x.box[1] - x.box[0], math.tau, rel_tol=_ROUNDING_OF_A_TURN)
+            if not (is_turn and x.name in turning):
+                raise ModelError(
+                    f'state.{x.name}: only a hinge with no spring, servo or limit is periodic, over ["-pi", "pi"] '
+                    "or another whole turn. Give a plain range."
+                )
 
 
 def _equations(mechanism: Mechanism, multiplied_out: bool) -> Equations:
