@@ -9,6 +9,7 @@ a certified state within rounding of it, so a law must not jump between the two.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -108,15 +109,19 @@ def as_measured(core: Core, expressions: Sequence[Expr]) -> list[Expr]:
 
 
 def switches_on_inputs(core: Core) -> list[Expr]:
-    """The parts of the plant that jump at some value of the inputs alone, as a dead band or a gear does."""
-    inputs = {u.symbol for u in core.inputs}
+    """The parts of the plant that jump at some value of the inputs alone, as a dead band or a gear does.
+
+    One that reads delayed inputs is given as it will be when the present ones get there.
+    """
+    inputs = [u.symbol for u in core.inputs]
+    queued = dict(zip((x.symbol for x in core.states if x.delayed), itertools.cycle(inputs)))
 
     def switches(node: Expr) -> bool:
         read = set(g.variables(node.args[0])) if node.op in ("ite", "floor") else set()
-        return bool(read) and read <= inputs
+        return bool(read) and read <= {*inputs, *queued}
 
     found = filter(switches, g.order([*core.dynamics, *core.reset], switches))
-    return g.substitute(list(found), {w.symbol: middle_of(w) for w in (*core.disturbances, *core.noises)})
+    return g.substitute(list(found), queued | {w.symbol: middle_of(w) for w in (*core.disturbances, *core.noises)})
 
 
 def middle_of(w: Variable) -> Expr:

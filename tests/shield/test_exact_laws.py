@@ -151,6 +151,20 @@ def test_an_input_is_on_the_side_of_the_plants_own_jump_that_its_law_is_on():
         law_at(shield_for("1 if u == 0.3 else 0", 0.3), [0])
 
 
+def test_a_delayed_input_is_on_the_proved_side_of_the_jump_that_it_will_meet():
+    formulation = sa.Formulation(
+        state={"x": [-9, 9]},
+        input={"u": [-1, 1]},
+        step={"x": "x / 2 + (5 if u > 0.1 else 0)"},
+        timing={"delay": 1},
+        actions={"creep": {"u": "0.1"}},
+        task={"safe": "abs(x) <= 1 and u_1 <= 0.1", "start": {"x": 0, "u_1": 0}},
+    )
+    episode = Shield(sa.verify(formulation, jobs=1).certificate).start([0, 0])
+    episode.filter(0)
+    assert Fraction(1, 11) < Fraction(episode.inputs[0]) <= Fraction(1, 10) < Fraction(0.1)
+
+
 def test_the_safe_set_and_the_goal_of_whole_numbers_are_exact():
     state = {"n": {"range": [0, 99], "integer": True}, "m": {"range": [100, 100], "integer": True}}
     assert still(state, [0], {"safe": "100 * n // m <= 28"}).certified([[28, 100], [29, 100]]).tolist() == [1, 0]
