@@ -39,7 +39,6 @@ def _learn_a_little() -> None:
 
 def _show(out: Path, trials: int) -> None:
     print("A pendulum hangs at rest, and its motor is too weak to lift it. It has to be pumped up, like a swing.")
-    print("(The first run compiles some kernels, which takes a little while.)")
     repaired = load("pendulum-mixed")
     pump = {"pump": {"u": "u_max if forward else -u_max"}}
     obvious = repaired.replace(name="the obvious pump", actions=dict.fromkeys(repaired.actions) | pump)
