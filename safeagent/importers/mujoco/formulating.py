@@ -59,9 +59,10 @@ def formulate(name: str, model: Any, frame_skip: int, home: np.ndarray, changes:
     try:
         plant = Formulation(name=name, **tables)
     except ModelError as error:
+        contacts = "switch off the contacts that do not matter with contype and conaffinity, " * bool(mechanism.pairs)
         raise ModelError(
             f"{frame_skip} steps of {mechanism.integrator} for {len(mechanism.joints)} joints cannot be written out. "
-            f"Lower frame_skip, or use fit_model. ({error})"
+            f"Lower frame_skip, {contacts}or use fit_model. ({error})"
         ) from None
     # Near rest, a limit is least likely to be in the way. MuJoCo would clamp a control that is out of its range.
     rest = np.array([*home, *np.zeros(model.nv), *(np.clip(0.0, *u.box) for u in plant.core.inputs)])
