@@ -109,16 +109,17 @@ def as_measured(core: Core, expressions: Sequence[Expr]) -> list[Expr]:
 
 
 def switches_on_inputs(core: Core) -> list[Expr]:
-    """The parts of the plant that jump at some value of the inputs alone, as a dead band or a gear does.
+    """The parts of the plant that jump at some value of one sample's inputs alone, as a dead band or a gear does.
 
     One that reads delayed inputs is given as it will be when the present ones get there.
     """
     inputs = [u.symbol for u in core.inputs]
     queued = dict(zip((x.symbol for x in core.states if x.delayed), itertools.cycle(inputs)))
+    ages = {u: place // len(inputs) for place, u in enumerate([*inputs, *queued])}
 
     def switches(node: Expr) -> bool:
         read = set(g.variables(node.args[0])) if node.op in ("ite", "floor") else set()
-        return bool(read) and read <= {*inputs, *queued}
+        return bool(read) and read <= ages.keys() and len({ages[u] for u in read}) == 1
 
     found = filter(switches, g.order([*core.dynamics, *core.reset], switches))
     return g.substitute(list(found), queued | {w.symbol: middle_of(w) for w in (*core.disturbances, *core.noises)})

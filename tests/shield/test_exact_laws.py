@@ -10,6 +10,7 @@ import pytest
 
 import safeagent as sa
 from safeagent.shield import OutsideRegion, Shield, Status
+from safeagent.shield.exact_values import switches_on_inputs
 from tests.floating_modes import MODES, in_mode
 from tests.shield.test_export_c import build
 
@@ -163,6 +164,19 @@ def test_a_delayed_input_is_on_the_proved_side_of_the_jump_that_it_will_meet():
     episode = Shield(sa.verify(formulation, jobs=1).certificate).start([0, 0])
     episode.filter(0)
     assert Fraction(1, 11) < Fraction(episode.inputs[0]) <= Fraction(1, 10) < Fraction(0.1)
+
+
+@pytest.mark.parametrize(("condition", "count"), [("u - v > 0.1", 1), ("u - v_1 > 0.1", 0), ("u - x > 0.1", 0)])
+def test_a_jump_is_decided_by_the_inputs_only_if_they_are_of_one_sample(condition, count):
+    formulation = sa.Formulation(
+        state={"x": [-9, 9]},
+        input={"u": [-1, 1], "v": [-1, 1]},
+        step={"x": f"x / 2 + (5 if {condition} else 0)"},
+        timing={"delay": 2},
+        actions={"idle": {"u": 0, "v": 0}},
+        task={"safe": "abs(x) <= 1"},
+    )
+    assert len(switches_on_inputs(formulation.core)) == count
 
 
 def test_the_safe_set_and_the_goal_of_whole_numbers_are_exact():
